@@ -1,0 +1,75 @@
+"""A cache of folders, each built once however many threads and processes ask for it together."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from indexed_data.digests import sampled_digest
+from indexed_data.errors import DataError
+
+_MANIFEST = "manifest.json"
+_VERSION = 1
+
+
+def default_cache_dir() -> Path:
+    if chosen := os.environ.get("ENVTRAINER_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envtrainer"
+
+
+def cached_folder(kind: str, key: str, fill: Callable[[Path], None], cache_dir: Path | None = None) -> Path:
+    """Return the folder for `key`. If it is absent or damaged, `fill` first writes its files into an empty one."""
+    root = Path(cache_dir or default_cache_dir()).absolute()
+    folder = root / kind / key
+    if _is_whole(folder):
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f"{key}.lock")):
+            if not _is_whole(folder):
+                _build(folder, fill)
+    except OSError as error:
+        raise DataError(
+            f"Cannot write to the cache in {root}: {error}. Set ENVTRAINER_CACHE to a writable folder with free space."
+        ) from error
+    return folder
+
+
+def _build(folder: Path, fill: Callable[[Path], None]) -> None:
+    staging = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(staging, ignore_errors=True)  # left by a builder that was killed
+    staging.mkdir()
+    try:
+        fill(staging)
+        for path in _files(staging):
+            # Only samples of large files are checked later, so a power cut must not leave holes in them.
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        (staging / _MANIFEST).write_text(json.dumps(_manifest(staging)))
+        shutil.rmtree(folder, ignore_errors=True)
+        staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return json.loads((folder / _MANIFEST).read_bytes()) == _manifest(folder)
+    except (OSError, ValueError):
+        return False
+
+
+def _manifest(folder: Path) -> dict[str, object]:
+    digests = {}
+    for path in _files(folder):
+        with path.open("rb") as file:
+            digests[path.relative_to(folder).as_posix()] = sampled_digest(file)
+    return {"version": _VERSION, "files": digests}
+
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("[!.]*") if path.is_file() and path != folder / _MANIFEST]

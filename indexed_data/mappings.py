@@ -1,0 +1,80 @@
+"""The three arrays that turn a sample's number into tokens, equal to FlagAI's and megatron-core's."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from indexed_data.cache import cached_folder
+from indexed_data.digests import digest_of
+
+_VERSION = 1
+# Below this many entries, building is quicker than checking a cached copy.
+_CACHE_FROM = 100_000
+
+
+class Mappings(NamedTuple):
+    doc_idx: np.ndarray  # the documents of all epochs, in the order in which they are joined into one stream
+    sample_idx: np.ndarray  # row k: the place in doc_idx, and the offset there, of the stream's token k * seq_len
+    shuffle_idx: np.ndarray  # the order in which samples are served
+
+
+def load_mappings(
+    lengths: np.ndarray, documents: range, samples: int, seq_len: int, seed: int, cache_dir: Path | None
+) -> Mappings:
+    """Return `build_mappings` of the same arguments, mapped from the cache unless they are tiny."""
+    own_lengths = lengths[documents.start : documents.stop]
+    tokens = int(own_lengths.sum(dtype=np.int64))
+    if _epochs(tokens, samples, seq_len) * (len(documents) + tokens // seq_len) < _CACHE_FROM:
+        return build_mappings(lengths, documents, samples, seq_len, seed)
+
+    def fill(folder: Path) -> None:
+        for name, array in build_mappings(lengths, documents, samples, seq_len, seed)._asdict().items():
+            np.save(folder / f"{name}.npy", array)
+
+    lengths_digest = hashlib.sha256(own_lengths.view(np.uint8).data).hexdigest()
+    key = digest_of(_VERSION, lengths_digest, documents.start, documents.stop, samples, seq_len, seed)
+    folder = cached_folder("mappings", key, fill, cache_dir)
+    return Mappings(*(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in Mappings._fields))
+
+
+def build_mappings(lengths: np.ndarray, documents: range, samples: int, seq_len: int, seed: int) -> Mappings:
+    """Lay out as many whole epochs of `documents` as `samples` samples need."""
+    tokens = int(lengths[documents.start : documents.stop].sum(dtype=np.int64))
+    epochs = _epochs(tokens, samples, seq_len)
+    total = (epochs * tokens - 1) // seq_len
+    before_last = ((epochs - 1) * tokens - 1) // seq_len
+    # A last epoch that is only partly used is shuffled apart, so that the earlier ones are seen in full.
+    separate = epochs > 1 and samples - before_last < int(0.8 * ((tokens - 1) // seq_len))
+
+    random = np.random.RandomState(seed)
+    doc_idx = np.tile(np.arange(documents.start, documents.stop, dtype=_index_type(documents.stop)), epochs)
+    _shuffle(doc_idx, random, (epochs - 1) * len(documents) if separate else len(doc_idx))
+    shuffle_idx = np.arange(total, dtype=np.uint32 if total < 2**32 - 2 else np.int64)
+    _shuffle(shuffle_idx, random, before_last if separate else total)
+    return Mappings(doc_idx, _sample_starts(lengths[doc_idx], total, seq_len), shuffle_idx)
+
+
+def _epochs(tokens: int, samples: int, seq_len: int) -> int:
+    return samples * seq_len // tokens + 1  # ceil((samples * seq_len + 1) / tokens), without floats
+
+
+def _index_type(count: int) -> type[np.signedinteger]:
+    return np.int32 if count < 2**31 else np.int64
+
+
+def _shuffle(array: np.ndarray, random: np.random.RandomState, apart_from: int) -> None:
+    random.shuffle(array[:apart_from])
+    random.shuffle(array[apart_from:])
+
+
+def _sample_starts(stream_lengths: np.ndarray, total: int, seq_len: int) -> np.ndarray:
+    ends = np.cumsum(stream_lengths, dtype=np.int64)
+    positions = np.arange(total + 1, dtype=np.int64) * seq_len
+    places = np.searchsorted(ends, positions, side="right")
+    sample_idx = np.empty((total + 1, 2), _index_type(len(stream_lengths)))
+    sample_idx[:, 0] = places
+    sample_idx[:, 1] = positions - ends[places] + stream_lengths[places]
+    sample_idx[0] = 0  # the search would skip empty documents at the start, which the other tools do not
+    return sample_idx

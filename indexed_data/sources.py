@@ -1,0 +1,79 @@
+"""Turning the files, folders and globs that a user names into a list of files in a fixed order."""
+
+import difflib
+import glob
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from indexed_data.errors import DataError
+
+
+def find_files(patterns: Sequence[str], exclude: Collection[Path] = ()) -> list[Path]:
+    """The files of each pattern in turn, sorted by name within it. A file that is matched twice is taken once."""
+    excluded = {path.resolve() for path in exclude}
+    found: dict[Path, Path] = {}
+    for pattern in patterns:
+        matches = {path: path.resolve() for path in sorted(matching_files(pattern))}
+        if excluded.issuperset(matches.values()):
+            raise nothing_found(pattern)
+        for path, real in matches.items():
+            if real not in excluded:
+                found.setdefault(real, path)
+    return list(found.values())
+
+
+def matching_files(pattern: str) -> Iterator[Path]:
+    """Yield the files that one path or glob names, in no set order."""
+    if not pattern:
+        return  # Path("") would be the whole working directory
+    path = Path(pattern).expanduser()
+    # A name that exists is never a glob: real names hold brackets too.
+    names = [str(path)] if path.exists() else glob.iglob(str(path), recursive=True)  # noqa: PTH207
+    for match in map(Path, names):
+        if match.is_dir():
+            yield from _files_under(match)
+        else:
+            yield match
+
+
+def nothing_found(pattern: str) -> DataError:
+    path = Path(pattern).expanduser()
+    if pattern and path.is_dir():
+        return DataError(f"The folder {pattern} holds no files to read. Name one that holds the corpus.")
+    if any(character in pattern for character in "*?["):
+        problem = f"No file matches {pattern}."
+    else:
+        problem = f"{pattern or 'An empty path'} is not a file, a folder or the prefix of a .bin and .idx."
+    if nearest := _nearest_existing(path):
+        return DataError(f"{problem} Did you mean {nearest}?")
+    return DataError(f"{problem} Check the path; a relative one starts at {Path.cwd()}.")
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise DataError(f"Cannot list {error.filename}: {error.strerror}. Make it readable, or leave it out.")
+
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        real = Path(parent).resolve()
+        if real in visited:  # a link may lead back up the tree
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def _nearest_existing(path: Path) -> Path | None:
+    """`path` with its first missing part replaced by the most similar name there."""
+    missing = next((part for part in [*reversed(path.parents), path] if not part.exists()), None)
+    if missing is None or any(character in missing.name for character in "*?["):
+        return None
+    try:
+        entries = list(missing.parent.iterdir())
+    except OSError:
+        return None
+    names = {entry.stem if entry.suffix in (".bin", ".idx") else entry.name for entry in entries}
+    close = difflib.get_close_matches(missing.name, names, n=1)
+    return missing.with_name(close[0]) / path.relative_to(missing) if close else None

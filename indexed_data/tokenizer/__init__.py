@@ -1,0 +1,13 @@
+"""Tokenizers by folder, hub name or `bytes`, giving transformers' ids without importing torch."""
+
+from pathlib import Path
+
+from indexed_data.tokenizer.base import Tokenizer
+from indexed_data.tokenizer.byte_level import ByteTokenizer
+from indexed_data.tokenizer.pretrained import PretrainedTokenizer
+
+__all__ = ["Tokenizer", "load_tokenizer"]
+
+
+def load_tokenizer(name: str, cache_dir: Path | None = None) -> Tokenizer:
+    return ByteTokenizer() if name == ByteTokenizer.name else PretrainedTokenizer(name, cache_dir)
