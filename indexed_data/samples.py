@@ -37,11 +37,11 @@ class SampleDataset:
                 f"Give 0 or more samples, a length of 1 or more, and a seed from 0 to {2**32 - 1}."
             )
         self.tokens_per_epoch = int(dataset.lengths[documents.start : documents.stop].sum(dtype=np.int64))
-        if self.tokens_per_epoch <= seq_len:
+        # Fewer tokens than one sample holds are repeated, as in FlagAI, whose own demo relies on it.
+        if not self.tokens_per_epoch:
             raise DataError(
-                f"In {dataset.prefix}, {name} has {self.tokens_per_epoch:,} tokens in {len(documents):,} of "
-                f"{len(dataset):,} documents, and one sample needs {seq_len + 1:,}. "
-                "Give it a larger share, lower seq_len, or add data."
+                f"In {dataset.prefix}, {name} has no tokens: it got {len(documents):,} of {len(dataset):,} documents. "
+                "Give it a larger share, or add data."
             )
         self.dataset = dataset
         self.seq_len = seq_len

@@ -9,7 +9,10 @@ import numpy as np
 from indexed_data.digests import digest_of
 
 # Part of every stored fingerprint: never edit it. It shows differences in case, accents, digits and white space.
-PROBE = "The Quick brown fox's 1234567 jumps,  twice...\n\n\tdef f(x):\r\n    return \ufb01 e\u0301 \xe9 \u4e2d\u6587 \U0001f642 "
+PROBE = (
+    "The Quick brown fox's 1234567 jumps,  twice...\n\n"
+    "\tdef f(x):\r\n    return \ufb01 e\u0301 \xe9 \u4e2d\u6587 \U0001f642 "
+)
 
 
 class Tokenizer(Protocol):
