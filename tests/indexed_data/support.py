@@ -1,0 +1,58 @@
+"""Helpers for the data tests."""
+
+import json
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from indexed_data import IndexedDataset
+
+ROOT = Path(__file__).resolve().parents[2]
+END = 256
+
+
+def shared(name: str) -> Path:
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"../shared/data/{name} is absent")
+    return path
+
+
+@cache
+def megatron() -> SimpleNamespace:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the GPU libraries that it can do without
+        pytest.importorskip("megatron.core", reason="megatron-core is not installed")
+        names = ("indexed_dataset", "gpt_dataset", "helpers", "utils", "blended_megatron_dataset_config")
+        return SimpleNamespace(**{name: import_module(f"megatron.core.datasets.{name}") for name in names})
+
+
+def write_with_megatron(prefix: Path, documents: Iterable[Sequence[int]], dtype: type = np.uint16) -> Path:
+    builder = megatron().indexed_dataset.IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype)
+    for ids in documents:
+        builder.add_document(np.asarray(ids, dtype), [len(ids)])
+    builder.finalize(f"{prefix}.idx")
+    return prefix
+
+
+def write_jsonl(path: Path, texts: Iterable[str]) -> Path:
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def texts_of(dataset: IndexedDataset | Path) -> list[str]:
+    """Decode a dataset of the `bytes` tokenizer without using that tokenizer."""
+    dataset = IndexedDataset(dataset) if isinstance(dataset, Path) else dataset
+    rows = [dataset[number].tolist() for number in range(len(dataset))]
+    assert all(row[-1] == END for row in rows)
+    return [bytes(row[:-1]).decode() for row in rows]
+
+
+def pair_bytes(prefix: Path) -> tuple[bytes, bytes]:
+    return Path(f"{prefix}.bin").read_bytes(), Path(f"{prefix}.idx").read_bytes()
