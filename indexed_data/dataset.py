@@ -2,16 +2,22 @@
 
 import hashlib
 import os
+import time
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from indexed_data.cache import cached_folder
 from indexed_data.description import read_description
 from indexed_data.digests import digest_of, sampled_spans
 from indexed_data.errors import DataError
-from indexed_data.idx_format import RECOPY, read_index
-from indexed_data.prefix import as_prefix, files_of
+from indexed_data.idx_format import RECOPY, Index, check_index, map_index
+from indexed_data.prefix import as_prefix, files_of, staging_folder
+
+# Checking this many documents takes about a twentieth of a second.
+_REMEMBER_CHECKS_FROM = 2_000_000
 
 
 class IndexedDataset:
@@ -22,13 +28,19 @@ class IndexedDataset:
         files = files_of(self.prefix)
         try:
             with files.idx.open("rb") as idx:
-                self._index = read_index(idx, files.idx)
-                self._tokens = self._map_tokens(files.bin)
+                self._index = map_index(idx, files.idx)
+                self.lengths_digest = _checked(self._index, files.idx, os.fstat(idx.fileno()))
+                self.tokens = self._map_tokens(files.bin)
                 self.description = read_description(files.description)
                 # A writer takes the .idx away first and puts it back last, so an unchanged one proves a matching set.
                 if not os.path.samestat(os.fstat(idx.fileno()), files.idx.stat()):
                     raise DataError(f"{self.prefix} was replaced while it was being opened. Try again.")
         except FileNotFoundError as error:
+            if staging_folder(self.prefix).exists():
+                raise DataError(
+                    f"{self.prefix} is not finished. Wait for the `trainer index` or `trainer merge` that is writing "
+                    "it or, if that has ended, run it again."
+                ) from error
             raise DataError(
                 f"{error.filename} does not exist, and a dataset needs both its .bin and its .idx. "
                 "Check the path, or build them with `trainer index`."
@@ -43,7 +55,7 @@ class IndexedDataset:
 
     def _map_tokens(self, path: Path) -> np.ndarray:
         dtype = self._index.dtype
-        expected = self._index.tokens * dtype.itemsize
+        expected = self._index.token_start(len(self)) * dtype.itemsize
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size != expected:
@@ -55,34 +67,45 @@ class IndexedDataset:
         return len(self._index.lengths)
 
     def __getitem__(self, document: int) -> np.ndarray:
-        start = int(self._index.byte_starts[document]) // self._tokens.itemsize
-        return self._tokens[start : start + int(self._index.lengths[document])]
+        start = int(self._index.byte_starts[document]) // self.tokens.itemsize
+        return self.tokens[start : start + int(self._index.lengths[document])]
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
+    def __reduce__(self) -> tuple[type, tuple[Path], str]:
         # A loader's worker process maps the files again, instead of being sent a copy of the corpus.
-        return type(self), (self.prefix,)
+        return type(self), (self.prefix,), self.fingerprint
+
+    def __setstate__(self, fingerprint: str) -> None:
+        if fingerprint != self.fingerprint:
+            raise DataError(f"{self.prefix} was replaced while in use. Put it back, or start again with the new data.")
 
     @property
     def lengths(self) -> np.ndarray:
         """The number of tokens in each document."""
         return self._index.lengths
 
+    @property
+    def boundaries(self) -> np.ndarray | None:
+        """Which items other tools group into one document. Sampling ignores this."""
+        return self._index.boundaries
+
+    def tokens_in(self, documents: range) -> int:
+        return self._index.token_start(documents.stop) - self._index.token_start(documents.start)
+
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the contents by the lengths and samples of the tokens, wherever the files are copied to."""
-        data = self._tokens.view(np.uint8)
+        data = self.tokens.view(np.uint8)
         blocks = hashlib.sha256()
         for span in sampled_spans(len(data)):
             blocks.update(data[span].data)
-        lengths = hashlib.sha256(self.lengths.view(np.uint8).data)
-        return digest_of(self._tokens.dtype.str, len(data), lengths.hexdigest(), blocks.hexdigest())
+        return digest_of(self.tokens.dtype.str, len(data), self.lengths_digest, blocks.hexdigest())
 
     def largest_sampled_id(self) -> int:
         """The largest id in at most 4 MiB spread over the corpus, or -1 if it has no tokens."""
         largest = -1
-        width = self._tokens.itemsize
-        for span in sampled_spans(self._tokens.nbytes):
-            ids = self._tokens[span.start // width : span.stop // width]
+        width = self.tokens.itemsize
+        for span in sampled_spans(self.tokens.nbytes):
+            ids = self.tokens[span.start // width : span.stop // width]
             if not ids.size:
                 continue
             if ids.min() < 0:
@@ -92,3 +115,17 @@ class IndexedDataset:
                 )
             largest = max(largest, int(ids.max()))
         return largest
+
+
+def _checked(index: Index, path: Path, stat: os.stat_result) -> str:
+    """`check_index`, run only once for a large file that stays as it is."""
+    # A file that was written just now could be written again within the same tick of its clock.
+    if len(index.lengths) >= _REMEMBER_CHECKS_FROM and time.time() - stat.st_ctime > 2:
+
+        def fill(folder: Path) -> None:
+            (folder / "lengths.sha256").write_text(check_index(index, path))
+
+        key = digest_of(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        with suppress(DataError):  # reading needs no cache, and damage is found again below
+            return (cached_folder("indexes", key, fill) / "lengths.sha256").read_text()
+    return check_index(index, path)

@@ -3,10 +3,24 @@
 import json
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from indexed_data.errors import DataError
 
 _VERSION = 1
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    bytes: int | None  # None for a pipe
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int
+    count: int
+    job: str  # the same in all shards of one corpus and its settings
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,11 @@ class Description:
     documents: int
     tokens: int
     empty_documents: int
+    bad_rows: int
+    bin_sha256: str
+    idx_sha256: str
+    shard: Shard | None
+    sources: tuple[Source, ...]
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"version": _VERSION, **asdict(self)}, indent=2) + "\n")
@@ -34,10 +53,19 @@ def read_description(path: Path) -> Description | None:
                 f"{path} has format version {stored['version']}, and this release reads version {_VERSION}. "
                 "Upgrade envtrainer."
             )
-        return Description(**{field.name: stored[field.name] for field in fields(Description)})
+        stored["shard"] = None if stored["shard"] is None else _built(Shard, stored["shard"])
+        stored["sources"] = tuple(_built(Source, source) for source in stored["sources"])
+        return _built(Description, stored)
     except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DataError(
             f"{path} is damaged. Copy it again, or delete it: the dataset then opens without a record of its tokenizer."
         ) from error
+
+
+def _built(kind: type, stored: dict[str, Any]) -> Any:
+    for field in fields(kind):
+        if field.name != "sources" and not isinstance(stored[field.name], field.type):  # type: ignore[arg-type]
+            raise TypeError(field.name)
+    return kind(**{field.name: stored[field.name] for field in fields(kind)})

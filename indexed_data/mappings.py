@@ -1,17 +1,19 @@
 """The three arrays that turn a sample's number into tokens, equal to FlagAI's and megatron-core's."""
 
-import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from indexed_data.cache import cached_folder
+from indexed_data.dataset import IndexedDataset
 from indexed_data.digests import digest_of
 
 _VERSION = 1
 # Below this many entries, building is quicker than checking a cached copy.
 _CACHE_FROM = 100_000
+# Documents at a time: their running sums then stay in the processor's cache.
+_CHUNK = 1 << 15
 
 
 class Mappings(NamedTuple):
@@ -21,20 +23,18 @@ class Mappings(NamedTuple):
 
 
 def load_mappings(
-    lengths: np.ndarray, documents: range, samples: int, seq_len: int, seed: int, cache_dir: Path | None
+    dataset: IndexedDataset, documents: range, samples: int, seq_len: int, seed: int, cache_dir: Path | None
 ) -> Mappings:
-    """Return `build_mappings` of the same arguments, mapped from the cache unless they are tiny."""
-    own_lengths = lengths[documents.start : documents.stop]
-    tokens = int(own_lengths.sum(dtype=np.int64))
+    """Return `build_mappings` of the dataset's lengths, mapped from the cache unless they are tiny."""
+    tokens = dataset.tokens_in(documents)
     if _epochs(tokens, samples, seq_len) * (len(documents) + tokens // seq_len) < _CACHE_FROM:
-        return build_mappings(lengths, documents, samples, seq_len, seed)
+        return build_mappings(dataset.lengths, documents, samples, seq_len, seed)
 
     def fill(folder: Path) -> None:
-        for name, array in build_mappings(lengths, documents, samples, seq_len, seed)._asdict().items():
+        for name, array in build_mappings(dataset.lengths, documents, samples, seq_len, seed)._asdict().items():
             np.save(folder / f"{name}.npy", array)
 
-    lengths_digest = hashlib.sha256(own_lengths.view(np.uint8).data).hexdigest()
-    key = digest_of(_VERSION, lengths_digest, documents.start, documents.stop, samples, seq_len, seed)
+    key = digest_of(_VERSION, dataset.lengths_digest, documents.start, documents.stop, samples, seq_len, seed)
     folder = cached_folder("mappings", key, fill, cache_dir)
     return Mappings(*(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in Mappings._fields))
 
@@ -53,7 +53,7 @@ def build_mappings(lengths: np.ndarray, documents: range, samples: int, seq_len:
     _shuffle(doc_idx, random, (epochs - 1) * len(documents) if separate else len(doc_idx))
     shuffle_idx = np.arange(total, dtype=np.uint32 if total < 2**32 - 2 else np.int64)
     _shuffle(shuffle_idx, random, before_last if separate else total)
-    return Mappings(doc_idx, _sample_starts(lengths[doc_idx], total, seq_len), shuffle_idx)
+    return Mappings(doc_idx, _sample_starts(_packed(lengths, documents), doc_idx, total, seq_len), shuffle_idx)
 
 
 def _epochs(tokens: int, samples: int, seq_len: int) -> int:
@@ -69,12 +69,28 @@ def _shuffle(array: np.ndarray, random: np.random.RandomState, apart_from: int) 
     random.shuffle(array[apart_from:])
 
 
-def _sample_starts(stream_lengths: np.ndarray, total: int, seq_len: int) -> np.ndarray:
-    ends = np.cumsum(stream_lengths, dtype=np.int64)
-    positions = np.arange(total + 1, dtype=np.int64) * seq_len
-    places = np.searchsorted(ends, positions, side="right")
-    sample_idx = np.empty((total + 1, 2), _index_type(len(stream_lengths)))
-    sample_idx[:, 0] = places
-    sample_idx[:, 1] = positions - ends[places] + stream_lengths[places]
+def _sample_starts(lengths: np.ndarray, doc_idx: np.ndarray, total: int, seq_len: int) -> np.ndarray:
+    sample_idx = np.empty((total + 1, 2), _index_type(len(doc_idx)))
+    before = 0  # tokens of the stream before the chunk
+    for first in range(0, len(doc_idx), _CHUNK):
+        edges = np.empty(min(_CHUNK, len(doc_idx) - first) + 1, np.int64)
+        edges[0] = before
+        edges[1:] = lengths.take(doc_idx[first : first + _CHUNK], mode="clip")  # "clip" spares a check of each
+        np.cumsum(edges, out=edges)
+        after = int(edges[-1])
+        rows = range(-(-before // seq_len), -(-after // seq_len))
+        positions = np.arange(rows.start, rows.stop, dtype=np.int64) * seq_len
+        places = np.searchsorted(edges, positions, side="right") - 1
+        sample_idx[rows.start : rows.stop, 0] = places + first
+        sample_idx[rows.start : rows.stop, 1] = positions - edges[places]
+        before = after
     sample_idx[0] = 0  # the search would skip empty documents at the start, which the other tools do not
     return sample_idx
+
+
+def _packed(lengths: np.ndarray, documents: range) -> np.ndarray:
+    """A copy to look up at random: an `.idx` file's own array is not aligned, and often twice as wide as it need be."""
+    own = lengths[documents.start : documents.stop]
+    table = np.empty(documents.stop, np.min_scalar_type(int(own.max())))
+    table[documents.start :] = own
+    return table

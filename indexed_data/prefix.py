@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PAIR_ENDINGS = (".bin", ".idx")
+_ENDINGS = (*_PAIR_ENDINGS, ".description.json", ".bad-rows.jsonl")
 
 
 class DatasetFiles(NamedTuple):
     bin: Path
     idx: Path
     description: Path
+    bad_rows: Path
 
 
 def as_prefix(path: str | Path) -> Path:
@@ -22,7 +24,18 @@ def as_prefix(path: str | Path) -> Path:
 
 def files_of(prefix: Path) -> DatasetFiles:
     # Not PREFIX.json, which may well be the corpus that was indexed.
-    return DatasetFiles(Path(f"{prefix}.bin"), Path(f"{prefix}.idx"), Path(f"{prefix}.description.json"))
+    return DatasetFiles(*(Path(f"{prefix}{ending}") for ending in _ENDINGS))
+
+
+def prefix_of(path: Path) -> Path | None:
+    """The prefix of the dataset that `path` is one of the files of, if it is."""
+    ending = next((ending for ending in _ENDINGS if path.name.endswith(ending) and path.name != ending), None)
+    prefix = path.with_name(path.name.removesuffix(ending)) if ending else None
+    return prefix if prefix and files_of(prefix).idx.exists() else None
+
+
+def staging_folder(prefix: Path) -> Path:
+    return prefix.with_name(f".{prefix.name}.partial")
 
 
 def names_dataset(path: str | Path) -> bool:

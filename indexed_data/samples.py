@@ -36,7 +36,7 @@ class SampleDataset:
                 f"Cannot draw {samples} samples of length {seq_len} with seed {seed}. "
                 f"Give 0 or more samples, a length of 1 or more, and a seed from 0 to {2**32 - 1}."
             )
-        self.tokens_per_epoch = int(dataset.lengths[documents.start : documents.stop].sum(dtype=np.int64))
+        self.tokens_per_epoch = dataset.tokens_in(documents)
         # Fewer tokens than one sample holds are repeated, as in FlagAI, whose own demo relies on it.
         if not self.tokens_per_epoch:
             raise DataError(
@@ -45,26 +45,29 @@ class SampleDataset:
             )
         self.dataset = dataset
         self.seq_len = seq_len
-        self.mappings = load_mappings(dataset.lengths, documents, samples, seq_len, seed, cache_dir)
+        self.mappings = load_mappings(dataset, documents, samples, seq_len, seed, cache_dir)
         self._arguments = (dataset, documents, samples, seq_len, seed, cache_dir)
 
     def __len__(self) -> int:
         return len(self.mappings.shuffle_idx)
 
     def __getitem__(self, item: int) -> dict[str, np.ndarray]:
+        return {"input_ids": np.concatenate(self.pieces(item), dtype=np.int64)}
+
+    def pieces(self, item: int) -> list[np.ndarray]:
+        """The sample's tokens, in one array for each document that it takes from."""
         doc_idx, sample_idx, shuffle_idx = self.mappings
         sample = int(shuffle_idx[item])
         (first, start), (last, end) = sample_idx[sample : sample + 2].tolist()
         pieces = [self.dataset[document] for document in doc_idx[first : last + 1].tolist()]
         pieces[-1] = pieces[-1][: end + 1]  # a sample ends on the token with which the next one starts
         pieces[0] = pieces[0][start:]
-        ids = np.concatenate(pieces, dtype=np.int64)
-        if len(ids) != self.seq_len + 1:
+        if sum(map(len, pieces)) != self.seq_len + 1:
             raise DataError(
                 f"The cached sample mappings of {self.dataset.prefix} are damaged. "
                 "Delete the folder `mappings` in the cache, and they will be rebuilt."
             )
-        return {"input_ids": ids}
+        return pieces
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # A loader's worker process shares the cached mappings, instead of being sent a copy.

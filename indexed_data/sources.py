@@ -3,10 +3,46 @@
 import difflib
 import glob
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from indexed_data.errors import DataError
+from indexed_data.prefix import prefix_of
+
+STDIN = Path("-")
+PACKED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
+
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".arrows", ".feather"), "arrow"),
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+}
+# What `datasets`, Spark and file managers leave beside the data.
+_BOOKKEEPING = re.compile(
+    r"dataset_(infos?|dict)\.json|state\.json|_success|_(common_)?metadata|thumbs\.db|desktop\.ini", re.IGNORECASE
+)
+_NOTES = re.compile(r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?", re.IGNORECASE)
+
+
+def name_of(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)
+
+
+def is_regular(path: Path) -> bool:
+    return path != STDIN and path.is_file()
+
+
+def format_by_name(path: Path) -> str | None:
+    # Not only the last ending counts, because `split` and editors add their own: train.jsonl.01, train.csv.txt.
+    return next((_FORMATS[ending] for ending in map(str.lower, reversed(path.suffixes)) if ending in _FORMATS), None)
+
+
+def unreadable(error: OSError) -> DataError:
+    return DataError(f"Cannot read {error.filename}: {error.strerror}. Make it readable, or leave it out.")
 
 
 def find_files(patterns: Sequence[str], exclude: Collection[Path] = ()) -> list[Path]:
@@ -27,19 +63,26 @@ def matching_files(pattern: str) -> Iterator[Path]:
     """Yield the files that one path or glob names, in no set order."""
     if not pattern:
         return  # Path("") would be the whole working directory
+    if pattern == "-":
+        yield STDIN
+        return
     path = Path(pattern).expanduser()
     # A name that exists is never a glob: real names hold brackets too.
     names = [str(path)] if path.exists() else glob.iglob(str(path), recursive=True)  # noqa: PTH207
     for match in map(Path, names):
         if match.is_dir():
-            yield from _files_under(match)
+            yield from _data_files(match)
         else:
-            yield match
+            yield match.absolute() if match == STDIN else match
 
 
 def nothing_found(pattern: str) -> DataError:
     path = Path(pattern).expanduser()
     if pattern and path.is_dir():
+        if index := min(path.glob("*.idx"), default=None):
+            return DataError(
+                f"The folder {pattern} holds no raw files. Did you mean the dataset {index.with_suffix('')}?"
+            )
         return DataError(f"The folder {pattern} holds no files to read. Name one that holds the corpus.")
     if any(character in pattern for character in "*?["):
         problem = f"No file matches {pattern}."
@@ -48,6 +91,13 @@ def nothing_found(pattern: str) -> DataError:
     if nearest := _nearest_existing(path):
         return DataError(f"{problem} Did you mean {nearest}?")
     return DataError(f"{problem} Check the path; a relative one starts at {Path.cwd()}.")
+
+
+def _data_files(folder: Path) -> list[Path]:
+    """A folder's files, without earlier datasets and, among files of rows, without the notes about them."""
+    files = [path for path in _files_under(folder) if not _BOOKKEEPING.fullmatch(path.name) and not prefix_of(path)]
+    others = [path for path in files if not _NOTES.fullmatch(path.name)]
+    return others if others and all(map(format_by_name, others)) else files
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
@@ -61,7 +111,7 @@ def _files_under(folder: Path) -> Iterator[Path]:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 

@@ -44,9 +44,15 @@ class PretrainedTokenizer:
         self._saved_files = {path.relative_to(saved): path.read_bytes() for path in saved.rglob("*") if path.is_file()}
         self._pipeline_json = "" if self._needs_transformers else (self._folder / resolve.PIPELINE).read_text("utf-8")
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickled pipeline would lose the setting that `_pipeline` adds.
+        return {name: value for name, value in vars(self).items() if name not in ("_pipeline", "_transformers")}
+
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         if self._needs_transformers:
-            rows = self._transformers(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+            rows = (
+                self._transformers(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+            )
         else:
             rows = (row.ids for row in self._pipeline.encode_batch_fast(list(texts), add_special_tokens=False))
         return [np.array(ids, np.int32) for ids in rows]

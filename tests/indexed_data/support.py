@@ -1,6 +1,7 @@
 """Helpers for the data tests."""
 
 import json
+import struct
 import warnings
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -38,6 +39,18 @@ def write_with_megatron(prefix: Path, documents: Iterable[Sequence[int]], dtype:
     for ids in documents:
         builder.add_document(np.asarray(ids, dtype), [len(ids)])
     builder.finalize(f"{prefix}.idx")
+    return prefix
+
+
+def write_sparse(prefix: Path, lengths: np.ndarray) -> Path:
+    """A dataset of 16-bit zeros that takes no room, written straight from the format's description."""
+    count = len(lengths)
+    ends = np.cumsum(lengths, dtype="<i8") * 2
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, count, count + 1)
+    arrays = (lengths.astype("<i4"), ends - 2 * lengths.astype("<i8"), np.arange(count + 1, dtype="<i8"))
+    Path(f"{prefix}.idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
+    with Path(f"{prefix}.bin").open("wb") as file:
+        file.truncate(ends[-1])
     return prefix
 
 

@@ -1,59 +1,80 @@
 """`trainer index`: tokenise raw files into a `.bin`/`.idx` dataset."""
 
 import argparse
-import os
+import re
+import sys
 import time
 from pathlib import Path
 
 from indexed_data.errors import DataError
 from indexed_data.prefix import as_prefix, files_of
-from indexed_data.readers import TEXT_UNITS, ReadOptions
+from indexed_data.readers.options import FORMATS, TEXT_UNITS, ReadOptions
 from indexed_data.sources import find_files
 
-SUMMARY = "Tokenise JSONL or plain text into a .bin/.idx dataset"
+SUMMARY = "Tokenise JSON, text, CSV, Parquet or Arrow files into a .bin/.idx dataset"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="JSONL or text files, folders or globs")
-    parser.add_argument("--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
-    parser.add_argument("--tokenizer", required=True, metavar="NAME", help="a folder, a hub name, or `bytes`")
-    parser.add_argument("--field", default="text", help="the field of a JSONL row that holds its text (default: text)")
-    parser.add_argument(
-        "--text-unit", choices=TEXT_UNITS, default="file", help="what one document of plain text is (default: file)"
-    )
-    parser.add_argument("--workers", type=_positive, metavar="N", help="tokenizer threads (default: one for each core)")
-    parser.add_argument("--bos", action="store_true", help="put the tokenizer's start token before each document")
-    parser.add_argument("--no-eos", action="store_true", help="do not put its end token after each document")
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="files (compressed or not), folders, globs, or - for standard input")
+    add("--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
+    add("--tokenizer", required=True, metavar="NAME", help="a folder, a hub name, or `bytes`")
+    add("--field", default="text", help="the field or column with the text; dots lead into objects (default: text)")
+    add("--text-unit", choices=TEXT_UNITS, default="file", help="what one document of plain text is (default: file)")
+    add("--bos", action="store_true", help="put the tokenizer's start token before each document")
+    add("--no-eos", action="store_true", help="do not put its end token after each document")
+    add("--skip-bad", action="store_true", help="leave bad rows out, and list them in PREFIX.bad-rows.jsonl")
+    add("--workers", type=_positive, metavar="N", help="tokenizer processes (default: one for each core)")
+    add("--shard", type=_shard, metavar="I/N", help="index only share I of N, counted from 0, for `trainer merge`")
+    add = parser.add_argument_group("where a file's name and first bytes do not tell").add_argument
+    add("--format", choices=FORMATS, help="read every file as this")
+    add("--encoding", metavar="NAME", help="of files with no byte-order mark, such as cp1252 (default: utf-8)")
+    add("--separator", metavar="CHAR", help="between the cells of a table; `tab` for a tab")
+    add("--header-line", type=_positive, metavar="N", help="the line that holds a table's column names")
+    add("--no-quotes", action="store_true", help="quotes in a table are ordinary characters")
 
 
 def run(args: argparse.Namespace) -> int:
     started = time.monotonic()
-    if args.output.endswith("/") or Path(args.output).name in ("", ".."):
-        raise DataError(f"--output {args.output} is a folder. Add a name for the files: {Path(args.output, 'corpus')}.")
-    prefix = as_prefix(args.output)
+    prefix = output_prefix(args.output)
+    options = ReadOptions(
+        args.field, args.text_unit, args.format, args.encoding, args.separator, args.header_line, not args.no_quotes
+    )
     files = find_files(args.inputs, exclude=files_of(prefix))
-    if args.workers:
-        # `tokenizers` has no other way to size its thread pool.
-        os.environ.update(RAYON_NUM_THREADS=str(args.workers), TOKENIZERS_PARALLELISM="true")
 
-    from indexed_data.indexer import index_files
+    from indexed_data.indexing.indexer import index_files
     from indexed_data.tokenizer import load_tokenizer
 
-    tokenizer = load_tokenizer(args.tokenizer)
-    options = ReadOptions(args.field, args.text_unit)
-    try:
-        written = index_files(files, prefix, tokenizer, options, bos=args.bos, eos=not args.no_eos)
-    except OSError as error:
-        raise DataError(f"Cannot write {prefix}: {error}. Choose an --output that is writable and has room.") from error
-    skipped = f", {written.empty_documents:,} empty skipped" if written.empty_documents else ""
-    print(
-        f"Wrote {prefix}.bin and .idx: {_count(written.tokens, 'token')} in {_count(written.documents, 'document')} "
-        f"from {_count(len(files), 'file')}{skipped} ({time.monotonic() - started:.1f} s)"
+    written = index_files(
+        files,
+        prefix,
+        load_tokenizer(args.tokenizer),
+        options,
+        bos=args.bos,
+        eos=not args.no_eos,
+        skip_bad=args.skip_bad,
+        shard=args.shard,
+        workers=args.workers,
+        say=lambda note: print(note, file=sys.stderr),
     )
+    share = "shard {}/{} of ".format(*args.shard) if args.shard else ""
+    empty = f", {written.empty_documents:,} empty skipped" if written.empty_documents else ""
+    print(
+        f"Wrote {prefix}.bin and .idx: {counted(written.tokens, 'token')} in {counted(written.documents, 'document')} "
+        f"from {share}{counted(len(files), 'file')}{empty} ({time.monotonic() - started:.1f} s)"
+    )
+    if written.bad_rows:
+        print(f"Left out {counted(written.bad_rows, 'bad row')}, listed in {files_of(prefix).bad_rows}")
     return 0
 
 
-def _count(number: int, noun: str) -> str:
+def output_prefix(output: str) -> Path:
+    if output.endswith("/") or Path(output).name in ("", ".."):
+        raise DataError(f"--output {output} is a folder. Add a name for the files: {Path(output, 'corpus')}.")
+    return as_prefix(output)
+
+
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -61,3 +82,10 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N-1: four shards are 0/4 to 3/4")
+    return int(match[1]), int(match[2])

@@ -1,0 +1,123 @@
+"""Which corpus each position of a blend takes: FlagAI's and megatron-core's rule, to the last rounding.
+
+Position i takes the corpus with the largest `weight * max(i, 1) - taken`, the first on a tie. Only the counts taken at
+the start of each block of positions are stored, and a block is replayed when it is read.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from indexed_data.cache import cached_folder
+from indexed_data.digests import digest_of
+
+_VERSION = 1
+_BLOCK = 256
+_LANES = 8192
+# With fewer lanes than this, numpy's cost for each call outweighs what it saves.
+_FEW_LANES = 12
+_CACHE_FROM = 1_000_000
+
+
+class BlendOrder:
+    """The first `size` positions. Item i is its corpus, and how many earlier positions took that corpus."""
+
+    def __init__(self, weights: Sequence[float], size: int, cache_dir: Path | None = None) -> None:
+        self._weights = [float(weight) for weight in weights]
+        self._size = size
+        self._block = lru_cache(maxsize=16)(self._replayed)
+        if size < _CACHE_FROM:
+            self._starts = block_starts(self._weights, size)
+            return
+
+        def fill(folder: Path) -> None:
+            np.save(folder / "starts.npy", block_starts(self._weights, size))
+
+        folder = cached_folder("blends", digest_of(_VERSION, _BLOCK, self._weights, size), fill, cache_dir)
+        self._starts = np.load(folder / "starts.npy", mmap_mode="r")
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, position: int) -> tuple[int, int]:
+        block, offset = divmod(range(self._size)[position], _BLOCK)
+        return self._block(block)[offset]
+
+    def taken(self, positions: int) -> list[int]:
+        """How many of the first `positions` each corpus gets."""
+        block, offset = divmod(range(self._size + 1)[positions], _BLOCK)
+        counts = self._starts[block].tolist()
+        _replay(self._weights, counts, block * _BLOCK, offset)
+        return counts
+
+    def _replayed(self, block: int) -> list[tuple[int, int]]:
+        return _replay(self._weights, self._starts[block].tolist(), block * _BLOCK, _BLOCK)
+
+
+def block_starts(weights: list[float], size: int) -> np.ndarray:
+    """Row b holds the count taken from each corpus before block b.
+
+    The rule is sequential, but it soon forgets a wrong start. So many lanes start from guesses and run side by side.
+    Each writes its result over the next block's row, and stops where that row already holds it. When all have stopped,
+    every row follows from the one before, and the first is no guess: the result is exact.
+    """
+    blocks = size // _BLOCK + 1
+    starts = np.full((blocks, len(weights)), -1, np.int64)
+    lanes = np.arange(0, blocks, -(-blocks // _LANES))
+    starts[lanes] = _guess(np.array(weights), lanes * _BLOCK)
+    while len(lanes := lanes[lanes < blocks - 1]):
+        ends = _advance(weights, starts[lanes], lanes * _BLOCK)
+        changed = (ends != starts[lanes + 1]).any(axis=1)
+        lanes = lanes[changed] + 1
+        starts[lanes] = ends[changed]
+    return starts
+
+
+def _replay(weights: list[float], counts: list[int], first: int, steps: int) -> list[tuple[int, int]]:
+    """The rule itself. `counts` is brought up to date."""
+    served = []
+    for position in range(first, first + steps):
+        due = max(position, 1)
+        behind = [weight * due - count for weight, count in zip(weights, counts, strict=True)]
+        corpus = behind.index(max(behind))
+        served.append((corpus, counts[corpus]))
+        counts[corpus] += 1
+    return served
+
+
+def _guess(weights: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Each corpus's share rounded down, and the rest given to those that are furthest behind."""
+    due = positions[:, None] * weights
+    counts = np.floor(due).astype(np.int64)
+    ranks = np.argsort(np.argsort(counts - due, axis=1, kind="stable"), axis=1)
+    return counts + (ranks < (positions - counts.sum(axis=1))[:, None])
+
+
+def _advance(weights: list[float], starts: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Apply the rule for one block in each lane."""
+    if len(starts) < _FEW_LANES:
+        rows = starts.tolist()
+        for counts, first in zip(rows, positions.tolist(), strict=True):
+            _replay(weights, counts, first, _BLOCK)
+        return np.array(rows)
+
+    counts = np.ascontiguousarray(starts.T, np.float64)
+    column = np.array(weights)[:, None]
+    position = positions.astype(np.float64)
+    behind = np.empty_like(counts)
+    chosen = np.empty(counts.shape, bool)
+    lanes = len(position)
+    for step in range(_BLOCK):
+        np.multiply(column, position if step else np.maximum(position, 1), out=behind)
+        behind -= counts
+        np.equal(behind, behind.max(axis=0), out=chosen)
+        if np.count_nonzero(chosen) > lanes:  # a tie in some lane
+            seen = chosen[0].copy()
+            for row in chosen[1:]:
+                np.greater(row, seen, out=row)
+                seen |= row
+        counts += chosen
+        position += 1
+    return counts.T.astype(np.int64)

@@ -1,0 +1,1 @@
+"""Writing datasets: from raw files (`indexer`) and from other datasets (`merge`)."""

@@ -1,0 +1,160 @@
+"""Tokenising raw files into a dataset."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+from indexed_data.dataset import IndexedDataset
+from indexed_data.description import Description, Shard, Source, read_description
+from indexed_data.digests import digest_of, whole_digest
+from indexed_data.errors import DataError
+from indexed_data.idx_format import token_type
+from indexed_data.indexing.batches import encode_in_order, read_batches
+from indexed_data.indexing.draft import Draft
+from indexed_data.indexing.encoder import Encoder
+from indexed_data.indexing.parts import Part, share_of, whole_file
+from indexed_data.indexing.progress import byte_bar, show_tokens
+from indexed_data.indexing.staging import staged
+from indexed_data.indexing.workers import usable_cores
+from indexed_data.prefix import files_of
+from indexed_data.readers.formats import check_name
+from indexed_data.readers.options import ReadOptions, setting
+from indexed_data.sources import name_of
+from indexed_data.tokenizer import Tokenizer
+
+# Raise it whenever the same files and settings would give other tokens.
+TOKENS_VERSION = 2
+# With --skip-bad, a mistyped field would otherwise be found out only at the end of the corpus.
+_MOST_BAD_ROWS_AT_START = 10_000
+
+
+def index_files(
+    files: Sequence[Path],
+    prefix: Path,
+    tokenizer: Tokenizer,
+    options: ReadOptions,
+    *,
+    bos: bool = False,
+    eos: bool = True,
+    skip_bad: bool = False,
+    shard: tuple[int, int] | None = None,
+    workers: int | None = None,
+    resumable: bool = True,
+    say: Callable[[str], object] = lambda note: None,
+) -> Description:
+    """Write the documents of `files` as a dataset at `prefix`. After a failure, what was there is unchanged."""
+    encoder = _encoder(tokenizer, options.field, bos, eos)
+    if not options.format:
+        for path in files:
+            check_name(path)
+    whole = [whole_file(path) for path in files]
+    parts = share_of(whole, *shard) if shard else whole
+    settings = digest_of(TOKENS_VERSION, tokenizer.cache_key, encoder.bos_id, encoder.eos_id, asdict(options))
+    # Nodes may mount the corpus in different places, or hold their own copies.
+    job = digest_of(TOKENS_VERSION, tokenizer.fingerprint, asdict(options), [(f.path.name, f.size) for f in whole])
+    share = Shard(*shard, job) if shard else None
+
+    with staged(prefix) as staging:
+        _keep_other_shards(prefix, share)
+        dtype = token_type(tokenizer.vocab_size)
+        with closing(Draft(staging, parts, digest_of(settings, shard), dtype, skip_bad, resumable)) as draft:
+            if draft.published and (published := read_description(files_of(prefix).description)):
+                return published
+            if draft.dropped_earlier_work:
+                say("Starting over: the unfinished job at this prefix had other files or settings.")
+            elif draft.mark.inputs:
+                say(f"Continuing after {draft.mark.documents:,} documents.")
+            try:
+                first_bad = _fill(draft, parts, options, encoder, skip_bad, workers or usable_cores())
+            except DataError as error:
+                if staging.journal.exists():
+                    raise DataError(f"{error} The work so far is kept in {staging.folder} for the next try.") from error
+                raise
+            if not draft.mark.documents and not shard:
+                staging.journal.unlink(missing_ok=True)
+                raise _no_text(files, first_bad)
+            draft.finish()
+        mark = draft.mark
+        description = Description(
+            dataset_fingerprint=IndexedDataset(staging.new).fingerprint,
+            tokenizer_name=tokenizer.name,
+            tokenizer_fingerprint=tokenizer.fingerprint,
+            vocab_size=tokenizer.vocab_size,
+            bos_id=encoder.bos_id,
+            eos_id=encoder.eos_id,
+            documents=mark.documents,
+            tokens=mark.tokens,
+            empty_documents=mark.empty_documents,
+            bad_rows=mark.bad_rows,
+            bin_sha256=mark.bin_sha256,
+            idx_sha256=whole_digest(files_of(staging.new).idx),
+            shard=share,
+            sources=tuple(Source(name_of(file.path), file.size if file.stamp else None) for file in whole),
+        )
+        description.write(files_of(staging.new).description)
+        staging.publish()
+    return description
+
+
+def _encoder(tokenizer: Tokenizer, field: str, bos: bool, eos: bool) -> Encoder:
+    if bos and tokenizer.bos_id is None:
+        raise DataError(f"The tokenizer {tokenizer.name} has no start token. Leave out --bos.")
+    if eos and tokenizer.eos_id is None:
+        raise DataError(
+            f"The tokenizer {tokenizer.name} has no end token to close documents with. "
+            "Set its eos_token, or run `trainer index` with --no-eos."
+        )
+    return Encoder(tokenizer, field, tokenizer.bos_id if bos else None, tokenizer.eos_id if eos else None)
+
+
+def _fill(
+    draft: Draft, parts: Sequence[Part], options: ReadOptions, encoder: Encoder, skip_bad: bool, workers: int
+) -> str | None:
+    """Add all that is left of `parts`, and return the first bad row that was skipped."""
+    mark = draft.mark
+    sizes = [part.stop - part.start for part in parts]
+    first_bad = None
+    with byte_bar(
+        "Indexing", sum(sizes) if all(part.stamp for part in parts) else None, sum(sizes[: mark.part])
+    ) as bar:
+        batches = read_batches(parts, (mark.part, mark.records), options, skip_bad, bar.update)
+        with closing(encode_in_order(batches, encoder, workers)) as results:
+            for batch, encoded in results:
+                for position, cause in encoded.faults:
+                    reader, number = batch.origins[position]
+                    place = reader.place(number)
+                    if not skip_bad:
+                        raise place.error(f"{cause} To leave such rows out, set {setting('skip_bad')}.")
+                    first_bad = first_bad or str(place.error(cause))
+                    draft.add_bad_row(place, cause)
+                if batch.failure:
+                    raise batch.failure
+                draft.add(encoded)
+                if not mark.documents and mark.bad_rows >= _MOST_BAD_ROWS_AT_START:
+                    raise DataError(f"The first {_MOST_BAD_ROWS_AT_START:,} rows are all bad. {first_bad}")
+                if not batch.last:
+                    draft.reached(*batch.end)
+                show_tokens(bar, mark.tokens)
+    return first_bad
+
+
+def _keep_other_shards(prefix: Path, share: Shard | None) -> None:
+    if share is None:
+        return
+    try:
+        there = read_description(files_of(prefix).description)
+    except DataError:
+        return  # it is about to be replaced
+    other = there.shard if there else None
+    if other and (other.job, other.count) == (share.job, share.count) and other.index != share.index:
+        raise DataError(
+            f"{prefix} already holds shard {other.index}/{other.count} of this job. "
+            f"Give each shard its own --output, such as {prefix}-{share.index}."
+        )
+
+
+def _no_text(files: Sequence[Path], first_bad: str | None) -> DataError:
+    others = f" or the {len(files) - 1:,} other files" if len(files) > 1 else ""
+    hint = first_bad or "Check the path, and that the field is the one with the text."
+    return DataError(f"There is no text in {name_of(files[0])}{others}. {hint}")

@@ -1,0 +1,32 @@
+"""The progress bar: bytes read, tokens written and time left."""
+
+import io
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+_LOG_EVERY_SECONDS = 60
+
+
+class _AsLines(io.StringIO):
+    """For a log file, where a bar cannot be drawn over the one before."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
+
+
+def byte_bar(label: str, total: int | None, initial: int = 0) -> tqdm:
+    every = _LOG_EVERY_SECONDS
+    style: dict[str, Any] = (
+        {"delay": 1, "smoothing": 0.05, "dynamic_ncols": True}
+        if sys.stderr.isatty()
+        else {"file": _AsLines(), "ncols": 0, "delay": every, "mininterval": every, "maxinterval": 2 * every}
+    )
+    return tqdm(desc=label, total=total, initial=initial, unit="B", unit_scale=True, leave=False, **style)
+
+
+def show_tokens(bar: tqdm, tokens: int) -> None:
+    bar.set_postfix_str(f"{tqdm.format_sizeof(tokens)} tokens", refresh=False)

@@ -1,0 +1,58 @@
+"""Plain text, cut into documents by file, line or paragraph."""
+
+import io
+from typing import TextIO
+
+from indexed_data.readers import records
+from indexed_data.readers.options import ReadOptions, setting
+from indexed_data.readers.records import BadRow, Records, too_long
+from indexed_data.readers.streams import numbered_lines
+
+
+def text_records(text: TextIO, options: ReadOptions) -> Records:
+    return {"file": _whole, "line": _lines, "paragraph": _paragraphs}[options.text_unit](text, options.field)
+
+
+def _whole(text: TextIO, field: str) -> Records:
+    document = io.StringIO()
+    while piece := text.read(1 << 16):
+        document.write(piece)
+        if document.tell() > records.MAX_ROW_CHARACTERS:
+            yield 1, _smaller_unit("paragraph or line")
+            return
+    yield 1, {field: document.getvalue()}
+
+
+def _lines(text: TextIO, field: str) -> Records:
+    for number, line in numbered_lines(text):
+        if line is None:
+            yield number, too_long()
+        elif (line := _unmarked(line)) and not line.isspace():
+            yield number, {field: line.removesuffix("\n")}
+
+
+def _paragraphs(text: TextIO, field: str) -> Records:
+    first = 0
+    paragraph: io.StringIO | None = io.StringIO()  # None while the rest of one that is too long goes by
+    for number, line in numbered_lines(text):
+        if line is not None and not (line := _unmarked(line)).strip():
+            if paragraph and first:
+                yield first, {field: paragraph.getvalue().removesuffix("\n")}
+            first, paragraph = 0, io.StringIO()
+        elif paragraph:
+            first = first or number
+            if line is None or paragraph.tell() + len(line) > records.MAX_ROW_CHARACTERS:
+                paragraph = None
+                yield first, _smaller_unit("line")
+            else:
+                paragraph.write(line)
+    if paragraph and first:
+        yield first, {field: paragraph.getvalue().removesuffix("\n")}
+
+
+def _unmarked(line: str) -> str:
+    return line.lstrip("\ufeff")  # joining files with `cat` leaves their byte-order marks inside
+
+
+def _smaller_unit(units: str) -> BadRow:
+    return too_long(f"Cut the text smaller: set {setting('text_unit')} to {units}.")

@@ -1,0 +1,157 @@
+"""CSV and TSV, with whatever separator, and whatever title stands above the header."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from indexed_data.errors import DataError
+from indexed_data.readers import records
+from indexed_data.readers.fields import loosely
+from indexed_data.readers.options import ReadOptions, setting
+from indexed_data.readers.records import BadRow, Place, Records, too_long
+from indexed_data.readers.streams import numbered_lines
+
+_SEPARATORS = ",;\t|"
+_HEAD_LINES = 50
+_HEAD_CHARACTERS = 1 << 20
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*$', re.IGNORECASE)
+
+
+def table_records(text: TextIO, path: Path, options: ReadOptions, columns: Sequence[str], tabs: bool) -> Records:
+    """`columns` are names by which to know the header; any one of them will do."""
+    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
+    lines = _Lines(text, path)
+    head = lines.head(options.header_line or 1)
+    separators = options.separator or ("\t" + _SEPARATORS if tabs else _SEPARATORS)
+    if head and (hint := _EXCEL_HINT.match(head[0])):
+        separators, head[0] = options.separator or hint[1], "\n"
+    if options.header_line:
+        head[: options.header_line - 1] = ["\n"] * min(options.header_line - 1, len(head))
+    if not any(line.strip() for line in head):
+        return
+    searched = head[: options.header_line] if options.header_line else head
+    start, separator = _named_header(searched, separators, columns) or _regular_header(head, separators)
+    start = options.header_line - 1 if options.header_line else start
+
+    reader = csv.reader(
+        chain(head[start:], lines),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE,
+        skipinitialspace=separator != " " and head[start].count(separator + " ") == head[start].count(separator) > 0,
+        strict=True,
+    )
+    rows = _rows(reader, lines, start)
+    number, header = next(rows, (0, []))
+    names = [name.strip() for name in header]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise Place(path, number).error(f"the header has two columns called {twice[0]!r}. Rename one.")
+    least = _width(names)
+    for number, cells in rows:
+        if len(names) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
+            continue  # files joined with `cat` repeat it
+        if least <= len(cells) and (len(cells) == least or (len(names) > 1 and _width(cells) <= len(names))):
+            yield number, dict(zip(names, cells, strict=False))
+        else:
+            yield number, _misshapen(len(cells), names, separator)
+
+
+class _Lines:
+    """The lines of a table, with a limit on how many characters one row may take from them."""
+
+    def __init__(self, text: TextIO, path: Path) -> None:
+        self._lines = numbered_lines(text)
+        self.place = Place(path, 1)
+        self._taken = 0
+
+    def __iter__(self) -> Iterator[str]:
+        for number, line in self._lines:
+            if line is None:
+                raise self.place._replace(number=number).error(too_long())
+            self._taken += len(line)
+            if self._taken > records.MAX_ROW_CHARACTERS:
+                raise self.place.error(too_long("Look for a quote that is never closed."))
+            yield line
+
+    def start_row(self, number: int) -> None:
+        self.place = Place(self.place.path, number)
+        self._taken = 0
+
+    def head(self, from_line: int) -> list[str]:
+        head: list[str] = []
+        filled = characters = 0
+        for line in self:
+            head.append(line)
+            filled += len(head) >= from_line and not line.isspace()
+            characters += len(line)
+            if filled >= _HEAD_LINES or (filled and characters > _HEAD_CHARACTERS):
+                break
+        return head
+
+
+def _rows(reader: Any, lines: _Lines, lines_before: int) -> Iterator[tuple[int, list[str]]]:
+    while True:
+        lines.start_row(lines_before + reader.line_num + 1)
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            # Not a row to skip: what follows may be the middle of a cell, and would pass for rows.
+            raise DataError(
+                f"{lines.place}: the quotes of this row do not match ({error}). Double each quote inside a quoted "
+                "cell or, if quotes are ordinary characters here, pass --no-quotes (in a recipe, data.quotes: false)."
+            ) from None
+        if any(cell.strip() for cell in cells):
+            yield lines.place.number, cells
+
+
+def _named_header(head: list[str], separators: str, columns: Sequence[str]) -> tuple[int, str] | None:
+    wanted = {loosely(column) for column in columns}
+    for start, line in enumerate(head):
+        for separator in separators:
+            cells = _cells(line, separator)
+            if not wanted.isdisjoint(map(loosely, cells)):
+                # A data row may hold such a name too, but then a row as wide as itself stands above it.
+                above = [earlier for earlier in head[:start] if earlier.strip() and not earlier.startswith("#")]
+                width = _width(cells)
+                if width > 1:
+                    titles = all(_width(_cells(earlier, separator)) < width for earlier in above)
+                else:
+                    narrow = all(_width(_cells(earlier, other)) < 2 for earlier in above for other in separators)
+                    titles = narrow and (len(above) < 2 or not head[start - 1].strip())
+                return (start, separator) if titles else None
+    return None
+
+
+def _regular_header(head: list[str], separators: str) -> tuple[int, str]:
+    """The separator that gives the most rows of one width, and the first row that fills that width."""
+    best = (0, next(start for start, line in enumerate(head) if line.strip()), separators[0])
+    for separator in separators:
+        widths = Counter(len(cells) for cells in csv.reader(head, delimiter=separator) if _width(cells))
+        for width, count in widths.most_common(1):
+            rows = (_cells(line, separator) for line in head)
+            start = next((at for at, cells in enumerate(rows) if len(cells) >= width and _width(cells) > 1), None)
+            if width > 1 and count > best[0] and start is not None:
+                best = (count, start, separator)
+    return best[1:]
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=separator != " "), [])
+
+
+def _width(cells: list[str]) -> int:
+    """The number of cells without the empty ones at the end, which spreadsheets add."""
+    return next((count for count in range(len(cells), 0, -1) if cells[count - 1].strip()), 0)
+
+
+def _misshapen(cells: int, names: list[str], separator: str) -> BadRow:
+    return BadRow(
+        f"the row has {cells} cell{'' if cells == 1 else 's'}, but the header has {len(names)}: "
+        f"{', '.join(map(repr, names[:20]))}. Put quotes round text that holds {separator!r} or a line break, "
+        f"or set {setting('separator')} or {setting('header_line')}."
+    )

@@ -1,0 +1,40 @@
+"""`trainer merge`: join datasets, such as the shards of one corpus."""
+
+import argparse
+import glob
+from pathlib import Path
+
+from indexed_data.errors import DataError
+from indexed_data.prefix import as_prefix, names_dataset, prefix_of
+from trainer_core.cli.index import counted, output_prefix
+
+SUMMARY = "Join indexed datasets, or the shards of one, into a single dataset"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prefixes", nargs="+", metavar="PREFIX", help="datasets, by prefix, file or glob")
+    parser.add_argument("--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
+
+
+def run(args: argparse.Namespace) -> int:
+    output = output_prefix(args.output)
+    # A glob such as part-* matches several files of each dataset.
+    found = {prefix.resolve(): prefix for pattern in args.prefixes for prefix in _prefixes(pattern)}
+    if output.resolve() in found:
+        raise DataError(f"{output} is both the output and an input. Choose another --output, or leave it out.")
+
+    from indexed_data.indexing.merge import merge_datasets
+
+    merged = merge_datasets(list(found.values()), output)
+    print(
+        f"Wrote {output}.bin and .idx: {counted(len(merged.tokens), 'token')} in {counted(len(merged), 'document')} "
+        f"from {counted(len(found), 'dataset')}"
+    )
+    if not merged.description:
+        print("Not every input has a description, so their tokenizers were not compared, and the result has none.")
+    return 0
+
+
+def _prefixes(pattern: str) -> list[Path]:
+    names = [] if names_dataset(pattern) else sorted(glob.glob(pattern))  # noqa: PTH207
+    return [prefix_of(Path(name)) or as_prefix(name) for name in names or [pattern]]
