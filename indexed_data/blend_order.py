@@ -17,7 +17,7 @@ _VERSION = 1
 _BLOCK = 256
 _LANES = 8192
 # With fewer lanes than this, numpy's cost for each call outweighs what it saves.
-_FEW_LANES = 12
+_FEW_LANES = 24
 _CACHE_FROM = 1_000_000
 
 
@@ -103,21 +103,31 @@ def _advance(weights: list[float], starts: np.ndarray, positions: np.ndarray) ->
             _replay(weights, counts, first, _BLOCK)
         return np.array(rows)
 
-    counts = np.ascontiguousarray(starts.T, np.float64)
-    column = np.array(weights)[:, None]
-    position = positions.astype(np.float64)
-    behind = np.empty_like(counts)
-    chosen = np.empty(counts.shape, bool)
-    lanes = len(position)
+    lanes = np.arange(len(starts))
+    counts, (position, behind, furthest) = _aligned_rows(len(weights), len(lanes)), _aligned_rows(3, len(lanes))
+    counts[:, lanes], position[lanes] = starts.T, positions
+    overtakes = np.zeros(counts.shape, bool)  # whether a corpus is further behind than all before it
+    later = list(zip(map(np.array, weights), counts, overtakes, strict=True))[1:]
+    corpora = np.arange(len(weights), dtype=np.min_scalar_type(len(weights)))[:, None]
+    columns = np.arange(len(position))
     for step in range(_BLOCK):
-        np.multiply(column, position if step else np.maximum(position, 1), out=behind)
-        behind -= counts
-        np.equal(behind, behind.max(axis=0), out=chosen)
-        if np.count_nonzero(chosen) > lanes:  # a tie in some lane
-            seen = chosen[0].copy()
-            for row in chosen[1:]:
-                np.greater(row, seen, out=row)
-                seen |= row
-        counts += chosen
+        due = position if step else np.maximum(position, 1)
+        np.multiply(due, weights[0], out=furthest)
+        furthest -= counts[0]
+        for weight, count, overtook in later:  # a row at a time stays in the processor's cache
+            np.multiply(due, weight, out=behind)
+            behind -= count
+            np.greater(behind, furthest, out=overtook)
+            np.maximum(behind, furthest, out=furthest)
+        chosen = (overtakes.view(np.uint8) * corpora).max(axis=0)
+        np.add.at(counts.reshape(-1), chosen.astype(np.intp) * len(columns) + columns, 1.0)
         position += 1
-    return counts.T.astype(np.int64)
+    return counts.T[lanes].astype(np.int64)
+
+
+def _aligned_rows(rows: int, least_width: int) -> np.ndarray:
+    """Zeros whose rows each start a cache line, which wide vector instructions need for their full speed."""
+    width = -(-least_width // 8) * 8
+    spare = np.zeros(rows * width + 8)
+    first = -spare.ctypes.data % 64 // 8
+    return spare[first : first + rows * width].reshape(rows, width)

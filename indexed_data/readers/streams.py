@@ -32,8 +32,8 @@ _LONGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 3
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: zstd.open(file, options=_LONGEST_WINDOW),
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lambda file: io.BufferedReader(_EveryStream(file, lzma.LZMADecompressor)),
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": lambda file: io.BufferedReader(_EveryStream(file, bz2.BZ2Decompressor)),
 }
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
@@ -75,7 +75,7 @@ def open_stream(path: Path, encoding: str | None, advance: Advance, span: range 
             if unpack:
                 unpacked = stack.enter_context(unpack(body))
                 head = unpacked.read(_HEAD_BYTES)
-                body = io.BufferedReader(_Rejoined(head, unpacked, lambda count: None, container=body))
+                body = io.BufferedReader(_Rejoined(head, unpacked, lambda count: None))
             marked = next((marked for mark, marked in _MARKS.items() if head.startswith(mark)), None)
             yield Stream(path, head, body, unpack is not None, marked or encoding or "utf-8")
     except UnicodeError as error:
@@ -105,14 +105,11 @@ def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | None]]:
 class _Rejoined(io.RawIOBase):
     """`head` and then `rest`: a pipe cannot be rewound after a look at its start, nor asked for its position."""
 
-    def __init__(
-        self, head: bytes, rest: Any, advance: Advance, limit: int = sys.maxsize, container: BinaryIO | None = None
-    ) -> None:
+    def __init__(self, head: bytes, rest: Any, advance: Advance, limit: int = sys.maxsize) -> None:
         self._head = io.BytesIO(head)
         self._rest = rest
         self._advance = advance
         self._left = limit
-        self._container = container
 
     def readable(self) -> bool:
         return True
@@ -120,9 +117,34 @@ class _Rejoined(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer)[: self._left]
         count = self._head.readinto(view) or self._rest.readinto(view)
-        # The bz2 and xz readers stop without a word at a later stream whose start is damaged.
-        if not count and self._container and self._container.read(_HEAD_BYTES).strip(b"\0"):
-            raise OSError("its compressed data ends before the file does")
         self._left -= count
         self._advance(count)
         return count
+
+
+class _EveryStream(io.RawIOBase):
+    """A file of bz2 or xz streams, unpacked. Python's own readers stop without a word at a damaged later stream."""
+
+    def __init__(self, file: BinaryIO, new_decompressor: Callable[[], Any]) -> None:
+        self._file = file
+        self._new_decompressor = new_decompressor
+        self._decompressor = new_decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        unpacked = b""
+        while not unpacked:
+            packed = b""
+            if self._decompressor.eof:
+                packed = self._decompressor.unused_data
+                while not (packed := packed.lstrip(b"\0")):  # streams may be padded
+                    if not (packed := self._file.read(_HEAD_BYTES)):
+                        return 0
+                self._decompressor = self._new_decompressor()
+            elif self._decompressor.needs_input and not (packed := self._file.read(_HEAD_BYTES)):
+                raise EOFError("it ends inside the compressed data")
+            unpacked = self._decompressor.decompress(packed, len(buffer))
+        buffer[: len(unpacked)] = unpacked
+        return len(unpacked)

@@ -3,6 +3,7 @@ import argparse
 import pytest
 
 from trainer_core.cli import index as index_command
+from trainer_core.cli import merge as merge_command
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +24,15 @@ def index(tmp_path):
 
     def run(*arguments, output="out", tokenizer="bytes"):
         call(index_command, *arguments, "--output", tmp_path / output, "--tokenizer", tokenizer)
+        return tmp_path / output
+
+    return run
+
+
+@pytest.fixture
+def merge(tmp_path):
+    def run(*prefixes, output="merged"):
+        call(merge_command, *prefixes, "--output", tmp_path / output)
         return tmp_path / output
 
     return run

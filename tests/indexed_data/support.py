@@ -30,7 +30,7 @@ def megatron() -> SimpleNamespace:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the GPU libraries that it can do without
         pytest.importorskip("megatron.core", reason="megatron-core is not installed")
-        names = ("indexed_dataset", "gpt_dataset", "helpers", "utils", "blended_megatron_dataset_config")
+        names = ("indexed_dataset", "gpt_dataset", "helpers", "utils", "blended_megatron_dataset_builder")
         return SimpleNamespace(**{name: import_module(f"megatron.core.datasets.{name}") for name in names})
 
 
@@ -69,3 +69,9 @@ def texts_of(dataset: IndexedDataset | Path) -> list[str]:
 
 def pair_bytes(prefix: Path) -> tuple[bytes, bytes]:
     return Path(f"{prefix}.bin").read_bytes(), Path(f"{prefix}.idx").read_bytes()
+
+
+def random_texts(seed: int, count: int) -> list[str]:
+    random = np.random.default_rng(seed)
+    words = ["the", "of", "naïve", "中文", "🙂", '"quoted"', "a,b", "x;y", "tab\there", "two\nlines", "back\\slash"]
+    return [f"{number} " + " ".join(random.choice(words, random.integers(1, 30))) for number in range(count)]
