@@ -44,8 +44,9 @@ def detect_format(stream: Stream, options: ReadOptions) -> str:
         return columnar
     if named in ("parquet", "arrow"):
         return named
-    text = head.decode(stream.encoding, "ignore").lstrip("\ufeff")
-    if "\0" in text:
+    text = head.decode(stream.encoding, "replace").lstrip("\ufeff")
+    # Scraped text holds the odd NUL too. The last character may be one that the head's end has cut.
+    if (nuls := text.count("\0")) and (nuls > 1 + len(text) // 100 or text.count("\ufffd") > 1 + len(text) // 100):
         raise DataError(
             f"{name} is a binary file, or UTF-16 without a byte-order mark. "
             f"Leave it out, save it as UTF-8, or set {setting('encoding')}."

@@ -34,7 +34,8 @@ def table_records(text: TextIO, path: Path, options: ReadOptions, columns: Seque
     if not any(line.strip() for line in head):
         return
     searched = head[: options.header_line] if options.header_line else head
-    start, separator = _named_header(searched, separators, columns) or _regular_header(head, separators)
+    named = _first_naming(searched, separators, columns)
+    start, separator = named if named and _below_titles(head, *named, separators) else _regular_header(head, separators)
     start = options.header_line - 1 if options.header_line else start
 
     reader = csv.reader(
@@ -49,6 +50,11 @@ def table_records(text: TextIO, path: Path, options: ReadOptions, columns: Seque
     names = [name.strip() for name in header]
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise Place(path, number).error(f"the header has two columns called {twice[0]!r}. Rename one.")
+    if named and named[0] > start:
+        raise Place(path, number).error(
+            f"this looks like the header, with the fields {_listed(names)}, but only line {named[0] + 1} has "
+            f"{' or '.join(map(repr, columns))}. Name one of these fields, or set {setting('header_line')}."
+        )
     least = _width(names)
     for number, cells in rows:
         if len(names) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
@@ -109,22 +115,23 @@ def _rows(reader: Any, lines: _Lines, lines_before: int) -> Iterator[tuple[int, 
             yield lines.place.number, cells
 
 
-def _named_header(head: list[str], separators: str, columns: Sequence[str]) -> tuple[int, str] | None:
+def _first_naming(head: list[str], separators: str, columns: Sequence[str]) -> tuple[int, str] | None:
+    """The first line with one of `columns` as a cell, and the separator that makes it one."""
     wanted = {loosely(column) for column in columns}
     for start, line in enumerate(head):
         for separator in separators:
-            cells = _cells(line, separator)
-            if not wanted.isdisjoint(map(loosely, cells)):
-                # A data row may hold such a name too, but then a row as wide as itself stands above it.
-                above = [earlier for earlier in head[:start] if earlier.strip() and not earlier.startswith("#")]
-                width = _width(cells)
-                if width > 1:
-                    titles = all(_width(_cells(earlier, separator)) < width for earlier in above)
-                else:
-                    narrow = all(_width(_cells(earlier, other)) < 2 for earlier in above for other in separators)
-                    titles = narrow and (len(above) < 2 or not head[start - 1].strip())
-                return (start, separator) if titles else None
+            if not wanted.isdisjoint(map(loosely, _cells(line, separator))):
+                return start, separator
     return None
+
+
+def _below_titles(head: list[str], start: int, separator: str, separators: str) -> bool:
+    """A data row may hold a column's name too, but then a row as wide as itself stands above it."""
+    above = [line for line in head[:start] if line.strip() and not line.startswith("#")]
+    if (width := _width(_cells(head[start], separator))) > 1:
+        return all(_width(_cells(line, separator)) < width for line in above)
+    narrow = all(_width(_cells(line, other)) < 2 for line in above for other in separators)
+    return narrow and (len(above) < 2 or not _width(_cells(head[start - 1], separator)))
 
 
 def _regular_header(head: list[str], separators: str) -> tuple[int, str]:
@@ -152,6 +159,10 @@ def _width(cells: list[str]) -> int:
 def _misshapen(cells: int, names: list[str], separator: str) -> BadRow:
     return BadRow(
         f"the row has {cells} cell{'' if cells == 1 else 's'}, but the header has {len(names)}: "
-        f"{', '.join(map(repr, names[:20]))}. Put quotes round text that holds {separator!r} or a line break, "
+        f"{_listed(names)}. Put quotes round text that holds {separator!r} or a line break, "
         f"or set {setting('separator')} or {setting('header_line')}."
     )
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(repr(name[:60]) for name in names[:30])

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import random
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -53,7 +54,7 @@ REFUSALS = [
     ("a.json", b'{"data": [{"text": "a"}]}', r"no field 'text'.*'data.0.text'"),
     ("a.txt", b"one\ntwo\ncaf\xe9", r"a.txt, line 1: the byte 0xe9 .* in line 3 of the text"),
     ("a.csv", b"id;body\n1;x\n", r"line 2: there is no field 'text'.*'id', 'body'"),
-    ("a.csv", b"id,kind,body\n1,text,x\n2,text,y\n", r"no field 'text'.*'id', 'kind', 'body'"),
+    ("a.csv", b"id,kind,body\n1,text,x\n2,text,y\n", r"line 1: .*'id', 'kind', 'body', but only line 2.*--header-line"),
     ("a.csv", b'id,text\n1,"two\nlines"\n2,not, quoted\n', r"line 4: the row has 3 cells, but the header has 2"),
     ("a.csv", b"text\nends in a comma,\n", r"line 2: the row has 2 cells"),
     ("a.csv", b"id,text\n1,broken\nline\n", r"line 3: the row has 1 cell,"),
@@ -71,6 +72,7 @@ REFUSALS = [
     ("a.jsonl.bz2", bz2.compress(MANY)[:-20], r"a.jsonl.bz2 is cut short or damaged"),
     ("a.jsonl.xz", lzma.compress(MANY) + b"x" + lzma.compress(GOOD), r"a.jsonl.xz is cut short or damaged"),
     ("a.jsonl.bz2", bz2.compress(MANY) + b"x" + bz2.compress(GOOD), r"a.jsonl.bz2 is cut short or damaged"),
+    ("a.png", random.Random(0).randbytes(5000), r"a.png is a binary file"),
     ("a.tar.gz", gzip.compress(GOOD), r"a.tar.gz is an archive"),
 ]
 

@@ -200,3 +200,8 @@ def test_a_caller_may_take_bad_rows_and_go_on(tmp_path):
     rows = read_rows(tmp_path / "a.jsonl", ReadOptions(), on_bad=errors.append)
     assert [row.fields for row in rows] == [{"a": 1}, {"a": 4}]
     assert [str(error).split(": ")[0][-6:] for error in errors] == ["line 2", "line 3"]
+
+
+def test_a_stray_nul_does_not_make_a_file_binary(index, tmp_path):
+    (tmp_path / "a.csv").write_text("id,text\n1,a\0b\n")
+    assert texts_of(index(tmp_path / "a.csv")) == ["a\0b"]
