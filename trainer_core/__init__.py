@@ -1,0 +1,30 @@
+"""EnvTrainer: one recipe is one run, on any engine and any number of devices.
+
+Only the names here and in `trainer_core.api` are public.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainer_core.errors import RunError, UserError
+    from trainer_core.plugins.hooks import hookimpl
+    from trainer_core.recipe.schema import Recipe
+    from trainer_core.trainer import EnvTrainer
+
+__all__ = ["EnvTrainer", "Recipe", "RunError", "UserError", "hookimpl"]
+
+_HOMES = {
+    "EnvTrainer": "trainer",
+    "Recipe": "recipe.schema",
+    "RunError": "errors",
+    "UserError": "errors",
+    "hookimpl": "plugins.hooks",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that `trainer --help` pays for none of them.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,22 +1,49 @@
 """The `trainer` command. Importing it is cheap: each command imports what it needs when it runs."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from indexed_data.errors import DataError
+from trainer_core.errors import RunError, UserError, choose_from
+
 # Each is a module here with SUMMARY, add_arguments(parser) and run(args) -> exit status.
-COMMANDS = ("index",)
+COMMANDS = (
+    "launch",
+    "index",
+    "merge",
+    "inspect",
+    "batch",
+    "eval",
+    "export",
+    "verify",
+    "new",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
+    try:
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        return int(args.run(args))
+    except (UserError, DataError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, RunError) else 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="trainer", description="Train language models from one recipe.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in COMMANDS:
+    for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
         module = import_module(f"{__name__}.{name}")
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
-    return int(args.run(args))
+        command.set_defaults(run=module.run, words=argv[1:])
+    if argv and argv[0] in COMMANDS:
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    if argv and not argv[0].startswith("-"):
+        raise UserError(f"{argv[0]} is not a command; {choose_from(argv[0], COMMANDS)}")
+    return parser.parse_args(argv or ["--help"])

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(if $(filter 0,$(GPUS)),-c constraints-cpu.txt)
+SITE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+
+.PHONY: demo test test-all test-gpu lint install docs
+
+demo: $(VENV)/.core
+	$(BIN)/trainer launch recipes/llama_pretrain.yaml --env bmtrain --nproc $(if $(filter 1,$(GPUS)),1,2) --fresh
+	$(BIN)/python scripts/sample.py runs/llama_pretrain/model
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+test-all: $(VENV)/.dev
+	$(BIN)/python -m pytest -m 'not gpu' $(ARGS)
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -m pytest -m gpu -rP $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/.dev
+	$(PIP) -e '.[bench]'
+
+docs: $(VENV)/.core
+	$(BIN)/python scripts/recipe_reference.py > docs/recipe.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# BMTrain's own dependencies would replace torch's NCCL, and its wheels stop at Python 3.11; its Python code is portable.
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(PIP) -e .
+	$(PIP) --no-deps --only-binary=:all: --python-version 3.11 --upgrade --target $(SITE) bmtrain==1.0.1
+	@touch $@
+
+# The tests read our datasets with megatron-core, which needs none of its dependencies for that.
+$(VENV)/.dev: $(VENV)/.core
+	$(PIP) -e '.[dev,deepspeed]'
+	$(PIP) --no-deps megatron-core==0.16.1
+	@touch $@

@@ -1,0 +1,5 @@
+from trainer_core.conformance import BackendConformance
+
+
+class TestZeroRedundancy(BackendConformance):
+    env = "zero-redundancy"

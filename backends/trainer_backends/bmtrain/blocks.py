@@ -1,0 +1,79 @@
+"""Puts a model's layers into BMTrain's blocks, and the rest of its weights into one more."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer_backends.bmtrain.library import bmt
+from trainer_core import api
+
+
+class Blocks:
+    def __init__(self, model: nn.Module, spec: api.Spec, zero_stage: int) -> None:
+        group_of = {name: str(number) for number, group in enumerate(spec.groups) for name in group.names}
+
+        def distribute(name: str, empty: nn.Parameter) -> Any:
+            zeros = torch.zeros((), dtype=spec.dtype).expand(empty.shape)
+            return bmt.DistributedParameter(zeros, empty.requires_grad, group=group_of.get(name))
+
+        api.materialize(model, distribute)
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._layers: dict[str, Any] = {}
+        for name in spec.blocks:
+            # The core does any recomputing, the same way for every engine.
+            self._layers[name] = bmt.Block(model.get_submodule(name), use_checkpoint=False, zero_level=zero_stage)
+            parent, _, index = name.rpartition(".")
+            model.get_submodule(parent)._modules[index] = self._layers[name]
+        # Held for the whole pass, so embeddings stay tied and a loss may read the output weights.
+        self._rest = bmt.Block(nn.ParameterList(p for p in self._names if not p._in_block), use_checkpoint=False)
+        self._all = [*self._layers.values(), self._rest]
+        self._link()
+        for storage, _ in self._storages():
+            storage.data.zero_()  # its padding is never written
+
+    def _link(self) -> None:
+        """A linked block is reduced while the one before it computes."""
+        for (first_name, first), (second_name, second) in pairwise(self._layers.items()):
+            if first_name.rpartition(".")[0] == second_name.rpartition(".")[0]:
+                second.set_pre_module(first)
+                first._is_last_layer = second._is_first_layer = False
+
+    def _storages(self) -> Iterator[tuple[nn.Parameter, str | None]]:
+        for block in self._all:
+            for key, storage in block._storage_params.items():
+                yield storage, block._storage_info[key]["group"]
+
+    def trained(self, group: int) -> list[nn.Parameter]:
+        """This rank's flat buffers for one of the spec's groups."""
+        return [storage for storage, name in self._storages() if name == str(group)]
+
+    def shards(self, masters: dict[nn.Parameter, torch.Tensor]) -> list[api.Shard]:
+        shards = []
+        for block in self._all:
+            for info in block._param_info:
+                parameter, storage = info["parameter"], block._storage_params[info["kw_name"]]
+                region = api.Flat(parameter._start_partition or 0, parameter._end_partition)
+                owner = masters.get(storage, storage)
+                shards.append(
+                    api.Shard(self._names[parameter], tuple(info["shape"]), region, owner, info.get("begin", 0))
+                )
+        return shards
+
+    @contextmanager
+    def gathered(self, backward: bool) -> Iterator[None]:
+        """Around a forward pass, and its backward pass if there is one."""
+        context = bmt.zero_context.ZeroContext(self._rest)
+        context.enter(requires_grad=backward)
+        yield
+        # A block is left open if no gradient flows to what comes before it.
+        for block in reversed(self._layers.values()) if backward else ():
+            block.release(2 if block._zero_level == 2 else 0)
+        context.exit(backward=backward)
+
+    def drop_gradients(self) -> None:
+        for tensor in (*self._names, *(storage for storage, _ in self._storages())):
+            tensor.grad = None

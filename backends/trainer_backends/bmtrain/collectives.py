@@ -1,0 +1,78 @@
+"""Stands in for `bmtrain.nccl`, over torch's process group: gloo on a CPU, and NCCL on GPUs."""
+# The names are BMTrain's.
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_OPERATIONS = {
+    "sum": dist.ReduceOp.SUM,
+    "avg": dist.ReduceOp.AVG,
+    "max": dist.ReduceOp.MAX,
+    "min": dist.ReduceOp.MIN,
+    "prod": dist.ReduceOp.PRODUCT,
+}
+# torch has renamed these two.
+_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+@dataclass(frozen=True)
+class NCCLCommunicator:
+    size: int
+    rank: int
+
+
+def getUniqueId() -> bytes:
+    return b"torch"
+
+
+def commInitRank(unique_id: bytes, world_size: int, rank: int) -> NCCLCommunicator:
+    if world_size != dist.get_world_size():
+        raise NotImplementedError("BMTrain's own pipeline and tensor parallelism are not supported")
+    return NCCLCommunicator(world_size, rank)
+
+
+def commCount(comm: NCCLCommunicator) -> int:
+    return comm.size
+
+
+def commRank(comm: NCCLCommunicator) -> int:
+    return comm.rank
+
+
+def allReduce(src: Any, dst: Any, op: str, comm: NCCLCommunicator) -> None:
+    dist.all_reduce(_tensor(dst).copy_(_tensor(src)), _OPERATIONS[op])
+
+
+def broadcast(src: Any, dst: Any, root: int, comm: NCCLCommunicator) -> None:
+    dist.broadcast(_tensor(dst).copy_(_tensor(src)), root)
+
+
+def allGather(src: Any, dst: Any, comm: NCCLCommunicator) -> None:
+    _gather(_tensor(dst), _tensor(src))
+
+
+def reduceScatter(src: Any, dst: Any, op: str, comm: NCCLCommunicator) -> None:
+    _scatter(_tensor(dst), _tensor(src), _OPERATIONS[op])
+
+
+def send(src: Any, peer: int, comm: NCCLCommunicator) -> None:
+    dist.send(_tensor(src), peer)
+
+
+def recv(dst: Any, peer: int, comm: NCCLCommunicator) -> None:
+    dist.recv(_tensor(dst), peer)
+
+
+def groupStart() -> None:
+    """Grouping only saves launches."""
+
+
+groupEnd = groupStart
+
+
+def _tensor(storage: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=storage.dtype, device=storage.device).set_(storage)

@@ -1,0 +1,67 @@
+"""DeepSpeed's ZeRO stages 1 to 3, on GPUs and CPUs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, Literal
+
+from trainer_core import api
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# State moves through its private attributes, so only a tested series is accepted.
+_SERIES = "0.20"
+
+
+class DeepSpeedOptions(api.Options):
+    zero_stage: Literal[1, 2, 3] = 2
+    """1 shards the optimizer's state, 2 also the gradients, and 3 also the weights."""
+    offload: bool = False
+    """Keep master weights and optimizer state in host memory, and update them there."""
+    config: str | dict[str, Any] | None = None
+    """A DeepSpeed JSON file, or its keys, for tuning: buckets, overlap, NVMe. It may not contradict the recipe."""
+
+
+class DeepSpeed(api.Backend):
+    Options = DeepSpeedOptions
+    options: DeepSpeedOptions
+    preload = ("trainer_backends.deepspeed.on_cpu",)
+
+    @classmethod
+    def missing(cls) -> str | None:
+        try:
+            found = metadata.version("deepspeed")
+        except metadata.PackageNotFoundError:
+            found = None
+        if found is not None and found.startswith(f"{_SERIES}."):
+            return None
+        state = "is not installed" if found is None else f"is version {found}, and only {_SERIES} is supported"
+        return f"DeepSpeed {state}; run: {sys.executable} -m pip install 'deepspeed~={_SERIES}.3'"
+
+    def check(self, model: nn.Module, spec: api.Spec, layout: api.Layout) -> Iterable[api.Problem]:
+        from trainer_backends.deepspeed.config import config_problems
+
+        return config_problems(self.options, spec, layout)
+
+    def limits(self) -> dict[str, str]:
+        return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which DeepSpeed flattens and cuts up"}
+
+    def describe(self) -> str:
+        return f"ZeRO-{self.options.zero_stage}{' with offload' if self.options.offload else ''}"
+
+    def prepare(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World) -> api.Engine:
+        if world.device.type == "cpu":
+            import trainer_backends.deepspeed.on_cpu  # noqa: F401
+        from trainer_backends.deepspeed.config import build_config
+        from trainer_backends.deepspeed.engine import DeepSpeedEngine
+
+        weights = sum(parameter.numel() for parameter in model.parameters())
+        return DeepSpeedEngine(model, spec, source, world, build_config(self.options, spec, weights))
+
+
+@api.hookimpl
+def trainer_register_backends() -> dict[str, type[api.Backend]]:
+    return {"deepspeed": DeepSpeed}

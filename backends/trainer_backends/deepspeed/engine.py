@@ -1,0 +1,107 @@
+"""The DeepSpeed engine."""
+
+import logging
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+import deepspeed
+import torch
+from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
+from torch import nn
+
+from trainer_backends.deepspeed.partitions import CutParameters, FlatGroups
+from trainer_core import api
+
+T = TypeVar("T")
+
+
+class _AlwaysZero(deepspeed.DeepSpeedEngine):
+    def _do_optimizer_sanity_check(self, optimizer: Any) -> str:
+        # For stage 1 in bf16 with fp32 sums it would choose another optimizer, which applies NaN gradients.
+        return str(ZERO_OPTIMIZATION)
+
+
+class DeepSpeedEngine(api.Engine):
+    def __init__(
+        self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World, config: dict[str, Any]
+    ) -> None:
+        self._spec, self._undo = spec, ExitStack()
+        self._join(world)
+        cut = config[ZERO_OPTIMIZATION]["stage"] == 3
+        cutter = deepspeed.zero.Init(nn.Module(), config_dict_or_path=config, dtype=spec.dtype) if cut else None
+
+        def allocate(_: str, empty: nn.Parameter) -> nn.Parameter:
+            parameter = nn.Parameter(
+                torch.zeros_like(empty, dtype=spec.dtype, device=world.device), empty.requires_grad
+            )
+            if cutter is not None:
+                cutter._convert_to_zero_parameters([parameter])  # at once, so that no rank holds the whole model
+            return parameter
+
+        api.materialize(model, allocate)
+        parameters = dict(model.named_parameters())
+        self._optimizer = spec.make_optimizer(lambda group: (parameters[name] for name in group.names))
+        if (limit := spec.recipe.optimizer.clip_value) is not None:
+            self._optimizer.register_step_pre_hook(partial(_clip_by_value, limit))
+        self._engine: Any = _AlwaysZero(
+            args=None,
+            model=api.Caller(model),
+            optimizer=self._optimizer,
+            config=config,
+            config_class=DeepSpeedConfig(config),
+            dist_init_required=False,
+        )
+        self._undo.callback(self._engine.destroy)
+        self._zero = zero = self._engine.optimizer
+        self._partitions = CutParameters(model, zero, world.rank) if cut else FlatGroups(model, spec, zero)
+        self._partitions.load(source)
+
+    def _join(self, world: api.World) -> None:
+        """DeepSpeed reads its place from the environment, and keeps its groups and patches in globals."""
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
+        local_rank = world.local_rank if world.device.index is None else world.device.index
+        for name, value in {"RANK": world.rank, "WORLD_SIZE": world.size, "LOCAL_RANK": local_rank}.items():
+            if name not in os.environ:
+                self._undo.callback(os.environ.pop, name, None)
+            os.environ[name] = str(value)
+        for owner, name in (
+            (deepspeed.comm.comm, "cdb"),
+            (deepspeed.utils.groups, "_WORLD_GROUP"),
+            (torch.nn.functional, "linear"),
+        ):
+            self._undo.callback(setattr, owner, name, getattr(owner, name))
+        deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+
+    def accumulate(self, loss_fn: Callable[[nn.Module], torch.Tensor], last: bool) -> None:
+        # Its scale is static, and follows the core's: stage 3 unscales wrongly on a step that moves its own.
+        self._zero.loss_scaler.cur_scale = self._spec.loss_scale.value
+        self._engine.backward(self._engine(loss_fn), scale_wrt_gas=False)
+
+    def step(self, lr: float) -> api.Update:
+        self._spec.set_rate(self._zero.optimizer, lr)
+        self._engine.step()
+        applied = self._engine.was_step_applied()
+        return api.Update(float(self._engine.get_global_grad_norm()) if applied else math.inf, applied)
+
+    def evaluate(self, fn: Callable[[nn.Module], T]) -> T:
+        result: T = self._engine(fn)
+        return result
+
+    def state(self) -> Iterator[api.Slice]:
+        return self._partitions.state()
+
+    def close(self) -> None:
+        self._undo.close()
+
+
+def _clip_by_value(limit: float, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad.clamp_(-limit, limit)

@@ -1,0 +1,70 @@
+"""Plain PyTorch: DDP or FSDP2, with or without tensor parallelism."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import PositiveInt
+
+from trainer_core import api
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class PyTorchOptions(api.Options):
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    """`ddp` keeps the whole model on each replica; `fsdp` shards weights, gradients and optimizer state."""
+    shard_within: Literal["job", "node"] | PositiveInt = "job"
+    """`fsdp`: shard over the whole job, or within each node or each N ranks and replicate across them."""
+    tensor_parallel: PositiveInt = 1
+    """Ranks that split each layer's matrices between them."""
+
+
+class PyTorch(api.Backend):
+    Options = PyTorchOptions
+    options: PyTorchOptions
+
+    def check(self, model: nn.Module, spec: api.Spec, layout: api.Layout) -> Iterator[api.Problem]:
+        from trainer_backends.pytorch.tensor_parallel import plan_faults
+
+        ways, ranks, key = self.options.tensor_parallel, layout.ranks, "backends.pytorch.tensor_parallel"
+        if ways > 1 and (faults := plan_faults(model, ways)):
+            able = [n for n in range(1, ranks + 1) if ranks % n == 0 and (n == 1 or not plan_faults(model, n))]
+            yield api.Problem(f"{faults[0]}; the nearest that works is {min(able, key=lambda n: abs(n - ways))}", key)
+        elif ranks % ways:
+            fitting = max(1, round(layout.ranks_per_node / ways)) * ways
+            yield api.Problem(f"{ranks} ranks do not divide into groups of {ways}; use --nproc {fitting}", key)
+        elif (span := self._shard_span(ranks, layout.ranks_per_node)) % ways or ranks % span:
+            able = [n for n in range(ways, ranks + 1, ways) if ranks % n == 0]
+            message = f"{span} does not fit {ranks} ranks; the nearest that works is"
+            yield api.Problem(f"{message} {min(able, key=lambda n: abs(n - span))}", "backends.pytorch.shard_within")
+
+    def limits(self) -> dict[str, str]:
+        if self.options.strategy == "ddp" and self.options.tensor_parallel == 1:
+            return {}
+        return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which fsdp and tensor_parallel cut up"}
+
+    def ranks_per_replica(self) -> int:
+        return self.options.tensor_parallel
+
+    def describe(self) -> str:
+        ways = self.options.tensor_parallel
+        return self.options.strategy.upper() + (f", tensor-parallel over {ways}" if ways > 1 else "")
+
+    def prepare(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World) -> api.Engine:
+        from trainer_backends.pytorch.engine import Replicated, Sharded
+
+        if self.options.strategy == "ddp":
+            return Replicated(model, spec, source, world)
+        return Sharded(model, spec, source, world, self._shard_span(world.size, world.local_size))
+
+    def _shard_span(self, ranks: int, per_node: int) -> int:
+        within = self.options.shard_within if self.options.strategy == "fsdp" else "job"
+        return within if isinstance(within, int) else per_node if within == "node" else ranks
+
+
+@api.hookimpl
+def trainer_register_backends() -> dict[str, type[api.Backend]]:
+    return {"pytorch": PyTorch}

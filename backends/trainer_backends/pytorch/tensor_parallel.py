@@ -1,0 +1,141 @@
+"""Megatron's tensor parallelism, by the plan that transformers publishes for each model.
+
+Embeddings and the output layer stay whole, so tied weights stay one tensor.
+"""
+
+import re
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+
+from trainer_core import api
+
+_BY_COLUMN = ("colwise", "colwise_gather_output")
+_BY_ROW = ("rowwise", "rowwise_split_input")
+_WHOLE_ON_PARTS = "replicated_with_grad_allreduce"
+
+
+def plan_faults(model: Any, ways: int) -> list[str]:
+    """Why this model cannot be split `ways` ways."""
+    plan, kind = _plan(model), type(model).__name__
+    if not plan:
+        return [f"transformers has no tensor-parallel plan for {kind}"]
+    faults = []
+    config = model.config.get_text_config()
+    for key in ("num_attention_heads", "num_key_value_heads"):
+        if (heads := getattr(config, key, None)) and heads % ways:
+            faults.append(f"{ways} does not divide the model's {key}, {heads}")
+    for name, style in plan.items():
+        module = model.get_submodule(name)
+        if style == _WHOLE_ON_PARTS and not any(module.children()):
+            continue
+        if style not in (*_BY_COLUMN, *_BY_ROW) or type(module) is not nn.Linear:
+            faults.append(f"{kind}'s plan has {style} for {name}, a {type(module).__name__}, which is not supported")
+        elif (size := module.out_features if style in _BY_COLUMN else module.in_features) % ways:
+            faults.append(f"{ways} does not divide the {size} features of {name}")
+    # Between a split by column and one by row, a weight that the plan omits would get part of its gradient.
+    for parent in {name.rpartition(".")[0] for name, style in plan.items() if style == "colwise"}:
+        for name, _ in model.get_submodule(parent).named_parameters(parent):
+            if name.rpartition(".")[0] not in plan:
+                faults.append(f"{kind}'s tensor-parallel plan does not cover {name}")
+    return faults
+
+
+def split_model(model: nn.Module, group: Any) -> dict[str, api.Box]:
+    """Shrink the planned parameters, which have no storage yet. Returns this rank's part of each."""
+    boxes = {}
+    for name, style in _plan(model).items():
+        module: Any = model.get_submodule(name)
+        if style == _WHOLE_ON_PARTS:
+            module.forward = partial(_with_summed_gradients, module, module.forward, group)
+            continue
+        by_column = style in _BY_COLUMN
+        for key, dimension in ({"weight": 0, "bias": 0} if by_column else {"weight": 1}).items():
+            if (whole := getattr(module, key)) is not None:
+                sizes, offsets = list(whole.shape), [0] * whole.ndim
+                sizes[dimension] //= group.size()
+                offsets[dimension] = sizes[dimension] * group.rank()
+                boxes[f"{name}.{key}"] = api.Box(tuple(offsets), tuple(sizes))
+                setattr(module, key, nn.Parameter(whole.new_empty(sizes), whole.requires_grad))
+        module.forward = partial(_by_column if by_column else _by_row, module, group, "_" in style)
+    return boxes
+
+
+def _plan(model: Any) -> dict[str, str]:
+    """Styles by module name, for the layers."""
+    published = getattr(model, "_tp_plan", None) or {}
+    plan = {}
+    for name, _ in model.named_modules():
+        pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
+        if pattern != name and pattern in published:
+            plan[name] = published[pattern]
+    return plan
+
+
+def _by_column(linear: nn.Linear, group: Any, gather: bool, inputs: torch.Tensor) -> torch.Tensor:
+    outputs = functional.linear(_Fork.apply(inputs, group), linear.weight, linear.bias)
+    return _Gather.apply(outputs, group) if gather else outputs
+
+
+def _by_row(linear: nn.Linear, group: Any, split: bool, inputs: torch.Tensor) -> torch.Tensor:
+    if split:
+        inputs = _Fork.apply(inputs, group).chunk(group.size(), -1)[group.rank()]
+    outputs = _Join.apply(functional.linear(inputs, linear.weight), group)
+    return outputs if linear.bias is None else outputs + linear.bias.to(outputs.dtype)
+
+
+def _with_summed_gradients(module: Any, forward: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    own = dict(module._parameters)
+    module._parameters.update({key: _Fork.apply(value, group) for key, value in own.items() if value is not None})
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        module._parameters.update(own)
+
+
+def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+class _Fork(torch.autograd.Function):
+    """Each rank goes on with the same tensor, so their gradients add."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
+        context.group = group
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _summed(gradient, context.group), None
+
+
+class _Join(torch.autograd.Function):
+    """The ranks' partial results add, and each gets the same gradient."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
+        return _summed(tensor, group)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
+        context.group = group
+        parts = [tensor.new_empty(tensor.shape) for _ in range(group.size())]
+        dist.all_gather(parts, tensor.contiguous(), group=group)
+        return torch.cat(parts, -1)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient.chunk(context.group.size(), -1)[context.group.rank()], None

@@ -1,0 +1,44 @@
+"""The built-in backends pass the kit that third parties get. `make test` runs the whole kit on one layout of each
+engine, and each other layout in all three precisions."""
+
+import pytest
+
+from tests.harness.layouts import LAYOUTS
+from tests.harness.runs import ROOT
+from trainer_core.conformance import BackendConformance
+from trainer_core.conformance.trial import Trial
+
+WHOLE_KIT = ("fsdp", "bmtrain3", "deepspeed3")
+
+for name, (env, options) in LAYOUTS.items():
+    if name not in ("hybrid", "ddp+tp"):  # these need four ranks
+        keys = {"env": env, "options": options}
+        marks = [] if name in WHOLE_KIT else [pytest.mark.exhaustive]
+        globals()[f"Test_{name}"] = type(name, (BackendConformance,), keys | {"pytestmark": marks})
+        on_gpu = {"device": "cuda", "pytestmark": [pytest.mark.gpu]}
+        globals()[f"TestOnGpu_{name}"] = type(name, (BackendConformance,), keys | on_gpu)
+
+
+class TestExample(BackendConformance):
+    env = "zero-redundancy"
+    plugins = [str(ROOT / "backends/example/envtrainer_zero_redundancy.py")]
+
+
+def _cases():
+    for name in LAYOUTS:
+        for precision in ("fp32", "fp16", "bf16"):
+            quick = () if name not in WHOLE_KIT else pytest.mark.exhaustive
+            yield pytest.param(name, precision, 3, 7, 2, 20, marks=quick)
+            yield pytest.param(name, precision, 3, 2, 2, 20, marks=pytest.mark.exhaustive)
+            yield pytest.param(name, precision, 2, 127, 1, 3, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("layout", "precision", "replicas", "rows", "micro_batch", "steps"), list(_cases()))
+def test_uneven_batches(tmp_path, layout, precision, replicas, rows, micro_batch, steps):
+    env, options = LAYOUTS[layout]
+    ranks = {"tp": 2, "fsdp+tp": 4, "ddp+tp": 4, "hybrid": 4}.get(layout, replicas)
+    backend = {"env": env, "backends": {env: options}, "plugins": [], "device": "cpu"}
+    settings = {"global_batch": rows, "micro_batch": micro_batch, "steps": steps, "spoiled_steps": [2]}
+    settings |= {"tied": precision != "fp16", "frozen": ["layers.0.mlp"] if precision == "bf16" else []}
+    case = Trial(folder=tmp_path, backend=backend, precision=precision, **settings)
+    case.expect_plain_result(case.launch(ranks), layout)

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+
+from trainer_core.launch.processes import warm_up
+
+# Launches in this process fork their ranks from one that has imported these, which makes a launch a second long.
+SHARED_BY_WORKERS = [
+    "torchmetrics",
+    "transformers.models.llama.modeling_llama",
+    "torch.distributed.fsdp",
+    "trainer_backends.deepspeed.on_cpu",
+    "trainer_backends.bmtrain.engine",
+    "trainer_core.observers.tensorboard",
+    "tensorboard.compat.proto.event_pb2",
+]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ENVTRAINER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_workers(request):
+    if not all("indexed_data" in item.path.parts for item in request.session.items):
+        warm_up(SHARED_BY_WORKERS)
+
+
+@pytest.fixture(autouse=True)
+def _needs_gpu(request):
+    if request.node.get_closest_marker("gpu"):
+        import torch
+
+        assert torch.cuda.is_available(), "these tests need a GPU, and torch finds none"
+
+
+def pytest_configure():
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -1,0 +1,24 @@
+"""Every way that the built-in backends lay a model out, as `(env, options)`."""
+
+LAYOUTS = {
+    "ddp": ("pytorch", {}),
+    "fsdp": ("pytorch", {"strategy": "fsdp"}),
+    "hybrid": ("pytorch", {"strategy": "fsdp", "shard_within": 2}),
+    "tp": ("pytorch", {"tensor_parallel": 2}),
+    "ddp+tp": ("pytorch", {"tensor_parallel": 2}),
+    "fsdp+tp": ("pytorch", {"strategy": "fsdp", "tensor_parallel": 2}),
+}
+for env, stages in {"bmtrain": (2, 3), "deepspeed": (1, 2, 3)}.items():
+    for stage in stages:
+        # By default DeepSpeed keeps tensors as small as the tests' whole.
+        more = (
+            {"config": {"zero_optimization": {"stage3_param_persistence_threshold": 40}}} if env == "deepspeed" else {}
+        )
+        LAYOUTS[f"{env}{stage}"] = (env, {"zero_stage": stage, **more})
+        LAYOUTS[f"{env}{stage}-offload"] = (env, {"zero_stage": stage, "offload": True, **more})
+
+
+def layout_keys(name):
+    """The recipe keys that choose a layout."""
+    env, options = LAYOUTS[name]
+    return {"env": env, "backends": {env: options}}

@@ -1,0 +1,1 @@
+"""Checkpoints that belong to no engine. docs/checkpoints.md has the format."""

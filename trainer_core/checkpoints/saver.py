@@ -1,0 +1,159 @@
+"""Saves checkpoints. Training waits only for a copy to host memory; a thread writes it."""
+
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from trainer_core.checkpoints.division import divide, file_of
+from trainer_core.checkpoints.export import export_model
+from trainer_core.checkpoints.manifest import ASSETS, Manifest, describe_file, step_name
+from trainer_core.checkpoints.retention import is_multiple, prune
+from trainer_core.errors import RunError
+from trainer_core.files import SCRATCH_PREFIX, publish, sync, whole_folder
+from trainer_core.interfaces.backend import Engine
+from trainer_core.launch import watchdog
+from trainer_core.launch.world import World, for_another_thread, from_first
+from trainer_core.loop.plan import Plan
+from trainer_core.loop.progress import Progress
+from trainer_core.loop.setup import Setup
+from trainer_core.recipe.changes import stored_form
+from trainer_core.run_folder.folder import RunFolder
+from trainer_core.state.shards import Shard
+from trainer_core.state.tensor_files import write_tensors
+
+
+class Saver:
+    def __init__(
+        self,
+        setup: Setup,
+        engine: Engine,
+        world: World,
+        plan: Plan,
+        folder: RunFolder,
+        step: int,
+        on_saved: Callable[[int, Path], None],
+    ) -> None:
+        self.last_step = step
+        self._setup, self._engine, self._world, self._plan, self._folder = setup, engine, world, plan, folder
+        self._on_saved = on_saved
+        self._rules = setup.recipe.checkpoint
+        self._writers = for_another_thread(world)
+        self._saved_at = time.monotonic()
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def is_due(self, progress: Progress) -> bool:
+        rules = self._rules
+        periods = (rules.every, rules.keep_every, rules.snapshot_every)
+        is_best = rules.keep_best and progress.best_step == progress.step
+        return is_best or any(is_multiple(progress.step, period) for period in periods)
+
+    def is_overdue(self) -> bool:
+        minutes = self._rules.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
+
+    def save(self, progress: Progress) -> None:
+        self.wait()
+        blueprint = self._setup.blueprint
+        buffers = blueprint.buffers()
+        slices = [*self._engine.state(), *(Shard.whole(name, one).slice_of(one) for name, one in buffers.items())]
+        shapes = blueprint.shapes | {name: tuple(buffer.shape) for name, buffer in buffers.items()}
+        own, tensors = divide(slices, shapes, self._world)
+        copies = {key: part.tensor.detach().to("cpu", copy=True).contiguous() for key, part in own.items()}
+        # Named anew each time, since a killed job's ranks may write on for a moment.
+        token = from_first(self._world, lambda: uuid.uuid4().hex[:8])
+        manifest = Manifest(
+            folder=self._folder.checkpoints / f"{SCRATCH_PREFIX}{step_name(progress.step)}-{token}",
+            progress=progress,
+            plan=self._plan,
+            recipe=stored_form(self._setup.recipe),
+            layout=asdict(self._setup.layout),
+            trained=blueprint.trained,
+            tensors=tensors,
+            files={},
+        )
+        self.last_step, self._saved_at = progress.step, time.monotonic()
+        self._thread = threading.Thread(target=self._write, args=(manifest, copies), name="checkpoint", daemon=True)
+        self._thread.start()
+        watchdog.beat()
+
+    def poll(self) -> None:
+        if self._thread is not None and not self._thread.is_alive():
+            self.wait()
+
+    def wait(self) -> None:
+        if self._thread is None:
+            return
+        self._thread.join()
+        self._thread = None
+        watchdog.beat()
+        if self._error is not None:
+            raise self._error
+        self._on_saved(self.last_step, self._folder.checkpoint(self.last_step))
+
+    def close(self, failure: type[BaseException] | None, *_: object) -> None:
+        """After an error in training, let a save that is under way finish, unless the user is quitting."""
+        if self._thread is not None and self._world.size == 1 and failure is not KeyboardInterrupt:
+            self._thread.join()
+
+    def _write(self, manifest: Manifest, copies: dict[str, torch.Tensor]) -> None:
+        try:
+            for files in self._together(manifest, lambda: self._write_own(manifest.folder, copies)):
+                manifest.files.update(files)
+            self._together(manifest, lambda: self._commit(manifest) if self._world.rank == 0 else None)
+        except BaseException as error:
+            self._error = error
+
+    def _together(self, manifest: Manifest, work: Callable[[], Any]) -> list[Any]:
+        """Every rank's result, or the same error on all."""
+        result, fault = None, None
+        try:
+            result = work()
+        except (OSError, SafetensorError) as error:
+            fault = f"{error}. Make room or mend the disk, then launch again"
+        except Exception as error:
+            fault = str(error) if isinstance(error, RunError) else repr(error)
+        results, faults = zip(*self._writers.gather([result, fault]), strict=True)
+        if fault := next(filter(None, faults), None):
+            shutil.rmtree(manifest.folder, ignore_errors=True)
+            target = self._folder.checkpoint(manifest.progress.step)
+            raise RunError(f"cannot save {target}: {fault}; the earlier checkpoints are whole")
+        return list(results)
+
+    def _write_own(self, scratch: Path, copies: dict[str, torch.Tensor]) -> dict[str, Any]:
+        for key, tensor in copies.items():
+            name, kind, _ = key.rsplit(":", 2)
+            # Extremes keep a NaN, and need no second tensor. Buffers may hold infinite masks.
+            if name in self._setup.blueprint.shapes and not torch.stack(tensor.aminmax()).isfinite().all():
+                raise RunError(f"the {kind} of {name} is not finite. Lower optimizer.lr")
+        scratch.mkdir(parents=True, exist_ok=True)
+        paths = [scratch / file_of(self._world.rank)]
+        write_tensors(copies, paths[0])
+        copies.clear()
+        if self._world.rank == 0:
+            (scratch / ASSETS).mkdir()
+            self._setup.task.save_assets(self._setup.model, scratch / ASSETS)
+            paths += [scratch / ASSETS, *(scratch / ASSETS).rglob("*")]
+        for path in paths:
+            sync(path)
+        return {path.relative_to(scratch).as_posix(): describe_file(path) for path in paths if path.is_file()}
+
+    def _commit(self, manifest: Manifest) -> None:
+        step = manifest.progress.step
+        manifest.write()
+        # Before the checkpoint appears: a run that continues from it would never come back to this step.
+        if is_multiple(step, self._rules.snapshot_every):
+            with whole_folder(self._folder.path / "snapshots" / step_name(step)) as scratch:
+                export_model(manifest, scratch)
+        self._folder.sync_records()
+        publish(manifest.folder, self._folder.checkpoint(step))
+        self._folder.update(saved=True)
+        prune(self._folder.checkpoints, self._rules, manifest.progress)

@@ -1,0 +1,40 @@
+"""Arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainer_core.errors import UserError
+
+if TYPE_CHECKING:
+    from trainer_core.recipe.schema import Recipe
+
+
+def add_recipe(parser: argparse.ArgumentParser, name: str = "RECIPE", about: str = "a YAML file") -> None:
+    parser.add_argument("target", metavar=name, help=about)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="recipe keys, as in optimizer.lr=1e-4")
+
+
+def is_override(word: str) -> bool:
+    return bool(re.match(r"[\w.-]+=", word)) and not Path(word[:200]).exists()
+
+
+def target_and_overrides(args: argparse.Namespace) -> tuple[str, list[str]]:
+    """Overrides may also come before the path."""
+    words = [args.target, *args.overrides]
+    target = next((word for word in words if not is_override(word)), None)
+    if target is None:
+        raise UserError("name a recipe file or a run folder, besides the KEY=VALUE overrides")
+    words.remove(target)
+    return target, words
+
+
+def load_recipe(args: argparse.Namespace, more: Sequence[str] = ()) -> Recipe:
+    from trainer_core.recipe.schema import Recipe
+
+    path, overrides = target_and_overrides(args)
+    return Recipe.load(path, [*overrides, *more])

@@ -1,0 +1,83 @@
+"""`trainer batch`: the rows that one step is fed."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Mapping
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from trainer_core.cli.arguments import add_recipe, load_recipe
+from trainer_core.errors import UserError, locating
+
+if TYPE_CHECKING:
+    from indexed_data.tokenizer import Tokenizer
+    from trainer_core.interfaces.task import Task
+
+SUMMARY = "Show the rows of one step, and the tokens that carry loss"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument("--step", type=int, required=True, metavar="K", help="from 1")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with the token ids")
+
+
+def run(args: argparse.Namespace) -> int:
+    from trainer_core.plugins.registry import Registry
+
+    recipe = load_recipe(args)
+    with locating(recipe._places):
+        registry = Registry(recipe.plugins)
+        registry.check(recipe)
+        task = registry.task(recipe)
+        rows = _rows_of(task, args.step)
+    tokenizer = task.tokenizer
+    if args.json:
+        for row in rows if tokenizer else ():
+            row["text"] = tokenizer.decode(row["input_ids"]) if tokenizer else None
+        print(json.dumps({"step": args.step, "rows": rows}))
+        return 0
+    start, end = ("\x1b[32m", "\x1b[0m") if sys.stdout.isatty() else ("\u27e6", "\u27e7")
+    print(f"Step {args.step}: {len(rows)} rows. Tokens that carry loss are shown {start}like this{end}.")
+    for row in rows:
+        print(f"\n--- row {row['row']} ---\n{_marked(row, tokenizer, start, end)}")
+    return 0
+
+
+def _rows_of(task: Task, step: int) -> list[dict[str, Any]]:
+    from trainer_core.job import Job
+    from trainer_core.loop.feed import training_rows
+    from trainer_core.loop.plan import Plan, data_identity, make_plan
+    from trainer_core.loop.progress import Progress
+    from trainer_core.run_folder.folder import RunFolder
+
+    recipe, datasets = task.recipe, task.datasets()
+    job = Job(recipe=recipe)
+    # A run that was made longer, or given new data, has a plan that the recipe alone does not tell.
+    manifest, _ = RunFolder(job.folder).starting_point(job)
+    plan = manifest.plan if manifest else Plan()
+    if manifest is None or step > manifest.progress.step:
+        plan = make_plan(recipe, datasets, plan, manifest.progress if manifest else Progress())
+    if not 1 <= step <= plan.steps:
+        raise UserError(f"--step {step} is not in this run; give one from 1 to {plan.steps}")
+    numbers, row = plan.rows_of(step), training_rows(plan, datasets)
+    if plan.segment_of(numbers.start).data != data_identity(recipe, datasets):
+        raise UserError(
+            f"step {step} of the run in {job.folder} read other data than this recipe names; "
+            "name that data, or set run_dir to a new folder to see a new run's step"
+        )
+    return [{"row": number, **task.show(row(number))} for number in numbers]
+
+
+def _marked(row: Mapping[str, Any], tokenizer: Tokenizer | None, start: str, end: str) -> str:
+    parts = []
+    for has_loss, run in groupby(zip(row["input_ids"], row["labels"], strict=True), lambda pair: pair[1] != -100):
+        ids = [token for token, _ in run]
+        text = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
+        # Data must not steer the terminal.
+        text = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+        parts.append(f"{start}{text}{end}" if has_loss else text)
+    return "".join(parts)

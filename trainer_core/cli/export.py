@@ -1,0 +1,41 @@
+"""`trainer export`: a checkpoint as a folder that `from_pretrained` opens."""
+
+import argparse
+import re
+from pathlib import Path
+
+from trainer_core.errors import UserError
+
+SUMMARY = "Write a checkpoint's model as safetensors, with its config and tokenizer"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", type=Path, metavar="RUN_DIR|CHECKPOINT", help="a run's newest checkpoint, or this one"
+    )
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="(default: fp32)")
+    parser.add_argument("--shard-size", default="2GB", metavar="SIZE", help="the largest file (default: 2GB)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from trainer_core.checkpoints.finding import named_checkpoint, whole_or_refused
+    from trainer_core.files import size_in_words, whole_folder
+
+    if not (size := re.fullmatch(r"(\d+) ?([KMG])B?", args.shard_size.upper())):
+        raise UserError(f"--shard-size {args.shard_size} is not a size; write it as in 500MB or 2GB")
+    if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
+        raise UserError(f"{args.output} is not empty; give --output a new folder")
+    manifest = whole_or_refused(named_checkpoint(args.source))
+
+    from trainer_core.checkpoints.export import export_model
+    from trainer_core.launch.devices import DTYPES
+
+    try:
+        with whole_folder(args.output.resolve()) as scratch:
+            export_model(manifest, scratch, DTYPES[args.precision], int(size[1]) * 1000 ** ("KMG".index(size[2]) + 1))
+    except OSError as error:
+        raise UserError(f"cannot write {args.output}: {error}; choose an --output that has room") from None
+    written = size_in_words(sum(file.stat().st_size for file in args.output.iterdir()))
+    print(f"Wrote step {manifest.progress.step} to {args.output} in {args.precision} ({written})")
+    return 0

@@ -1,0 +1,114 @@
+"""`trainer inspect`: what a dataset, run folder or checkpoint holds, and whether it is whole."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from trainer_core.errors import UserError
+
+SUMMARY = "Describe and verify a dataset, a run folder or a checkpoint"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", type=Path, metavar="PREFIX|RUN_DIR|CHECKPOINT")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--quick", action="store_true", help="do not read checkpoints through to verify them")
+
+
+def run(args: argparse.Namespace) -> int:
+    from indexed_data.prefix import names_dataset
+    from trainer_core.checkpoints.finding import is_checkpoint
+    from trainer_core.run_folder.folder import RunFolder
+
+    if is_checkpoint(args.target):
+        found = _checkpoint(args.target, args.quick)
+        lines, checkpoints = _checkpoint_lines(found), [found]
+    elif RunFolder(args.target).state() is not None:
+        found = _run(args.target, args.quick)
+        lines, checkpoints = _run_lines(found), found["checkpoints"]
+    elif names_dataset(args.target):
+        from trainer_core.cli.inspect_dataset import show
+
+        return show(str(args.target), args.json)
+    else:
+        raise UserError(f"{args.target} is no dataset prefix, run folder or checkpoint; check the path")
+    print(json.dumps(found, indent=2) if args.json else "\n".join(lines))
+    return 2 if any(checkpoint["fault"] for checkpoint in checkpoints) else 0
+
+
+def _checkpoint(folder: Path, quick: bool) -> dict[str, Any]:
+    from trainer_core.checkpoints.finding import find_fault
+    from trainer_core.checkpoints.manifest import Damaged, Manifest
+
+    try:
+        manifest = Manifest.read(folder)
+    except Damaged as damage:
+        return {"path": str(folder), "whole": False, "fault": str(damage)}
+    fault = None if quick else find_fault(folder)
+    return {
+        "path": str(folder),
+        "whole": None if quick else fault is None,
+        "fault": fault,
+        "step": manifest.progress.step,
+        "total_steps": manifest.plan.steps,
+        "tokens": manifest.progress.tokens,
+        "parameters": sum(map(math.prod, manifest.weight_shapes().values())),
+        "bytes": sum(file["bytes"] for file in manifest.files.values()),
+        "env": manifest.recipe["env"],
+        **manifest.layout,
+    }
+
+
+def _run(path: Path, quick: bool) -> dict[str, Any]:
+    from trainer_core.checkpoints.manifest import step_folders
+    from trainer_core.run_folder.folder import RunFolder
+    from trainer_core.run_folder.lock import is_live
+    from trainer_core.run_folder.records import read_records
+
+    folder = RunFolder(path)
+    state = folder.state() or {}
+    described = [_checkpoint(found, quick) for found in step_folders(folder.checkpoints).values()]
+    checkpoints = [found for found in described if Path(found["path"]).exists()]  # a live run may have pruned one
+    last = {record.get("split", "train"): record for record in read_records(path)}
+    return {
+        "path": str(path),
+        "finished": state["finished"],
+        "live": is_live(path),
+        "step": max((found["step"] for found in checkpoints if not found["fault"]), default=0),
+        "total_steps": state["total_steps"],
+        "origin": state["origin"],
+        "launches": state["launches"],
+        "last": last,
+        "checkpoints": checkpoints,
+        "set_aside": sorted(map(str, folder.checkpoints.glob("damaged/*"))),
+    }
+
+
+def _checkpoint_lines(found: dict[str, Any]) -> list[str]:
+    from trainer_core.files import size_in_words
+
+    if found["fault"]:
+        return [f"{found['path']}: DAMAGED: {found['fault']}"]
+    return [
+        f"{found['path']}: {'whole' if found['whole'] else 'not verified'}, {size_in_words(found['bytes'])}, "
+        f"{found['parameters']:,} parameters after {found['tokens']:,} tokens, written by {_engine(found)}"
+    ]
+
+
+def _run_lines(found: dict[str, Any]) -> list[str]:
+    status = "running" if found["live"] else "finished" if found["finished"] else "stopped"
+    lines = [f"{found['path']}: {status}, saved at step {found['step']} of {found['total_steps']}"]
+    lines += [f"branched from {found['origin']}"] if found["origin"] else []
+    lines += [f"launched after step {launch['step']} with {_engine(launch)}" for launch in found["launches"]]
+    for split, record in found["last"].items():
+        loss = "not finite" if record["loss"] is None else f"{record['loss']:.4f}"
+        lines.append(f"{split} loss {loss} at step {record['step']}")
+    lines += [line for checkpoint in found["checkpoints"] for line in _checkpoint_lines(checkpoint)]
+    return lines + [f"{path}: set aside as damaged" for path in found["set_aside"]]
+
+
+def _engine(found: dict[str, Any]) -> str:
+    ranks = f"{found['ranks']} {found['device']} rank{'s' * (found['ranks'] > 1)}"
+    return f"{found['env']} on {ranks} in {found['precision']}"

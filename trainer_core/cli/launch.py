@@ -1,0 +1,58 @@
+"""`trainer launch`: train, or continue a run."""
+
+import argparse
+from pathlib import Path
+
+from trainer_core.cli.arguments import add_recipe, load_recipe
+from trainer_core.errors import UserError
+
+SUMMARY = "Train from a recipe, or continue its run"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument("--env", metavar="NAME", help="the engine: pytorch, bmtrain, deepspeed or a plugin's")
+    parser.add_argument("--nproc", type=int, metavar="N", help="ranks on this machine (default: its GPUs, or 1)")
+    parser.add_argument("--stop-at", type=int, metavar="STEP", help="finish this step, save and stop")
+    parser.add_argument("--stop-after", metavar="3h50m", help="save and stop after this long")
+    parser.add_argument("--fresh", action="store_true", help="move the earlier run aside and start again")
+    parser.add_argument("--from", dest="start_from", metavar="CHECKPOINT", help="start a new run from a checkpoint")
+    parser.add_argument(
+        "--allow-change", action="append", default=[], metavar="KEY", help="continue although this key has changed"
+    )
+    nodes = parser.add_argument_group("several machines")
+    nodes.add_argument("--nnodes", type=int, default=1, metavar="N", help="machines in the job")
+    nodes.add_argument("--node-rank", type=int, default=0, metavar="R", help="this machine's number, from 0")
+    nodes.add_argument("--rendezvous", metavar="HOST:PORT", help="node 0's address and a free port")
+    nodes.add_argument("--hostfile", type=Path, metavar="FILE", help="start a node on each listed host, over ssh")
+    nodes.add_argument("--max-restarts", type=int, default=0, metavar="N", help="continue after a rank or node dies")
+    nodes.add_argument("--follow-stdin", action="store_true", help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    from trainer_core.launch import hostfile
+    from trainer_core.trainer import EnvTrainer
+
+    recipe = load_recipe(args, [f"env={args.env}"] if args.env else [])
+    if args.follow_stdin:
+        hostfile.follow_stdin()
+    elif args.hostfile:
+        if args.nnodes != 1 or args.node_rank:
+            raise UserError("--hostfile numbers the nodes itself; leave out --nnodes and --node-rank")
+        return hostfile.run_on_hosts(args.hostfile, args.words, args.rendezvous)
+    trainer = EnvTrainer(
+        recipe,
+        nproc=args.nproc,
+        nnodes=args.nnodes,
+        node_rank=args.node_rank,
+        rendezvous=args.rendezvous,
+        max_restarts=args.max_restarts,
+    )
+    result = trainer.fit(
+        stop_at=args.stop_at,
+        stop_after=args.stop_after,
+        fresh=args.fresh,
+        start_from=args.start_from,
+        allow_change=args.allow_change,
+    )
+    return 128 + result.signal if result.signal else 0

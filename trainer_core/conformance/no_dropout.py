@@ -1,0 +1,10 @@
+"""A plugin that turns dropout off, however the model applies it. Its masks follow the layout."""
+
+from torch import nn
+
+from trainer_core.api import hookimpl
+
+
+@hookimpl(trylast=True)
+def trainer_model_built(model: nn.Module) -> None:
+    model.eval()

@@ -1,0 +1,143 @@
+"""A few steps of a user's recipe on each engine, against plain PyTorch."""
+
+import math
+import shutil
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from trainer_core.conformance import no_dropout
+from trainer_core.conformance.plain import TOLERANCES, PlainStep, Tolerance, largest_gaps, plain_step
+from trainer_core.errors import RunError, UserError
+from trainer_core.interfaces.backend import Layout
+from trainer_core.launch.devices import choose_layout
+from trainer_core.launch.topology import Topology
+from trainer_core.loop.continuing import schedule_of
+from trainer_core.loop.feed import training_rows
+from trainer_core.loop.memory import reset_peak_memory
+from trainer_core.loop.plan import Plan, make_plan
+from trainer_core.loop.progress import Progress
+from trainer_core.loop.setup import Setup
+from trainer_core.models.storage import materialize
+from trainer_core.plugins.registry import Registry
+from trainer_core.recipe.schema import Recipe
+from trainer_core.run_folder.records import read_records
+from trainer_core.state.slices import WEIGHT, Box
+from trainer_core.trainer import EnvTrainer
+
+_BYTES_PER_WEIGHT = 32  # weights, gradients and Adam in fp32, and as much again for everything else
+
+
+@dataclass(frozen=True)
+class Verdict:
+    env: str
+    gaps: Tolerance | None = None
+    tokens_per_s: float = 0.0
+    peak_memory: int = 0
+    refusal: str | None = None
+    failure: str | None = None
+
+
+class Verification:
+    def __init__(self, recipe: Recipe, scratch: Path, steps: int, nproc: int | None, layers: int | None) -> None:
+        self._scratch, self._steps = scratch, steps
+        on_gpus = recipe.device != "cpu" and torch.cuda.is_available()
+        self.layout = choose_layout(recipe, Topology(nproc=nproc or (None if on_gpus else 2)))
+        self.tolerance = TOLERANCES[self.layout.precision]
+        values = recipe.model_dump(mode="json")
+        values["plugins"].append(no_dropout.__name__)
+        # One step more than is taken, so that nothing is evaluated or exported. The rate climbs to its peak.
+        values["train"] |= {"steps": steps + 1, "epochs": None, "tokens": None, "skip_steps": []}
+        values |= {"schedule": {"name": "constant", "warmup": steps}, "eval": {"every": 0}, "log": {}}
+        values["checkpoint"] = {"every": 0}
+        values["observers"] = {name: name == "metrics" for name in Registry(recipe.plugins).names("observers")}
+        self._values = values
+        self.cut = self._cut_to_fit(layers)
+        """The layers kept and the layers in all, if the model was cut."""
+        self._plain = cache(self._train_plainly)
+
+    def try_engine(self, env: str) -> Verdict:
+        folder = self._scratch / "run"
+        reset_peak_memory()
+        try:
+            recipe = Recipe.load(self._values | {"env": env, "run_dir": str(folder)})
+            EnvTrainer(recipe, nproc=self.layout.ranks).fit(stop_at=self._steps)
+            records = list(read_records(folder))
+        except UserError as error:
+            return Verdict(env, refusal=str(error))
+        except RunError as error:
+            return Verdict(env, failure=str(error))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        if len(records) < self._steps:
+            raise KeyboardInterrupt  # only a signal stops it early
+        skipped = frozenset(record["step"] for record in records if record["skipped"])
+        if len(skipped) == self._steps or (skipped and self.layout.precision != "fp16"):
+            return Verdict(env, failure=f"it skipped steps {sorted(skipped)} as not finite")
+        speed = statistics.median(record["tokens_per_s"] for record in records[1:] or records)
+        return Verdict(env, largest_gaps(records, self._plain(skipped)), speed, records[-1]["peak_memory"])
+
+    def _setup(self) -> Setup:
+        recipe = Recipe.load(self._values)
+        return Setup(recipe, Registry(recipe.plugins), Layout(self.layout.device, "fp32", 1, 1), continued=False)
+
+    def _cut_to_fit(self, asked: int | None) -> tuple[int, int] | None:
+        setup = self._setup()
+        setup.task.datasets()  # so that bad data is one error, not a refusal by each engine
+        in_all = getattr(getattr(setup.model, "config", None), "num_hidden_layers", None)
+        if not in_all:
+            return None
+        if self.layout.device == "cuda":
+            room = torch.cuda.get_device_properties(0).total_memory
+        else:
+            room = psutil.virtual_memory().available // self.layout.ranks
+        weights = sum(map(math.prod, setup.blueprint.shapes.values()))
+        in_layers = sum(p.numel() for name in setup.spec.blocks for p in setup.model.get_submodule(name).parameters())
+        fitting = (room / _BYTES_PER_WEIGHT - (weights - in_layers)) / max(in_layers, 1) * in_all
+        if (kept := asked or max(1, int(fitting))) >= in_all:
+            return None
+        config, changes = setup.task.config, self._values["model"]["config"]
+        changes.pop(config.attribute_map.get("num_hidden_layers"), None)
+        changes["num_hidden_layers"] = kept
+        if isinstance(kinds := vars(config).get("layer_types"), list):
+            changes["layer_types"] = kinds[:kept]
+        return kept, in_all
+
+    def _train_plainly(self, skipped: frozenset[int]) -> list[PlainStep]:
+        """An fp16 overflow rightly skips a step, so the plain loop skips the same ones."""
+        setup, device = self._setup(), torch.device(self.layout.device)
+        recipe, task, model = setup.recipe, setup.task, setup.model
+
+        def first_value(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            value = setup.blueprint.read(name, WEIGHT, Box.whole(tuple(tensor.shape)))
+            return value.reshape(tensor.shape).to(device, tensor.dtype, copy=True)
+
+        materialize(model, lambda name, empty: nn.Parameter(first_value(name, empty), empty.requires_grad))
+        for name, buffer in setup.blueprint.buffers().items():
+            buffer.copy_(first_value(name, buffer))
+        model.to(device)
+        optimizer = setup.spec.make_optimizer(lambda group: map(model.get_parameter, group.names))
+        datasets = task.datasets()
+        plan = make_plan(recipe, datasets, Plan(), Progress())
+        row, schedule, expected = training_rows(plan, datasets), schedule_of(recipe, plan), []
+
+        def shares(rows: list[Any]) -> Iterator[torch.Tensor]:
+            batches = [task.collate([one]) for one in rows]
+            weight = sum(task.measure(batch).weight for batch in batches)
+            for batch in batches:
+                yield task.loss(model, {key: value.to(device) for key, value in batch.items()}).loss.double() / weight
+
+        for step in range(1, self._steps + 1):
+            setup.spec.set_rate(optimizer, schedule.rate(step))
+            rows, limits = [row(number) for number in plan.rows_of(step)], recipe.optimizer
+            expected.append(
+                plain_step(optimizer, shares(rows), limits.clip_norm, limits.clip_value, step not in skipped)
+            )
+        return expected

@@ -1,0 +1,77 @@
+"""The errors that are printed without a traceback."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+
+from indexed_data.errors import DataError
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that a user can fix. The message says how; `key` is the dotted recipe key at fault."""
+
+    message: str
+    key: str | None = None
+    place: str | None = None
+
+    def __str__(self) -> str:
+        return ": ".join(part for part in (self.place, self.key, self.message) if part)
+
+
+class UserError(Exception):
+    """A bad recipe, argument or data file. `trainer` exits with 2."""
+
+    def __init__(self, *problems: Problem | str) -> None:
+        super().__init__(*problems)
+        self.problems = [Problem(item) if isinstance(item, str) else item for item in problems]
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return str(self.problems[0])
+        return f"{len(self.problems)} problems\n" + "\n".join(f"  {problem}" for problem in self.problems)
+
+
+class RunError(Exception):
+    """A run failed while it was going. `trainer` exits with 1."""
+
+
+def refuse(problems: Iterable[Problem]) -> None:
+    if found := list(problems):
+        raise UserError(*found)
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(get_close_matches(word, list(choices), n=1, cutoff=cutoff)), None)
+
+
+def choose_from(word: str, choices: Iterable[str]) -> str:
+    names = sorted(choices)
+    guess = nearest(word, names)
+    return f"did you mean {guess}?" if guess else f"choose from {', '.join(names)}"
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Report a fault in a data or tokenizer file against the recipe key that names it."""
+    try:
+        yield
+    except DataError as error:
+        raise UserError(Problem(str(error), key)) from None
+
+
+@contextmanager
+def locating(places: Mapping[str, str]) -> Iterator[None]:
+    """Add to each problem the file and line that set its key."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(*(_located(problem, places) for problem in error.problems)) from None
+
+
+def _located(problem: Problem, places: Mapping[str, str]) -> Problem:
+    key = problem.key or ""
+    while key and key not in places:
+        key = key.rpartition(".")[0]
+    return problem if problem.place or not problem.key else replace(problem, place=places.get(key))

@@ -1,0 +1,81 @@
+"""Writing files so that a kill or a power cut leaves the old version or the new one, whole."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+SCRATCH_PREFIX = ".partial-"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def scratch_beside(path: Path) -> Path:
+    return path.with_name(f"{SCRATCH_PREFIX}{path.name}-{uuid.uuid4().hex[:8]}")
+
+
+def publish(scratch: Path, path: Path) -> None:
+    sync(scratch)
+    scratch.replace(path)
+    sync(path.parent)
+
+
+def write_whole(path: Path, text: str) -> None:
+    scratch = scratch_beside(path)
+    try:
+        scratch.write_text(text, encoding="utf-8")
+        publish(scratch, path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder that replaces `path` once it is filled."""
+    scratch = scratch_beside(path)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        for file in scratch.iterdir():
+            sync(file)
+        if path.exists():
+            remove_folder(path)
+        publish(scratch, path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    # Renamed first: a half-deleted folder must not keep its name.
+    shutil.rmtree(path.rename(scratch_beside(path)))
+
+
+def remove_scratch(folder: Path) -> None:
+    """Remove what a killed process left half-written."""
+    for path in folder.glob(f"{SCRATCH_PREFIX}*"):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def unused_name(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}-{number}") if number > 1 else path for number in count(1))
+    return next(name for name in names if not name.exists())
+
+
+def size_in_words(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"

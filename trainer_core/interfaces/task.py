@@ -1,0 +1,117 @@
+"""A task says what the rows and the loss are."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from trainer_core.errors import Problem
+from trainer_core.models import location
+from trainer_core.recipe import options, schema
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from indexed_data.tokenizer import Tokenizer
+
+Batch = Mapping[str, "torch.Tensor"]
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Datasets:
+    train: Callable[[int, int], Rows]
+    """Given a count and a seed, at least that many rows in training order; always the same ones."""
+    rows_in: Callable[[float], int]
+    """The rows in a number of epochs."""
+    fingerprint: str
+    """Changes whenever the training rows would, and is the same on every machine."""
+    valid: Rows | None = None
+    valid_parts: Mapping[str, Rows] = field(default_factory=dict)
+    """Further validation sets by name, such as the corpora of a blend. Each is logged as the split `valid/NAME`."""
+    test: Rows | None = None
+    summary: Sequence[str] = ()
+    """Lines to show at the start of a run."""
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    weight: float
+    """What the loss sum is to be divided by: label tokens, or pairs."""
+    tokens: int
+    """Tokens read, padding aside."""
+    label_tokens: int
+
+
+@dataclass(frozen=True)
+class Output:
+    loss: torch.Tensor
+    """The sum over the batch, in fp32; never a mean."""
+    metrics: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Further sums. Each is logged divided by the weight."""
+
+
+class Task(ABC):
+    Options: ClassVar[type[options.Options]] = options.Options
+    """Its part of the recipe, `tasks.NAME`."""
+    loss_is_log_perplexity: ClassVar[bool] = False
+
+    def __init__(self, recipe: schema.Recipe, options: Any) -> None:
+        self.recipe = recipe
+        self.options = options
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return location.find_tokenizer(self.recipe.model)
+
+    @cached_property
+    def config(self) -> Any:
+        """The recipe's transformers config."""
+        from trainer_core.models.config import build_config
+
+        return build_config(self.recipe, self.tokenizer)
+
+    def check(self) -> Iterable[Problem]:
+        """Quick checks, such as for missing files, made before torch is imported."""
+        return location.check_paths(self.recipe.model)
+
+    def model(self) -> nn.Module:
+        """Construct the model. The core keeps its parameters on the meta device and fills them later."""
+        from trainer_core.models.config import causal_model
+
+        return causal_model(self.config)
+
+    @abstractmethod
+    def datasets(self) -> Datasets:
+        """Open the data. Called before launch and again on each rank, in a thread, so cache what is slow."""
+
+    @abstractmethod
+    def collate(self, rows: Sequence[Any]) -> Batch: ...
+
+    @abstractmethod
+    def measure(self, batch: Batch) -> BatchSize: ...
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch) -> Output: ...
+
+    def show(self, row: Any) -> Mapping[str, Any]:
+        """A row for `trainer batch`: its `input_ids`, and `labels` with -100 where there is no loss."""
+        return {name: tensor[0].tolist() for name, tensor in self.collate([row]).items()}
+
+    def save_assets(self, model: nn.Module, folder: Path) -> None:
+        """Write what goes beside the weights in a finished model: its config and tokenizer."""
+        from trainer_core.models.config import save_config
+
+        save_config(model, self.recipe.model, folder)
+        if self.tokenizer is not None:
+            self.tokenizer.save(folder)

@@ -1,0 +1,1 @@
+"""Starting ranks, joining them into one world, and ending them."""

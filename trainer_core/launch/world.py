@@ -1,0 +1,119 @@
+"""The ranks of a job, as one of them sees it."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainer_core.errors import Problem, UserError
+
+T = TypeVar("T")
+# Hangs are the watchdog's to end: it knows the recipe's limit, and shows the stacks.
+NO_TIMEOUT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class World:
+    """torch's default process group spans these ranks. The methods here use a group of their own, on the host."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    device: torch.device
+    store: dist.Store
+    ranks_per_replica: int = 1
+    _group: Any = field(repr=False)
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.ranks_per_replica
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.ranks_per_replica
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def sum_over_replicas(self, values: Sequence[float]) -> list[float]:
+        """As `sum`, counting once the ranks that compute on the same rows."""
+        return self.sum([0.0] * len(values) if self.rank % self.ranks_per_replica else values)
+
+    def barrier(self) -> None:
+        self.sum([0.0])
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, sent as JSON."""
+        text = json.dumps(value).encode()
+        if self.size == 1:
+            return [json.loads(text)]
+        own = torch.frombuffer(bytearray(text.ljust(int(self.max([len(text)])[0]))), dtype=torch.uint8)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own, group=self._group)
+        return [json.loads(part.numpy().tobytes()) for part in parts]
+
+    def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
+        if self.size == 1:
+            return [float(value) for value in values]
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, operation, group=self._group)
+        return tensor.tolist()
+
+
+def from_first(world: World, fn: Callable[[], T]) -> T:
+    """Run `fn` on rank 0. Every rank gets its result as JSON, or its UserError."""
+    result, problems = None, []
+    if world.rank == 0:
+        try:
+            result = fn()
+        except UserError as error:
+            problems = [asdict(problem) for problem in error.problems]
+    shared: T
+    shared, problems = world.gather([result, problems])[0]
+    if problems:
+        raise UserError(*(Problem(**problem) for problem in problems))
+    return shared
+
+
+def for_another_thread(world: World) -> World:
+    return replace(world, _group=_host_group(world.size))
+
+
+@contextmanager
+def joined(seat: Seat, store: dist.Store, device_type: str) -> Iterator[World]:
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        # A scheduler may show each rank its own GPU alone.
+        device = torch.device("cuda", seat.local_rank if torch.cuda.device_count() > 1 else 0)
+        torch.cuda.set_device(device)
+    ours = not dist.is_initialized()
+    if ours:
+        backend = "nccl" if device_type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=NO_TIMEOUT)
+    try:
+        yield World(**asdict(seat), device=device, store=store, _group=_host_group(seat.size))
+    finally:
+        # With several ranks the process ends next, and closing a group that has lost a member can block.
+        if ours and seat.size == 1:
+            dist.destroy_process_group()
+
+
+def _host_group(size: int) -> Any:
+    return dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if size > 1 else None

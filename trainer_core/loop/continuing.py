@@ -1,0 +1,77 @@
+"""What a launch takes over from a checkpoint, and what it may not change."""
+
+from collections.abc import Callable, Iterator
+
+from trainer_core.checkpoints.manifest import Manifest
+from trainer_core.errors import Problem, refuse
+from trainer_core.interfaces.task import Datasets
+from trainer_core.job import Job
+from trainer_core.loop.plan import Plan, data_identity, length_key, make_plan
+from trainer_core.loop.progress import Progress
+from trainer_core.loop.schedule import Schedule
+from trainer_core.loop.setup import Setup
+from trainer_core.recipe.changes import covers
+from trainer_core.recipe.schema import Recipe
+
+
+def plan_run(job: Job, datasets: Datasets, manifest: Manifest | None, branching: bool) -> Plan:
+    if manifest is None:
+        return make_plan(job.recipe, datasets, Plan(), Progress())
+    plan = make_plan(job.recipe, datasets, manifest.plan, manifest.progress)
+    refuse(_branch_problems(job, manifest, plan) if branching else _resume_problems(job, datasets, manifest, plan))
+    return plan
+
+
+def schedule_of(recipe: Recipe, plan: Plan) -> Schedule:
+    return Schedule(recipe, plan.steps, plan.segments[0].rows_per_epoch / plan.strides[0].batch)
+
+
+def _branch_problems(job: Job, manifest: Manifest, plan: Plan) -> Iterator[Problem]:
+    if plan.steps <= manifest.progress.step:
+        message = f"counts from the first run's start, and {manifest.progress.step} steps are done; raise it"
+        yield Problem(message, length_key(job.recipe))
+
+
+def _resume_problems(job: Job, datasets: Datasets, manifest: Manifest, plan: Plan) -> Iterator[Problem]:
+    new_rows_allowed = any(
+        key in ("seed", "model", "model.tokenizer") or (covers(["data"], key) and key != "data.valid")
+        for key in job.allow_change
+    )
+    if manifest.plan.segments[-1].data != data_identity(job.recipe, datasets) and not new_rows_allowed:
+        yield Problem(
+            f"the data is not what the run in {job.folder} was reading; put that back, or pass "
+            "--allow-change data.train to go on with this data",
+            "data.train",
+        )
+    key = length_key(job.recipe)
+    if plan.steps < manifest.plan.steps and plan.rows < manifest.plan.rows and not covers(job.allow_change, key):
+        yield Problem(
+            f"the run in {job.folder} has {manifest.plan.steps} steps, not {plan.steps}; use --stop-at to stop "
+            f"early, or pass --allow-change {key} to shorten its schedule too",
+            key,
+        )
+
+
+def model_problems(setup: Setup, manifest: Manifest) -> Iterator[Problem]:
+    stored, shapes = manifest.weight_shapes(), setup.blueprint.shapes
+    wanted = shapes | {name: tuple(buffer.shape) for name, buffer in setup.blueprint.buffers().items()}
+    if differing := sorted(name for name in wanted.keys() | stored.keys() if wanted.get(name) != stored.get(name)):
+        name = differing[0]
+        there, here = (list(found[name]) if name in found else "absent" for found in (stored, wanted))
+        yield Problem(f"{name} is {there} in {manifest.folder} and {here} here; use that run's model", "model")
+
+
+def keeps_optimizer_state(setup: Setup, manifest: Manifest, notice: Callable[[str], None]) -> bool:
+    before, now = manifest.recipe["optimizer"], setup.recipe.optimizer
+    same_kind = before["name"] == now.name or {before["name"], now.name} == {"adam", "adamw"}
+    if same_kind and before["args"].keys() == now.args.keys() and set(setup.blueprint.trained) <= set(manifest.trained):
+        return True
+    notice("the optimizer, or the set of weights that train, is not the checkpoint's: its state starts from zero")
+    return False
+
+
+def rate_jump(manifest: Manifest, schedule: Schedule) -> str | None:
+    done = manifest.progress
+    if done.step >= schedule.total_steps or abs(schedule.rate(done.step) - done.lr) <= 0.01 * done.lr:
+        return None
+    return f"the schedule has changed: the rate jumps from {done.lr:.3g} to {schedule.rate(done.step + 1):.3g}"

@@ -1,0 +1,64 @@
+"""Cuts a global batch among replicas and into micro-batches."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from trainer_core.errors import blaming
+from trainer_core.interfaces.task import Batch, BatchSize, Datasets, Task
+from trainer_core.launch.world import World
+from trainer_core.loop.plan import Plan
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: Batch
+    size: BatchSize
+    filler: bool
+    """It only keeps this rank in step with the others, and weighs nothing."""
+
+    def on(self, device: torch.device) -> Batch:
+        return {name: tensor.to(device, non_blocking=True) for name, tensor in self.batch.items()}
+
+
+def training_rows(plan: Plan, datasets: Datasets) -> Callable[[int], Any]:
+    """A function from a row's number in the run to the row."""
+    opened = cache(datasets.train)
+
+    def row(number: int) -> Any:
+        segment = plan.segment_of(number)
+        with blaming("data.train"):
+            return opened(segment.count, segment.seed)[number - segment.start]
+
+    return row
+
+
+def share_of(numbers: range, replica: int, replicas: int, most: int) -> list[range]:
+    """One replica's micro-batches. Every replica gets as many, so some may be empty."""
+    own = _part(numbers, replica, replicas)
+    count = math.ceil(math.ceil(len(numbers) / replicas) / most)
+    return [_part(own, index, count) for index in range(count)]
+
+
+def micro_batches(task: Task, row: Callable[[int], Any], numbers: range, world: World) -> list[MicroBatch]:
+    parts = share_of(numbers, world.data_rank, world.data_size, task.recipe.train.micro_batch)
+    return [micro_batch(task, [row(number) for number in part or numbers[:1]], not part, world) for part in parts]
+
+
+def micro_batch(task: Task, rows: Sequence[Any], filler: bool, world: World) -> MicroBatch:
+    batch = task.collate(rows)
+    size = BatchSize(0, 0, 0) if filler else task.measure(batch)
+    if world.device.type == "cuda":
+        with torch.cuda.device(world.device):  # this may be another thread, whose device would be the first
+            batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
+    return MicroBatch(batch, size, filler)
+
+
+def _part(numbers: range, index: int, parts: int) -> range:
+    size, extra = divmod(len(numbers), parts)
+    start = index * size + min(index, extra)
+    return numbers[start : start + size + (index < extra)]

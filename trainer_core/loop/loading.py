@@ -1,0 +1,27 @@
+"""Making a rank's engine, from a checkpoint or from the model's first weights."""
+
+from dataclasses import replace
+
+import torch
+
+from trainer_core.checkpoints.reader import CheckpointReader
+from trainer_core.interfaces.backend import Engine
+from trainer_core.launch.world import World
+from trainer_core.loop.setup import Setup
+from trainer_core.state.shards import Shard
+from trainer_core.state.source import Source
+
+
+def load_engine(setup: Setup, world: World, checkpoint: CheckpointReader | None) -> tuple[Engine, World]:
+    """Also returns the world as this backend divides it into replicas."""
+    world = replace(world, ranks_per_replica=setup.backend.ranks_per_replica())
+    blueprint = setup.blueprint
+    source = Source(checkpoint or blueprint, world, setup.recipe.model.load_at_once)
+    for module in setup.model.modules():
+        for key, buffer in module._buffers.items():
+            if buffer is not None:
+                module._buffers[key] = buffer.to(world.device)
+    if buffers := blueprint.buffers():
+        source.fill([Shard.whole(name, buffer).slice_of(buffer) for name, buffer in buffers.items()])
+    with torch.random.fork_rng(devices=[]):
+        return setup.backend.prepare(setup.model, setup.spec, source, world), world

@@ -1,0 +1,20 @@
+"""How far a run has come. With the weights and the optimizer's state, this is all that a resume needs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    rows: int = 0
+    """The data position. Random state needs none: it is seeded by the step."""
+    tokens: int = 0
+    label_tokens: int = 0
+    updates: int = 0
+    bad_steps: int = 0
+    """In a row, up to now."""
+    lr: float = 0.0
+    loss_scale: float | None = None
+    steps_at_scale: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None

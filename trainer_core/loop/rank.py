@@ -1,0 +1,136 @@
+"""What each rank does with a job, from opening the run folder to writing the finished model."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from trainer_core.checkpoints.export import export_model
+from trainer_core.checkpoints.finding import newest_whole, whole_or_refused
+from trainer_core.checkpoints.manifest import Manifest
+from trainer_core.checkpoints.reader import CheckpointReader
+from trainer_core.checkpoints.room import check_room
+from trainer_core.checkpoints.saver import Saver
+from trainer_core.errors import RunError, locating, refuse
+from trainer_core.files import whole_folder
+from trainer_core.interfaces.backend import Layout
+from trainer_core.interfaces.observer import Result, Run
+from trainer_core.job import Job
+from trainer_core.launch import watchdog
+from trainer_core.launch.signals import StopFlag
+from trainer_core.launch.world import World, from_first
+from trainer_core.loop import continuing
+from trainer_core.loop.cpu_half import usable_half
+from trainer_core.loop.loading import load_engine
+from trainer_core.loop.progress import Progress
+from trainer_core.loop.reporter import Reporter
+from trainer_core.loop.setup import Setup
+from trainer_core.loop.summary import summarise
+from trainer_core.loop.training import Training
+from trainer_core.plugins.registry import Registry
+from trainer_core.run_folder.folder import RunFolder
+from trainer_core.run_folder.rank_log import rank_log
+from trainer_core.run_folder.sharing import check_shared
+
+
+def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
+    layout = replace(layout, ranks=world.size, ranks_per_node=world.local_size)
+    folder, registry = RunFolder(job.folder), Registry(job.recipe.plugins)
+    with ExitStack() as cleanup, locating(job.recipe._places):
+        reporter = Reporter(job.recipe, registry, world.rank == 0, cleanup)
+        state = from_first(world, lambda: cleanup.enter_context(folder.opened(job, reporter.notice)))
+        check_shared(folder, world)
+        cleanup.enter_context(rank_log(folder.path / "logs", world.rank))
+        manifest = newest_whole(folder, state["saved"], world, reporter.notice)
+        branching = manifest is None and state["origin"] is not None
+        if branching:
+            manifest = whole_or_refused(Path(state["origin"]), world)
+        elif manifest is not None:
+            refuse(folder.refused_changes(job, manifest))
+        setup = Setup(job.recipe, registry, layout, continued=manifest is not None)
+        cleanup.enter_context(usable_half(world.device, setup.spec.dtype))
+        training = _prepare(job, setup, world, folder, manifest, branching, reporter, flag, cleanup)
+        run = Run(
+            recipe=job.recipe,
+            folder=folder.path,
+            id=state["id"],
+            layout=layout,
+            start_step=training.progress.step,
+            total_steps=training.plan.steps,
+            summary=summarise(setup, training.datasets, training.plan),
+        )
+        from_first(world, lambda: folder.begin(run))
+        reporter.started(run)
+        if manifest is not None and (jump := continuing.rate_jump(manifest, training.schedule)):
+            reporter.notice(jump)
+        training.run()
+        return _finish(training, folder)
+
+
+def _prepare(
+    job: Job,
+    setup: Setup,
+    world: World,
+    folder: RunFolder,
+    manifest: Manifest | None,
+    branching: bool,
+    reporter: Reporter,
+    flag: StopFlag,
+    cleanup: ExitStack,
+) -> Training:
+    progress, checkpoint = Progress(), None
+    if manifest is not None:
+        refuse(continuing.model_problems(setup, manifest))
+        checkpoint = CheckpointReader(manifest, continuing.keeps_optimizer_state(setup, manifest, reporter.notice))
+        progress = _taken_over(setup, manifest, branching)
+    with ThreadPoolExecutor(1, "datasets") as thread:
+        opening = thread.submit(setup.task.datasets)
+        engine, world = load_engine(setup, world, checkpoint)
+        cleanup.callback(engine.close)
+        datasets = opening.result()
+    plan = continuing.plan_run(job, datasets, manifest, branching)
+    if len(set(world.gather(datasets.fingerprint))) > 1:
+        raise RunError("the nodes hold different data under data.train; copy the same files to each")
+    from_first(world, lambda: check_room(setup, folder.path, progress.step, plan.steps, reporter.notice))
+    saver = Saver(setup, engine, world, plan, folder, progress.step, reporter.saved)
+    cleanup.push(saver.close)
+    return Training(
+        job=job,
+        setup=setup,
+        world=world,
+        engine=engine,
+        datasets=datasets,
+        plan=plan,
+        schedule=continuing.schedule_of(job.recipe, plan),
+        progress=progress,
+        saver=saver,
+        reporter=reporter,
+        flag=flag,
+    )
+
+
+def _taken_over(setup: Setup, manifest: Manifest, branching: bool) -> Progress:
+    progress, scale = manifest.progress, setup.spec.loss_scale
+    same_start = manifest.recipe["train"]["loss_scale"] == setup.recipe.train.loss_scale
+    if scale.window is not None and progress.loss_scale is not None and same_start:
+        scale.value, scale.good_steps = progress.loss_scale, progress.steps_at_scale
+    return replace(progress, best_step=None, best_loss=None) if branching else progress
+
+
+def _finish(training: Training, folder: RunFolder) -> Result:
+    step, world = training.progress.step, training.world
+    finished = step == training.plan.steps
+    result = Result(
+        folder=folder.path, step=step, finished=finished, signal=None if finished else training.signal or None
+    )
+    watchdog.stop()  # the other ranks have only to wait, for as long as the model takes to write
+    if finished and world.rank == 0:
+        try:
+            with whole_folder(folder.path / "model") as scratch:
+                export_model(Manifest.read(folder.checkpoint(step)), scratch)
+        except OSError as error:
+            raise RunError(f"cannot write {folder.path / 'model'}: {error}; make room, and launch again") from None
+        folder.update(finished=True)
+    training.reporter.finished(result)
+    world.barrier()
+    return result

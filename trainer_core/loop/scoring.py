@@ -1,0 +1,60 @@
+"""Evaluating a checkpoint outside its run. Nothing is written."""
+
+from contextlib import closing
+from functools import partial
+
+from trainer_core.checkpoints.manifest import Manifest
+from trainer_core.checkpoints.reader import CheckpointReader
+from trainer_core.errors import UserError, locating, refuse
+from trainer_core.interfaces.backend import Layout
+from trainer_core.interfaces.observer import Record
+from trainer_core.interfaces.task import Datasets, Rows
+from trainer_core.launch.devices import choose_layout
+from trainer_core.launch.launcher import launch
+from trainer_core.launch.signals import StopFlag
+from trainer_core.launch.topology import Topology
+from trainer_core.launch.worker import Assignment
+from trainer_core.launch.world import World
+from trainer_core.loop.continuing import model_problems
+from trainer_core.loop.cpu_half import usable_half
+from trainer_core.loop.evaluation import evaluate
+from trainer_core.loop.loading import load_engine
+from trainer_core.loop.reporter import without_infinities
+from trainer_core.loop.setup import Setup
+from trainer_core.plugins.registry import Registry
+from trainer_core.recipe.schema import Recipe
+from trainer_core.recipe.values import seconds_in
+
+
+def score_checkpoint(recipe: Recipe, manifest: Manifest, nproc: int | None) -> list[Record]:
+    topology, registry = Topology(nproc=nproc), Registry(recipe.plugins)
+    with locating(recipe._places):
+        registry.check(recipe)
+        layout = choose_layout(recipe, topology)
+        setup = Setup(recipe, registry, layout, continued=True)
+        refuse(model_problems(setup, manifest))
+        if not _splits(setup.task.datasets()):
+            raise UserError("this run has no validation or test data; add data.valid=PATH to the command")
+    work = partial(_score, recipe, layout, manifest)
+    assignment = Assignment(work, layout.device, seconds_in(recipe.train.hang_timeout), saves_on_signal=False)
+    records: list[Record] = launch(assignment, topology, layout.ranks_per_node)
+    return records
+
+
+def _splits(datasets: Datasets) -> dict[str, Rows]:
+    parts = {f"valid/{name}": rows for name, rows in datasets.valid_parts.items()}
+    named = {"valid": datasets.valid, **parts, "test": datasets.test}
+    return {name: rows for name, rows in named.items() if rows is not None and len(rows)}
+
+
+def _score(recipe: Recipe, layout: Layout, manifest: Manifest, world: World, _flag: StopFlag) -> list[Record]:
+    setup = Setup(recipe, Registry(recipe.plugins), layout, continued=True)
+    engine, world = load_engine(setup, world, CheckpointReader(manifest, with_optimizer=False))
+    with closing(engine), usable_half(world.device, setup.spec.dtype):
+        return [
+            without_infinities(
+                {"kind": "eval", "step": manifest.progress.step, "split": split}
+                | evaluate(setup.task, engine, setup.model, world, rows)
+            )
+            for split, rows in _splits(setup.task.datasets()).items()
+        ]

@@ -1,0 +1,64 @@
+"""One step: a global batch, one sum over one count, one update."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainer_core.interfaces.backend import Engine, Update
+from trainer_core.interfaces.task import BatchSize, Task
+from trainer_core.launch import watchdog
+from trainer_core.launch.world import World
+from trainer_core.loop.feed import MicroBatch
+from trainer_core.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    size: BatchSize
+    update: Update | None = None
+    """None if no update was tried."""
+    loss: float = math.nan
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def take_step(task: Task, engine: Engine, world: World, parts: Sequence[MicroBatch], step: int, lr: float) -> Outcome:
+    own = [sum(getattr(part.size, name) for part in parts) for name in ("weight", "tokens", "label_tokens")]
+    weight, tokens, label_tokens = world.sum_over_replicas(own)
+    size = BatchSize(weight, int(tokens), int(label_tokens))
+    if not weight or step in task.recipe.train.skip_steps:
+        return Outcome(size)
+    _seed_dropout(derive_seed(task.recipe.seed, "dropout", step, world.data_rank), world.device)
+    sums: dict[str, torch.Tensor] = {}
+
+    def loss_of(part: MicroBatch, model: nn.Module) -> torch.Tensor:
+        output = task.loss(model, part.on(world.device))
+        for name, value in {"loss": output.loss, **output.metrics}.items():
+            total = sums.setdefault(name, torch.zeros((), dtype=torch.float64, device=world.device))
+            if not part.filler:
+                total += value.detach()
+        # Engines average over replicas. An infinite loss can have a finite gradient, which must not be applied either.
+        share = 0.0 if part.filler else world.data_size / weight
+        return output.loss * torch.where(output.loss.isfinite(), share, torch.nan)
+
+    for part in parts:
+        engine.accumulate(partial(loss_of, part), last=part is parts[-1])
+        watchdog.beat()
+    update = engine.step(lr)
+    names = sorted(sums)
+    totals = world.sum_over_replicas(torch.stack([sums[name] for name in names]).tolist())
+    means = {name: total / weight for name, total in zip(names, totals, strict=True)}
+    return Outcome(size, update, means.pop("loss"), means)
+
+
+def _seed_dropout(seed: int, device: torch.device) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

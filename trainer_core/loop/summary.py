@@ -1,0 +1,23 @@
+"""The lines that describe a run at its start."""
+
+import math
+
+from trainer_core.interfaces.task import Datasets
+from trainer_core.loop.plan import Plan
+from trainer_core.loop.setup import Setup
+
+
+def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
+    recipe, layout, shapes = setup.recipe, setup.layout, setup.blueprint.shapes
+    total = sum(map(math.prod, shapes.values()))
+    trained = sum(math.prod(shapes[name]) for name in setup.blueprint.trained)
+    share = f", of which {trained:,} train" if trained < total else ""
+    ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
+    engine = ", ".join(filter(None, [recipe.env, ranks, layout.precision, setup.backend.describe()]))
+    rows = f"{recipe.train.global_batch} rows of {recipe.data.seq_len} tokens"
+    return [
+        f"model   {type(setup.model).__name__}, {total:,} parameters{share}",
+        *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(datasets.summary)),
+        f"length  {plan.steps:,} steps of {rows}, {plan.epoch_at(plan.rows):.3g} epochs",
+        f"engine  {engine}",
+    ]

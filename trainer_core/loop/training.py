@@ -1,0 +1,172 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from trainer_core.checkpoints.saver import Saver
+from trainer_core.errors import RunError
+from trainer_core.interfaces.backend import Engine
+from trainer_core.interfaces.observer import Record
+from trainer_core.interfaces.task import Datasets, Rows
+from trainer_core.job import Job
+from trainer_core.launch.signals import StopFlag
+from trainer_core.launch.world import World
+from trainer_core.loop.evaluation import evaluate
+from trainer_core.loop.feed import MicroBatch, micro_batches, training_rows
+from trainer_core.loop.memory import peak_memory
+from trainer_core.loop.plan import Plan
+from trainer_core.loop.prefetch import ahead
+from trainer_core.loop.progress import Progress
+from trainer_core.loop.reporter import Reporter
+from trainer_core.loop.schedule import Schedule
+from trainer_core.loop.setup import Setup
+from trainer_core.loop.step import Outcome, take_step
+
+
+@dataclass(kw_only=True)
+class Training:
+    job: Job
+    setup: Setup
+    world: World
+    engine: Engine
+    datasets: Datasets
+    plan: Plan
+    schedule: Schedule
+    progress: Progress
+    saver: Saver
+    reporter: Reporter
+    flag: StopFlag
+    signal: int = 0
+    _last_good: Progress = field(init=False)
+
+    def run(self) -> None:
+        """Train to the plan's end or a stop, and leave that step saved."""
+        recipe = self.setup.recipe
+        self._last_good = self.progress
+        if self.progress.step == 0 and recipe.eval.at_start:
+            self._validate()
+        stop, _ = self._agree()
+        with closing(ahead(self._batches())) as batches:
+            while not stop and self.progress.step < self.plan.steps:
+                self._step(batches)
+                step = self.progress.step
+                if step == self.plan.steps:
+                    self._check_something_was_learned()
+                    self._validate()
+                    self._evaluate("test", self.datasets.test)
+                elif recipe.eval.every and step % recipe.eval.every == 0:
+                    self._validate()
+                stop, overdue = self._agree()
+                if stop or overdue or step == self.plan.steps or self.saver.is_due(self.progress):
+                    self.saver.save(self.progress)
+                self.saver.poll()
+        self.saver.wait()
+
+    def _batches(self) -> Iterator[list[MicroBatch]]:
+        row = training_rows(self.plan, self.datasets)
+        for step in range(self.progress.step + 1, self.plan.steps + 1):
+            yield micro_batches(self.setup.task, row, self.plan.rows_of(step), self.world)
+
+    def _step(self, batches: Iterator[list[MicroBatch]]) -> None:
+        started, step = time.perf_counter(), self.progress.step + 1
+        lr, scale = self.schedule.rate(step), self.setup.spec.loss_scale
+        scaling = {} if scale.window is None else {"loss_scale": scale.value}
+        outcome = take_step(self.setup.task, self.engine, self.world, next(batches), step, lr)
+        self._advance(outcome, lr)
+        record = self._record(outcome, time.perf_counter() - started) | scaling
+        logged = step % self.setup.recipe.log.every == 0 or step == self.plan.steps or record["skipped"]
+        self.reporter.step(record, logged)
+        if not self.progress.bad_steps:
+            self._last_good = self.progress
+        elif self.progress.bad_steps >= self.setup.recipe.train.max_bad_steps:
+            self._give_up()
+
+    def _advance(self, outcome: Outcome, lr: float) -> None:
+        done, scale = self.progress, self.setup.spec.loss_scale
+        if outcome.update is not None and outcome.update.applied:
+            scale.grow()
+            done = replace(done, updates=done.updates + 1, bad_steps=0)
+        # No scale can cure a loss that is itself not finite.
+        elif outcome.update is not None and not (scale.shrink() and math.isfinite(outcome.loss)):
+            done = replace(done, bad_steps=done.bad_steps + 1)
+        self.progress = replace(
+            done,
+            step=done.step + 1,
+            rows=self.plan.rows_of(done.step + 1).stop,
+            tokens=done.tokens + outcome.size.tokens,
+            label_tokens=done.label_tokens + outcome.size.label_tokens,
+            lr=lr,
+            loss_scale=None if scale.window is None else scale.value,
+            steps_at_scale=scale.good_steps,
+        )
+
+    def _record(self, outcome: Outcome, seconds: float) -> dict[str, Any]:
+        done = self.progress
+        return {
+            "kind": "train",
+            "step": done.step,
+            "loss": outcome.loss,
+            "lr": done.lr,
+            "grad_norm": outcome.update.grad_norm if outcome.update else None,
+            "tokens": done.tokens,
+            "label_tokens": done.label_tokens,
+            "epoch": self.plan.epoch_at(done.rows),
+            "tokens_per_s": outcome.size.tokens / seconds,
+            "skipped": not (outcome.update and outcome.update.applied),
+            "peak_memory": int(self.world.max([peak_memory(self.world.device)])[0]),
+            **outcome.metrics,
+        }
+
+    def _validate(self) -> None:
+        scores = self._evaluate("valid", self.datasets.valid)
+        for name, rows in self.datasets.valid_parts.items():
+            self._evaluate(f"valid/{name}", rows)
+        best = math.inf if self.progress.best_loss is None else self.progress.best_loss
+        if self.progress.step and scores.get("loss", math.nan) < best:
+            self.progress = replace(self.progress, best_step=self.progress.step, best_loss=scores["loss"])
+        if not self.progress.bad_steps:
+            self._last_good = self.progress
+
+    def _evaluate(self, split: str, rows: Rows | None) -> Mapping[str, float]:
+        if rows is None or not len(rows):
+            return {}
+        scores = evaluate(self.setup.task, self.engine, self.setup.model, self.world, rows)
+        record: Record = {"kind": "eval", "step": self.progress.step, "split": split, **scores}
+        self.reporter.evaluation(record)
+        return scores
+
+    def _agree(self) -> tuple[bool, bool]:
+        """Whether to stop, and whether a timed save is due. Signals and clocks differ between ranks."""
+        job = self.job
+        asked = (
+            self.reporter.wants_stop
+            or (job.stop_at is not None and self.progress.step >= job.stop_at)
+            or (job.stop_time is not None and time.time() >= job.stop_time)
+        )
+        signal, stop, overdue = self.world.max([self.flag.signal, asked, self.saver.is_overdue()])
+        self.signal = int(signal)
+        return bool(signal or stop), bool(overdue)
+
+    def _give_up(self) -> None:
+        # Nothing has been applied since then, so the weights are that step's.
+        if self._last_good.step > self.saver.last_step:
+            self.saver.save(self._last_good)
+        self.saver.wait()
+        first, last = self._last_good.step + 1, self.progress.step
+        precision = ", train in bf16" if self.setup.layout.precision == "fp16" else ""
+        raise RunError(
+            f"the loss or gradient was not finite in steps {first} to {last}, so the run stopped with its weights as "
+            f"they were after step {first - 1}. See the rows with `trainer batch {self.job.folder / 'recipe.yaml'} "
+            f"--step {first}`; then list the steps in train.skip_steps{precision}, or lower optimizer.lr"
+        )
+
+    def _check_something_was_learned(self) -> None:
+        if not self.progress.updates:
+            fix = "see the loss in metrics.jsonl, and train.skip_steps"
+            if self.setup.layout.precision == "fp16":
+                fix = "lower train.loss_scale, or train in bf16"
+            raise RunError(f"all {self.progress.step} steps were skipped, so nothing was learned; {fix}")

@@ -1,0 +1,122 @@
+"""The transformers config that a recipe describes, and the causal model of a config."""
+
+import copy
+import inspect
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+)
+
+from indexed_data.tokenizer import Tokenizer
+from trainer_core.errors import Problem, UserError, nearest, refuse
+from trainer_core.models.location import model_folder
+from trainer_core.recipe.schema import Model, Recipe
+
+# Configs take these without listing them.
+_UNLISTED_KEYS = (
+    *("model_type", "attn_implementation", "experts_implementation", "num_labels", "tie_word_embeddings"),
+    *("rope_theta", "rope_scaling", "partial_rotary_factor", "head_dim", "pad_token_id"),
+)
+
+
+def build_config(recipe: Recipe, tokenizer: Tokenizer | None) -> Any:
+    published = _published(recipe.model)
+    changes = copy.deepcopy(recipe.model.config)
+    kind = changes.get("model_type", published.get("model_type"))
+    if kind not in CONFIG_MAPPING:
+        guess = nearest(str(kind), CONFIG_MAPPING.keys())
+        fix = f"did you mean {guess}?" if guess else "upgrade transformers, or choose a model that it has"
+        key = "model.config.model_type" if "model_type" in changes else "model.path"
+        raise UserError(Problem(f"transformers has no model type {kind}; {fix}", key))
+    config_class = CONFIG_MAPPING[kind]
+    refuse(_unknown_keys(config_class, changes, published))
+    changes = {config_class.attribute_map.get(key, key): value for key, value in changes.items()}
+    if "rope_theta" in changes and isinstance(published.get("rope_parameters"), dict):
+        published["rope_parameters"]["rope_theta"] = changes.pop("rope_theta")
+    if not published and tokenizer is not None:
+        published = {"vocab_size": tokenizer.vocab_size, "pad_token_id": None}
+        published |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    try:
+        config = config_class(**{key: value for key, value in (published | changes).items() if key != "model_type"})
+    except Exception as error:
+        raise UserError(Problem(" ".join(str(error).split()), "model.config")) from None
+    refuse(_untrainable(config, recipe))
+    return config
+
+
+def _published(model: Model) -> dict[str, Any]:
+    if model.path is None:
+        return {}
+    path = model_folder(model.path) / "config.json"
+    try:
+        return dict(PreTrainedConfig.get_config_dict(path.parent)[0])
+    except (OSError, json.JSONDecodeError) as error:
+        raise UserError(Problem(f"cannot read {path}: {error}; copy the model again", "model.path")) from None
+
+
+def _unknown_keys(config_class: Any, changes: dict[str, Any], published: dict[str, Any]) -> Iterator[Problem]:
+    # transformers keeps any key without a word, so a slip would train a model of the default size.
+    known = {name for base in config_class.__mro__ for name in inspect.signature(base.__init__).parameters}
+    known |= {*config_class.attribute_map, *published, *_UNLISTED_KEYS}
+    for key in changes:
+        if key not in known:
+            guess = nearest(key, known)
+            fix = f"did you mean {guess}?" if guess else f"see transformers' {config_class.__name__}"
+            yield Problem(f"a {config_class.model_type} config has no such key; {fix}", f"model.config.{key}")
+
+
+def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
+    text = config.get_text_config()
+    if getattr(config, "quantization_config", None):
+        yield Problem("its weights are quantised and cannot train; use the unquantised model", "model.path")
+    if getattr(text, "output_router_logits", False):
+        yield Problem(
+            "the router's balancing loss depends on how rows are batched, and is not trained on; set this to false",
+            "model.config.output_router_logits",
+        )
+    if getattr(text, "layerdrop", 0):
+        yield Problem("ranks that drop different layers would fall out of step; set it to 0", "model.config.layerdrop")
+    heads, shared = getattr(text, "num_attention_heads", None), getattr(text, "num_key_value_heads", None)
+    if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
+        message = f"{shared} does not divide the {heads} attention heads; choose a number that does"
+        yield Problem(message, "model.config.num_key_value_heads")
+    positions = getattr(text, "max_position_embeddings", None)
+    if isinstance(positions, int) and 0 < positions < recipe.data.seq_len:
+        yield Problem(
+            f"{recipe.data.seq_len} is more than the model's {positions} positions; "
+            "lower it, or raise model.config.max_position_embeddings",
+            "data.seq_len",
+        )
+
+
+def causal_model(config: Any) -> nn.Module:
+    kind = type(config)
+    sees_ahead = kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING or sees_ahead:
+        raise UserError(Problem(f"{config.model_type} is not a causal language model; choose one that is", "model"))
+    try:
+        model: nn.Module = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    except (ValueError, ImportError, KeyError, AssertionError) as error:
+        raise UserError(Problem(f"transformers cannot build this model: {error}", "model.config")) from None
+    return model
+
+
+def save_config(model: Any, section: Model, folder: Path) -> None:
+    if not hasattr(getattr(model, "config", None), "save_pretrained"):
+        return
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    if section.path is not None and (defaults := model_folder(section.path) / "generation_config.json").is_file():
+        shutil.copyfile(defaults, folder / defaults.name)

@@ -1,0 +1,12 @@
+"""The built-in observers. They register as any plugin does."""
+
+from trainer_core.plugins.hooks import hookimpl
+
+
+@hookimpl
+def trainer_register_observers() -> dict[str, str]:
+    return {
+        "console": "trainer_core.observers.console:Console",
+        "metrics": "trainer_core.observers.metrics_file:MetricsFile",
+        "tensorboard": "trainer_core.observers.tensorboard:TensorBoard",
+    }

@@ -1,0 +1,105 @@
+"""A progress bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainer_core.api import Observer, Record, Result, Run, hookimpl
+from trainer_core.run_folder.rank_log import log
+
+
+class Console(Observer):
+    on_by_default = True
+    _bar: Any = None
+    _started = 0.0
+
+    @hookimpl
+    def trainer_run_started(self, run: Run) -> None:
+        for line in run.summary:
+            self._say(line)
+        self._say(f"folder  {run.folder}" + (f", continuing after step {run.start_step}" if run.start_step else ""))
+        self._started = time.monotonic()
+        if sys.stdout.isatty():
+            from tqdm import tqdm
+
+            layout = "step {n}/{total} {bar} {desc}  {remaining} left"
+            self._bar = tqdm(
+                total=run.total_steps, initial=run.start_step, file=sys.stdout, bar_format=layout, dynamic_ncols=True
+            )
+
+    @hookimpl
+    def trainer_step_finished(self, run: Run, record: Record, logged: bool) -> None:
+        step, loss = record["step"], f"loss {_number(record['loss'], '.4f')}"
+        speed = f"{record['tokens_per_s']:,.0f} tokens/s"
+        if self._bar is not None:
+            self._bar.set_description_str(f"{loss}  {speed}", refresh=False)
+            self._bar.update()
+        if not logged:
+            return
+        head = f"step {step:>{len(str(run.total_steps))}}/{run.total_steps}"
+        if record["skipped"]:
+            self._say(f"{head}  skipped: {_why_skipped(run, record)}")
+            return
+        left = (time.monotonic() - self._started) / (step - run.start_step) * (run.total_steps - step)
+        line = f"{head}  {loss}  lr {record['lr']:.2e}  norm {_number(record['grad_norm'], '.3f')}  {speed}"
+        line += f"  {_clock(left)} left"
+        (self._say if self._bar is None else log.info)(line)
+
+    @hookimpl
+    def trainer_eval_finished(self, record: Record) -> None:
+        self._say(eval_line(record))
+
+    @hookimpl
+    def trainer_checkpoint_saved(self, path: Path) -> None:
+        self._say(f"saved {path}")
+
+    @hookimpl
+    def trainer_notice(self, message: str) -> None:
+        self._say(f"note: {message}")
+
+    @hookimpl
+    def trainer_run_finished(self, run: Run, result: Result) -> None:
+        self.close()
+        if result.finished:
+            self._say(f"Finished in {_clock(time.monotonic() - self._started)}. The model is in {run.folder / 'model'}")
+        else:
+            self._say(f"Stopped after step {result.step} of {run.total_steps}. Launch the recipe again to continue.")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def _say(self, line: str) -> None:
+        log.info(line)
+        with suppress(OSError):  # a closed pipe or terminal is no reason to lose a run
+            if self._bar is None:
+                print(line, flush=True)
+            else:
+                self._bar.write(line, file=sys.stdout)
+
+
+def eval_line(record: Record) -> str:
+    scores = (f"{name} {_number(v, '.4f')}" for name, v in record.items() if name not in ("kind", "step", "split"))
+    return f"{record['split']} at step {record['step']}: {'  '.join(scores)}"
+
+
+def _why_skipped(run: Run, record: Record) -> str:
+    if record["step"] in run.recipe.train.skip_steps:
+        return "listed in train.skip_steps"
+    if record["loss"] is None:
+        return "the loss is not finite, or no token carries any"
+    scale = record.get("loss_scale", 1)
+    return f"overflow at loss scale {scale:g}, which is now halved" if scale > 1 else "the gradient is not finite"
+
+
+def _number(value: float | None, style: str) -> str:
+    return "not finite" if value is None else format(value, style)
+
+
+def _clock(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02d}:{second:02d}" if hours else f"{minute}:{second:02d}"

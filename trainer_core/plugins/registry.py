@@ -1,0 +1,158 @@
+"""Loads plugins and looks up the backends, tasks and observers that they register."""
+
+import hashlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+import pluggy
+
+from trainer_core.errors import Problem, UserError, choose_from, nearest, refuse
+from trainer_core.interfaces.backend import Backend
+from trainer_core.interfaces.observer import Observer
+from trainer_core.interfaces.task import Task
+from trainer_core.plugins import hooks
+from trainer_core.recipe.explain import validated
+from trainer_core.recipe.schema import Recipe
+from trainer_core.recipe.values import expand_path
+
+_BASES: dict[str, type] = {"backends": Backend, "tasks": Task, "observers": Observer}
+
+
+class Registry:
+    def __init__(self, named: Sequence[str] = ()) -> None:
+        self.manager = pluggy.PluginManager(hooks.PROJECT)
+        self.manager.add_hookspecs(hooks)
+        self.hook = self.manager.hook
+        self.broken: list[str] = []
+        """A line on each installed plugin that could not be loaded."""
+        self._entries: dict[str, dict[str, tuple[str, Any]]] = {kind: {} for kind in _BASES}
+        for point in sorted(entry_points(group=hooks.PROJECT), key=lambda point: point.value):
+            if failure := self._add(point.value, point.load):
+                self.broken.append(f"the plugin {point.name} ({point.value}) is not loaded: {failure}")
+        for name in named:
+            # A run must not go on without a plugin that its recipe asks for: it may change the model.
+            if failure := self._add(name, partial(_import_plugin, name)):
+                raise UserError(Problem(f"cannot load {name}: {failure}; fix it, or remove it", "plugins"))
+
+    def _add(self, origin: str, load: Callable[[], Any]) -> str | None:
+        plugin = None
+        try:
+            plugin = load()
+            if self.manager.is_registered(plugin):
+                return None
+            if (needed := getattr(plugin, "REQUIRES_API", 1)) > hooks.API_VERSION:
+                return f"it needs plugin API {needed} and this EnvTrainer has {hooks.API_VERSION}; upgrade EnvTrainer"
+            self.manager.register(plugin, origin)
+            self.manager.check_pending()
+            offers = [
+                (kind, name, target)
+                for kind in _BASES
+                for found in getattr(self.hook, f"trainer_register_{kind}").get_hookimpls()
+                if found.plugin is plugin
+                for name, target in found.function().items()
+            ]
+        except Exception as error:
+            if plugin is not None and self.manager.is_registered(plugin):
+                self.manager.unregister(plugin)
+            return f"{type(error).__name__}: {error}"
+        for kind, name, target in offers:
+            if name in self._entries[kind]:
+                first = self._entries[kind][name][0]
+                raise UserError(f"{first} and {origin} both register {name} among the {kind}; rename or remove one")
+            self._entries[kind][name] = (origin, target)
+        return None
+
+    def names(self, kind: str) -> list[str]:
+        return sorted(self._entries[kind])
+
+    def find(self, kind: str, name: str, key: str) -> Any:
+        if name not in self._entries[kind]:
+            advice = "; ".join([choose_from(name, self.names(kind)), *self.broken])
+            raise UserError(Problem(f"{name} is not among the installed {kind}; {advice}", key))
+        origin, target = self._entries[kind][name]
+        try:
+            found = resolve_name(target) if isinstance(target, str) else target
+        except Exception as error:
+            raise UserError(Problem(f"the plugin {origin} cannot load {name}: {error!r}", key)) from None
+        if not (isinstance(found, type) and issubclass(found, _BASES[kind])):
+            raise UserError(Problem(f"{name}, from {origin}, must subclass api.{_BASES[kind].__name__}", key))
+        return found
+
+    def backend(self, recipe: Recipe, name: str | None = None) -> Backend:
+        name = name or recipe.env
+        found = self.find("backends", name, "env")
+        if missing := found.missing():
+            raise UserError(Problem(missing, "env"))
+        backend: Backend = found(validated(found.Options, recipe.backends.get(name), f"backends.{name}"))
+        return backend
+
+    def task(self, recipe: Recipe) -> Task:
+        found = self.find("tasks", recipe.task, "task")
+        task: Task = found(recipe, validated(found.Options, recipe.tasks.get(recipe.task), f"tasks.{recipe.task}"))
+        return task
+
+    def observers(self, recipe: Recipe) -> Iterator[Callable[[], Observer]]:
+        """A constructor for each observer that is on, with its options checked."""
+        for name in sorted({*self.names("observers"), *recipe.observers}):
+            key, options = f"observers.{name}", recipe.observers.get(name)
+            if options is False:
+                continue
+            try:
+                found = self.find("observers", name, key)
+            except UserError as error:
+                if name in recipe.observers:
+                    raise
+                self.broken.append(error.problems[0].message)
+                continue
+            if name in recipe.observers or found.on_by_default:
+                yield partial(found, validated(found.Options, None if options is True else options, key))
+
+    def check(self, recipe: Recipe) -> None:
+        """Refuse, all at once, everything that is wrong with the plugins' parts of a recipe."""
+        problems = list(self._mistyped_sections(recipe))
+        checks: list[Callable[[], object]] = [
+            lambda: self.backend(recipe),
+            lambda: refuse(self.task(recipe).check()),
+            lambda: list(self.observers(recipe)),
+        ]
+        for check in checks:
+            try:
+                check()
+            except UserError as error:
+                problems += error.problems
+        refuse(problems)
+
+    def _mistyped_sections(self, recipe: Recipe) -> Iterator[Problem]:
+        # Options for a plugin that is not installed here are fine, unless they look like a slip.
+        for kind in ("backends", "tasks"):
+            for name in getattr(recipe, kind):
+                if name not in self._entries[kind] and (guess := nearest(name, self.names(kind), cutoff=0.8)):
+                    yield Problem(f"unknown key; did you mean {kind}.{guess}?", f"{kind}.{name}")
+
+
+def _import_plugin(name: str) -> ModuleType:
+    if not name.endswith(".py"):
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)
+        return import_module(name)
+    path = Path(expand_path(name)).resolve()
+    module_name = f"{path.stem}_{hashlib.sha256(os.fsencode(path) + path.read_bytes()).hexdigest()[:8]}"
+    if module_name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(module_name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[module_name])
+        except BaseException:
+            del sys.modules[module_name]
+            raise
+    return sys.modules[module_name]

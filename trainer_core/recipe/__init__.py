@@ -1,0 +1,1 @@
+"""The recipe: its keys, how it is read, and how two of them differ."""

@@ -1,0 +1,83 @@
+"""Turns pydantic's findings into one problem for each key."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from trainer_core.errors import Problem, UserError, nearest
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def validated(schema: type[M], values: Any, under: str = "") -> M:
+    """`values` as a `schema`, or a UserError whose keys start with `under`."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        findings: dict[str, list[str]] = {}
+        for detail in error.errors():
+            path = _key_path(detail, values)
+            findings.setdefault(_join(under, *path), []).append(_message(schema, detail, path, under))
+        raise UserError(*(Problem("; or ".join(found), key or None) for key, found in findings.items())) from None
+
+
+def section_of(annotation: Any) -> type[BaseModel] | None:
+    """The model inside an annotation such as `list[Model] | None`."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(section_of, get_args(annotation))), None)
+
+
+def dotted_keys(schema: type[BaseModel], under: str = "") -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        yield _join(under, name)
+        if section := section_of(field.annotation):
+            yield from dotted_keys(section, _join(under, name))
+
+
+def _join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def _key_path(detail: ErrorDetails, values: Any) -> list[str]:
+    """The error's location, less the names that pydantic gives to the members of a union."""
+    path = []
+    for part in detail["loc"]:
+        if (isinstance(values, dict) and part in values) or (
+            isinstance(values, list) and isinstance(part, int) and part < len(values)
+        ):
+            values = values[part]
+        elif not (detail["type"] == "missing" and part == detail["loc"][-1]):
+            continue
+        path.append(str(part))
+    return path
+
+
+def _message(schema: type[BaseModel], detail: ErrorDetails, path: list[str], under: str) -> str:
+    kind, given = detail["type"], detail["input"]
+    if kind == "extra_forbidden":
+        return f"unknown key; {_suggestion(schema, path, under)}"
+    if kind == "missing":
+        return "is required; add it"
+    if kind == "value_error":
+        return str(detail["ctx"]["error"])
+    if kind in ("model_type", "dict_type"):
+        return f"should hold keys and values, not {given!r}"
+    if kind == "none_required":
+        return "is not available yet; remove it"
+    wanted = detail["msg"].removeprefix("Input ").split(", unable to")[0]
+    return f"{wanted[0].lower()}{wanted[1:]}, not {given!r}"
+
+
+def _suggestion(schema: type[BaseModel], path: list[str], under: str) -> str:
+    section = _join(under, *(part for part in path[:-1] if not part.isdigit()))
+    keys = list(dotted_keys(schema, under))
+    siblings = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == section]
+    if close := nearest(path[-1], siblings, cutoff=0.75):
+        return f"did you mean {_join(section, close)}?"
+    if elsewhere := [key for key in keys if key.rpartition(".")[2] == path[-1]]:
+        return f"did you mean {' or '.join(elsewhere)}?"
+    guess = nearest(path[-1], siblings)
+    return (f"did you mean {_join(section, guess)}? " if guess else "") + f"the keys here are: {', '.join(siblings)}"

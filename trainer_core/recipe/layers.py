@@ -1,0 +1,156 @@
+"""Reads a recipe's layers (what it extends, the file, the overrides) and remembers where each key was set."""
+
+import copy
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainer_core.errors import Problem, UserError, nearest
+
+LENGTH_KEYS = ("steps", "epochs", "tokens")
+Values = dict[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads numbers as people mean them: YAML 1.1 takes 1e-4 for text, 010 for eight and 1:30 for ninety."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> int | str:
+        text = node.value.replace("_", "")
+        if ":" in text:
+            return str(node.value)
+        return int(text) if text.lstrip("+-").isdigit() else self.construct_yaml_int(node)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def read_layers(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str]
+) -> tuple[Values, dict[str, str]]:
+    places: dict[str, str] = {}
+    if isinstance(source, Mapping):
+        values = _with_parent(copy.deepcopy(dict(source)), Path(), places, ())
+    else:
+        values = _read_file(Path(source), places, ())
+        values.setdefault("run_dir", f"runs/{Path(source).stem}")
+        places[""] = str(source)
+    overridden: set[str] = set()
+    for override in overrides:
+        key = _override(values, override, keep=overridden)
+        overridden.add(key)
+        places = {known: place for known, place in places.items() if not known.startswith(f"{key}.")}
+        places[key] = "command line"
+    return values, places
+
+
+def _read_file(path: Path, places: dict[str, str], children: tuple[Path, ...]) -> Values:
+    if path.resolve() in children:
+        raise UserError(f"{path} extends itself; remove one `extends`")
+    own_places: dict[str, str] = {}
+    try:
+        content = path.read_bytes()
+        values = yaml.load(content, _Loader)
+        _note_places(yaml.compose(content, _Loader), "", path, own_places, set())
+    except OSError as error:
+        guess = nearest(str(path), map(str, path.parent.glob("*.y*ml")), cutoff=0.8)
+        fix = f"did you mean {guess}?" if guess else "give the path of a YAML file"
+        raise UserError(f"cannot read the recipe {path}: {error.strerror}; {fix}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        fix = "indent with spaces" if "'\\t'" in str(error.problem) else "check the indents, brackets and quotes"
+        raise UserError(f"{path}:{line}: not valid YAML ({error.problem}); {fix}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} is not a recipe: it should hold keys such as task, model, data and train")
+    merged = _with_parent(values, path.parent, places, (*children, path.resolve()))
+    places.update(own_places)
+    return merged
+
+
+def _note_places(node: yaml.Node | None, under: str, path: Path, places: dict[str, str], above: set[int]) -> None:
+    if id(node) in above:
+        raise UserError(f"{path}: {under[:-1]} contains itself; remove the alias")
+    if isinstance(node, yaml.MappingNode):
+        entries = [(str(key.value), key, value) for key, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        entries = [(str(index), item, item) for index, item in enumerate(node.value)]
+    else:
+        return
+    for name, start, value in entries:
+        key, place = under + name, f"{path}:{start.start_mark.line + 1}"
+        if key in places:
+            raise UserError(Problem(f"is also set at {places[key]}; join the two", key, place))
+        places[key] = place
+        _note_places(value, f"{key}.", path, places, above | {id(node)})
+
+
+def _with_parent(values: Values, folder: Path, places: dict[str, str], children: tuple[Path, ...]) -> Values:
+    if (parent := values.pop("extends", None)) is None:
+        return values
+    inherited = _read_file(folder / str(parent), places, children)
+    # Two recipes in one run folder would refuse each other.
+    inherited.pop("run_dir", None)
+    for section, keys in values.items():
+        for key, value in keys.items() if isinstance(keys, dict) else ():
+            _displace(inherited, f"{section}.{key}", value, keep=set())
+    return _merged(inherited, values)
+
+
+def _merged(base: Values, layer: Values) -> Values:
+    merged = dict(base)
+    for key, value in layer.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both else value
+    return merged
+
+
+def _displace(values: Values, key: str, value: Any, keep: set[str]) -> None:
+    """Drop what earlier layers set that `key` replaces: another kind of length, or a model built from scratch."""
+    name, _, leaf = key.partition(".")
+    section = values.get(name)
+    if value is None or not isinstance(section, dict):
+        return
+    displaced: Sequence[str] = ()
+    if name == "train" and leaf in LENGTH_KEYS:
+        displaced = LENGTH_KEYS
+    elif key == "model.path" and not section.get("path"):
+        displaced = ("config", "tokenizer")
+    for old in displaced:
+        inner = section.get(old)
+        prefix = f"{name}.{old}."
+        kept = {later.removeprefix(prefix).partition(".")[0] for later in keep if later.startswith(prefix)}
+        if kept and isinstance(inner, dict):
+            section[old] = {part: inner[part] for part in inner if part in kept}
+        elif f"{name}.{old}" not in keep:
+            section.pop(old, None)
+
+
+def _override(values: Values, override: str, keep: set[str]) -> str:
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.split(".")):
+        raise UserError(f"cannot read the override {override!r}; write KEY=VALUE, as in optimizer.lr=1e-4")
+    try:
+        value = yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        if text.startswith(("[", "{", '"', "'")):
+            raise UserError(Problem(f"{text} is not valid YAML; check its brackets and quotes", key)) from None
+        value = text  # such as *.txt, which YAML takes for an alias
+    _displace(values, key, value, keep)
+    *sections, leaf = key.split(".")
+    holder: Any = values
+    try:
+        for name in sections:
+            if isinstance(holder, dict) and not isinstance(holder.get(name), dict | list):
+                holder[name] = {}
+            holder = holder[int(name) if isinstance(holder, list) else name]
+        holder[int(leaf) if isinstance(holder, list) else leaf] = value
+    except (ValueError, IndexError, TypeError):
+        raise UserError(Problem("no such item; number a list's items from 0, or give the whole list", key)) from None
+    return key

@@ -1,0 +1,208 @@
+"""The recipe's keys. docs/recipe.md is made from these descriptions."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PrivateAttr, model_validator
+
+from trainer_core.errors import locating
+from trainer_core.recipe.data import Data
+from trainer_core.recipe.explain import validated
+from trainer_core.recipe.layers import LENGTH_KEYS, read_layers
+from trainer_core.recipe.options import FreeKeys, Options
+from trainer_core.recipe.values import (
+    Beta,
+    Count,
+    CountOrZero,
+    Duration,
+    NonNegative,
+    Positive,
+    PowerOfTwo,
+    Rate,
+    Span,
+    Text,
+    Texts,
+    rate_of,
+)
+
+
+class Model(Options):
+    path: Text | None = None
+    """A folder or hub name. Without one, `config` is a whole config and the weights are fresh."""
+    config: FreeKeys = {}
+    """Changes to the transformers config. A whole config needs `model_type`; its vocabulary defaults to the
+    tokenizer's."""
+    tokenizer: Text | None = None
+    """A folder, a hub name or `bytes`. Defaults to `path`."""
+    freeze: Texts = []
+    """Patterns of parameter names that do not train."""
+    load_at_once: Count = 2
+    """Ranks of one node that read weights at the same time."""
+    activation_checkpointing: bool = False
+    """Compute each block's activations again in the backward pass, to save memory."""
+    lora: None = None
+    """Reserved: LoRA is not available yet."""
+
+    @model_validator(mode="after")
+    def _names_a_model(self) -> Self:
+        if self.path is None and "model_type" not in self.config:
+            raise ValueError("give model.path (a folder or hub name), or model.config with a model_type such as llama")
+        return self
+
+
+class Train(Options):
+    steps: Count | None = None
+    """The run's length in steps. Give one of `steps`, `epochs` and `tokens`."""
+    epochs: Positive | None = None
+    """The length in passes over the training data. The last batch may be short."""
+    tokens: Count | None = None
+    """The length in tokens (`20B`), rounded up to whole steps."""
+    global_batch: Count = 8
+    """Rows in a step, over all ranks."""
+    micro_batch: Count = 2
+    """The most rows in one forward pass. It changes speed and memory only."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is fp32 on a CPU, and on a GPU bf16, or fp16 where that is lacking. A continued run keeps its own."""
+    loss_scale: PowerOfTwo = 1024
+    """fp16: where the dynamic scale starts. An overflow skips the step and halves it."""
+    loss_scale_window: Count = 1000
+    """fp16: steps without an overflow after which the scale doubles."""
+    compile: Literal["auto", False] = "auto"
+    """Reserved: nothing is compiled yet."""
+    skip_steps: list[Count] = []
+    """Steps whose rows are passed over, with no update."""
+    max_bad_steps: Count = 10
+    """Steps in a row with a loss or gradient that is not finite, after which the run stops. Overflows that lower the
+    fp16 scale do not count."""
+    hang_timeout: Duration = "30m"
+    """How long a job of several ranks may make no progress before it is ended, with each rank's stack."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        given = [f"train.{key}" for key in LENGTH_KEYS if getattr(self, key) is not None]
+        if not given:
+            raise ValueError("give the run a length: train.steps, train.epochs or train.tokens")
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each give the length; keep one")
+        return self
+
+
+class GroupRule(Options):
+    """A rate and decay for the parameters whose names match."""
+
+    match: Texts
+    """Patterns of parameter names. A parameter takes the first group that matches it."""
+    lr: Rate | None = None
+    """Their peak rate, or a share of `optimizer.lr` (`10%`). It follows the schedule in proportion."""
+    weight_decay: NonNegative | None = None
+    """Their decay, whatever their dimensions."""
+
+
+class Optimizer(Options):
+    name: Text = "adamw"
+    """`adamw`, `adam`, `sgd`, `adafactor`, or the import path of a torch optimizer class."""
+    lr: Positive = 2e-4
+    """The peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """For optimizers that take them, as is `eps`."""
+    eps: Positive = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: NonNegative = 0.1
+    """Decoupled decay, for tensors of two or more dimensions."""
+    clip_norm: NonNegative | None = 1.0
+    """The largest norm of the whole gradient. `null` or 0 turns this off."""
+    clip_value: Positive | None = None
+    """The largest size of any gradient element, applied after `clip_norm`."""
+    args: FreeKeys = {}
+    """Further arguments of the optimizer's class, as in `{momentum: 0.9}`."""
+    groups: list[GroupRule] = []
+    """Rates and decay by name pattern."""
+
+
+class Schedule(Options):
+    name: Literal["constant", "linear", "cosine", "one_cycle", "wsd"] = "cosine"
+    """The shape after the warm-up. `one_cycle` gives the rates of torch's `OneCycleLR` and has its own final rate."""
+    warmup: Span = "3%"
+    """Steps (`10`), a share of the run (`3%`) or epochs (`1 epoch`), rounded up to whole steps."""
+    min_lr: Rate = "10%"
+    """The last step's rate, or its share of `optimizer.lr`."""
+    decay: Span = "10%"
+    """`wsd`: the length of the final linear decay, written like `warmup`."""
+
+
+class Eval(Options):
+    every: CountOrZero = 500
+    """Steps between validations; 0 for none but the one after the last step."""
+    max_samples: Count = 1024
+    """The most rows in one evaluation."""
+    at_start: bool = False
+    """Validate before the first step too."""
+
+
+class Checkpoint(Options):
+    every: CountOrZero = 500
+    """Steps between checkpoints; 0 for none but those at a stop and at the end."""
+    every_minutes: Positive | None = None
+    """Also save when the last checkpoint is this old."""
+    keep: Count | Literal["all"] = 3
+    """How many of the newest are kept."""
+    keep_every: Count | None = None
+    """Save at multiples of this step, and keep those for good."""
+    keep_best: bool = False
+    """Save whenever the validation loss is the lowest so far, and keep the best."""
+    snapshot_every: Count | None = None
+    """Steps between weights-only copies in `snapshots/`, which `from_pretrained` opens."""
+
+
+class Log(Options):
+    every: Count = 1
+    """Steps between logged steps. Skipped steps and the last one are always logged."""
+
+
+class Recipe(Options):
+    """Everything that defines a run."""
+
+    task: Text
+    """`pretrain`, or a plugin's task."""
+    env: Text = "pytorch"
+    """The backend. `--env` overrides it."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes GPUs where there are any."""
+    run_dir: Text = "runs/run"
+    """The run folder. By default `runs/` and the recipe file's name."""
+    seed: Annotated[CountOrZero, Field(lt=2**32)] = 2023
+    """Seeds the order of rows, fresh weights and dropout."""
+    plugins: Texts = []
+    """Modules or `.py` files, besides the plugins found by entry point."""
+    model: Model
+    data: Data
+    train: Train
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    schedule: Schedule = Field(default_factory=Schedule)
+    eval: Eval = Field(default_factory=Eval)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    log: Log = Field(default_factory=Log)
+    backends: FreeKeys = {}
+    """Each backend's options, under its name. Only the chosen one's are used."""
+    tasks: FreeKeys = {}
+    """Each task's own options, under its name."""
+    observers: FreeKeys = {}
+    """Each observer's options, under its name, or `true` or `false` to turn it on or off."""
+
+    _places: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _decay_goes_down(self) -> Self:
+        if rate_of(self.schedule.min_lr, self.optimizer.lr) > self.optimizer.lr:
+            raise ValueError(f"schedule.min_lr {self.schedule.min_lr} is above optimizer.lr; lower it, or write 10%")
+        return self
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Self:
+        """Read a YAML file or a mapping, and what it `extends`, then apply `KEY=VALUE` overrides."""
+        values, places = read_layers(source, overrides)
+        with locating(places):
+            recipe = validated(cls, values)
+        recipe._places = places
+        return recipe

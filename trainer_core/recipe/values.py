@@ -1,0 +1,98 @@
+"""Recipe values that are written with a unit."""
+
+import math
+import os
+import re
+import sysconfig
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def _count(value: Any) -> Any:
+    if isinstance(value, str) and (match := re.fullmatch(rf"{_NUMBER} ?([kmbt])", value.lower())):
+        return math.ceil(Fraction(match[1]) * _MULTIPLES[match[2]])
+    return _not_boolean(value)
+
+
+def span_steps(span: int | str, total_steps: int, steps_per_epoch: float) -> Fraction:
+    """The steps in a span such as `10`, `3%` or `1 epoch`; not always a whole number."""
+    match = re.fullmatch(rf"{_NUMBER} ?(%|epochs?|steps?|)", str(span).strip())
+    if match and match[2] == "%" and Fraction(match[1]) <= 100:
+        return Fraction(match[1]) / 100 * total_steps
+    if match and match[2].startswith("epoch"):
+        return Fraction(match[1]) * Fraction(steps_per_epoch).limit_denominator()
+    if match and match[2] != "%" and Fraction(match[1]).denominator == 1:
+        return Fraction(match[1])
+    raise ValueError(f"{span} is not a span; write steps (10), a share of the run (3%) or epochs (1 epoch)")
+
+
+def _span(value: Any) -> Any:
+    span_steps(_not_boolean(value), 1, 1)
+    return value
+
+
+def rate_of(value: float | str, lr: float) -> float:
+    """A rate, or a share of `lr` such as `10%`."""
+    if isinstance(value, str) and (match := re.fullmatch(rf"{_NUMBER} ?%", value.strip())):
+        return float(match[1]) / 100 * lr
+    if isinstance(value, int | float) and 0 <= value < math.inf:
+        return float(value)
+    raise ValueError(f"{value} is not a rate; write a share of optimizer.lr (10%) or a number (1e-5)")
+
+
+def _rate(value: Any) -> Any:
+    rate_of(_not_boolean(value), 1.0)
+    return value
+
+
+def seconds_in(duration: float | str) -> float:
+    """The seconds in a duration such as `3h50m` or `90s`."""
+    text = str(duration).replace(" ", "").lower()
+    if not re.fullmatch(rf"({_NUMBER}[dhms])+", text):
+        raise ValueError(f"{duration} is not a duration; write it with units, as in 90s, 30m or 3h50m")
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(rf"{_NUMBER}([dhms])", text))
+
+
+def _duration(value: Any) -> Any:
+    if seconds_in(value) <= 0:
+        raise ValueError("must be longer than 0s")
+    return value
+
+
+def _power_of_two(value: float) -> float:
+    # Any other scale would round the gradients each time that it is applied and removed.
+    if value != (closest := 2.0 ** round(math.log2(value))):
+        raise ValueError(f"must be a power of two; the nearest is {closest:.0f}")
+    return value
+
+
+def expand_path(path: str) -> str:
+    """Fill in `~`, environment variables and `${PYTHON_STDLIB}`. Recipes keep them unexpanded, so they travel."""
+    path = os.path.expandvars(path.replace("${PYTHON_STDLIB}", sysconfig.get_path("stdlib")))
+    return str(Path(path).expanduser()) if path.startswith("~") else path
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_count)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_count)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Span = Annotated[int | str, BeforeValidator(_span)]
+Rate = Annotated[float | str, BeforeValidator(_rate)]
+Duration = Annotated[str, BeforeValidator(_duration)]
+PowerOfTwo = Annotated[float, Field(ge=1, allow_inf_nan=False), AfterValidator(_power_of_two)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
+Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]

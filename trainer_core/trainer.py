@@ -1,0 +1,132 @@
+"""`EnvTrainer`: checks a job as early as it can, then launches it."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from trainer_core.checkpoints.manifest import Manifest
+from trainer_core.errors import UserError, choose_from, locating, refuse
+from trainer_core.interfaces.observer import Result
+from trainer_core.job import Job
+from trainer_core.launch.processes import warm_up
+from trainer_core.launch.topology import Topology, find_topology, is_restart
+from trainer_core.plugins.registry import Registry
+from trainer_core.recipe.changes import covers, stored_form
+from trainer_core.recipe.explain import dotted_keys
+from trainer_core.recipe.layers import LENGTH_KEYS
+from trainer_core.recipe.schema import Recipe
+from trainer_core.recipe.values import seconds_in
+from trainer_core.run_folder.folder import RunFolder
+
+
+class EnvTrainer:
+    """Runs a recipe. The arguments here and of `fit` are the flags of `trainer launch`."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        nproc: int | None = None,
+        nnodes: int = 1,
+        node_rank: int = 0,
+        rendezvous: str | None = None,
+        max_restarts: int = 0,
+    ) -> None:
+        self.recipe = recipe
+        self._topology = find_topology(nproc, nnodes, node_rank, rendezvous, max_restarts)
+
+    def fit(
+        self,
+        *,
+        stop_at: int | None = None,
+        stop_after: str | None = None,
+        fresh: bool = False,
+        start_from: str | os.PathLike[str] | None = None,
+        allow_change: Sequence[str] = (),
+    ) -> Result:
+        """Train, or continue the run in the recipe's folder. Raises UserError or RunError."""
+        if stop_at is not None and stop_at < 1:
+            raise UserError("--stop-at must be a step, 1 or more")
+        job = Job(
+            recipe=self.recipe,
+            fresh=fresh and not is_restart(),
+            start_from=None if start_from is None else Path(start_from),
+            allow_change=_known_keys(allow_change),
+            stop_at=stop_at,
+            stop_time=None if stop_after is None else time.time() + _seconds(stop_after),
+        )
+        with locating(self.recipe._places):
+            return _run(job, self._topology)
+
+
+def _run(job: Job, topology: Topology) -> Result:
+    registry, folder = Registry(job.recipe.plugins), RunFolder(job.folder)
+    registry.check(job.recipe)
+    # Elsewhere the first rank may be opening the folder at this moment, and it makes these checks itself.
+    if topology.is_first:
+        folder.check(job)
+        folder.check_not_live()
+    manifest, branching = folder.starting_point(job)
+    if manifest is not None and not branching:
+        if job.recipe.train.precision == "auto":
+            job = _with_precision(job, manifest.layout["precision"])
+        refuse(folder.refused_changes(job, manifest))
+        if _is_finished(job, folder, manifest):
+            print(
+                f"The run in {folder.path} has finished, at step {manifest.progress.step}; its model is in "
+                f"{folder.path / 'model'}.\nTo go on: give it a greater length, branch with --from {folder.path} "
+                "run_dir=NEW, or start again with --fresh."
+            )
+            return Result(folder=folder.path, step=manifest.progress.step, finished=True)
+    has_workers = (topology.nproc or 1) * topology.nnodes > 1 or topology.max_restarts > 0
+    if has_workers and topology.given_rank is None and (job.recipe.device == "cpu" or not shutil.which("nvidia-smi")):
+        warm_up(registry.backend(job.recipe).preload)
+    return _launch(job, topology, registry, manifest, branching)
+
+
+def _launch(job: Job, topology: Topology, registry: Registry, manifest: Manifest | None, branching: bool) -> Result:
+    from trainer_core.launch.devices import choose_layout
+    from trainer_core.launch.launcher import launch
+    from trainer_core.launch.worker import Assignment
+    from trainer_core.loop.rank import run_rank
+    from trainer_core.preflight import preflight
+
+    layout = choose_layout(job.recipe, topology)
+    job = _with_precision(job, layout.precision)
+    preflight(job, registry, layout, manifest, branching)
+    assignment = Assignment(partial(run_rank, job, layout), layout.device, seconds_in(job.recipe.train.hang_timeout))
+    agreed = json.dumps([stored_form(job.recipe), job.allow_change], sort_keys=True)
+    result: Result = launch(assignment, topology, layout.ranks_per_node, agreed)
+    return result
+
+
+def _is_finished(job: Job, folder: RunFolder, manifest: Manifest) -> bool:
+    same_length = all(manifest.recipe["train"][key] == getattr(job.recipe.train, key) for key in LENGTH_KEYS)
+    return same_length and bool((folder.state() or {}).get("finished")) and (folder.path / "model").is_dir()
+
+
+def _with_precision(job: Job, precision: str) -> Job:
+    train = job.recipe.train.model_copy(update={"precision": precision})
+    return replace(job, recipe=job.recipe.model_copy(update={"train": train}))
+
+
+def _known_keys(keys: Sequence[str]) -> tuple[str, ...]:
+    named = (keys,) if isinstance(keys, str) else tuple(keys)
+    known = list(dotted_keys(Recipe))
+    leaves = [key for key in known if not any(other.startswith(f"{key}.") for other in known)]
+    for key in named:
+        if key not in known and not covers(leaves, key):
+            raise UserError(f"--allow-change {key} names no recipe key; {choose_from(key, known)}")
+    return named
+
+
+def _seconds(duration: str) -> float:
+    try:
+        return seconds_in(duration)
+    except ValueError as error:
+        raise UserError(f"--stop-after {error}") from None
