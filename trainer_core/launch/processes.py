@@ -43,7 +43,7 @@ def warm_up(modules: Sequence[str]) -> None:
 
 def _end_template() -> None:
     # Left alone, it would finish its imports before noticing that nobody needs it.
-    if pid := getattr(forkserver._forkserver, "_forkserver_pid", None):  # type: ignore[attr-defined]
+    if pid := getattr(forkserver._forkserver, "_forkserver_pid", None):
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)

@@ -17,7 +17,6 @@ from trainer_core.launch.signals import StopFlag
 from trainer_core.launch.world import World
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.feed import MicroBatch, micro_batches, training_rows
-from trainer_core.loop.memory import peak_memory
 from trainer_core.loop.plan import Plan
 from trainer_core.loop.prefetch import ahead
 from trainer_core.loop.progress import Progress
@@ -25,6 +24,7 @@ from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.schedule import Schedule
 from trainer_core.loop.setup import Setup
 from trainer_core.loop.step import Outcome, take_step
+from trainer_core.loop.usage import profiled, usage
 
 
 @dataclass(kw_only=True)
@@ -75,11 +75,14 @@ class Training:
         started, step = time.perf_counter(), self.progress.step + 1
         lr, scale = self.schedule.rate(step), self.setup.spec.loss_scale
         scaling = {} if scale.window is None else {"loss_scale": scale.value}
-        outcome = take_step(self.setup.task, self.engine, self.world, next(batches), step, lr)
+        parts = next(batches)
+        waited = time.perf_counter() - started
+        with profiled(self.job, self.world, step):
+            outcome = take_step(self.setup.task, self.engine, self.world, parts, step, lr)
         self._advance(outcome, lr)
-        record = self._record(outcome, time.perf_counter() - started) | scaling
+        record = self._record(outcome, time.perf_counter() - started, waited) | scaling
         logged = step % self.setup.recipe.log.every == 0 or step == self.plan.steps or record["skipped"]
-        self.reporter.step(record, logged)
+        self.reporter.step(record, bool(logged))
         if not self.progress.bad_steps:
             self._last_good = self.progress
         elif self.progress.bad_steps >= self.setup.recipe.train.max_bad_steps:
@@ -104,7 +107,7 @@ class Training:
             steps_at_scale=scale.good_steps,
         )
 
-    def _record(self, outcome: Outcome, seconds: float) -> dict[str, Any]:
+    def _record(self, outcome: Outcome, seconds: float, waited: float) -> dict[str, Any]:
         done = self.progress
         return {
             "kind": "train",
@@ -117,7 +120,7 @@ class Training:
             "epoch": self.plan.epoch_at(done.rows),
             "tokens_per_s": outcome.size.tokens / seconds,
             "skipped": not (outcome.update and outcome.update.applied),
-            "peak_memory": int(self.world.max([peak_memory(self.world.device)])[0]),
+            **usage(self.setup, self.world, outcome.size.tokens / seconds, waited),
             **outcome.metrics,
         }
 

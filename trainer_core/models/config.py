@@ -21,7 +21,8 @@ from transformers import (
 from indexed_data.tokenizer import Tokenizer
 from trainer_core.errors import Problem, UserError, nearest, refuse
 from trainer_core.models.location import model_folder
-from trainer_core.recipe.schema import Model, Recipe
+from trainer_core.recipe.model import Model
+from trainer_core.recipe.schema import Recipe
 
 # Configs take these without listing them.
 _UNLISTED_KEYS = (

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer_core.errors import Problem, UserError, blaming
-from trainer_core.recipe.schema import Model
+from trainer_core.recipe.model import Model
 from trainer_core.recipe.values import expand_path
 
 if TYPE_CHECKING:

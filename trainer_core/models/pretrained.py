@@ -31,7 +31,8 @@ class PretrainedWeights:
         for name, tensor in model.state_dict(keep_vars=True).items():
             aliases[tensor].append(name)
         self._needed = {name for name, _ in model.named_parameters()}
-        problems, prefix = [], f"{model.base_model_prefix}."
+        problems: list[Problem] = []
+        prefix = f"{model.base_model_prefix}."
         for tensor, names in aliases.items():
             keys = (key for name in names for key in (name, name.removeprefix(prefix), prefix + name))
             found = [stored[key] for key in dict.fromkeys(keys) if key in stored]

@@ -28,7 +28,7 @@ def parameters_on_meta() -> Iterator[dict[nn.Parameter, torch.Tensor]]:
             kept[empty] = parameter.detach()
         return empty
 
-    handle = register_module_parameter_registration_hook(to_meta)
+    handle = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
     try:
         yield kept
     finally:

@@ -1,32 +1,131 @@
 """The recipe's `data` section."""
 
-from typing import Any, Literal, Self
+from collections import Counter
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 
 from indexed_data.errors import DataError
+from indexed_data.readers.options import ReadOptions
 from indexed_data.splits import parse_split
+from trainer_core.recipe.examples import ExampleKeys
 from trainer_core.recipe.options import Options
-from trainer_core.recipe.values import Count, Text
+from trainer_core.recipe.values import Count, NonNegative, Text, Texts
+
+TextUnit = Literal["file", "line", "paragraph"]
 
 
-class Data(Options):
-    train: Text
-    """An indexed prefix, or raw files (a file, folder or glob), which are indexed on first use."""
-    valid: Text | None = None
+class Corpus(Options):
+    """One corpus of a blend."""
+
+    path: Annotated[Texts, Field(min_length=1)]
+    """An indexed prefix, or raw files."""
+    weight: NonNegative
+    """Its share of the rows, relative to the other weights. With 0 it is left out."""
+    name: Text | None = None
+    """What logs call it, as in `valid/NAME`. By default the last part of its path."""
+    field: Text | None = None
+    """The field with its text, where that differs from the other corpora's."""
+    text_unit: TextUnit | None = None
+    """Likewise, in place of `data.text_unit`."""
+
+    @property
+    def label(self) -> str:
+        plain_parts = [part for part in PurePath(self.path[0]).parts if not set(part) & set("*?[")]
+        return self.name or (plain_parts or self.path)[-1]
+
+
+def _form(value: Any) -> str:
+    if not isinstance(value, list):
+        return "one path"
+    return "a blend" if any(isinstance(item, dict | Corpus) for item in value) else "raw files"
+
+
+# Told apart before validation, so that a mistake is reported for the form that was meant, not for all three.
+Sources = Annotated[
+    Annotated[Text, Tag("one path")]
+    | Annotated[list[Text], Tag("raw files")]
+    | Annotated[list[Corpus], Tag("a blend")],
+    Discriminator(_form),
+]
+
+
+class Data(ExampleKeys):
+    train: Sources
+    """An indexed prefix; raw files (a file, folder or glob, or a list of them), which are indexed on first use; or a
+    list of `{path, weight}` to blend."""
+    valid: Sources | None = None
     """Validation data, in the same forms. Or cut it from `train` with `split`."""
     split: str = "100"
     """Shares of documents for training, validation and test: `"90,10"` or `"98,1,1"`."""
     split_rounding: Literal["flagai", "megatron"] = "flagai"
-    """Whose rounding places the split's ends."""
+    """Whose rounding places the split's ends and sizes a blend's corpora."""
     seq_len: Count = 1024
     """Tokens read in each row."""
-    text_unit: Literal["file", "line", "paragraph"] = "file"
+    separate_documents: bool = False
+    """Pretraining: attention and positions restart at each document, whose first token then carries no loss."""
+    check_tokenizer: bool = True
+    """Refuse data that was indexed with another tokenizer than the model's."""
+    text_unit: TextUnit = "file"
     """What makes one document in plain text."""
     fields: dict[str, str] = {}
     """Column names, as in `{text: content}`."""
-    pack: bool = True
-    """For tasks with separate examples. Pretraining rows are always full."""
+    format: Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow"] | None = None
+    """The format of raw files, where their names and first bytes mislead."""
+    encoding: Text | None = None
+    """The encoding of raw files with no byte-order mark, if it is not UTF-8."""
+    separator: Text | None = None
+    """The character between a table's cells, or `tab`. Found from the header by default."""
+    header_line: Count | None = None
+    """The line with a table's column names. Found by default."""
+    quotes: bool = True
+    """Whether quotes enclose a table's cells. If not, they are ordinary characters."""
+    skip_bad: bool = False
+    """Leave bad rows out, and list them, in place of stopping."""
+
+    def reading(self) -> dict[str, Any]:
+        """The arguments of ReadOptions, but for the field."""
+        return self.model_dump(include={"text_unit", "format", "encoding", "separator", "header_line", "quotes"})
+
+    def corpora(self, key: str) -> dict[str, Corpus]:
+        """The corpora in use under `data.train` or `data.valid`, whatever its form, each by its own key."""
+        sources = {"data.train": self.train, "data.valid": self.valid}[key]
+        if sources is None:
+            return {}
+        if _form(sources) != "a blend":
+            return {key: Corpus.model_validate({"path": sources, "weight": 1})}
+        numbered = enumerate(sources)
+        return {f"{key}.{number}": item for number, item in numbered if isinstance(item, Corpus) and item.weight}
+
+    @field_validator("train", "valid", mode="before")
+    @classmethod
+    def _not_a_mapping(cls, sources: Any) -> Any:
+        if isinstance(sources, dict):
+            raise ValueError("a blend is a list, as in [{path: data/web, weight: 2}, {path: data/code, weight: 1}]")
+        return sources
+
+    @field_validator("train", "valid")
+    @classmethod
+    def _usable_list(cls, sources: Any) -> Any:
+        if sources == []:
+            raise ValueError("the list is empty; name some data")
+        if _form(sources) == "a blend":
+            labels = Counter(corpus.label for corpus in sources if corpus.weight)
+            if not labels:
+                raise ValueError("every weight is 0; raise one")
+            if (commonest := labels.most_common(1)[0])[1] > 1:
+                raise ValueError(f"{commonest[1]} corpora are called {commonest[0]}; give each its own `name`")
+        return sources
+
+    @field_validator("encoding", "separator")
+    @classmethod
+    def _known_to_the_readers(cls, value: Any, info: ValidationInfo) -> Any:
+        try:
+            ReadOptions(**{str(info.field_name): value})
+        except DataError as error:
+            raise ValueError(str(error)) from None
+        return value
 
     @field_validator("split", mode="before")
     @classmethod

@@ -44,6 +44,7 @@ def _join(*parts: str) -> str:
 def _key_path(detail: ErrorDetails, values: Any) -> list[str]:
     """The error's location, less the names that pydantic gives to the members of a union."""
     path = []
+    part: Any
     for part in detail["loc"]:
         if (isinstance(values, dict) and part in values) or (
             isinstance(values, list) and isinstance(part, int) and part < len(values)

@@ -10,6 +10,7 @@ from trainer_core.errors import locating
 from trainer_core.recipe.data import Data
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.layers import LENGTH_KEYS, read_layers
+from trainer_core.recipe.model import Model
 from trainer_core.recipe.options import FreeKeys, Options
 from trainer_core.recipe.values import (
     Beta,
@@ -25,30 +26,6 @@ from trainer_core.recipe.values import (
     Texts,
     rate_of,
 )
-
-
-class Model(Options):
-    path: Text | None = None
-    """A folder or hub name. Without one, `config` is a whole config and the weights are fresh."""
-    config: FreeKeys = {}
-    """Changes to the transformers config. A whole config needs `model_type`; its vocabulary defaults to the
-    tokenizer's."""
-    tokenizer: Text | None = None
-    """A folder, a hub name or `bytes`. Defaults to `path`."""
-    freeze: Texts = []
-    """Patterns of parameter names that do not train."""
-    load_at_once: Count = 2
-    """Ranks of one node that read weights at the same time."""
-    activation_checkpointing: bool = False
-    """Compute each block's activations again in the backward pass, to save memory."""
-    lora: None = None
-    """Reserved: LoRA is not available yet."""
-
-    @model_validator(mode="after")
-    def _names_a_model(self) -> Self:
-        if self.path is None and "model_type" not in self.config:
-            raise ValueError("give model.path (a folder or hub name), or model.config with a model_type such as llama")
-        return self
 
 
 class Train(Options):
@@ -158,6 +135,8 @@ class Checkpoint(Options):
 class Log(Options):
     every: Count = 1
     """Steps between logged steps. Skipped steps and the last one are always logged."""
+    profile_steps: list[Count] = []
+    """Steps for which each rank writes a profiler trace to `logs/`, which Perfetto and Chrome open."""
 
 
 class Recipe(Options):

@@ -21,7 +21,7 @@ class Blocks:
             return bmt.DistributedParameter(zeros, empty.requires_grad, group=group_of.get(name))
 
         api.materialize(model, distribute)
-        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
         self._layers: dict[str, Any] = {}
         for name in spec.blocks:
             # The core does any recomputing, the same way for every engine.

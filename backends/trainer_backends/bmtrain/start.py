@@ -27,7 +27,8 @@ bmt.init.print_dict = lambda *_: None  # a banner from each rank
 def start(world: api.World) -> str:
     """Returns a few words on which kernels are in use."""
     host.use(world.device.type)
-    environment, cores, timeout = dict(os.environ), os.sched_getaffinity(0), world.store.timeout
+    store: Any = world.store
+    environment, cores, timeout = dict(os.environ), os.sched_getaffinity(0), store.timeout
     threads, cudnn = torch.get_num_threads(), torch.backends.cudnn.enabled
     os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_WORLD_SIZE=str(world.local_size))
     os.environ.update(LOCAL_RANK=str(world.local_rank if world.device.index is None else world.device.index))
@@ -38,7 +39,7 @@ def start(world: api.World) -> str:
         os.environ.clear()
         os.environ.update(environment)
         os.sched_setaffinity(0, cores)
-        world.store.set_timeout(timeout)
+        store.set_timeout(timeout)
         torch.set_num_threads(threads)
         torch.backends.cudnn.enabled = cudnn
     return choose_kernels(world.device)

@@ -66,7 +66,8 @@ class OwnAdam(TorchUpdater):
         self._follow_scale()
         for storage, master in self._masters.items():
             stored = self._optimizer.state.pop(master, {})
-            state = self._adam.state[storage] = {"_param_fp32": master, "step": int(stored.get("step", 0))}
+            state = self._adam.state[storage]
+            state.update(_param_fp32=master, step=int(stored.get("step", 0)))
             for kind in ("exp_avg", "exp_avg_sq"):
                 state[kind] = stored[kind].mul_(self._moment_scale()) if stored else torch.zeros_like(master)
             if self._scaled_moments:
