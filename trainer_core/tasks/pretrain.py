@@ -11,7 +11,10 @@ from trainer_core.api import Batch, BatchSize, Datasets, Output, Problem, Task, 
 from trainer_core.recipe.values import expand_path
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import nn
+
+_NO_LABEL = -100
 
 
 class Pretrain(Task):
@@ -20,18 +23,21 @@ class Pretrain(Task):
     def check(self) -> Iterator[Problem]:
         yield from super().check()
         data = self.recipe.data
-        for key, path in (("data.train", data.train), ("data.valid", data.valid)):
-            try:
-                if path is not None:
+        for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
+            for path in corpus.path:
+                try:
                     check_exists(expand_path(path))
-            except DataError as error:
-                yield Problem(str(error), key)
+                except DataError as error:
+                    yield Problem(str(error), key)
         for name in data.fields.keys() - {"text"}:
             yield Problem("pretraining reads one field; write {text: COLUMN}", f"data.fields.{name}")
 
     def datasets(self) -> Datasets:
         from trainer_core.tasks.pretrain_data import open_datasets
+        from trainer_core.tasks.pretrain_documents import check_separates
 
+        if self.recipe.data.separate_documents:
+            check_separates(self.config)
         return open_datasets(self.recipe, self.tokenizer, self._vocabulary)
 
     def collate(self, rows: Sequence[Any]) -> Batch:
@@ -43,11 +49,14 @@ class Pretrain(Task):
             worst = ids.min() if ids.min() < 0 else ids.max()
             message = f"holds the id {worst}, and the model's vocabulary has {self._vocabulary}"
             raise UserError(Problem(f"{message}; index it again with the model's tokenizer", "data.train"))
-        return {"input_ids": torch.from_numpy(ids[:, :-1].copy()), "labels": torch.from_numpy(ids[:, 1:].copy())}
+        batch = {"input_ids": ids[:, :-1], "labels": np.stack([_labels(row)[1:] for row in rows])}
+        if self.recipe.data.separate_documents:
+            batch["position_ids"] = np.stack([row["position_ids"][:-1] for row in rows])
+        return {name: torch.from_numpy(array.copy()) for name, array in batch.items()}
 
     def measure(self, batch: Batch) -> BatchSize:
-        count = batch["labels"].numel()
-        return BatchSize(count, count, count)
+        labelled = int((batch["labels"] != _NO_LABEL).sum())
+        return BatchSize(labelled, batch["labels"].numel(), labelled)
 
     def loss(self, model: nn.Module, batch: Batch) -> Output:
         from trainer_core.tasks.next_token import next_token_loss
@@ -55,9 +64,15 @@ class Pretrain(Task):
         return Output(next_token_loss(model, **batch))
 
     def show(self, row: Any) -> Mapping[str, Any]:
-        ids = row["input_ids"].tolist()
-        return {"input_ids": ids, "labels": [-100, *ids[1:]]}
+        return {name: array.tolist() for name, array in {**row, "labels": _labels(row)}.items()}
 
     @property
     def _vocabulary(self) -> int:
         return int(self.config.get_text_config().vocab_size)
+
+
+def _labels(row: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The row's tokens, but for those that nothing before them predicts."""
+    labels = row["input_ids"].copy()
+    labels[row["position_ids"] == 0 if "position_ids" in row else 0] = _NO_LABEL
+    return labels

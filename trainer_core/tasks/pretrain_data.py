@@ -1,69 +1,161 @@
-"""Opens a recipe's corpora as pretraining rows, and refuses those that do not fit the model."""
+"""A recipe's corpora, split and blended into pretraining rows."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
+from typing import Any
 
-from indexed_data.corpus import open_corpus
-from indexed_data.dataset import IndexedDataset
+from indexed_data.blends import BlendedDataset, member_samples
+from indexed_data.digests import digest_of
+from indexed_data.prefix import files_of
 from indexed_data.samples import SampleDataset
 from indexed_data.splits import SPLIT_NAMES, parse_split, split_ranges
 from indexed_data.tokenizer import Tokenizer
 from trainer_core.api import Datasets, Problem, UserError
 from trainer_core.errors import blaming
+from trainer_core.interfaces.task import Rows
+from trainer_core.recipe.data import Data
 from trainer_core.recipe.schema import Recipe
-from trainer_core.recipe.values import expand_path
+from trainer_core.tasks.pretrain_corpora import Opened, check_tokenizers, open_corpora
+from trainer_core.tasks.pretrain_documents import WithPositions
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The documents of one corpus that belong to one split."""
+
+    corpus: Opened
+    split: str
+    documents: range
+
+    @property
+    def tokens(self) -> int:
+        return self.corpus.dataset.tokens_in(self.documents)
+
+    def samples(self, count: int, seq_len: int, seed: int) -> SampleDataset:
+        with blaming(self.corpus.key):
+            name = f"the {self.split} split"
+            return SampleDataset(self.corpus.dataset, self.documents, count, seq_len, seed, name=name)
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    rows: Rows
+    numbers: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.rows[self.numbers[index]]
 
 
 def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int) -> Datasets:
     data = recipe.data
-    corpus = _open(recipe, data.train, "data.train", tokenizer, vocabulary)
-    ranges = zip(SPLIT_NAMES, split_ranges(data.split, len(corpus), data.split_rounding), strict=True)
-    shares = dict(zip(SPLIT_NAMES, parse_split(data.split), strict=True))
-    parts = {name: (corpus, documents) for name, documents in ranges if shares[name]}
-    if data.valid is not None:
-        valid = _open(recipe, data.valid, "data.valid", tokenizer, vocabulary)
-        parts["valid"] = (valid, range(len(valid)))
-    tokens = {name: int(dataset.lengths[part.start : part.stop].sum()) for name, (dataset, part) in parts.items()}
-    for name, count in tokens.items():
-        if count <= data.seq_len:
-            message = f"the {name} split has {count:,} tokens in {len(parts[name][1]):,} documents"
-            fix = "give it a larger share, add data or lower data.seq_len"
-            if len(parts[name][0]) == 1:
-                fix += ". A text file is one document, unless data.text_unit is line or paragraph"
-            key = "data.valid" if name == "valid" and data.valid else "data.split" if len(parts) > 1 else "data.train"
-            raise UserError(Problem(f"{message}, and one sample needs {data.seq_len + 1:,}; {fix}", key))
+    train, valid = (open_corpora(data, key, tokenizer, vocabulary) for key in ("data.train", "data.valid"))
+    if data.check_tokenizer:
+        check_tokenizers([*train, *valid], tokenizer)
+    splits = _splits(data, train, valid)
+    tokens = sum(part.tokens for part in splits["train"])
 
-    def rows(name: str, count: int, seed: int) -> SampleDataset:
-        with blaming("data.train"):
-            return SampleDataset(*parts[name], count, data.seq_len, seed, name=f"the {name} split")
+    def rows_in(epochs: float) -> int:
+        return int((Fraction(str(epochs)) * tokens - 1) // data.seq_len)
 
+    blended_valid = splits["valid"] if len(splits["valid"]) > 1 else []
     return Datasets(
-        train=partial(rows, "train"),
-        rows_in=lambda epochs: int((Fraction(str(epochs)) * tokens["train"] - 1) // data.seq_len),
-        fingerprint=f"{corpus.fingerprint}/{parts['train'][1].stop}/{data.seq_len}",
-        valid=rows("valid", 0, recipe.seed) if "valid" in parts else None,
-        test=rows("test", 0, recipe.seed) if "test" in parts else None,
-        summary=[", ".join(f"{count:,} {name} tokens" for name, count in tokens.items())],
+        train=partial(_training_rows, data, splits["train"]),
+        rows_in=rows_in,
+        fingerprint=digest_of(
+            [(part.corpus.dataset.fingerprint, part.documents.stop, part.corpus.share) for part in splits["train"]],
+            data.seq_len,
+        ),
+        valid=_one_pass(recipe, splits["valid"]),
+        valid_parts={
+            part.corpus.name: _shaped(data, part.samples(0, data.seq_len, recipe.seed)) for part in blended_valid
+        },
+        test=_one_pass(recipe, splits["test"]),
+        summary=[
+            ", ".join(
+                f"{sum(part.tokens for part in parts):,} {name} tokens" for name, parts in splits.items() if parts
+            ),
+            *_epoch_table(recipe, splits["train"]),
+            *_bad_row_notes([*train, *valid]),
+        ],
     )
 
 
-def _open(recipe: Recipe, path: str, key: str, tokenizer: Tokenizer | None, vocabulary: int) -> IndexedDataset:
-    def needed_tokenizer() -> Tokenizer:
-        if tokenizer is None:
-            raise UserError(Problem(f"{path} is raw text; name a tokenizer for it, such as bytes", "model.tokenizer"))
-        return tokenizer
+def _splits(data: Data, train: Sequence[Opened], valid: Sequence[Opened]) -> dict[str, list[_Part]]:
+    splits: dict[str, list[_Part]] = {name: [] for name in SPLIT_NAMES}
+    shares = parse_split(data.split)
+    for corpus in train:
+        ranges = split_ranges(data.split, len(corpus.dataset), data.split_rounding)
+        for name, share, documents in zip(SPLIT_NAMES, shares, ranges, strict=True):
+            if share:
+                splits[name].append(_Part(corpus, name, documents))
+                _check_size(splits[name][-1], data, "data.split" if shares[0] < 1 else corpus.key)
+    for corpus in valid:
+        splits["valid"].append(_Part(corpus, "valid", range(len(corpus.dataset))))
+        _check_size(splits["valid"][-1], data, corpus.key)
+    return splits
 
-    field = recipe.data.fields.get("text", "text")
-    with blaming(key):
-        corpus = open_corpus(expand_path(path), needed_tokenizer, field=field, text_unit=recipe.data.text_unit)
-        largest = corpus.largest_sampled_id()
-    described = corpus.description
-    theirs = f"the tokenizer {described.tokenizer_name}" if described else "an unknown tokenizer"
-    ours = f"the tokenizer {tokenizer.name}" if tokenizer else "no tokenizer"
-    if largest >= vocabulary:
-        message = f"{path} holds the id {largest}, from {theirs}, and the model has {vocabulary} ids and {ours}"
-        raise UserError(Problem(f"{message}; index it with the model's tokenizer, or raise the vocab_size", key))
-    if described and tokenizer and described.tokenizer_fingerprint != tokenizer.fingerprint:
-        message = f"{path} was indexed with {theirs}, and the model has {ours}"
-        raise UserError(Problem(f"{message}; index it again, or change model.tokenizer", key))
-    return corpus
+
+def _check_size(part: _Part, data: Data, key: str) -> None:
+    if part.tokens > data.seq_len:
+        return
+    whose = f" of {part.corpus.name}" if part.corpus.share < 1 else ""
+    message = f"the {part.split} split{whose} has {part.tokens:,} tokens in {len(part.documents):,} documents"
+    fix = "give it a larger share, add data or lower data.seq_len"
+    if len(part.corpus.dataset) == 1:
+        fix += ". A text file is one document, unless data.text_unit is line or paragraph"
+    raise UserError(Problem(f"{message}, and one sample needs {data.seq_len + 1:,}; {fix}", key))
+
+
+def _shaped(data: Data, samples: SampleDataset | BlendedDataset) -> Rows:
+    return WithPositions(samples) if data.separate_documents else samples
+
+
+def _training_rows(data: Data, parts: Sequence[_Part], count: int, seed: int) -> Rows:
+    if len(parts) == 1:
+        return _shaped(data, parts[0].samples(count, data.seq_len, seed))
+    members = [
+        part.samples(member_samples(count, part.corpus.share, data.split_rounding), data.seq_len, seed)
+        for part in parts
+    ]
+    return _shaped(data, BlendedDataset(members, [part.corpus.share for part in parts], count))
+
+
+def _one_pass(recipe: Recipe, parts: Sequence[_Part]) -> Rows | None:
+    """Rows to evaluate on. A corpus that runs out gives no more, so that none of its samples counts twice."""
+    members = [part.samples(0, recipe.data.seq_len, recipe.seed) for part in parts]
+    if len(members) < 2:
+        return _shaped(recipe.data, members[0]) if members else None
+    size = min(recipe.eval.max_samples, sum(map(len, members)))
+    blend = BlendedDataset(members, [part.corpus.share for part in parts], size)
+    served = (blend.order[number] for number in range(size))
+    unseen = [number for number, (corpus, taken) in enumerate(served) if taken < len(members[corpus])]
+    return _Chosen(_shaped(recipe.data, blend), unseen)
+
+
+def _epoch_table(recipe: Recipe, parts: Sequence[_Part]) -> Iterator[str]:
+    if len(parts) < 2:
+        return
+    train, step_tokens = recipe.train, recipe.train.global_batch * recipe.data.seq_len
+    if train.epochs is not None:
+        total = train.epochs * sum(part.tokens for part in parts)
+    else:
+        total = (train.steps or -(-(train.tokens or 0) // step_tokens)) * step_tokens
+    width = max(len("corpus"), *(len(part.corpus.name) for part in parts))
+    yield f"{'corpus':<{width}}  {'share':>7}  {'train tokens':>17}  {'epochs':>8}"
+    for part in parts:
+        name, share = part.corpus.name, part.corpus.share
+        epochs = total * share / part.tokens
+        shown = f"{epochs:.3g}" if epochs < 100 else f"{epochs:,.0f}"
+        yield f"{name:<{width}}  {share:>7.2%}  {part.tokens:>17,}  {shown:>8}"
+
+
+def _bad_row_notes(corpora: Sequence[Opened]) -> Iterator[str]:
+    for corpus in corpora:
+        if (described := corpus.dataset.description) and described.bad_rows:
+            listing = files_of(corpus.dataset.prefix).bad_rows
+            yield f"bad rows left out of {corpus.name}: {described.bad_rows:,}, listed in {listing}"
