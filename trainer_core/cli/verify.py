@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         cut = ", cut to its first {} of {} layers".format(*check.cut) if check.cut else ""
         print(f"{args.steps} steps in {layout.precision} on {layout.ranks} {layout.device} ranks, dropout off{cut}.")
         print(f"Largest differences from one fp32 process (allowed: {allowed.loss:.0e} and {allowed.grad_norm:.0e}):\n")
-        print(f"{'engine':12}{'loss':>9}{'grad norm':>11}{'tokens/s':>11}{'peak memory':>13}  result", flush=True)
+        print(f"{'engine':18}{'loss':>9}{'grad norm':>11}{'tokens/s':>11}{'peak memory':>13}  result", flush=True)
         verdicts = []
         for name in named or registry.names("backends"):
             verdicts.append(check.try_engine(name))
@@ -64,9 +64,9 @@ def _agrees(gaps: Tolerance, allowed: Tolerance) -> bool:
 
 def _row(verdict: Verdict, allowed: Tolerance) -> str:
     if (gaps := verdict.gaps) is None:
-        return f"{verdict.env:12}" + (
+        return f"{verdict.env:18}" + (
             f"FAILED: {verdict.failure}" if verdict.failure else f"not run: {verdict.refusal}"
         )
     figures = f"{gaps.loss:9.1e}{gaps.grad_norm:11.1e}{verdict.tokens_per_s:11,.0f}"
     result = "agrees" if _agrees(gaps, allowed) else "DIFFERS"
-    return f"{verdict.env:12}{figures}{size_in_words(verdict.peak_memory):>13}  {result}"
+    return f"{verdict.env:18}{figures}{size_in_words(verdict.peak_memory):>13}  {result}"
