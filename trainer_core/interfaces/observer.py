@@ -1,7 +1,7 @@
 """An observer watches a run from rank 0."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,6 +24,8 @@ class Run:
     total_steps: int
     summary: Sequence[str]
     """Lines that describe the model, data and engine."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """`parameters`, `trained_parameters`, `train_rows` (in an epoch), `valid_rows` and `steps`."""
 
     def keeps(self, step: int) -> bool:
         """Whether an earlier launch's record of `step` still stands."""

@@ -65,6 +65,8 @@ class Task(ABC):
     Options: ClassVar[type[options.Options]] = options.Options
     """Its part of the recipe, `tasks.NAME`."""
     loss_is_log_perplexity: ClassVar[bool] = False
+    make_optimizer: Callable[[list[dict[str, Any]]], torch.optim.Optimizer] | None = None
+    """Given parameter groups, an optimizer in place of the recipe's. It applies their `weight_decay` its own way."""
 
     def __init__(self, recipe: schema.Recipe, options: Any) -> None:
         self.recipe = recipe

@@ -1,6 +1,7 @@
 """The recipe's optimizer, by name or import path."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
@@ -46,7 +47,7 @@ def make_optimizer(section: schema.Optimizer, groups: list[dict[str, Any]]) -> t
     return optimizer
 
 
-def traits_of(section: schema.Optimizer) -> Traits:
+def traits_of(section: schema.Optimizer, make: Callable[[list[dict[str, Any]]], torch.optim.Optimizer]) -> Traits:
     """Found by trying it on a small matrix, which also shows bad arguments before launch."""
     if taken := sorted(section.args.keys() & {"lr", "weight_decay", "betas"}):
         raise UserError(Problem(f"set it as optimizer.{taken[0]}", f"optimizer.args.{taken[0]}"))
@@ -55,7 +56,7 @@ def traits_of(section: schema.Optimizer) -> Traits:
 
     def trained(cut: Any) -> tuple[torch.Tensor, torch.optim.Optimizer]:
         parts = [torch.nn.Parameter(part.clone()) for part in cut(start)]
-        optimizer = make_optimizer(section, [{"params": parts, "lr": 0.01, "weight_decay": 0.1}])
+        optimizer = make([{"params": parts, "lr": 0.01, "weight_decay": 0.1}])
         for gradient in gradients:
             for part, piece in zip(parts, cut(gradient), strict=True):
                 part.grad = piece.clone()

@@ -25,7 +25,7 @@ from trainer_core.loop.loading import load_engine
 from trainer_core.loop.progress import Progress
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.setup import Setup
-from trainer_core.loop.summary import summarise
+from trainer_core.loop.summary import counts_of, summarise
 from trainer_core.loop.training import Training
 from trainer_core.plugins.registry import Registry
 from trainer_core.run_folder.folder import RunFolder
@@ -58,6 +58,7 @@ def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
             start_step=training.progress.step,
             total_steps=training.plan.steps,
             summary=summarise(setup, training.datasets, training.plan),
+            counts=counts_of(setup, training.datasets, training.plan),
         )
         from_first(world, lambda: folder.begin(run))
         reporter.started(run)

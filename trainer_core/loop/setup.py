@@ -21,7 +21,8 @@ class Setup:
         self.recipe, self.registry, self.layout = recipe, registry, layout
         self.backend = registry.backend(recipe)
         self.task = registry.task(recipe)
-        self.optimizer_traits = traits_of(recipe.optimizer)
+        make = self.task.make_optimizer or partial(make_optimizer, recipe.optimizer)
+        self.optimizer_traits = traits_of(recipe.optimizer, make)
         self.blueprint = Blueprint(self.task, registry.hook, continued)
         self.model = model = self.blueprint.model
         offered = registry.hook.trainer_parameter_groups(model=model, recipe=recipe)
@@ -40,7 +41,7 @@ class Setup:
             parameter_groups(model, recipe.optimizer, rules),
             blocks,
             LossScale(float(recipe.train.loss_scale), recipe.train.loss_scale_window) if scaled else LossScale(),
-            partial(make_optimizer, recipe.optimizer),
+            make,
         )
         refuse([*self._beyond_limits(), *self.backend.check(model, self.spec, layout)])
 

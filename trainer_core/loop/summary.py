@@ -7,10 +7,20 @@ from trainer_core.loop.plan import Plan
 from trainer_core.loop.setup import Setup
 
 
+def counts_of(setup: Setup, datasets: Datasets, plan: Plan) -> dict[str, int]:
+    shapes = setup.blueprint.shapes
+    return {
+        "parameters": sum(map(math.prod, shapes.values())),
+        "trained_parameters": sum(math.prod(shapes[name]) for name in setup.blueprint.trained),
+        "train_rows": datasets.rows_in(1),
+        "valid_rows": 0 if datasets.valid is None else len(datasets.valid),
+        "steps": plan.steps,
+    }
+
+
 def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
-    recipe, layout, shapes = setup.recipe, setup.layout, setup.blueprint.shapes
-    total = sum(map(math.prod, shapes.values()))
-    trained = sum(math.prod(shapes[name]) for name in setup.blueprint.trained)
+    recipe, layout, counts = setup.recipe, setup.layout, counts_of(setup, datasets, plan)
+    total, trained = counts["parameters"], counts["trained_parameters"]
     share = f", of which {trained:,} train" if trained < total else ""
     ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
     engine = ", ".join(filter(None, [recipe.env, ranks, layout.precision, setup.backend.describe()]))
