@@ -3,25 +3,29 @@
     python benchmarks/indexing.py --megabytes 500
 
 The bare figure counts only the time inside `encode_batch_fast`. The other two are whole commands, start-up included.
+They take turns of a second, with the others stopped, so that all meet the same load from the rest of the machine.
 The corpus is the source of Python's standard library, cut at random into documents of about 4 kB.
 """
 
 import argparse
 import json
+import math
 import os
 import random
 import resource
-import shutil
-import statistics
+import signal
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+TURN_SECONDS = 1
 
 
 class Run(NamedTuple):
@@ -43,23 +47,23 @@ def write_corpus(path: Path, megabytes: float) -> None:
                 file.write(json.dumps({"text": document}, ensure_ascii=False).encode() + b"\n")
 
 
-def bare(corpus: str, tokenizer_file: str, workers: str, scratch: str) -> dict[str, float]:
+def bare(corpus: str, tokenizer_file: str, workers: str, scratch: str) -> dict[str, Any]:
     os.environ["RAYON_NUM_THREADS"] = workers
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(tokenizer_file)
-    totals = {"seconds": 0.0, "cpu_seconds": 0.0, "tokens": 0}
+    totals: dict[str, Any] = {"spans": [], "cpu_seconds": 0.0, "tokens": 0}
     with Path(corpus).open("rb") as file:
         while texts := [json.loads(line)["text"] for line in islice(file, 1000)]:
-            started, cpu_started = time.perf_counter(), time.process_time()
+            started, cpu_started = time.monotonic(), time.process_time()
             encoded = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            totals["seconds"] += time.perf_counter() - started
+            totals["spans"].append((started, time.monotonic()))
             totals["cpu_seconds"] += time.process_time() - cpu_started
             totals["tokens"] += sum(map(len, encoded)) + len(texts)
     return totals
 
 
-def mapped(corpus: str, tokenizer_file: str, workers: str, scratch: str) -> dict[str, float]:
+def mapped(corpus: str, tokenizer_file: str, workers: str, scratch: str) -> dict[str, Any]:
     os.environ.update(TOKENIZERS_PARALLELISM="false", HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
     import datasets
     from tokenizers import Tokenizer
@@ -75,25 +79,64 @@ def mapped(corpus: str, tokenizer_file: str, workers: str, scratch: str) -> dict
     return {"tokens": int(rows.data["length"].to_numpy().sum())}
 
 
-def measure(command: list[object], scratch: Path) -> Run:
-    import psutil
+class Contender:
+    """A command that runs only during its turns."""
 
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    cpu_before, started, peak = _children_cpu(), time.perf_counter(), 0
-    process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
-    while True:
-        with suppress(subprocess.TimeoutExpired):
-            printed = process.communicate(timeout=0.25)[0]
-            break
-        with suppress(psutil.Error):
-            peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-    if process.returncode:
-        sys.exit(f"{command} failed")
-    outside = Run(time.perf_counter() - started, _children_cpu() - cpu_before, peak / 1e6, 0)
-    if printed.startswith("{"):
-        return outside._replace(**json.loads(printed))
-    return outside._replace(tokens=json.loads((scratch / "out.description.json").read_text())["tokens"])
+    def __init__(self, command: list[object], scratch: Path) -> None:
+        self.command, self.scratch = list(map(str, command)), scratch
+        self.process: Any = None
+        self.turns: list[tuple[float, float]] = []
+        self.peak = 0
+        self.result: Run | None = None
+
+    def take_turn(self) -> None:
+        import psutil
+
+        cpu_before, started = _children_cpu(), time.monotonic()
+        if self.process is None:
+            self.scratch.mkdir()
+            self.process = psutil.Popen(self.command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        self.signal(signal.SIGCONT)
+        try:
+            printed, complaints = self.process.communicate(timeout=TURN_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.signal(signal.SIGSTOP)
+            self.turns.append((started, time.monotonic()))
+            with suppress(psutil.Error):
+                self.peak = max(self.peak, sum(member.memory_info().rss for member in self.family()))
+            return
+        self.turns.append((started, time.monotonic()))
+        if self.process.returncode:
+            sys.exit(complaints)
+        told = json.loads(printed if printed.startswith("{") else (self.scratch / "out.description.json").read_text())
+        spans = told.get("spans", [(0, math.inf)])
+        seconds = sum(max(0, min(end, stop) - max(begin, start)) for begin, end in self.turns for start, stop in spans)
+        cpu_seconds = told.get("cpu_seconds", _children_cpu() - cpu_before)
+        self.result = Run(seconds, cpu_seconds, self.peak / 1e6, told["tokens"])
+
+    def family(self) -> Iterator[Any]:
+        yield self.process
+        yield from self.process.children(recursive=True)
+
+    def signal(self, number: int) -> None:
+        import psutil
+
+        if self.process is not None and self.process.returncode is None:
+            for member in self.family():
+                with suppress(psutil.NoSuchProcess):
+                    member.send_signal(number)
+
+
+def race(contenders: dict[str, Contender]) -> dict[str, Run]:
+    try:
+        while running := [contender for contender in contenders.values() if contender.result is None]:
+            for contender in running:
+                contender.take_turn()
+    finally:
+        for contender in contenders.values():
+            contender.signal(signal.SIGCONT)
+            contender.signal(signal.SIGTERM)
+    return {name: contender.result for name, contender in contenders.items() if contender.result}
 
 
 def _children_cpu() -> float:
@@ -109,28 +152,34 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, default=500)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--workers", type=int, default=usable_cores())
-    parser.add_argument("--rounds", type=int, default=1, help="the contenders take turns; medians are shown")
     parser.add_argument("--datasets-python", default=sys.executable, help="an interpreter that has `datasets`")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        corpus, tenth, scratch = folder / "corpus.jsonl", folder / "tenth.jsonl", folder / "scratch"
+        corpus, tenth = folder / "corpus.jsonl", folder / "tenth.jsonl"
         write_corpus(corpus, args.megabytes)
         write_corpus(tenth, args.megabytes / 10)
         load_tokenizer(args.tokenizer).save(folder / "tokenizer")
-        peer = [corpus, folder / "tokenizer" / "tokenizer.json", args.workers, scratch]
-        ours = [sys.executable, "-m", "trainer_core", "index", "--output", scratch / "out"]
-        ours += ["--tokenizer", args.tokenizer, "--workers", args.workers]
-        commands = {
-            "tokenizers, bare": [sys.executable, __file__, "bare", *peer],
-            "trainer index": [*ours, corpus],
-            "datasets.map": [args.datasets_python, __file__, "mapped", *peer],
-            "trainer index, a tenth": [*ours, tenth],
-        }
-        rounds = [{name: measure(command, scratch) for name, command in commands.items()} for _ in range(args.rounds)]
 
-    runs = {name: Run(*map(statistics.median, zip(*(r[name] for r in rounds), strict=True))) for name in commands}
+        def peer(python: str, name: str) -> Contender:
+            arguments = [corpus, folder / "tokenizer" / "tokenizer.json", args.workers, folder / name]
+            return Contender([python, __file__, name, *arguments], folder / name)
+
+        def ours(source: Path) -> Contender:
+            scratch = folder / source.stem
+            flags = ["--output", scratch / "out", "--tokenizer", args.tokenizer, "--workers", args.workers]
+            return Contender([sys.executable, "-m", "trainer_core", "index", source, *flags], scratch)
+
+        runs = race(
+            {
+                "tokenizers, bare": peer(sys.executable, "bare"),
+                "trainer index": ours(corpus),
+                "datasets.map": peer(args.datasets_python, "mapped"),
+                "trainer index, a tenth": ours(tenth),
+            }
+        )
+
     base = runs["tokenizers, bare"]
     if not base.tokens == runs["trainer index"].tokens == runs["datasets.map"].tokens:
         sys.exit(f"The token counts differ: {runs}")

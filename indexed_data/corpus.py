@@ -17,7 +17,7 @@ from indexed_data.sources import STDIN, find_files, is_regular, matching_files, 
 
 if TYPE_CHECKING:
     from indexed_data.dataset import IndexedDataset
-    from indexed_data.readers.options import ReadOptions
+    from indexed_data.read_options import ReadOptions
     from indexed_data.tokenizer import Tokenizer
 
 _HASH_WHOLE_UP_TO = 64 << 20
@@ -42,7 +42,7 @@ def open_corpus(
     `reading` holds any of the fields of ReadOptions.
     """
     from indexed_data.dataset import IndexedDataset
-    from indexed_data.readers.options import ReadOptions
+    from indexed_data.read_options import ReadOptions
 
     patterns = [paths] if isinstance(paths, str) else list(paths)
     if not patterns:

@@ -10,7 +10,7 @@ from indexed_data.errors import DataError
 from indexed_data.indexing.encoder import Encoded, Encoder
 from indexed_data.indexing.parts import Part, PartReader
 from indexed_data.indexing.workers import Workers
-from indexed_data.readers.options import ReadOptions
+from indexed_data.read_options import ReadOptions
 from indexed_data.readers.records import MAX_ROW_CHARACTERS, BadRow, Content
 from indexed_data.readers.streams import Advance
 

@@ -18,8 +18,8 @@ from indexed_data.indexing.progress import byte_bar, show_tokens
 from indexed_data.indexing.staging import staged
 from indexed_data.indexing.workers import usable_cores
 from indexed_data.prefix import files_of
+from indexed_data.read_options import ReadOptions, setting
 from indexed_data.readers.formats import check_name
-from indexed_data.readers.options import ReadOptions, setting
 from indexed_data.sources import name_of
 from indexed_data.tokenizer import Tokenizer
 

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from indexed_data.errors import DataError
-from indexed_data.readers.options import ReadOptions
+from indexed_data.read_options import ReadOptions
 from indexed_data.readers.records import Content, Place
 from indexed_data.readers.source_file import open_source
 from indexed_data.readers.streams import Advance, numbered_lines, open_stream

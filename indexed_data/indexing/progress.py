@@ -1,6 +1,7 @@
 """The progress bar: bytes read, tokens written and time left."""
 
 import io
+import math
 import sys
 from typing import Any
 
@@ -23,9 +24,9 @@ def byte_bar(label: str, total: int | None, initial: int = 0) -> tqdm:
     style: dict[str, Any] = (
         {"delay": 1, "smoothing": 0.05, "dynamic_ncols": True}
         if sys.stderr.isatty()
-        else {"file": _AsLines(), "ncols": 0, "delay": every, "mininterval": every, "maxinterval": 2 * every}
+        else {"file": _AsLines(), "ncols": 0, "delay": every, "mininterval": every, "maxinterval": math.inf}
     )
-    return tqdm(desc=label, total=total, initial=initial, unit="B", unit_scale=True, leave=False, **style)
+    return tqdm(desc=label, total=total, initial=initial, unit="B", unit_scale=True, leave=False, miniters=1, **style)
 
 
 def show_tokens(bar: tqdm, tokens: int) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from indexed_data.errors import DataError
+from indexed_data.read_options import ReadOptions
 from indexed_data.readers.fields import check_characters, pick
-from indexed_data.readers.options import ReadOptions
 from indexed_data.readers.records import BadRow, Place
 from indexed_data.readers.source_file import fields_of, open_source
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from indexed_data.read_options import setting
 from indexed_data.readers import records
-from indexed_data.readers.options import setting
 from indexed_data.readers.records import BadRow, too_long
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

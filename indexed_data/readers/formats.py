@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from indexed_data.errors import DataError
-from indexed_data.readers.options import ReadOptions, setting
+from indexed_data.read_options import ReadOptions, setting
 from indexed_data.readers.streams import Stream
 from indexed_data.sources import PACKED_ENDINGS, format_by_name, name_of
 

@@ -3,8 +3,8 @@
 import io
 from typing import TextIO
 
+from indexed_data.read_options import ReadOptions, setting
 from indexed_data.readers import records
-from indexed_data.readers.options import ReadOptions, setting
 from indexed_data.readers.records import BadRow, Records, too_long
 from indexed_data.readers.streams import numbered_lines
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from indexed_data.read_options import ReadOptions
 from indexed_data.readers.formats import detect_format
 from indexed_data.readers.json_rows import line_records, parse_line, stream_records
-from indexed_data.readers.options import ReadOptions
 from indexed_data.readers.plain import text_records
 from indexed_data.readers.records import BadRow, Content, Records
 from indexed_data.readers.streams import Advance, Stream, open_stream

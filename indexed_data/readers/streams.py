@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from indexed_data.errors import DataError
+from indexed_data.read_options import setting
 from indexed_data.readers import records
-from indexed_data.readers.options import setting
 from indexed_data.sources import STDIN, name_of
 
 if sys.version_info >= (3, 14):

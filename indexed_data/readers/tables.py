@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from indexed_data.errors import DataError
+from indexed_data.read_options import ReadOptions, setting
 from indexed_data.readers import records
 from indexed_data.readers.fields import loosely
-from indexed_data.readers.options import ReadOptions, setting
 from indexed_data.readers.records import BadRow, Place, Records, too_long
 from indexed_data.readers.streams import numbered_lines
 
@@ -23,7 +23,7 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*$', re.IGNORECASE)
 
 def table_records(text: TextIO, path: Path, options: ReadOptions, columns: Sequence[str], tabs: bool) -> Records:
     """`columns` are names by which to know the header; any one of them will do."""
-    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * records.MAX_ROW_CHARACTERS))  # ours comes first
     lines = _Lines(text, path)
     head = lines.head(options.header_line or 1)
     separators = options.separator or ("\t" + _SEPARATORS if tabs else _SEPARATORS)

@@ -205,3 +205,8 @@ def test_a_caller_may_take_bad_rows_and_go_on(tmp_path):
 def test_a_stray_nul_does_not_make_a_file_binary(index, tmp_path):
     (tmp_path / "a.csv").write_text("id,text\n1,a\0b\n")
     assert texts_of(index(tmp_path / "a.csv")) == ["a\0b"]
+
+
+def test_line_ends_inside_a_cell_are_part_of_its_text(index, tmp_path):
+    (tmp_path / "a.csv").write_bytes(b'id,text\r\n1,"a\r\nb\rc\nd"\r\n')
+    assert texts_of(index(tmp_path / "a.csv")) == ["a\r\nb\rc\nd"]

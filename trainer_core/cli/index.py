@@ -8,7 +8,7 @@ from pathlib import Path
 
 from indexed_data.errors import DataError
 from indexed_data.prefix import as_prefix, files_of
-from indexed_data.readers.options import FORMATS, TEXT_UNITS, ReadOptions
+from indexed_data.read_options import FORMATS, TEXT_UNITS, ReadOptions
 from indexed_data.sources import find_files
 
 SUMMARY = "Tokenise JSON, text, CSV, Parquet or Arrow files into a .bin/.idx dataset"

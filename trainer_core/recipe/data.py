@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 
 from indexed_data.errors import DataError
-from indexed_data.readers.options import ReadOptions
+from indexed_data.read_options import ReadOptions
 from indexed_data.splits import parse_split
 from trainer_core.recipe.examples import ExampleKeys
 from trainer_core.recipe.options import Options
