@@ -19,7 +19,10 @@ COMMANDS = (
     "eval",
     "export",
     "verify",
+    "report",
     "new",
+    "schema",
+    "doctor",
 )
 
 

@@ -2,27 +2,60 @@
 
 import argparse
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 
-from trainer_core.errors import UserError
-from trainer_core.files import whole_folder
+from trainer_core.errors import UserError, choose_from
+from trainer_core.files import whole_folder, write_whole
 
-SUMMARY = "Write a new backend package"
+SUMMARY = "Write a shipped recipe, or a new backend package"
 _PACKAGE = Path(__file__).parent.parent
+_SCHEMA_FILE = "recipe.schema.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", choices=("backend",))
-    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("kind", choices=("recipe", "backend"))
+    parser.add_argument("name", metavar="NAME", help=f"a name for the backend, or one of: {', '.join(_shipped())}")
 
 
 def run(args: argparse.Namespace) -> int:
     try:
-        _new_backend(args.name)
+        (_new_recipe if args.kind == "recipe" else _new_backend)(args.name)
     except OSError as error:
         raise UserError(f"cannot write in {Path.cwd()}: {error.strerror}; go to a folder of your own") from None
     return 0
+
+
+def _shipped() -> dict[str, Path]:
+    # Inside the package in a wheel, and beside it in a clone.
+    folder = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _new_recipe(name: str) -> None:
+    from trainer_core.cli.schema import schema_text
+
+    name = name.removesuffix(".yaml")
+    if name not in _shipped():
+        raise UserError(f"no shipped recipe is called {name}; {choose_from(name, _shipped())}")
+    if (target := Path(f"{name}.yaml")).exists():
+        raise UserError(f"{target} exists; move it, or go to another folder")
+    texts = dict(_with_parents(name))
+    for path, text in texts.items():
+        if path.exists() and path.read_text("utf-8") != text:
+            raise UserError(f"{target} extends {path}, and another file has that name here; go to another folder")
+    write_whole(Path(_SCHEMA_FILE), schema_text())
+    for path, text in texts.items():
+        write_whole(path, text)
+    print(f"Wrote {', '.join(map(str, texts))}, and {_SCHEMA_FILE} for your editor. Then:\n  trainer launch {target}")
+
+
+def _with_parents(name: str) -> Iterator[tuple[Path, str]]:
+    text = re.sub(r"\brecipes/(?=\w+\.yaml)", "", _shipped()[name].read_text("utf-8"))
+    yield Path(f"{name}.yaml"), f"# yaml-language-server: $schema={_SCHEMA_FILE}\n{text}"
+    if parent := re.search(r"^extends: *(\w+)\.yaml", text, re.MULTILINE):
+        yield from _with_parents(parent[1])
 
 
 def _new_backend(name: str) -> None:

@@ -9,4 +9,6 @@ def trainer_register_observers() -> dict[str, str]:
         "console": "trainer_core.observers.console:Console",
         "metrics": "trainer_core.observers.metrics_file:MetricsFile",
         "tensorboard": "trainer_core.observers.tensorboard:TensorBoard",
+        "wandb": "trainer_core.observers.wandb:WeightsAndBiases",
+        "mlflow": "trainer_core.observers.mlflow:MLflow",
     }

@@ -1,14 +1,17 @@
-"""TensorBoard scalars, each step once."""
+"""TensorBoard scalars, each step once, and the recipe as text."""
 
 import struct
+import textwrap
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from trainer_core.api import Observer, Record, Run, hookimpl
-from trainer_core.errors import RunError
+from trainer_core.observers.tracker import scalars, settings_of, warn
 
 
 class TensorBoard(Observer):
@@ -17,45 +20,57 @@ class TensorBoard(Observer):
 
     @hookimpl
     def trainer_run_started(self, run: Run) -> None:
-        from tensorboard.compat.proto.event_pb2 import SessionLog
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        self._folder = run.folder / "tensorboard"
-        self._folder.mkdir(exist_ok=True)
-        for path in self._folder.glob("events.out.tfevents.*"):
-            _cut_void_events(path, run)
-        self._writer = RecordWriter((self._folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
-        self._write(file_version="brain.Event:2")
-        # A TensorBoard that is already showing the void steps drops them on this.
-        self._write(step=run.start_step + bool(run.start_step), session_log=SessionLog(status=SessionLog.START))
+        with self._giving_up_on_failure():
+            self._open(run)
+            settings = textwrap.indent(yaml.safe_dump(settings_of(run), sort_keys=False), "    ")
+            text = {"dtype": "DT_STRING", "string_val": [settings.encode()]}
+            value = {"tag": "recipe", "tensor": text, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+            self._write(step=run.start_step + bool(run.start_step), summary={"value": [value]})
 
     @hookimpl
     def trainer_step_finished(self, record: Record, logged: bool) -> None:
         if logged:
-            self._add("train", record)
+            self.trainer_eval_finished(record)
 
     @hookimpl
     def trainer_eval_finished(self, record: Record) -> None:
-        self._add(record["split"], record)
+        if self._writer is not None:
+            values = [{"tag": tag, "simple_value": value} for tag, value in scalars(record).items()]
+            with self._giving_up_on_failure():
+                self._write(step=record["step"], summary={"value": values})
 
     def close(self) -> None:
         if self._writer is not None:
             with suppress(OSError):
                 self._writer.close()
+            self._writer = None
 
-    def _add(self, section: str, record: Record) -> None:
-        numbers = {name: v for name, v in record.items() if isinstance(v, int | float) and name != "step"}
-        values = [{"tag": f"{section}/{name}", "simple_value": float(value)} for name, value in numbers.items()]
-        self._write(step=record["step"], summary={"value": values})
+    def _open(self, run: Run) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        folder = run.folder / "tensorboard"
+        folder.mkdir(exist_ok=True)
+        for path in folder.glob("events.out.tfevents.*"):
+            _cut_void_events(path, run)
+        self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
+        self._write(file_version="brain.Event:2")
+        # A TensorBoard that is already showing the void steps drops them on this.
+        self._write(step=run.start_step + bool(run.start_step), session_log=SessionLog(status=SessionLog.START))
 
     def _write(self, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
+        self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._writer.flush()
+
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
         try:
-            self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
-            self._writer.flush()
-        except OSError as error:
-            raise RunError(f"cannot write in {self._folder}: {error.strerror}; make room, and launch again") from None
+            yield
+        except Exception as error:
+            warn(f"tensorboard failed ({type(error).__name__}: {error}); training goes on without it")
+            self.close()
 
 
 def _cut_void_events(path: Path, run: Run) -> None:

@@ -1,5 +1,6 @@
 """What a run folder stores of a recipe, and which differences a continued run refuses."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -32,14 +33,22 @@ def _without_secrets(value: Any) -> Any:
     return _URL_LOGIN.sub("", value) if isinstance(value, str) else value
 
 
+def text_without_secrets(text: str) -> str:
+    """For a message from another program, which may quote an address with its login, or a key from the environment."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and (_SECRET_KEY.search(name) or name.endswith("_TOKEN")):
+            text = text.replace(value, f"${name}")
+    return _URL_LOGIN.sub("", text)
+
+
 def covers(keys: Iterable[str], key: str) -> bool:
     return any(key == named or key.startswith(f"{named}.") for named in keys)
 
 
 def refused_changes(stored: Mapping[str, Any], recipe: Recipe, allowed: Iterable[str]) -> Iterator[Problem]:
     # Validated again, so that keys added since the run began take their defaults.
-    before = dict(_flattened(stored_form(Recipe.model_validate(stored))))
-    now = dict(_flattened(stored_form(recipe)))
+    before = dict(flattened(stored_form(Recipe.model_validate(stored))))
+    now = dict(flattened(stored_form(recipe)))
     for key in sorted(before.keys() | now.keys()):
         if before.get(key) != now.get(key) and not covers((*_FREE_KEYS, *allowed), key):
             yield Problem(
@@ -49,9 +58,9 @@ def refused_changes(stored: Mapping[str, Any], recipe: Recipe, allowed: Iterable
             )
 
 
-def _flattened(values: Mapping[str, Any], under: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: Mapping[str, Any], under: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _flattened(value, f"{under}{key}.")
+            yield from flattened(value, f"{under}{key}.")
         else:
             yield under + key, value

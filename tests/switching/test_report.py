@@ -1,0 +1,112 @@
+"""The report, in a real browser."""
+
+import json
+import shutil
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from tests.harness.runs import Tiny, records
+from trainer_core.cli import main
+from trainer_core.run_folder import lock
+
+MARKUP = "<!--<script><img src=x onerror=document.title=1> $data & more"
+TITLES = ["Training loss", "Validation loss", "Learning rate", "Gradient norm", "Tokens a second", "Peak memory, GiB"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if program is None:
+        pytest.skip("needs Chromium on PATH, as from `apt-get install chromium`")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    tiny = Tiny(tmp_path_factory.mktemp("runs"), eval={"every": 5}, train={"skip_steps": [12]})
+    tiny.fit(stop_at=4)
+    tiny.fit(stop_at=8)
+    tiny.fit(2)
+    other, note = tiny.folder / MARKUP, {"elsewhere": {"note": "</script><b>bold</b>"}}
+    tiny.fit(stop_at=10, run_dir=str(other), optimizer={"lr": 5e-3}, backends=note)
+    return tiny.run, other
+
+
+@contextmanager
+def opened(browser, output, *folders):
+    assert main(["report", *map(str, folders), "--output", str(output)]) == 0
+    page, faults, requests = browser.new_page(offline=True), [], []
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(output.as_uri())
+    yield page
+    page.close()
+    assert faults == []
+    assert requests == [output.as_uri()]
+
+
+def rows_of(page, selector):
+    return [row.locator("td").all_text_contents() for row in page.locator(f"{selector} tr").all()[1:]]
+
+
+def test_runs_are_overlaid_with_their_differences_and_marks(browser, runs, tmp_path):
+    with opened(browser, tmp_path / "report.html", *runs) as page:
+        assert page.locator("figure h2").all_text_contents() == TITLES
+        assert [figure.locator(".curve").count() for figure in page.locator("figure").all()] == [2] * 6
+        assert [row[:3] for row in rows_of(page, "#runs")] == [
+            [" run", "finished", "20 of 20"],
+            [f" {MARKUP}", "stopped", "10 of 20"],
+        ]
+        assert rows_of(page, "#differences") == [
+            ["optimizer.lr", "0.002", "0.005"],
+            ["backends.elsewhere.note", "", "</script><b>bold</b>"],
+        ]
+        assert (page.locator("img, b").count(), page.title()) == (0, "Training report")
+        loss = page.locator("figure").first
+        assert loss.locator(".mark title").all_text_contents() == [
+            "run: resumed after step 4",
+            "run: resumed after step 8 on pytorch, 2 cpu, fp32",
+            "run: step 12 skipped",
+        ]
+        box = loss.locator("circle").nth(6).bounding_box()
+        page.mouse.move(box["x"] + box["width"] / 2, box["y"])
+        readings = [f"{run.name}, step 7: {records(run)[6]['loss']:.6g}" for run in runs]
+        assert loss.locator(".reading div").all_text_contents() == readings
+        for switch in ("#by-tokens", "#log-scale", "#runs input >> nth=1"):
+            page.click(switch)
+        assert page.locator(".curve").count() == 6
+
+
+def test_a_run_that_is_still_going_or_has_logged_nothing(browser, runs, tmp_path):
+    going, empty = (shutil.copytree(runs[0], tmp_path / name) for name in ("going", "empty"))
+    lines = (going / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (going / "metrics.jsonl").write_text(lines[0] + lines[1][:20] + "\n" + lines[2] + lines[3][:30])
+    (empty / "metrics.jsonl").unlink()
+    with lock.locked(going), opened(browser, tmp_path / "report.html", going, empty) as page:
+        assert rows_of(page, "#runs")[0][1:3] == ["running", "3 of 20"]
+        assert page.locator("figure").first.locator("circle").count() == 2
+
+
+def test_a_million_steps_stay_quick_and_keep_their_spike(browser, runs, tmp_path):
+    folder = shutil.copytree(runs[0], tmp_path / "long")
+    line = json.dumps(records(folder)[0] | {"step": "%d", "loss": "%d"}).replace('"%d"', "%d") + "\n"
+    with (folder / "metrics.jsonl").open("w") as file:
+        file.writelines(line % (step, 90 if step == 777_777 else 2) for step in range(1, 1_000_001))
+    started = time.process_time()
+    with opened(browser, tmp_path / "report.html", folder) as page:
+        assert time.process_time() - started < 10
+        assert rows_of(page, "#runs")[0][2].startswith("1,000,000")
+        assert "80" in page.locator("figure").first.locator("text").all_text_contents()
+    assert (tmp_path / "report.html").stat().st_size < 500_000
+    (folder / "metrics.jsonl").unlink()
+
+
+def test_a_folder_of_runs_is_told_apart_from_a_run(runs, capsys, tmp_path):
+    assert main(["report", str(runs[0].parent), "--output", str(tmp_path / "report.html")]) == 2
+    assert f"holds no run; did you mean {runs[1]} {runs[0]}?" in capsys.readouterr().err

@@ -1,0 +1,141 @@
+"""`trainer doctor`: what works on this machine, and the command for what does not."""
+
+import argparse
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from trainer_core.errors import RunError, UserError
+from trainer_core.files import size_in_words
+
+SUMMARY = "Check the devices, engines and disks, and say how to get what is missing"
+_GIB = 2**30
+_TINY = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+
+
+class Finding(NamedTuple):
+    verdict: str
+    """`ok`, `low`, `missing` (and optional), or `FAILED`."""
+    subject: str
+    text: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(args: argparse.Namespace) -> int:
+    failed = False
+    for check in (_libraries, _devices, _room, _trackers, _engines):
+        for verdict, subject, text in check():
+            print(f"{verdict:8}{subject:15}{text}", flush=True)
+            failed |= verdict == "FAILED"
+    return int(failed)
+
+
+def _libraries() -> Iterator[Finding]:
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("envtrainer", "torch", "transformers"))
+    yield Finding("ok", "python", f"{platform.python_version()}, {versions}")
+    try:
+        import torch  # noqa: F401
+    except (ImportError, OSError) as error:
+        # Most often, BMTrain's dependencies have replaced torch's NCCL.
+        command = f"{sys.executable} -m pip install --force-reinstall torch=={metadata.version('torch').split('+')[0]}"
+        raise RunError(f"torch cannot be imported ({error}); run: {command}") from None
+
+
+def _devices() -> Iterator[Finding]:
+    import psutil
+    import torch
+
+    yield Finding("ok", "cpu", f"{os.cpu_count()} cores, {size_in_words(psutil.virtual_memory().available)} free")
+    for number in range(_gpus()):
+        gpu = torch.cuda.get_device_properties(number)
+        yield Finding("ok", f"gpu {number}", f"{gpu.name}, {size_in_words(gpu.total_memory)}")
+    if _gpus():
+        return
+    if not shutil.which("nvidia-smi"):
+        yield Finding("ok", "gpu", "none; runs use the CPU")
+    elif torch.version.cuda is None:
+        command = f"{sys.executable} -m pip install --force-reinstall torch"
+        yield Finding("missing", "gpu", f"there is a driver, but this torch is built for CPUs; run: {command}")
+    else:
+        text = f"torch needs a driver for CUDA {torch.version.cuda} and sees no GPU; check CUDA_VISIBLE_DEVICES"
+        yield Finding("missing", "gpu", f"{text}, and run: nvidia-smi")
+
+
+def _gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _room() -> Iterator[Finding]:
+    from indexed_data.cache import default_cache_dir
+
+    places = [
+        ("disk", Path.cwd(), 10 * _GIB, "set run_dir to a folder on a larger disk"),
+        ("cache", default_cache_dir(), 10 * _GIB, "run: export ENVTRAINER_CACHE=FOLDER_ON_A_LARGER_DISK"),
+        ("shared memory", Path("/dev/shm"), _GIB, "several GPUs need more; start a container with --shm-size=8g"),
+    ]
+    for subject, path, enough, fix in places:
+        existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+        free = shutil.disk_usage(existing).free
+        if not os.access(existing, os.W_OK):
+            yield Finding("low", subject, f"{existing} is read-only; {fix}")
+        else:
+            text = f"{size_in_words(free)} free in {existing}"
+            yield Finding("ok", subject, text) if free >= enough else Finding("low", subject, f"{text}; {fix}")
+
+
+def _trackers() -> Iterator[Finding]:
+    from trainer_core.observers.tracker import missing_client
+
+    for name in ("wandb", "mlflow"):
+        yield Finding("ok", name, "installed") if find_spec(name) else Finding("missing", name, missing_client(name))
+
+
+def _engines() -> Iterator[Finding]:
+    from trainer_core.plugins.registry import Registry
+
+    registry = Registry()
+    yield from (Finding("FAILED", "plugin", line) for line in registry.broken)
+    quiet = {name: name == "metrics" for name in registry.names("observers")}
+    for name in registry.names("backends"):
+        try:
+            missing = registry.find("backends", name, "env").missing()
+            yield Finding("missing", name, missing) if missing else Finding("ok", name, _try_engine(name, quiet))
+        except (UserError, RunError) as error:
+            yield Finding("FAILED", name, str(error))
+
+
+def _try_engine(env: str, observers: dict[str, bool]) -> str:
+    from trainer_core.recipe.schema import Recipe
+    from trainer_core.run_folder.records import read_records
+    from trainer_core.trainer import EnvTrainer
+
+    ranks, device = (1 if _gpus() == 1 else 2), "GPU" if _gpus() else "CPU"
+    with tempfile.TemporaryDirectory(prefix="trainer-doctor-") as scratch:
+        recipe = {
+            "task": "pretrain",
+            "env": env,
+            "run_dir": scratch,
+            "model": {"tokenizer": "bytes", "config": _TINY | {"num_attention_heads": 2}},
+            "data": {"train": "${PYTHON_STDLIB}/this.py", "seq_len": 32},
+            "train": {"steps": 3, "global_batch": 4, "precision": "fp32", "hang_timeout": "3m"},
+            "optimizer": {"lr": 1e-2},
+            "observers": observers,
+        }
+        if not EnvTrainer(Recipe.load(recipe), nproc=ranks).fit().finished:
+            raise KeyboardInterrupt  # only a signal stops it early
+        first, *_, last = (record["loss"] for record in read_records(Path(scratch)))
+    if last is None or last >= first:
+        raise RunError(f"it ran, but the loss went from {first} to {last}; run: trainer verify RECIPE --env {env}")
+    return f"3 steps on {ranks} {device} rank{'s' * (ranks > 1)}, loss {first:.4f} to {last:.4f}"

@@ -1,0 +1,30 @@
+"""`trainer report`: runs as one HTML file."""
+
+import argparse
+from pathlib import Path
+
+from trainer_core.errors import UserError
+from trainer_core.files import write_whole
+
+SUMMARY = "Chart one or several runs in an HTML file that opens offline"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR", help="run folders, finished or not")
+    parser.add_argument("--output", type=Path, default=Path("report.html"), metavar="FILE", help="(report.html)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from trainer_core.report.page import report_page
+
+    if args.output.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--output {args.output} is not an HTML file; name one such as report.html")
+    # `runs/*` also matches files, such as MLflow's store.
+    page = report_page([path for path in args.runs if not path.is_file()] or args.runs)
+    try:
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(args.output, page)
+    except OSError as error:
+        raise UserError(f"cannot write {args.output}: {error.strerror}; choose another --output") from None
+    print(f"Wrote {args.output}")
+    return 0

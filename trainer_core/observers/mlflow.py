@@ -1,0 +1,82 @@
+"""MLflow, in a local store unless a tracking address is given."""
+
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainer_core.api import Record, Run
+from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, settings_of
+
+_RUN_TAG = "envtrainer_run"
+_MOST_PARAMETERS, _MOST_METRICS, _LONGEST_VALUE = 100, 1000, 6000
+
+
+class MLflowOptions(TrackerOptions):
+    client = "mlflow"
+
+    tracking_uri: str | None = None
+    """A server or a store. By default `MLFLOW_TRACKING_URI`, or else `mlflow.db` beside the run folder."""
+
+
+class MLflow(Tracker):
+    Options = MLflowOptions
+    options: MLflowOptions
+    name = "mlflow"
+    _client: Any
+    _id: str
+
+    def destination(self, run: Run) -> str:
+        return f"{self._address(run)} {self.options.project}"
+
+    def connect(self, run: Run) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+
+        self._client = client = MlflowClient(self._address(run))
+        known = client.get_experiment_by_name(self.options.project)
+        experiment = known.experiment_id if known else client.create_experiment(self.options.project)
+        earlier = client.search_runs([experiment], f"tags.{_RUN_TAG} = '{run.id}'")
+        name = self.options.run_name or run.folder.resolve().name
+        found = earlier[0] if earlier else client.create_run(experiment, tags={_RUN_TAG: run.id}, run_name=name)
+        self._id = found.info.run_id
+        client.update_run(self._id, status="RUNNING")
+        self._record_settings(settings_of(run), found.data.params)
+
+    def send(self, records: Sequence[Record], sent_before: int) -> None:
+        self._log([(name, value, record["step"]) for record in records for name, value in scalars(record).items()])
+
+    def summarise(self, best: Mapping[str, float]) -> None:
+        self._log([(name, value, int(best.get("best/valid/step", 0))) for name, value in best.items()])
+
+    def disconnect(self, ended_well: bool) -> None:
+        self._client.set_terminated(self._id, "FINISHED" if ended_well else "FAILED")
+
+    def _address(self, run: Run) -> str:
+        given = self.options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        return given or f"sqlite:///{run.folder.resolve().parent / 'mlflow.db'}"
+
+    def _record_settings(self, settings: Mapping[str, Any], recorded: Mapping[str, str]) -> None:
+        from mlflow.entities import Param
+
+        texts = {_allowed(key): str(value)[:_LONGEST_VALUE] for key, value in settings.items()}
+        new = [Param(key, text) for key, text in texts.items() if key not in recorded]
+        for start in range(0, len(new), _MOST_PARAMETERS):
+            self._client.log_batch(self._id, params=new[start : start + _MOST_PARAMETERS])
+        # A parameter cannot be changed, and a continued run may have another engine or length.
+        for key, text in texts.items():
+            if recorded.get(key, text) != text:
+                self._client.set_tag(self._id, f"changed.{key}", text)
+
+    def _log(self, points: Sequence[tuple[str, float, int]]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        metrics = [Metric(_allowed(name), value, now, step) for name, value, step in points]
+        for start in range(0, len(metrics), _MOST_METRICS):
+            self._client.log_batch(self._id, metrics=metrics[start : start + _MOST_METRICS], synchronous=True)
+
+
+def _allowed(name: str) -> str:
+    return re.sub(r"[^\w./ -]", "_", name)

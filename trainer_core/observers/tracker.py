@@ -1,0 +1,172 @@
+"""What experiment trackers share: each record is sent once, from a thread, and a failure never stops training."""
+
+import json
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from trainer_core.api import Observer, Options, Record, Run, hookimpl
+from trainer_core.files import write_whole
+from trainer_core.recipe.changes import flattened, stored_form, text_without_secrets
+from trainer_core.run_folder.rank_log import log
+from trainer_core.run_folder.records import read_records
+
+_RECORDS_AT_ONCE = 50
+_PAUSE, _PAUSE_AFTER_FAILURE, _LAST_WAIT = 1.0, 60.0, 120.0
+
+
+class TrackerOptions(Options):
+    project: str = "envtrainer"
+    """The project, or experiment, that the run is filed under."""
+    run_name: str | None = None
+    """By default the run folder's name."""
+
+    client: ClassVar[str]
+
+    @model_validator(mode="after")
+    def _client_is_installed(self) -> Self:
+        if find_spec(self.client) is None:
+            raise ValueError(missing_client(self.client))
+        return self
+
+
+def missing_client(name: str) -> str:
+    return f"{name} is not installed; run: {sys.executable} -m pip install {name}"
+
+
+def warn(message: str) -> None:
+    line = f"note: {text_without_secrets(message)}"
+    log.info(line)
+    with suppress(OSError):
+        print(line, file=sys.stderr, flush=True)
+
+
+def section_of(record: Record) -> str:
+    return str(record.get("split", "train"))
+
+
+def scalars(record: Record) -> dict[str, float]:
+    """A record's numbers, under names such as `train/loss` and `valid/loss`."""
+    numbers = {name: value for name, value in record.items() if isinstance(value, int | float) and name != "step"}
+    return {f"{section_of(record)}/{name}": float(value) for name, value in numbers.items()}
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    """The recipe by dotted key, and the run's sizes."""
+    sizes = {f"count.{name}": count for name, count in run.counts.items()}
+    return dict(flattened(stored_form(run.recipe))) | sizes | {"count.ranks": run.layout.ranks}
+
+
+class Tracker(Observer, ABC):
+    """The abstract methods are called on the tracker's own thread."""
+
+    name: ClassVar[str]
+
+    def __init__(self, options: Any) -> None:
+        super().__init__(options)
+        self._waiting: deque[Record] = deque()
+        self._best: dict[str, float] = {}
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._ended_well = False
+
+    @abstractmethod
+    def connect(self, run: Run) -> None:
+        """Open the tracker's run for `run.id`, making it if need be."""
+
+    @abstractmethod
+    def send(self, records: Sequence[Record], sent_before: int) -> None: ...
+
+    @abstractmethod
+    def summarise(self, best: Mapping[str, float]) -> None: ...
+
+    @abstractmethod
+    def disconnect(self, ended_well: bool) -> None: ...
+
+    @abstractmethod
+    def destination(self, run: Run) -> str:
+        """Names where the records go. Another destination gets all of them again."""
+
+    @hookimpl
+    def trainer_run_started(self, run: Run) -> None:
+        self._cursor_file, self._cursor = run.folder / "logs" / f"{self.name}-sent.json", {}
+        with suppress(OSError, ValueError):
+            self._cursor = json.loads(self._cursor_file.read_bytes())
+        if self._cursor.get("to") != (destination := text_without_secrets(self.destination(run))):
+            self._cursor = {"to": destination, "count": 0, "last_steps": {}}
+        self._last_steps = dict(self._cursor["last_steps"])
+        # What an earlier launch logged and did not send, because the tracker was off or down.
+        for record in read_records(run.folder):
+            if run.keeps(record["step"]):
+                self._offer(record)
+        self._thread = threading.Thread(target=self._work, args=(run,), name=self.name, daemon=True)
+        self._thread.start()
+
+    @hookimpl
+    def trainer_step_finished(self, record: Record, logged: bool) -> None:
+        if logged:
+            self._offer(record)
+
+    @hookimpl
+    def trainer_eval_finished(self, record: Record) -> None:
+        self._offer(record)
+
+    @hookimpl
+    def trainer_run_finished(self) -> None:
+        self._ended_well = True
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread is not None:
+            self._thread.join(_LAST_WAIT)
+            if self._waiting:
+                warn(f"{self.name} has not got the last {len(self._waiting):,} records; they are in metrics.jsonl")
+
+    def _offer(self, record: Record) -> None:
+        section, loss = section_of(record), record.get("loss")
+        best_loss = f"best/{section}/loss"
+        if section.startswith("valid") and loss is not None and loss < self._best.get(best_loss, float("inf")):
+            scores = {f"best/{name}": value for name, value in scalars(record).items()}
+            self._best = self._best | scores | {f"best/{section}/step": record["step"]}
+        # A tracker cannot forget, so steps that are taken again after a crash keep their first values there.
+        if record["step"] > self._last_steps.get(section, -1):
+            self._waiting.append(record)
+
+    def _work(self, run: Run) -> None:
+        connected, failing, summarised = False, False, None
+        while True:
+            is_last = self._closing.is_set()
+            try:
+                if not connected:
+                    self.connect(run)
+                    connected = True
+                self._send_waiting()
+                if (best := self._best) and best != summarised:
+                    self.summarise(best)
+                    summarised = best
+                if is_last:
+                    self.disconnect(self._ended_well)
+                failing = False
+            except Exception as error:
+                if not failing:
+                    warn(f"{self.name} failed ({type(error).__name__}: {error}); training goes on")
+                failing = True
+            if is_last:
+                return
+            self._closing.wait(_PAUSE_AFTER_FAILURE if failing else _PAUSE)
+
+    def _send_waiting(self) -> None:
+        while records := [self._waiting[index] for index in range(min(len(self._waiting), _RECORDS_AT_ONCE))]:
+            self.send(records, self._cursor["count"])
+            for record in records:
+                self._waiting.popleft()
+                self._cursor["last_steps"][section_of(record)] = record["step"]
+            self._cursor["count"] += len(records)
+            write_whole(self._cursor_file, json.dumps(self._cursor))

@@ -1,0 +1,58 @@
+"""Weights & Biases, offline unless the recipe says otherwise."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainer_core.api import Record, Run
+from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, settings_of
+
+
+class WandbOptions(TrackerOptions):
+    client = "wandb"
+
+    entity: str | None = None
+    """The team or user that owns the project."""
+    offline: bool = True
+    """Write to the run folder alone, for `wandb sync`. With `false` it uploads, as the user of `wandb login`."""
+
+
+class WeightsAndBiases(Tracker):
+    Options = WandbOptions
+    options: WandbOptions
+    name = "wandb"
+    _run: Any
+
+    def destination(self, run: Run) -> str:
+        return f"{self.options.entity}/{self.options.project}/{'offline' if self.options.offline else 'online'}"
+
+    def connect(self, run: Run) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        # It would otherwise record the command line, the terminal and the git diff, any of which may hold a key.
+        settings = wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False, quiet=True)
+        self._run = wandb.init(
+            entity=self.options.entity,
+            project=self.options.project,
+            name=self.options.run_name or run.folder.resolve().name,
+            id=run.id,
+            resume=None if self.options.offline else "allow",
+            mode="offline" if self.options.offline else "online",
+            dir=run.folder,
+            reinit="create_new",
+            settings=settings,
+        )
+        self._run.config.update(settings_of(run), allow_val_change=True)
+        self._run.define_metric("*", step_metric="step")
+
+    def send(self, records: Sequence[Record], sent_before: int) -> None:
+        # Its own step counts rows, and must only grow: a training step may have several, one for each split.
+        for row, record in enumerate(records, sent_before):
+            self._run.log({"step": record["step"], **scalars(record)}, step=row, commit=True)
+
+    def summarise(self, best: Mapping[str, float]) -> None:
+        self._run.summary.update(dict(best))
+
+    def disconnect(self, ended_well: bool) -> None:
+        self._run.finish(exit_code=0 if ended_well else 1)
