@@ -4,6 +4,7 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trainer_core.live.carrying import ByValue
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import expand_path
 
@@ -17,6 +18,8 @@ class Job:
     stop_at: int | None = None
     stop_time: float | None = None
     """Seconds since the epoch."""
+    plugins: ByValue = field(default_factory=lambda: ByValue(()))
+    """Plugins that are objects in memory, besides those that the recipe names."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """The same in each restart of one launch, so that `fresh` acts once."""
 

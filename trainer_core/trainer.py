@@ -1,13 +1,16 @@
 """`EnvTrainer`: checks a job as early as it can, then launches it."""
 
+from __future__ import annotations
+
 import json
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from trainer_core.checkpoints.manifest import Manifest
 from trainer_core.errors import UserError, choose_from, locating, refuse
@@ -15,6 +18,8 @@ from trainer_core.interfaces.observer import Result
 from trainer_core.job import Job
 from trainer_core.launch.processes import warm_up
 from trainer_core.launch.topology import Topology, find_topology, is_restart
+from trainer_core.live.carrying import ByValue
+from trainer_core.live.parts import Parts
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.changes import covers, stored_form
 from trainer_core.recipe.explain import dotted_keys
@@ -23,22 +28,49 @@ from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import seconds_in
 from trainer_core.run_folder.folder import RunFolder
 
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from trainer_core.live.task import LivePlugin
+
 
 class EnvTrainer:
-    """Runs a recipe. The arguments here and of `fit` are the flags of `trainer launch`."""
+    """Runs a recipe, with any objects of your own in place of its parts. See docs/python.md.
+
+    The arguments from `nproc` on, and those of `fit`, are the flags of `trainer launch`.
+    """
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: Recipe | Mapping[str, Any] | str | os.PathLike[str],
         *,
+        model: nn.Module | None = None,
+        train_data: Any = None,
+        valid_data: Any = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        loss: Callable[[Any, Any], Any] | None = None,
+        weight: Callable[[Any], Any] | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        metrics: Mapping[str, Callable[..., Any]] | None = None,
+        plugins: Sequence[object] = (),
         nproc: int | None = None,
         nnodes: int = 1,
         node_rank: int = 0,
         rendezvous: str | None = None,
         max_restarts: int = 0,
     ) -> None:
-        self.recipe = recipe
         self._topology = find_topology(nproc, nnodes, node_rank, rendezvous, max_restarts)
+        self._plugins = tuple(plugins)
+        self._live: LivePlugin | None = None
+        own: dict[str, Any] = {"model": model, "train_data": train_data, "valid_data": valid_data, "collate": collate}
+        own |= {"loss": loss, "weight": weight, "optimizer": optimizer, "metrics": metrics}
+        if given := {name: part for name, part in own.items() if part is not None}:
+            from trainer_core.live.joining import join
+
+            recipe, self._live = join(recipe, Parts(**given))
+            self._plugins += (self._live,)
+        self.recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
 
     def fit(
         self,
@@ -59,13 +91,17 @@ class EnvTrainer:
             allow_change=_known_keys(allow_change),
             stop_at=stop_at,
             stop_time=None if stop_after is None else time.time() + _seconds(stop_after),
+            plugins=ByValue(self._plugins),
         )
-        with locating(self.recipe._places):
-            return _run(job, self._topology)
+        with job.plugins, locating(self.recipe._places):
+            result = _run(job, self._topology)
+        if self._live is not None:
+            self._live.hand_back(result)
+        return result
 
 
 def _run(job: Job, topology: Topology) -> Result:
-    registry, folder = Registry(job.recipe.plugins), RunFolder(job.folder)
+    registry, folder = Registry(job.recipe.plugins, job.plugins.value), RunFolder(job.folder)
     registry.check(job.recipe)
     # Elsewhere the first rank may be opening the folder at this moment, and it makes these checks itself.
     if topology.is_first:

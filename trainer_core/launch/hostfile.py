@@ -38,7 +38,9 @@ def read_hosts(path: Path) -> list[tuple[str, int | None]]:
     return hosts
 
 
-def run_on_hosts(path: Path, arguments: Sequence[str], rendezvous: str | None) -> int:
+def run_on_hosts(
+    path: Path, arguments: Sequence[str], rendezvous: str | None, program: Sequence[str] = ("trainer_core", "launch")
+) -> int:
     """Run `trainer launch ARGUMENTS` on each host, with this folder and this Python. Returns the exit status."""
     hosts = read_hosts(path)
     rendezvous = rendezvous or f"{hosts[0][0].rpartition('@')[2]}:{20000 + secrets.randbelow(10000)}"
@@ -47,7 +49,7 @@ def run_on_hosts(path: Path, arguments: Sequence[str], rendezvous: str | None) -
     try:
         with catching_signals(at_terminal=True) as flag:
             for node, (host, slots) in enumerate(hosts):
-                command = [sys.executable, "-m", "trainer_core", "launch", *arguments, "--follow-stdin"]
+                command = [sys.executable, "-m", *program, *arguments, "--follow-stdin"]
                 command += [f"--nnodes={len(hosts)}", f"--node-rank={node}", f"--rendezvous={rendezvous}"]
                 command += [f"--nproc={slots}"] if slots else []
                 remote = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(command)}"

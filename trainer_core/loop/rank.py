@@ -35,7 +35,7 @@ from trainer_core.run_folder.sharing import check_shared
 
 def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
     layout = replace(layout, ranks=world.size, ranks_per_node=world.local_size)
-    folder, registry = RunFolder(job.folder), Registry(job.recipe.plugins)
+    folder, registry = RunFolder(job.folder), Registry(job.recipe.plugins, job.plugins.value)
     with ExitStack() as cleanup, locating(job.recipe._places):
         reporter = Reporter(job.recipe, registry, world.rank == 0, cleanup)
         state = from_first(world, lambda: cleanup.enter_context(folder.opened(job, reporter.notice)))

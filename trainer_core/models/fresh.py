@@ -16,8 +16,9 @@ class FreshWeights:
     def __init__(self, model: nn.Module, constructed: Mapping[nn.Parameter, torch.Tensor], seed: int) -> None:
         self._constructed = {name: constructed[p] for name, p in model.named_parameters() if p in constructed}
         # A copy with no storage at all: engines take the original apart, and initialisers also write to buffers.
-        empty_buffers: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
-        self._skeleton = copy.deepcopy(model, empty_buffers)
+        empty: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
+        empty |= {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters() if not p.is_meta}
+        self._skeleton = copy.deepcopy(model, empty)
         self._seed = seed
 
     def read(self, name: str, region: Region) -> torch.Tensor:

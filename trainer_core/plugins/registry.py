@@ -28,7 +28,7 @@ _BASES: dict[str, type] = {"backends": Backend, "tasks": Task, "observers": Obse
 
 
 class Registry:
-    def __init__(self, named: Sequence[str] = ()) -> None:
+    def __init__(self, named: Sequence[str] = (), objects: Sequence[object] = ()) -> None:
         self.manager = pluggy.PluginManager(hooks.PROJECT)
         self.manager.add_hookspecs(hooks)
         self.hook = self.manager.hook
@@ -42,6 +42,9 @@ class Registry:
             # A run must not go on without a plugin that its recipe asks for: it may change the model.
             if failure := self._add(name, partial(_import_plugin, name)):
                 raise UserError(Problem(f"cannot load {name}: {failure}; fix it, or remove it", "plugins"))
+        for number, plugin in enumerate(objects):
+            if failure := self._add(f"plugins[{number}]", partial(objects.__getitem__, number)):
+                raise UserError(f"cannot use the plugin {plugin!r}: {failure}; pass an object with @hookimpl methods")
 
     def _add(self, origin: str, load: Callable[[], Any]) -> str | None:
         plugin = None
