@@ -20,6 +20,7 @@ COMMANDS = (
     "export",
     "verify",
     "report",
+    "convert",
     "new",
     "schema",
     "doctor",

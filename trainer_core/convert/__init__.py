@@ -1,0 +1,1 @@
+"""Other trainers' settings as recipes. Nothing here imports torch."""

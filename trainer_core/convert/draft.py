@@ -1,0 +1,57 @@
+"""A recipe in the making, with where each value came from and what was left behind."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from trainer_core.recipe.schema import Recipe
+
+_FILL = "FILL IN"
+
+
+@dataclass
+class Draft:
+    values: dict[str, Any] = field(default_factory=dict)
+    comments: dict[str, str] = field(default_factory=dict)
+    dropped: dict[str, str] = field(default_factory=dict)
+    """The reason, by the other trainer's name for the key."""
+
+    def set(self, key: str, value: Any, comment: str = "") -> None:
+        *sections, leaf = key.split(".")
+        holder = self.values
+        for section in sections:
+            holder = holder.setdefault(section, {})
+        holder[leaf], self.comments[key] = value, comment
+
+    def ask(self, key: str, what: str) -> None:
+        """Left empty, so that the recipe is refused until it is filled in."""
+        self.set(key, None, f"{_FILL}: {what}")
+
+    def text(self, heading: str) -> str:
+        lines = [_comment(heading)]
+        if open_keys := [key for key, comment in self.comments.items() if comment.startswith(_FILL)]:
+            lines.append(_comment(f"Fill in {' and '.join(open_keys)}, here or as KEY=VALUE after `trainer launch`."))
+        for name in Recipe.model_fields:
+            if name in self.values:
+                lines += [""] * isinstance(self.values[name], dict) + self._lines(name, self.values[name], "")
+        if self.dropped:
+            lines += ["", "# Dropped:", *(_comment(f"{key}: {why}", "#   ") for key, why in self.dropped.items())]
+        return "\n".join(lines) + "\n"
+
+    def _lines(self, key: str, value: Any, indent: str) -> list[str]:
+        head, comment = f"{indent}{key.rpartition('.')[2]}:", self.comments.get(key)
+        if isinstance(value, dict) and comment is None:
+            return [head, *(line for k, v in value.items() for line in self._lines(f"{key}.{k}", v, indent + "  "))]
+        if value is not None:
+            flow = yaml.safe_dump([value], default_flow_style=True, width=2**30, allow_unicode=True, sort_keys=False)
+            head += f" {flow.strip()[1:-1]}"
+        return [f"{head:31} {_comment(comment)}" if comment else head]
+
+
+def percent(share: float) -> str:
+    return f"{share * 100:.10f}".rstrip("0").rstrip(".") + "%"
+
+
+def _comment(text: str, mark: str = "# ") -> str:
+    return mark + " ".join(text.split())
