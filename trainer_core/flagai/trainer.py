@@ -1,0 +1,219 @@
+"""FlagAI's `EnvTrainer`: launches its script, then hands the script's objects to the one loop."""
+
+import argparse
+import os
+import random
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainer_core import trainer
+from trainer_core.convert.flagai_flags import Flags
+from trainer_core.convert.flagai_training import is_changed, training_keys
+from trainer_core.errors import Problem, UserError, nearest
+from trainer_core.flagai import args, ranks
+from trainer_core.flagai.loading import apply_load_dir, turn_to_load
+from trainer_core.flagai.order import SharedData, SplitData
+from trainer_core.interfaces.observer import Result
+from trainer_core.launch.hostfile import read_hosts
+from trainer_core.launch.processes import warm_up
+from trainer_core.launch.topology import Topology, find_topology
+from trainer_core.live.joining import check_dataset, join
+from trainer_core.live.models import from_every_rank
+from trainer_core.live.parts import Parts
+from trainer_core.plugins.hooks import hookimpl
+from trainer_core.run_folder.folder import RunFolder
+
+
+class EnvTrainer:
+    @ranks.plain_errors()
+    def __init__(self, env_args: argparse.Namespace) -> None:
+        self._flags = flags = args.checked_flags(env_args)
+        if flags.model_parallel_size > 1:
+            fix = "set it to 1, or use a recipe with backends.pytorch.tensor_parallel"
+            raise UserError(Problem(f"FlagAI's model parallelism is not supported; {fix}", "model_parallel_size"))
+        if flags.wandb and flags.wandb_key:
+            os.environ["WANDB_API_KEY"] = flags.wandb_key
+        self.rank, self.world_size = _rank_and_size()
+        was_launched = flags.not_call_launch or self.world_size > 1
+        env_args.not_call_launch = self._is_a_rank = is_a_rank = was_launched or flags.env_type == "pytorch"
+        if not is_a_rank:
+            _launch(flags)
+        os.environ.setdefault("LOCAL_RANK", "0")
+        env_args.local_rank = self.local_rank = int(os.environ["LOCAL_RANK"])
+        self.model: nn.Module | None = None
+        if (bmtrain := sys.modules.get("bmtrain")) is not None:  # it starts with training, and scripts ask earlier
+            bmtrain.config.update(rank=self.rank, world_size=self.world_size, local_rank=self.local_rank)
+        # The waves take the place of the script's own sleep.
+        env_args.bmt_async_load = False
+        self._turn = turn_to_load(self.local_rank) if flags.bmt_async_load and is_a_rank else ExitStack()
+        random.seed(flags.seed)
+        np.random.seed(flags.seed)
+        torch.manual_seed(flags.seed)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Flags.model_fields:
+            raise AttributeError(f"FlagAI's EnvTrainer.{name} is not offered here; see docs/flagai.md")
+        return getattr(self._flags, name)
+
+    def pre_train(self, model: nn.Module, find_unused_parameters: bool = True) -> None:
+        """Unused parameters are always allowed."""
+        self._end_if_launcher()
+        self.model = model
+        self._turn.close()
+
+    @ranks.plain_errors()
+    def do_train(
+        self,
+        optimizer: torch.optim.Optimizer | None = None,
+        lr_scheduler: Any = None,
+        train_dataset: Any = None,
+        valid_dataset: Any = None,
+        metric_methods: Sequence[tuple[str, Callable[..., Any]]] | None = (),
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        find_unused_parameters: bool = True,
+        rank_split: bool = False,
+        tokenizer: Any = None,
+    ) -> Result:
+        self._end_if_launcher()
+        flags, model = self._flags, self._checked_model()
+        if lr_scheduler is not None:
+            raise UserError("lr_scheduler is not supported; leave it out, and set warm_up and bmt_lr_decay_style")
+        check_dataset(train_dataset, "train_dataset")
+        draft = training_keys(flags, self.world_size)
+        values, notes = draft.values, draft.dropped | self._unused_flags()
+        run = RunFolder(Path(values.setdefault("run_dir", f"runs/{flags.experiment_name}")))
+        if flags.env_type == "pytorch" and ranks.stop_flag is None:
+            values["device"] = "cuda" if flags.pytorch_device.startswith("cuda") else "cpu"
+        if valid_dataset is not None:
+            check_dataset(valid_dataset, "valid_dataset")
+            values["eval"]["max_samples"], values["checkpoint"]["keep_best"] = len(valid_dataset), True
+        elif metric_methods:
+            notes["metric_methods"] = "there is no valid_dataset"
+        if optimizer is not None:
+            values["optimizer"] = {"clip_norm": flags.clip_grad}
+            notes["lr, weight_decay, eps, adam_beta1, adam_beta2"] = "the script's optimizer has its own"
+        parts = Parts(
+            model=model,
+            train_data=train_dataset,
+            valid_data=valid_dataset,
+            collate=collate_fn,
+            optimizer=_as_torch_optimizer(optimizer),
+            metrics={} if valid_dataset is None else dict(metric_methods or ()),
+            order=self._order(len(train_dataset), rank_split, run, values),
+            ranks_differ=rank_split,
+            tokenizer=tokenizer,
+            side_keys=("uid", "meta", "mode"),
+            takes_any_loss=True,
+        )
+        start_from = apply_load_dir(flags, model, run)
+        recipe, live = join(values, parts)
+        for name, why in notes.items() if self.rank == 0 else ():
+            print(f"note: {name} is not used: {why}", flush=True)
+        nproc = 1 if self.world_size == 1 else None
+        result = trainer.EnvTrainer(recipe, nproc=nproc, plugins=[live, _Relay()]).fit(start_from=start_from)
+        if signal := result.signal or (ranks.stop_flag and not result.finished and ranks.stop_flag.signal):
+            raise SystemExit(128 + signal)
+        live.hand_back(result)
+        return result
+
+    def _end_if_launcher(self) -> None:
+        if not self._is_a_rank:
+            raise SystemExit(0)  # the ranks have run this script to its end
+
+    def _checked_model(self) -> nn.Module:
+        if self.model is None:
+            raise UserError("do_train has no model; call pre_train(model) first")
+        if self._flags.lora and all(parameter.requires_grad for parameter in self.model.parameters()):
+            fix = "wrap the model with peft before pre_train, or make a recipe with `trainer convert`"
+            raise UserError(Problem(f"is for the script to apply, and every weight would train; {fix}", "lora"))
+        return self.model
+
+    def _unused_flags(self) -> dict[str, str]:
+        flags, notes = self._flags, {}
+        for name in sorted((flags.model_extra or {}).keys() - args.declared):
+            guess = nearest(name, Flags.model_fields, cutoff=0.85)
+            notes[name] = "it is not a FlagAI flag; " + (
+                f"did you mean {guess}?" if guess else "the script may read it"
+            )
+        for name in Flags.model_fields:
+            if name.startswith(("enable_", "IGNORE_", "bmt_pre_load")) and is_changed(flags, name):
+                notes[name] = "it is for the script to read"
+        if flags.env_type == "pytorch" and flags.num_gpus * flags.num_nodes > self.world_size:
+            notes["num_gpus"] = "env_type pytorch is one process; use pytorchDDP for several"
+        if flags.env_type == "pytorch" and flags.pytorch_device not in ("cpu", "cuda", "cuda:0"):
+            notes["pytorch_device"] = "set CUDA_VISIBLE_DEVICES to choose a GPU"
+        if flags.load_dir is None and flags.save_dir is None:
+            notes["save_dir=None"] = f"a run always has a folder, here runs/{flags.experiment_name}"
+        return notes
+
+    def _order(self, rows: int, rank_split: bool, run: RunFolder, values: dict[str, Any]) -> SharedData | SplitData:
+        flags, order = self._flags, None
+        shape = {"ranks": self.world_size, "batch": flags.batch_size, "shuffle": flags.shuffle_dataset}
+        if rank_split and self.world_size > 1:
+            if not dist.is_initialized():
+                raise UserError("rank_split needs the ranks to have met; let the script launch itself")
+            per_step, fewest = flags.batch_size * flags.gradient_accumulation_steps, min(from_every_rank(rows))
+            order = SplitData(
+                rows=rows,
+                fewest_rows=fewest,
+                ranks=self.world_size,
+                rows_per_step=per_step,
+                shuffle=flags.shuffle_dataset,
+            )
+        elif (earlier := run.newest_manifest()) is not None:
+            # FlagAI's order depends on these. A run keeps its first one, and so can continue on other ranks.
+            first = earlier.recipe["tasks"].get("python", {}).get("order", {})
+            shape |= {key: first[key] for key in ("ranks", "batch") if key in first}
+        values["tasks"] = {"python": {"order": shape | {"rank_split": order is not None}}}
+        found = order or SharedData(rows=rows, first_seed=flags.seed, **shape)
+        if not found.rows_per_epoch:
+            raise UserError(f"train_dataset has {rows} rows, less than a batch for each rank; lower batch_size")
+        return found
+
+
+class _Relay:
+    @hookimpl
+    def trainer_should_stop(self) -> bool:
+        return bool(ranks.stop_flag and ranks.stop_flag.signal)
+
+
+def _rank_and_size() -> tuple[int, int]:
+    given = find_topology(None, 1, 0, None, 0).given_rank
+    return (0, 1) if given is None else (int(given["RANK"]), int(given["WORLD_SIZE"]))
+
+
+def _launch(flags: Flags) -> None:
+    script = Path(flags.training_script if is_changed(flags, "training_script") else sys.argv[0])
+    if not script.is_file():
+        raise UserError(Problem(f"there is no file {script}; set it to __file__", "training_script"))
+    is_this_one = Path(sys.argv[0]).resolve() == script.resolve()
+    command = [str(script), *(sys.argv[1:] if is_this_one else args.command_line_of(flags))]
+    if flags.num_nodes > 1:
+        hosts = Path(flags.hostfile or "hostfile")
+        if (listed := len(read_hosts(hosts))) != flags.num_nodes:
+            raise UserError(Problem(f"is {flags.num_nodes}, and {hosts} lists {listed}; make them agree", "num_nodes"))
+        first = flags.master_ip if is_changed(flags, "master_ip") else read_hosts(hosts)[0][0].rpartition("@")[2]
+        status = ranks.run_on_nodes(command, hosts, f"{first}:{flags.master_port}", flags.num_gpus)
+    else:
+        if not torch.cuda.is_available():
+            warm_up(())
+        status = ranks.run_on_this_node(command, Topology(nproc=flags.num_gpus))
+    if status:
+        raise SystemExit(status)
+
+
+def _as_torch_optimizer(optimizer: Any) -> Any:
+    """BMTrain's Adam works on BMTrain's blocks alone. Its backend goes back to it, with these settings."""
+    kind = type(optimizer)
+    if not (kind.__module__.startswith("bmtrain.") and kind.__name__.startswith("Adam")):
+        return optimizer
+    kept = ("params", "lr", "betas", "eps", "weight_decay")
+    return torch.optim.AdamW([{key: group[key] for key in kept} for group in optimizer.param_groups])
