@@ -7,6 +7,7 @@ from trainer_core.launch.processes import warm_up
 # Launches in this process fork their ranks from one that has imported these, which makes a launch a second long.
 SHARED_BY_WORKERS = [
     "torchmetrics",
+    "peft",
     "transformers.models.llama.modeling_llama",
     "torch.distributed.fsdp",
     "trainer_backends.deepspeed.on_cpu",

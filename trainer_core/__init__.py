@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from trainer_core.errors import RunError, UserError
     from trainer_core.plugins.hooks import hookimpl
     from trainer_core.recipe.schema import Recipe
+    from trainer_core.tasks.reward_scoring import score_pairs
     from trainer_core.trainer import EnvTrainer
 
-__all__ = ["EnvTrainer", "Recipe", "RunError", "UserError", "hookimpl"]
+__all__ = ["EnvTrainer", "Recipe", "RunError", "UserError", "hookimpl", "score_pairs"]
 
 _HOMES = {
     "EnvTrainer": "trainer",
@@ -20,6 +21,7 @@ _HOMES = {
     "RunError": "errors",
     "UserError": "errors",
     "hookimpl": "plugins.hooks",
+    "score_pairs": "tasks.reward_scoring",
 }
 
 

@@ -16,6 +16,7 @@ from trainer_core.recipe.options import Options
 if TYPE_CHECKING:
     from trainer_core.launch.world import World
     from trainer_core.loop.clipping import clip_gradients
+    from trainer_core.models.reference import reference_of
     from trainer_core.models.storage import Caller, materialize
     from trainer_core.state.shards import Shard, load_shards, shard_state
     from trainer_core.state.slices import Box, Flat, Slice
@@ -52,12 +53,14 @@ __all__ = [
     "hookimpl",
     "load_shards",
     "materialize",
+    "reference_of",
     "shard_state",
 ]
 
 _NEED_TORCH = {
     "launch.world": ("World",),
     "loop.clipping": ("clip_gradients",),
+    "models.reference": ("reference_of",),
     "models.storage": ("Caller", "materialize"),
     "state.shards": ("Shard", "load_shards", "shard_state"),
     "state.slices": ("Box", "Flat", "Slice"),

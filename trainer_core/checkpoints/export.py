@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from trainer_core.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.checkpoints.merging import MergedWeights
 from trainer_core.checkpoints.reader import CheckpointReader
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, stored_name
 from trainer_core.models.pretrained import is_converted_on_load
 from trainer_core.state.slices import WEIGHT, Box
 from trainer_core.state.tensor_files import write_tensors
@@ -18,15 +20,32 @@ SHARD_BYTES = 2 * 10**9
 
 
 def export_model(
-    manifest: Manifest, output: Path, dtype: torch.dtype = torch.float32, shard_bytes: int = SHARD_BYTES
+    manifest: Manifest,
+    output: Path,
+    dtype: torch.dtype = torch.float32,
+    shard_bytes: int = SHARD_BYTES,
+    *,
+    merge: bool = False,
+    base_path: str | None = None,
 ) -> None:
+    """A LoRA run gives its adapter or, with `merge`, a whole model."""
     reader, shapes = CheckpointReader(manifest), manifest.weight_shapes()
+    merged = MergedWeights(manifest, base_path) if merge and is_adapter(manifest) else None
+    shapes = merged.shapes if merged else shapes
 
     def weight(name: str) -> torch.Tensor:
-        tensor = reader.read(name, WEIGHT, Box.whole(shapes[name])).reshape(shapes[name])
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+        tensor = merged.read(name) if merged else reader.read(name, WEIGHT, Box.whole(shapes[name]))
+        return tensor.reshape(shapes[name]).to(dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
 
     shutil.copytree(manifest.folder / ASSETS, output, dirs_exist_ok=True)
+    if is_adapter(manifest) and not merged:
+        # peft holds each module that trained in full apart, tied or not.
+        sources = {name: name for name in shapes} | (manifest.base or {})["tied"]
+        write_tensors({stored_name(name): weight(own) for name, own in sources.items()}, output / ADAPTER_WEIGHTS)
+        if (output / "config.json").is_file():
+            (output / "config.json").rename(output / BASE_CONFIG)
+        return
+    (output / ADAPTER_CONFIG).unlink(missing_ok=True)
     if (config := output / "config.json").is_file():
         settings = json.loads(config.read_bytes()) | {"dtype": str(dtype).removeprefix("torch.")}
         config.write_text(json.dumps(settings, indent=2) + "\n")
@@ -34,7 +53,8 @@ def export_model(
             model.load_state_dict({name: weight(name) for name in shapes}, strict=False, assign=True)
             model.tie_weights()
             model.save_pretrained(output, max_shard_size=shard_bytes)
-            shutil.copytree(manifest.folder / ASSETS, output, dirs_exist_ok=True, ignore=lambda *_: [config.name])
+            kept = shutil.ignore_patterns(config.name, ADAPTER_CONFIG)
+            shutil.copytree(manifest.folder / ASSETS, output, dirs_exist_ok=True, ignore=kept)
             return
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     shards = _shards(sizes, shard_bytes)
@@ -44,6 +64,10 @@ def export_model(
         places = {name: file for file, names in shards.items() for name in names}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         (output / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def is_adapter(manifest: Manifest) -> bool:
+    return (manifest.folder / ASSETS / ADAPTER_CONFIG).is_file()
 
 
 def _shards(sizes: dict[str, int], most: int) -> dict[str, list[str]]:

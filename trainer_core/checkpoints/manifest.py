@@ -35,6 +35,8 @@ class Manifest:
     """By name, then by kind: `shape`, `dtype`, and `pieces`, each with its `file`, `key`, and `flat` or `box`."""
     files: dict[str, dict[str, Any]]
     """The `bytes` and `sha256` of every other file."""
+    base: dict[str, Any] | None = None
+    """If the run leans on starting weights that are not saved here: their `path`, and digests that identify them."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:

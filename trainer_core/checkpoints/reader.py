@@ -27,7 +27,7 @@ class CheckpointReader:
         return read_region(pieces, shape, region) if pieces else torch.empty(0, dtype=getattr(torch, entry["dtype"]))
 
     def optimizer_state(self, name: str) -> StateLayout:
-        if not self._with_optimizer:
+        if not self._with_optimizer or name not in self._manifest.tensors:
             return {}
         kinds = self._manifest.tensors[name].items()
         return {kind: (tuple(e["shape"]), getattr(torch, e["dtype"])) for kind, e in kinds if kind != WEIGHT}

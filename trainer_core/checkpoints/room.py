@@ -12,7 +12,7 @@ from trainer_core.loop.setup import Setup
 
 
 def checkpoint_bytes(setup: Setup) -> int:
-    sizes = {name: math.prod(shape) for name, shape in setup.blueprint.shapes.items()}
+    sizes = {name: math.prod(shape) for name, shape in setup.blueprint.saved_shapes.items()}
     trained = sum(sizes[name] for name in setup.blueprint.trained)
     frozen = sum(sizes.values()) - trained
     return int(trained * 4 * (1 + setup.optimizer_traits.state_per_weight) + frozen * setup.spec.dtype.itemsize)
@@ -20,7 +20,7 @@ def checkpoint_bytes(setup: Setup) -> int:
 
 def check_room(setup: Setup, folder: Path, step: int, total_steps: int, notice: Callable[[str], None]) -> None:
     rules, size = setup.recipe.checkpoint, checkpoint_bytes(setup)
-    model = 4 * sum(map(math.prod, setup.blueprint.shapes.values()))
+    model = 4 * sum(map(math.prod, setup.blueprint.saved_shapes.values()))
 
     def coming(period: int | None) -> int:
         return total_steps // period - step // period if period else 0

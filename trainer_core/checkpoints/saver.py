@@ -65,8 +65,9 @@ class Saver:
         blueprint = self._setup.blueprint
         buffers = blueprint.buffers()
         slices = [*self._engine.state(), *(Shard.whole(name, one).slice_of(one) for name, one in buffers.items())]
-        shapes = blueprint.shapes | {name: tuple(buffer.shape) for name, buffer in buffers.items()}
-        own, tensors = divide(slices, shapes, self._world)
+        left_out = {*blueprint.shapes, *buffers} - blueprint.saved_shapes.keys()
+        kept = [part for part in slices if part.name not in left_out]
+        own, tensors = divide(kept, blueprint.saved_shapes, self._world)
         copies = {key: part.tensor.detach().to("cpu", copy=True).contiguous() for key, part in own.items()}
         # Named anew each time, since a killed job's ranks may write on for a moment.
         token = from_first(self._world, lambda: uuid.uuid4().hex[:8])
@@ -79,6 +80,7 @@ class Saver:
             trained=blueprint.trained,
             tensors=tensors,
             files={},
+            base=blueprint.base,
         )
         self.last_step, self._saved_at = progress.step, time.monotonic()
         self._thread = threading.Thread(target=self._write, args=(manifest, copies), name="checkpoint", daemon=True)
@@ -141,6 +143,8 @@ class Saver:
         if self._world.rank == 0:
             (scratch / ASSETS).mkdir()
             self._setup.task.save_assets(self._setup.model, scratch / ASSETS)
+            if (adapter := self._setup.blueprint.adapter) is not None:
+                adapter.save_config(scratch / ASSETS)
             paths += [scratch / ASSETS, *(scratch / ASSETS).rglob("*")]
         for path in paths:
             sync(path)

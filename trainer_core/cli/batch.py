@@ -6,7 +6,7 @@ import argparse
 import json
 import sys
 from collections.abc import Mapping
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
 from trainer_core.cli.arguments import add_recipe, load_recipe
@@ -43,7 +43,9 @@ def run(args: argparse.Namespace) -> int:
     start, end = ("\x1b[32m", "\x1b[0m") if sys.stdout.isatty() else ("\u27e6", "\u27e7")
     print(f"Step {args.step}: {len(rows)} rows. Tokens that carry loss are shown {start}like this{end}.")
     for row in rows:
-        print(f"\n--- row {row['row']} ---\n{_marked(row, tokenizer, start, end)}")
+        chance = f", p_chosen {row['p_chosen']:g}: chosen, then rejected" if "p_chosen" in row else ""
+        print(f"\n--- row {row['row']}{chance} ---")
+        print("\n- - -\n".join(_marked(part, tokenizer, start, end) for part in _sequences(row)))
     return 0
 
 
@@ -70,6 +72,13 @@ def _rows_of(task: Task, step: int) -> list[dict[str, Any]]:
             "name that data, or set run_dir to a new folder to see a new run's step"
         )
     return [{"row": number, **task.show(row(number))} for number in numbers]
+
+
+def _sequences(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The parts of a row that do not see each other."""
+    starts = [place for place, position in enumerate(row.get("position_ids", ())) if place and not position]
+    spans = pairwise([0, *starts, len(row["input_ids"])])
+    return [{key: row[key][start:stop] for key in ("input_ids", "labels")} for start, stop in spans]
 
 
 def _marked(row: Mapping[str, Any], tokenizer: Tokenizer | None, start: str, end: str) -> str:

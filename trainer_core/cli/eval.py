@@ -1,10 +1,11 @@
-"""`trainer eval`: a checkpoint's loss on the validation and test data."""
+"""`trainer eval`: a checkpoint's loss on the validation and test data, and how many of its answers are right."""
 
 import argparse
 import json
 from pathlib import Path
 
 from trainer_core.cli.arguments import add_recipe, target_and_overrides
+from trainer_core.errors import UserError
 
 SUMMARY = "Evaluate a run's newest checkpoint, or a named one"
 
@@ -13,6 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser, "RUN_DIR|CHECKPOINT", "evaluated under its own recipe")
     parser.add_argument("--env", metavar="NAME", help="the engine (default: the run's)")
     parser.add_argument("--nproc", type=int, metavar="N", help="ranks (default: this machine's GPUs, or 1)")
+    parser.add_argument("--generate", action="store_true", help="also write answers, and report their exact match")
+    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="in an answer (default: 256)")
+    parser.add_argument("--answers", type=Path, metavar="FILE", help="keep the answers in a new JSONL file")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with a record for each split")
 
 
@@ -20,13 +24,20 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.checkpoints.finding import named_checkpoint, whole_or_refused
     from trainer_core.recipe.schema import Recipe
 
+    if args.max_new_tokens < 1:
+        raise UserError("--max-new-tokens must be 1 or more")
+    if args.answers and (args.answers.exists() or not args.answers.parent.is_dir()):
+        raise UserError(f"{args.answers} exists, or its folder does not; give --answers a new file")
     target, overrides = target_and_overrides(args)
     manifest = whole_or_refused(named_checkpoint(Path(target)))
     recipe = Recipe.load(manifest.recipe, [*overrides, *([f"env={args.env}"] if args.env else [])])
 
     from trainer_core.loop.scoring import score_checkpoint
 
-    records = score_checkpoint(recipe, manifest, args.nproc)
+    new_tokens = args.max_new_tokens if args.generate or args.answers else None
+    records, answers = score_checkpoint(recipe, manifest, args.nproc, new_tokens)
+    if args.answers:
+        args.answers.write_text("".join(json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers), "utf-8")
     if args.json:
         print(json.dumps({"step": manifest.progress.step, **{record["split"]: record for record in records}}))
     else:

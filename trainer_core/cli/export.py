@@ -14,6 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source", type=Path, metavar="RUN_DIR|CHECKPOINT", help="a run's newest checkpoint, or this one"
     )
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--merge", action="store_true", help="LoRA: write a whole model, not the adapter")
+    parser.add_argument("--base", metavar="PATH", help="with --merge: where the run's starting model is now")
     parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="(default: fp32)")
     parser.add_argument("--shard-size", default="2GB", metavar="SIZE", help="the largest file (default: 2GB)")
 
@@ -26,16 +28,20 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"--shard-size {args.shard_size} is not a size; write it as in 500MB or 2GB")
     if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
         raise UserError(f"{args.output} is not empty; give --output a new folder")
+    if args.base and not args.merge:
+        raise UserError("--base names the model to merge into; add --merge")
     manifest = whole_or_refused(named_checkpoint(args.source))
 
-    from trainer_core.checkpoints.export import export_model
+    from trainer_core.checkpoints.export import export_model, is_adapter
     from trainer_core.launch.devices import DTYPES
 
+    shard_bytes = int(size[1]) * 1000 ** ("KMG".index(size[2]) + 1)
     try:
         with whole_folder(args.output.resolve()) as scratch:
-            export_model(manifest, scratch, DTYPES[args.precision], int(size[1]) * 1000 ** ("KMG".index(size[2]) + 1))
+            export_model(manifest, scratch, DTYPES[args.precision], shard_bytes, merge=args.merge, base_path=args.base)
     except OSError as error:
         raise UserError(f"cannot write {args.output}: {error}; choose an --output that has room") from None
     written = size_in_words(sum(file.stat().st_size for file in args.output.iterdir()))
-    print(f"Wrote step {manifest.progress.step} to {args.output} in {args.precision} ({written})")
+    what = "the adapter of " if is_adapter(manifest) and not args.merge else ""
+    print(f"Wrote {what}step {manifest.progress.step} to {args.output} in {args.precision} ({written})")
     return 0

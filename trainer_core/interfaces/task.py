@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from trainer_core.errors import Problem
+from trainer_core.errors import Problem, UserError
 from trainer_core.models import location
 from trainer_core.recipe import options, schema
+from trainer_core.recipe.examples import ExampleKeys
 
 if TYPE_CHECKING:
     import torch
@@ -65,6 +66,10 @@ class Task(ABC):
     Options: ClassVar[type[options.Options]] = options.Options
     """Its part of the recipe, `tasks.NAME`."""
     loss_is_log_perplexity: ClassVar[bool] = False
+    heads: ClassVar[Sequence[str]] = ()
+    """Modules that published weights may lack. They then start fresh, and under LoRA they train in full."""
+    needs_reference: ClassVar[bool] = False
+    """Keep the starting model for `api.reference_of`. The model's own dropout is then off."""
     make_optimizer: Callable[[list[dict[str, Any]]], torch.optim.Optimizer] | None = None
     """Given parameter groups, an optimizer in place of the recipe's. It applies their `weight_decay` its own way."""
 
@@ -85,7 +90,10 @@ class Task(ABC):
 
     def check(self) -> Iterable[Problem]:
         """Quick checks, such as for missing files, made before torch is imported."""
-        return location.check_paths(self.recipe.model)
+        yield from location.check_model(self.recipe.model)
+        for key, about in ExampleKeys.model_fields.items():
+            if key != "pack" and getattr(self.recipe.data, key) != about.default:
+                yield Problem(f"the task {self.recipe.task} does not use it; remove it", f"data.{key}")
 
     def model(self) -> nn.Module:
         """Construct the model. The core keeps its parameters on the meta device and fills them later."""
@@ -109,6 +117,10 @@ class Task(ABC):
     def show(self, row: Any) -> Mapping[str, Any]:
         """A row for `trainer batch`: its `input_ids`, and `labels` with -100 where there is no loss."""
         return {name: tensor[0].tolist() for name, tensor in self.collate([row]).items()}
+
+    def answers(self, model: nn.Module, split: str, max_new_tokens: int) -> Iterator[Mapping[str, Any]]:
+        """For `trainer eval --generate`: what the whole model writes for each example, and whether it is `correct`."""
+        raise UserError(f"the task {self.recipe.task} has no answers to generate; leave out --generate")
 
     def save_assets(self, model: nn.Module, folder: Path) -> None:
         """Write what goes beside the weights in a finished model: its config and tokenizer."""

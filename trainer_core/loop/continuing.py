@@ -53,12 +53,31 @@ def _resume_problems(job: Job, datasets: Datasets, manifest: Manifest, plan: Pla
 
 
 def model_problems(setup: Setup, manifest: Manifest) -> Iterator[Problem]:
-    stored, shapes = manifest.weight_shapes(), setup.blueprint.shapes
-    wanted = shapes | {name: tuple(buffer.shape) for name, buffer in setup.blueprint.buffers().items()}
+    stored, wanted = manifest.weight_shapes(), setup.blueprint.saved_shapes
+    if problem := _base_problem(setup, manifest):
+        yield problem
+        return
     if differing := sorted(name for name in wanted.keys() | stored.keys() if wanted.get(name) != stored.get(name)):
         name = differing[0]
         there, here = (list(found[name]) if name in found else "absent" for found in (stored, wanted))
         yield Problem(f"{name} is {there} in {manifest.folder} and {here} here; use that run's model", "model")
+
+
+def _base_problem(setup: Setup, manifest: Manifest) -> Problem | None:
+    """A checkpoint leaves out an adapter's base and a task's reference, so they must be found as they were."""
+    before, now = manifest.base, setup.blueprint.base
+    if now is None:
+        return None
+    if before is None or now["reference"] > before["reference"]:
+        message = f"this recipe needs the model that it starts from as a folder, and {manifest.folder} is a checkpoint"
+        return Problem(f"{message}; write one with `trainer export --merge`, and name it here", "model.path")
+    if before["weights"] != now["weights"]:
+        start = before["path"] or "fresh weights"
+        message = f"these weights are not those that {manifest.folder} was trained from ({start} at that time)"
+        return Problem(f"{message}; name those, with --allow-change model.path if they have moved", "model.path")
+    if now["reference"] and before["adapter"] != now["adapter"]:
+        return Problem(f"it is not the one that {manifest.folder} was trained from; name that", "model.lora.adapter")
+    return None
 
 
 def keeps_optimizer_state(setup: Setup, manifest: Manifest, notice: Callable[[str], None]) -> bool:

@@ -8,15 +8,35 @@ from trainer_core.checkpoints.reader import CheckpointReader
 from trainer_core.interfaces.backend import Engine
 from trainer_core.launch.world import World
 from trainer_core.loop.setup import Setup
+from trainer_core.models.blueprint import Blueprint
 from trainer_core.state.shards import Shard
-from trainer_core.state.source import Source
+from trainer_core.state.slices import Region
+from trainer_core.state.source import Source, StateLayout
+
+
+class ContinuedReader:
+    """A checkpoint, and the starting weights for what it leaves out."""
+
+    def __init__(self, checkpoint: CheckpointReader, blueprint: Blueprint) -> None:
+        self._checkpoint, self._blueprint = checkpoint, blueprint
+
+    def read(self, name: str, kind: str, region: Region) -> torch.Tensor:
+        return (self._checkpoint if name in self._blueprint.saved_shapes else self._blueprint).read(name, kind, region)
+
+    def optimizer_state(self, name: str) -> StateLayout:
+        return self._checkpoint.optimizer_state(name)
+
+    def release(self) -> None:
+        self._checkpoint.release()
+        self._blueprint.release()
 
 
 def load_engine(setup: Setup, world: World, checkpoint: CheckpointReader | None) -> tuple[Engine, World]:
     """Also returns the world as this backend divides it into replicas."""
     world = replace(world, ranks_per_replica=setup.backend.ranks_per_replica())
     blueprint = setup.blueprint
-    source = Source(checkpoint or blueprint, world, setup.recipe.model.load_at_once)
+    reader = ContinuedReader(checkpoint, blueprint) if checkpoint else blueprint
+    source = Source(reader, world, setup.recipe.model.load_at_once)
     for module in setup.model.modules():
         for key, buffer in module._buffers.items():
             if buffer is not None:

@@ -18,3 +18,6 @@ class Progress:
     steps_at_scale: int = 0
     best_step: int | None = None
     best_loss: float | None = None
+    epoch_loss_sum: float = 0.0
+    epoch_weight: float = 0.0
+    """Of the steps since an epoch last ended."""

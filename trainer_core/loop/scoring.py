@@ -2,13 +2,15 @@
 
 from contextlib import closing
 from functools import partial
+from itertools import chain
+from statistics import mean
 
 from trainer_core.checkpoints.manifest import Manifest
 from trainer_core.checkpoints.reader import CheckpointReader
 from trainer_core.errors import UserError, locating, refuse
 from trainer_core.interfaces.backend import Layout
 from trainer_core.interfaces.observer import Record
-from trainer_core.interfaces.task import Datasets, Rows
+from trainer_core.interfaces.task import Datasets, Rows, Task
 from trainer_core.launch.devices import choose_layout
 from trainer_core.launch.launcher import launch
 from trainer_core.launch.signals import StopFlag
@@ -26,19 +28,31 @@ from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import seconds_in
 
 
-def score_checkpoint(recipe: Recipe, manifest: Manifest, nproc: int | None) -> list[Record]:
+def score_checkpoint(
+    recipe: Recipe, manifest: Manifest, nproc: int | None, max_new_tokens: int | None = None
+) -> tuple[list[Record], list[Record]]:
+    """A record for each split and, given `max_new_tokens`, the answers that the model wrote."""
     topology, registry = Topology(nproc=nproc), Registry(recipe.plugins)
     with locating(recipe._places):
         registry.check(recipe)
         layout = choose_layout(recipe, topology)
         setup = Setup(recipe, registry, layout, continued=True)
         refuse(model_problems(setup, manifest))
+        if max_new_tokens and type(setup.task).answers is Task.answers:
+            setup.task.answers(setup.model, "valid", max_new_tokens)  # which refuses, before anything slow
         if not _splits(setup.task.datasets()):
             raise UserError("this run has no validation or test data; add data.valid=PATH to the command")
     work = partial(_score, recipe, layout, manifest)
     assignment = Assignment(work, layout.device, seconds_in(recipe.train.hang_timeout), saves_on_signal=False)
     records: list[Record] = launch(assignment, topology, layout.ranks_per_node)
-    return records
+    if max_new_tokens is None:
+        return records, []
+    from trainer_core.loop.answering import answerer
+
+    answer = answerer(setup, manifest, max_new_tokens)
+    written = {record["split"]: answer(record["split"]) for record in records if record["split"] in ("valid", "test")}
+    shares = {split: {"exact_match": mean(float(one["correct"]) for one in found)} for split, found in written.items()}
+    return [{**record, **shares.get(record["split"], {})} for record in records], [*chain(*written.values())]
 
 
 def _splits(datasets: Datasets) -> dict[str, Rows]:

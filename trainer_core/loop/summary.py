@@ -5,12 +5,13 @@ import math
 from trainer_core.interfaces.task import Datasets
 from trainer_core.loop.plan import Plan
 from trainer_core.loop.setup import Setup
+from trainer_core.models.reference import is_reference
 
 
 def counts_of(setup: Setup, datasets: Datasets, plan: Plan) -> dict[str, int]:
     shapes = setup.blueprint.shapes
     return {
-        "parameters": sum(map(math.prod, shapes.values())),
+        "parameters": sum(math.prod(shape) for name, shape in shapes.items() if not is_reference(name)),
         "trained_parameters": sum(math.prod(shapes[name]) for name in setup.blueprint.trained),
         "train_rows": datasets.rows_in(1),
         "valid_rows": 0 if datasets.valid is None else len(datasets.valid),

@@ -81,8 +81,9 @@ class Training:
             outcome = take_step(self.setup.task, self.engine, self.world, parts, step, lr)
         self._advance(outcome, lr)
         record = self._record(outcome, time.perf_counter() - started, waited) | scaling
+        record |= self._epoch_mean(outcome)
         logged = step % self.setup.recipe.log.every == 0 or step == self.plan.steps or record["skipped"]
-        self.reporter.step(record, bool(logged))
+        self.reporter.step(record, bool(logged or "epoch_loss" in record))
         if not self.progress.bad_steps:
             self._last_good = self.progress
         elif self.progress.bad_steps >= self.setup.recipe.train.max_bad_steps:
@@ -106,6 +107,18 @@ class Training:
             loss_scale=None if scale.window is None else scale.value,
             steps_at_scale=scale.good_steps,
         )
+
+    def _epoch_mean(self, outcome: Outcome) -> dict[str, float]:
+        """`epoch_loss`, if an epoch ends in this step. A step counts whole toward the epoch in which it begins."""
+        total, weight = self.progress.epoch_loss_sum, self.progress.epoch_weight
+        if math.isfinite(outcome.loss):
+            total, weight = total + outcome.loss * outcome.size.weight, weight + outcome.size.weight
+        rows = self.plan.rows_of(self.progress.step)
+        before, after = (math.floor(self.plan.epoch_at(row) + 1e-12) for row in (rows.start, rows.stop))
+        ended = after > before and weight > 0
+        kept = (0.0, 0.0) if ended else (total, weight)
+        self.progress = replace(self.progress, epoch_loss_sum=kept[0], epoch_weight=kept[1])
+        return {"epoch_loss": total / weight} if ended else {}
 
     def _record(self, outcome: Outcome, seconds: float, waited: float) -> dict[str, Any]:
         done = self.progress

@@ -1,18 +1,22 @@
 """A task's model as an engine receives it: patched, frozen where asked, and with no storage."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from indexed_data.digests import digest_of
 from trainer_core.interfaces.task import Task
+from trainer_core.models import reference
 from trainer_core.models.fresh import FreshWeights
 from trainer_core.models.groups import freeze
+from trainer_core.models.lora import Adapter, Readers
 from trainer_core.models.pretrained import PretrainedWeights
 from trainer_core.models.storage import materialize, parameters_on_meta
-from trainer_core.state.slices import Region, Shape, cut
+from trainer_core.state.slices import WEIGHT, Flat, Region, Shape, cut
 from trainer_core.state.source import StateLayout
 
 
@@ -20,26 +24,29 @@ class Blueprint:
     """The model, and a reader of the weights that it starts from."""
 
     def __init__(self, task: Task, hook: Any, continued: bool) -> None:
-        recipe = task.recipe
+        recipe = self._recipe = task.recipe
+        self._published: PretrainedWeights | None = None
+        self.adapter: Adapter | None = None
+        leans_on_start = recipe.model.lora is not None or task.needs_reference
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
             with parameters_on_meta() as constructed:
-                self.model = task.model().train()
-            self._published: PretrainedWeights | None = None
-            # A checkpoint holds every weight, so a continued run neither downloads nor needs the first ones.
-            readers = {} if continued else self._first_readers(constructed, recipe.model.path, recipe.seed)
+                self.model = task.model().train(not task.needs_reference)
+            # Otherwise a checkpoint holds every weight, so a continued run neither downloads nor needs the first ones.
+            readers = self._first_readers(constructed, task) if leans_on_start or not continued else {}
+            if recipe.model.lora is not None:
+                self.adapter = Adapter(self.model, recipe.model, task.heads, recipe.seed)
+                readers |= self.adapter.readers
+                if task.needs_reference:
+                    reference.keep_parts(self.model, self.adapter.modules, self.adapter.dropouts)
             hook.trainer_model_built(model=self.model, recipe=recipe)
-        # Matched by identity, since a patch may rename what it wraps.
-        self._readers: dict[str, Callable[[Region], torch.Tensor]] = {}
-        added = None
-        for name, tensor in self.model.state_dict(keep_vars=True).items():
-            if tensor in readers:
-                self._readers[name] = readers[tensor]
-            elif not tensor.is_meta:
-                self._readers[name] = partial(cut, tensor.detach())
-            else:
-                added = added or FreshWeights(self.model, {}, recipe.seed)
-                self._readers[name] = partial(added.read, name)
+            self._readers = self._by_name(readers)
+            if task.needs_reference and self.adapter is None:
+                # Built anew, since a copy of a patched model may still call the original.
+                with parameters_on_meta():
+                    twin = task.model()
+                hook.trainer_model_built(model=twin, recipe=recipe)
+                reference.keep_whole(self.model, twin)
         materialize(self.model, lambda _, old: nn.Parameter(old.to("meta", torch.float32), old.requires_grad))
         freeze(self.model, recipe.model.freeze)
         self.shapes: dict[str, Shape] = {name: tuple(p.shape) for name, p in self.model.named_parameters()}
@@ -50,23 +57,72 @@ class Blueprint:
             for name, _ in self.model.named_buffers()
             if name in stored
         }
+        shapes = self.shapes | {name: tuple(buffer.shape) for name, buffer in self.buffers().items()}
+        self.saved_shapes = {name: shapes[name] for name in self._saved(shapes)}
+        """What a checkpoint holds. All else is read from the starting weights in every launch."""
+        self.base = self._identify_base(task.needs_reference) if leans_on_start else None
 
-    def _first_readers(
-        self, constructed: dict[nn.Parameter, torch.Tensor], path: str | None, seed: int
-    ) -> dict[torch.Tensor, Callable[[Region], torch.Tensor]]:
-        if path is None:
-            fresh = FreshWeights(self.model, constructed, seed)
-            return {p: partial(fresh.read, name) for name, p in self.model.named_parameters() if p.is_meta}
-        self._published = published = PretrainedWeights(self.model, path)
+    def _first_readers(self, constructed: dict[nn.Parameter, torch.Tensor], task: Task) -> Readers:
+        section, parameters = self._recipe.model, dict(self.model.named_parameters())
+        if section.path is None:
+            fresh = FreshWeights(self.model, constructed, self._recipe.seed)
+            return {p: partial(fresh.read, name) for name, p in parameters.items() if p.is_meta}
+        heads = [name for name in parameters if name.rpartition(".")[0] in task.heads]
+        self._published = published = PretrainedWeights(self.model, section.path, heads, bool(section.add_tokens))
         tensors = reversed(self.model.state_dict(keep_vars=True).items())  # so that a tied weight's first name wins
-        return {tensor: partial(published.read, name) for name, tensor in tensors if published.has(name)}
+        readers: Readers = {tensor: partial(published.read, name) for name, tensor in tensors if published.has(name)}
+        if heads:
+            fresh = FreshWeights(self.model, constructed, self._recipe.seed)
+
+            def read_head(name: str, region: Region) -> torch.Tensor:
+                return fresh.read(name, region) if published.lacks(name) else published.read(name, region)
+
+            readers |= {parameters[name]: partial(read_head, name) for name in heads}
+        return readers
+
+    def _by_name(self, readers: Readers) -> dict[str, Callable[[Region], torch.Tensor]]:
+        """Matched by identity, since a patch may rename what it wraps."""
+        named, added = {}, None
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if tensor in readers:
+                named[name] = readers[tensor]
+            elif not tensor.is_meta:
+                named[name] = partial(cut, tensor.detach())
+            elif not reference.is_reference(name):
+                added = added or FreshWeights(self.model, {}, self._recipe.seed)
+                named[name] = partial(added.read, name)
+        return named
+
+    def _saved(self, names: Iterable[str]) -> list[str]:
+        own = [name for name in names if not reference.is_reference(name)]
+        if self.adapter is None:
+            return own
+        modules, trained = tuple(f"{module}." for module in self.adapter.modules), set(self.trained)
+        return [name for name in own if name in trained or name.startswith(modules)]
+
+    def _identify_base(self, with_reference: bool) -> dict[str, Any]:
+        if self._published is not None:
+            digest = self._published.digest()
+        else:
+            name, shape = next(iter(self.shapes.items()))
+            digest = digest_of(self.read(name, WEIGHT, Flat(0, min(256, math.prod(shape)))).tolist())
+        start = self.adapter.start if self.adapter and with_reference else None
+        every = list(self.model.named_parameters(remove_duplicate=False))
+        first = {parameter: name for name, parameter in reversed(every)}
+        return {
+            "path": self._recipe.model.path,
+            "weights": digest,
+            "adapter": start.digest() if start else None,
+            "reference": with_reference,
+            "tied": {name: first[p] for name, p in every if name != first[p] and first[p] in self.saved_shapes},
+        }
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """The buffers that are saved with the weights, as they are now."""
         return {name: getattr(module, key) for name, (module, key) in self._buffers.items()}
 
     def read(self, name: str, kind: str, region: Region) -> torch.Tensor:
-        return self._readers[name](region)
+        return self._readers[reference.original_name(name)](region)
 
     def optimizer_state(self, name: str) -> StateLayout:
         return {}

@@ -20,7 +20,8 @@ from transformers import (
 
 from indexed_data.tokenizer import Tokenizer
 from trainer_core.errors import Problem, UserError, nearest, refuse
-from trainer_core.models.location import model_folder
+from trainer_core.models.location import is_mistral_folder, model_folder
+from trainer_core.models.mistral_weights import config_of
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.schema import Recipe
 
@@ -52,6 +53,8 @@ def build_config(recipe: Recipe, tokenizer: Tokenizer | None) -> Any:
         config = config_class(**{key: value for key, value in (published | changes).items() if key != "model_type"})
     except Exception as error:
         raise UserError(Problem(" ".join(str(error).split()), "model.config")) from None
+    if recipe.model.add_tokens and tokenizer is not None:
+        config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, tokenizer.vocab_size)
     refuse(_untrainable(config, recipe))
     return config
 
@@ -60,6 +63,8 @@ def _published(model: Model) -> dict[str, Any]:
     if model.path is None:
         return {}
     path = model_folder(model.path) / "config.json"
+    if is_mistral_folder(path.parent):
+        return config_of(path.parent)
     try:
         return dict(PreTrainedConfig.get_config_dict(path.parent)[0])
     except (OSError, json.JSONDecodeError) as error:

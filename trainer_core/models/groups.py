@@ -21,7 +21,7 @@ def matching(model: nn.Module, patterns: Sequence[str]) -> set[nn.Parameter]:
     }
 
 
-def _unmatched(model: nn.Module, patterns: Sequence[str], key: str) -> Iterator[Problem]:
+def unmatched(model: nn.Module, patterns: Sequence[str], key: str) -> Iterator[Problem]:
     names = [name for name, _ in model.named_parameters()]
     for pattern in patterns:
         if not matching(model, [pattern]):
@@ -31,7 +31,7 @@ def _unmatched(model: nn.Module, patterns: Sequence[str], key: str) -> Iterator[
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    refuse(_unmatched(model, patterns, "model.freeze"))
+    refuse(unmatched(model, patterns, "model.freeze"))
     for parameter in matching(model, patterns):
         parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -39,7 +39,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
 
 
 def parameter_groups(model: nn.Module, optimizer: Optimizer, more_rules: Sequence[GroupRule]) -> list[ParameterGroup]:
-    refuse(_unmatched(model, [pattern for rule in optimizer.groups for pattern in rule.match], "optimizer.groups"))
+    refuse(unmatched(model, [pattern for rule in optimizer.groups for pattern in rule.match], "optimizer.groups"))
     rules = [(rule, matching(model, rule.match)) for rule in (*optimizer.groups, *more_rules)]
     members = defaultdict(list)
     for name, parameter in model.named_parameters():

@@ -1,19 +1,25 @@
 """Published weights: read in place where the files match the model, else through `from_pretrained`."""
 
 import copy
+import hashlib
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from indexed_data.digests import sampled_digest
 from trainer_core.errors import Problem, UserError, refuse
-from trainer_core.models.location import model_folder
-from trainer_core.state.slices import Box, Flat, Region, cut
+from trainer_core.models import mistral_weights
+from trainer_core.models.location import is_mistral_folder, model_folder
+from trainer_core.state.slices import Box, Flat, Region, Shape, cut
 from trainer_core.state.tensor_files import StoredTensor, list_tensors, read_region
+
+_SAMPLE = 256
 
 
 def is_converted_on_load(model: Any) -> bool:
@@ -22,43 +28,91 @@ def is_converted_on_load(model: Any) -> bool:
 
 
 class PretrainedWeights:
-    def __init__(self, model: Any, path: str) -> None:
+    def __init__(self, model: Any, path: str, optional: Collection[str] = (), may_grow: bool = False) -> None:
+        """The files may lack the `optional` tensors and, with `may_grow`, the last tokens' rows."""
         self._folder, stored = _find_files(path)
+        self._files = stored
         self._class, self._config = type(model), copy.deepcopy(model.config)
+        self._vocabulary = model.config.get_text_config().vocab_size if may_grow else None
+        self._is_mistral = is_mistral_folder(self._folder)
         self._loaded: dict[str, torch.Tensor] | None = None
         self._stored: dict[str, StoredTensor] = {}
+        self._shapes: dict[str, Shape] = {}
         aliases = defaultdict(list)
         for name, tensor in model.state_dict(keep_vars=True).items():
             aliases[tensor].append(name)
-        self._needed = {name for name, _ in model.named_parameters()}
+            self._shapes[name] = tuple(tensor.shape)
+        self._needed = {name for name, _ in model.named_parameters()} - set(optional)
         problems: list[Problem] = []
         prefix = f"{model.base_model_prefix}."
-        for tensor, names in aliases.items():
+        for names in aliases.values():
             keys = (key for name in names for key in (name, name.removeprefix(prefix), prefix + name))
             found = [stored[key] for key in dict.fromkeys(keys) if key in stored]
-            problems += _mismatches(names, tuple(tensor.shape), found)
             if found:
+                shape = self._shapes[names[0]]
+                problems += _mismatches(names, found[0].shape if self._grows(found[0].shape, shape) else shape, found)
                 self._stored[names[0]] = found[0]
         missing = sorted(self._needed - self._stored.keys())
         self._in_place = not (missing or problems)
-        if not self._in_place and stored and not is_converted_on_load(model):
+        if not self._in_place and stored and (self._is_mistral or not is_converted_on_load(model)):
             refuse(problems[:3] or [self._lacks(missing)])
 
     def has(self, name: str) -> bool:
         return name in self._stored or not self._in_place
 
+    def lacks(self, name: str) -> bool:
+        """For an optional tensor."""
+        return name not in (self._stored if self._in_place else self._converted())
+
     def read(self, name: str, region: Region) -> torch.Tensor:
+        shape = self._shapes[name]
         if self._in_place:
             stored = self._stored[name]
-            return read_region([(Box.whole(stored.shape), stored)], stored.shape, region)
+            reordered = self._is_mistral and mistral_weights.is_rotary(name)
+            wanted = region if stored.shape == shape and not reordered else Box.whole(stored.shape)
+            values = read_region([(Box.whole(stored.shape), stored)], stored.shape, wanted)
+            if wanted is region:
+                return values
+            values = values.view(stored.shape)
+            values = mistral_weights.in_halves(values, self._config.head_dim) if reordered else values
+        else:
+            values = self._converted()[name]
+        if self._grows(tuple(values.shape), shape):
+            # A new token starts as the mean of the others, which hardly moves any prediction.
+            mean = values.mean(0, keepdim=True, dtype=torch.float64).float()
+            values = torch.cat([values.float(), mean.expand(shape[0] - len(values), *shape[1:])])
+        return cut(values, region)
+
+    def digest(self) -> str:
+        """Tells these weights from others by samples of each tensor, wherever they lie and however they are sharded."""
+        digest = hashlib.sha256()
+        for name, stored in sorted(self._files.items()):
+            size = math.prod(stored.shape)
+            digest.update(f"{name}{stored.shape}".encode())
+            for start in range(0, size, max(_SAMPLE, size // 3)):
+                digest.update(stored.read(start, min(_SAMPLE, size - start)).float().numpy().tobytes())
+        for path in [] if self._files else sorted(self._folder.glob("pytorch_model*.bin")):
+            with path.open("rb") as file:
+                digest.update(sampled_digest(file).encode())
+        return digest.hexdigest()[:32]
+
+    def _grows(self, stored: Shape, shape: Shape) -> bool:
+        return shape[:1] == (self._vocabulary,) and stored[1:] == shape[1:] and stored[:1] < shape[:1]
+
+    def _converted(self) -> dict[str, torch.Tensor]:
         if self._loaded is None:
+            config = copy.deepcopy(self._config)
+            if self._vocabulary is not None:
+                config.get_text_config().vocab_size = config.from_pretrained(self._folder).get_text_config().vocab_size
             model, report = self._class.from_pretrained(
-                self._folder, config=self._config, dtype=torch.float32, output_loading_info=True
+                self._folder, config=config, dtype=torch.float32, output_loading_info=True
             )
-            if missing := sorted(self._needed & set(report["missing_keys"])):
+            absent = set(report["missing_keys"])
+            if missing := sorted(self._needed & absent):
                 raise UserError(self._lacks(missing))
-            self._loaded = model.state_dict()
-        return cut(self._loaded[name], region)
+            absent &= {name for name, _ in model.named_parameters()}
+            self._loaded = {name: tensor for name, tensor in model.state_dict().items() if name not in absent}
+        return self._loaded
 
     def release(self) -> None:
         self._loaded = None
@@ -70,8 +124,6 @@ class PretrainedWeights:
 
 
 def _mismatches(names: list[str], shape: tuple[int, ...], found: list[StoredTensor]) -> Iterator[Problem]:
-    if not found:
-        return
     if found[0].shape != shape:
         message = f"{names[0]} is {list(found[0].shape)} in {found[0].path} but {list(shape)} in this model"
         yield Problem(f"{message}; remove the change that resizes it", "model.config")
@@ -93,6 +145,8 @@ def _find_files(path: str) -> tuple[Path, dict[str, StoredTensor]]:
         raise UserError(Problem(f"{index} is damaged; copy the model again", "model.path")) from None
     if not files or (folder / "model.safetensors").is_file():
         files = ["model.safetensors"]
+    if is_mistral_folder(folder):
+        files = [mistral_weights.FILE]
     folder = model_folder(path, files)
     if files == ["model.safetensors"] and not (folder / files[0]).is_file():
         folder = model_folder(path, ["pytorch_model*.bin"])
@@ -106,4 +160,4 @@ def _find_files(path: str) -> tuple[Path, dict[str, StoredTensor]]:
             cause = error.strerror if isinstance(error, OSError) else error
             message = f"cannot read the weights {folder / file}: {cause}; copy the model again"
             raise UserError(Problem(message, "model.path")) from None
-    return folder, stored
+    return folder, mistral_weights.renamed(stored) if is_mistral_folder(folder) else stored

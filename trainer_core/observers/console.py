@@ -46,6 +46,8 @@ class Console(Observer):
         line = f"{head}  {loss}  lr {record['lr']:.2e}  norm {_number(record['grad_norm'], '.3f')}  {speed}"
         line += f"  {_clock(left)} left"
         (self._say if self._bar is None else log.info)(line)
+        if "epoch_loss" in record:
+            self._say(f"epoch {int(record['epoch'] + 1e-12)}: mean loss {record['epoch_loss']:.4f}")
 
     @hookimpl
     def trainer_eval_finished(self, record: Record) -> None:

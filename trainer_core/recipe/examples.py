@@ -1,8 +1,38 @@
 """The keys of the recipe's `data` section that are for tasks with separate examples."""
 
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
 from trainer_core.recipe.options import Options
+from trainer_core.recipe.values import Count, Text
 
 
 class ExampleKeys(Options):
     pack: bool = True
-    """For tasks with separate examples. Pretraining rows are always full."""
+    """`sft`: several examples to a row, each blind to the others. Pretraining rows are always full."""
+    too_long: Literal["truncate", "drop"] = "truncate"
+    """What becomes of an example over `seq_len` or either limit below."""
+    max_prompt_len: Annotated[Count, Field(ge=2)] | None = None
+    """The most tokens before an example's first label. A longer prompt loses its beginning."""
+    max_answer_len: Count | None = None
+    """The most tokens from an example's first label on. A longer answer loses its end."""
+    prompt_template: Text | None = None
+    """Text around a prompt, in which `{prompt}` and the row's columns are filled in; or `chat`, which makes the prompt
+    a user's message. By default a prompt and its response are joined as written."""
+    transform: Text | None = None
+    """`file.py:function`. It is given each row as a dict, and returns a row, a list of rows, or None to drop it."""
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _has_a_place_for_the_prompt(cls, template: str | None) -> str | None:
+        if template not in (None, "chat") and "{" not in str(template):
+            raise ValueError('has no place for the prompt; write `chat`, or text such as "Q: {prompt}\\nA: "')
+        return template
+
+    @field_validator("transform")
+    @classmethod
+    def _names_a_function(cls, transform: str | None) -> str | None:
+        if transform is not None and not transform.rpartition(":")[0].endswith(".py"):
+            raise ValueError("write it as file.py:function")
+        return transform

@@ -1,11 +1,26 @@
 """The recipe's `model` section."""
 
-from typing import Self
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, field_validator, model_validator
 
 from trainer_core.recipe.options import FreeKeys, Options
-from trainer_core.recipe.values import Count, Text, Texts
+from trainer_core.recipe.values import Count, Positive, Text, Texts
+
+
+class Lora(Options):
+    rank: Count = 16
+    """The inner size of each adapter's two matrices."""
+    alpha: Positive = 32
+    """An adapter's output is scaled by `alpha / rank`."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """On the adapters' input."""
+    targets: Annotated[Texts, Field(min_length=1)] = ["all-linear"]
+    """Patterns of the linear layers to adapt, as in `[q_proj, v_proj]`. `all-linear` is all but the output layer."""
+    train_in_full: Texts = []
+    """Patterns of modules that train whole, and are saved with the adapter."""
+    adapter: Text | None = None
+    """A peft adapter to start from: a folder or hub name. It sets `rank`, `alpha` and `targets`."""
 
 
 class Model(Options):
@@ -22,11 +37,22 @@ class Model(Options):
     """Ranks of one node that read weights at the same time."""
     activation_checkpointing: bool = False
     """Compute each block's activations again in the backward pass, to save memory."""
-    lora: None = None
-    """Reserved: LoRA is not available yet."""
+    lora: Lora | None = None
+    """Train low-rank adapters beside frozen weights. `{}` takes the defaults."""
+    chat_template: Text | None = None
+    """In place of the tokenizer's own: a `.jinja` file, a tokenizer whose template to take, or the built-in `plain`."""
+    add_tokens: Texts = []
+    """Special tokens to add to the vocabulary. The embeddings grow, and train under LoRA too."""
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _switched(cls, lora: Any) -> Any:
+        return {} if lora is True else None if lora is False else lora
 
     @model_validator(mode="after")
     def _names_a_model(self) -> Self:
         if self.path is None and "model_type" not in self.config:
             raise ValueError("give model.path (a folder or hub name), or model.config with a model_type such as llama")
+        if self.path is None and self.lora is not None:
+            raise ValueError("model.lora adapts trained weights; give model.path, or set model.lora=null")
         return self

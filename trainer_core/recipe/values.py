@@ -80,7 +80,10 @@ def _power_of_two(value: float) -> float:
 
 
 def expand_path(path: str) -> str:
-    """Fill in `~`, environment variables and `${PYTHON_STDLIB}`. Recipes keep them unexpanded, so they travel."""
+    """Fill in `~`, variables, `${PYTHON_STDLIB}` and `${SHIPPED_RECIPES}`. Recipes hold them as typed, to travel."""
+    package = Path(__file__).parents[1]
+    shipped = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+    path = path.replace("${SHIPPED_RECIPES}", str(shipped))
     path = os.path.expandvars(path.replace("${PYTHON_STDLIB}", sysconfig.get_path("stdlib")))
     return str(Path(path).expanduser()) if path.startswith("~") else path
 

@@ -5,4 +5,9 @@ from trainer_core.plugins.hooks import hookimpl
 
 @hookimpl
 def trainer_register_tasks() -> dict[str, str]:
-    return {"pretrain": "trainer_core.tasks.pretrain:Pretrain"}
+    return {
+        "pretrain": "trainer_core.tasks.pretrain:Pretrain",
+        "sft": "trainer_core.tasks.sft:SupervisedFineTuning",
+        "reward": "trainer_core.tasks.reward:Reward",
+        "dpo": "trainer_core.tasks.dpo:DirectPreference",
+    }

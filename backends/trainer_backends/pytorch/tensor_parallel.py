@@ -17,6 +17,15 @@ from trainer_core import api
 _BY_COLUMN = ("colwise", "colwise_gather_output")
 _BY_ROW = ("rowwise", "rowwise_split_input")
 _WHOLE_ON_PARTS = "replicated_with_grad_allreduce"
+_TABLE_BY_HEAD = "embedding_by_head"
+_REFERENCE = "frozen_reference."  # the core's name for a frozen twin, which is split as its original is
+# transformers publishes no plan for T5. This one goes by the last part of a name.
+_T5_TYPES = ("t5", "mt5")
+_T5_PLAN = {
+    **dict.fromkeys(("q", "k", "v", "wi", "wi_0", "wi_1"), "colwise"),
+    **dict.fromkeys(("o", "wo"), "rowwise"),
+    "relative_attention_bias": _TABLE_BY_HEAD,
+}
 
 
 def plan_faults(model: Any, ways: int) -> list[str]:
@@ -31,21 +40,22 @@ def plan_faults(model: Any, ways: int) -> list[str]:
             faults.append(f"{ways} does not divide the model's {key}, {heads}")
     for name, style in plan.items():
         module = model.get_submodule(name)
-        if style == _WHOLE_ON_PARTS and not any(module.children()):
+        if style == _TABLE_BY_HEAD or (style == _WHOLE_ON_PARTS and not _has_parts(module)):
             continue
         if style not in (*_BY_COLUMN, *_BY_ROW) or type(module) is not nn.Linear:
             faults.append(f"{kind}'s plan has {style} for {name}, a {type(module).__name__}, which is not supported")
         elif (size := module.out_features if style in _BY_COLUMN else module.in_features) % ways:
             faults.append(f"{ways} does not divide the {size} features of {name}")
     # Between a split by column and one by row, a weight that the plan omits would get part of its gradient.
-    for parent in {name.rpartition(".")[0] for name, style in plan.items() if style == "colwise"}:
+    layers = _layer_plan(model)
+    for parent in {name.rpartition(".")[0] for name, style in layers.items() if style == "colwise"}:
         for name, _ in model.get_submodule(parent).named_parameters(parent):
-            if name.rpartition(".")[0] not in plan:
+            if re.sub(r"(\.(base_layer|lora_[AB])\..*|\.\w+)$", "", name) not in layers:
                 faults.append(f"{kind}'s tensor-parallel plan does not cover {name}")
     return faults
 
 
-def split_model(model: nn.Module, group: Any) -> dict[str, api.Box]:
+def split_model(model: Any, group: Any) -> dict[str, api.Box]:
     """Shrink the planned parameters, which have no storage yet. Returns this rank's part of each."""
     boxes = {}
     for name, style in _plan(model).items():
@@ -61,19 +71,42 @@ def split_model(model: nn.Module, group: Any) -> dict[str, api.Box]:
                 offsets[dimension] = sizes[dimension] * group.rank()
                 boxes[f"{name}.{key}"] = api.Box(tuple(offsets), tuple(sizes))
                 setattr(module, key, nn.Parameter(whole.new_empty(sizes), whole.requires_grad))
-        module.forward = partial(_by_column if by_column else _by_row, module, group, "_" in style)
+        if style != _TABLE_BY_HEAD:
+            module.forward = partial(_by_column if by_column else _by_row, module, group, "_" in style)
+    if model.config.model_type in _T5_TYPES:
+        for module in model.modules():
+            if hasattr(module, "n_heads"):
+                module.n_heads //= group.size()
     return boxes
 
 
-def _plan(model: Any) -> dict[str, str]:
+def _layer_plan(model: Any) -> dict[str, str]:
     """Styles by module name, for the layers."""
     published = getattr(model, "_tp_plan", None) or {}
+    is_t5 = getattr(getattr(model, "config", None), "model_type", None) in _T5_TYPES
     plan = {}
     for name, _ in model.named_modules():
-        pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
-        if pattern != name and pattern in published:
-            plan[name] = published[pattern]
+        pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", f"{name}.".replace(_REFERENCE, "")[:-1])
+        if "*" in pattern and (style := _T5_PLAN.get(pattern.rpartition(".")[2]) if is_t5 else published.get(pattern)):
+            plan[name] = style
     return plan
+
+
+def _plan(model: Any) -> dict[str, str]:
+    """The same, with each LoRA layer as its base and the one of its two matrices that has the side being split."""
+    plan = {}
+    for name, style in _layer_plan(model).items():
+        if not hasattr(layer := model.get_submodule(name), "lora_A"):
+            plan[name] = style
+            continue
+        side = "lora_B" if style in _BY_COLUMN else "lora_A"
+        matrices = [key for key, one in layer.get_submodule(side).named_modules(prefix=side) if type(one) is nn.Linear]
+        plan |= {f"{name}.{part}": style for part in ("base_layer", *matrices)}
+    return plan
+
+
+def _has_parts(module: nn.Module) -> bool:
+    return any(f"{name}." != _REFERENCE for name, _ in module.named_children())
 
 
 def _by_column(linear: nn.Linear, group: Any, gather: bool, inputs: torch.Tensor) -> torch.Tensor:

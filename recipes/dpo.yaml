@@ -1,0 +1,20 @@
+# Direct preference optimisation of a small chat model, with LoRA. It downloads 270 MB and needs no GPU.
+#   trainer launch recipes/dpo.yaml
+task: dpo
+
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: {rank: 16, alpha: 32}   # null trains every weight, beside a frozen copy
+
+data:
+  train: ${SHIPPED_RECIPES}/data/pairs.jsonl
+  prompt_template: chat
+  split: "80,20"
+  seq_len: 128
+
+tasks:
+  dpo: {beta: 0.1}
+
+train: {epochs: 2, global_batch: 4, micro_batch: 4}
+optimizer: {lr: 2e-4}
+eval: {at_start: true}

@@ -1,0 +1,68 @@
+"""peft's files for a LoRA adapter: its names for tensors, and reading one to start from."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from indexed_data.digests import whole_digest
+from trainer_core.errors import Problem, UserError
+from trainer_core.models.location import model_folder
+from trainer_core.state.slices import Box, Region
+from trainer_core.state.tensor_files import list_tensors, read_region
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+BASE_CONFIG = "base_config.json"
+"""Not `config.json`, by which transformers would take the folder for a whole model."""
+DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
+_PREFIX = "base_model.model."
+_KEY = "model.lora.adapter"
+# With any of these, the adapter computes more than W + scale * B @ A.
+_BEYOND_PLAIN = (
+    *("use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication", "trainable_token_indices"),
+    *("target_parameters", "alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora"),
+)
+_BASE_KEEPING_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def stored_name(name: str) -> str:
+    return _PREFIX + name.replace(".lora_A.default.", ".lora_A.").replace(".lora_B.default.", ".lora_B.")
+
+
+def scale_of(config: Mapping[str, Any]) -> float:
+    return float(config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]))
+
+
+class StoredAdapter:
+    def __init__(self, name: str) -> None:
+        self.folder: Path = model_folder(name, (ADAPTER_CONFIG, ADAPTER_WEIGHTS), _KEY)
+        try:
+            self.config = json.loads((self.folder / ADAPTER_CONFIG).read_bytes())
+            stored = list_tensors(self.folder / ADAPTER_WEIGHTS)
+        except (OSError, ValueError, KeyError) as error:
+            message = f"cannot read the adapter in {self.folder}: {error}; give a folder that peft saved as safetensors"
+            raise UserError(Problem(message, _KEY)) from None
+        beyond = [key for key in _BEYOND_PLAIN if self.config.get(key)]
+        beyond += ["bias"] * (self.config.get("bias", "none") != "none")
+        beyond += ["peft_type"] * (self.config.get("peft_type") != "LORA")
+        beyond += ["init_lora_weights"] * (self.config.get("init_lora_weights", True) not in _BASE_KEEPING_STARTS)
+        if beyond:
+            message = f"{self.folder} is not plain LoRA ({beyond[0]} is {self.config.get(beyond[0])})"
+            raise UserError(Problem(f"{message}; merge it with peft, and name the result in model.path", _KEY))
+        self.tensors = {
+            key.removeprefix(_PREFIX).replace(".lora_A.weight", DOWN).replace(".lora_B.weight", UP): tensor
+            for key, tensor in stored.items()
+        }
+        self.targets = [key.removesuffix(DOWN) for key in self.tensors if key.endswith(DOWN)]
+        self.whole = [key for key in self.tensors if not key.endswith((DOWN, UP))]
+
+    def read(self, name: str, region: Region) -> torch.Tensor:
+        stored = self.tensors[name]
+        return read_region([(Box.whole(stored.shape), stored)], stored.shape, region)
+
+    def digest(self) -> str:
+        return whole_digest(self.folder / ADAPTER_WEIGHTS)

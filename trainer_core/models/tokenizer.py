@@ -1,0 +1,69 @@
+"""A tokenizer with the recipe's added tokens and chat template. It is exported so, and so serves as it trained."""
+
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from indexed_data.cache import cached_folder
+from indexed_data.digests import digest_of, whole_digest
+from indexed_data.tokenizer import Tokenizer, load_tokenizer
+from trainer_core.errors import Problem, UserError, blaming
+from trainer_core.recipe.model import Model
+from trainer_core.recipe.values import expand_path
+
+_VERSION = 1
+_PLAIN = Path(__file__).with_name("plain_chat.jinja")
+
+
+def files_of(tokenizer: Tokenizer) -> Path:
+    """A folder with the tokenizer's files, whose name changes when they do."""
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save(scratch)
+        digests = {str(p.relative_to(scratch)): whole_digest(p) for p in Path(scratch).rglob("*") if p.is_file()}
+    return cached_folder("tokenizer-files", digest_of(digests, tokenizer.cache_key), tokenizer.save)
+
+
+def start_token(tokenizer: Any) -> list[int]:
+    """Of a transformers tokenizer. Many name a start token and never add it."""
+    start = [tokenizer.bos_token_id]
+    return start if tokenizer("a")["input_ids"][:1] == start else []
+
+
+def changed(tokenizer: Tokenizer, section: Model) -> Tokenizer:
+    original = files_of(tokenizer)
+    source = None if section.chat_template is None else _template_source(section.chat_template)
+
+    def fill(folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        # A template and added tokens are text, in which special tokens must be found.
+        made = AutoTokenizer.from_pretrained(original, split_special_tokens=False)
+        made.add_tokens(section.add_tokens, special_tokens=True)
+        if isinstance(source, Path):
+            made.chat_template = AutoTokenizer.from_pretrained(source).chat_template
+            if not made.chat_template:
+                message = f"{section.chat_template} has no chat template; name a tokenizer that has one, or `plain`"
+                raise UserError(Problem(message, "model.chat_template"))
+        elif source is not None:
+            opening = "{{- bos_token -}}\n" if section.chat_template == "plain" and start_token(made) else ""
+            made.chat_template = opening + source
+        made.save_pretrained(folder)
+
+    template = source.name if isinstance(source, Path) else source
+    key = digest_of(_VERSION, original.name, section.add_tokens, template, version("transformers"))
+    result = load_tokenizer(str(cached_folder("changed-tokenizers", key, fill)))
+    result.name = tokenizer.name
+    return result
+
+
+def _template_source(name: str) -> str | Path:
+    """A template's text, or the folder of the tokenizer that has it."""
+    path = _PLAIN if name == "plain" else Path(expand_path(name))
+    if not path.is_file():
+        with blaming("model.chat_template"):
+            return files_of(load_tokenizer(expand_path(name)))
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UserError(Problem(f"cannot read {path}: {error}; save it as UTF-8", "model.chat_template")) from None

@@ -1,0 +1,1 @@
+"""Separate examples, from a user's rows to training order: what `sft`, `reward` and `dpo` share."""

@@ -1,0 +1,86 @@
+"""Reward models: a score for each answer, trained so that the better one scores higher."""
+
+from __future__ import annotations
+
+import copy
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainer_core.api import Batch, Output, Problem, UserError
+from trainer_core.tasks.pairs import PairTask, preference_loss
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from trainer_core.tasks.examples.encoder import Kind
+
+SETTINGS_FILE = "reward.json"
+SETTINGS_VERSION = 1
+
+
+class Reward(PairTask):
+    heads = ("score",)
+
+    @property
+    def kind(self) -> Kind:
+        return "encoder-decoder pair" if self.config.is_encoder_decoder else "pair"
+
+    def model(self) -> nn.Module:
+        import torch
+
+        config = copy.deepcopy(self.config)
+        config.num_labels = 1
+        try:
+            model: nn.Module = model_class(config).from_config(config, dtype=torch.float32)
+        except ValueError:
+            model = torch.nn.Identity()
+        if not hasattr(model, "decoder" if config.is_encoder_decoder else "score"):
+            message = f"{config.model_type} cannot score answers; choose an encoder-decoder such as T5, or a decoder"
+            raise UserError(Problem(f"{message} such as Llama", "model"))
+        return model
+
+    def loss(self, model: nn.Module, batch: Batch) -> Output:
+        return preference_loss(scores_of(model, batch), batch["p_chosen"])
+
+    def save_assets(self, model: nn.Module, folder: Path) -> None:
+        super().save_assets(model, folder)
+        settings: dict[str, Any] = asdict(self.settings) | {"fields": {}}
+        (folder / SETTINGS_FILE).write_text(json.dumps({"version": SETTINGS_VERSION, **settings}, indent=2) + "\n")
+        config = json.loads((folder / "config.json").read_bytes())
+        if self.kind == "pair" and self.tokenizer and config.get("pad_token_id") == self.tokenizer.eos_id:
+            # transformers would take the end token for padding, and score the token before it.
+            (folder / "config.json").write_text(json.dumps(config | {"pad_token_id": None}, indent=2) + "\n")
+
+
+def model_class(config: Any) -> Any:
+    from transformers import AutoModel, AutoModelForSequenceClassification
+
+    return AutoModel if config.is_encoder_decoder else AutoModelForSequenceClassification
+
+
+def scores_of(model: Any, batch: Batch) -> torch.Tensor:
+    import torch
+
+    ids, lengths = batch["input_ids"], batch["lengths"]
+    if "prompt_ids" not in batch:
+        hidden = model.base_model(input_ids=ids, use_cache=False).last_hidden_state
+        return model.score(hidden[torch.arange(len(ids), device=ids.device), lengths - 1]).squeeze(1).float()
+    # The prompt is encoded once. An answer's score is its tokens' mean hidden values, added up.
+    in_prompt, in_answer = _filled(batch["prompt_ids"], batch["prompt_lengths"]), _filled(ids, lengths)
+    encoded = model.encoder(input_ids=batch["prompt_ids"], attention_mask=in_prompt).last_hidden_state
+    hidden = model.decoder(
+        input_ids=ids,
+        encoder_hidden_states=encoded.repeat(2, 1, 1),
+        encoder_attention_mask=in_prompt.repeat(2, 1),
+        use_cache=False,
+    ).last_hidden_state
+    return hidden.float().mean(2).where(in_answer, 0).sum(1)
+
+
+def _filled(ids: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    import torch
+
+    return torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]
