@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trainer_core.errors import Problem, UserError
-from trainer_core.interfaces.backend import Backend, Engine, Layout, ParameterGroup, Spec, Update
+from trainer_core.interfaces.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
 from trainer_core.interfaces.observer import Observer, Record, Result, Run
 from trainer_core.interfaces.task import Batch, BatchSize, Datasets, Output, Task
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
@@ -33,6 +33,8 @@ __all__ = [
     "Engine",
     "Flat",
     "Layout",
+    "Memory",
+    "ModelSize",
     "Observer",
     "Options",
     "Output",

@@ -18,6 +18,7 @@ COMMANDS = (
     "batch",
     "eval",
     "export",
+    "plan",
     "verify",
     "report",
     "convert",

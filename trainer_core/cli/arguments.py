@@ -33,6 +33,12 @@ def target_and_overrides(args: argparse.Namespace) -> tuple[str, list[str]]:
     return target, words
 
 
+def parse_size(text: str, flag: str, base: int) -> int:
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])I?B?", text.upper())) or not float(size[1]):
+        raise UserError(f"{flag} {text} is not a size; write it as in 500MB or 80G")
+    return int(float(size[1]) * base ** ("KMGT".index(size[2]) + 1))
+
+
 def load_recipe(args: argparse.Namespace, more: Sequence[str] = ()) -> Recipe:
     from trainer_core.recipe.schema import Recipe
 

@@ -73,6 +73,32 @@ class Spec:
             group["lr"] = lr * group["lr_scale"]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ModelSize:
+    """Numbers of weights, for an estimate of memory."""
+
+    trained: int
+    frozen: int
+    largest_block: int
+    outside_blocks: int
+    state_per_weight: float
+    """The optimizer's fp32 numbers for each weight that trains."""
+    itemsize: int
+    """Bytes of the type to compute in."""
+    accumulates: bool
+    """Whether a step has more than one micro-batch."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one device, activations aside."""
+
+    computing: float
+    """When a backward pass begins."""
+    updating: float
+    """From its end through the update."""
+
+
 @dataclass(frozen=True)
 class Update:
     grad_norm: float
@@ -111,6 +137,8 @@ class Backend(ABC):
     """Its part of the recipe, `backends.NAME`."""
     preload: ClassVar[Sequence[str]] = ()
     """Slow modules that CPU workers may import once and share."""
+    variants: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
+    """The options that `trainer plan` compares, fastest first."""
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -125,8 +153,13 @@ class Backend(ABC):
         return ()
 
     def limits(self) -> Mapping[str, str]:
-        """What it cannot do, each with the reason: `fp16`, `bf16`, `whole_tensor_optimizers` or `clip_value`."""
+        """What it cannot do, and why: `fp16`, `bf16`, `whole_tensor_optimizers`, `clip_value`, `compile`."""
         return {}
+
+    def memory(self, size: ModelSize, layout: Layout) -> Memory:
+        """An estimate for one device. This one is for a whole model with fp32 weights and gradients on each."""
+        held = 4 * size.trained * (2 + size.state_per_weight) + 4 * size.frozen
+        return Memory(held, held)
 
     def ranks_per_replica(self) -> int:
         """How many neighbouring ranks compute on the same rows."""

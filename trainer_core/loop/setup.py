@@ -14,6 +14,8 @@ from trainer_core.models.groups import parameter_groups
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import GroupRule, Recipe
+from trainer_core.speed.compiling import Compilable, is_worthwhile, missing_compiler
+from trainer_core.speed.output_layer import study_output_layer
 
 
 class Setup:
@@ -28,11 +30,13 @@ class Setup:
         offered = registry.hook.trainer_parameter_groups(model=model, recipe=recipe)
         rules = [validated(GroupRule, dict(rule), "plugins") for rules in offered for rule in rules]
         blocks = find_blocks(model)
+        study_output_layer(model)
+        self._compilable = [] if self._why_not_compile() else [Compilable(model.get_submodule(name)) for name in blocks]
         if recipe.model.activation_checkpointing:
             if not blocks:
                 message = "this model has no list of layers to recompute; turn it off"
                 raise UserError(Problem(message, "model.activation_checkpointing"))
-            for name in blocks:
+            for name in blocks[:: int(recipe.model.activation_checkpointing)]:
                 recompute_activations(model.get_submodule(name))
         scaled = layout.precision == "fp16"
         self.spec = Spec(
@@ -45,7 +49,23 @@ class Setup:
         )
         refuse([*self._beyond_limits(), *self.backend.check(model, self.spec, layout)])
 
+    def compile_blocks(self, flops: float) -> bool:
+        """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""
+        wanted = self.recipe.train.compile is True or is_worthwhile(flops / self.layout.ranks, self.layout.device)
+        for block in self._compilable if wanted else ():
+            block.compile()
+        return wanted and bool(self._compilable)
+
+    def _why_not_compile(self) -> str | None:
+        if self.recipe.train.compile is False:
+            return "it is off"
+        if reason := self.backend.limits().get("compile"):
+            return f"{reason}; set it to auto"
+        return missing_compiler(self.layout.device)
+
     def _beyond_limits(self) -> Iterator[Problem]:
+        if self.recipe.train.compile is True and (reason := self._why_not_compile()):
+            yield Problem(reason, "train.compile")
         needs = {self.layout.precision: "train.precision"}
         if not self.optimizer_traits.elementwise:
             needs["whole_tensor_optimizers"] = "optimizer.name"

@@ -45,8 +45,8 @@ class Train(Options):
     """fp16: where the dynamic scale starts. An overflow skips the step and halves it."""
     loss_scale_window: Count = 1000
     """fp16: steps without an overflow after which the scale doubles."""
-    compile: Literal["auto", False] = "auto"
-    """Reserved: nothing is compiled yet."""
+    compile: Literal["auto"] | bool = "auto"
+    """Compile each block with `torch.compile`. `auto` does where the engine can and the run is long enough."""
     skip_steps: list[Count] = []
     """Steps whose rows are passed over, with no update."""
     max_bad_steps: Count = 10

@@ -28,6 +28,7 @@ class BMTrainOptions(api.Options):
 class BMTrain(api.Backend):
     Options = BMTrainOptions
     options: BMTrainOptions
+    variants = ({"zero_stage": 2}, {"zero_stage": 3}, {"zero_stage": 3, "offload": True})
     _kernels = ""
 
     @classmethod
@@ -46,7 +47,23 @@ class BMTrain(api.Backend):
         return f"BMTrain {state}; run: {command} bmtrain=={_VERSION}"
 
     def limits(self) -> dict[str, str]:
-        return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which BMTrain flattens and cuts up"}
+        return {
+            "whole_tensor_optimizers": "this optimizer needs whole tensors, which BMTrain flattens and cuts up",
+            "compile": "BMTrain swaps the storage of weights, which compiled blocks do not follow",
+        }
+
+    def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
+        total, half, trained = size.trained + size.frozen, size.itemsize < 4, size.trained / layout.ranks
+        held = size.itemsize * total / layout.ranks
+        if not self.options.offload or layout.device == "cpu":
+            masters = 4 if half or self.options.offload else 0
+            held += trained * (masters + 4 * size.state_per_weight - 2 * (layout.precision == "fp16"))
+        gradients = trained * (size.itemsize + 4 * (half and size.accumulates))
+        # Open blocks have their weights and a buffer for their gradients.
+        held += size.itemsize * (size.outside_blocks + 2 * size.largest_block) * (1 + size.trained / total)
+        if self.options.zero_stage == 2:
+            held += size.itemsize * (total - size.outside_blocks)
+        return api.Memory(held + gradients * size.accumulates, held + gradients)
 
     def describe(self) -> str:
         return f"ZeRO-{self.options.zero_stage}{' with offload' if self.options.offload else ''}, {self._kernels}"

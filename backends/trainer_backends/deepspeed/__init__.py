@@ -28,6 +28,7 @@ class DeepSpeedOptions(api.Options):
 class DeepSpeed(api.Backend):
     Options = DeepSpeedOptions
     options: DeepSpeedOptions
+    variants = ({"zero_stage": 1}, {"zero_stage": 2}, {"zero_stage": 3}, {"zero_stage": 3, "offload": True})
     preload = ("trainer_backends.deepspeed.on_cpu",)
 
     @classmethod
@@ -47,7 +48,22 @@ class DeepSpeed(api.Backend):
         return config_problems(self.options, spec, layout)
 
     def limits(self) -> dict[str, str]:
-        return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which DeepSpeed flattens and cuts up"}
+        limits = {"whole_tensor_optimizers": "this optimizer needs whole tensors, which DeepSpeed flattens and cuts up"}
+        if self.options.zero_stage == 3:
+            limits["compile"] = "ZeRO-3 gathers weights inside each block, which cannot be compiled"
+        return limits
+
+    def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
+        from trainer_backends.deepspeed.config import bucket_size
+
+        stage, total, trained = self.options.zero_stage, size.trained + size.frozen, size.trained / layout.ranks
+        held = size.itemsize * total / (layout.ranks if stage == 3 else 1)
+        if not self.options.offload or layout.device == "cpu":
+            held += 4 * trained * (1 + size.state_per_weight)
+        bucket = bucket_size(total, layout.ranks)
+        held += 4 * bucket + (size.itemsize * (bucket + size.outside_blocks) if stage == 3 else 0)
+        gradients = 4 * (size.trained if stage == 1 else trained)
+        return api.Memory(held + gradients * (size.accumulates or stage == 3), held + gradients + 4 * trained)
 
     def describe(self) -> str:
         return f"ZeRO-{self.options.zero_stage}{' with offload' if self.options.offload else ''}"
@@ -59,7 +75,7 @@ class DeepSpeed(api.Backend):
         from trainer_backends.deepspeed.engine import DeepSpeedEngine
 
         weights = sum(parameter.numel() for parameter in model.parameters())
-        return DeepSpeedEngine(model, spec, source, world, build_config(self.options, spec, weights))
+        return DeepSpeedEngine(model, spec, source, world, build_config(self.options, spec, weights, world.size))
 
 
 @api.hookimpl

@@ -30,8 +30,13 @@ _TUNING = {
 }
 
 
-def build_config(options: DeepSpeedOptions, spec: api.Spec, weights: int) -> dict[str, Any]:
-    bucket = min(100_000_000, weights + weights % 2)  # its own default is 2 GB, whatever the model
+def bucket_size(weights: int, ranks: int) -> int:
+    """Elements. With DeepSpeed's own sizes, a model of under a billion weights would be held whole at any stage."""
+    return 2 * min(max(weights // (16 * ranks), 5_000), 50_000_000)
+
+
+def build_config(options: DeepSpeedOptions, spec: api.Spec, weights: int, ranks: int) -> dict[str, Any]:
+    bucket = bucket_size(weights, ranks)
     flat = {
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
@@ -47,6 +52,8 @@ def build_config(options: DeepSpeedOptions, spec: api.Spec, weights: int) -> dic
         f"{_ZERO}.overlap_comm": options.zero_stage == 2 and torch.cuda.is_available(),
         f"{_ZERO}.reduce_bucket_size": bucket,
         f"{_ZERO}.allgather_bucket_size": bucket,
+        **{f"{_ZERO}.stage3_{key}": bucket for key in ("prefetch_bucket_size", "max_reuse_distance")},
+        f"{_ZERO}.stage3_max_live_parameters": 4 * bucket,
         f"{_ZERO}.stage3_param_persistence_threshold": 1e4,
         **({_OFFLOAD: "cpu", f"{_ZERO}.offload_optimizer.pin_memory": True} if options.offload else {}),
     }

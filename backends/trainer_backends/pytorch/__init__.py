@@ -25,6 +25,7 @@ class PyTorchOptions(api.Options):
 class PyTorch(api.Backend):
     Options = PyTorchOptions
     options: PyTorchOptions
+    variants = ({"strategy": "ddp"}, {"strategy": "fsdp", "shard_within": "node"}, {"strategy": "fsdp"})
 
     def check(self, model: nn.Module, spec: api.Spec, layout: api.Layout) -> Iterator[api.Problem]:
         from trainer_backends.pytorch.tensor_parallel import plan_faults
@@ -42,9 +43,27 @@ class PyTorch(api.Backend):
             yield api.Problem(f"{message} {min(able, key=lambda n: abs(n - span))}", "backends.pytorch.shard_within")
 
     def limits(self) -> dict[str, str]:
-        if self.options.strategy == "ddp" and self.options.tensor_parallel == 1:
-            return {}
-        return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which fsdp and tensor_parallel cut up"}
+        limits, split = {}, self.options.tensor_parallel > 1
+        if split or self.options.strategy == "fsdp":
+            limits["whole_tensor_optimizers"] = "this optimizer needs whole tensors, which fsdp and tensor_parallel cut"
+        if split:
+            limits["compile"] = "tensor-parallel layers cannot be compiled"
+        return limits
+
+    def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
+        ways, total = self.options.tensor_parallel, size.trained + size.frozen
+        share = (size.outside_blocks + (total - size.outside_blocks) / ways) / total
+        sharded = self.options.strategy == "fsdp"
+        if sharded:
+            share /= self._shard_span(layout.ranks, layout.ranks_per_node) / ways
+        held = share * (4 * size.trained * (1 + size.state_per_weight) + size.itemsize * size.frozen)
+        gradients = share * 4 * size.trained
+        if sharded:
+            gathered = size.itemsize * (size.outside_blocks + 2 * size.largest_block / ways)
+            reducing = (size.itemsize + 8) * max(size.outside_blocks, size.largest_block / ways) * size.trained / total
+            return api.Memory(held + gathered + gradients * size.accumulates, held + gathered + gradients + reducing)
+        casts = share * size.itemsize * size.trained if size.itemsize < 4 else 0
+        return api.Memory(held + casts + gradients * (size.accumulates or layout.ranks > ways), held + gradients)
 
     def ranks_per_replica(self) -> int:
         return self.options.tensor_parallel

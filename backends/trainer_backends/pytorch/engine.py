@@ -54,7 +54,8 @@ class _TorchEngine(api.Engine):
         if update.applied:
             self._spec.set_rate(self._optimizer, lr)
             self._optimizer.step()
-        self._optimizer.zero_grad()
+        # DDP's gradients are views of its buckets. Dropped, they would be held twice while the next ones add up.
+        self._optimizer.zero_grad(set_to_none=isinstance(self, Sharded) or self._world.data_size == 1)
         return update
 
     def state(self) -> Iterator[api.Slice]:

@@ -1,0 +1,73 @@
+"""What a checkpoint of SmolLM2-135M costs: python -m benchmarks.saving"""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from benchmarks.ranks import LAYOUTS, on_ranks
+from trainer_core import Recipe
+from trainer_core.checkpoints.finding import find_fault
+from trainer_core.checkpoints.manifest import Manifest
+from trainer_core.checkpoints.reader import CheckpointReader
+from trainer_core.checkpoints.saver import Saver
+from trainer_core.launch.world import World
+from trainer_core.loop.loading import load_engine
+from trainer_core.loop.memory import peak_memory, reset_peak_memory
+from trainer_core.loop.plan import Plan
+from trainer_core.loop.progress import Progress
+from trainer_core.loop.setup import Setup
+from trainer_core.run_folder.folder import RunFolder
+
+
+def measure(setup: Setup, world: World) -> dict[str, float]:
+    engine, world = load_engine(setup, world, None)
+    ids = torch.zeros(1, 4, dtype=torch.long, device=world.device)
+    engine.accumulate(lambda model: model(ids, use_cache=False).logits.float().mean(), last=True)
+    engine.step(1e-4)
+    folder, process = RunFolder(Path(setup.recipe.run_dir)), psutil.Process()
+    saver = Saver(setup, engine, world, Plan(), folder, 0, lambda *_: None)
+    resident, held, blocking = process.memory_info().rss, [], []
+    reset_peak_memory()
+    for step in (1, 2, 3):
+        world.barrier()
+        start = time.perf_counter()
+        saver.save(Progress(step=step))
+        held.append(time.perf_counter() - start)
+        saver.wait()
+        blocking.append(time.perf_counter() - start)
+    figures = {"held": statistics.median(held), "blocking": statistics.median(blocking)}
+    figures["memory"] = peak_memory(torch.device("cpu")) - resident
+    manifest = Manifest.read(folder.checkpoint(3))
+    figures["written"] = manifest.files[f"rank-{world.rank:05d}.safetensors"]["bytes"]
+    before = process.io_counters().read_chars
+    assert find_fault(manifest.folder, world) is None
+    figures["verified"], before = process.io_counters().read_chars - before, process.io_counters().read_chars
+    reader = CheckpointReader(manifest)
+    for part in engine.state():
+        reader.read(part.name, part.kind, part.region)
+    return figures | {"read": process.io_counters().read_chars - before}
+
+
+def main() -> None:
+    from benchmarks.saving import measure  # by its importable name
+
+    base = {"task": "pretrain", "model": {"path": "HuggingFaceTB/SmolLM2-135M"}, "data": {"train": "-"}}
+    base |= {"train": {"steps": 3, "precision": "fp32"}, "checkpoint": {"keep": 1}}
+    print("| Layout | Held up | Blocking save | Share | Added memory | Written | Read to verify | Read to load |")
+    print("|---" * 8 + "|")
+    for name, ranks in (("bmtrain ZeRO-3", 1), ("bmtrain ZeRO-3", 2), ("bmtrain ZeRO-3", 4), ("pytorch ddp", 2)):
+        if ranks > (torch.cuda.device_count() or 4):
+            continue
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            found = on_ranks(Recipe.load(base | LAYOUTS[name] | {"run_dir": folder}), ranks, measure)
+        times = f"{found['held']:.2f} s | {found['blocking']:.2f} s | {found['held'] / found['blocking']:.2f}"
+        sizes = " | ".join(f"{found[key] / 2**20:,.0f} MiB" for key in ("memory", "written", "verified", "read"))
+        print(f"| {name} on {ranks} | {times} | {sizes} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""How much a forward pass keeps for the backward pass, found by running it on tensors that have no data."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+from trainer_core.interfaces.task import Batch
+from trainer_core.loop.setup import Setup
+from trainer_core.models.storage import materialize
+from trainer_core.speed.chunked_loss import rows_in_chunk
+from trainer_core.speed.output_layer import forget_output_layer, is_fused
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes for each row of a micro-batch, but for `fixed`."""
+
+    block: float
+    """Of one block."""
+    block_input: float
+    outside: float
+    blocks: int
+    fixed: float
+
+    def peak(self, rows: int, recompute_every: int, ways: int = 1) -> float:
+        recomputed = len(range(0, self.blocks, recompute_every)) if recompute_every else 0
+        # Tensor parallelism leaves the norms' activations whole, and one more block's worth is in flight.
+        block = self.block * (1 + 3 / ways) / 4
+        kept = (self.blocks - recomputed + 0.5 + bool(recomputed)) * block + recomputed * self.block_input
+        return rows * (kept + self.outside) + self.fixed
+
+
+def measure_activations(setup: Setup, batch: Batch) -> Activations:
+    """`batch` holds one row. The setup must not recompute activations, and its model is used up."""
+    model: Any = setup.model
+    size, tokens = setup.spec.dtype.itemsize, max(tensor.numel() for tensor in batch.values())
+    config = model.config.get_text_config()
+    width, blocks, fused = config.hidden_size, max(len(setup.spec.blocks), 1), is_fused(model)
+    forget_output_layer(model)
+    try:
+        inside, outside, logits = _kept_bytes(setup, batch, config.vocab_size)
+    except Exception:  # the model looks at its data, as a mixture of experts does
+        inside, outside, logits = (
+            blocks * tokens * width * 20 * size,
+            tokens * width * 12,
+            tokens * config.vocab_size * 4,
+        )
+    if not fused:
+        return Activations(inside / blocks, tokens * width * size, outside + 3 * logits, blocks, 0)
+    chunk = rows_in_chunk(setup.layout.device, config.vocab_size) * config.vocab_size * (4 if size == 4 else 12)
+    gradient = 4 * width * config.vocab_size * model.get_output_embeddings().weight.requires_grad
+    return Activations(inside / blocks, tokens * width * size, outside, blocks, chunk + gradient)
+
+
+def _kept_bytes(setup: Setup, batch: Batch, vocabulary: int) -> tuple[int, int, int]:
+    """Inside the blocks, outside them, and in logits."""
+    kept: dict[int, tuple[str, torch.UntypedStorage]] = {}
+    place = ["outside"]
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        is_logits = place[-1] == "outside" and tensor.shape[-1:] == (vocabulary,)
+        # An attention mask is made only because the tensors are fake.
+        if not (tensor.ndim == 4 and tensor.shape[1] == 1 and tensor.shape[2] == tensor.shape[3]):
+            kept.setdefault(storage._cdata, ("logits" if is_logits else place[-1], storage))
+        return tensor
+
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, ExitStack() as hooks:
+        materialize(
+            setup.model, lambda _, p: nn.Parameter(torch.empty(p.shape, dtype=setup.spec.dtype), p.requires_grad)
+        )
+        kept.update({p.untyped_storage()._cdata: ("weights", p.untyped_storage()) for p in setup.model.parameters()})
+        for block in map(setup.model.get_submodule, setup.spec.blocks):
+            hooks.enter_context(block.register_forward_pre_hook(lambda *_: place.append("inside")))
+            hooks.enter_context(block.register_forward_hook(lambda *_: place.append("outside")))
+        inputs = {name: mode.from_tensor(tensor) for name, tensor in batch.items() if name != "position_ids"}
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            setup.task.loss(setup.model, inputs)
+    sizes = [(where, storage.nbytes()) for where, storage in kept.values()]
+    inside, outside, logits = (
+        sum(n for where, n in sizes if where == name) for name in ("inside", "outside", "logits")
+    )
+    return inside, outside, logits
