@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from indexed_data.blends import shares_of
 from indexed_data.corpus import open_corpus
@@ -57,7 +58,7 @@ def _open(data: Data, corpus: Corpus, tokenizer: Tokenizer | None) -> IndexedDat
             raise UserError(Problem(message, "model.tokenizer"))
         return tokenizer
 
-    reading = data.reading() | {
+    reading: dict[str, Any] = data.reading() | {
         "field": corpus.field or data.fields.get("text", "text"),
         "text_unit": corpus.text_unit or data.text_unit,
     }
