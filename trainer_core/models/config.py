@@ -22,6 +22,7 @@ from indexed_data.tokenizer import Tokenizer
 from trainer_core.errors import Problem, UserError, nearest, refuse
 from trainer_core.models.location import is_mistral_folder, model_folder
 from trainer_core.models.mistral_weights import config_of
+from trainer_core.models.repository_code import copy_code, own_config_class
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.schema import Recipe
 
@@ -36,12 +37,13 @@ def build_config(recipe: Recipe, tokenizer: Tokenizer | None) -> Any:
     published = _published(recipe.model)
     changes = copy.deepcopy(recipe.model.config)
     kind = changes.get("model_type", published.get("model_type"))
-    if kind not in CONFIG_MAPPING:
+    own_class = own_config_class(recipe.model, published, kind in CONFIG_MAPPING)
+    if own_class is None and kind not in CONFIG_MAPPING:
         guess = nearest(str(kind), CONFIG_MAPPING.keys())
         fix = f"did you mean {guess}?" if guess else "upgrade transformers, or choose a model that it has"
         key = "model.config.model_type" if "model_type" in changes else "model.path"
         raise UserError(Problem(f"transformers has no model type {kind}; {fix}", key))
-    config_class = CONFIG_MAPPING[kind]
+    config_class = own_class or CONFIG_MAPPING[kind]
     refuse(_unknown_keys(config_class, changes, published))
     changes = {config_class.attribute_map.get(key, key): value for key, value in changes.items()}
     if "rope_theta" in changes and isinstance(published.get("rope_parameters"), dict):
@@ -108,6 +110,8 @@ def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
 
 def causal_model(config: Any) -> nn.Module:
     kind = type(config)
+    if hasattr(kind, "own_model_class"):
+        return kind.own_model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
     sees_ahead = kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING or sees_ahead:
         raise UserError(Problem(f"{config.model_type} is not a causal language model; choose one that is", "model"))
@@ -124,5 +128,6 @@ def save_config(model: Any, section: Model, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
+    copy_code(section, config, folder)
     if section.path is not None and (defaults := model_folder(section.path) / "generation_config.json").is_file():
         shutil.copyfile(defaults, folder / defaults.name)

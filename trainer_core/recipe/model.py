@@ -31,6 +31,8 @@ class Model(Options):
     tokenizer's."""
     tokenizer: Text | None = None
     """A folder, a hub name or `bytes`. Defaults to `path`."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model at `path`. A tokenizer's code is never run."""
     freeze: Texts = []
     """Patterns of parameter names that do not train."""
     load_at_once: Count = 2
