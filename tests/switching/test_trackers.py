@@ -64,6 +64,7 @@ def test_every_tracker_has_each_loss_once_across_a_crash_and_a_resume(tiny, monk
     board = tensorboard_reader(tiny.run)
     for tag, expected in (("train/loss", train), ("valid/loss", valid)):
         assert [(e.step, e.value) for e in board.Scalars(tag)] == [(s, np.float32(loss)) for s, loss in expected]
+    assert board.Scalars("best/valid/loss")[-1].value == np.float32(best)
     assert f"count.parameters: {parameters}" in board.Tensors("recipe")[0].tensor_proto.string_val[0].decode()
 
     entries = list(wandb_entries(tiny.run))

@@ -16,7 +16,7 @@ _SCHEMA_FILE = "recipe.schema.json"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kind", choices=("recipe", "backend"))
-    parser.add_argument("name", metavar="NAME", help=f"a name for the backend, or one of: {', '.join(_shipped())}")
+    parser.add_argument("name", metavar="NAME", help="a shipped recipe, such as llama_pretrain, or a new backend")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -28,8 +28,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _shipped() -> dict[str, Path]:
-    # Inside the package in a wheel, and beside it in a clone.
-    folder = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+    from trainer_core.recipe.values import expand_path
+
+    folder = Path(expand_path("${SHIPPED_RECIPES}"))
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 

@@ -94,6 +94,8 @@ class EnvTrainer:
             values["device"] = "cuda" if flags.pytorch_device.startswith("cuda") else "cpu"
         if valid_dataset is not None:
             check_dataset(valid_dataset, "valid_dataset")
+            if len(set(from_every_rank(len(valid_dataset)))) > 1:
+                raise UserError("the ranks' valid_datasets differ; give each the whole one, also with rank_split")
             values["eval"]["max_samples"], values["checkpoint"]["keep_best"] = len(valid_dataset), True
         elif metric_methods:
             notes["metric_methods"] = "there is no valid_dataset"
@@ -156,7 +158,7 @@ class EnvTrainer:
 
     def _order(self, rows: int, rank_split: bool, run: RunFolder, values: dict[str, Any]) -> SharedData | SplitData:
         flags, order = self._flags, None
-        shape = {"ranks": self.world_size, "batch": flags.batch_size, "shuffle": flags.shuffle_dataset}
+        shape: dict[str, Any] = {"ranks": self.world_size, "batch": flags.batch_size, "shuffle": flags.shuffle_dataset}
         if rank_split and self.world_size > 1:
             if not dist.is_initialized():
                 raise UserError("rank_split needs the ranks to have met; let the script launch itself")

@@ -71,5 +71,5 @@ class OwnOptimizer:
         return plain | {"groups": [f"{len(g.names)} tensors, lr {g.lr}, decay {g.weight_decay}" for g in self.groups]}
 
     def make(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        takes_rate = "lr" in inspect.signature(self.kind).parameters
-        return self.kind(groups, **self.settings, **({"lr": self.groups[0].lr} if takes_rate else {}))
+        rate = {"lr": self.groups[0].lr} if "lr" in inspect.signature(self.kind).parameters else {}
+        return self.kind(groups, **self.settings | rate)

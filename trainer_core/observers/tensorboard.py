@@ -11,7 +11,8 @@ from typing import Any
 import yaml
 
 from trainer_core.api import Observer, Record, Run, hookimpl
-from trainer_core.observers.tracker import scalars, settings_of, warn
+from trainer_core.observers.tracker import new_best, scalars, settings_of, warn
+from trainer_core.run_folder.records import read_records
 
 
 class TensorBoard(Observer):
@@ -20,7 +21,10 @@ class TensorBoard(Observer):
 
     @hookimpl
     def trainer_run_started(self, run: Run) -> None:
+        self._best: dict[str, float] = {}
         with self._giving_up_on_failure():
+            for record in read_records(run.folder):
+                self._best |= new_best(self._best, record) if run.keeps(record["step"]) else {}
             self._open(run)
             settings = textwrap.indent(yaml.safe_dump(settings_of(run), sort_keys=False), "    ")
             text = {"dtype": "DT_STRING", "string_val": [settings.encode()]}
@@ -35,7 +39,8 @@ class TensorBoard(Observer):
     @hookimpl
     def trainer_eval_finished(self, record: Record) -> None:
         if self._writer is not None:
-            values = [{"tag": tag, "simple_value": value} for tag, value in scalars(record).items()]
+            self._best |= (better := new_best(self._best, record))
+            values = [{"tag": tag, "simple_value": value} for tag, value in (scalars(record) | better).items()]
             with self._giving_up_on_failure():
                 self._write(step=record["step"], summary={"value": values})
 

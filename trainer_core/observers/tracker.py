@@ -1,6 +1,7 @@
 """What experiment trackers share: each record is sent once, from a thread, and a failure never stops training."""
 
 import json
+import math
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -56,6 +57,14 @@ def scalars(record: Record) -> dict[str, float]:
     """A record's numbers, under names such as `train/loss` and `valid/loss`."""
     numbers = {name: value for name, value in record.items() if isinstance(value, int | float) and name != "step"}
     return {f"{section_of(record)}/{name}": float(value) for name, value in numbers.items()}
+
+
+def new_best(best: Mapping[str, float], record: Record) -> dict[str, float]:
+    """The scores of a validation, under names such as `best/valid/loss`, if its loss is the lowest so far."""
+    section, loss = section_of(record), record.get("loss")
+    if not section.startswith("valid") or loss is None or loss >= best.get(f"best/{section}/loss", math.inf):
+        return {}
+    return {f"best/{name}": value for name, value in scalars(record).items()} | {f"best/{section}/step": record["step"]}
 
 
 def settings_of(run: Run) -> dict[str, Any]:
@@ -130,13 +139,9 @@ class Tracker(Observer, ABC):
                 warn(f"{self.name} has not got the last {len(self._waiting):,} records; they are in metrics.jsonl")
 
     def _offer(self, record: Record) -> None:
-        section, loss = section_of(record), record.get("loss")
-        best_loss = f"best/{section}/loss"
-        if section.startswith("valid") and loss is not None and loss < self._best.get(best_loss, float("inf")):
-            scores = {f"best/{name}": value for name, value in scalars(record).items()}
-            self._best = self._best | scores | {f"best/{section}/step": record["step"]}
+        self._best = self._best | new_best(self._best, record)
         # A tracker cannot forget, so steps that are taken again after a crash keep their first values there.
-        if record["step"] > self._last_steps.get(section, -1):
+        if record["step"] > self._last_steps.get(section_of(record), -1):
             self._waiting.append(record)
 
     def _work(self, run: Run) -> None:

@@ -38,8 +38,11 @@ def read_curves(folder: Path) -> dict[str, Any]:
     losses, valid = losses[np.isfinite(losses)], valid[np.isfinite(valid)]
     # One mark in each stretch of the run, so that a lone skip is not lost among a burst of them.
     stretches = skipped * _MOST_MARKS // (steps.max() if len(steps) else 1)
+    columns = {name: _column(train, name) for name in _TRAINING}
+    # A step that is passed over takes no time.
+    columns["tokens_per_s"] = np.where(np.isin(steps, skipped), np.nan, columns["tokens_per_s"])
     return {
-        "curves": {name: _thinned(steps, tokens, _column(train, name)) for name in _TRAINING},
+        "curves": {name: _thinned(steps, tokens, values) for name, values in columns.items()},
         "splits": splits,
         "step": int(steps[-1]) if len(steps) else 0,
         "last_loss": float(losses[-1]) if len(losses) else None,

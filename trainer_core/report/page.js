@@ -62,7 +62,7 @@ function drawCurve({ run, points }, x, y, along) {
   ];
 }
 
-function chart(title, pointsOf) {
+function chart(title, pointsOf, floor = []) {
   const along = find("#by-tokens").checked ? TOKENS : STEP, logarithmic = find("#log-scale").checked;
   const lines = runs
     .filter((run) => run.shown.checked)
@@ -73,7 +73,7 @@ function chart(title, pointsOf) {
   const all = lines.flatMap((line) => line.points);
   const ends = lines.map(({ run }) => run.curves.lr.at(-1)?.[along] ?? 0);
   const x = axis([0, ...ends, ...all.map((point) => point[along])], LEFT, RIGHT, false);
-  const y = axis(all.flatMap((point) => [point[LOW], point[HIGH]]), BOTTOM, TOP, logarithmic);
+  const y = axis([...(logarithmic ? [] : floor), ...all.flatMap((point) => [point[LOW], point[HIGH]])], BOTTOM, TOP, logarithmic);
   const picture = svg(
     "svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title },
     ...y.ticks.flatMap((tick) => [
@@ -103,10 +103,10 @@ function drawCharts() {
   find("#charts").replaceChildren(
     chart("Training loss", (run) => run.curves.loss),
     chart("Validation loss", (run) => run.splits.valid),
-    chart("Learning rate", (run) => run.curves.lr),
-    chart("Gradient norm", (run) => run.curves.grad_norm),
-    chart("Tokens a second", (run) => run.curves.tokens_per_s),
-    chart("Peak memory, GiB", (run) => run.curves.peak_memory.map(inGiB)),
+    chart("Learning rate", (run) => run.curves.lr, [0]),
+    chart("Gradient norm", (run) => run.curves.grad_norm, [0]),
+    chart("Tokens a second", (run) => run.curves.tokens_per_s, [0]),
+    chart("Peak memory, GiB", (run) => run.curves.peak_memory.map(inGiB), [0]),
     ...others.map((split) => chart(`Loss on ${split}`, (run) => run.splits[split])),
   );
 }
