@@ -1,6 +1,8 @@
 """A user's own module, dataset, loss and optimizer, against a plain loop."""
 
 import copy
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -10,7 +12,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from tests.harness.runs import records
+from tests.harness.runs import ROOT, records
 from trainer_core import EnvTrainer, UserError, hookimpl
 
 STEPS, BATCH = 6, 5
@@ -178,3 +180,18 @@ def test_what_would_go_wrong_silently_is_refused(tmp_path):
     refused("cannot be sent to the other ranks", collate=lambda batch: lock and collate(batch), nproc=2)
     EnvTrainer(recipe(tmp_path), **sound).fit(stop_at=1)
     refused("the data is not what the run", train_data=[row.flip(0) for row in rows])
+
+
+@pytest.mark.exhaustive
+def test_under_torchrun_ranks_whose_models_differ_are_refused(tmp_path):
+    (tmp_path / "script.py").write_text(
+        f"import os, sys; sys.path.append({str(ROOT)!r})\n"
+        "from tests.switching.test_own_objects import *\n"
+        "model = make_model()\n"
+        "model.gain.data += int(os.environ['RANK'])\n"
+        "EnvTrainer(recipe('run'), model=model, train_data=make_rows(13), collate=collate, loss=loss).fit()\n"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    done = subprocess.run([*torchrun, "script.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode and "the ranks' models have different weights" in done.stderr

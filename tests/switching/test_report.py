@@ -32,7 +32,7 @@ def runs(tmp_path_factory):
     tiny.fit(stop_at=4)
     tiny.fit(stop_at=8)
     tiny.fit(2)
-    other, note = tiny.folder / MARKUP, {"elsewhere": {"note": "</script><b>bold</b>"}}
+    other, note = tiny.folder / MARKUP, {"elsewhere": {"note": "</script></script><b>bold</b>"}}
     tiny.fit(stop_at=10, run_dir=str(other), optimizer={"lr": 5e-3}, backends=note)
     return tiny.run, other
 
@@ -65,7 +65,7 @@ def test_runs_are_overlaid_with_their_differences_and_marks(browser, runs, tmp_p
         ]
         assert rows_of(page, "#differences") == [
             ["optimizer.lr", "0.002", "0.005"],
-            ["backends.elsewhere.note", "", "</script><b>bold</b>"],
+            ["backends.elsewhere.note", "", "</script></script><b>bold</b>"],
         ]
         assert (page.locator("img, b").count(), page.title()) == (0, "Training report")
         loss = page.locator("figure").first

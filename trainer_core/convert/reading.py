@@ -20,6 +20,8 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         fix = "indent with spaces" if "'\\t'" in str(error.problem) else "check the indents, brackets and quotes"
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            fix = "the file has no-break spaces, as from a web page: make them plain ones"
         raise UserError(f"{path}:{line}: not valid YAML ({error.problem}); {fix}") from None
     except (yaml.YAMLError, ValueError):
         raise UserError(f"{path} is not YAML in UTF-8; save it as that") from None

@@ -101,7 +101,8 @@ class EnvTrainer:
             notes["metric_methods"] = "there is no valid_dataset"
         if optimizer is not None:
             values["optimizer"] = {"clip_norm": flags.clip_grad}
-            notes["lr, weight_decay, eps, adam_beta1, adam_beta2"] = "the script's optimizer has its own"
+            own = ("lr", "weight_decay", "eps", "adam_beta1", "adam_beta2")
+            notes |= {name: "the script's optimizer has its own" for name in own if is_changed(flags, name)}
         parts = Parts(
             model=model,
             train_data=train_dataset,
@@ -152,8 +153,8 @@ class EnvTrainer:
             notes["num_gpus"] = "env_type pytorch is one process; use pytorchDDP for several"
         if flags.env_type == "pytorch" and flags.pytorch_device not in ("cpu", "cuda", "cuda:0"):
             notes["pytorch_device"] = "set CUDA_VISIBLE_DEVICES to choose a GPU"
-        if flags.load_dir is None and flags.save_dir is None:
-            notes["save_dir=None"] = f"a run always has a folder, here runs/{flags.experiment_name}"
+        if flags.save_dir is None:
+            notes["an empty save_dir"] = f"a run is always saved, this one in runs/{flags.experiment_name}"
         return notes
 
     def _order(self, rows: int, rank_split: bool, run: RunFolder, values: dict[str, Any]) -> SharedData | SplitData:
