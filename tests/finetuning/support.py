@@ -49,7 +49,7 @@ def task_of(values):
 def task_for(folder, rows, task="sft", model=None, **data):
     """A task over these rows, or this path, whose validation set is the same examples in the file's order."""
     path = rows if isinstance(rows, str | Path) else write_rows(folder / "rows.jsonl", rows)
-    config = TINY | {"vocab_size": 140000, "max_position_embeddings": 8192}
+    config = TINY | {"vocab_size": 140000, "max_position_embeddings": 16384}
     model = {"config": config, "tokenizer": "bytes"} | (model or {})
     data = {"train": str(path), "valid": str(path)} | data
     return task_of({"task": task, "model": model, "data": data, "train": {"steps": 1}})

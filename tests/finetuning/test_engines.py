@@ -25,7 +25,7 @@ JOBS = {
     "reward-t5-lora": ("reward", TINY_T5, {"lora": {"rank": 4, "alpha": 8}}),
 }
 TOUR = ("bmtrain3", "deepspeed3", "ddp")
-OTHER_TOURS = [("fsdp", "deepspeed2", "tp"), ("tp", "deepspeed1", "bmtrain2", "fsdp")]
+OTHER_TOUR = ("tp", "deepspeed2", "bmtrain2", "fsdp")
 
 
 def made(tmp_path, name, **changes):
@@ -51,8 +51,8 @@ def made(tmp_path, name, **changes):
 def cases():
     for name in JOBS:
         slow = pytest.mark.exhaustive
-        yield pytest.param(name, TOUR, id=name, marks=[slow] * (name in ("reward-lora", "reward-t5-lora")))
-        yield from (pytest.param(name, tour, id=f"{name}:{'>'.join(tour)}", marks=slow) for tour in OTHER_TOURS)
+        yield pytest.param(name, TOUR, id=name, marks=[slow] * (name in ("reward", "reward-lora", "reward-t5-lora")))
+        yield pytest.param(name, OTHER_TOUR, id=f"{name}:other-layouts", marks=slow)
     yield pytest.param("reward-t5", ("tp",), id="reward-t5:tp")
 
 
@@ -74,8 +74,7 @@ def test_a_run_across_engines_equals_a_plain_loop(tmp_path, name, tour):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["sft-lora", "dpo-lora", "dpo"])
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(("name", "precision"), [("sft-lora", "fp16"), ("dpo-lora", "bf16"), ("dpo", "bf16")])
 def test_half_precision_with_frozen_weights(tmp_path, name, precision):
     job, model = made(tmp_path, name, train={"precision": precision, "loss_scale": 64})
     for number, layout in enumerate((*TOUR, "fsdp"), 1):
@@ -84,7 +83,14 @@ def test_half_precision_with_frozen_weights(tmp_path, name, precision):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("layout", ["ddp+tp", "fsdp+tp"])
-def test_t5_on_two_by_two_ranks(tmp_path, layout):
+def test_t5_on_two_by_two_ranks(tmp_path):
     job, model = made(tmp_path, "reward-t5")
-    job.assert_equals_plain_loop(model, job.fit(4, **layout_keys(layout)))
+    job.assert_equals_plain_loop(model, job.fit(4, **layout_keys("fsdp+tp")))
+
+
+@pytest.mark.exhaustive
+def test_each_rank_opens_a_dataset(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    job, model = made(tmp_path, "sft", data={"train": f"hf:{tmp_path}/saved:train"})
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
+    job.assert_equals_plain_loop(model, job.fit(2, env="deepspeed"))

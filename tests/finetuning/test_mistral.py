@@ -45,7 +45,7 @@ def test_ids_equal_mistral_commons(tmp_path, file, count):
     rows = [row for row in rows if "tools" not in row or not file.endswith("v1")]
     theirs = MistralTokenizer.from_file(DATA / file, ValidationMode.finetuning)
     prompting = MistralTokenizer.from_file(DATA / file)
-    valid = task_for(tmp_path, rows, model={"tokenizer": str(DATA / file)}, seq_len=8192).datasets().valid
+    valid = task_for(tmp_path, rows, model={"tokenizer": str(DATA / file)}, seq_len=16384).datasets().valid
     assert len(valid) == len(rows)
     for number, row in enumerate(rows):
         ours = valid[number][0].sides[0]

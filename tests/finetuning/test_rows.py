@@ -115,7 +115,7 @@ def test_every_bad_row_is_named_and_can_be_skipped(tmp_path):
         ("sft", ROWS[:2], {"valid": None, "split": "99,1"}, "the valid split gets no example"),
         ("sft", ROWS, {"transform": "nowhere.py:f"}, "there is no file nowhere.py"),
         ("sft", ROWS, {"train": "hf:name"}, "hf:NAME:SPLIT"),
-        ("dpo", [ROWS[0] | {"p_chosen": 80}], {}, "line 1: `p_chosen` is 80"),
+        ("dpo", [{"prompt": "q", "chosen": "a", "rejected": "b", "P Chosen": 80}], {}, "line 1: `p_chosen` is 80"),
         ("pretrain", ROWS, {"max_prompt_len": 9}, "does not use it"),
     ],
 )

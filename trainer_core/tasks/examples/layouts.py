@@ -71,7 +71,7 @@ class Layouts:
 
     def _named(self, source: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
         """The row's fields under our names, and which of them the recipe named."""
-        row = {loosely(str(name)): value for name, value in source.items() if value is not None}
+        row = {_plain_name(name): value for name, value in source.items() if value is not None}
         found, missing = {}, []
         for name, column in self.fields.items():
             try:
@@ -81,7 +81,7 @@ class Layouts:
         if missing and (found or not self.among_others):
             raise BadRow(str(missing[0]).replace("--field (in a recipe, data.fields)", "data.fields"))
         for name in found:
-            row.pop(loosely(self.fields[name]), None)
+            row.pop(_plain_name(self.fields[name]), None)
         return row | {name: "" if value is None else value for name, value in found.items()}, set(found)
 
     def _prompt(self, source: Mapping[str, Any], row: dict[str, Any], named: set[str]) -> str | list[Message]:
@@ -148,6 +148,11 @@ class Layouts:
         if not shared or any(turns[shared]["role"] != "assistant" for turns, _ in read):
             raise BadRow("`chosen` and `rejected` do not answer the same turns. Fix or remove the row.")
         return [_chat(row, turns, [False] * shared + trains[shared:]) for turns, trains in read]
+
+
+def _plain_name(name: object) -> str:
+    """A spreadsheet's `P chosen` is `p_chosen`."""
+    return re.sub(r"[ -]", "_", loosely(str(name)))
 
 
 def _first(row: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
