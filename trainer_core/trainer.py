@@ -110,7 +110,7 @@ def _run(job: Job, topology: Topology) -> Result:
     manifest, branching = folder.starting_point(job)
     if manifest is not None and not branching:
         if job.recipe.train.precision == "auto":
-            job = _with_precision(job, manifest.layout["precision"])
+            job = _settled(job, precision=manifest.layout["precision"])
         refuse(folder.refused_changes(job, manifest))
         if _is_finished(job, folder, manifest):
             print(
@@ -133,7 +133,11 @@ def _launch(job: Job, topology: Topology, registry: Registry, manifest: Manifest
     from trainer_core.preflight import preflight
 
     layout = choose_layout(job.recipe, topology)
-    job = _with_precision(job, layout.precision)
+    job = _settled(job, precision=layout.precision)
+    if job.recipe.train.micro_batch == "auto":
+        from trainer_core.speed.planning import Planner
+
+        job = _settled(job, micro_batch=Planner(job.recipe, registry, layout).as_written().micro_batch)
     preflight(job, registry, layout, manifest, branching)
     assignment = Assignment(partial(run_rank, job, layout), layout.device, seconds_in(job.recipe.train.hang_timeout))
     agreed = json.dumps([stored_form(job.recipe), job.allow_change], sort_keys=True)
@@ -146,8 +150,8 @@ def _is_finished(job: Job, folder: RunFolder, manifest: Manifest) -> bool:
     return same_length and bool((folder.state() or {}).get("finished")) and (folder.path / "model").is_dir()
 
 
-def _with_precision(job: Job, precision: str) -> Job:
-    train = job.recipe.train.model_copy(update={"precision": precision})
+def _settled(job: Job, **were_auto: object) -> Job:
+    train = job.recipe.train.model_copy(update=were_auto)
     return replace(job, recipe=job.recipe.model_copy(update={"train": train}))
 
 

@@ -1,9 +1,9 @@
 """`trainer export`: a checkpoint as a folder that `from_pretrained` opens."""
 
 import argparse
-import re
 from pathlib import Path
 
+from trainer_core.cli.arguments import parse_size
 from trainer_core.errors import UserError
 
 SUMMARY = "Write a checkpoint's model as safetensors, with its config and tokenizer"
@@ -24,8 +24,7 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.checkpoints.finding import named_checkpoint, whole_or_refused
     from trainer_core.files import size_in_words, whole_folder
 
-    if not (size := re.fullmatch(r"(\d+) ?([KMG])B?", args.shard_size.upper())):
-        raise UserError(f"--shard-size {args.shard_size} is not a size; write it as in 500MB or 2GB")
+    shard_bytes = parse_size(args.shard_size, "--shard-size", 1000)
     if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
         raise UserError(f"{args.output} is not empty; give --output a new folder")
     if args.base and not args.merge:
@@ -35,7 +34,6 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.checkpoints.export import export_model, is_adapter
     from trainer_core.launch.devices import DTYPES
 
-    shard_bytes = int(size[1]) * 1000 ** ("KMG".index(size[2]) + 1)
     try:
         with whole_folder(args.output.resolve()) as scratch:
             export_model(manifest, scratch, DTYPES[args.precision], shard_bytes, merge=args.merge, base_path=args.base)

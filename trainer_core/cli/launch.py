@@ -1,6 +1,7 @@
 """`trainer launch`: train, or continue a run."""
 
 import argparse
+import gc
 from pathlib import Path
 
 from trainer_core.cli.arguments import add_recipe, load_recipe
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    gc.set_threshold(100_000)  # by default, a fifth of the start goes on searching new imports for garbage
     from trainer_core.launch import hostfile
     from trainer_core.trainer import EnvTrainer
 

@@ -18,7 +18,7 @@ from trainer_core.loop.prefetch import ahead
 
 def evaluate(task: Task, engine: Engine, model: nn.Module, world: World, rows: Rows) -> dict[str, float]:
     numbers = range(min(len(rows), task.recipe.eval.max_samples))
-    shares = share_of(numbers, world.data_rank, world.data_size, task.recipe.train.micro_batch)
+    shares = share_of(numbers, world.data_rank, world.data_size, task.recipe.train.rows_at_once)
     parts = (micro_batch(task, [rows[number] for number in share or [0]], not share, world) for share in shares)
     sums: dict[str, Any] = defaultdict(partial(_sum_metric, world))
     weight = _sum_metric(world)

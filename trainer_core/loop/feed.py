@@ -45,7 +45,7 @@ def share_of(numbers: range, replica: int, replicas: int, most: int) -> list[ran
 
 
 def micro_batches(task: Task, row: Callable[[int], Any], numbers: range, world: World) -> list[MicroBatch]:
-    parts = share_of(numbers, world.data_rank, world.data_size, task.recipe.train.micro_batch)
+    parts = share_of(numbers, world.data_rank, world.data_size, task.recipe.train.rows_at_once)
     return [micro_batch(task, [row(number) for number in part or numbers[:1]], not part, world) for part in parts]
 
 

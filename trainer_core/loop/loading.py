@@ -9,6 +9,7 @@ from trainer_core.interfaces.backend import Engine
 from trainer_core.launch.world import World
 from trainer_core.loop.setup import Setup
 from trainer_core.models.blueprint import Blueprint
+from trainer_core.speed.allocator import RETURN_FREED, allocating
 from trainer_core.state.shards import Shard
 from trainer_core.state.slices import Region
 from trainer_core.state.source import Source, StateLayout
@@ -43,5 +44,5 @@ def load_engine(setup: Setup, world: World, checkpoint: CheckpointReader | None)
                 module._buffers[key] = buffer.to(world.device)
     if buffers := blueprint.buffers():
         source.fill([Shard.whole(name, buffer).slice_of(buffer) for name, buffer in buffers.items()])
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), allocating(RETURN_FREED):
         return setup.backend.prepare(setup.model, setup.spec, source, world), world

@@ -2,10 +2,13 @@
 
 import re
 import resource
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+
+from trainer_core.errors import RunError
 
 
 def peak_memory(device: torch.device) -> int:
@@ -17,6 +20,20 @@ def peak_memory(device: torch.device) -> int:
         if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
             return int(found[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise RunError(
+            f"out of memory ({str(error).partition('. If reserved')[0]}).\nWith the same losses, you can lower "
+            "train.micro_batch, set model.activation_checkpointing=true, or shard over more devices; "
+            "`trainer plan` compares the layouts"
+        ) from None
 
 
 def reset_peak_memory() -> None:

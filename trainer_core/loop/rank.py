@@ -22,21 +22,24 @@ from trainer_core.launch.world import World, from_first
 from trainer_core.loop import continuing
 from trainer_core.loop.cpu_half import usable_half
 from trainer_core.loop.loading import load_engine
+from trainer_core.loop.memory import explaining_out_of_memory
 from trainer_core.loop.progress import Progress
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.setup import Setup
 from trainer_core.loop.summary import counts_of, summarise
 from trainer_core.loop.training import Training
+from trainer_core.loop.usage import flops_per_token
 from trainer_core.plugins.registry import Registry
 from trainer_core.run_folder.folder import RunFolder
 from trainer_core.run_folder.rank_log import rank_log
 from trainer_core.run_folder.sharing import check_shared
+from trainer_core.speed.allocator import KEEP_FREED, allocating
 
 
 def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
     layout = replace(layout, ranks=world.size, ranks_per_node=world.local_size)
     folder, registry = RunFolder(job.folder), Registry(job.recipe.plugins, job.plugins.value)
-    with ExitStack() as cleanup, locating(job.recipe._places):
+    with ExitStack() as cleanup, locating(job.recipe._places), explaining_out_of_memory():
         reporter = Reporter(job.recipe, registry, world.rank == 0, cleanup)
         state = from_first(world, lambda: cleanup.enter_context(folder.opened(job, reporter.notice)))
         check_shared(folder, world)
@@ -50,6 +53,7 @@ def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
         setup = Setup(job.recipe, registry, layout, continued=manifest is not None)
         cleanup.enter_context(usable_half(world.device, setup.spec.dtype))
         training = _prepare(job, setup, world, folder, manifest, branching, reporter, flag, cleanup)
+        compiled = setup.compile_blocks(training.plan.rows * job.recipe.data.seq_len * flops_per_token(setup))
         run = Run(
             recipe=job.recipe,
             folder=folder.path,
@@ -57,14 +61,15 @@ def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
             layout=layout,
             start_step=training.progress.step,
             total_steps=training.plan.steps,
-            summary=summarise(setup, training.datasets, training.plan),
+            summary=summarise(setup, training.datasets, training.plan, compiled),
             counts=counts_of(setup, training.datasets, training.plan),
         )
         from_first(world, lambda: folder.begin(run))
         reporter.started(run)
         if manifest is not None and (jump := continuing.rate_jump(manifest, training.schedule)):
             reporter.notice(jump)
-        training.run()
+        with allocating(KEEP_FREED if world.device.type == "cpu" else {}):
+            training.run()
         return _finish(training, folder)
 
 

@@ -13,7 +13,7 @@ from trainer_core.run_folder.rank_log import log
 class Console(Observer):
     on_by_default = True
     _bar: Any = None
-    _started = 0.0
+    _started = _first_step = 0.0
 
     @hookimpl
     def trainer_run_started(self, run: Run) -> None:
@@ -33,6 +33,7 @@ class Console(Observer):
     def trainer_step_finished(self, run: Run, record: Record, logged: bool) -> None:
         step, loss = record["step"], f"loss {_number(record['loss'], '.4f')}"
         speed = f"{record['tokens_per_s']:,.0f} tokens/s"
+        self._first_step = self._first_step or time.monotonic()
         if self._bar is not None:
             self._bar.set_description_str(f"{loss}  {speed}", refresh=False)
             self._bar.update()
@@ -42,9 +43,10 @@ class Console(Observer):
         if record["skipped"]:
             self._say(f"{head}  skipped: {_why_skipped(run, record)}")
             return
-        left = (time.monotonic() - self._started) / (step - run.start_step) * (run.total_steps - step)
+        # From the first step's end, which leaves out compiling and an evaluation at the start.
+        left = (time.monotonic() - self._first_step) / max(step - run.start_step - 1, 1) * (run.total_steps - step)
         line = f"{head}  {loss}  lr {record['lr']:.2e}  norm {_number(record['grad_norm'], '.3f')}  {speed}"
-        line += f"  {_clock(left)} left"
+        line += f"  {_clock(left)} left" if step > run.start_step + 1 else ""
         (self._say if self._bar is None else log.info)(line)
         if "epoch_loss" in record:
             self._say(f"epoch {int(record['epoch'] + 1e-12)}: mean loss {record['epoch_loss']:.4f}")

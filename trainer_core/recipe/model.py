@@ -37,8 +37,8 @@ class Model(Options):
     """Patterns of parameter names that do not train."""
     load_at_once: Count = 2
     """Ranks of one node that read weights at the same time."""
-    activation_checkpointing: bool = False
-    """Compute each block's activations again in the backward pass, to save memory."""
+    activation_checkpointing: bool | Count = False
+    """Compute each block's activations again in the backward pass, to save memory; or, given N, each N-th block's."""
     lora: Lora | None = None
     """Train low-rank adapters beside frozen weights. `{}` takes the defaults."""
     chat_template: Text | None = None

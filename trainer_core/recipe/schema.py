@@ -37,8 +37,8 @@ class Train(Options):
     """The length in tokens (`20B`), rounded up to whole steps."""
     global_batch: Count = 8
     """Rows in a step, over all ranks."""
-    micro_batch: Count = 2
-    """The most rows in one forward pass. It changes speed and memory only."""
+    micro_batch: Count | Literal["auto"] = 2
+    """The most rows in one forward pass, or `auto` for as many as should fit. It changes speed and memory only."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is fp32 on a CPU, and on a GPU bf16, or fp16 where that is lacking. A continued run keeps its own."""
     loss_scale: PowerOfTwo = 1024
@@ -54,6 +54,11 @@ class Train(Options):
     fp16 scale do not count."""
     hang_timeout: Duration = "30m"
     """How long a job of several ranks may make no progress before it is ended, with each rank's stack."""
+
+    @property
+    def rows_at_once(self) -> int:
+        """A launch settles `auto`; commands that do not train take one row."""
+        return 1 if self.micro_batch == "auto" else self.micro_batch
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

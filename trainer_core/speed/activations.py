@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
+from trainer_core.errors import Problem, UserError
 from trainer_core.interfaces.task import Batch
 from trainer_core.loop.setup import Setup
 from trainer_core.models.storage import materialize
@@ -38,6 +39,8 @@ def measure_activations(setup: Setup, batch: Batch) -> Activations:
     """`batch` holds one row. The setup must not recompute activations, and its model is used up."""
     model: Any = setup.model
     size, tokens = setup.spec.dtype.itemsize, max(tensor.numel() for tensor in batch.values())
+    if not hasattr(getattr(model, "config", None), "get_text_config"):
+        raise UserError(Problem("memory is estimated for transformers models only; give a number", "train.micro_batch"))
     config = model.config.get_text_config()
     width, blocks, fused = config.hidden_size, max(len(setup.spec.blocks), 1), is_fused(model)
     forget_output_layer(model)

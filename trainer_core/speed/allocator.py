@@ -1,15 +1,31 @@
-"""Keeps glibc from handing large buffers back after each step, and faulting them in again in the next."""
+"""Tells glibc's allocator what suits each part of a run. Elsewhere, or if the user has tuned it, this does nothing."""
 
 import ctypes
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_MIB = 1 << 20
+# It cannot be made to adapt its thresholds again, so afterwards they stand where they would have grown to.
+_USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 * _MIB, _TRIM_THRESHOLD: 64 * _MIB}
+RETURN_FREED = _USUAL | {_MMAP_THRESHOLD: _MIB // 4}
+"""For loading, whose passing buffers would leave holes between the lasting ones."""
+KEEP_FREED = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
+"""For training on a CPU, which would otherwise fault its large buffers in again at every step."""
 
 
-def keep_freed_memory() -> None:
+@contextmanager
+def allocating(settings: dict[int, int]) -> Iterator[None]:
+    _apply(settings)
+    try:
+        yield
+    finally:
+        _apply(_USUAL)
+
+
+def _apply(settings: dict[int, int]) -> None:
     if not any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ):
         with suppress(OSError, AttributeError):
-            library = ctypes.CDLL(None)
-            library.mallopt(_MMAP_MAX, 0)
-            library.mallopt(_TRIM_THRESHOLD, -1)
+            for option, value in settings.items():
+                ctypes.CDLL(None).mallopt(option, value)

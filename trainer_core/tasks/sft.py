@@ -65,4 +65,4 @@ class SupervisedFineTuning(ExampleTask):
         if not (sides := [side for side in sides if side.prompt_length > 1]):
             raise UserError(f"the {split} split has no prompts to answer; set data.valid to rows that have")
         assert self.tokenizer is not None
-        return generate_answers(model, self.tokenizer, sides, max_new_tokens, self.recipe.train.micro_batch)
+        return generate_answers(model, self.tokenizer, sides, max_new_tokens, self.recipe.train.rows_at_once)

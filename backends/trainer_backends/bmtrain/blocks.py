@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,18 +17,25 @@ class Blocks:
     def __init__(self, model: nn.Module, spec: api.Spec, zero_stage: int) -> None:
         group_of = {name: str(number) for number, group in enumerate(spec.groups) for name in group.names}
 
-        def distribute(name: str, empty: nn.Parameter) -> Any:
-            zeros = torch.zeros((), dtype=spec.dtype).expand(empty.shape)
-            return bmt.DistributedParameter(zeros, empty.requires_grad, group=group_of.get(name))
+        self._names: dict[Any, str] = {}
 
-        api.materialize(model, distribute)
-        self._names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
+        def distribute(under: str, name: str, empty: nn.Parameter) -> Any:
+            if not empty.is_meta:
+                return empty
+            zeros = torch.zeros((), dtype=spec.dtype).expand(empty.shape)
+            parameter = bmt.DistributedParameter(zeros, empty.requires_grad, group=group_of.get(under + name))
+            self._names[parameter] = under + name
+            return parameter
+
         self._layers: dict[str, Any] = {}
         for name in spec.blocks:
+            # A layer at a time, since a block copies its parameters into a buffer of its own.
+            api.materialize(layer := model.get_submodule(name), partial(distribute, f"{name}."))
             # The core does any recomputing, the same way for every engine.
-            self._layers[name] = bmt.Block(model.get_submodule(name), use_checkpoint=False, zero_level=zero_stage)
+            self._layers[name] = bmt.Block(layer, use_checkpoint=False, zero_level=zero_stage)
             parent, _, index = name.rpartition(".")
             model.get_submodule(parent)._modules[index] = self._layers[name]
+        api.materialize(model, partial(distribute, ""))
         # Held for the whole pass, so embeddings stay tied and a loss may read the output weights.
         self._rest = bmt.Block(nn.ParameterList(p for p in self._names if not p._in_block), use_checkpoint=False)
         self._all = [*self._layers.values(), self._rest]

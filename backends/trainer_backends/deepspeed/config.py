@@ -95,7 +95,7 @@ def _fixed_by_recipe(options: DeepSpeedOptions, spec: api.Spec, layout: api.Layo
     """For each key, the values that agree with the recipe, and the recipe's key."""
     train, optimizer = spec.recipe.train, spec.recipe.optimizer
     devices = (["cpu", "nvme"] if options.zero_stage == 3 else ["cpu"]) if options.offload else ["none"]
-    accumulation = -(-train.global_batch // (layout.ranks * train.micro_batch))
+    accumulation = -(-train.global_batch // (layout.ranks * train.rows_at_once))
     kinds = ["adam", "adamw"] if optimizer.name in ("adam", "adamw") else [optimizer.name]
     return {
         "train_batch_size": ([train.global_batch], "train.global_batch"),

@@ -26,6 +26,9 @@ class _AlwaysZero(deepspeed.DeepSpeedEngine):
         # For stage 1 in bf16 with fp32 sums it would choose another optimizer, which applies NaN gradients.
         return str(ZERO_OPTIMIZATION)
 
+    def _broadcast_model(self) -> None:
+        """The weights have no values yet."""
+
 
 class DeepSpeedEngine(api.Engine):
     def __init__(
@@ -37,9 +40,8 @@ class DeepSpeedEngine(api.Engine):
         cutter = deepspeed.zero.Init(nn.Module(), config_dict_or_path=config, dtype=spec.dtype) if cut else None
 
         def allocate(_: str, empty: nn.Parameter) -> nn.Parameter:
-            parameter = nn.Parameter(
-                torch.zeros_like(empty, dtype=spec.dtype, device=world.device), empty.requires_grad
-            )
+            blank = (torch.zeros_like if cut else torch.empty_like)(empty, dtype=spec.dtype, device=world.device)
+            parameter = nn.Parameter(blank, empty.requires_grad)
             if cutter is not None:
                 cutter._convert_to_zero_parameters([parameter])  # at once, so that no rank holds the whole model
             return parameter

@@ -1,0 +1,108 @@
+"""The optimisations give transformers' own answer, and the plan counts what a run really holds."""
+
+import json
+
+import pytest
+import torch
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.core.test_steps import FAMILIES
+from tests.harness.layouts import layout_keys
+from tests.harness.runs import TINY, Tiny
+from trainer_core import UserError
+from trainer_core.cli import main
+from trainer_core.speed import output_layer
+from trainer_core.tasks.next_token import next_token_loss
+
+MORE_FAMILIES = {
+    "cohere": FAMILIES["phi3"],
+    "phi": FAMILIES["phi3"],
+}  # a scale after the output layer, and a bias in it
+
+
+def _model(family):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **(FAMILIES | MORE_FAMILIES)[family], initializer_range=0.2)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def _gradients(model, loss):
+    model.zero_grad()
+    (loss * 0.01).backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])
+def test_fused_loss_over_packed_rows_equals_each_example_alone(monkeypatch, family):
+    monkeypatch.setattr("trainer_core.speed.chunked_loss.rows_in_chunk", lambda *_: 7)
+    model, lengths = _model(family), [[9, 1, 10], [20]]
+    output_layer.study_output_layer(model)
+    assert output_layer.is_fused(model)
+    ids, labels = torch.randint(0, 257, (2, 2, 20))
+    labels[labels % 3 == 0] = -100
+    positions = torch.stack([torch.cat([torch.arange(size) for size in row]) for row in lengths])
+    ours = next_token_loss(model, labels, input_ids=ids, position_ids=positions)
+    examples = zip(*(tensor.flatten().split([9, 1, 10, 20]) for tensor in (ids, labels)), strict=True)
+    theirs = sum(functional.cross_entropy(model(x[None]).logits[0], y, reduction="sum") for x, y in examples)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(_gradients(model, ours), _gradients(model, theirs))
+
+
+def test_a_model_that_does_more_to_its_logits_keeps_its_own_output_layer():
+    model = _model("llama")
+
+    class Masking(type(model)):
+        def forward(self, **inputs):
+            output = super().forward(**inputs)
+            output.logits[..., 5] = -1e4
+            return output
+
+    model.__class__ = Masking
+    output_layer.study_output_layer(model)
+    assert not output_layer.is_fused(model)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("layout", "recompute"), [("ddp", False), ("fsdp", True), ("deepspeed2", False)])
+def test_compiled_blocks_equal_a_plain_loop(tmp_path, capfd, layout, recompute):
+    tiny = Tiny(tmp_path, train={"compile": True, "hang_timeout": "20m"}, model={"activation_checkpointing": recompute})
+    tiny.assert_equals(tiny.plain(), tiny.fit(2, **layout_keys(layout)))
+    assert "compiled" in capfd.readouterr().out
+
+
+def test_compiling_with_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    tiny = Tiny(tmp_path, train={"steps": 10**6, "global_batch": 2})
+    monkeypatch.setattr("trainer_core.loop.setup.is_worthwhile", lambda *_: True)
+    with pytest.raises(UserError, match=r"train.compile: compiling needs g\+\+"):
+        tiny.fit(train={"compile": True})
+    assert len(tiny.fit(stop_at=1)) == 1
+
+
+def test_every_second_block_recomputed_and_an_automatic_micro_batch(tmp_path):
+    tiny = Tiny(tmp_path, model={"activation_checkpointing": 2}, train={"micro_batch": "auto"})
+    tiny.assert_equals(tiny.plain(), tiny.fit(log={"profile_steps": [2]}))
+    assert "micro_batch: 7" in (tiny.run / "recipe.yaml").read_text()
+    trace = json.loads((tiny.run / "logs/trace-step-2-rank-0.json").read_text())
+    assert sum(event["name"] == "aten::silu" for event in trace["traceEvents"]) == 3  # two blocks, and one again
+
+
+def test_running_out_of_memory_names_the_keys(tmp_path, capsys):
+    source = "import torch, trainer_core\n@trainer_core.hookimpl\ndef trainer_run_started():\n    torch.empty(2**50)\n"
+    (tmp_path / "greedy.py").write_text(source)
+    assert main(["launch", Tiny(tmp_path, plugins=[str(tmp_path / "greedy.py")]).file()]) == 1
+    assert "lower train.micro_batch" in capsys.readouterr().err
+
+
+def test_a_plan_for_devices_that_are_not_here(tmp_path, capsys):
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 32000}
+    config = TINY | sizes | {"num_attention_heads": 32, "num_key_value_heads": 32}
+    tiny = Tiny(tmp_path, model={"path": None, "config": config}, data={"seq_len": 2048, "split": "100"})
+    capsys.readouterr()
+    assert main(["plan", tiny.file(), "train.global_batch=64", "--nproc=8", "--device-memory=80G", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["parameters"], plan["tokens"]) == (6_738_415_616, 20 * 64 * 2048)  # Llama 2 7B
+    assert plan["checkpoint_bytes"] == pytest.approx(12 * plan["parameters"], rel=0.01)
+    assert plan["memory"] > 16 * plan["parameters"] and plan["recommended"]["options"]["strategy"] == "fsdp"
+    assert not tiny.run.exists()
