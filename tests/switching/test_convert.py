@@ -63,7 +63,7 @@ def test_real_configs_convert_and_train_once_their_paths_are_filled_in(name, exp
         [{"role": "user", "content": f"{n} + 1?"}, {"role": "assistant", "content": str(n + 1)}] for n in range(40)
     )
     Path("chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
-    paths = ["model.path=start", "model.tokenizer=bytes"]
+    paths = ["model.path=start", "model.tokenizer=bytes", "train.compile=false"]
     paths += (
         ["data.train=corpus"]
         if values["task"] == "pretrain"
