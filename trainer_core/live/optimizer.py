@@ -2,6 +2,7 @@
 
 import glob
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -27,7 +28,7 @@ class Group:
 
 @dataclass(frozen=True)
 class OwnOptimizer:
-    kind: type[torch.optim.Optimizer]
+    kind: Callable[..., torch.optim.Optimizer]
     settings: dict[str, Any]
     groups: list[Group]
 
