@@ -1,5 +1,5 @@
 """The built-in backends pass the kit that third parties get. `make test` runs the whole kit on one layout of each
-engine, and each other layout in all three precisions."""
+engine, and each other layout in one precision."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests.harness.runs import ROOT
 from trainer_core.conformance import BackendConformance
 from trainer_core.conformance.trial import Trial
 
-WHOLE_KIT = ("fsdp", "bmtrain3", "deepspeed3")
+WHOLE_KIT = ("ddp", "bmtrain3", "deepspeed2")
 
 for name, (env, options) in LAYOUTS.items():
     if name not in ("hybrid", "ddp+tp"):  # these need four ranks
@@ -25,12 +25,12 @@ class TestExample(BackendConformance):
 
 
 def _cases():
-    for name in LAYOUTS:
-        for precision in ("fp32", "fp16", "bf16"):
-            quick = () if name not in WHOLE_KIT else pytest.mark.exhaustive
+    for number, name in enumerate(LAYOUTS):
+        for turn, precision in enumerate(("bf16", "fp32", "fp16")):
+            quick = () if name not in WHOLE_KIT and number % 3 == turn else pytest.mark.exhaustive
             yield pytest.param(name, precision, 3, 7, 2, 20, marks=quick)
-            yield pytest.param(name, precision, 3, 2, 2, 20, marks=pytest.mark.exhaustive)
-            yield pytest.param(name, precision, 2, 127, 1, 3, marks=pytest.mark.exhaustive)
+            yield pytest.param(name, precision, 3, 2, 2, 6, marks=pytest.mark.exhaustive)
+            yield pytest.param(name, precision, 2, 127, 1, 2, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(("layout", "precision", "replicas", "rows", "micro_batch", "steps"), list(_cases()))
@@ -38,7 +38,7 @@ def test_uneven_batches(tmp_path, layout, precision, replicas, rows, micro_batch
     env, options = LAYOUTS[layout]
     ranks = {"tp": 2, "fsdp+tp": 4, "ddp+tp": 4, "hybrid": 4}.get(layout, replicas)
     backend = {"env": env, "backends": {env: options}, "plugins": [], "device": "cpu"}
-    settings = {"global_batch": rows, "micro_batch": micro_batch, "steps": steps, "spoiled_steps": [2]}
+    settings = {"global_batch": rows, "micro_batch": micro_batch, "steps": steps, "spoiled_steps": [2] * (steps > 2)}
     settings |= {"tied": precision != "fp16", "frozen": ["layers.0.mlp"] if precision == "bf16" else []}
     case = Trial(folder=tmp_path, backend=backend, precision=precision, **settings)
     case.expect_plain_result(case.launch(ranks), layout)

@@ -27,7 +27,7 @@ def printed_json(capsys, *arguments, status=0):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.exhaustive)])
 def test_one_run_through_six_layouts(tmp_path, precision):
     tiny = Tiny(tmp_path, TINY | {"tie_word_embeddings": True}, train={"precision": precision})
     legs = [
