@@ -148,7 +148,7 @@ class Recipe(Options):
     """Everything that defines a run."""
 
     task: Text
-    """`pretrain`, or a plugin's task."""
+    """`pretrain`, `sft`, `reward`, `dpo`, or a plugin's task."""
     env: Text = "pytorch"
     """The backend. `--env` overrides it."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 27}
+_LOGITS_AT_ONCE = {"cpu": 50 << 20, "cuda": 128 << 20}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,92 @@
+"""The manual's commands run, its links lead somewhere, and its reference is the schema's."""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pyarrow
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM, T5Config, T5ForConditionalGeneration
+
+from indexed_data.tokenizer import load_tokenizer
+from tests.harness.runs import ROOT, TINY
+from trainer_core.cli import _parse, main
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These install packages or plan for other machines; their commands are parsed here, and run by other tests.
+PARSED_ONLY = ("plugins.md", "clusters.md", "flagai.md")
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+
+
+def commands(text, language="bash"):
+    lines = "".join(blocks(text, language)).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("trainer ")]
+
+
+def test_the_recipe_reference_is_current():
+    reference = runpy.run_path(ROOT / "scripts/recipe_reference.py")["reference"]()
+    assert (ROOT / "docs/recipe.md").read_text() == reference, "run make docs"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags(page):
+    text = page.read_text().replace("$SLURM_ARRAY_TASK_ID", "0")
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        titles = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+    for words in commands(text, "(?:ba)?sh"):
+        assert _parse(words).run
+
+
+def stand_ins(text):
+    """Tiny models in place of the hub's, and the files that a reader would bring."""
+    t5 = T5Config(vocab_size=257, d_model=16, d_kv=4, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    models = {
+        "tiny": AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY)),
+        "t5": T5ForConditionalGeneration(t5),
+    }
+    for name, model in models.items():
+        model.save_pretrained(name)
+        load_tokenizer("bytes").save(name)
+    shutil.copy(ROOT / "trainer_core/models/plain_chat.jinja", "tiny/chat_template.jinja")
+    shutil.copytree("tiny", "NEW")
+    shutil.copytree(ROOT / "recipes", "recipes")
+    for name, page in (("chats.jsonl", "sft.md"), ("pairs.jsonl", "reward.md")):
+        Path(name).write_text(blocks((ROOT / "docs" / page).read_text(), "json")[0] * 20)
+    for path, field in (("web/a.jsonl.zst", "text"), ("code/a.jsonl", "content")):
+        Path(path).parent.mkdir()
+        with pyarrow.output_stream(path) as file:
+            file.write((json.dumps({field: "some words " * 60}) + "\n").encode() * 200)
+    text = re.sub(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?", "./tiny", text).replace("google-t5/t5-small", "./t5")
+    for block in blocks(text, "yaml"):
+        if named := re.match(r"# (\S+\.yaml)\n", block):
+            Path(named[1]).write_text(block)
+    return text.replace("$SLURM_ARRAY_TASK_ID/64", "0/1").replace("$SLURM_ARRAY_TASK_ID", "0")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.name not in PARSED_ONLY and commands(page.read_text())],
+    ids=lambda p: p.name,
+)
+def test_commands_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shown = commands(stand_ins(page.read_text()))
+    if page.name == "watching.md":
+        shown.insert(0, ["launch", "recipes/llama_pretrain.yaml"])
+    for words in shown:
+        if words[0] == "launch" and "--stop-at" not in words:
+            words += ["--stop-at=12" if "--stop-at" in shown[1 % len(shown)] else "train.steps=2"]
+        shorter = {"verify": ["--steps=2"], "eval": ["--max-new-tokens=2"] * ("--generate" in words)}
+        if words[0] == "export":
+            shutil.rmtree(words[words.index("--output") + 1], ignore_errors=True)
+        if words[0] != "doctor":  # it has a test of its own, and takes long
+            assert main([*words, *shorter.get(words[0], [])]) == 0, words
