@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from indexed_data.tokenizer import Tokenizer
 
 Batch = Mapping[str, "torch.Tensor"]
+NO_LABEL = -100
+"""In `labels`, a position that carries no loss."""
 
 
 class Rows(Protocol):

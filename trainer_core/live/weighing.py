@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from trainer_core.errors import UserError
+from trainer_core.interfaces.task import NO_LABEL
 from trainer_core.live.batches import Parcel, collated, forward
 from trainer_core.live.models import from_every_rank, sharing_copy
 from trainer_core.live.parts import Parts
 
 Weigh = Callable[[Parcel], float]
-_NO_LABEL = -100
 _ROWS_SEEN = 32
 
 
@@ -91,7 +91,7 @@ def _possible_counts(example: Parcel) -> dict[str, Weigh]:
 
 def _labels(first: int, parcel: Parcel) -> float:
     assert parcel.labels is not None
-    return float((parcel.labels[..., first:] != _NO_LABEL).sum())
+    return float((parcel.labels[..., first:] != NO_LABEL).sum())
 
 
 def _marked(key: str, first: int, parcel: Parcel) -> float:

@@ -80,6 +80,8 @@ class Registry:
     def find(self, kind: str, name: str, key: str) -> Any:
         if name not in self._entries[kind]:
             advice = "; ".join([choose_from(name, self.names(kind)), *self.broken])
+            if kind == "tasks" and not nearest(name, self.names(kind)):
+                advice += ". A run made from Python objects continues through its own script"
             raise UserError(Problem(f"{name} is not among the installed {kind}; {advice}", key))
         origin, target = self._entries[kind][name]
         try:

@@ -6,10 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from trainer_core.interfaces.task import NO_LABEL
 from trainer_core.speed.output_layer import fused_loss, is_fused
 from trainer_core.speed.packed_attention import packing_arguments
-
-NO_LABEL = -100
 
 
 def next_token_loss(model: nn.Module, labels: torch.Tensor, **inputs: Any) -> torch.Tensor:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainer_core.api import Batch, BatchSize, Output
+from trainer_core.interfaces.task import NO_LABEL
 from trainer_core.tasks.examples.layouts import PAIR_FIELDS
-from trainer_core.tasks.examples.task import NO_LABEL, ExampleTask, next_labels, padded
+from trainer_core.tasks.examples.task import ExampleTask, next_labels, padded
 
 if TYPE_CHECKING:
     import torch

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 from indexed_data.corpus import check_exists
 from indexed_data.errors import DataError
 from trainer_core.api import Batch, BatchSize, Datasets, Output, Problem, Task, UserError
+from trainer_core.interfaces.task import NO_LABEL
 from trainer_core.recipe.values import expand_path
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import nn
-
-_NO_LABEL = -100
 
 
 class Pretrain(Task):
@@ -55,7 +54,7 @@ class Pretrain(Task):
         return {name: torch.from_numpy(array.copy()) for name, array in batch.items()}
 
     def measure(self, batch: Batch) -> BatchSize:
-        labelled = int((batch["labels"] != _NO_LABEL).sum())
+        labelled = int((batch["labels"] != NO_LABEL).sum())
         return BatchSize(labelled, batch["labels"].numel(), labelled)
 
     def loss(self, model: nn.Module, batch: Batch) -> Output:
@@ -74,5 +73,5 @@ class Pretrain(Task):
 def _labels(row: Mapping[str, np.ndarray]) -> np.ndarray:
     """The row's tokens, but for those that nothing before them predicts."""
     labels = row["input_ids"].copy()
-    labels[row["position_ids"] == 0 if "position_ids" in row else 0] = _NO_LABEL
+    labels[row["position_ids"] == 0 if "position_ids" in row else 0] = NO_LABEL
     return labels

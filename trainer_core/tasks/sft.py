@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainer_core.api import Batch, BatchSize, Datasets, Output, Problem, UserError
+from trainer_core.interfaces.task import NO_LABEL
 from trainer_core.tasks.examples.layouts import SFT_FIELDS
-from trainer_core.tasks.examples.task import NO_LABEL, ExampleTask, next_labels, padded
+from trainer_core.tasks.examples.task import ExampleTask, next_labels, padded
 
 if TYPE_CHECKING:
     from torch import nn

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from indexed_data.errors import DataError
 from trainer_core.api import Datasets, Problem, Task, UserError
 from trainer_core.errors import choose_from
+from trainer_core.interfaces.task import NO_LABEL
 from trainer_core.models.location import check_model
 from trainer_core.tasks.examples.sources import check_source, transform_parts
 
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from trainer_core.tasks.examples.encoder import Kind, Settings
     from trainer_core.tasks.examples.splits import Part
     from trainer_core.tasks.examples.tokens import Marked
-
-NO_LABEL = -100
 
 
 class ExampleTask(Task):
