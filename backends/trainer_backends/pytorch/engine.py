@@ -77,6 +77,9 @@ class Replicated(_TorchEngine):
         self._load(source)
         self._root: Any = api.Caller(model)
         if world.data_size > 1:
+            # Given from the start: DDP averages a gradient that is not yet in its bucket with other rounding.
+            for parameter in self._trained.values():
+                parameter.grad = torch.empty_like(parameter)
             # DDP warns when it looks for unused parameters and finds none.
             self._root.unused = nn.Parameter(torch.zeros(1, device=world.device))
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # broadcast_buffers is renamed
@@ -89,6 +92,7 @@ class Replicated(_TorchEngine):
                     # Also keeps the buckets as first made, without which a resume would add in another order.
                     find_unused_parameters=True,
                 )
+            self._optimizer.zero_grad(set_to_none=False)
 
     def accumulate(self, loss_fn: Callable[[nn.Module], torch.Tensor], last: bool) -> None:
         with nullcontext() if last or self._world.data_size == 1 else self._root.no_sync():
