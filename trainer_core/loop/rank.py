@@ -68,7 +68,7 @@ def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
         reporter.started(run)
         if manifest is not None and (jump := continuing.rate_jump(manifest, training.schedule)):
             reporter.notice(jump)
-        with allocating(KEEP_FREED if world.device.type == "cpu" else {}):
+        with allocating(KEEP_FREED if world.device.type == "cpu" and world.size == 1 else {}):
             training.run()
         return _finish(training, folder)
 

@@ -12,7 +12,8 @@ _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 * _MIB, _TRIM_THRESHOLD: 64 * _M
 RETURN_FREED = _USUAL | {_MMAP_THRESHOLD: _MIB // 4}
 """For loading, whose passing buffers would leave holes between the lasting ones."""
 KEEP_FREED = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
-"""For training on a CPU, which would otherwise fault its large buffers in again at every step."""
+"""For one CPU rank, which would otherwise fault its large buffers in again at every step. With more, the buffers of
+collectives leave holes that cost more memory than sharding saves."""
 
 
 @contextmanager
