@@ -13,7 +13,7 @@ RETURN_FREED = _USUAL | {_MMAP_THRESHOLD: _MIB // 4}
 """For loading, whose passing buffers would leave holes between the lasting ones."""
 KEEP_FREED = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 """For one CPU rank, which would otherwise fault its large buffers in again at every step. With more, the buffers of
-collectives leave holes that cost more memory than sharding saves."""
+collectives leave holes that cost up to a quarter more memory."""
 
 
 @contextmanager
