@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(if $(filter 0,$(GPUS)),-c constraints-cpu.txt)
 SITE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+WORKERS ?= 2
 # The tests' models are tiny, so processes gain more than threads do.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-all test-gpu bench lint install docs
 
@@ -14,13 +15,13 @@ demo: $(VENV)/.core
 	$(BIN)/python scripts/sample.py runs/llama_pretrain/model
 
 test: $(VENV)/.dev
-	$(PYTEST) $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(PYTEST) $(ARGS)
 
 test-all: $(VENV)/.dev
-	$(PYTEST) -m 'not gpu' $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -m 'not gpu' $(ARGS)
 
 test-gpu: $(VENV)/.dev
-	$(BIN)/python -m pytest -m gpu -rP $(ARGS)
+	$(PYTEST) -m gpu $(ARGS)
 	$(MAKE) demo
 
 lint: $(VENV)/.dev

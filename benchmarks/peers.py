@@ -30,7 +30,8 @@ def log_step(recipe: dict[str, Any], tokens: float) -> None:
 def trainer_settings(recipe: dict[str, Any], tuned: bool) -> dict[str, Any]:
     train = recipe["train"]
     settings = {"output_dir": recipe["run_dir"], "max_steps": train["steps"], "logging_steps": 1, "report_to": []}
-    settings |= {"per_device_train_batch_size": train["global_batch"], "bf16": train["precision"] == "bf16"}
+    settings |= {"per_device_train_batch_size": train["micro_batch"], "bf16": train["precision"] == "bf16"}
+    settings |= {"gradient_accumulation_steps": train["global_batch"] // train["micro_batch"]}
     return settings | {"use_cpu": not ON_GPU} | ({"optim": "adamw_torch_fused", "torch_compile": True} if tuned else {})
 
 

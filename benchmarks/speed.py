@@ -22,6 +22,7 @@ import yaml
 ON_GPU = torch.cuda.is_available()
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 WARM_UP = 3
+OTHER_ENGINES = ("ours backends.pytorch.strategy=fsdp", "ours env=bmtrain", "ours env=deepspeed")
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ def works(gsm8k: Path | None) -> dict[str, Work]:
         found[env] = Work(pretraining(llama(256, 4), 8, 256, env, compile=False), ("bare",), 20, ranks=2)
     if ON_GPU:
         model = llama(2048, 22, 32000, num_key_value_heads=4, intermediate_size=5632)
-        found["1B"] = Work(pretraining(model, 4, 2048, precision="bf16"), trainers, 20)
+        recipe = pretraining(model, 32, 2048, precision="bf16", micro_batch=8)
+        found["1B"] = Work(recipe, trainers, 6)
+        found["1B-engines"] = Work(recipe, OTHER_ENGINES, 6)
     return found
 
 
@@ -74,11 +77,12 @@ def time_one(contender: str, work: Work) -> Timing:
         recipe, metrics, log = Path(folder, "recipe.yaml"), Path(folder, "run/metrics.jsonl"), Path(folder, "log")
         recipe.write_text(yaml.safe_dump(work.recipe | {"run_dir": str(metrics.parent)}))
         arguments = ["-m", "benchmarks.peers", contender, str(recipe)]
-        if contender == "ours":
-            arguments = ["-m", "trainer_core", "launch", str(recipe), f"--nproc={work.ranks}"]
+        if contender.startswith("ours"):
+            arguments = ["-m", "trainer_core", "launch", str(recipe), f"--nproc={work.ranks}", *contender.split()[1:]]
         elif work.ranks > 1:
             torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
             arguments = [*torchrun, f"--nproc-per-node={work.ranks}", *arguments]
+        before = peak_of([])
         started, times, memory = time.perf_counter(), [], 0
         with log.open("w") as output:
             process = psutil.Popen([sys.executable, *arguments], stdout=output, stderr=output)
@@ -90,9 +94,10 @@ def time_one(contender: str, work: Work) -> Timing:
                 time.sleep(0.005)
                 lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
                 times += [time.perf_counter()] * (len(lines) - len(times))
-                if time.perf_counter() - looked > 1 or len(times) >= WARM_UP + work.steps:
+                # A GPU's allocator keeps its peak, and asking for it would delay the clock.
+                if (time.perf_counter() - looked > 1 and not ON_GPU) or len(times) >= WARM_UP + work.steps:
                     family, looked = [process, *process.children(recursive=True)], time.perf_counter()
-                    memory = max(memory, peak_of(family))
+                    memory = max(memory, peak_of(family) - before)
         finally:
             for member in family:
                 with suppress(psutil.NoSuchProcess):

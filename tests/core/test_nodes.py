@@ -5,21 +5,15 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.harness.runs import FAULTS, Tiny, records, wait_until
+from tests.harness.runs import FAULTS, Tiny, free_port, records, wait_until
 from trainer_core import UserError
 from trainer_core.launch.hostfile import read_hosts
 from trainer_core.launch.topology import find_topology
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture

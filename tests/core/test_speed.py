@@ -21,7 +21,7 @@ MORE_FAMILIES = {
 }  # a scale after the output layer, and a bias in it
 
 
-def _model(family):
+def family_model(family):
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **(FAMILIES | MORE_FAMILIES)[family], initializer_range=0.2)
     return AutoModelForCausalLM.from_config(config).eval()
@@ -36,7 +36,7 @@ def _gradients(model, loss):
 @pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])
 def test_fused_loss_over_packed_rows_equals_each_example_alone(monkeypatch, family):
     monkeypatch.setattr("trainer_core.speed.chunked_loss.rows_in_chunk", lambda *_: 7)
-    model, lengths = _model(family), [[9, 1, 10], [20]]
+    model, lengths = family_model(family), [[9, 1, 10], [20]]
     output_layer.study_output_layer(model)
     assert output_layer.is_fused(model)
     ids, labels = torch.randint(0, 257, (2, 2, 20))
@@ -50,7 +50,7 @@ def test_fused_loss_over_packed_rows_equals_each_example_alone(monkeypatch, fami
 
 
 def test_a_model_that_does_more_to_its_logits_keeps_its_own_output_layer():
-    model = _model("llama")
+    model = family_model("llama")
 
     class Masking(type(model)):
         def forward(self, **inputs):

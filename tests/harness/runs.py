@@ -1,6 +1,7 @@
 """Tiny pretraining runs, and the plain loop that they must equal."""
 
 import json
+import socket
 import subprocess
 import sys
 import time
@@ -69,6 +70,11 @@ def wait_until(condition, what, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def all_ended(processes):

@@ -15,7 +15,7 @@ from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import GroupRule, Recipe
 from trainer_core.speed.compiling import Compilable, is_worthwhile, missing_compiler
-from trainer_core.speed.output_layer import study_output_layer
+from trainer_core.speed.output_layer import compile_output_layer, study_output_layer
 
 
 class Setup:
@@ -52,9 +52,13 @@ class Setup:
     def compile_blocks(self, flops: float) -> bool:
         """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""
         wanted = self.recipe.train.compile is True or is_worthwhile(flops / self.layout.ranks, self.layout.device)
-        for block in self._compilable if wanted else ():
+        if not wanted or not self._compilable:
+            return False
+        for block in self._compilable:
             block.compile()
-        return wanted and bool(self._compilable)
+        if self.layout.device == "cuda":  # a CPU's own softmax is as fast, and works in place
+            compile_output_layer(self.model)
+        return True
 
     def _why_not_compile(self) -> str | None:
         if self.recipe.train.compile is False:

@@ -49,9 +49,11 @@ def take_step(task: Task, engine: Engine, world: World, parts: Sequence[MicroBat
     for part in parts:
         engine.accumulate(partial(loss_of, part), last=part is parts[-1])
         watchdog.beat()
-    update = engine.step(lr)
     names = sorted(sums)
-    totals = world.sum_over_replicas(torch.stack([sums[name] for name in names]).tolist())
+    # Read first, so that a device can make its update while the host logs this step and begins the next.
+    own_totals = torch.stack([sums[name] for name in names]).tolist()
+    update = engine.step(lr)
+    totals = world.sum_over_replicas(own_totals)
     means = {name: total / weight for name, total in zip(names, totals, strict=True)}
     return Outcome(size, update, means.pop("loss"), means)
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,8 +25,12 @@ class Compilable:
         return (self._training if torch.is_grad_enabled() else self._plain)(*args, **kwargs)
 
     def compile(self) -> None:
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
-        self._training = torch.compile(self._plain)
+        self._training = compiled(self._plain)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
+    return torch.compile(function)
 
 
 def missing_compiler(device: str) -> str | None:

@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from trainer_core.speed.chunked_loss import Squash, chunked_loss
+from trainer_core.speed.chunked_loss import Scoring, Squash, chunked_loss, score_chunk
+from trainer_core.speed.compiling import compiled
 
-_SQUASHES: WeakKeyDictionary[nn.Module, Squash] = WeakKeyDictionary()
+_SCORINGS: WeakKeyDictionary[nn.Module, Scoring] = WeakKeyDictionary()
 
 
 class _Decoded(tuple[Tensor]):
@@ -37,15 +38,20 @@ def study_output_layer(model: Any) -> None:
         return
     squash = Squash(scale, limit if 0 < limit < 2**30 else None)
     if logits.shape == probe.shape and torch.allclose(squash.apply_(probe), logits, rtol=1e-6, atol=1e-6):
-        _SQUASHES[model] = squash
+        _SCORINGS[model] = Scoring(squash)
+
+
+def compile_output_layer(model: nn.Module) -> None:
+    if is_fused(model):
+        _SCORINGS[model] = Scoring(_SCORINGS[model].squash, compiled(score_chunk))
 
 
 def forget_output_layer(model: nn.Module) -> None:
-    _SQUASHES.pop(model, None)
+    _SCORINGS.pop(model, None)
 
 
 def is_fused(model: nn.Module) -> bool:
-    return model in _SQUASHES
+    return model in _SCORINGS
 
 
 def fused_loss(model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, Any]) -> Tensor:
@@ -56,7 +62,7 @@ def fused_loss(model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, An
     def forward(hidden: Tensor) -> Tensor:
         rows = hidden.reshape(labels.numel(), -1)
         rows = rows if len(kept) == len(rows) else rows[kept]
-        return chunked_loss(rows, head.weight, head.bias, labels.flatten()[kept], _SQUASHES[model])
+        return chunked_loss(rows, head.weight, head.bias, labels.flatten()[kept], _SCORINGS[model])
 
     def take(module: nn.Module, arguments: Any, loss: Tensor) -> Tensor:
         found.append(loss)

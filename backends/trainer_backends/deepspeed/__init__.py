@@ -75,7 +75,7 @@ class DeepSpeed(api.Backend):
         from trainer_backends.deepspeed.engine import DeepSpeedEngine
 
         weights = sum(parameter.numel() for parameter in model.parameters())
-        return DeepSpeedEngine(model, spec, source, world, build_config(self.options, spec, weights, world.size))
+        return DeepSpeedEngine(model, spec, source, world, build_config(self.options, spec, weights, world))
 
 
 @api.hookimpl

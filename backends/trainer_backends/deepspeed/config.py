@@ -35,8 +35,8 @@ def bucket_size(weights: int, ranks: int) -> int:
     return 2 * min(max(weights // (16 * ranks), 5_000), 50_000_000)
 
 
-def build_config(options: DeepSpeedOptions, spec: api.Spec, weights: int, ranks: int) -> dict[str, Any]:
-    bucket = bucket_size(weights, ranks)
+def build_config(options: DeepSpeedOptions, spec: api.Spec, weights: int, world: api.World) -> dict[str, Any]:
+    bucket = bucket_size(weights, world.size)
     flat = {
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
@@ -49,7 +49,7 @@ def build_config(options: DeepSpeedOptions, spec: api.Spec, weights: int, ranks:
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         f"{_ZERO}.stage": options.zero_stage,
-        f"{_ZERO}.overlap_comm": options.zero_stage == 2 and torch.cuda.is_available(),
+        f"{_ZERO}.overlap_comm": options.zero_stage == 2 and world.device.type == "cuda",
         f"{_ZERO}.reduce_bucket_size": bucket,
         f"{_ZERO}.allgather_bucket_size": bucket,
         **{f"{_ZERO}.stage3_{key}": bucket for key in ("prefetch_bucket_size", "max_reuse_distance")},

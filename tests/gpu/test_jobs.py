@@ -1,0 +1,69 @@
+"""Fine-tuning, a user's own objects and the commands around a run, on one GPU."""
+
+import json
+
+import pytest
+import torch
+
+from tests.finetuning.test_engines import JOBS, made
+from tests.harness.layouts import layout_keys
+from tests.harness.runs import Tiny, records
+from tests.switching import test_own_objects as own
+from trainer_core import EnvTrainer
+from trainer_core.cli import main
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", JOBS)
+def test_a_run_across_engines_equals_a_plain_loop(tmp_path, name, precision):
+    job, model = made(tmp_path, name, device="cuda", train={"precision": precision})
+    for number, layout in enumerate(("bmtrain3", "deepspeed3", "fsdp", "ddp"), 1):
+        found = job.fit(stop_at=2 * number, **layout_keys(layout))
+    job.assert_equals_plain_loop(model, found, precision)
+
+
+def test_compiled_fine_tuning_on_packed_rows(tmp_path):
+    job, model = made(tmp_path, "sft", device="cuda", train={"precision": "bf16", "compile": True})
+    job.assert_equals_plain_loop(model, job.fit(), "bf16")
+
+
+@pytest.mark.parametrize("env", ["pytorch", "bmtrain", "deepspeed"])
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_own_objects_train_as_in_a_plain_loop(tmp_path, env, home):
+    rows, plain, model = own.make_rows(13), own.make_model(), own.make_model().to(home)
+    expected = own.train_plainly(plain, own.make_optimizer("adamw", plain), rows)
+    keys = own.recipe(tmp_path, env=env, device="cuda")
+    keys["train"]["precision"] = "fp32"
+    objects = {"train_data": rows, "valid_data": rows, "collate": own.collate, "metrics": {"median": own.median_logit}}
+    EnvTrainer(keys, nproc=1, model=model, loss=own.loss, optimizer=own.make_optimizer("adamw", model), **objects).fit()
+    assert [record["loss"] for record in records(tmp_path)] == pytest.approx([loss for loss, _ in expected], abs=1e-5)
+    assert model.gain.device.type == home
+    torch.testing.assert_close(model.cpu().state_dict(), plain.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_a_checkpoint_is_evaluated_and_answers(tmp_path, capsys):
+    job, _ = made(tmp_path, "sft", device="cuda")
+    job.fit()
+    capsys.readouterr()
+    assert main(["eval", str(job.run), "--nproc=1", "--json", "--generate", "--max-new-tokens=4"]) == 0
+    scores = json.loads(capsys.readouterr().out)["valid"]
+    assert scores["loss"] == pytest.approx(records(job.run, "eval")[-1]["loss"], abs=1e-5) and "exact_match" in scores
+
+
+def test_the_doctor_trains_on_every_engine(capsys):
+    assert main(["doctor"]) == 0
+    assert capsys.readouterr().out.count("GPU rank") == 3
+
+
+def test_verify_finds_that_the_engines_agree(tmp_path, capsys):
+    assert main(["verify", Tiny(tmp_path, device="cuda").file()]) == 0
+    assert capsys.readouterr().out.count("agrees") == 3
+
+
+def test_running_out_of_memory_names_the_keys(tmp_path, capsys):
+    source = "import torch, trainer_core\n@trainer_core.hookimpl\ndef trainer_run_started():\n"
+    (tmp_path / "greedy.py").write_text(source + "    torch.empty(2**40, device='cuda')\n")
+    assert main(["launch", Tiny(tmp_path, device="cuda", plugins=[str(tmp_path / "greedy.py")]).file()]) == 1
+    assert "lower train.micro_batch" in capsys.readouterr().err

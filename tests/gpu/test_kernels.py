@@ -1,0 +1,64 @@
+"""The fused loss, packed attention and compilation on a GPU, against transformers in fp32 on the CPU."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.core.test_speed import FAMILIES, MORE_FAMILIES, family_model
+from tests.harness.layouts import layout_keys
+from tests.harness.runs import TOLERANCES, Tiny
+from trainer_core.launch.devices import DTYPES
+from trainer_core.speed import output_layer
+from trainer_core.tasks.next_token import next_token_loss
+
+pytestmark = pytest.mark.gpu
+
+
+def _cases():
+    for precision in DTYPES:
+        yield from ((family, precision, False) for family in (*FAMILIES, *MORE_FAMILIES) if family != "mixtral")
+    yield from [("gemma2", "fp32", True), ("phi", "bf16", True), ("mixtral", "fp32", False)]
+
+
+@pytest.mark.parametrize(("family", "precision", "compiled"), list(_cases()))
+def test_packed_rows_equal_each_example_alone(monkeypatch, family, precision, compiled):
+    monkeypatch.setattr("trainer_core.speed.chunked_loss.rows_in_chunk", lambda *_: 7)
+    plain, lengths = family_model(family), [[9, 1, 10], [20]]
+    ids, labels = torch.randint(0, 257, (2, 2, 20))
+    labels[labels % 3 == 0] = -100
+    positions = torch.stack([torch.cat([torch.arange(size) for size in row]) for row in lengths])
+    output_layer.study_output_layer(model := copy.deepcopy(plain))
+    if compiled:
+        output_layer.compile_output_layer(model)
+    with torch.autocast("cuda", DTYPES[precision], enabled=precision != "fp32"):
+        ours = next_token_loss(model.cuda(), labels.cuda(), input_ids=ids.cuda(), position_ids=positions.cuda())
+    examples = zip(*(tensor.flatten().split([9, 1, 10, 20]) for tensor in (ids, labels)), strict=True)
+    theirs = sum(functional.cross_entropy(plain(x[None]).logits[0], y, reduction="sum") for x, y in examples)
+    loss_gap, gradient_gap = TOLERANCES[precision]
+    assert ours.item() == pytest.approx(theirs.item(), abs=loss_gap * (labels >= 0).sum().item(), rel=0)
+    found, expected = (
+        torch.cat([gradient.flatten().cpu() for gradient in torch.autograd.grad(loss, list(one.parameters()))])
+        for loss, one in ((ours, model), (theirs, plain))
+    )
+    assert (found - expected).norm() < gradient_gap * expected.norm()
+
+
+def test_packed_rows_in_half_precision_take_one_flash_kernel_for_each_layer():
+    model, ids = family_model("llama").cuda().bfloat16(), torch.randint(0, 257, (2, 20), device="cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        next_token_loss(model, ids, input_ids=ids, position_ids=torch.arange(20, device="cuda").repeat(2, 1) % 7)
+    names = [event.name for event in profiler.events()]
+    assert names.count("aten::_flash_attention_forward") == 2 and "aten::scaled_dot_product_attention" not in names
+
+
+@pytest.mark.parametrize(
+    ("layout", "precision", "recompute"),
+    [("ddp", "fp32", False), ("ddp", "bf16", True), ("fsdp", "fp16", True), ("deepspeed2", "bf16", False)],
+)
+def test_compiled_blocks_equal_a_plain_loop(tmp_path, capfd, layout, precision, recompute):
+    train = {"compile": True, "precision": precision}
+    tiny = Tiny(tmp_path, device="cuda", train=train, model={"activation_checkpointing": recompute})
+    tiny.assert_equals(tiny.plain(), tiny.fit(**layout_keys(layout)), precision)
+    assert "compiled" in capfd.readouterr().out
