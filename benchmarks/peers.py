@@ -46,22 +46,22 @@ def logging_callback(recipe: dict[str, Any]) -> Any:
     return Log()
 
 
-def trainer(recipe: dict[str, Any], tuned: bool) -> None:
+def trainer(recipe: dict[str, Any], kind: str) -> None:
     from transformers import Trainer, TrainingArguments
 
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(0, 256, (512, recipe["data"]["seq_len"]))]
-    settings = TrainingArguments(**trainer_settings(recipe, tuned))
+    settings = TrainingArguments(**trainer_settings(recipe, kind == "tuned"))
     Trainer(build_model(recipe), settings, train_dataset=rows, callbacks=[logging_callback(recipe)]).train()
 
 
-def trl(recipe: dict[str, Any], tuned: bool) -> None:
+def trl(recipe: dict[str, Any], kind: str) -> None:
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
     lines = map(json.loads, Path(recipe["data"]["train"]).read_text().splitlines())
     rows = Dataset.from_list([{"prompt": row["question"], "completion": row["answer"]} for row in lines])
-    settings = trainer_settings(recipe, tuned) | {"max_length": recipe["data"]["seq_len"]}
-    settings |= {"packing": True, "gradient_checkpointing": False} if tuned else {"per_device_train_batch_size": 8}
+    settings = trainer_settings(recipe, kind == "tuned") | {"max_length": recipe["data"]["seq_len"]}
+    settings |= {"packing": True, "gradient_checkpointing": False} if kind else {"per_device_train_batch_size": 8}
     SFTTrainer(
         build_model(recipe), SFTConfig(**settings), train_dataset=rows, callbacks=[logging_callback(recipe)]
     ).train()
@@ -146,5 +146,5 @@ def deepspeed(model: Any) -> Any:
 
 
 if __name__ == "__main__":
-    name, keys = sys.argv[1], yaml.safe_load(Path(sys.argv[2]).read_text())
-    bare_loop(keys) if name == "bare" else {"Trainer": trainer, "TRL": trl}[name.split()[0]](keys, "tuned" in name)
+    (name, _, kind), keys = sys.argv[1].partition(" "), yaml.safe_load(Path(sys.argv[2]).read_text())
+    bare_loop(keys) if name == "bare" else {"Trainer": trainer, "TRL": trl}[name](keys, kind)

@@ -1,27 +1,19 @@
-"""Us and the peers in turns, on equal work: python -m benchmarks.speed [WORK ...] [--rounds N] [--gsm8k FILE]
-
-Each contender starts a long run and is killed after a few steps, so nobody pays for a final save.
-"""
+"""Us and the peers in turns, on equal work: python -m benchmarks.speed [WORK ...] [--rounds N] [--gsm8k FILE]"""
 
 import argparse
-import json
-import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median, quantiles
 from typing import Any
 
-import psutil
 import torch
-import yaml
 
-ON_GPU = torch.cuda.is_available()
+from benchmarks.contender import ON_GPU, Contender
+
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-WARM_UP = 3
 OTHER_ENGINES = ("ours backends.pytorch.strategy=fsdp", "ours env=bmtrain", "ours env=deepspeed")
 
 
@@ -29,15 +21,17 @@ OTHER_ENGINES = ("ours backends.pytorch.strategy=fsdp", "ours env=bmtrain", "our
 class Work:
     recipe: dict[str, Any]
     peers: tuple[str, ...]
-    steps: int
+    steps: int = 1
+    """In a turn."""
     ranks: int = 1
+    launches: int = 1
 
 
-@dataclass(frozen=True)
-class Timing:
-    tokens_per_s: float
-    first_step: float
-    memory: int
+@dataclass
+class Timings:
+    speeds: list[float] = field(default_factory=list)
+    starts: list[float] = field(default_factory=list)
+    memory: int = 0
 
 
 def llama(width: int, layers: int, vocabulary: int = 257, **more: Any) -> dict[str, Any]:
@@ -55,68 +49,41 @@ def pretraining(model: dict[str, Any], rows: int, length: int, env: str = "pytor
 def works(gsm8k: Path | None) -> dict[str, Work]:
     trainers, smol = ("Trainer", "Trainer tuned"), {"path": SMOL}
     found = {
-        "16M": Work(pretraining(llama(256, 4, 50257, tie_word_embeddings=True), 4, 1024), trainers, 4),
-        "135M": Work(pretraining(smol, 1, 1024), trainers, 3),
-        "start": Work(pretraining(llama(64, 2), 2, 32, compile=False), ("Trainer",), 5),
+        "16M": Work(pretraining(llama(256, 4, 50257, tie_word_embeddings=True), 4, 1024), trainers),
+        "135M": Work(pretraining(smol, 1, 1024), trainers),
+        "start": Work(pretraining(llama(64, 2), 2, 32, compile=False), ("Trainer",), 20, launches=5),
     }
     if gsm8k is not None:
         data = {"train": str(gsm8k), "seq_len": 1024, "fields": {"prompt": "question", "response": "answer"}}
-        found["gsm8k"] = Work(pretraining(smol, 1, 1024) | {"task": "sft", "data": data}, ("TRL", "TRL tuned"), 4)
+        found["gsm8k"] = Work(
+            pretraining(smol, 1, 1024) | {"task": "sft", "data": data}, ("TRL", "TRL packed", "TRL tuned")
+        )
     for env in ("pytorch", "bmtrain", "deepspeed") if torch.cuda.device_count() != 1 else ():
-        found[env] = Work(pretraining(llama(256, 4), 8, 256, env, compile=False), ("bare",), 20, ranks=2)
+        found[env] = Work(pretraining(llama(256, 4), 8, 256, env, compile=False), ("bare",), 5, ranks=2)
     if ON_GPU:
         model = llama(2048, 22, 32000, num_key_value_heads=4, intermediate_size=5632)
         recipe = pretraining(model, 32, 2048, precision="bf16", micro_batch=8)
-        found["1B"] = Work(recipe, trainers, 6)
-        found["1B-engines"] = Work(recipe, OTHER_ENGINES, 6)
+        found["1B"] = Work(recipe, trainers, 2)
+        found["1B-engines"] = Work(recipe, OTHER_ENGINES, 2)
     return found
 
 
-def time_one(contender: str, work: Work) -> Timing:
-    with tempfile.TemporaryDirectory() as folder:
-        recipe, metrics, log = Path(folder, "recipe.yaml"), Path(folder, "run/metrics.jsonl"), Path(folder, "log")
-        recipe.write_text(yaml.safe_dump(work.recipe | {"run_dir": str(metrics.parent)}))
-        arguments = ["-m", "benchmarks.peers", contender, str(recipe)]
-        if contender.startswith("ours"):
-            arguments = ["-m", "trainer_core", "launch", str(recipe), f"--nproc={work.ranks}", *contender.split()[1:]]
-        elif work.ranks > 1:
-            torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-            arguments = [*torchrun, f"--nproc-per-node={work.ranks}", *arguments]
-        before = peak_of([])
-        started, times, memory = time.perf_counter(), [], 0
-        with log.open("w") as output:
-            process = psutil.Popen([sys.executable, *arguments], stdout=output, stderr=output)
-        family, looked = [process], 0.0
-        try:
-            while len(times) < WARM_UP + work.steps:
-                if process.poll() is not None:
-                    raise SystemExit(f"{contender} ended early:\n{log.read_text()[-3000:]}")
-                time.sleep(0.005)
-                lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-                times += [time.perf_counter()] * (len(lines) - len(times))
-                # A GPU's allocator keeps its peak, and asking for it would delay the clock.
-                if (time.perf_counter() - looked > 1 and not ON_GPU) or len(times) >= WARM_UP + work.steps:
-                    family, looked = [process, *process.children(recursive=True)], time.perf_counter()
-                    memory = max(memory, peak_of(family) - before)
-        finally:
-            for member in family:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
-            process.wait()
-    tokens = [json.loads(line)["tokens"] for line in lines]
-    return Timing((tokens[-1] - tokens[WARM_UP - 1]) / (times[-1] - times[WARM_UP - 1]), times[0] - started, memory)
-
-
-def peak_of(family: list[psutil.Process]) -> int:
-    """On a CPU, the sum of every process's peak; on a GPU, what the card has in use."""
-    if ON_GPU:
-        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-        return max(map(int, subprocess.check_output(query).split())) << 20
-    total = 0
-    for member in family:
-        with suppress(OSError, IndexError):
-            total += int(Path(f"/proc/{member.pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
-    return total
+def race(timings: dict[str, Timings], work: Work, rounds: int) -> None:
+    """All are started, and each is frozen but for its turns, so that a machine's slow spells fall on all alike."""
+    with ExitStack() as running:
+        contenders = {}
+        for name, found in timings.items():
+            contenders[name] = running.enter_context(closing(Contender(name, work.recipe, work.ranks)))
+            found.starts.append(contenders[name].warm_up())
+            if len(timings) > 1:
+                contenders[name].pause()
+        for _ in range(rounds):
+            for name, contender in contenders.items():
+                timings[name].speeds.append(contender.turn(work.steps))
+                if len(timings) > 1:
+                    contender.pause()
+        for name, contender in contenders.items():
+            timings[name].memory = max(timings[name].memory, contender.peak_memory())
 
 
 def matrix_rate(precision: str) -> float:
@@ -139,31 +106,47 @@ def flops_per_token(recipe: dict[str, Any]) -> float:
     return 6 * (config.num_hidden_layers * layer + width * config.vocab_size)
 
 
+def rows(name: str, work: Work, timings: dict[str, Timings]) -> list[list[str]]:
+    rate = matrix_rate(work.recipe["train"]["precision"]) * (work.ranks if ON_GPU else 1)
+    table = []
+    for contender, found in timings.items():
+        ratios = [ours / theirs for ours, theirs in zip(timings["ours"].speeds, found.speeds, strict=True)]
+        # Unlabelled positions and packed attention are skipped, so the usual count would flatter.
+        used = "" if name == "gsm8k" else f"{median(found.speeds) * flops_per_token(work.recipe) / rate:.0%}"
+        cells = [name, contender, _spread(found.speeds, ",.0f"), "" if contender == "ours" else _spread(ratios, ".2f")]
+        table.append([*cells, used, f"{found.memory / 2**30:.2f} GiB", f"{median(found.starts):.1f} s"])
+    return table
+
+
+def _spread(values: list[float], form: str) -> str:
+    low, middle, high = quantiles(values, method="inclusive")
+    return f"{middle:{form}} ({low:{form}} to {high:{form}})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5 if ON_GPU else 21)
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's training rows, as JSONL")
     parser.add_argument("--without", action="append", default=[], metavar="PEER")
-    args = parser.parse_args()
-    print("| Work | Contender | Tokens/s (range) | Ours to it | Matrix rate used | Peak memory | To the first step |")
+    args, failed = parser.parse_args(), False
+    print("| Work | Contender | Tokens/s (quartiles) | Ours to it | Matrix rate used | Peak memory | To step 1 |")
     print("|---" * 7 + "|")
     for name, work in works(args.gsm8k).items():
         if args.work and name not in args.work:
             continue
-        timings: dict[str, list[Timing]] = {who: [] for who in ("ours", *work.peers) if who not in args.without}
-        for _ in range(args.rounds):
-            for contender, found in timings.items():
-                found.append(time_one(contender, work))
-        rate = matrix_rate(work.recipe["train"]["precision"]) * (work.ranks if ON_GPU else 1)
-        ours = statistics.median(timing.tokens_per_s for timing in timings["ours"])
-        for contender, found in timings.items():
-            speed = statistics.median(speeds := [timing.tokens_per_s for timing in found])
-            # Unlabelled positions and packed attention are skipped, so the usual count would flatter.
-            used = "" if name == "gsm8k" else f"{speed * flops_per_token(work.recipe) / rate:.0%}"
-            memory, first = (statistics.median(getattr(t, key) for t in found) for key in ("memory", "first_step"))
-            cells = [name, contender, f"{speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})", f"{ours / speed:.2f}"]
-            print(f"| {' | '.join([*cells, used, f'{memory / 2**30:.2f} GiB', f'{first:.1f} s'])} |", flush=True)
+        timings = {who: Timings() for who in ("ours", *work.peers) if who not in args.without}
+        # A GPU holds one run at a time, and keeps an even pace.
+        for heat in [{who: found} for who, found in timings.items()] if ON_GPU else [timings]:
+            try:
+                for _ in range(work.launches):
+                    race(heat, work, args.rounds)
+            except ChildProcessError as error:
+                print(f"{name}: {error}", file=sys.stderr)
+                timings, failed = {who: found for who, found in timings.items() if who not in heat}, True
+        for cells in rows(name, work, timings) if "ours" in timings else ():
+            print(f"| {' | '.join(cells)} |", flush=True)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

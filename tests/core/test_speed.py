@@ -13,6 +13,8 @@ from tests.harness.runs import TINY, Tiny
 from trainer_core import UserError
 from trainer_core.cli import main
 from trainer_core.speed import output_layer
+from trainer_core.speed.chunk_scores import Scoring, Squash
+from trainer_core.speed.chunked_loss import chunked_loss
 from trainer_core.tasks.next_token import next_token_loss
 
 MORE_FAMILIES = {
@@ -47,6 +49,23 @@ def test_fused_loss_over_packed_rows_equals_each_example_alone(monkeypatch, fami
     theirs = sum(functional.cross_entropy(model(x[None]).logits[0], y, reduction="sum") for x, y in examples)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(_gradients(model, ours), _gradients(model, theirs))
+
+
+@pytest.mark.parametrize(
+    ("spread", "level"), [(1, 0), (1, -110), (1, 95), (8, 0), (80, 0)], ids=["small", "low", "high", "wide", "extreme"]
+)
+@pytest.mark.parametrize("sure", [False, True])
+def test_the_chunked_loss_is_exact_for_logits_of_any_size(spread, level, sure):
+    torch.manual_seed(0)
+    inputs = [torch.randn(50, 16) * spread / 4, torch.randn(300, 16), torch.randn(300) + level]
+    exact = [tensor.requires_grad_().double() for tensor in inputs]
+    logits = functional.linear(*exact)
+    labels = logits.argmax(1) if sure else torch.randint(300, (50,))
+    ours = chunked_loss(*inputs, labels, Scoring(Squash()))
+    theirs = functional.cross_entropy(logits, labels, reduction="sum")
+    assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
+    for found, expected in zip(torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, exact), strict=True):
+        assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
 def test_a_model_that_does_more_to_its_logits_keeps_its_own_output_layer():

@@ -1,51 +1,13 @@
 """The output layer and cross-entropy in one, a chunk of rows at a time, so that no one holds all the logits."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer_core.speed.chunk_scores import Scores, Scoring, by_odds, by_softmax
+
 _LOGITS_AT_ONCE = {"cpu": 50 << 20, "cuda": 128 << 20}
-
-
-@dataclass(frozen=True)
-class Squash:
-    """What a model does to its logits: `cap * tanh(scale * x / cap)`, or `scale * x` with no cap."""
-
-    scale: float = 1.0
-    cap: float | None = None
-
-    def apply_(self, logits: Tensor) -> Tensor:
-        if self.cap is not None:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
-
-
-def score_chunk(
-    logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The sum of the losses, and its gradient short of the squash's scale. `logits` may be written over."""
-    wide = squash.apply_(logits.float() if bias is None else logits.float().add_(bias))
-    slope = (wide / squash.cap).square_().neg_().add_(1) if training and squash.cap is not None else None
-    wide = torch.log_softmax(wide, -1, out=wide) if wide.is_cpu else wide.log_softmax(-1)
-    picked = wide.gather(1, wanted)
-    total = -picked.sum(dtype=torch.float64)
-    if not training:
-        return total, None
-    gradient, at_label = wide.exp_(), picked.expm1()
-    if slope is not None:
-        gradient, at_label = gradient.mul_(slope), at_label * slope.gather(1, wanted)
-    return total, gradient.to(logits.dtype).scatter_(1, wanted, at_label.to(logits.dtype))
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """How one model's logits become losses."""
-
-    squash: Squash
-    score: Callable[..., tuple[Tensor, Tensor | None]] = score_chunk
 
 
 def rows_in_chunk(device: str, vocabulary: int) -> int:
@@ -87,22 +49,21 @@ class _ChunkedLoss(torch.autograd.Function):
         for_hidden, for_weight, for_bias = sums
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         size = rows_in_chunk(hidden.device.type, len(weight))
-        buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
+        buffer = hidden.new_empty(min(size, len(hidden)) * len(weight))
         total = hidden.new_zeros((), dtype=torch.float64)
-        score = scoring.score if any(needed) else score_chunk
         for start in range(0, len(hidden), size):
             rows, wanted = hidden[start : start + size], labels[start : start + size, None]
-            logits = torch.mm(rows, weight.T, out=buffer[: len(rows)])
-            loss, gradient = score(logits, bias, wanted, scoring.squash, any(needed))
+            loss, gradient, factors = _score(rows, weight, bias, wanted, scoring, any(needed), buffer)
             total += loss
             if gradient is None:
                 continue
             if for_hidden is not None:
-                for_hidden[start : start + size] = gradient @ weight
+                by_rows = (weight.T @ gradient.T).T if rows.is_cpu else gradient @ weight
+                for_hidden[start : start + size] = by_rows if factors is None else by_rows * factors
             if for_weight is not None:
-                _add_product(for_weight, gradient.T, rows)
+                _add_product(for_weight, gradient.T, rows if factors is None else rows * factors)
             if for_bias is not None:
-                for_bias += gradient.sum(0, dtype=torch.float32)
+                for_bias += gradient.sum(0, dtype=torch.float32) if factors is None else gradient.T @ factors[:, 0]
         context.scale = scoring.squash.scale
         return total.float()
 
@@ -111,6 +72,19 @@ class _ChunkedLoss(torch.autograd.Function):
         factor, sums = upstream * context.scale, vars(context).pop("sums")
         gradients = (None if s is None else s.mul_(factor).to(d) for s, d in zip(sums, context.dtypes, strict=True))
         return *gradients, None, None, None, None
+
+
+def _score(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, wanted: Tensor, scoring: Scoring, training: bool, buffer: Tensor
+) -> Scores:
+    buffer = buffer[: len(rows) * len(weight)]
+    if rows.is_cpu and rows.dtype == torch.float32 and scoring.squash.cap is None:
+        # With the vocabulary as their long side, a CPU makes all three products faster.
+        logits = torch.mm(weight, rows.T, out=buffer.view(len(weight), -1)).T
+        if (scores := by_odds(logits, bias, wanted, scoring.squash)) is not None:
+            return scores
+    logits = torch.mm(rows, weight.T, out=buffer.view(len(rows), -1))
+    return (scoring.softmax if training else by_softmax)(logits, bias, wanted, scoring.squash, training)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

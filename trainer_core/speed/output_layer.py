@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from trainer_core.speed.chunked_loss import Scoring, Squash, chunked_loss, score_chunk
+from trainer_core.speed.chunk_scores import Scoring, Squash, by_softmax
+from trainer_core.speed.chunked_loss import chunked_loss
 from trainer_core.speed.compiling import compiled
 
 _SCORINGS: WeakKeyDictionary[nn.Module, Scoring] = WeakKeyDictionary()
@@ -43,7 +44,7 @@ def study_output_layer(model: Any) -> None:
 
 def compile_output_layer(model: nn.Module) -> None:
     if is_fused(model):
-        _SCORINGS[model] = Scoring(_SCORINGS[model].squash, compiled(score_chunk))
+        _SCORINGS[model] = Scoring(_SCORINGS[model].squash, compiled(by_softmax))
 
 
 def forget_output_layer(model: nn.Module) -> None:

@@ -1,0 +1,69 @@
+"""One chunk's loss, and its gradient by the logits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Up to here a label's logit leaves room in fp32 for the exponentials of the others, above and below it.
+_MODEST_LOGIT = 20
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What a model does to its logits: `cap * tanh(scale * x / cap)`, or `scale * x` with no cap."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
+class Scores(NamedTuple):
+    loss: Tensor
+    gradient: Tensor | None = None
+    """Short of the squash's scale, and of `row_factors`."""
+    row_factors: Tensor | None = None
+
+
+def by_softmax(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool) -> Scores:
+    """`logits` may be written over."""
+    wide = squash.apply_(logits.float() if bias is None else logits.float().add_(bias))
+    slope = (wide / squash.cap).square_().neg_().add_(1) if training and squash.cap is not None else None
+    wide = torch.log_softmax(wide, -1, out=wide) if wide.is_cpu else wide.log_softmax(-1)
+    picked = wide.gather(1, wanted)
+    loss = -picked.sum(dtype=torch.float64)
+    if not training:
+        return Scores(loss)
+    gradient, at_label = wide.exp_(), picked.expm1()
+    if slope is not None:
+        gradient, at_label = gradient.mul_(slope), at_label * slope.gather(1, wanted)
+    return Scores(loss, gradient.to(logits.dtype).scatter_(1, wanted, at_label.to(logits.dtype)))
+
+
+def by_odds(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash) -> Scores | None:
+    """For uncapped fp32 logits on a CPU: two passes over them where a softmax takes five, as they are measured against
+    the label's and never normalised. Writes over them, and returns None if they overflow."""
+    logits = squash.apply_(logits if bias is None else logits.add_(bias))
+    if (picked := logits.gather(1, wanted)).abs().max() > _MODEST_LOGIT:
+        logits -= picked
+    right = logits.exp_().gather(1, wanted)
+    wrong = logits.scatter_(1, wanted, 0).sum(1, keepdim=True)
+    if not wrong.max() < 1e25:
+        return None
+    loss = (wrong.double() / right).log1p().sum()
+    return Scores(loss, logits.scatter_(1, wanted, -wrong), 1 / (right + wrong))
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one model's logits become losses."""
+
+    squash: Squash
+    softmax: Callable[..., Scores] = by_softmax
+    """For training; it may be compiled."""
