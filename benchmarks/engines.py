@@ -11,9 +11,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from benchmarks.ranks import LAYOUTS, on_ranks
 from trainer_core import Recipe
 from trainer_core.launch.world import World
-from trainer_core.loop.loading import load_engine
 from trainer_core.loop.memory import peak_memory, reset_peak_memory
-from trainer_core.loop.setup import Setup
+from trainer_core.startup.loading import load_engine
+from trainer_core.startup.setup import Setup
 
 
 class _MallocInfo(ctypes.Structure):

@@ -12,8 +12,8 @@ from trainer_core.launch.processes import warm_up
 from trainer_core.launch.topology import Topology
 from trainer_core.launch.worker import Assignment
 from trainer_core.launch.world import World
-from trainer_core.loop.setup import Setup
 from trainer_core.plugins.registry import Registry
+from trainer_core.startup.setup import Setup
 
 LAYOUTS: dict[str, dict[str, Any]] = {
     "pytorch ddp": {},

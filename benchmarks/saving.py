@@ -15,12 +15,12 @@ from trainer_core.checkpoints.manifest import Manifest
 from trainer_core.checkpoints.reader import CheckpointReader
 from trainer_core.checkpoints.saver import Saver
 from trainer_core.launch.world import World
-from trainer_core.loop.loading import load_engine
 from trainer_core.loop.memory import peak_memory, reset_peak_memory
 from trainer_core.loop.plan import Plan
 from trainer_core.loop.progress import Progress
-from trainer_core.loop.setup import Setup
 from trainer_core.run_folder.folder import RunFolder
+from trainer_core.startup.loading import load_engine
+from trainer_core.startup.setup import Setup
 
 
 def measure(setup: Setup, world: World) -> dict[str, float]:

@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainer_core.live.carrying import ByValue
+from trainer_core.launch.carrying import ByValue
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import expand_path
 

@@ -16,9 +16,9 @@ from trainer_core.checkpoints.manifest import Manifest
 from trainer_core.errors import UserError, choose_from, locating, refuse
 from trainer_core.interfaces.observer import Result
 from trainer_core.job import Job
+from trainer_core.launch.carrying import ByValue
 from trainer_core.launch.processes import warm_up
 from trainer_core.launch.topology import Topology, find_topology, is_restart
-from trainer_core.live.carrying import ByValue
 from trainer_core.live.parts import Parts
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.changes import covers, stored_form
@@ -129,13 +129,13 @@ def _launch(job: Job, topology: Topology, registry: Registry, manifest: Manifest
     from trainer_core.launch.devices import choose_layout
     from trainer_core.launch.launcher import launch
     from trainer_core.launch.worker import Assignment
-    from trainer_core.loop.rank import run_rank
-    from trainer_core.preflight import preflight
+    from trainer_core.rank import run_rank
+    from trainer_core.startup.preflight import preflight
 
     layout = choose_layout(job.recipe, topology)
     job = _settled(job, precision=layout.precision)
     if job.recipe.train.micro_batch == "auto":
-        from trainer_core.speed.planning import Planner
+        from trainer_core.planning.planner import Planner
 
         job = _settled(job, micro_batch=Planner(job.recipe, registry, layout).as_written().micro_batch)
     preflight(job, registry, layout, manifest, branching)

@@ -93,7 +93,7 @@ def test_compiled_blocks_equal_a_plain_loop(tmp_path, capfd, layout, recompute):
 def test_compiling_with_no_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     tiny = Tiny(tmp_path, train={"steps": 100, "global_batch": 2})
-    monkeypatch.setattr("trainer_core.loop.setup.is_worthwhile", lambda *_: True)
+    monkeypatch.setattr("trainer_core.startup.setup.is_worthwhile", lambda *_: True)
     with pytest.raises(UserError, match=r"train.compile: compiling needs g\+\+"):
         tiny.fit(train={"compile": True})
     assert len(tiny.fit(stop_at=1)) == 1

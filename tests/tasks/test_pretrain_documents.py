@@ -6,8 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.harness.runs import TINY, Tiny
 from trainer_core.errors import UserError
+from trainer_core.tasks.corpora.documents import SEPARATING_MODELS
 from trainer_core.tasks.pretrain import Pretrain
-from trainer_core.tasks.pretrain_documents import SEPARATING_MODELS
 
 END = 256
 DATA = {"separate_documents": True, "seq_len": 64}

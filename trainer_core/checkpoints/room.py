@@ -8,7 +8,7 @@ from pathlib import Path
 from trainer_core.checkpoints.manifest import step_folders
 from trainer_core.errors import Problem, UserError
 from trainer_core.files import size_in_words
-from trainer_core.loop.setup import Setup
+from trainer_core.startup.setup import Setup
 
 
 def checkpoint_bytes(setup: Setup) -> int:

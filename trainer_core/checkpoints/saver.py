@@ -23,9 +23,9 @@ from trainer_core.launch import watchdog
 from trainer_core.launch.world import World, for_another_thread, from_first
 from trainer_core.loop.plan import Plan
 from trainer_core.loop.progress import Progress
-from trainer_core.loop.setup import Setup
 from trainer_core.recipe.changes import stored_form
 from trainer_core.run_folder.folder import RunFolder
+from trainer_core.startup.setup import Setup
 from trainer_core.state.shards import Shard
 from trainer_core.state.tensor_files import write_tensors
 

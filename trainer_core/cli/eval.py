@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     manifest = whole_or_refused(named_checkpoint(Path(target)))
     recipe = Recipe.load(manifest.recipe, [*overrides, *([f"env={args.env}"] if args.env else [])])
 
-    from trainer_core.loop.scoring import score_checkpoint
+    from trainer_core.scoring.checkpoint import score_checkpoint
 
     new_tokens = args.max_new_tokens if args.generate or args.answers else None
     records, answers = score_checkpoint(recipe, manifest, args.nproc, new_tokens)

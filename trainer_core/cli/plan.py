@@ -13,8 +13,8 @@ from trainer_core.files import size_in_words
 
 if TYPE_CHECKING:
     from trainer_core.interfaces.backend import Layout
+    from trainer_core.planning.planner import Estimate
     from trainer_core.recipe.schema import Recipe
-    from trainer_core.speed.planning import Estimate
 
 SUMMARY = "Check a recipe, and estimate its steps, checkpoints and memory on each engine"
 _GPUS_PER_NODE = 8
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         registry = Registry(recipe.plugins)
         registry.check(recipe)
         from trainer_core.checkpoints.room import checkpoint_bytes
-        from trainer_core.speed.planning import Planner
+        from trainer_core.planning.planner import Planner
 
         layout = _layout(recipe, args.nproc, imagined=room is not None)
         planner = Planner(recipe, registry, layout, room)

@@ -19,16 +19,16 @@ from trainer_core.errors import RunError, UserError
 from trainer_core.interfaces.backend import Layout
 from trainer_core.launch.devices import choose_layout
 from trainer_core.launch.topology import Topology
-from trainer_core.loop.continuing import schedule_of
 from trainer_core.loop.feed import training_rows
 from trainer_core.loop.memory import reset_peak_memory
 from trainer_core.loop.plan import Plan, make_plan
 from trainer_core.loop.progress import Progress
-from trainer_core.loop.setup import Setup
 from trainer_core.models.storage import materialize
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run_folder.records import read_records
+from trainer_core.startup.continuing import schedule_of
+from trainer_core.startup.setup import Setup
 from trainer_core.state.slices import WEIGHT, Box
 from trainer_core.trainer import EnvTrainer
 

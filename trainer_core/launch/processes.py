@@ -13,7 +13,7 @@ from multiprocessing.reduction import DupFd
 from types import ModuleType
 from typing import Any
 
-_SHARED_IMPORTS = ("trainer_core.launch.template", "trainer_core.loop.rank", "transformers.modeling_layers")
+_SHARED_IMPORTS = ("trainer_core.launch.template", "trainer_core.rank", "transformers.modeling_layers")
 _warm = False
 
 

@@ -13,7 +13,7 @@ from trainer_core.interfaces.task import Rows, Task
 from trainer_core.launch import watchdog
 from trainer_core.launch.world import World
 from trainer_core.loop.feed import micro_batch, share_of
-from trainer_core.loop.prefetch import ahead
+from trainer_core.prefetch import ahead
 
 
 def evaluate(task: Task, engine: Engine, model: nn.Module, world: World, rows: Rows) -> dict[str, float]:

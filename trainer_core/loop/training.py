@@ -18,13 +18,13 @@ from trainer_core.launch.world import World
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.feed import MicroBatch, micro_batches, training_rows
 from trainer_core.loop.plan import Plan
-from trainer_core.loop.prefetch import ahead
 from trainer_core.loop.progress import Progress
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.schedule import Schedule
-from trainer_core.loop.setup import Setup
 from trainer_core.loop.step import Outcome, take_step
 from trainer_core.loop.usage import profiled, usage
+from trainer_core.prefetch import ahead
+from trainer_core.startup.setup import Setup
 
 
 @dataclass(kw_only=True)

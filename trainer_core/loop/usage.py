@@ -10,7 +10,7 @@ import torch
 from trainer_core.job import Job
 from trainer_core.launch.world import World
 from trainer_core.loop.memory import peak_memory
-from trainer_core.loop.setup import Setup
+from trainer_core.startup.setup import Setup
 
 # Dense half-precision TFLOP/s, from the makers' data sheets. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125}

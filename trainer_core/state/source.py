@@ -7,7 +7,7 @@ import torch
 
 from trainer_core.launch import watchdog
 from trainer_core.launch.world import World
-from trainer_core.loop.prefetch import ahead
+from trainer_core.prefetch import ahead
 from trainer_core.state.slices import Region, Shape, Slice
 
 StateLayout = Mapping[str, tuple[Shape, torch.dtype]]

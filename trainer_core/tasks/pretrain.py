@@ -32,8 +32,8 @@ class Pretrain(Task):
             yield Problem("pretraining reads one field; write {text: COLUMN}", f"data.fields.{name}")
 
     def datasets(self) -> Datasets:
-        from trainer_core.tasks.pretrain_data import open_datasets
-        from trainer_core.tasks.pretrain_documents import check_separates
+        from trainer_core.tasks.corpora.documents import check_separates
+        from trainer_core.tasks.corpora.splits import open_datasets
 
         if self.recipe.data.separate_documents:
             check_separates(self.config)

@@ -21,7 +21,7 @@ class SupervisedFineTuning(ExampleTask):
     loss_is_log_perplexity = True
 
     def datasets(self) -> Datasets:
-        from trainer_core.tasks.pretrain_documents import check_separates
+        from trainer_core.tasks.corpora.documents import check_separates
 
         try:
             if self.packs:

@@ -13,10 +13,10 @@ from trainer_core.interfaces.backend import Backend, Layout, ModelSize
 from trainer_core.loop.feed import training_rows
 from trainer_core.loop.plan import Plan, make_plan
 from trainer_core.loop.progress import Progress
-from trainer_core.loop.setup import Setup
+from trainer_core.planning.activations import measure_activations
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
-from trainer_core.speed.activations import measure_activations
+from trainer_core.startup.setup import Setup
 
 # Python, torch and transformers on a CPU; CUDA's context, cuBLAS and NCCL on a GPU.
 _OVERHEAD = {"cpu": 450 * 2**20, "cuda": 1536 * 2**20}

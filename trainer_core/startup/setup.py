@@ -7,7 +7,6 @@ from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.interfaces.backend import Backend, Layout, Spec
 from trainer_core.launch.devices import DTYPES
 from trainer_core.loop.loss_scale import LossScale
-from trainer_core.loop.optimizers import make_optimizer, traits_of
 from trainer_core.models.blocks import find_blocks, recompute_activations
 from trainer_core.models.blueprint import Blueprint
 from trainer_core.models.groups import parameter_groups
@@ -16,6 +15,7 @@ from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import GroupRule, Recipe
 from trainer_core.speed.compiling import Compilable, is_worthwhile, missing_compiler
 from trainer_core.speed.output_layer import compile_output_layer, study_output_layer
+from trainer_core.startup.optimizers import make_optimizer, traits_of
 
 
 class Setup:

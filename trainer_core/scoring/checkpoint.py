@@ -17,15 +17,15 @@ from trainer_core.launch.signals import StopFlag
 from trainer_core.launch.topology import Topology
 from trainer_core.launch.worker import Assignment
 from trainer_core.launch.world import World
-from trainer_core.loop.continuing import model_problems
-from trainer_core.loop.cpu_half import usable_half
 from trainer_core.loop.evaluation import evaluate
-from trainer_core.loop.loading import load_engine
 from trainer_core.loop.reporter import without_infinities
-from trainer_core.loop.setup import Setup
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import seconds_in
+from trainer_core.speed.cpu_half import usable_half
+from trainer_core.startup.continuing import model_problems
+from trainer_core.startup.loading import load_engine
+from trainer_core.startup.setup import Setup
 
 
 def score_checkpoint(
@@ -47,7 +47,7 @@ def score_checkpoint(
     records: list[Record] = launch(assignment, topology, layout.ranks_per_node)
     if max_new_tokens is None:
         return records, []
-    from trainer_core.loop.answering import answerer
+    from trainer_core.scoring.answering import answerer
 
     answer = answerer(setup, manifest, max_new_tokens)
     written = {record["split"]: answer(record["split"]) for record in records if record["split"] in ("valid", "test")}

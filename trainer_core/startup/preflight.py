@@ -5,10 +5,10 @@ from trainer_core.checkpoints.room import check_room
 from trainer_core.errors import refuse
 from trainer_core.interfaces.backend import Layout
 from trainer_core.job import Job
-from trainer_core.loop import continuing
 from trainer_core.loop.feed import training_rows
-from trainer_core.loop.setup import Setup
 from trainer_core.plugins.registry import Registry
+from trainer_core.startup import continuing
+from trainer_core.startup.setup import Setup
 
 
 def preflight(job: Job, registry: Registry, layout: Layout, manifest: Manifest | None, branching: bool) -> None:

@@ -10,10 +10,10 @@ from torch._subclasses import FakeTensorMode
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.interfaces.task import Batch
-from trainer_core.loop.setup import Setup
 from trainer_core.models.storage import materialize
 from trainer_core.speed.chunked_loss import rows_in_chunk
 from trainer_core.speed.output_layer import forget_output_layer, is_fused
+from trainer_core.startup.setup import Setup
 
 
 @dataclass(frozen=True)

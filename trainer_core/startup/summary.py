@@ -4,8 +4,8 @@ import math
 
 from trainer_core.interfaces.task import Datasets
 from trainer_core.loop.plan import Plan
-from trainer_core.loop.setup import Setup
 from trainer_core.models.reference import is_reference
+from trainer_core.startup.setup import Setup
 
 
 def counts_of(setup: Setup, datasets: Datasets, plan: Plan) -> dict[str, int]:

@@ -9,9 +9,9 @@ from tqdm import tqdm
 
 from trainer_core.checkpoints.manifest import Manifest
 from trainer_core.checkpoints.reader import CheckpointReader
-from trainer_core.loop.loading import ContinuedReader
-from trainer_core.loop.setup import Setup
 from trainer_core.models.storage import materialize
+from trainer_core.startup.loading import ContinuedReader
+from trainer_core.startup.setup import Setup
 from trainer_core.state.slices import WEIGHT, Box
 
 

@@ -7,9 +7,9 @@ import torch
 from trainer_core.checkpoints.reader import CheckpointReader
 from trainer_core.interfaces.backend import Engine
 from trainer_core.launch.world import World
-from trainer_core.loop.setup import Setup
 from trainer_core.models.blueprint import Blueprint
 from trainer_core.speed.allocator import RETURN_FREED, allocating
+from trainer_core.startup.setup import Setup
 from trainer_core.state.shards import Shard
 from trainer_core.state.slices import Region
 from trainer_core.state.source import Source, StateLayout

@@ -17,8 +17,8 @@ from trainer_core.errors import blaming
 from trainer_core.interfaces.task import Rows
 from trainer_core.recipe.data import Data
 from trainer_core.recipe.schema import Recipe
-from trainer_core.tasks.pretrain_corpora import Opened, check_tokenizers, open_corpora
-from trainer_core.tasks.pretrain_documents import WithPositions
+from trainer_core.tasks.corpora.documents import WithPositions
+from trainer_core.tasks.corpora.opening import Opened, check_tokenizers, open_corpora
 
 
 @dataclass(frozen=True)

@@ -19,14 +19,9 @@ from trainer_core.job import Job
 from trainer_core.launch import watchdog
 from trainer_core.launch.signals import StopFlag
 from trainer_core.launch.world import World, from_first
-from trainer_core.loop import continuing
-from trainer_core.loop.cpu_half import usable_half
-from trainer_core.loop.loading import load_engine
 from trainer_core.loop.memory import explaining_out_of_memory
 from trainer_core.loop.progress import Progress
 from trainer_core.loop.reporter import Reporter
-from trainer_core.loop.setup import Setup
-from trainer_core.loop.summary import counts_of, summarise
 from trainer_core.loop.training import Training
 from trainer_core.loop.usage import flops_per_token
 from trainer_core.plugins.registry import Registry
@@ -34,6 +29,11 @@ from trainer_core.run_folder.folder import RunFolder
 from trainer_core.run_folder.rank_log import rank_log
 from trainer_core.run_folder.sharing import check_shared
 from trainer_core.speed.allocator import KEEP_FREED, allocating
+from trainer_core.speed.cpu_half import usable_half
+from trainer_core.startup import continuing
+from trainer_core.startup.loading import load_engine
+from trainer_core.startup.setup import Setup
+from trainer_core.startup.summary import counts_of, summarise
 
 
 def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:

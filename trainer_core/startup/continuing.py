@@ -9,9 +9,9 @@ from trainer_core.job import Job
 from trainer_core.loop.plan import Plan, data_identity, length_key, make_plan
 from trainer_core.loop.progress import Progress
 from trainer_core.loop.schedule import Schedule
-from trainer_core.loop.setup import Setup
 from trainer_core.recipe.changes import covers
 from trainer_core.recipe.schema import Recipe
+from trainer_core.startup.setup import Setup
 
 
 def plan_run(job: Job, datasets: Datasets, manifest: Manifest | None, branching: bool) -> Plan:

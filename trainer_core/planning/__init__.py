@@ -1,0 +1,1 @@
+"""`trainer plan`: the memory that a run will need."""

@@ -1,0 +1,1 @@
+"""`trainer eval`: what a checkpoint scores outside its run."""

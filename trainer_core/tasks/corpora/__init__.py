@@ -1,0 +1,1 @@
+"""Pretraining rows, cut from indexed corpora."""
