@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from indexed_data.blend_order import BlendOrder
 from indexed_data.errors import DataError
 from indexed_data.samples import SampleDataset, build_train_valid_test_datasets
-from indexed_data.splits import SPLIT_NAMES, Rounding
+from indexed_data.splits import SPLIT_NAMES, Rounding, added_in_order
 
 
 class BlendedDataset:
@@ -53,8 +52,8 @@ class BlendedDataset:
 
 
 def shares_of(weights: Sequence[float], rounding: Rounding = "flagai") -> list[float]:
-    # Each tool's own way of adding; Python's `sum` rounds differently from 3.12 on.
-    total = float(np.sum(weights)) if rounding == "megatron" else [0.0, *accumulate(weights)][-1]
+    # Each tool's own way of adding.
+    total = float(np.sum(weights)) if rounding == "megatron" else added_in_order(weights)
     if not 0 < total < math.inf or min(weights) < 0:
         raise DataError(f"The weights {list(weights)} are not valid. Give numbers of 0 or more, not all of them 0.")
     return [weight / total for weight in weights]

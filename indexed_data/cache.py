@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from indexed_data.digests import sampled_digest
 from indexed_data.errors import DataError
+from indexed_data.syncing import sync
 
 _MANIFEST = "manifest.json"
 _VERSION = 1
@@ -47,8 +48,7 @@ def _build(folder: Path, fill: Callable[[Path], None]) -> None:
         fill(staging)
         for path in _files(staging):
             # Only samples of large files are checked later, so a power cut must not leave holes in them.
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            sync(path)
         (staging / _MANIFEST).write_text(json.dumps(_manifest(staging)))
         shutil.rmtree(folder, ignore_errors=True)
         staging.rename(folder)

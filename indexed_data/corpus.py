@@ -10,17 +10,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from indexed_data.digests import digest_of, whole_digest
+from indexed_data.digests import digest_of
 from indexed_data.errors import DataError
 from indexed_data.prefix import names_dataset
-from indexed_data.sources import STDIN, find_files, is_regular, matching_files, name_of, nothing_found, unreadable
+from indexed_data.sources import (
+    find_files,
+    matching_files,
+    nothing_found,
+    state_of,
+)
 
 if TYPE_CHECKING:
     from indexed_data.dataset import IndexedDataset
     from indexed_data.read_options import ReadOptions
     from indexed_data.tokenizer import Tokenizer
-
-_HASH_WHOLE_UP_TO = 64 << 20
 
 
 def check_exists(path: str) -> None:
@@ -65,34 +68,14 @@ def _index_once(
     from indexed_data.cache import cached_folder
     from indexed_data.indexing.indexer import TOKENS_VERSION, index_files
 
-    state = _state_of(files)
+    state = state_of(files)
 
     def fill(folder: Path) -> None:
         index_files(files, folder / "corpus", tokenizer, options, skip_bad=skip_bad, resumable=False)
-        if _state_of(files) != state:
+        if state_of(files) != state:
             raise DataError(
                 f"{files[0]} or a file listed with it changed while being indexed. Try again when it is done."
             )
 
     key = digest_of(TOKENS_VERSION, state, tokenizer.cache_key, tokenizer.eos_id, asdict(options), skip_bad)
     return cached_folder("corpora", key, fill, cache_dir) / "corpus"
-
-
-def _state_of(files: list[Path]) -> list[tuple[object, ...]]:
-    """Values that change whenever the files do: the contents of a small corpus, the file times of a large one."""
-    try:
-        stats = [path.stat() for path in files if path != STDIN]
-        for path in files:
-            if not is_regular(path):
-                raise DataError(
-                    f"{name_of(path)} is a pipe or device, which cannot be read twice. Run `trainer index` on it."
-                )
-        if sum(stat.st_size for stat in stats) <= _HASH_WHOLE_UP_TO:
-            return [(path.suffixes, whole_digest(path)) for path in files]
-        # Tools can set the modification time back, but not the change time.
-        return [
-            (path.suffixes, str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            for path, stat in zip(files, stats, strict=True)
-        ]
-    except OSError as error:
-        raise unreadable(error) from error

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
+HASH_WHOLE_UP_TO = 64 << 20
+"""Larger files are told apart by their times."""
 _BLOCKS = 64
 _BLOCK_BYTES = 1 << 16
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from indexed_data.digests import HASH_WHOLE_UP_TO, whole_digest
 from indexed_data.errors import DataError
 from indexed_data.prefix import prefix_of
 
@@ -57,6 +58,27 @@ def find_files(patterns: Sequence[str], exclude: Collection[Path] = ()) -> list[
             if real not in excluded:
                 found.setdefault(real, path)
     return list(found.values())
+
+
+def state_of(files: list[Path]) -> list[tuple[object, ...]]:
+    """Values that change whenever the files do: the contents of a small corpus, the file times of a large one."""
+    try:
+        stats = [path.stat() for path in files if path != STDIN]
+        for path in files:
+            if not is_regular(path):
+                raise DataError(
+                    f"{name_of(path)} is a pipe or device, which cannot be read twice. "
+                    "Save it as a file or, for pretraining, run `trainer index` on it."
+                )
+        if sum(stat.st_size for stat in stats) <= HASH_WHOLE_UP_TO:
+            return [(path.suffixes, whole_digest(path)) for path in files]
+        # Tools can set the modification time back, but not the change time.
+        return [
+            (path.suffixes, str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            for path, stat in zip(files, stats, strict=True)
+        ]
+    except OSError as error:
+        raise unreadable(error) from error
 
 
 def matching_files(pattern: str) -> Iterator[Path]:

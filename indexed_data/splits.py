@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Literal
 
@@ -11,13 +12,18 @@ Rounding = Literal["flagai", "megatron"]
 SPLIT_NAMES = ("train", "valid", "test")
 
 
+def added_in_order(values: Iterable[float]) -> float:
+    """As `sum` did until Python 3.12, whose other rounding would move splits and blends."""
+    return [0.0, *accumulate(values)][-1]
+
+
 def parse_split(split: str) -> tuple[float, float, float]:
     """Turn "90,10" or "98/1/1" into three fractions that sum to one."""
     try:
         weights = [float(part) for part in re.split("[,/]", split)]
     except ValueError:
         weights = []
-    total = sum(weights)
+    total = added_in_order(weights)
     if not 1 <= len(weights) <= 3 or min(weights) < 0 or not 0 < total < math.inf:
         raise DataError(
             f"The split {split!r} is not valid. Give the shares of train, valid and test as one to three numbers, "

@@ -1,5 +1,7 @@
 """The errors that are printed without a traceback."""
 
+import shlex
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -50,6 +52,10 @@ def choose_from(word: str, choices: Iterable[str]) -> str:
     names = sorted(choices)
     guess = nearest(word, names)
     return f"did you mean {guess}?" if guess else f"choose from {', '.join(names)}"
+
+
+def how_to_install(package: str) -> str:
+    return f"run: {shlex.join([sys.executable, '-m', 'pip', 'install', package])}"
 
 
 @contextmanager

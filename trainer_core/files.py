@@ -1,6 +1,5 @@
 """Writing files so that a kill or a power cut leaves the old version or the new one, whole."""
 
-import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -8,15 +7,9 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from indexed_data.syncing import sync
+
 SCRATCH_PREFIX = ".partial-"
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def scratch_beside(path: Path) -> Path:

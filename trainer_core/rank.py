@@ -38,81 +38,83 @@ from trainer_core.startup.summary import counts_of, summarise
 
 def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
     layout = replace(layout, ranks=world.size, ranks_per_node=world.local_size)
-    folder, registry = RunFolder(job.folder), Registry(job.recipe.plugins, job.plugins.value)
     with ExitStack() as cleanup, locating(job.recipe._places), explaining_out_of_memory():
-        reporter = Reporter(job.recipe, registry, world.rank == 0, cleanup)
+        rank = _Rank(job, world, cleanup)
+        training = rank.prepare(layout, flag)
+        rank.announce(training)
+        with allocating(KEEP_FREED if world.device.type == "cpu" and world.size == 1 else {}):
+            training.run()
+        return _finish(training, rank.folder)
+
+
+class _Rank:
+    def __init__(self, job: Job, world: World, cleanup: ExitStack) -> None:
+        """Opens the run folder, and finds the checkpoint to start from."""
+        self._job, self._world, self._cleanup = job, world, cleanup
+        self.folder = folder = RunFolder(job.folder)
+        self._registry = Registry(job.recipe.plugins, job.plugins.value)
+        self._reporter = reporter = Reporter(job.recipe, self._registry, world.rank == 0, cleanup)
         state = from_first(world, lambda: cleanup.enter_context(folder.opened(job, reporter.notice)))
         check_shared(folder, world)
         cleanup.enter_context(rank_log(folder.path / "logs", world.rank))
-        manifest = newest_whole(folder, state["saved"], world, reporter.notice)
-        branching = manifest is None and state["origin"] is not None
-        if branching:
-            manifest = whole_or_refused(Path(state["origin"]), world)
-        elif manifest is not None:
-            refuse(folder.refused_changes(job, manifest))
-        setup = Setup(job.recipe, registry, layout, continued=manifest is not None)
-        cleanup.enter_context(usable_half(world.device, setup.spec.dtype))
-        training = _prepare(job, setup, world, folder, manifest, branching, reporter, flag, cleanup)
-        compiled = setup.compile_blocks(training.plan.rows * job.recipe.data.seq_len * flops_per_token(setup))
-        run = Run(
-            recipe=job.recipe,
-            folder=folder.path,
-            id=state["id"],
-            layout=layout,
-            start_step=training.progress.step,
-            total_steps=training.plan.steps,
-            summary=summarise(setup, training.datasets, training.plan, compiled),
-            counts=counts_of(setup, training.datasets, training.plan),
+        self._run_id, self._manifest = state["id"], newest_whole(folder, state["saved"], world, reporter.notice)
+        self._branching = self._manifest is None and state["origin"] is not None
+        if self._branching:
+            self._manifest = whole_or_refused(Path(state["origin"]), world)
+        elif self._manifest is not None:
+            refuse(folder.refused_changes(job, self._manifest))
+
+    def prepare(self, layout: Layout, flag: StopFlag) -> Training:
+        job, manifest, reporter, cleanup = self._job, self._manifest, self._reporter, self._cleanup
+        setup = Setup(job.recipe, self._registry, layout, continued=manifest is not None)
+        cleanup.enter_context(usable_half(self._world.device, setup.spec.dtype))
+        progress, checkpoint = Progress(), None
+        if manifest is not None:
+            refuse(continuing.model_problems(setup, manifest))
+            checkpoint = CheckpointReader(manifest, continuing.keeps_optimizer_state(setup, manifest, reporter.notice))
+            progress = _taken_over(setup, manifest, self._branching)
+        with ThreadPoolExecutor(1, "datasets") as thread:
+            opening = thread.submit(setup.task.datasets)
+            engine, world = load_engine(setup, self._world, checkpoint)
+            cleanup.callback(engine.close)
+            datasets = opening.result()
+        plan = continuing.plan_run(job, datasets, manifest, self._branching)
+        setup.compile_if_wanted(plan.rows * job.recipe.data.seq_len * flops_per_token(setup))
+        if len(set(world.gather(datasets.fingerprint))) > 1:
+            raise RunError("the nodes hold different data under data.train; copy the same files to each")
+        from_first(world, lambda: check_room(setup, self.folder.path, progress.step, plan.steps, reporter.notice))
+        saver = Saver(setup, engine, world, plan, self.folder, progress.step, reporter.saved)
+        cleanup.push(saver.close)
+        return Training(
+            job=job,
+            setup=setup,
+            world=world,
+            engine=engine,
+            datasets=datasets,
+            plan=plan,
+            schedule=continuing.schedule_of(job.recipe, plan),
+            progress=progress,
+            saver=saver,
+            reporter=reporter,
+            flag=flag,
         )
-        from_first(world, lambda: folder.begin(run))
-        reporter.started(run)
-        if manifest is not None and (jump := continuing.rate_jump(manifest, training.schedule)):
-            reporter.notice(jump)
-        with allocating(KEEP_FREED if world.device.type == "cpu" and world.size == 1 else {}):
-            training.run()
-        return _finish(training, folder)
 
-
-def _prepare(
-    job: Job,
-    setup: Setup,
-    world: World,
-    folder: RunFolder,
-    manifest: Manifest | None,
-    branching: bool,
-    reporter: Reporter,
-    flag: StopFlag,
-    cleanup: ExitStack,
-) -> Training:
-    progress, checkpoint = Progress(), None
-    if manifest is not None:
-        refuse(continuing.model_problems(setup, manifest))
-        checkpoint = CheckpointReader(manifest, continuing.keeps_optimizer_state(setup, manifest, reporter.notice))
-        progress = _taken_over(setup, manifest, branching)
-    with ThreadPoolExecutor(1, "datasets") as thread:
-        opening = thread.submit(setup.task.datasets)
-        engine, world = load_engine(setup, world, checkpoint)
-        cleanup.callback(engine.close)
-        datasets = opening.result()
-    plan = continuing.plan_run(job, datasets, manifest, branching)
-    if len(set(world.gather(datasets.fingerprint))) > 1:
-        raise RunError("the nodes hold different data under data.train; copy the same files to each")
-    from_first(world, lambda: check_room(setup, folder.path, progress.step, plan.steps, reporter.notice))
-    saver = Saver(setup, engine, world, plan, folder, progress.step, reporter.saved)
-    cleanup.push(saver.close)
-    return Training(
-        job=job,
-        setup=setup,
-        world=world,
-        engine=engine,
-        datasets=datasets,
-        plan=plan,
-        schedule=continuing.schedule_of(job.recipe, plan),
-        progress=progress,
-        saver=saver,
-        reporter=reporter,
-        flag=flag,
-    )
+    def announce(self, training: Training) -> None:
+        setup, datasets, plan = training.setup, training.datasets, training.plan
+        run = Run(
+            recipe=setup.recipe,
+            folder=self.folder.path,
+            id=self._run_id,
+            layout=setup.layout,
+            start_step=training.progress.step,
+            total_steps=plan.steps,
+            summary=summarise(setup, datasets, plan),
+            counts=counts_of(setup, datasets, plan),
+        )
+        from_first(self._world, lambda: self.folder.begin(run))
+        self._reporter.started(run)
+        if self._manifest is not None and (jump := continuing.rate_jump(self._manifest, training.schedule)):
+            self._reporter.notice(jump)
 
 
 def _taken_over(setup: Setup, manifest: Manifest, branching: bool) -> Progress:

@@ -1,7 +1,6 @@
 """Replacing a dataset so that readers find the earlier one or the new one, never a mixture."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from indexed_data.errors import DataError
 from indexed_data.prefix import files_of, staging_folder
+from indexed_data.syncing import sync
 
 _VERSION = 1
 
@@ -90,14 +90,3 @@ def write_json(path: Path, value: object) -> None:
     temporary.write_text(json.dumps(value))
     sync(temporary)
     temporary.replace(path)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # some network file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)

@@ -10,15 +10,15 @@ import pickle
 import queue
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from indexed_data.errors import DataError
-from indexed_data.indexing.encoder import Encoded, Encoder
-from indexed_data.readers.records import Content
 
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -27,16 +27,16 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Workers:
+class Workers(Generic[Batch, Result]):
     """Up to `count` processes, started as the work calls for them."""
 
-    def __init__(self, encoder: Encoder, count: int) -> None:
+    def __init__(self, encoder: Callable[[Batch], Result], count: int) -> None:
         self._encoder = encoder
         self._threads = ThreadPoolExecutor(count)
         self._started: list[subprocess.Popen[bytes]] = []
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
 
-    def submit(self, contents: Sequence[Content]) -> Future[Encoded]:
+    def submit(self, contents: Batch) -> Future[Result]:
         return self._threads.submit(self._encode, contents)
 
     def close(self) -> None:
@@ -49,7 +49,7 @@ class Workers:
             with suppress(OSError), process:
                 pass
 
-    def _encode(self, contents: Sequence[Content]) -> Encoded:
+    def _encode(self, contents: Batch) -> Result:
         messages: list[object] = [contents]
         try:
             process: Any = self._idle.get_nowait()

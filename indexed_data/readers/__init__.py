@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from indexed_data.errors import DataError
 from indexed_data.read_options import ReadOptions
-from indexed_data.readers.fields import check_characters, pick
+from indexed_data.readers.fields import check_characters
 from indexed_data.readers.records import BadRow, Place
 from indexed_data.readers.source_file import fields_of, open_source
 
@@ -20,13 +20,6 @@ __all__ = ["Place", "ReadOptions", "Row", "read_rows"]
 class Row(NamedTuple):
     fields: dict[str, Any]
     place: Place  # prints as "train.jsonl, line 7"; `place.error(problem)` makes a DataError
-
-    def pick(self, field: str) -> Any:
-        """The value of a field, nested (`meta.title`) or not. If it is missing, the error lists those there are."""
-        try:
-            return pick(self.fields, field)
-        except BadRow as fault:
-            raise self.place.error(fault) from None
 
 
 def read_rows(

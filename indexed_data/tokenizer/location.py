@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from indexed_data.digests import whole_digest
+from indexed_data.digests import HASH_WHOLE_UP_TO, whole_digest
 from indexed_data.errors import DataError
 
 _CHOICES = "Give a folder that holds a tokenizer, a hub name such as HuggingFaceTB/SmolLM2-135M, or `bytes`."
 _WEIGHT_ENDINGS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack"}
-_HASH_WHOLE_UP_TO = 64 << 20
 
 
 class Location(NamedTuple):
@@ -36,7 +35,7 @@ def _folder_state(folder: Path) -> object:
         for path in [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]:
             if path.is_file() and path.suffix not in _WEIGHT_ENDINGS:
                 stat = path.stat()
-                small = stat.st_size <= _HASH_WHOLE_UP_TO
+                small = stat.st_size <= HASH_WHOLE_UP_TO
                 state[str(path.relative_to(folder))] = whole_digest(path) if small else [stat.st_size, stat.st_ctime_ns]
     except OSError as error:
         raise DataError(f"Cannot read {error.filename}: {error.strerror}. Make it readable.") from error

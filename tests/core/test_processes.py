@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from tests.harness.runs import FAULTS, Tiny, all_ended, records, wait_until
+from tests.harness.runs import FAULTS, TRAINER, Tiny, all_ended, records, wait_until
 from trainer_core import RunError, UserError
 
 
@@ -35,6 +35,25 @@ def test_a_signal_to_one_rank_saves_at_the_end_of_the_step(tiny, fault, name, ra
     assert len(tiny.fit(ranks, train={"micro_batch": 7})) == 3
     assert (tiny.result.signal, tiny.result.finished) == (signal.Signals[name], False)
     assert (tiny.run / "checkpoints/step-00000003/manifest.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "nohup"), [(2, False), pytest.param(1, False, marks=pytest.mark.exhaustive), (1, True)]
+)
+def test_a_closed_terminal_saves_and_stops_the_run_unless_under_nohup(tiny, fault, ranks, nohup):
+    fault(pause=0.1)
+    recipe, (ours, theirs) = tiny.file(checkpoint={"every": 0}, train={"steps": 10 if nohup else 100}), os.openpty()
+    command = ["setsid", "--ctty", *["nohup"] * nohup, *TRAINER, "launch", recipe, f"--nproc={ranks}"]
+    launcher = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=tiny.folder)
+    os.close(theirs)
+    try:
+        wait_until(lambda: tiny.last_step() >= 2, "two steps")
+        os.close(ours)
+        launcher.wait(120)
+    finally:
+        launcher.kill()
+    assert (tiny.run / f"checkpoints/step-{tiny.last_step():08d}/manifest.json").exists()
+    assert (tiny.run / "model").exists() == nohup
 
 
 @pytest.mark.parametrize(

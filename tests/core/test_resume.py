@@ -1,9 +1,12 @@
 """The same command continues the same run, whatever happened to the last one."""
 
+import errno
 import json
+import os
 import resource
 import shutil
 import signal
+import stat
 
 import pytest
 import torch
@@ -209,3 +212,15 @@ def test_no_secret_is_stored(tmp_path, monkeypatch):
     tiny = Tiny(tmp_path, backends={"elsewhere": {"api_key": "hunter2", "url": "https://me:hunter2@example.com"}})
     tiny.fit(stop_at=1)
     assert not [path for path in tiny.run.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_a_file_system_that_cannot_sync_a_folder_holds_a_run(tmp_path, monkeypatch):
+    def fsync(descriptor, real=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    tiny = Tiny(tmp_path)
+    tiny.fit(stop_at=3)
+    tiny.assert_equals(tiny.plain(), tiny.fit())

@@ -1,10 +1,14 @@
 import json
+import operator
 from collections import Counter
+from fractions import Fraction
+from functools import partial, reduce
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from indexed_data.splits import parse_split
 from tests.finetuning.support import END, ROWS, Job, task_for, write_rows
 from tests.harness.runs import TINY
 from trainer_core import UserError
@@ -66,6 +70,16 @@ def test_weights_are_shares_of_tokens_over_instruct_and_text(tmp_path):
     for ids in (rows[number][0].sides[0].ids for number in range(2000)):
         tokens[ids[0] == ord("#")] += len(ids)
     assert tokens[True] / tokens.total() == pytest.approx(0.75, abs=0.005)
+
+
+def test_a_blend_is_the_same_whichever_way_python_adds(tmp_path, monkeypatch):
+    paths = [write_rows(tmp_path / f"{number}.jsonl", ROWS[number:]) for number in range(6)]
+    sources, found = [{"path": path, "weight": number + 1} for number, path in enumerate(paths)], set()
+    for add in (partial(reduce, operator.add), lambda values: float(sum(map(Fraction, values)))):  # 3.11, 3.12
+        for module in ("trainer_core.tasks.examples.splits", "indexed_data.splits"):
+            monkeypatch.setattr(f"{module}.sum", add, raising=False)
+        found.add((task_for(tmp_path, paths[0], train=sources).datasets().fingerprint, parse_split("0.7,0.2,0.1")))
+    assert len(found) == 1
 
 
 def test_a_model_that_cannot_keep_examples_apart_is_not_packed(tmp_path):

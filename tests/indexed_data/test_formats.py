@@ -16,6 +16,7 @@ import pytest
 from backports import zstd
 
 from indexed_data.readers import ReadOptions, read_rows
+from indexed_data.readers.fields import pick
 from tests.indexed_data.support import pair_bytes, random_texts, texts_of, write_jsonl
 
 TEXTS = [*random_texts(0, 20), " padded ", "text", "line\u2028and\x85form\x0cfeed", "ends in a break\n"]
@@ -191,7 +192,7 @@ def test_whole_rows_come_with_their_places(tmp_path, name, places):
     rows = list(read_rows(path))
     assert [row.fields for row in rows] == ROWS
     assert [str(row.place) for row in rows[: len(places)]] == [f"{path}, {place}" for place in places]
-    assert rows[1].pick("TEXT") == TEXTS[1]
+    assert pick(rows[1].fields, "TEXT") == TEXTS[1]
 
 
 def test_a_caller_may_take_bad_rows_and_go_on(tmp_path):

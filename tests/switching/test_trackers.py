@@ -15,11 +15,11 @@ KEY = "0123456789abcdef0123456789abcdef01234567"
 SHORT = {"train": {"steps": 9}, "eval": {"every": 3}, "checkpoint": {"every": 3}}
 
 
-def tensorboard_reader(folder):
+def tensorboard_reader(folder, name=""):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     # Without purging, the reader cannot hide a step that was written twice.
-    return EventAccumulator(str(folder / "tensorboard"), {"scalars": 0}, purge_orphaned_data=False).Reload()
+    return EventAccumulator(str(folder / "tensorboard" / name), {"scalars": 0}, purge_orphaned_data=False).Reload()
 
 
 def wandb_entries(folder):
@@ -51,7 +51,7 @@ def test_every_tracker_has_each_loss_once_across_a_crash_and_a_resume(tiny, monk
 
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     names = {"project": "switching", "run_name": "first try"}
-    keys = SHORT | {"observers": {"wandb": names, "mlflow": names}}
+    keys = SHORT | {"observers": {"wandb": names, "mlflow": names, "tensorboard": names}}
     tiny.fit(stop_at=5, **keys)
     shutil.rmtree(tiny.run / "checkpoints" / "step-00000005")  # as if it had died before saving: 4 and 5 come again
     tiny.fit(**keys, model={"load_at_once": 1})
@@ -61,7 +61,7 @@ def test_every_tracker_has_each_loss_once_across_a_crash_and_a_resume(tiny, monk
     parameters = sum(parameter.numel() for parameter in tiny.finished_model().parameters())
     assert "failed" not in (printed := "".join(capfd.readouterr()))
 
-    board = tensorboard_reader(tiny.run)
+    board = tensorboard_reader(tiny.run, "switching/first try")
     for tag, expected in (("train/loss", train), ("valid/loss", valid)):
         assert [(e.step, e.value) for e in board.Scalars(tag)] == [(s, np.float32(loss)) for s, loss in expected]
     assert board.Scalars("best/valid/loss")[-1].value == np.float32(best)

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from indexed_data.syncing import sync
 from trainer_core.checkpoints.division import divide, file_of
 from trainer_core.checkpoints.export import export_model
 from trainer_core.checkpoints.manifest import ASSETS, Manifest, describe_file, step_name
 from trainer_core.checkpoints.retention import is_multiple, prune
 from trainer_core.errors import RunError
-from trainer_core.files import SCRATCH_PREFIX, publish, sync, whole_folder
+from trainer_core.files import SCRATCH_PREFIX, publish, whole_folder
 from trainer_core.interfaces.backend import Engine
 from trainer_core.launch import watchdog
 from trainer_core.launch.world import World, for_another_thread, from_first

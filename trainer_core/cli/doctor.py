@@ -55,11 +55,13 @@ def _devices() -> Iterator[Finding]:
     import psutil
     import torch
 
+    from trainer_core.launch.devices import gpu_count
+
     yield Finding("ok", "cpu", f"{os.cpu_count()} cores, {size_in_words(psutil.virtual_memory().available)} free")
-    for number in range(_gpus()):
+    for number in range(gpu_count()):
         gpu = torch.cuda.get_device_properties(number)
         yield Finding("ok", f"gpu {number}", f"{gpu.name}, {size_in_words(gpu.total_memory)}")
-    if _gpus():
+    if gpu_count():
         return
     if not shutil.which("nvidia-smi"):
         yield Finding("ok", "gpu", "none; runs use the CPU")
@@ -69,12 +71,6 @@ def _devices() -> Iterator[Finding]:
     else:
         text = f"torch needs a driver for CUDA {torch.version.cuda} and sees no GPU; check CUDA_VISIBLE_DEVICES"
         yield Finding("missing", "gpu", f"{text}, and run: nvidia-smi")
-
-
-def _gpus() -> int:
-    import torch
-
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def _room() -> Iterator[Finding]:
@@ -117,11 +113,12 @@ def _engines() -> Iterator[Finding]:
 
 
 def _try_engine(env: str, observers: dict[str, bool]) -> str:
+    from trainer_core.launch.devices import gpu_count
     from trainer_core.recipe.schema import Recipe
     from trainer_core.run_folder.records import read_records
     from trainer_core.trainer import EnvTrainer
 
-    ranks, device = (1 if _gpus() == 1 else 2), "GPU" if _gpus() else "CPU"
+    ranks, device = (1 if gpu_count() == 1 else 2), "GPU" if gpu_count() else "CPU"
     with tempfile.TemporaryDirectory(prefix="trainer-doctor-") as scratch:
         recipe = {
             "task": "pretrain",

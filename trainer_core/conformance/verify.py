@@ -11,7 +11,6 @@ from typing import Any
 
 import psutil
 import torch
-from torch import nn
 
 from trainer_core.conformance import no_dropout
 from trainer_core.conformance.plain import TOLERANCES, PlainStep, Tolerance, largest_gaps, plain_step
@@ -23,13 +22,12 @@ from trainer_core.loop.feed import training_rows
 from trainer_core.loop.memory import reset_peak_memory
 from trainer_core.loop.plan import Plan, make_plan
 from trainer_core.loop.progress import Progress
-from trainer_core.models.storage import materialize
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run_folder.records import read_records
 from trainer_core.startup.continuing import schedule_of
+from trainer_core.startup.loading import load_whole
 from trainer_core.startup.setup import Setup
-from trainer_core.state.slices import WEIGHT, Box
 from trainer_core.trainer import EnvTrainer
 
 _BYTES_PER_WEIGHT = 32  # weights, gradients and Adam in fp32, and as much again for everything else
@@ -113,16 +111,7 @@ class Verification:
     def _train_plainly(self, skipped: frozenset[int]) -> list[PlainStep]:
         """An fp16 overflow rightly skips a step, so the plain loop skips the same ones."""
         setup, device = self._setup(), torch.device(self.layout.device)
-        recipe, task, model = setup.recipe, setup.task, setup.model
-
-        def first_value(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            value = setup.blueprint.read(name, WEIGHT, Box.whole(tuple(tensor.shape)))
-            return value.reshape(tensor.shape).to(device, tensor.dtype, copy=True)
-
-        materialize(model, lambda name, empty: nn.Parameter(first_value(name, empty), empty.requires_grad))
-        for name, buffer in setup.blueprint.buffers().items():
-            buffer.copy_(first_value(name, buffer))
-        model.to(device)
+        recipe, task, model = setup.recipe, setup.task, load_whole(setup, setup.blueprint, torch.float32)
         optimizer = setup.spec.make_optimizer(lambda group: map(model.get_parameter, group.names))
         datasets = task.datasets()
         plan = make_plan(recipe, datasets, Plan(), Progress())

@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from trainer_core.convert.flagai_flags import Flags, as_list
+from trainer_core.convert.flagai_training import is_changed
 from trainer_core.convert.reading import read_config
-from trainer_core.errors import locating
+from trainer_core.errors import locating, nearest
 from trainer_core.flagai.ranks import plain_errors
 from trainer_core.recipe.explain import validated
 
@@ -76,6 +77,24 @@ def checked_flags(env_args: argparse.Namespace) -> Flags:
             if isinstance(items, list) and isinstance(own := given.get(name), list):
                 own += [item for item in items if item not in own]
     return validated(Flags, given)
+
+
+def unused_flags(flags: Flags, ranks: int) -> dict[str, str]:
+    """The reason for each."""
+    notes = {}
+    for name in sorted((flags.model_extra or {}).keys() - declared):
+        guess = nearest(name, Flags.model_fields, cutoff=0.85)
+        notes[name] = "it is not a FlagAI flag; " + (f"did you mean {guess}?" if guess else "the script may read it")
+    for name in Flags.model_fields:
+        if name.startswith(("enable_", "IGNORE_", "bmt_pre_load")) and is_changed(flags, name):
+            notes[name] = "it is for the script to read"
+    if flags.env_type == "pytorch" and flags.num_gpus * flags.num_nodes > ranks:
+        notes["num_gpus"] = "env_type pytorch is one process; use pytorchDDP for several"
+    if flags.env_type == "pytorch" and flags.pytorch_device not in ("cpu", "cuda", "cuda:0"):
+        notes["pytorch_device"] = "set CUDA_VISIBLE_DEVICES to choose a GPU"
+    if flags.save_dir is None:
+        notes["an empty save_dir"] = f"a run is always saved, this one in runs/{flags.experiment_name}"
+    return notes
 
 
 def command_line_of(flags: Flags) -> list[str]:

@@ -1,10 +1,17 @@
 """The order in which FlagAI's loaders serve a dataset."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
+from trainer_core.convert.flagai_flags import Flags
+from trainer_core.errors import UserError
+from trainer_core.live.models import from_every_rank
+from trainer_core.live.order import Order
+from trainer_core.run_folder.folder import RunFolder
 from trainer_core.seeds import derive_seed
 
 
@@ -46,6 +53,31 @@ class SplitData:
         own = _indices(self.rows, derive_seed(seed, number) if self.shuffle else None)
         steps = own[: self.rows_per_epoch // self.ranks].reshape(-1, self.rows_per_step)
         return np.tile(steps, self.ranks).reshape(-1)
+
+
+def choose_order(flags: Flags, ranks: int, rows: int, rank_split: bool, run: RunFolder) -> tuple[Order, dict[str, Any]]:
+    """The order, and what a continued run must know of it."""
+    order = None
+    shape: dict[str, Any] = {"ranks": ranks, "batch": flags.batch_size, "shuffle": flags.shuffle_dataset}
+    if rank_split and ranks > 1:
+        if not dist.is_initialized():
+            raise UserError("rank_split needs the ranks to have met; let the script launch itself")
+        per_step, fewest = flags.batch_size * flags.gradient_accumulation_steps, min(from_every_rank(rows))
+        order = SplitData(
+            rows=rows,
+            fewest_rows=fewest,
+            ranks=ranks,
+            rows_per_step=per_step,
+            shuffle=flags.shuffle_dataset,
+        )
+    elif (earlier := run.newest_manifest()) is not None:
+        # FlagAI's order depends on these. A run keeps its first one, and so can continue on other ranks.
+        first = earlier.recipe["tasks"].get("python", {}).get("order", {})
+        shape |= {key: first[key] for key in ("ranks", "batch") if key in first}
+    found = order or SharedData(rows=rows, first_seed=flags.seed, **shape)
+    if not found.rows_per_epoch:
+        raise UserError(f"train_dataset has {rows} rows, less than a batch for each rank; lower batch_size")
+    return found, shape | {"rank_split": order is not None}
 
 
 def _indices(rows: int, seed: int | None) -> np.ndarray:

@@ -61,9 +61,9 @@ def node_main() -> int:
 
 
 def _device_for(nproc: int) -> str:
-    import torch
+    from trainer_core.launch.devices import gpu_count
 
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = gpu_count()
     if 0 < gpus < nproc:
         raise UserError(f"num_gpus is {nproc}, and this machine has {gpus}; lower it")
     return "cuda" if gpus else "cpu"

@@ -11,20 +11,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from trainer_core import trainer
 from trainer_core.convert.flagai_flags import Flags
 from trainer_core.convert.flagai_training import is_changed, training_keys
-from trainer_core.errors import Problem, UserError, nearest
+from trainer_core.errors import Problem, UserError
 from trainer_core.flagai import args, ranks
+from trainer_core.flagai.launching import launch_script
 from trainer_core.flagai.loading import apply_load_dir, turn_to_load
-from trainer_core.flagai.order import SharedData, SplitData
+from trainer_core.flagai.order import choose_order
 from trainer_core.interfaces.observer import Result
-from trainer_core.launch.hostfile import read_hosts
-from trainer_core.launch.processes import warm_up
-from trainer_core.launch.topology import Topology, find_topology
+from trainer_core.launch.topology import find_topology
 from trainer_core.live.joining import check_dataset, join
 from trainer_core.live.models import from_every_rank
 from trainer_core.live.parts import Parts
@@ -45,7 +43,7 @@ class EnvTrainer:
         was_launched = flags.not_call_launch or self.world_size > 1
         env_args.not_call_launch = self._is_a_rank = is_a_rank = was_launched or flags.env_type == "pytorch"
         if not is_a_rank:
-            _launch(flags)
+            launch_script(flags)
         os.environ.setdefault("LOCAL_RANK", "0")
         env_args.local_rank = self.local_rank = int(os.environ["LOCAL_RANK"])
         self.model: nn.Module | None = None
@@ -88,7 +86,7 @@ class EnvTrainer:
             raise UserError("lr_scheduler is not supported; leave it out, and set warm_up and bmt_lr_decay_style")
         check_dataset(train_dataset, "train_dataset")
         draft = training_keys(flags, self.world_size)
-        values, notes = draft.values, draft.dropped | self._unused_flags()
+        values, notes = draft.values, draft.dropped | args.unused_flags(flags, self.world_size)
         run = RunFolder(Path(values.setdefault("run_dir", f"runs/{flags.experiment_name}")))
         if flags.env_type == "pytorch" and ranks.stop_flag is None:
             values["device"] = "cuda" if flags.pytorch_device.startswith("cuda") else "cpu"
@@ -103,6 +101,8 @@ class EnvTrainer:
             values["optimizer"] = {"clip_norm": flags.clip_grad}
             own = ("lr", "weight_decay", "eps", "adam_beta1", "adam_beta2")
             notes |= {name: "the script's optimizer has its own" for name in own if is_changed(flags, name)}
+        order, about_order = choose_order(flags, self.world_size, len(train_dataset), rank_split, run)
+        values["tasks"] = {"python": {"order": about_order}}
         parts = Parts(
             model=model,
             train_data=train_dataset,
@@ -110,7 +110,7 @@ class EnvTrainer:
             collate=collate_fn,
             optimizer=_as_torch_optimizer(optimizer),
             metrics={} if valid_dataset is None else dict(metric_methods or ()),
-            order=self._order(len(train_dataset), rank_split, run, values),
+            order=order,
             ranks_differ=rank_split,
             tokenizer=tokenizer,
             side_keys=("uid", "meta", "mode"),
@@ -139,48 +139,6 @@ class EnvTrainer:
             raise UserError(Problem(f"is for the script to apply, and every weight would train; {fix}", "lora"))
         return self.model
 
-    def _unused_flags(self) -> dict[str, str]:
-        flags, notes = self._flags, {}
-        for name in sorted((flags.model_extra or {}).keys() - args.declared):
-            guess = nearest(name, Flags.model_fields, cutoff=0.85)
-            notes[name] = "it is not a FlagAI flag; " + (
-                f"did you mean {guess}?" if guess else "the script may read it"
-            )
-        for name in Flags.model_fields:
-            if name.startswith(("enable_", "IGNORE_", "bmt_pre_load")) and is_changed(flags, name):
-                notes[name] = "it is for the script to read"
-        if flags.env_type == "pytorch" and flags.num_gpus * flags.num_nodes > self.world_size:
-            notes["num_gpus"] = "env_type pytorch is one process; use pytorchDDP for several"
-        if flags.env_type == "pytorch" and flags.pytorch_device not in ("cpu", "cuda", "cuda:0"):
-            notes["pytorch_device"] = "set CUDA_VISIBLE_DEVICES to choose a GPU"
-        if flags.save_dir is None:
-            notes["an empty save_dir"] = f"a run is always saved, this one in runs/{flags.experiment_name}"
-        return notes
-
-    def _order(self, rows: int, rank_split: bool, run: RunFolder, values: dict[str, Any]) -> SharedData | SplitData:
-        flags, order = self._flags, None
-        shape: dict[str, Any] = {"ranks": self.world_size, "batch": flags.batch_size, "shuffle": flags.shuffle_dataset}
-        if rank_split and self.world_size > 1:
-            if not dist.is_initialized():
-                raise UserError("rank_split needs the ranks to have met; let the script launch itself")
-            per_step, fewest = flags.batch_size * flags.gradient_accumulation_steps, min(from_every_rank(rows))
-            order = SplitData(
-                rows=rows,
-                fewest_rows=fewest,
-                ranks=self.world_size,
-                rows_per_step=per_step,
-                shuffle=flags.shuffle_dataset,
-            )
-        elif (earlier := run.newest_manifest()) is not None:
-            # FlagAI's order depends on these. A run keeps its first one, and so can continue on other ranks.
-            first = earlier.recipe["tasks"].get("python", {}).get("order", {})
-            shape |= {key: first[key] for key in ("ranks", "batch") if key in first}
-        values["tasks"] = {"python": {"order": shape | {"rank_split": order is not None}}}
-        found = order or SharedData(rows=rows, first_seed=flags.seed, **shape)
-        if not found.rows_per_epoch:
-            raise UserError(f"train_dataset has {rows} rows, less than a batch for each rank; lower batch_size")
-        return found
-
 
 class _Relay:
     @hookimpl
@@ -191,26 +149,6 @@ class _Relay:
 def _rank_and_size() -> tuple[int, int]:
     given = find_topology(None, 1, 0, None, 0).given_rank
     return (0, 1) if given is None else (int(given["RANK"]), int(given["WORLD_SIZE"]))
-
-
-def _launch(flags: Flags) -> None:
-    script = Path(flags.training_script if is_changed(flags, "training_script") else sys.argv[0])
-    if not script.is_file():
-        raise UserError(Problem(f"there is no file {script}; set it to __file__", "training_script"))
-    is_this_one = Path(sys.argv[0]).resolve() == script.resolve()
-    command = [str(script), *(sys.argv[1:] if is_this_one else args.command_line_of(flags))]
-    if flags.num_nodes > 1:
-        hosts = Path(flags.hostfile or "hostfile")
-        if (listed := len(read_hosts(hosts))) != flags.num_nodes:
-            raise UserError(Problem(f"is {flags.num_nodes}, and {hosts} lists {listed}; make them agree", "num_nodes"))
-        first = flags.master_ip if is_changed(flags, "master_ip") else read_hosts(hosts)[0][0].rpartition("@")[2]
-        status = ranks.run_on_nodes(command, hosts, f"{first}:{flags.master_port}", flags.num_gpus)
-    else:
-        if not torch.cuda.is_available():
-            warm_up(())
-        status = ranks.run_on_this_node(command, Topology(nproc=flags.num_gpus))
-    if status:
-        raise SystemExit(status)
 
 
 def _as_torch_optimizer(optimizer: Any) -> Any:

@@ -10,9 +10,13 @@ from trainer_core.recipe.schema import Recipe
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def choose_layout(recipe: Recipe, topology: Topology) -> Layout:
     """Assumes that the nodes are alike; the ranks count themselves once they have met."""
-    gpus = torch.cuda.device_count() if recipe.device != "cpu" and torch.cuda.is_available() else 0
+    gpus = 0 if recipe.device == "cpu" else gpu_count()
     if recipe.device == "cuda" and not gpus:
         raise UserError(Problem("torch finds no GPU here; check the driver, or set device=cpu", "device"))
     if (given := topology.given_rank) is not None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 @dataclass
@@ -30,7 +30,9 @@ def catching_signals(*, at_terminal: bool, enabled: bool = True) -> Iterator[Sto
         flag.signal = flag.signal or number
 
     on_main_thread = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, handle) for number in STOP_SIGNALS if enabled and on_main_thread}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    caught = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    earlier = {number: signal.signal(number, handle) for number in caught if enabled and on_main_thread}
     try:
         yield flag
     finally:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainer_core.errors import Problem, UserError, blaming
+from trainer_core.errors import Problem, UserError, blaming, how_to_install
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.values import expand_path
 
@@ -31,7 +31,7 @@ def check_model(model: Model) -> Iterator[Problem]:
         elif key == "path" and path.exists() and not ((path / "config.json").is_file() or is_mistral_folder(path)):
             yield Problem(f"{path} has no config.json; {_instead_of(path)}", "model.path")
     if model.lora is not None and find_spec("peft") is None:
-        yield Problem("LoRA needs the peft package; run: pip install 'envtrainer[peft]'", "model.lora")
+        yield Problem(f"LoRA needs the peft package; {how_to_install('peft')}", "model.lora")
 
 
 def _instead_of(path: Path) -> str:

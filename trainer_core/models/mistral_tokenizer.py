@@ -13,8 +13,9 @@ import numpy as np
 
 from indexed_data.digests import digest_of
 from indexed_data.errors import DataError
+from trainer_core.errors import how_to_install
 
-_INSTALL = "run: pip install 'envtrainer[mistral]'"
+_INSTALL = how_to_install("mistral-common[sentencepiece]")
 
 
 def native_file(place: Path) -> Path | None:

@@ -6,16 +6,29 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
+from pydantic import Field
 
-from trainer_core.api import Observer, Record, Run, hookimpl
+from trainer_core.api import Observer, Options, Record, Run, hookimpl
 from trainer_core.observers.tracker import new_best, scalars, settings_of, warn
 from trainer_core.run_folder.records import read_records
 
+# A name becomes one folder.
+_Name = Annotated[str, Field(pattern=r"^[^/.][^/]*$")]
+
+
+class TensorBoardOptions(Options):
+    project: _Name | None = None
+    """TensorBoard names a run by its folder, so this and `run_name` are folders inside `tensorboard/`."""
+    run_name: _Name | None = None
+    """Inside the project's folder, if there is one."""
+
 
 class TensorBoard(Observer):
+    Options = TensorBoardOptions
+    options: TensorBoardOptions
     on_by_default = True
     _writer: Any = None
 
@@ -54,9 +67,9 @@ class TensorBoard(Observer):
         from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        folder = run.folder / "tensorboard"
-        folder.mkdir(exist_ok=True)
-        for path in folder.glob("events.out.tfevents.*"):
+        folder = Path(run.folder, "tensorboard", self.options.project or "", self.options.run_name or "")
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in run.folder.glob("tensorboard/**/events.out.tfevents.*"):
             _cut_void_events(path, run)
         self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
         self._write(file_version="brain.Event:2")

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from trainer_core.api import Observer, Options, Record, Run, hookimpl
+from trainer_core.errors import how_to_install
 from trainer_core.files import write_whole
 from trainer_core.recipe.changes import flattened, stored_form, text_without_secrets
 from trainer_core.run_folder.rank_log import log
@@ -39,7 +40,7 @@ class TrackerOptions(Options):
 
 
 def missing_client(name: str) -> str:
-    return f"{name} is not installed; run: {sys.executable} -m pip install {name}"
+    return f"{name} is not installed; {how_to_install(name)}"
 
 
 def warn(message: str) -> None:

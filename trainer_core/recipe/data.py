@@ -84,9 +84,13 @@ class Data(ExampleKeys):
     skip_bad: bool = False
     """Leave bad rows out, and list them, in place of stopping."""
 
-    def reading(self) -> dict[str, Any]:
-        """The arguments of ReadOptions, but for the field."""
-        return self.model_dump(include={"text_unit", "format", "encoding", "separator", "header_line", "quotes"})
+    def reading(self, corpus: Corpus) -> dict[str, Any]:
+        """The arguments of ReadOptions."""
+        own = {
+            "field": corpus.field or self.fields.get("text", "text"),
+            "text_unit": corpus.text_unit or self.text_unit,
+        }
+        return own | self.model_dump(include={"format", "encoding", "separator", "header_line", "quotes"})
 
     def corpora(self, key: str) -> dict[str, Corpus]:
         """The corpora in use under `data.train` or `data.valid`, whatever its form, each by its own key."""

@@ -66,8 +66,6 @@ def _message(schema: type[BaseModel], detail: ErrorDetails, path: list[str], und
         return str(detail["ctx"]["error"])
     if kind in ("model_type", "dict_type"):
         return f"should hold keys and values, not {given!r}"
-    if kind == "none_required":
-        return "is not available yet; remove it"
     wanted = detail["msg"].removeprefix("Input ").split(", unable to")[0]
     return f"{wanted[0].lower()}{wanted[1:]}, not {given!r}"
 

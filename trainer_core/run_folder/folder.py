@@ -12,10 +12,11 @@ from typing import Any
 
 import yaml
 
+from indexed_data.syncing import sync
 from trainer_core.checkpoints.finding import named_checkpoint
 from trainer_core.checkpoints.manifest import Damaged, Manifest, step_folders, step_name
 from trainer_core.errors import Problem, UserError
-from trainer_core.files import remove_scratch, sync, unused_name, write_whole
+from trainer_core.files import remove_scratch, unused_name, write_whole
 from trainer_core.interfaces.observer import Run
 from trainer_core.job import Job
 from trainer_core.recipe.changes import refused_changes, stored_form
@@ -108,7 +109,7 @@ class RunFolder:
                     notice(f"the earlier run is now in {real.rename(unused_name(real.with_name(f'{real.name}.old')))}")
                     real.mkdir()
                     held.enter_context(lock.locked(self.path))
-                for parent in (self.path, self.checkpoints, self.path / "snapshots", self.path / "tensorboard"):
+                for parent in (self.path, self.checkpoints, self.path / "snapshots"):
                     remove_scratch(parent)
                 state = self.update(job=job.id)
                 if job.start_from is not None and not _branched_from(state, job.start_from):
@@ -126,7 +127,7 @@ class RunFolder:
 
     def sync_records(self) -> None:
         """So that a power cut cannot keep a checkpoint and lose the records before it."""
-        for path in (*self.path.glob("*.jsonl"), *self.path.glob("tensorboard/*")):
+        for path in (*self.path.glob("*.jsonl"), *self.path.glob("tensorboard/**/events.*")):
             sync(path)
 
 

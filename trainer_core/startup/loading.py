@@ -3,16 +3,18 @@
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from trainer_core.checkpoints.reader import CheckpointReader
 from trainer_core.interfaces.backend import Engine
 from trainer_core.launch.world import World
 from trainer_core.models.blueprint import Blueprint
+from trainer_core.models.storage import materialize
 from trainer_core.speed.allocator import RETURN_FREED, allocating
 from trainer_core.startup.setup import Setup
 from trainer_core.state.shards import Shard
-from trainer_core.state.slices import Region
-from trainer_core.state.source import Source, StateLayout
+from trainer_core.state.slices import WEIGHT, Box, Region
+from trainer_core.state.source import Reader, Source, StateLayout
 
 
 class ContinuedReader:
@@ -30,6 +32,22 @@ class ContinuedReader:
     def release(self) -> None:
         self._checkpoint.release()
         self._blueprint.release()
+
+
+def load_whole(setup: Setup, reader: Reader, dtype: torch.dtype) -> nn.Module:
+    """The setup's model with all its weights in this process, and so with no engine."""
+    device = setup.layout.device
+
+    def stored(name: str, like: torch.Tensor) -> torch.Tensor:
+        return reader.read(name, WEIGHT, Box.whole(tuple(like.shape))).reshape(like.shape)
+
+    materialize(
+        setup.model, lambda name, p: nn.Parameter(stored(name, p).to(device, dtype, copy=True), p.requires_grad)
+    )
+    for name, buffer in setup.blueprint.buffers().items():
+        buffer.copy_(stored(name, buffer))
+    reader.release()
+    return setup.model.to(device)
 
 
 def load_engine(setup: Setup, world: World, checkpoint: CheckpointReader | None) -> tuple[Engine, World]:

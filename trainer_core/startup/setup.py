@@ -31,6 +31,7 @@ class Setup:
         rules = [validated(GroupRule, dict(rule), "plugins") for rules in offered for rule in rules]
         blocks = find_blocks(model)
         study_output_layer(model)
+        self.compiled = False
         self._compilable = [] if self._why_not_compile() else [Compilable(model.get_submodule(name)) for name in blocks]
         if recipe.model.activation_checkpointing:
             if not blocks:
@@ -49,16 +50,16 @@ class Setup:
         )
         refuse([*self._beyond_limits(), *self.backend.check(model, self.spec, layout)])
 
-    def compile_blocks(self, flops: float) -> bool:
+    def compile_if_wanted(self, flops: float) -> None:
         """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""
         wanted = self.recipe.train.compile is True or is_worthwhile(flops / self.layout.ranks, self.layout.device)
-        if not wanted or not self._compilable:
-            return False
+        self.compiled = wanted and bool(self._compilable)
+        if not self.compiled:
+            return
         for block in self._compilable:
             block.compile()
         if self.layout.device == "cuda":  # a CPU's own softmax is as fast, and works in place
             compile_output_layer(self.model)
-        return True
 
     def _why_not_compile(self) -> str | None:
         if self.recipe.train.compile is False:

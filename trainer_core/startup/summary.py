@@ -19,13 +19,13 @@ def counts_of(setup: Setup, datasets: Datasets, plan: Plan) -> dict[str, int]:
     }
 
 
-def summarise(setup: Setup, datasets: Datasets, plan: Plan, compiled: bool) -> list[str]:
+def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
     recipe, layout, counts = setup.recipe, setup.layout, counts_of(setup, datasets, plan)
     total, trained = counts["parameters"], counts["trained_parameters"]
     share = f", of which {trained:,} train" if trained < total else ""
     ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
     engine = ", ".join(
-        filter(None, [recipe.env, ranks, layout.precision, setup.backend.describe(), "compiled" * compiled])
+        filter(None, [recipe.env, ranks, layout.precision, setup.backend.describe(), "compiled" * setup.compiled])
     )
     rows = f"{recipe.train.global_batch} rows of {recipe.data.seq_len} tokens"
     return [

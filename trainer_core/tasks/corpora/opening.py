@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from indexed_data.blends import shares_of
 from indexed_data.corpus import open_corpus
@@ -58,11 +57,8 @@ def _open(data: Data, corpus: Corpus, tokenizer: Tokenizer | None) -> IndexedDat
             raise UserError(Problem(message, "model.tokenizer"))
         return tokenizer
 
-    reading: dict[str, Any] = data.reading() | {
-        "field": corpus.field or data.fields.get("text", "text"),
-        "text_unit": corpus.text_unit or data.text_unit,
-    }
-    return open_corpus([expand_path(path) for path in corpus.path], needed_tokenizer, skip_bad=data.skip_bad, **reading)
+    paths = [expand_path(path) for path in corpus.path]
+    return open_corpus(paths, needed_tokenizer, skip_bad=data.skip_bad, **data.reading(corpus))
 
 
 def _check_ids(dataset: IndexedDataset, path: str, key: str, tokenizer: Tokenizer | None, vocabulary: int) -> None:

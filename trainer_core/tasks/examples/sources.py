@@ -9,25 +9,24 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from indexed_data.digests import sampled_digest, whole_digest
+from indexed_data.digests import whole_digest
 from indexed_data.errors import DataError
 from indexed_data.prefix import names_dataset
 from indexed_data.readers import Place, ReadOptions, Row, read_rows
-from indexed_data.sources import find_files, is_regular, matching_files, name_of, nothing_found, unreadable
-from trainer_core.errors import Problem, UserError, choose_from
+from indexed_data.sources import find_files, matching_files, nothing_found, state_of
+from trainer_core.errors import Problem, UserError, choose_from, how_to_install
 from trainer_core.recipe.data import Corpus, Data
 from trainer_core.recipe.values import expand_path
 from trainer_core.tasks.examples.layouts import COLUMNS
 
 _DATASET = "hf:"
-_HASH_WHOLE_UP_TO = 64 << 20
 
 
 def check_source(path: str) -> None:
     if path.startswith(_DATASET):
         _dataset_parts(path)
         if find_spec("datasets") is None:
-            raise DataError(f"{path} needs the datasets package; run: pip install 'envtrainer[datasets]'")
+            raise DataError(f"{path} needs the datasets package; {how_to_install('datasets')}")
         return
     path = expand_path(path)
     if names_dataset(path):
@@ -49,11 +48,7 @@ class Source:
 
     def __init__(self, corpus: Corpus, data: Data) -> None:
         self._transform, self._columns = data.transform, (*data.fields.values(), *COLUMNS)
-        reading: dict[str, Any] = {
-            "field": corpus.field or data.fields.get("text", "text"),
-            "text_unit": corpus.text_unit or data.text_unit,
-        }
-        self._options = ReadOptions(**data.reading() | reading)
+        self._options = ReadOptions(**data.reading(corpus))
         self._datasets = {path: _open_dataset(path) for path in corpus.path if path.startswith(_DATASET)}
         self._files = find_files([expand_path(path) for path in corpus.path if path not in self._datasets])
 
@@ -61,7 +56,7 @@ class Source:
         """Changes whenever the rows could."""
         transform = self._transform and [self._transform, whole_digest(transform_parts(self._transform)[0])]
         datasets = {name: dataset._fingerprint for name, dataset in self._datasets.items()}
-        return [[_file_state(path) for path in self._files], datasets, asdict(self._options), transform]
+        return [list(map(str, self._files)), state_of(self._files), datasets, asdict(self._options), transform]
 
     def rows(self, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]) -> Iterator[Row]:
         for row in self._read(on_bad):
@@ -99,19 +94,6 @@ class Source:
         if name not in functions:
             raise UserError(Problem(f"{file} has no function {name}; {choose_from(name, functions)}", "data.transform"))
         return defined[name]
-
-
-def _file_state(path: Path) -> list[Any]:
-    if not is_regular(path):
-        raise DataError(f"{name_of(path)} can be read only once, and each rank reads the data. Save it as a file.")
-    try:
-        stat = path.stat()
-        if stat.st_size <= _HASH_WHOLE_UP_TO:
-            return [str(path), whole_digest(path)]
-        with path.open("rb") as file:
-            return [str(path), sampled_digest(file), stat.st_mtime_ns]
-    except OSError as error:
-        raise unreadable(error) from None
 
 
 def _dataset_parts(path: str) -> tuple[str, str | None, str]:

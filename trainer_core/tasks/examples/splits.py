@@ -8,6 +8,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from indexed_data.blend_order import BlendOrder
+from indexed_data.blends import shares_of
 from indexed_data.digests import digest_of
 from indexed_data.splits import SPLIT_NAMES, parse_split, split_ranges
 from trainer_core.api import Datasets, Problem, UserError
@@ -93,7 +94,7 @@ def as_datasets(recipe: Recipe, splits: dict[str, list[Part]], packed: bool, in_
     packings = [Packing(part.store, part.examples, room) for part in parts]
     # Weights are shares of tokens, or of pairs. The blend deals rows.
     rates = [p.weight * (1 if in_pairs else len(rows) / p.tokens) for p, rows in zip(parts, packings, strict=True)]
-    shares = [rate / sum(rates) for rate in rates]
+    shares = shares_of(rates)
     epoch = sum(map(len, packings))
     valid, held_out = splits["valid"], partial(in_turn, most=recipe.eval.max_samples)
     return Datasets(

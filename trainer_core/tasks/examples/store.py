@@ -115,17 +115,17 @@ def _fill(folder: Path, source: Source, encoder: Encoder) -> None:
     (folder / "facts.json").write_text(json.dumps(facts | {"largest_id": largest, "bad_rows": len(bad)}))
 
 
-def _encoded(rows: Iterator[Row], encoder: Any) -> Iterator[tuple[list[Row], Encoded]]:
+def _encoded(rows: Iterator[Row], encoder: Encoder) -> Iterator[tuple[list[Row], Encoded]]:
     """Batches in order, each with its result."""
     batches = iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
 
-    def numbered(batch: list[Row]) -> Any:
+    def numbered(batch: list[Row]) -> list[tuple[int, dict[str, Any]]]:
         return [(number, row.fields) for number, row in enumerate(batch)]
 
     cores = usable_cores()
     for batch in islice(batches, _BATCHES_BEFORE_WORKERS if cores > 1 else None):
         yield batch, encoder(numbered(batch))
-    pending: deque[tuple[list[Row], Future[Any]]] = deque()
+    pending: deque[tuple[list[Row], Future[Encoded]]] = deque()
     with closing(Workers(encoder, cores)) as workers:
         for batch in batches:
             pending.append((batch, workers.submit(numbered(batch))))

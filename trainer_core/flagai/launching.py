@@ -1,0 +1,34 @@
+"""Starts the ranks of a script that launches itself, as its flags say."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from trainer_core.convert.flagai_flags import Flags
+from trainer_core.convert.flagai_training import is_changed
+from trainer_core.errors import Problem, UserError
+from trainer_core.flagai import args, ranks
+from trainer_core.launch.hostfile import read_hosts
+from trainer_core.launch.processes import warm_up
+from trainer_core.launch.topology import Topology
+
+
+def launch_script(flags: Flags) -> None:
+    script = Path(flags.training_script if is_changed(flags, "training_script") else sys.argv[0])
+    if not script.is_file():
+        raise UserError(Problem(f"there is no file {script}; set it to __file__", "training_script"))
+    is_this_one = Path(sys.argv[0]).resolve() == script.resolve()
+    command = [str(script), *(sys.argv[1:] if is_this_one else args.command_line_of(flags))]
+    if flags.num_nodes > 1:
+        hosts = Path(flags.hostfile or "hostfile")
+        if (listed := len(read_hosts(hosts))) != flags.num_nodes:
+            raise UserError(Problem(f"is {flags.num_nodes}, and {hosts} lists {listed}; make them agree", "num_nodes"))
+        first = flags.master_ip if is_changed(flags, "master_ip") else read_hosts(hosts)[0][0].rpartition("@")[2]
+        status = ranks.run_on_nodes(command, hosts, f"{first}:{flags.master_port}", flags.num_gpus)
+    else:
+        if not torch.cuda.is_available():
+            warm_up(())
+        status = ranks.run_on_this_node(command, Topology(nproc=flags.num_gpus))
+    if status:
+        raise SystemExit(status)
