@@ -74,11 +74,15 @@ def test_weights_are_shares_of_tokens_over_instruct_and_text(tmp_path):
 
 def test_a_blend_is_the_same_whichever_way_python_adds(tmp_path, monkeypatch):
     paths = [write_rows(tmp_path / f"{number}.jsonl", ROWS[number:]) for number in range(6)]
-    sources, found = [{"path": path, "weight": number + 1} for number, path in enumerate(paths)], set()
+    blends = [[{"path": path, "weight": first + at} for at, path in enumerate(paths)] for first in range(1, 6)]
+    found = set()
     for add in (partial(reduce, operator.add), lambda values: float(sum(map(Fraction, values)))):  # 3.11, 3.12
         for module in ("trainer_core.tasks.examples.splits", "indexed_data.splits"):
             monkeypatch.setattr(f"{module}.sum", add, raising=False)
-        found.add((task_for(tmp_path, paths[0], train=sources).datasets().fingerprint, parse_split("0.7,0.2,0.1")))
+        fingerprints = [
+            task_for(tmp_path, paths[0], train=blend, seq_len=64).datasets().fingerprint for blend in blends
+        ]
+        found.add((*fingerprints, parse_split("0.7,0.2,0.1")))
     assert len(found) == 1
 
 

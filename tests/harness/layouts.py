@@ -8,12 +8,12 @@ LAYOUTS = {
     "ddp+tp": ("pytorch", {"tensor_parallel": 2}),
     "fsdp+tp": ("pytorch", {"strategy": "fsdp", "tensor_parallel": 2}),
 }
+# By default DeepSpeed would keep models as small as the tests' whole, and in one bucket.
+_SMALL = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 10_000)
+_SMALL |= {"stage3_max_reuse_distance": 10_000, "stage3_param_persistence_threshold": 40}
 for env, stages in {"bmtrain": (2, 3), "deepspeed": (1, 2, 3)}.items():
     for stage in stages:
-        # By default DeepSpeed keeps tensors as small as the tests' whole.
-        more = (
-            {"config": {"zero_optimization": {"stage3_param_persistence_threshold": 40}}} if env == "deepspeed" else {}
-        )
+        more = {"config": {"zero_optimization": _SMALL}} if env == "deepspeed" else {}
         LAYOUTS[f"{env}{stage}"] = (env, {"zero_stage": stage, **more})
         LAYOUTS[f"{env}{stage}-offload"] = (env, {"zero_stage": stage, "offload": True, **more})
 

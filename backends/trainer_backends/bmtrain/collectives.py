@@ -17,6 +17,7 @@ _OPERATIONS = {
 # torch has renamed these two.
 _gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_groups: list[list[dist.Work]] = []
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,11 @@ def broadcast(src: Any, dst: Any, root: int, comm: NCCLCommunicator) -> None:
 
 
 def allGather(src: Any, dst: Any, comm: NCCLCommunicator) -> None:
-    _gather(_tensor(dst), _tensor(src))
+    _run(_gather, _tensor(dst), _tensor(src))
 
 
 def reduceScatter(src: Any, dst: Any, op: str, comm: NCCLCommunicator) -> None:
-    _scatter(_tensor(dst), _tensor(src), _OPERATIONS[op])
+    _run(_scatter, _tensor(dst), _tensor(src), _OPERATIONS[op])
 
 
 def send(src: Any, peer: int, comm: NCCLCommunicator) -> None:
@@ -68,10 +69,20 @@ def recv(dst: Any, peer: int, comm: NCCLCommunicator) -> None:
 
 
 def groupStart() -> None:
-    """Grouping only saves launches."""
+    _groups.append([])
 
 
-groupEnd = groupStart
+def groupEnd() -> None:
+    for work in _groups.pop():
+        work.wait()
+
+
+def _run(collective: Any, *arguments: Any) -> None:
+    """A block has a buffer for each parameter group. Within a group of calls, their delays overlap."""
+    if _groups:
+        _groups[-1].append(collective(*arguments, async_op=True))
+    else:
+        collective(*arguments)
 
 
 def _tensor(storage: Any) -> torch.Tensor:

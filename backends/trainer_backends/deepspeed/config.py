@@ -31,8 +31,9 @@ _TUNING = {
 
 
 def bucket_size(weights: int, ranks: int) -> int:
-    """Elements. With DeepSpeed's own sizes, a model of under a billion weights would be held whole at any stage."""
-    return 2 * min(max(weights // (16 * ranks), 5_000), 50_000_000)
+    """Elements. With DeepSpeed's own sizes, a model of under a billion weights would be held whole at any stage.
+    Below the least, the delay of each collective costs more than the memory is worth."""
+    return 2 * min(max(weights // (16 * ranks), 2_000_000), 50_000_000)
 
 
 def build_config(options: DeepSpeedOptions, spec: api.Spec, weights: int, world: api.World) -> dict[str, Any]:
