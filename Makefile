@@ -21,7 +21,7 @@ test-all: $(VENV)/.dev
 	CUDA_VISIBLE_DEVICES= $(PYTEST) -m 'not gpu' $(ARGS)
 
 test-gpu: $(VENV)/.dev
-	$(PYTEST) -m gpu $(ARGS)
+	$(PYTEST) -m gpu tests/gpu tests/backends $(ARGS)
 	$(MAKE) demo
 
 lint: $(VENV)/.dev

@@ -14,7 +14,7 @@ import torch
 from benchmarks.contender import ON_GPU, Contender
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-OTHER_ENGINES = ("ours backends.pytorch.strategy=fsdp", "ours env=bmtrain", "ours env=deepspeed")
+OTHER_ENGINES = ("ours env=bmtrain", "ours env=deepspeed", "ours backends.pytorch.strategy=fsdp")
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,7 @@ def works(gsm8k: Path | None) -> dict[str, Work]:
     if ON_GPU:
         model = llama(2048, 22, 32000, num_key_value_heads=4, intermediate_size=5632)
         recipe = pretraining(model, 32, 2048, precision="bf16", micro_batch=8)
-        found["1B"] = Work(recipe, trainers, 2)
-        found["1B-engines"] = Work(recipe, OTHER_ENGINES, 2)
+        found["1B"] = Work(recipe, ("Trainer", *OTHER_ENGINES, "Trainer tuned"), 2)
     return found
 
 
@@ -141,6 +140,7 @@ def main() -> None:
             try:
                 for _ in range(work.launches):
                     race(heat, work, args.rounds)
+                print(f"{name}: {heat}", file=sys.stderr)
             except ChildProcessError as error:
                 print(f"{name}: {error}", file=sys.stderr)
                 timings, failed = {who: found for who, found in timings.items() if who not in heat}, True

@@ -15,7 +15,7 @@ from trainer_core.loop.feed import share_of
 from trainer_core.loop.schedule import Schedule
 from trainer_core.plugins.registry import Registry
 
-EXHAUSTIVE, GPU = pytest.mark.exhaustive, pytest.mark.gpu
+EXHAUSTIVE = pytest.mark.exhaustive
 
 
 def _pretraining_cases():
@@ -23,14 +23,12 @@ def _pretraining_cases():
         for precision in ("fp32", "fp16"):
             for tied in (False, True):
                 marks = [] if tied == (precision == "fp32") else [EXHAUSTIVE]
-                yield pytest.param("cpu", layout, ranks, precision, tied, marks=marks)
-                yield pytest.param("cuda", layout, ranks, precision, tied, marks=GPU)
+                yield pytest.param(layout, ranks, precision, tied, marks=marks)
 
 
-@pytest.mark.parametrize(("device", "layout", "ranks", "precision", "tied"), list(_pretraining_cases()))
-def test_pretraining_equals_a_plain_loop(tmp_path, device, layout, ranks, precision, tied):
-    tiny = Tiny(tmp_path, TINY | {"tie_word_embeddings": tied}, device=device)
-    ranks = min(ranks, torch.cuda.device_count()) if device == "cuda" else ranks
+@pytest.mark.parametrize(("layout", "ranks", "precision", "tied"), list(_pretraining_cases()))
+def test_pretraining_equals_a_plain_loop(tmp_path, layout, ranks, precision, tied):
+    tiny = Tiny(tmp_path, TINY | {"tie_word_embeddings": tied})
     found = tiny.fit(ranks, train={"precision": precision}, **layout_keys(layout))
     plain = tiny.plain()
     tiny.assert_equals(plain, found, precision)

@@ -74,7 +74,7 @@ def test_weights_are_shares_of_tokens_over_instruct_and_text(tmp_path):
 
 def test_a_blend_is_the_same_whichever_way_python_adds(tmp_path, monkeypatch):
     paths = [write_rows(tmp_path / f"{number}.jsonl", ROWS[number:]) for number in range(6)]
-    blends = [[{"path": path, "weight": first + at} for at, path in enumerate(paths)] for first in range(1, 6)]
+    blends = [[{"path": path, "weight": first + at} for at, path in enumerate(paths)] for first in range(7, 11)]
     found = set()
     for add in (partial(reduce, operator.add), lambda values: float(sum(map(Fraction, values)))):  # 3.11, 3.12
         for module in ("trainer_core.tasks.examples.splits", "indexed_data.splits"):

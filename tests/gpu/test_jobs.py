@@ -1,4 +1,4 @@
-"""Fine-tuning, a user's own objects and the commands around a run, on one GPU."""
+"""Each task, a user's own objects and the commands around a run, on one GPU."""
 
 import json
 
@@ -7,12 +7,19 @@ import torch
 
 from tests.finetuning.test_engines import JOBS, made
 from tests.harness.layouts import layout_keys
-from tests.harness.runs import Tiny, records
+from tests.harness.runs import TINY, Tiny, records
 from tests.switching import test_own_objects as own
 from trainer_core import EnvTrainer
 from trainer_core.cli import main
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("env", ["pytorch", "bmtrain", "deepspeed"])
+def test_pretraining_equals_a_plain_loop(tmp_path, env, precision):
+    tiny = Tiny(tmp_path, TINY | {"tie_word_embeddings": True}, device="cuda", env=env, train={"precision": precision})
+    tiny.assert_equals(tiny.plain(), tiny.fit(), precision)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # Up to here a label's logit leaves room in fp32 for the exponentials of the others, above and below it.
 _MODEST_LOGIT = 20
+_IN_CACHE = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,13 @@ def by_softmax(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squa
 
 
 def by_odds(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash) -> Scores | None:
-    """For uncapped fp32 logits on a CPU: two passes over them where a softmax takes five, as they are measured against
+    """For uncapped fp32 logits on a CPU: one pass over them where a softmax takes five, as they are measured against
     the label's and never normalised. Writes over them, and returns None if they overflow."""
     logits = squash.apply_(logits if bias is None else logits.add_(bias))
     if (picked := logits.gather(1, wanted)).abs().max() > _MODEST_LOGIT:
-        logits -= picked
-    right = logits.exp_().gather(1, wanted)
-    wrong = logits.scatter_(1, wanted, 0).sum(1, keepdim=True)
+        logits, picked = logits.sub_(picked), torch.zeros_like(picked)
+    tiles = logits.scatter_(1, wanted, -torch.inf).split(_IN_CACHE // len(logits), 1)
+    right, wrong = picked.exp(), torch.stack([tile.exp_().sum(1) for tile in tiles]).sum(0)[:, None]
     if not wrong.max() < 1e25:
         return None
     loss = (wrong.double() / right).log1p().sum()
