@@ -28,7 +28,7 @@ from trainer_core.plugins.registry import Registry
 from trainer_core.run_folder.folder import RunFolder
 from trainer_core.run_folder.rank_log import rank_log
 from trainer_core.run_folder.sharing import check_shared
-from trainer_core.speed.allocator import KEEP_FREED, allocating
+from trainer_core.speed.allocator import allocating, for_training
 from trainer_core.speed.cpu_half import usable_half
 from trainer_core.startup import continuing
 from trainer_core.startup.loading import load_engine
@@ -42,7 +42,7 @@ def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
         rank = _Rank(job, world, cleanup)
         training = rank.prepare(layout, flag)
         rank.announce(training)
-        with allocating(KEEP_FREED if world.device.type == "cpu" and world.size == 1 else {}):
+        with allocating(for_training(world.device.type, world.size)):
             training.run()
         return _finish(training, rank.folder)
 

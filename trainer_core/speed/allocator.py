@@ -12,8 +12,21 @@ _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 * _MIB, _TRIM_THRESHOLD: 64 * _M
 RETURN_FREED = _USUAL | {_MMAP_THRESHOLD: _MIB // 4}
 """For loading, whose passing buffers would leave holes between the lasting ones."""
 KEEP_FREED = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
-"""For one CPU rank, which would otherwise fault its large buffers in again at every step. With more, the buffers of
-collectives leave holes that cost up to a quarter more memory."""
+"""For one CPU rank, which would otherwise fault its large buffers in again at every step."""
+KEEP_SMALL = _USUAL | {_MMAP_THRESHOLD: 4 * _MIB, _TRIM_THRESHOLD: -1}
+"""For several. In the heap, the buffers of collectives leave holes that cost sharded ranks half as much again."""
+
+
+def use_huge_pages() -> None:
+    """Which makes large buffers quick to map again. Call it before torch makes its first tensor."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    import torch
+
+    torch.empty(1)  # it reads the variable once
+
+
+def for_training(device: str, ranks: int) -> dict[int, int]:
+    return {} if device != "cpu" else KEEP_FREED if ranks == 1 else KEEP_SMALL
 
 
 @contextmanager
