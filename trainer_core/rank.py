@@ -42,7 +42,7 @@ def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
         rank = _Rank(job, world, cleanup)
         training = rank.prepare(layout, flag)
         rank.announce(training)
-        with allocating(for_training(world.device.type, world.size)):
+        with allocating(for_training(world.device.type, world.size, training.setup.blueprint.weights)):
             training.run()
         return _finish(training, rank.folder)
 

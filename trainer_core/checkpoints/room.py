@@ -12,9 +12,8 @@ from trainer_core.startup.setup import Setup
 
 
 def checkpoint_bytes(setup: Setup) -> int:
-    sizes = {name: math.prod(shape) for name, shape in setup.blueprint.saved_shapes.items()}
-    trained = sum(sizes[name] for name in setup.blueprint.trained)
-    frozen = sum(sizes.values()) - trained
+    trained = setup.blueprint.trained_weights
+    frozen = sum(map(math.prod, setup.blueprint.saved_shapes.values())) - trained
     return int(trained * 4 * (1 + setup.optimizer_traits.state_per_weight) + frozen * setup.spec.dtype.itemsize)
 
 

@@ -1,6 +1,5 @@
 """A few steps of a user's recipe on each engine, against plain PyTorch."""
 
-import math
 import shutil
 import statistics
 from collections.abc import Iterator
@@ -96,7 +95,7 @@ class Verification:
             room = torch.cuda.get_device_properties(0).total_memory
         else:
             room = psutil.virtual_memory().available // self.layout.ranks
-        weights = sum(map(math.prod, setup.blueprint.shapes.values()))
+        weights = setup.blueprint.weights
         in_layers = sum(p.numel() for name in setup.spec.blocks for p in setup.model.get_submodule(name).parameters())
         fitting = (room / _BYTES_PER_WEIGHT - (weights - in_layers)) / max(in_layers, 1) * in_all
         if (kept := asked or max(1, int(fitting))) >= in_all:

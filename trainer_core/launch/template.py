@@ -5,7 +5,6 @@ import os
 import signal
 
 from trainer_core.launch.signals import STOP_SIGNALS
-from trainer_core.speed.allocator import use_huge_pages
 
 # It must outlive a signal to the whole job.
 for number in STOP_SIGNALS:
@@ -14,5 +13,3 @@ for number in STOP_SIGNALS:
 # Imports leave next to no garbage, and a rank that searched their objects for some would copy every page.
 gc.disable()
 os.register_at_fork(before=gc.freeze, after_in_child=gc.enable)
-
-use_huge_pages()

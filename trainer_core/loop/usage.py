@@ -1,6 +1,5 @@
 """How well a step used its devices."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -32,10 +31,10 @@ def flops_per_token(setup: Setup) -> float:
     config = getattr(model, "config", None)
     if getattr(config, "tie_word_embeddings", False):
         looked_up = 0  # the same matrix is also the output layer
-    sizes = {name: math.prod(shape) for name, shape in blueprint.shapes.items()}
-    trained = sum(sizes[name] for name in blueprint.trained)
     attention = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) * setup.recipe.data.seq_len
-    return float(4 * (sum(sizes.values()) - looked_up) + 2 * max(trained - looked_up, 0) + 6 * attention)
+    return float(
+        4 * (blueprint.weights - looked_up) + 2 * max(blueprint.trained_weights - looked_up, 0) + 6 * attention
+    )
 
 
 @cache

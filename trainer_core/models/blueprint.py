@@ -51,6 +51,8 @@ class Blueprint:
         freeze(self.model, recipe.model.freeze)
         self.shapes: dict[str, Shape] = {name: tuple(p.shape) for name, p in self.model.named_parameters()}
         self.trained = [name for name, p in self.model.named_parameters() if p.requires_grad]
+        self.weights = sum(map(math.prod, self.shapes.values()))
+        self.trained_weights = sum(math.prod(self.shapes[name]) for name in self.trained)
         stored = self.model.state_dict().keys()
         self._buffers = {
             name: (self.model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])

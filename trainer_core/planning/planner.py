@@ -46,8 +46,7 @@ class Planner:
         longest = max(batches, key=lambda batch: setup.task.measure(batch).tokens)
         self._activations = measure_activations(Setup(plain, registry, layout, continued=True), longest)
         blocks = [sum(p.numel() for p in setup.model.get_submodule(name).parameters()) for name in setup.spec.blocks]
-        self.parameters = sum(map(math.prod, setup.blueprint.shapes.values()))
-        self.trained = sum(math.prod(setup.blueprint.shapes[name]) for name in setup.blueprint.trained)
+        self.parameters, self.trained = setup.blueprint.weights, setup.blueprint.trained_weights
         self._blocks = max(blocks, default=0), self.parameters - sum(blocks)
 
     def fits(self, estimate: Estimate) -> bool:

@@ -11,22 +11,17 @@ _MIB = 1 << 20
 _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 * _MIB, _TRIM_THRESHOLD: 64 * _MIB}
 RETURN_FREED = _USUAL | {_MMAP_THRESHOLD: _MIB // 4}
 """For loading, whose passing buffers would leave holes between the lasting ones."""
-KEEP_FREED = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
-"""For one CPU rank, which would otherwise fault its large buffers in again at every step."""
-KEEP_SMALL = _USUAL | {_MMAP_THRESHOLD: 4 * _MIB, _TRIM_THRESHOLD: -1}
-"""For several. In the heap, the buffers of collectives leave holes that cost sharded ranks half as much again."""
+_SMALL_MODEL = 32_000_000
 
 
-def use_huge_pages() -> None:
-    """Which makes large buffers quick to map again. Call it before torch makes its first tensor."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    import torch
-
-    torch.empty(1)  # it reads the variable once
-
-
-def for_training(device: str, ranks: int) -> dict[int, int]:
-    return {} if device != "cpu" else KEEP_FREED if ranks == 1 else KEEP_SMALL
+def for_training(device: str, ranks: int, weights: int) -> dict[int, int]:
+    """A CPU rank keeps what it frees, or it would fault its buffers in again at every step."""
+    if device != "cpu":
+        return {}
+    if ranks == 1:
+        return {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
+    # In the heap, the buffers in which blocks are gathered leave holes of twice the model's size.
+    return _USUAL | {_TRIM_THRESHOLD: -1} | ({_MMAP_THRESHOLD: 4 * _MIB} if weights > _SMALL_MODEL else {})
 
 
 @contextmanager

@@ -12,7 +12,7 @@ def counts_of(setup: Setup, datasets: Datasets, plan: Plan) -> dict[str, int]:
     shapes = setup.blueprint.shapes
     return {
         "parameters": sum(math.prod(shape) for name, shape in shapes.items() if not is_reference(name)),
-        "trained_parameters": sum(math.prod(shapes[name]) for name in setup.blueprint.trained),
+        "trained_parameters": setup.blueprint.trained_weights,
         "train_rows": datasets.rows_in(1),
         "valid_rows": 0 if datasets.valid is None else len(datasets.valid),
         "steps": plan.steps,
