@@ -1,6 +1,7 @@
 """Stands in for `bmtrain.nccl`, over torch's process group: gloo on a CPU, and NCCL on GPUs."""
 # The names are BMTrain's.
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ _OPERATIONS = {
 # torch has renamed these two.
 _gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-_groups: list[list[dist.Work]] = []
+_groups: list[list[tuple[dist.Work, Callable[[], object]]]] = []
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,16 @@ def broadcast(src: Any, dst: Any, root: int, comm: NCCLCommunicator) -> None:
 
 
 def allGather(src: Any, dst: Any, comm: NCCLCommunicator) -> None:
-    _run(_gather, _tensor(dst), _tensor(src))
+    _finish(_gather(_tensor(dst), _tensor(src), async_op=True))
 
 
 def reduceScatter(src: Any, dst: Any, op: str, comm: NCCLCommunicator) -> None:
-    _run(_scatter, _tensor(dst), _tensor(src), _OPERATIONS[op])
+    whole, own = _tensor(src), _tensor(dst)
+    if whole.is_cpu and op == "sum":  # gloo would reduce the whole on every rank
+        parts = whole.new_empty(comm.size, len(own))
+        _finish(dist.all_to_all_single(parts.view(-1), whole, async_op=True), lambda: torch.sum(parts, 0, out=own))
+    else:
+        _finish(_scatter(own, whole, _OPERATIONS[op], async_op=True))
 
 
 def send(src: Any, peer: int, comm: NCCLCommunicator) -> None:
@@ -73,16 +79,18 @@ def groupStart() -> None:
 
 
 def groupEnd() -> None:
-    for work in _groups.pop():
+    for work, then in _groups.pop():
         work.wait()
+        then()
 
 
-def _run(collective: Any, *arguments: Any) -> None:
+def _finish(work: Any, then: Callable[[], object] = lambda: None) -> None:
     """A block has a buffer for each parameter group. Within a group of calls, their delays overlap."""
     if _groups:
-        _groups[-1].append(collective(*arguments, async_op=True))
+        _groups[-1].append((work, then))
     else:
-        collective(*arguments)
+        work.wait()
+        then()
 
 
 def _tensor(storage: Any) -> torch.Tensor:
