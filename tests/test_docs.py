@@ -1,10 +1,17 @@
-"""The manual's commands run, its links lead somewhere, and its reference is the schema's."""
+"""The manual's commands run, its links lead somewhere, and its reference is the schema's.
+
+Those for several machines run in tests/core/test_nodes.py.
+"""
 
 import json
+import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sysconfig
+import venv
 from pathlib import Path
 
 import pyarrow
@@ -12,12 +19,11 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM, T5Config, T5ForConditionalGeneration
 
 from indexed_data.tokenizer import load_tokenizer
-from tests.harness.runs import ROOT, TINY
+from tests.harness.runs import ROOT, TINY, Tiny, records
 from trainer_core.cli import _parse, main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These install packages or plan for other machines; their commands are parsed here, and run by other tests.
-PARSED_ONLY = ("plugins.md", "clusters.md", "flagai.md")
+PLUGINS = ROOT / "docs/plugins.md"
 
 
 def blocks(text, language):
@@ -74,7 +80,7 @@ def stand_ins(text):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page.name not in PARSED_ONLY and commands(page.read_text())],
+    [page for page in PAGES if page != PLUGINS and commands(page.read_text())],
     ids=lambda p: p.name,
 )
 def test_commands_run(page, tmp_path, monkeypatch):
@@ -90,3 +96,31 @@ def test_commands_run(page, tmp_path, monkeypatch):
             shutil.rmtree(words[words.index("--output") + 1], ignore_errors=True)
         if words[0] != "doctor":  # it has a test of its own, and takes long
             assert main([*words, *shorter.get(words[0], [])]) == 0, words
+
+
+@pytest.mark.parametrize("page", ["python.md", "flagai.md"])
+def test_python_examples_run(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "recipes", "recipes")
+    Path("examples.py").write_text("\n".join(blocks((ROOT / "docs" / page).read_text(), "python")))
+    assert "EnvTrainer" in runpy.run_path("examples.py")
+    assert page != "python.md" or capsys.readouterr().out.endswith("tensor(42)\n")
+
+
+def test_the_plugin_example_stops_a_run(tmp_path):
+    (tmp_path / "stop_early.py").write_text(blocks(PLUGINS.read_text(), "python")[-1].replace("2.0", "6.0"))
+    assert len(Tiny(tmp_path, plugins=[str(tmp_path / "stop_early.py")], eval={"every": 3}).fit()) == 3
+
+
+@pytest.mark.exhaustive
+def test_a_new_backend_installs_passes_the_kit_and_trains(tmp_path):
+    """In an environment on top of this one, which stays as it is."""
+    venv.create(tmp_path / "venv", with_pip=True)
+    (own,) = tmp_path.glob("venv/lib/*/site-packages")
+    (own / "under.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+    shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
+    script = 'trainer() { python -m trainer_core "$@"; }; pytest() { python -m pytest "$@"; }\n'
+    script += blocks(PLUGINS.read_text(), "bash")[0].rstrip() + " --stop-at=10"
+    variables = os.environ | {"PATH": f"{tmp_path}/venv/bin:{os.defpath}"}
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=variables, check=True)
+    assert records(tmp_path / "runs/mine")[-1]["step"] == 10

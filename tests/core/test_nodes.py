@@ -3,14 +3,17 @@
 import getpass
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.harness.runs import FAULTS, Tiny, free_port, records, wait_until
+from tests.harness.runs import FAULTS, ROOT, Tiny, free_port, records, wait_until
+from tests.test_docs import blocks
 from trainer_core import UserError
 from trainer_core.launch.hostfile import read_hosts
 from trainer_core.launch.topology import find_topology
@@ -118,6 +121,27 @@ def test_a_hostfile_over_ssh_saves_on_a_signal(tiny, ssh_command, monkeypatch):
     monkeypatch.delenv("TEST_FAULT")
     alone = tiny.fit(stop_at=2, run_dir=str(tiny.folder / "alone"))
     assert [r["loss"] for r in records(tiny.run)[:2]] == pytest.approx([r["loss"] for r in alone], abs=1e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("way", ["--node-rank", "--hostfile", "torchrun"])
+def test_the_manuals_commands(tiny, way, request, monkeypatch):
+    (script,) = (block for block in blocks((ROOT / "docs/clusters.md").read_text(), "sh") if way in block)
+    script = re.sub("node[01]", "127.0.0.1", script).replace("29400", str(free_port()))
+    script = script.replace("slots=8", "slots=1").replace("-node 8", "-node 1 --local-addr 127.0.0.1")
+    if way == "--hostfile":
+        monkeypatch.setenv("ENVTRAINER_SSH", request.getfixturevalue("ssh_command"))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    tiny.file()
+    scripts = {"--node-rank": script.splitlines(), "--hostfile": [script], "torchrun": [script] * 2}[way]
+    nodes = [subprocess.Popen(["bash", "-ec", one], cwd=tiny.folder) for one in scripts]
+    try:
+        assert not any(node.wait(300) for node in nodes)
+    finally:
+        for node in nodes:
+            node.kill()
+    assert json.loads((tiny.run / "run.json").read_text())["launches"][0]["ranks"] == 2
+    tiny.assert_equals(tiny.plain(), records(tiny.run))
 
 
 def test_hostfiles(tmp_path):
