@@ -51,6 +51,17 @@ def test_fused_loss_over_packed_rows_equals_each_example_alone(monkeypatch, fami
     torch.testing.assert_close(_gradients(model, ours), _gradients(model, theirs))
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "granite", "qwen3"])
+def test_long_rows_give_transformers_loss_and_gradient(family):
+    model, (ids, labels) = family_model(family), torch.randint(0, 257, (2, 2, 600))
+    with torch.profiler.profile() as profiler:
+        ours = _gradients(model, loss := next_token_loss(model, labels, input_ids=ids))
+    theirs = functional.cross_entropy(model(ids).logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    torch.testing.assert_close((loss, ours), (theirs, _gradients(model, theirs)))
+    has_window = family == "mistral"
+    assert any(event.name.endswith("causal_attention_gradients") for event in profiler.events()) != has_window
+
+
 @pytest.mark.parametrize(
     ("spread", "level"), [(1, 0), (1, -110), (1, 95), (8, 0), (80, 0)], ids=["small", "low", "high", "wide", "extreme"]
 )
@@ -85,7 +96,12 @@ def test_a_model_that_does_more_to_its_logits_keeps_its_own_output_layer():
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("layout", "recompute"), [("ddp", False), ("fsdp", True), ("deepspeed2", False)])
 def test_compiled_blocks_equal_a_plain_loop(tmp_path, capfd, layout, recompute):
-    tiny = Tiny(tmp_path, train={"compile": True, "hang_timeout": "20m"}, model={"activation_checkpointing": recompute})
+    keys = {
+        "model": {"activation_checkpointing": recompute},
+        "data": {"seq_len": 16 if layout == "deepspeed2" else 520},
+    }
+    tiny = Tiny(tmp_path, train={"compile": True, "hang_timeout": "20m"}, **keys)
+    tiny.values["data"]["split"] = "70,30"
     tiny.assert_equals(tiny.plain(), tiny.fit(2, **layout_keys(layout)))
     assert "compiled" in capfd.readouterr().out
 

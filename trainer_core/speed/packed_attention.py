@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-_whole_rows = AttentionInterface()["sdpa"]
+whole_rows = AttentionInterface()["sdpa"]
 
 
-class _Examples:
+class Examples:
     def __init__(self, position_ids: Tensor) -> None:
         self._starts = position_ids.diff(prepend=position_ids[:, :1]) != 1
         self.edges = [[*row.nonzero().flatten().tolist(), len(row)] for row in self._starts.cpu()]
@@ -45,35 +45,21 @@ class _Examples:
         return numbers[:, None, :, None] == numbers[:, None, None, :]
 
 
-def packing_arguments(model: Any, position_ids: Tensor | None) -> dict[str, Any]:
-    """For the model's forward pass."""
-    if position_ids is None or not getattr(model, "_supports_attention_backend", False):
-        return {}
-    return {"packed_examples": _Examples(position_ids)} if model.config._attn_implementation == "sdpa" else {}
-
-
-def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    examples = options.pop("packed_examples", None)
-    if examples is None or attention_mask is None or options.get("position_bias") is not None:
-        return _whole_rows(module, query, key, value, attention_mask, **options)
-    return _packed(examples, module, (query, key, value), attention_mask, options)
-
-
 @torch.compiler.disable
-def _packed(examples: _Examples, module: Any, tensors: Any, mask: Tensor, options: dict[str, Any]) -> Any:
+def packed_attention(examples: Examples, module: Any, tensors: Any, mask: Tensor, options: dict[str, Any]) -> Any:
     if mask.dtype == torch.bool and mask.is_cpu and (blocks := examples.blocks_of(mask)) is not None:
         joined = _in_turn(examples, module, tensors, blocks, options)
     elif mask.dtype == torch.bool and _suits_flash(tensors, options) and examples.are_causal(mask):
         joined = _in_one_kernel(examples, tensors, options.get("scaling"))
     else:  # on a GPU, one masked kernel beats many small ones
-        return _whole_rows(module, *tensors, mask, **options)
+        return whole_rows(module, *tensors, mask, **options)
     return joined.unflatten(0, (len(examples.edges), -1)), None
 
 
-def _in_turn(examples: _Examples, module: Any, tensors: Any, blocks: list[Tensor | None], options: Any) -> Tensor:
+def _in_turn(examples: Examples, module: Any, tensors: Any, blocks: list[Tensor | None], options: Any) -> Tensor:
     pieces = (_by_token(tensor).split(examples.sizes) for tensor in tensors)
     outputs = [
-        _whole_rows(module, *(part[None].transpose(1, 2) for part in parts), block, **options | {"is_causal": True})[0]
+        whole_rows(module, *(part[None].transpose(1, 2) for part in parts), block, **options | {"is_causal": True})[0]
         for block, *parts in zip(blocks, *pieces, strict=True)
     ]
     return torch.cat(outputs, 1)[0]
@@ -82,12 +68,12 @@ def _in_turn(examples: _Examples, module: Any, tensors: Any, blocks: list[Tensor
 def _suits_flash(tensors: Any, options: dict[str, Any]) -> bool:
     """The values have the type to compute in; under autocast, rotating may have widened the others."""
     query, _, value = tensors
-    if not value.is_cuda or value.dtype.itemsize != 2 or options.get("dropout") or options.get("softcap"):
+    if not value.is_cuda or value.dtype.itemsize != 2 or options.get("dropout"):
         return False
     return query.shape[-1] == value.shape[-1] in range(8, 129, 8) and torch.cuda.get_device_capability()[0] >= 8
 
 
-def _in_one_kernel(examples: _Examples, tensors: Any, scale: float | None) -> Any:
+def _in_one_kernel(examples: Examples, tensors: Any, scale: float | None) -> Any:
     query, key, value = (_by_token(tensor.to(tensors[2].dtype)) for tensor in tensors)
     if (sharing := query.shape[1] // key.shape[1]) > 1:
         key, value = (tensor[:, :, None].expand(-1, -1, sharing, -1).flatten(1, 2) for tensor in (key, value))
@@ -97,7 +83,3 @@ def _in_one_kernel(examples: _Examples, tensors: Any, scale: float | None) -> An
 
 def _by_token(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2).flatten(0, 1)
-
-
-# Without our argument, it is the function that it replaces.
-AttentionInterface.register("sdpa", _attention)

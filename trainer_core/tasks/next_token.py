@@ -7,13 +7,13 @@ from torch import nn
 from torch.nn import functional
 
 from trainer_core.interfaces.task import NO_LABEL
+from trainer_core.speed.attention import attention_arguments
 from trainer_core.speed.output_layer import fused_loss, is_fused
-from trainer_core.speed.packed_attention import packing_arguments
 
 
 def next_token_loss(model: nn.Module, labels: torch.Tensor, **inputs: Any) -> torch.Tensor:
     """The sum over positions, in fp32. `labels[b, t]` is the token that follows position t, or NO_LABEL."""
-    inputs |= {"use_cache": False, **packing_arguments(model, inputs.get("position_ids"))}
+    inputs |= {"use_cache": False, **attention_arguments(model, inputs.get("position_ids"))}
     if is_fused(model):
         # Found first, while the device has nothing to finish.
         return fused_loss(model, labels, (labels.flatten() != NO_LABEL).nonzero().flatten(), inputs)
