@@ -103,7 +103,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "recipes", "recipes")
     Path("examples.py").write_text("\n".join(blocks((ROOT / "docs" / page).read_text(), "python")))
-    assert "EnvTrainer" in runpy.run_path("examples.py")
+    assert "EnvTrainer" in runpy.run_path("examples.py", run_name="__main__")
     assert page != "python.md" or capsys.readouterr().out.endswith("tensor(42)\n")
 
 
