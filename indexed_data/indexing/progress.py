@@ -7,6 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from indexed_data.streams import tell
+
 _LOG_EVERY_SECONDS = 60
 
 
@@ -15,7 +17,7 @@ class _AsLines(io.StringIO):
 
     def write(self, text: str) -> int:
         if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
+            tell(text.strip())
         return len(text)
 
 

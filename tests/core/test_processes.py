@@ -79,6 +79,20 @@ def test_a_restart_continues_from_the_last_checkpoint(tiny, fault):
     tiny.assert_equals(tiny.plain(), found)
 
 
+def test_a_closed_pipe_loses_no_run_and_ends_other_commands_quietly(tiny, fault, monkeypatch):
+    fault(rank=1, passes=[13], do="SIGKILL", once=True)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe:
+        launch = [*TRAINER, "launch", tiny.file(), "--nproc=2", "--max-restarts=1"]
+        assert subprocess.run(launch, stdout=pipe, stderr=pipe).returncode == 0
+        assert (tiny.folder / "fault-happened").exists() and (tiny.run / "model").exists()
+        for words, status in ((["inspect", tiny.run], 0), (["schema"], 128 + signal.SIGPIPE)):
+            done = subprocess.run([*TRAINER, *words], stdout=pipe, stderr=subprocess.PIPE)
+            assert (done.returncode, done.stderr) == (status, b"")
+
+
 def test_the_command_under_signals_and_kills(tiny, fault):
     """One run lives through each way of ending it, and ends with an untouched run's exact losses."""
     tiny.values["train"]["steps"] = 40
@@ -128,7 +142,6 @@ def test_the_command_under_signals_and_kills(tiny, fault):
 
 @pytest.mark.exhaustive
 def test_under_torchrun(tiny):
-
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     subprocess.run([*command, "--nproc-per-node=2", "-m", "trainer_core", "launch", tiny.file()], check=True)
     tiny.assert_equals(tiny.plain(), records(tiny.run))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from indexed_data.errors import DataError
+from indexed_data.streams import settle_streams, tell
 from trainer_core.errors import RunError, UserError, choose_from
 
 # Each is a module here with SUMMARY, add_arguments(parser) and run(args) -> exit status.
@@ -33,10 +34,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
         return int(args.run(args))
     except (UserError, DataError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        tell(f"error: {error}")
         return 1 if isinstance(error, RunError) else 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:
+        if not settle_streams():
+            raise
+        return 128 + signal.SIGPIPE
+    finally:
+        settle_streams()
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -2,7 +2,6 @@
 
 import json
 import socket
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from indexed_data.streams import tell
 from trainer_core.errors import RunError, UserError
 from trainer_core.launch import network
 from trainer_core.launch.supervisor import RankFailure
@@ -70,7 +70,7 @@ def gathered(topology: Topology, nproc: int, digest: str, patience: float) -> It
     """Wait for every node. `digest` stands for what they must agree on."""
     assert topology.rendezvous is not None
     host, port = topology.rendezvous
-    print(f"Node {topology.node_rank}: waiting for all {topology.nnodes} nodes at {host}:{port}", file=sys.stderr)
+    tell(f"Node {topology.node_rank}: waiting for all {topology.nnodes} nodes at {host}:{port}")
     cluster, nodes = _meet(topology, {"nproc": nproc, "digest": digest}, time.monotonic() + patience)
     error: Exception | None = None
     try:

@@ -1,7 +1,6 @@
 """Runs some work on every rank, by whichever way the topology calls for."""
 
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from indexed_data.streams import tell
 from trainer_core.launch import network, watchdog
 from trainer_core.launch.cluster import gathered
 from trainer_core.launch.signals import catching_signals
@@ -31,7 +31,7 @@ def launch(assignment: Assignment, topology: Topology, nproc: int, digest: str =
         except RankFailure as failure:
             if restart > topology.max_restarts:
                 raise
-            print(f"error: {failure}\nRestart {restart} of {topology.max_restarts}.", file=sys.stderr)
+            tell(f"error: {failure}\nRestart {restart} of {topology.max_restarts}.")
 
 
 def _attempt(assignment: Assignment, topology: Topology, nproc: int, digest: str) -> Any:

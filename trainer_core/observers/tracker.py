@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -13,6 +12,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
+from indexed_data.streams import tell
 from trainer_core.api import Observer, Options, Record, Run, hookimpl
 from trainer_core.errors import how_to_install
 from trainer_core.files import write_whole
@@ -46,8 +46,7 @@ def missing_client(name: str) -> str:
 def warn(message: str) -> None:
     line = f"note: {text_without_secrets(message)}"
     log.info(line)
-    with suppress(OSError):
-        print(line, file=sys.stderr, flush=True)
+    tell(line)
 
 
 def section_of(record: Record) -> str:

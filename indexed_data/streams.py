@@ -1,0 +1,36 @@
+"""Output whose reader has gone, as after `| head` or when `tee` is killed, is no reason to lose long work."""
+
+import os
+import select
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO
+
+
+def tell(line: str) -> None:
+    """A line on stderr, if that can still be written."""
+    with suppress(OSError):
+        print(line, file=sys.stderr, flush=True)
+    settle_streams()
+
+
+def settle_streams() -> bool:
+    """Sends what no one reads to /dev/null, or Python would fail on it at each new process and at exit.
+
+    Returns whether there was such a stream.
+    """
+    unread = [stream for stream in (sys.stdout, sys.stderr) if _is_unread(stream)]
+    for stream in unread:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+    return bool(unread)
+
+
+def _is_unread(stream: TextIO) -> bool:
+    poller = select.poll()
+    try:
+        poller.register(stream, select.POLLOUT)
+    except (OSError, TypeError, ValueError):  # not a file, as in a notebook
+        return False
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0))
