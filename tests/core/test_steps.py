@@ -238,6 +238,8 @@ def test_published_weights_give_transformers_first_loss_on_bmtrain(tmp_path):
     rows = Registry().task(recipe).datasets().train(6, 2023)
     ids = torch.stack([torch.tensor(rows[row]["input_ids"]) for row in range(2)])
     assert AutoTokenizer.from_pretrained(name).decode(ids[0, 2:-2]) in text.read_text()
-    expected = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids, labels=ids).loss.item()
+    logits = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids).logits[:, :-1]
+    # Over 49,152 logits, torch's fp32 softmax is itself off by 1.4e-5 on a processor with AVX2 alone.
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1).double(), ids[:, 1:].flatten()).item()
     print(f"first loss {found[0]['loss']}, and transformers' {expected}")
     assert len(found) == 3 and found[0]["loss"] == pytest.approx(expected, abs=1e-5)
