@@ -124,8 +124,9 @@ def assert_plain_result(batches, folder="out"):
 
 def test_a_scripts_own_objects_train_in_flagais_order_and_continue_on_other_ranks(capfd):
     flags = ["--save_dir=out", "--save_interval=3", "--bmt_async_load=True", "--warmup_start_lr=0.1"]
-    assert run_script(own.__file__, *flags, "--env_type=bmtrain", "--num_gpus=2") == 0
-    assert capfd.readouterr().out.count("note: warmup_start_lr is not used") == 1
+    assert run_script(own.__file__, *flags, "--env_type=bmtrain", "--num_gpus=2", "--deepspeed_config=z.json") == 0
+    said = capfd.readouterr().out
+    assert said.count("note: warmup_start_lr is not used") == said.count("note: deepspeed_config is not used") == 1
     first, second = sorted(json.loads(Path(f"rank-{rank}.json").read_text())["loading"] for rank in range(2))
     assert first[1] <= second[0]
     for step in (9, 10):

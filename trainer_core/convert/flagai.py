@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer_core.convert.draft import Draft
 from trainer_core.convert.flagai_flags import Flags
-from trainer_core.convert.flagai_training import training_keys
+from trainer_core.convert.flagai_training import NOT_DEEPSPEED, training_keys
 from trainer_core.errors import nearest
 from trainer_core.recipe.explain import validated
 
@@ -47,7 +47,7 @@ def from_flagai(config: dict[str, Any], ranks: int | None) -> Draft:
         "shuffle_dataset": (not flags.shuffle_dataset, "rows are always shuffled"),
         "experiment_name": (not flags.wandb, "run_dir names the run"),
         "model_name": (not flags.pre_load_dir, "model.path names the model"),
-        "deepspeed_config": (draft.values["env"] != "deepspeed", "env_type is not deepspeed"),
+        "deepspeed_config": (not flags.reads_deepspeed_config, NOT_DEEPSPEED),
         **{name: (not flags.lora, "lora is off") for name in config if name.startswith("lora_")},
     }
     unused |= {name: why for name, (holds, why) in conditions.items() if holds}

@@ -105,3 +105,8 @@ class Flags(BaseModel):
     enable_weighted_dataset_v2: bool = False
     enable_flash_attn_models: bool = False
     IGNORE_INDEX: int = -100
+
+    @property
+    def reads_deepspeed_config(self) -> bool:
+        """Whether FlagAI itself would."""
+        return self.env_type in ("deepspeed", "deepspeed+mpu")

@@ -9,6 +9,7 @@ from trainer_core.convert.flagai_flags import Flags
 from trainer_core.errors import Problem, UserError
 
 _ENGINES = {"pytorchDDP": "pytorch", "deepspeed+mpu": "deepspeed"}
+NOT_DEEPSPEED = "env_type is not deepspeed"
 
 
 def training_keys(flags: Flags, ranks: int) -> Draft:
@@ -63,7 +64,7 @@ def training_keys(flags: Flags, ranks: int) -> Draft:
 
 
 def _deepspeed_keys(flags: Flags, draft: Draft) -> None:
-    if draft.values["env"] != "deepspeed" or flags.deepspeed_config is None:
+    if not flags.reads_deepspeed_config or flags.deepspeed_config is None:
         return
     try:
         zero = json.loads(Path(flags.deepspeed_config).read_bytes()).get("zero_optimization", {})
@@ -86,6 +87,8 @@ def _note_what_is_not_honoured(flags: Flags, draft: Draft) -> None:
         "tensorboard_dir": "TensorBoard's files are in the run folder, under tensorboard/",
         "wandb_dir": "its files are in the run folder, under wandb/",
     }
+    if not flags.reads_deepspeed_config:
+        reasons["deepspeed_config"] = NOT_DEEPSPEED
     draft.dropped |= {name: why for name, why in reasons.items() if is_changed(flags, name)}
 
 

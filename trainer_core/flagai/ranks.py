@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from indexed_data.errors import DataError
+from indexed_data.streams import tell
 from trainer_core.errors import RunError, UserError
 from trainer_core.launch import hostfile
 from trainer_core.launch.signals import StopFlag
@@ -29,7 +30,7 @@ def plain_errors() -> Iterator[None]:
     except (UserError, DataError, RunError) as error:
         if stop_flag is not None:
             raise
-        print(f"error: {error}", file=sys.stderr)
+        tell(f"error: {error}")
         raise SystemExit(1 if isinstance(error, RunError) else 2) from None
 
 
