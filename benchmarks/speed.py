@@ -43,7 +43,8 @@ def llama(width: int, layers: int, vocabulary: int = 257, **more: Any) -> dict[s
 def pretraining(model: dict[str, Any], rows: int, length: int, env: str = "pytorch", **train: Any) -> dict[str, Any]:
     train = {"steps": 20_000, "global_batch": rows, "micro_batch": rows, "precision": "fp32"} | train
     data = {"train": "${PYTHON_STDLIB}/[a-c]*.py", "seq_len": length}
-    return {"task": "pretrain", "env": env, "model": model, "data": data, "train": train}
+    checkpoint = {"every": 0}  # or a small disk is refused, for checkpoints that the run never reaches
+    return {"task": "pretrain", "env": env, "model": model, "data": data, "train": train, "checkpoint": checkpoint}
 
 
 def works(gsm8k: Path | None) -> dict[str, Work]:
