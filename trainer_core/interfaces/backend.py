@@ -55,6 +55,8 @@ class Spec:
     loss_scale: LossScale
     """Multiply the loss by its `value` before the backward pass. The core moves it between steps."""
     _optimizer: Callable[[list[dict[str, Any]]], torch.optim.Optimizer] = field(repr=False)
+    own_optimizer: bool = False
+    """Whether the task brings the optimizer. `recipe.optimizer.name` then says nothing about it."""
 
     def param_groups(self, tensors: Callable[[ParameterGroup], Iterable[torch.Tensor]]) -> list[dict[str, Any]]:
         """The groups as torch optimizers take them, over the tensors that this rank updates for each."""

@@ -47,10 +47,7 @@ class BMTrain(api.Backend):
         return f"BMTrain {state}; run: {command} bmtrain=={_VERSION}"
 
     def limits(self) -> dict[str, str]:
-        return {
-            "whole_tensor_optimizers": "this optimizer needs whole tensors, which BMTrain flattens and cuts up",
-            "compile": "BMTrain swaps the storage of weights, which compiled blocks do not follow",
-        }
+        return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which BMTrain flattens and cuts up"}
 
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
         total, half, trained = size.trained + size.frozen, size.itemsize < 4, size.trained / layout.ranks

@@ -74,6 +74,8 @@ class Blocks:
     @contextmanager
     def gathered(self, backward: bool) -> Iterator[None]:
         """Around a forward pass, and its backward pass if there is one."""
+        for parameter in self._names:
+            parameter.grad = None  # a view of the shard's, whose shape would stop a compiler
         context = bmt.zero_context.ZeroContext(self._rest)
         context.enter(requires_grad=backward)
         yield

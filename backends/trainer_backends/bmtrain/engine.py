@@ -23,8 +23,9 @@ class BMTrainEngine(api.Engine):
         self._model, self._spec, self._world = model, spec, world
         self._blocks = Blocks(model, spec, zero_stage)
         optimizer = spec.recipe.optimizer
+        is_adamw = optimizer.name.lower() in ("adam", "adamw") and not (optimizer.args or spec.own_optimizer)
         # In fp32 BMTrain's Adam couples the decay, which makes it another optimizer.
-        own = spec.dtype != torch.float32 and optimizer.name.lower() in ("adam", "adamw") and not optimizer.args
+        own = is_adamw and spec.dtype != torch.float32
         self._updater = (OwnAdam if own else TorchUpdater)(self._blocks, spec, source, offload)
         self._sums: dict[nn.Parameter, torch.Tensor] = {}
         self._patch = replace_llama_attn_with_bmt()

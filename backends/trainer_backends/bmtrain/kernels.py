@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer_backends.bmtrain.kernel_trials import fault_of
 from trainer_backends.bmtrain.library import bmt, extension_fault
 
 _CHUNK = 1 << 24  # bounds the fp32 temporaries
@@ -40,7 +41,15 @@ _PORTABLE: dict[tuple[Any, str], Callable[..., None]] = {
     (bmt.optim._function, "adam_cpu"): _adam_on_host,
     (bmt.optim.optim_manager, "has_inf_nan"): _has_inf_nan,
 }
-_NATIVE = {(module, name): getattr(module, name) for module, name in _PORTABLE}
+_SHIPPED = {(module, name): getattr(module, name) for module, name in _PORTABLE}
+
+
+def _native_adam_on_host(master: Tensor, weight: Tensor, *arguments: Any) -> None:
+    _SHIPPED[bmt.optim._function, "adam_cpu"](master, weight, *arguments)
+    weight.copy_(master)  # it truncates to bf16, where every other engine, and a resume, rounds
+
+
+_NATIVE = _SHIPPED | {(bmt.optim._function, "adam_cpu"): _native_adam_on_host}
 
 
 def choose_kernels(device: torch.device) -> str:
@@ -55,23 +64,8 @@ def _native_fault(device: torch.device) -> str | None:
     """A kernel built for other GPUs does nothing and says nothing, so each is tried against its torch version."""
     try:
         for module, name in _PORTABLE:
-            ours, theirs = (_trial(kernels[module, name], name, device) for kernels in (_PORTABLE, _NATIVE))
-            if not all(torch.allclose(a.float(), b.float(), 1e-2, 1e-4) for a, b in zip(ours, theirs, strict=True)):
-                return f"its {name} gives wrong results on this GPU"
+            if fault := fault_of(name, _NATIVE[module, name], _PORTABLE[module, name], device):
+                return f"its {name} {fault}"
     except Exception as error:
         return f"it fails on this GPU: {error}"
     return None
-
-
-def _trial(kernel: Callable[..., None], name: str, device: torch.device) -> list[Tensor]:
-    values = torch.linspace(-1, 1, 2048, device="cpu" if name == "adam_cpu" else device)
-    if name == "has_inf_nan":
-        found = torch.zeros(1, dtype=torch.uint8, device=device)[0]
-        kernel((values * 1e9).half(), found)
-        return [found]
-    half = torch.bfloat16 if name == "adam_bf16" else torch.float16
-    first = torch.zeros_like(values, dtype=half if name == "adam_fp16" else None)
-    tensors: list[Any] = [values.clone(), values.to(half), (values * 8).to(half), first, torch.zeros_like(values)]
-    statistics = [None] if name == "adam_cpu" else []
-    kernel(*tensors[:2], *statistics, *tensors[2:], 0.9, 0.95, 1e-8, 0.1, 1.0 if name == "adam_bf16" else 8.0, 0.5, 1)
-    return tensors

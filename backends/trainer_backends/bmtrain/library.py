@@ -74,8 +74,9 @@ def _extension() -> tuple[ModuleType, str | None]:
     return module, None
 
 
-for _name in [name for name in sys.modules if name.partition(".")[0] == "bmtrain"]:
-    del sys.modules[_name]
+for _name in sys.modules.copy():  # another thread may be importing
+    if _name.partition(".")[0] == "bmtrain":
+        del sys.modules[_name]
 warnings.filterwarnings("ignore", "TypedStorage is deprecated")
 sys.modules["bmtrain.C"], extension_fault = _extension()
 sys.modules["bmtrain.nccl"] = collectives

@@ -1,45 +1,25 @@
-"""Starts BMTrain in a world that has already met, and undoes its side effects."""
+"""Starts BMTrain in a world that has already met.
 
-import os
-from collections.abc import Iterator
-from typing import Any
+Its `init_distributed` is not called: that changes the environment, the cores, the threads, cuDNN and the random
+generators of the whole process, under NCCL's threads and the user's.
+"""
 
-import torch
-import torch.distributed as dist
-
-from trainer_backends.bmtrain import host
+from trainer_backends.bmtrain import collectives, host
 from trainer_backends.bmtrain.kernels import choose_kernels
 from trainer_backends.bmtrain.library import bmt
 from trainer_core import api
-
-_worlds: list[api.World] = []
-
-
-def _meet(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
-    world = _worlds.pop()
-    yield world.store, world.rank, world.size
-
-
-dist.register_rendezvous_handler("envtrainer", _meet)
-bmt.init.print_dict = lambda *_: None  # a banner from each rank
 
 
 def start(world: api.World) -> str:
     """Returns a few words on which kernels are in use."""
     host.use(world.device.type)
-    store: Any = world.store
-    environment, cores, timeout = dict(os.environ), os.sched_getaffinity(0), store.timeout
-    threads, cudnn = torch.get_num_threads(), torch.backends.cudnn.enabled
-    os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_WORLD_SIZE=str(world.local_size))
-    os.environ.update(LOCAL_RANK=str(world.local_rank if world.device.index is None else world.device.index))
-    _worlds.append(world)
-    try:
-        bmt.init_distributed("envtrainer://")
-    finally:
-        os.environ.clear()
-        os.environ.update(environment)
-        os.sched_setaffinity(0, cores)
-        store.set_timeout(timeout)
-        torch.set_num_threads(threads)
-        torch.backends.cudnn.enabled = cudnn
+    config, everyone = bmt.config, collectives.NCCLCommunicator(world.size, world.rank)
+    config.update(rank=world.rank, world_size=world.size, local_size=world.local_size)
+    config.update(local_rank=world.local_rank if world.device.index is None else world.device.index)
+    config.update(pipe_size=1, pipe_enabled=False, tp_size=1, save_param_to_cpu=True, comm=everyone, zero_comm=everyone)
+    config.update({f"{name}_stream": host.cuda.Stream(priority=-1) for name in ("load", "tp_comm", "pp_comm")})
+    config.update(calc_stream=host.cuda.current_stream(), barrier_stream=host.cuda.Stream())
+    config.update(load_event=host.cuda.Event(), topology=bmt.init.topology(config))
+    config.update({f"{group}_rank": config["topology"].get_group_rank(group) for group in ("zero", "tp", "tp_zero")})
+    config["initialized"] = True
     return choose_kernels(world.device)

@@ -1,23 +1,26 @@
 """The two ways to update BMTrain's flat buffers: with its own Adam, or with a torch optimizer."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
 
+from trainer_backends.bmtrain import host
 from trainer_backends.bmtrain.blocks import Blocks
 from trainer_backends.bmtrain.library import bmt
 from trainer_core import api
 
 # BMTrain keeps Adam's first moment in fp16, times the scale. Up to here that cannot overflow for a clipped gradient.
 _LARGEST_MOMENT_SCALE = 2.0**15
+_SURELY_FP16 = 60_000
 
 
 class TorchUpdater:
     """The recipe's optimizer over fp32 master weights."""
 
     def __init__(self, blocks: Blocks, spec: api.Spec, source: api.Source, offload: bool) -> None:
-        self._spec = spec
+        self._spec, self._offload = spec, offload
         self._members = {group: blocks.trained(number) for number, group in enumerate(spec.groups)}
         self.storages = [storage for members in self._members.values() for storage in members]
         self._masters: dict[nn.Parameter, torch.Tensor] = {}
@@ -33,10 +36,13 @@ class TorchUpdater:
 
     def step(self, gradients: Sequence[torch.Tensor], lr: float, world: api.World) -> api.Update:
         gradients = [gradient.float() for gradient in gradients]
+        if self._offload:  # all are sent, for one wait, and clipped where they will be used
+            gradients = [gradient.to("cpu", non_blocking=True) for gradient in gradients]
+            host.cuda.current_stream().synchronize()
         update = api.clip_gradients(gradients, self._spec, world)
         if update.applied:
             for master, gradient in zip(self._masters.values(), gradients, strict=True):
-                master.grad = gradient.to(master.device)
+                master.grad = gradient
             self._spec.set_rate(self._optimizer, lr)
             self._optimizer.step()
             self._optimizer.zero_grad()
@@ -50,7 +56,7 @@ class TorchUpdater:
     def _publish(self) -> None:
         for storage, master in self._masters.items():
             if master is not storage:
-                storage.copy_(master)
+                storage.copy_(master, non_blocking=True)
 
 
 class OwnAdam(TorchUpdater):
@@ -85,6 +91,9 @@ class OwnAdam(TorchUpdater):
         self._spec.set_rate(self._adam, lr)
         counter = self._adam.state[self.storages[0]]
         before = counter["step"]
+        # Its search for an overflow waits for the device, and no element is larger than the norm.
+        largest = min(update.grad_norm, self._spec.recipe.optimizer.clip_norm or math.inf) * self.manager.loss_scale
+        self.manager.loss_scale_enabled = self._spec.dtype == torch.float16 and largest > _SURELY_FP16
         self.manager.step()  # skips if a sum of micro-batches does not fit in fp16
         return api.Update(update.grad_norm, applied=counter["step"] > before)
 
