@@ -48,10 +48,7 @@ class DeepSpeed(api.Backend):
         return config_problems(self.options, spec, layout)
 
     def limits(self) -> dict[str, str]:
-        limits = {"whole_tensor_optimizers": "this optimizer needs whole tensors, which DeepSpeed flattens and cuts up"}
-        if self.options.zero_stage == 3:
-            limits["compile"] = "ZeRO-3 gathers weights inside each block, which cannot be compiled"
-        return limits
+        return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which DeepSpeed flattens and cuts up"}
 
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
         from trainer_backends.deepspeed.config import bucket_size

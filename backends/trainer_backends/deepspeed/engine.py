@@ -15,6 +15,8 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
 from torch import nn
 
+from trainer_backends.deepspeed.blocks import gathered_whole
+from trainer_backends.deepspeed.gradients import OrderedGradients
 from trainer_backends.deepspeed.partitions import CutParameters, FlatGroups
 from trainer_core import api
 
@@ -28,6 +30,10 @@ class _AlwaysZero(deepspeed.DeepSpeedEngine):
 
     def _broadcast_model(self) -> None:
         """The weights have no values yet."""
+
+    def _backward_epilogue(self) -> None:
+        self.gradients.finish()
+        super()._backward_epilogue()
 
 
 class DeepSpeedEngine(api.Engine):
@@ -51,16 +57,19 @@ class DeepSpeedEngine(api.Engine):
         self._optimizer = spec.make_optimizer(lambda group: (parameters[name] for name in group.names))
         if (limit := spec.recipe.optimizer.clip_value) is not None:
             self._optimizer.register_step_pre_hook(partial(_clip_by_value, limit))
-        self._engine: Any = _AlwaysZero(
-            args=None,
-            model=api.Caller(model),
-            optimizer=self._optimizer,
-            config=config,
-            config_class=DeepSpeedConfig(config),
-            dist_init_required=False,
-        )
+        blocks = [model.get_submodule(name) for name in spec.blocks]
+        with gathered_whole(blocks if cut else ()):
+            self._engine: Any = _AlwaysZero(
+                args=None,
+                model=api.Caller(model),
+                optimizer=self._optimizer,
+                config=config,
+                config_class=DeepSpeedConfig(config),
+                dist_init_required=False,
+            )
         self._undo.callback(self._engine.destroy)
         self._zero = zero = self._engine.optimizer
+        self._engine.gradients = OrderedGradients(model, blocks, zero, cut)
         self._partitions = CutParameters(model, zero, world.rank) if cut else FlatGroups(model, spec, zero)
         self._partitions.load(source)
 
@@ -70,9 +79,9 @@ class DeepSpeedEngine(api.Engine):
         warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
         local_rank = world.local_rank if world.device.index is None else world.device.index
         for name, value in {"RANK": world.rank, "WORLD_SIZE": world.size, "LOCAL_RANK": local_rank}.items():
-            if name not in os.environ:
-                self._undo.callback(os.environ.pop, name, None)
-            os.environ[name] = str(value)
+            if (earlier := os.environ[name]) != str(value):  # replacing a value is safe beside other threads
+                self._undo.callback(os.environ.__setitem__, name, earlier)
+                os.environ[name] = str(value)
         for owner, name in (
             (deepspeed.comm.comm, "cdb"),
             (deepspeed.utils.groups, "_WORLD_GROUP"),

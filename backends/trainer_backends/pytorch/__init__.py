@@ -43,12 +43,9 @@ class PyTorch(api.Backend):
             yield api.Problem(f"{message} {min(able, key=lambda n: abs(n - span))}", "backends.pytorch.shard_within")
 
     def limits(self) -> dict[str, str]:
-        limits, split = {}, self.options.tensor_parallel > 1
-        if split or self.options.strategy == "fsdp":
-            limits["whole_tensor_optimizers"] = "this optimizer needs whole tensors, which fsdp and tensor_parallel cut"
-        if split:
-            limits["compile"] = "tensor-parallel layers cannot be compiled"
-        return limits
+        if self.options.tensor_parallel > 1 or self.options.strategy == "fsdp":
+            return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which fsdp and tensor_parallel cut"}
+        return {}
 
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
         ways, total = self.options.tensor_parallel, size.trained + size.frozen

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -123,6 +124,8 @@ class Sharded(_TorchEngine):
         self._units: list[Any] = [*(model.get_submodule(name) for name in spec.blocks), self._root]
         for unit in self._units:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
+            if (group := unit._get_fsdp_state()._fsdp_param_group) is not None:
+                group.post_backward = partial(_reduce_all, group, group.post_backward)
         self._root._apply(lambda tensor: torch.empty_like(tensor, device=world.device) if tensor.is_meta else tensor)
         place, count = self._mesh["shard"].get_local_rank(), self._mesh["shard"].size()
         self._boxes = {name: _rows_of(box, place, count) for name, box in self._boxes.items()}
@@ -137,6 +140,15 @@ class Sharded(_TorchEngine):
         for unit in self._units:
             unit.reshard()
         return result
+
+
+def _reduce_all(group: Any, reduce: Callable[..., None], *args: Any) -> None:
+    """FSDP reduces only the gradients that this rank has, and another rank's rows may have used other weights."""
+    for sharded in group.fsdp_params:
+        whole = getattr(sharded, "_unsharded_param", None)
+        if whole is not None and whole.requires_grad and whole.grad is None:
+            whole.grad = torch.zeros_like(whole)
+    reduce(*args)
 
 
 def _rows_of(box: api.Box, place: int, count: int) -> api.Box:

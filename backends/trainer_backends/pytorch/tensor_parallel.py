@@ -57,7 +57,10 @@ def plan_faults(model: Any, ways: int) -> list[str]:
 
 def split_model(model: Any, group: Any) -> dict[str, api.Box]:
     """Shrink the planned parameters, which have no storage yet. Returns this rank's part of each."""
-    boxes = {}
+    boxes, forks = {}, _Forks(group)
+    for parent in {name.rpartition(".")[0] for name, style in _layer_plan(model).items() if style in _BY_COLUMN}:
+        holder = model.get_submodule(parent)
+        holder.forward = partial(forks.within, holder.forward)
     for name, style in _plan(model).items():
         module: Any = model.get_submodule(name)
         if style == _WHOLE_ON_PARTS:
@@ -72,7 +75,7 @@ def split_model(model: Any, group: Any) -> dict[str, api.Box]:
                 boxes[f"{name}.{key}"] = api.Box(tuple(offsets), tuple(sizes))
                 setattr(module, key, nn.Parameter(whole.new_empty(sizes), whole.requires_grad))
         if style != _TABLE_BY_HEAD:
-            module.forward = partial(_by_column if by_column else _by_row, module, group, "_" in style)
+            module.forward = partial(_by_column if by_column else _by_row, module, forks, "_" in style)
     if model.config.model_type in _T5_TYPES:
         for module in model.modules():
             if hasattr(module, "n_heads"):
@@ -109,12 +112,36 @@ def _has_parts(module: nn.Module) -> bool:
     return any(f"{name}." != _REFERENCE for name, _ in module.named_children())
 
 
-def _by_column(linear: nn.Linear, group: Any, gather: bool, inputs: torch.Tensor) -> torch.Tensor:
-    outputs = functional.linear(_Fork.apply(inputs, group), linear.weight, linear.bias)
-    return _Gather.apply(outputs, group) if gather else outputs
+class _Forks:
+    """Projections of one tensor, such as the query, key and value, share one all-reduce of its gradient."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self._made: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def within(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        self._made = []
+        return result
+
+    def of(self, inputs: torch.Tensor) -> torch.Tensor:
+        for original, forked in self._made:
+            if original is inputs:
+                return forked
+        kind = inputs.device.type
+        # Cast first, so that the gradient travels in half precision.
+        narrow = inputs.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else inputs
+        self._made = [*self._made, (inputs, _Fork.apply(narrow, self.group))]
+        return self._made[-1][1]
 
 
-def _by_row(linear: nn.Linear, group: Any, split: bool, inputs: torch.Tensor) -> torch.Tensor:
+def _by_column(linear: nn.Linear, forks: _Forks, gather: bool, inputs: torch.Tensor) -> torch.Tensor:
+    outputs = functional.linear(forks.of(inputs), linear.weight, linear.bias)
+    return _Gather.apply(outputs, forks.group) if gather else outputs
+
+
+def _by_row(linear: nn.Linear, forks: _Forks, split: bool, inputs: torch.Tensor) -> torch.Tensor:
+    group = forks.group
     if split:
         inputs = _Fork.apply(inputs, group).chunk(group.size(), -1)[group.rank()]
     outputs = _Join.apply(functional.linear(inputs, linear.weight), group)

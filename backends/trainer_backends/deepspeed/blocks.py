@@ -1,0 +1,48 @@
+"""Stage 3 gathers a block's weights at once, with no hook inside it, so that the block can be compiled."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero import stage3
+from deepspeed.utils import set_z3_leaf_module
+from torch import nn
+
+
+@contextmanager
+def gathered_whole(blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """Around the making of the engine."""
+    for block in blocks:
+        set_z3_leaf_module(block, True)
+        block.forward = partial(_not_keeping_weights, block, block.forward)
+    # Its own hook on such a block reduces before the backward pass when no input needs a gradient, as under LoRA.
+    is_in_leaf, stage3.z3_leaf_parameter = stage3.z3_leaf_parameter, lambda _: False
+    try:
+        yield
+    finally:
+        stage3.z3_leaf_parameter = is_in_leaf
+
+
+def _not_keeping_weights(block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Autograd would hold views of every block's gathered weights until the backward pass, which gathers them again."""
+    owners: dict[int, list[nn.Parameter]] = {}
+    for weight in block.parameters():
+        owners.setdefault(weight.untyped_storage()._cdata, []).append(weight)
+
+    def pack(tensor: torch.Tensor) -> Any:
+        for weight in owners.get(tensor.untyped_storage()._cdata, ()) if tensor.layout == torch.strided else ():
+            if 0 <= (offset := tensor.storage_offset() - weight.storage_offset()) < weight.numel():
+                return weight, tensor.size(), tensor.stride(), offset
+        return tensor.detach()
+
+    def unpack(saved: Any) -> torch.Tensor:
+        if isinstance(saved, torch.Tensor):
+            return saved
+        weight, size, stride, offset = saved
+        view: torch.Tensor = weight.detach().as_strided(size, stride, weight.storage_offset() + offset)
+        return view
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        return forward(*args, **kwargs)
