@@ -1,6 +1,5 @@
 """What each rank does with a job, from opening the run folder to writing the finished model."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from trainer_core.interfaces.backend import Layout
 from trainer_core.interfaces.observer import Result, Run
 from trainer_core.job import Job
 from trainer_core.launch import watchdog
+from trainer_core.launch.cores import too_few_cores
 from trainer_core.launch.signals import StopFlag
 from trainer_core.launch.world import World, from_first
 from trainer_core.loop.memory import explaining_out_of_memory
@@ -30,6 +30,7 @@ from trainer_core.run_folder.rank_log import rank_log
 from trainer_core.run_folder.sharing import check_shared
 from trainer_core.speed.allocator import allocating, for_training
 from trainer_core.speed.cpu_half import usable_half
+from trainer_core.speed.cpu_products import fast_products
 from trainer_core.startup import continuing
 from trainer_core.startup.loading import load_engine
 from trainer_core.startup.setup import Setup
@@ -67,19 +68,19 @@ class _Rank:
     def prepare(self, layout: Layout, flag: StopFlag) -> Training:
         job, manifest, reporter, cleanup = self._job, self._manifest, self._reporter, self._cleanup
         setup = Setup(job.recipe, self._registry, layout, continued=manifest is not None)
+        cleanup.enter_context(fast_products(self._world.device))
         cleanup.enter_context(usable_half(self._world.device, setup.spec.dtype))
         progress, checkpoint = Progress(), None
         if manifest is not None:
             refuse(continuing.model_problems(setup, manifest))
             checkpoint = CheckpointReader(manifest, continuing.keeps_optimizer_state(setup, manifest, reporter.notice))
             progress = _taken_over(setup, manifest, self._branching)
-        with ThreadPoolExecutor(1, "datasets") as thread:
-            opening = thread.submit(setup.task.datasets)
-            engine, world = load_engine(setup, self._world, checkpoint)
-            cleanup.callback(engine.close)
-            datasets = opening.result()
+        # Not beside the loading: both import, and both may draw from the process's random generators.
+        datasets = setup.task.datasets()
+        engine, world = load_engine(setup, self._world, checkpoint)
+        cleanup.callback(engine.close)
         plan = continuing.plan_run(job, datasets, manifest, self._branching)
-        setup.compile_if_wanted(plan.rows * job.recipe.data.seq_len * flops_per_token(setup))
+        setup.compile_if_wanted(plan.rows * job.recipe.data.seq_len * flops_per_token(setup), reporter.notice)
         if len(set(world.gather(datasets.fingerprint))) > 1:
             raise RunError("the nodes hold different data under data.train; copy the same files to each")
         from_first(world, lambda: check_room(setup, self.folder.path, progress.step, plan.steps, reporter.notice))
@@ -113,6 +114,8 @@ class _Rank:
         )
         from_first(self._world, lambda: self.folder.begin(run))
         self._reporter.started(run)
+        if crowded := too_few_cores(self._world):
+            self._reporter.notice(crowded)
         if self._manifest is not None and (jump := continuing.rate_jump(self._manifest, training.schedule)):
             self._reporter.notice(jump)
 

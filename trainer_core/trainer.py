@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from indexed_data.cache import default_cache_dir
 from trainer_core.checkpoints.manifest import Manifest
 from trainer_core.errors import UserError, choose_from, locating, refuse
 from trainer_core.interfaces.observer import Result
@@ -119,8 +121,9 @@ def _run(job: Job, topology: Topology) -> Result:
                 "run_dir=NEW, or start again with --fresh."
             )
             return Result(folder=folder.path, step=manifest.progress.step, finished=True)
-    has_workers = (topology.nproc or 1) * topology.nnodes > 1 or topology.max_restarts > 0
-    if has_workers and topology.given_rank is None and (job.recipe.device == "cpu" or not shutil.which("nvidia-smi")):
+    # Before torch is imported and chooses another, and before any thread reads the environment.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
+    if topology.has_workers and (job.recipe.device == "cpu" or not shutil.which("nvidia-smi")):
         warm_up(registry.backend(job.recipe).preload)
     return _launch(job, topology, registry, manifest, branching)
 
@@ -139,6 +142,9 @@ def _launch(job: Job, topology: Topology, registry: Registry, manifest: Manifest
 
         job = _settled(job, micro_batch=Planner(job.recipe, registry, layout).as_written().micro_batch)
     preflight(job, registry, layout, manifest, branching)
+    if layout.device == "cpu" and not topology.has_workers:
+        for module in registry.backend(job.recipe).preload:  # an import may change the environment
+            import_module(module)
     assignment = Assignment(partial(run_rank, job, layout), layout.device, seconds_in(job.recipe.train.hang_timeout))
     agreed = json.dumps([stored_form(job.recipe), job.allow_change], sort_keys=True)
     result: Result = launch(assignment, topology, layout.ranks_per_node, agreed)

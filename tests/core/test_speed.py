@@ -1,6 +1,9 @@
 """The optimisations give transformers' own answer, and the plan counts what a run really holds."""
 
 import json
+import re
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,14 +11,15 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.core.test_steps import FAMILIES
+from tests.finetuning.support import ROWS, task_for
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny
-from trainer_core import UserError
+from trainer_core import RunError, UserError
 from trainer_core.cli import main
-from trainer_core.speed import output_layer
-from trainer_core.speed.chunk_scores import Scoring, Squash
+from trainer_core.speed import masks, output_layer
+from trainer_core.speed.chunk_scores import Scoring, Squash, by_fused_softmax, by_softmax
 from trainer_core.speed.chunked_loss import chunked_loss
-from trainer_core.tasks.next_token import next_token_loss
+from trainer_core.tasks.next_token import next_token_loss, with_places
 
 MORE_FAMILIES = {
     "cohere": FAMILIES["phi3"],
@@ -40,11 +44,12 @@ def test_fused_loss_over_packed_rows_equals_each_example_alone(monkeypatch, fami
     monkeypatch.setattr("trainer_core.speed.chunked_loss.rows_in_chunk", lambda *_: 7)
     model, lengths = family_model(family), [[9, 1, 10], [20]]
     output_layer.study_output_layer(model)
-    assert output_layer.is_fused(model)
+    masks.study_masks(model)
+    assert output_layer.is_fused(model) and masks.takes_spans(model) == (model.config._attn_implementation == "sdpa")
     ids, labels = torch.randint(0, 257, (2, 2, 20))
     labels[labels % 3 == 0] = -100
     positions = torch.stack([torch.cat([torch.arange(size) for size in row]) for row in lengths])
-    ours = next_token_loss(model, labels, input_ids=ids, position_ids=positions)
+    ours = next_token_loss(model, with_places({"labels": labels, "input_ids": ids, "position_ids": positions}))
     examples = zip(*(tensor.flatten().split([9, 1, 10, 20]) for tensor in (ids, labels)), strict=True)
     theirs = sum(functional.cross_entropy(model(x[None]).logits[0], y, reduction="sum") for x, y in examples)
     torch.testing.assert_close(ours, theirs)
@@ -54,8 +59,9 @@ def test_fused_loss_over_packed_rows_equals_each_example_alone(monkeypatch, fami
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "granite", "qwen3"])
 def test_long_rows_give_transformers_loss_and_gradient(family):
     model, (ids, labels) = family_model(family), torch.randint(0, 257, (2, 2, 600))
+    masks.study_masks(model)
     with torch.profiler.profile() as profiler:
-        ours = _gradients(model, loss := next_token_loss(model, labels, input_ids=ids))
+        ours = _gradients(model, loss := next_token_loss(model, with_places({"labels": labels, "input_ids": ids})))
     theirs = functional.cross_entropy(model(ids).logits.flatten(0, 1), labels.flatten(), reduction="sum")
     torch.testing.assert_close((loss, ours), (theirs, _gradients(model, theirs)))
     has_window = family == "mistral"
@@ -79,6 +85,41 @@ def test_the_chunked_loss_is_exact_for_logits_of_any_size(spread, level, sure):
         assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
+@pytest.mark.parametrize("softmax", [by_softmax, by_fused_softmax])
+@pytest.mark.parametrize("squash", [Squash(), Squash(0.5, 3.0)])
+def test_each_rows_loss_and_its_weighted_gradient(monkeypatch, squash, softmax):
+    monkeypatch.setattr("trainer_core.speed.chunked_loss.rows_in_chunk", lambda *_: 7)
+    torch.manual_seed(0)
+    inputs = [torch.randn(size, requires_grad=True) for size in ((50, 16), (300, 16), 300)]
+    labels, shares, logits = torch.randint(300, (50,)), torch.randn(50) * 1e5, functional.linear(*inputs)
+    logits = logits if squash.cap is None else 3.0 * torch.tanh(logits * 0.5 / 3.0)
+    ours = chunked_loss(*inputs, labels, Scoring(squash, softmax), each=True)
+    theirs = functional.cross_entropy(logits, labels, reduction="none")
+    torch.testing.assert_close(ours, theirs)
+    for found, expected in zip(*(torch.autograd.grad(one, inputs, shares) for one in (ours, theirs)), strict=True):
+        assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_a_patched_attention_still_gets_its_mask():
+    model, (ids, labels) = family_model("llama"), torch.randint(0, 257, (2, 1, 20))
+    seen, attention = [], model.model.layers[0].self_attn
+    attention.register_forward_pre_hook(lambda _, __, given: seen.append(given["attention_mask"]), with_kwargs=True)
+    masks.study_masks(model)
+    next_token_loss(
+        model, with_places({"labels": labels, "input_ids": ids, "position_ids": torch.arange(20)[None] % 10})
+    )
+    assert seen[0][0, 0].equal(torch.block_diag(*torch.ones(2, 10, 10).tril()).bool())
+
+
+def test_a_gpu_sees_few_widths_and_little_padding(tmp_path):
+    task = task_for(tmp_path, ROWS, seq_len=4000)
+    assert task.width_for(1001) == 1001
+    task.device_type = "cuda"
+    widths = {length: task.width_for(length) for length in range(1, 4001)}
+    assert len(set(widths.values())) <= 48 and max(widths.values()) == 4000
+    assert all(0 <= width - length < max(16, length / 8) for length, width in widths.items())
+
+
 def test_a_model_that_does_more_to_its_logits_keeps_its_own_output_layer():
     model = family_model("llama")
 
@@ -93,12 +134,16 @@ def test_a_model_that_does_more_to_its_logits_keeps_its_own_output_layer():
     assert not output_layer.is_fused(model)
 
 
+COMPILED = [("ddp", False), ("fsdp", True), ("deepspeed2", False), ("tp", False), ("bmtrain2", True)]
+COMPILED += [(layout, recompute) for layout in ("bmtrain3", "deepspeed3") for recompute in (False, True)]
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("layout", "recompute"), [("ddp", False), ("fsdp", True), ("deepspeed2", False)])
+@pytest.mark.parametrize(("layout", "recompute"), COMPILED)
 def test_compiled_blocks_equal_a_plain_loop(tmp_path, capfd, layout, recompute):
     keys = {
         "model": {"activation_checkpointing": recompute},
-        "data": {"seq_len": 16 if layout == "deepspeed2" else 520},
+        "data": {"seq_len": 520 if layout in ("ddp", "fsdp") else 16},
     }
     tiny = Tiny(tmp_path, train={"compile": True, "hang_timeout": "20m"}, **keys)
     tiny.values["data"]["split"] = "70,30"
@@ -113,6 +158,23 @@ def test_compiling_with_no_compiler(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"train.compile: compiling needs g\+\+"):
         tiny.fit(train={"compile": True})
     assert len(tiny.fit(stop_at=1)) == 1
+
+
+@pytest.mark.parametrize("fault", ["no headers", "the compiler fails"])
+def test_auto_goes_on_where_compiling_cannot(tmp_path, monkeypatch, capsys, fault):
+    def fail(*_, **__):
+        raise OSError("fatal error: omp.h: No such file")
+
+    if fault == "no headers":
+        monkeypatch.setattr("trainer_core.speed.compiling.sysconfig", SimpleNamespace(get_path=lambda _: tmp_path))
+    else:
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=fail))
+    monkeypatch.setattr("trainer_core.startup.setup.is_worthwhile", lambda *_: True)
+    tiny, cause = Tiny(tmp_path, train={"steps": 6}), "Python.h" if fault == "no headers" else "omp.h"
+    with pytest.raises(UserError if fault == "no headers" else RunError, match=rf"train.compile: .*{cause}"):
+        tiny.fit(train={"compile": True})
+    tiny.assert_equals(tiny.plain(), tiny.fit())
+    assert len(re.findall(rf"not compiled.*{cause}", "".join(capsys.readouterr()))) == 1
 
 
 def test_every_second_block_recomputed_and_an_automatic_micro_batch(tmp_path):

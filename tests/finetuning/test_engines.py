@@ -62,7 +62,10 @@ def test_a_run_across_engines_equals_a_plain_loop(tmp_path, name, tour):
     for number, layout in enumerate(tour, 1):
         found = job.fit(2, stop_at=8 * number // len(tour), **layout_keys(layout))
     job.assert_equals_plain_loop(model, found)
+    assert_export_equals(job, name, model)
 
+
+def assert_export_equals(job, name, model):
     with torch.no_grad():
         if job.task == "reward":
             expected = [[job.score(model, None, row, side) for side in ("chosen", "rejected")] for row in ROWS[:5]]

@@ -6,7 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.harness.runs import TINY, Tiny
 from trainer_core.errors import UserError
-from trainer_core.tasks.corpora.documents import SEPARATING_MODELS
+from trainer_core.models.families import SEPARATING_MODELS
+from trainer_core.speed import masks
 from trainer_core.tasks.pretrain import Pretrain
 
 END = 256
@@ -58,9 +59,11 @@ def test_each_listed_model_keeps_documents_apart(tiny, model_type, attention):
     config = AutoConfig.for_model(**CONFIG | (EXPERTS if "moe" in model_type else {}) | {"model_type": model_type})
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
     batch = task.collate(rows)
+    masks.study_masks(model)
+    assert masks.takes_spans(model) == (model.config._attn_implementation == "sdpa")
     with torch.no_grad():
         expected, count = loss_alone(model, rows)
-        joined = task.loss(model, {name: batch[name] for name in ("input_ids", "labels")}).loss / count
+        joined = task.loss(model, {name: batch[name] for name in ("input_ids", "labels", "labelled")}).loss / count
         assert task.loss(model, batch).loss.item() / count == pytest.approx(expected.item(), abs=1e-5, rel=0)
     assert task.measure(batch).weight == count < 3 * 64
     assert abs(joined - expected) > 1e-4

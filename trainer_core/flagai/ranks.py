@@ -75,8 +75,6 @@ def _run_script(command: Sequence[str], world: Any, flag: StopFlag) -> int:
     stop_flag = flag
     # With these, the trainer takes this process for one rank of a job, and joins the group that is there.
     os.environ.update(MASTER_ADDR=world.gather(os.uname().nodename)[0], MASTER_PORT="0")
-    os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size))
-    os.environ.update(LOCAL_RANK=str(world.local_rank), LOCAL_WORLD_SIZE=str(world.local_size))
     sys.argv = [*command, "--not_call_launch"]
     sys.path.insert(0, str(Path(command[0]).resolve().parent))
     try:

@@ -72,6 +72,11 @@ class Task(ABC):
     """Modules that published weights may lack. They then start fresh, and under LoRA they train in full."""
     needs_reference: ClassVar[bool] = False
     """Keep the starting model for `api.reference_of`. The model's own dropout is then off."""
+    prefetches: bool = False
+    """Read and collate the next rows in a thread. They must then not draw from Python's, NumPy's or torch's global
+    random generators, which dropout is using. Otherwise those are seeded for each row."""
+    device_type: str = "cpu"
+    """Where the batches will go, `cpu` or `cuda`. The core sets it."""
     make_optimizer: Callable[[list[dict[str, Any]]], torch.optim.Optimizer] | None = None
     """Given parameter groups, an optimizer in place of the recipe's. It applies their `weight_decay` its own way."""
 
@@ -105,7 +110,7 @@ class Task(ABC):
 
     @abstractmethod
     def datasets(self) -> Datasets:
-        """Open the data. Called before launch and again on each rank, in a thread, so cache what is slow."""
+        """Open the data. Called before launch and again on each rank, so cache what is slow."""
 
     @abstractmethod
     def collate(self, rows: Sequence[Any]) -> Batch: ...

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from indexed_data.streams import tell
 from trainer_core.launch import network, watchdog
 from trainer_core.launch.cluster import gathered
+from trainer_core.launch.cores import share_cores
 from trainer_core.launch.signals import catching_signals
 from trainer_core.launch.supervisor import RankFailure, supervise
 from trainer_core.launch.topology import Topology
-from trainer_core.launch.worker import Assignment, share_cores
+from trainer_core.launch.worker import Assignment
 from trainer_core.launch.world import NO_TIMEOUT, Seat, joined
 
 
@@ -48,7 +49,8 @@ def _attempt(assignment: Assignment, topology: Topology, nproc: int, digest: str
 
 def _here(assignment: Assignment, seat: Seat, store: dist.Store) -> Any:
     signals = catching_signals(at_terminal=seat.size == 1, enabled=assignment.saves_on_signal)
-    with signals as flag, joined(seat, store, assignment.device) as world:
+    unset = {name: value for name, value in seat.variables.items() if name not in os.environ}
+    with signals as flag, _variables(unset), joined(seat, store, assignment.device) as world:
         return assignment.work(world, flag)
 
 

@@ -22,6 +22,11 @@ class Topology:
     def is_first(self) -> bool:
         return self.node_rank == 0 and (self.given_rank is None or self.given_rank["RANK"] == "0")
 
+    @property
+    def has_workers(self) -> bool:
+        """Whether ranks were asked for that need processes of their own."""
+        return self.given_rank is None and ((self.nproc or 1) * self.nnodes > 1 or self.max_restarts > 0)
+
 
 def find_topology(nproc: int | None, nnodes: int, node_rank: int, rendezvous: str | None, restarts: int) -> Topology:
     if (nproc is not None and nproc < 1) or nnodes < 1 or restarts < 0:

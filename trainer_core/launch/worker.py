@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from trainer_core.errors import RunError, UserError
 from trainer_core.launch import watchdog
+from trainer_core.launch.cores import share_cores
 from trainer_core.launch.network import Meeting, reach_store
 from trainer_core.launch.signals import StopFlag, catching_signals
 from trainer_core.launch.world import NO_TIMEOUT, Seat, World, joined
@@ -45,11 +45,6 @@ class Report:
     traceback: str | None = None
 
 
-def share_cores(local_size: int) -> None:
-    if local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
-
-
 def main(
     assignment: Assignment,
     seat: Seat,
@@ -62,9 +57,7 @@ def main(
     os.dup2(out, 1)
     os.dup2(err, 2)
     os.environ.clear()
-    os.environ.update(environment | meeting.environment)
-    os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size))
-    os.environ.update(LOCAL_RANK=str(seat.local_rank), LOCAL_WORLD_SIZE=str(seat.local_size))
+    os.environ.update(environment | meeting.environment | seat.variables)
     faulthandler.enable(stacks)
     faulthandler.register(STACK_SIGNAL, stacks)
     share_cores(seat.local_size)

@@ -1,9 +1,11 @@
 """The ranks of a job, as one of them sees it."""
 
 import json
+import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -23,6 +25,12 @@ class Seat:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """As torchrun sets them. Engines read them, and adding one is not safe once NCCL's or gloo's threads run."""
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        return dict(zip(names, map(str, astuple(self)), strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,11 +118,41 @@ def joined(seat: Seat, store: dist.Store, device_type: str) -> Iterator[World]:
         backend = "nccl" if device_type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=NO_TIMEOUT)
     try:
-        yield World(**asdict(seat), device=device, store=store, _group=_host_group(seat.size))
+        world = World(**asdict(seat), device=device, store=store, _group=_host_group(seat.size))
+        _check_own_gpu(world)
+        with _patient_groups():
+            yield world
     finally:
         # With several ranks the process ends next, and closing a group that has lost a member can block.
         if ours and seat.size == 1:
             dist.destroy_process_group()
+
+
+@contextmanager
+def _patient_groups() -> Iterator[None]:
+    """Engines and torch's meshes make groups with no way to name a timeout, and NCCL's would be ten minutes."""
+    defaults = vars(dist.distributed_c10d)
+    earlier = {name: defaults[name] for name in ("default_pg_timeout", "default_pg_nccl_timeout")}
+    defaults.update(dict.fromkeys(earlier, NO_TIMEOUT))
+    try:
+        yield
+    finally:
+        defaults.update(earlier)
+
+
+def _check_own_gpu(world: World) -> None:
+    """A rank that sees one GPU cannot tell alone whether a scheduler chose it, or the machine has no other."""
+    if world.device.type != "cuda" or world.size == 1:
+        return
+    host = os.environ.get("NCCL_HOSTID", socket.gethostname())
+    seats = world.gather([host, str(torch.cuda.get_device_properties(world.device).uuid)])
+    first_at: dict[tuple[str, str], int] = {}
+    for rank, (host, gpu) in enumerate(seats):
+        if (first := first_at.setdefault((host, gpu), rank)) != rank:
+            raise UserError(
+                f"ranks {first} and {rank} are on the same GPU of {host}; start one rank for each GPU, "
+                "and check CUDA_VISIBLE_DEVICES"
+            )
 
 
 def _host_group(size: int) -> Any:

@@ -27,6 +27,8 @@ NAME = "python"
 class LiveOptions(Options):
     shuffle: bool = True
     """Shuffle the rows anew in each epoch."""
+    prefetch: bool = False
+    """Read and collate the next rows in a thread. Only for rows and a `collate` that draw no random numbers."""
     optimizer: dict[str, Any] | None = None
     """Filled in from the optimizer that was passed."""
     order: dict[str, Any] | None = None
@@ -92,6 +94,7 @@ class LiveTask(Task):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        self.prefetches = self.options.prefetch
         if (own := self.live.optimizer) and not own.is_plain_adamw:
             self.make_optimizer = own.make
 

@@ -1,10 +1,10 @@
 """Cuts a global batch among replicas and into micro-batches."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,6 +12,11 @@ from trainer_core.errors import blaming
 from trainer_core.interfaces.task import Batch, BatchSize, Datasets, Task
 from trainer_core.launch.world import World
 from trainer_core.loop.plan import Plan
+from trainer_core.loop.randomness import seed_generators
+from trainer_core.prefetch import ahead
+from trainer_core.seeds import derive_seed
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,24 @@ def share_of(numbers: range, replica: int, replicas: int, most: int) -> list[ran
     return [_part(own, index, count) for index in range(count)]
 
 
-def micro_batches(task: Task, row: Callable[[int], Any], numbers: range, world: World) -> list[MicroBatch]:
-    parts = share_of(numbers, world.data_rank, world.data_size, task.recipe.train.rows_at_once)
-    return [micro_batch(task, [row(number) for number in part or numbers[:1]], not part, world) for part in parts]
+def fed(task: Task, batches: Generator[T, None, None]) -> Generator[T, None, None]:
+    return ahead(batches) if task.prefetches else batches
 
 
-def micro_batch(task: Task, rows: Sequence[Any], filler: bool, world: World) -> MicroBatch:
+def micro_batches(
+    task: Task, row: Callable[[int], Any], numbers: range, world: World
+) -> Generator[MicroBatch, None, None]:
+    for part in share_of(numbers, world.data_rank, world.data_size, task.recipe.train.rows_at_once):
+        yield _micro_batch(task, [_read(task, row, number) for number in part or numbers[:1]], not part, world)
+
+
+def _read(task: Task, row: Callable[[int], Any], number: int) -> Any:
+    if not task.prefetches:  # so that a row which is augmented at random is the same on any rank and after a resume
+        seed_generators(derive_seed(task.recipe.seed, "row", number))
+    return row(number)
+
+
+def _micro_batch(task: Task, rows: Sequence[Any], filler: bool, world: World) -> MicroBatch:
     batch = task.collate(rows)
     size = BatchSize(0, 0, 0) if filler else task.measure(batch)
     if world.device.type == "cuda":

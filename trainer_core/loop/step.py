@@ -1,12 +1,10 @@
 """One step: a global batch, one sum over one count, one update."""
 
 import math
-import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -15,6 +13,7 @@ from trainer_core.interfaces.task import BatchSize, Task
 from trainer_core.launch import watchdog
 from trainer_core.launch.world import World
 from trainer_core.loop.feed import MicroBatch
+from trainer_core.loop.randomness import seed_generators
 from trainer_core.seeds import derive_seed
 
 
@@ -33,7 +32,7 @@ def take_step(task: Task, engine: Engine, world: World, parts: Sequence[MicroBat
     size = BatchSize(weight, int(tokens), int(label_tokens))
     if not weight or step in task.recipe.train.skip_steps:
         return Outcome(size)
-    _seed_dropout(derive_seed(task.recipe.seed, "dropout", step, world.data_rank), world.device)
+    seed_generators(derive_seed(task.recipe.seed, "dropout", step, world.data_rank), world.device)
     sums: dict[str, torch.Tensor] = {}
 
     def loss_of(part: MicroBatch, model: nn.Module) -> torch.Tensor:
@@ -50,17 +49,23 @@ def take_step(task: Task, engine: Engine, world: World, parts: Sequence[MicroBat
         engine.accumulate(partial(loss_of, part), last=part is parts[-1])
         watchdog.beat()
     names = sorted(sums)
-    # Read first, so that a device can make its update while the host logs this step and begins the next.
-    own_totals = torch.stack([sums[name] for name in names]).tolist()
+    own_totals = _sent_to_host(torch.stack([sums[name] for name in names]))
     update = engine.step(lr)
-    totals = world.sum_over_replicas(own_totals)
+    totals = world.sum_over_replicas(own_totals())
     means = {name: total / weight for name, total in zip(names, totals, strict=True)}
     return Outcome(size, update, means.pop("loss"), means)
 
 
-def _seed_dropout(seed: int, device: torch.device) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+def _sent_to_host(values: torch.Tensor) -> Callable[[], list[float]]:
+    """They arrive while the engine waits for its gradient's norm. The device then makes its update while the host logs
+    this step and begins the next."""
+    if values.is_cpu:
+        return values.tolist
+    copy, arrived = values.to("cpu", non_blocking=True), torch.cuda.Event()
+    arrived.record()
+
+    def read() -> list[float]:
+        arrived.synchronize()
+        return copy.tolist()
+
+    return read

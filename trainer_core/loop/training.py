@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,14 +16,13 @@ from trainer_core.job import Job
 from trainer_core.launch.signals import StopFlag
 from trainer_core.launch.world import World
 from trainer_core.loop.evaluation import evaluate
-from trainer_core.loop.feed import MicroBatch, micro_batches, training_rows
+from trainer_core.loop.feed import MicroBatch, fed, micro_batches, training_rows
 from trainer_core.loop.plan import Plan
 from trainer_core.loop.progress import Progress
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.schedule import Schedule
 from trainer_core.loop.step import Outcome, take_step
 from trainer_core.loop.usage import profiled, usage
-from trainer_core.prefetch import ahead
 from trainer_core.startup.setup import Setup
 
 
@@ -50,7 +49,7 @@ class Training:
         if self.progress.step == 0 and recipe.eval.at_start:
             self._validate()
         stop, _ = self._agree()
-        with closing(ahead(self._batches())) as batches:
+        with closing(fed(self.setup.task, self._batches())) as batches:
             while not stop and self.progress.step < self.plan.steps:
                 self._step(batches)
                 step = self.progress.step
@@ -66,10 +65,10 @@ class Training:
                 self.saver.poll()
         self.saver.wait()
 
-    def _batches(self) -> Iterator[list[MicroBatch]]:
+    def _batches(self) -> Generator[list[MicroBatch], None, None]:
         row = training_rows(self.plan, self.datasets)
         for step in range(self.progress.step + 1, self.plan.steps + 1):
-            yield micro_batches(self.setup.task, row, self.plan.rows_of(step), self.world)
+            yield list(micro_batches(self.setup.task, row, self.plan.rows_of(step), self.world))
 
     def _step(self, batches: Iterator[list[MicroBatch]]) -> None:
         started, step = time.perf_counter(), self.progress.step + 1

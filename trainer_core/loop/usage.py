@@ -19,7 +19,7 @@ def usage(setup: Setup, world: World, tokens_per_s: float, waited: float) -> dic
     """The worst rank's figures."""
     memory, waited = world.max([peak_memory(world.device), waited])
     figures = {"peak_memory": int(memory), "data_wait_s": waited}
-    if setup.layout.precision != "fp32" and (peak := _peak_flops(world.device)):
+    if setup.layout.precision != "fp32" and (peak := peak_flops(world.device)):
         figures["mfu"] = tokens_per_s * flops_per_token(setup) / (peak * world.size)
     return figures
 
@@ -38,7 +38,7 @@ def flops_per_token(setup: Setup) -> float:
 
 
 @cache
-def _peak_flops(device: torch.device) -> float:
+def peak_flops(device: torch.device) -> float:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((peak * 1e12 for model, peak in _PEAKS.items() if model in name), 0.0)
 

@@ -30,6 +30,11 @@ def keep_whole(model: nn.Module, twin: nn.Module) -> None:
     model.add_module(CHILD, twin.requires_grad_(False).eval())
 
 
+def with_twin(model: nn.Module) -> list[nn.Module]:
+    """The model, and its whole frozen twin if it has one."""
+    return [model, *(child for name, child in model.named_children() if name == CHILD)]
+
+
 class _Switch:
     def __init__(self, dropouts: Sequence[nn.Module]) -> None:
         self.dropouts = dropouts

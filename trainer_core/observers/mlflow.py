@@ -11,6 +11,7 @@ from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, set
 
 _RUN_TAG = "envtrainer_run"
 _MOST_PARAMETERS, _MOST_METRICS, _LONGEST_VALUE = 100, 1000, 6000
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # while the recipe is checked, before any thread runs
 
 
 class MLflowOptions(TrackerOptions):
@@ -31,7 +32,6 @@ class MLflow(Tracker):
         return f"{self._address(run)} {self.options.project}"
 
     def connect(self, run: Run) -> None:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient
 
         self._client = client = MlflowClient(self._address(run))

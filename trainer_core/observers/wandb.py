@@ -7,6 +7,8 @@ from typing import Any
 from trainer_core.api import Record, Run
 from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, settings_of
 
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # while the recipe is checked, before any thread runs
+
 
 class WandbOptions(TrackerOptions):
     client = "wandb"
@@ -27,7 +29,6 @@ class WeightsAndBiases(Tracker):
         return f"{self.options.entity}/{self.options.project}/{'offline' if self.options.offline else 'online'}"
 
     def connect(self, run: Run) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         # It would otherwise record the command line, the terminal and the git diff, any of which may hold a key.

@@ -80,7 +80,8 @@ def _kept_bytes(setup: Setup, batch: Batch, vocabulary: int) -> tuple[int, int, 
         for block in map(setup.model.get_submodule, setup.spec.blocks):
             hooks.enter_context(block.register_forward_pre_hook(lambda *_: place.append("inside")))
             hooks.enter_context(block.register_forward_hook(lambda *_: place.append("outside")))
-        inputs = {name: mode.from_tensor(tensor) for name, tensor in batch.items() if name != "position_ids"}
+        unpacked = {name: tensor for name, tensor in batch.items() if name not in ("position_ids", "offsets")}
+        inputs = {name: mode.from_tensor(tensor) for name, tensor in unpacked.items()}
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             setup.task.loss(setup.model, inputs)
     sizes = [(where, storage.nbytes()) for where, storage in kept.values()]

@@ -23,6 +23,7 @@ from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import seconds_in
 from trainer_core.speed.cpu_half import usable_half
+from trainer_core.speed.cpu_products import fast_products
 from trainer_core.startup.continuing import model_problems
 from trainer_core.startup.loading import load_engine
 from trainer_core.startup.setup import Setup
@@ -64,7 +65,7 @@ def _splits(datasets: Datasets) -> dict[str, Rows]:
 def _score(recipe: Recipe, layout: Layout, manifest: Manifest, world: World, _flag: StopFlag) -> list[Record]:
     setup = Setup(recipe, Registry(recipe.plugins), layout, continued=True)
     engine, world = load_engine(setup, world, CheckpointReader(manifest, with_optimizer=False))
-    with closing(engine), usable_half(world.device, setup.spec.dtype):
+    with closing(engine), fast_products(world.device), usable_half(world.device, setup.spec.dtype):
         return [
             without_infinities(
                 {"kind": "eval", "step": manifest.progress.step, "split": split}

@@ -1,5 +1,7 @@
 """Takes the place of transformers' `sdpa` attention, and chooses a faster way where a forward pass allows one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,23 +9,30 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from trainer_core.speed.causal_attention import KEYS_AT_ONCE, causal_attention
-from trainer_core.speed.packed_attention import Examples, packed_attention, whole_rows
+from trainer_core.speed.masks import Spans, masks_as_spans, takes_spans
+from trainer_core.speed.packed_attention import packed_attention, whole_rows
 
 
-def attention_arguments(model: Any, position_ids: Tensor | None) -> dict[str, Any]:
-    """For the model's forward pass. Without them, attention is transformers' own."""
-    if not getattr(model, "_supports_attention_backend", False) or model.config._attn_implementation != "sdpa":
-        return {}
-    return {"faster_attention": True, "packed_examples": None if position_ids is None else Examples(position_ids)}
+@contextmanager
+def faster_attention(model: Any, input_ids: Tensor, offsets: Tensor | None = None) -> Iterator[dict[str, Any]]:
+    """Around a causal model's forward pass, for which it yields arguments. Packed rows need their `offsets`."""
+    ours = getattr(model, "_supports_attention_backend", False) and model.config._attn_implementation == "sdpa"
+    if not ours or AttentionInterface()["sdpa"] is not _attention:
+        yield {}
+    elif not takes_spans(model):
+        yield {"faster_attention": True}
+    else:
+        with masks_as_spans(input_ids, offsets) as attention_mask:
+            yield {"faster_attention": True, "attention_mask": attention_mask}
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    allowed, examples = options.pop("faster_attention", False), options.pop("packed_examples", None)
-    if allowed and options.get("position_bias") is None and options.get("softcap") is None:
-        if attention_mask is not None and examples is not None:
-            return packed_attention(examples, module, (query, key, value), attention_mask, options)
-        if attention_mask is None and _is_plainly_causal(module, options) and _is_long_on_a_cpu(query, key, value):
-            return causal_attention(query, key, value, options.get("scaling")).transpose(1, 2).contiguous(), None
+    allowed = options.pop("faster_attention", False)
+    if isinstance(attention_mask, Spans):
+        return packed_attention(attention_mask, module, (query, key, value), options)
+    allowed = allowed and attention_mask is options.get("position_bias") is options.get("softcap") is None
+    if allowed and _is_plainly_causal(module, options) and _is_long_on_a_cpu(query, key, value):
+        return causal_attention(query, key, value, options.get("scaling")).transpose(1, 2).contiguous(), None
     return whole_rows(module, query, key, value, attention_mask, **options)
 
 

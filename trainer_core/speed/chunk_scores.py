@@ -1,4 +1,4 @@
-"""One chunk's loss, and its gradient by the logits."""
+"""One chunk's losses, and their gradient by the logits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,8 @@ class Squash:
 
 
 class Scores(NamedTuple):
-    loss: Tensor
+    losses: Tensor
+    """A column, like `row_factors`."""
     gradient: Tensor | None = None
     """Short of the squash's scale, and of `row_factors`."""
     row_factors: Tensor | None = None
@@ -38,13 +39,25 @@ def by_softmax(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squa
     slope = (wide / squash.cap).square_().neg_().add_(1) if training and squash.cap is not None else None
     wide = torch.log_softmax(wide, -1, out=wide) if wide.is_cpu else wide.log_softmax(-1)
     picked = wide.gather(1, wanted)
-    loss = -picked.sum(dtype=torch.float64)
     if not training:
-        return Scores(loss)
+        return Scores(-picked)
     gradient, at_label = wide.exp_(), picked.expm1()
     if slope is not None:
         gradient, at_label = gradient.mul_(slope), at_label * slope.gather(1, wanted)
-    return Scores(loss, gradient.to(logits.dtype).scatter_(1, wanted, at_label.to(logits.dtype)))
+    return Scores(-picked, gradient.to(logits.dtype).scatter_(1, wanted, at_label.to(logits.dtype)))
+
+
+def by_fused_softmax(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool) -> Scores:
+    """The same for a compiler, which makes one kernel of it: nothing is gathered or scattered."""
+    wide = squash.apply_(logits.to(torch.float32, copy=True) if bias is None else logits.float() + bias)
+    is_label, logs = torch.arange(wide.shape[1], device=wide.device) == wanted, wide.log_softmax(-1)
+    picked = logs.where(is_label, 0).sum(1, keepdim=True)
+    if not training:
+        return Scores(-picked)
+    gradient = torch.where(is_label, logs.expm1(), logs.exp())
+    if squash.cap is not None:
+        gradient = gradient * (1 - (wide / squash.cap).square())
+    return Scores(-picked, gradient.to(logits.dtype))
 
 
 def by_odds(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash) -> Scores | None:
@@ -57,8 +70,7 @@ def by_odds(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash)
     right, wrong = picked.exp(), torch.stack([tile.exp_().sum(1) for tile in tiles]).sum(0)[:, None]
     if not wrong.max() < 1e25:
         return None
-    loss = (wrong.double() / right).log1p().sum()
-    return Scores(loss, logits.scatter_(1, wanted, -wrong), 1 / (right + wrong))
+    return Scores((wrong.double() / right).log1p(), logits.scatter_(1, wanted, -wrong), 1 / (right + wrong))
 
 
 @dataclass(frozen=True)

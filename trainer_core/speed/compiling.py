@@ -2,15 +2,45 @@
 
 import os
 import shutil
+import sysconfig
+import traceback
 from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from indexed_data.cache import default_cache_dir
-
 # Compiling takes about a minute and saves a tenth or more, so it repays a run of some twenty minutes.
 _WORTHWHILE_FLOPS = {"cpu": 2e14, "cuda": 4e17}
+Function = Callable[..., Any]
+
+
+class Compiler:
+    """Tells `on_failure` of the first function that cannot be compiled. If that returns, they run as they are."""
+
+    def __init__(self, on_failure: Callable[[str], None]) -> None:
+        self._on_failure, self._failed = on_failure, False
+
+    def compiled(self, plain: Function) -> Function:
+        fast, works = torch.compile(plain), False
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal works
+            # One that has run compiled stays so: recomputing its activations must save the same tensors.
+            if works or not self._failed:
+                try:
+                    result, works = fast(*args, **kwargs), True
+                    return result
+                except Exception as error:
+                    if not _is_the_compilers(error):
+                        raise
+                    if not self._failed:
+                        self._on_failure(_cause_of(error))
+                    works, self._failed = False, True
+            return plain(*args, **kwargs)
+
+        return call
 
 
 class Compilable:
@@ -24,21 +54,32 @@ class Compilable:
         # Evaluation is too short to repay a graph of its own.
         return (self._training if torch.is_grad_enabled() else self._plain)(*args, **kwargs)
 
-    def compile(self) -> None:
-        self._training = compiled(self._plain)
+    def compile(self, compiler: Compiler) -> None:
+        self._training = compiler.compiled(self._plain)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
-    return torch.compile(function)
-
-
-def missing_compiler(device: str) -> str | None:
+def missing_tool(device: str) -> str | None:
+    """What compiling needs and this machine lacks."""
     variable, names = ("CXX", ("g++",)) if device == "cpu" else ("CC", ("gcc", "clang"))
-    if any(map(shutil.which, [os.environ[variable]] if variable in os.environ else names)):
-        return None
-    return f"compiling needs {names[0]}, which is not installed; install it, or set train.compile=false"
+    if not any(map(shutil.which, [os.environ[variable]] if variable in os.environ else names)):
+        return names[0]
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        return "Python.h (the package python3-dev)"
+    return "triton" if device == "cuda" and find_spec("triton") is None else None
 
 
 def is_worthwhile(flops_per_rank: float, device: str) -> bool:
     return flops_per_rank > _WORTHWHILE_FLOPS[device]
+
+
+def _is_the_compilers(error: Exception) -> bool:
+    from torch._dynamo import convert_frame, exc
+
+    files = {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return isinstance(error, exc.TorchDynamoException) or convert_frame.__file__ in files
+
+
+def _cause_of(error: Exception) -> str:
+    error = getattr(error, "inner_exception", error)
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return next((line for line in lines if "error:" in line), lines[0])[:300]

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-_OPERATORS = ("mm", "addmm", "bmm", "baddbmm", _ATTENTION, f"{_ATTENTION}_backward")
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_OPERATORS = (*_PRODUCTS, *(f"{name}.out" for name in _PRODUCTS), _ATTENTION, f"{_ATTENTION}_backward")
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def usable_half(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
             for name in _OPERATORS:
                 kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
-                library.impl(name, partial(_in_fp32, name, kernel, dtype), "CPU", with_keyset=True)
+                library.impl(name, partial(_in_fp32, name, kernel, dtype), "CPU", with_keyset=True, allow_override=True)
         yield
 
 
@@ -35,6 +36,9 @@ def _in_fp32(name: str, kernel: Any, dtype: torch.dtype, keys: Any, *args: Any, 
 
     if args[0].dtype != dtype or args[1].dtype != dtype:
         return kernel.call_boxed(keys, *args, **kwargs)
+    if (out := kwargs.pop("out", None)) is not None:  # as compiled blocks call them
+        result = getattr(torch, name.removesuffix(".out"))(*map(widened, args), **kwargs)
+        return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
     result = kernel.call_boxed(keys, *map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
     if name == _ATTENTION:
         return result[0].to(dtype), result[1]  # the second is the softmax's normaliser, always fp32

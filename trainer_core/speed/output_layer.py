@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from trainer_core.speed.chunk_scores import Scoring, Squash, by_softmax
+from trainer_core.speed.chunk_scores import Scoring, Squash, by_fused_softmax
 from trainer_core.speed.chunked_loss import chunked_loss
-from trainer_core.speed.compiling import compiled
+from trainer_core.speed.compiling import Compiler
 
 _SCORINGS: WeakKeyDictionary[nn.Module, Scoring] = WeakKeyDictionary()
 
@@ -42,9 +42,9 @@ def study_output_layer(model: Any) -> None:
         _SCORINGS[model] = Scoring(squash)
 
 
-def compile_output_layer(model: nn.Module) -> None:
+def compile_output_layer(model: nn.Module, compiler: Compiler) -> None:
     if is_fused(model):
-        _SCORINGS[model] = Scoring(_SCORINGS[model].squash, compiled(by_softmax))
+        _SCORINGS[model] = Scoring(_SCORINGS[model].squash, compiler.compiled(by_fused_softmax))
 
 
 def forget_output_layer(model: nn.Module) -> None:
@@ -55,15 +55,16 @@ def is_fused(model: nn.Module) -> bool:
     return model in _SCORINGS
 
 
-def fused_loss(model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, Any]) -> Tensor:
-    """The loss at the flattened positions `kept`, for a model that `is_fused`."""
+def fused_loss(model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, Any], each: bool) -> Tensor:
+    """The losses at the flattened positions `kept`, `each` or their sum, for a model that `is_fused`."""
     head, found = model.get_output_embeddings(), []
 
     # It runs as the layer's forward and leaves as its output, so that an engine's hooks gather the weights for it.
     def forward(hidden: Tensor) -> Tensor:
-        rows = hidden.reshape(labels.numel(), -1)
-        rows = rows if len(kept) == len(rows) else rows[kept]
-        return chunked_loss(rows, head.weight, head.bias, labels.flatten()[kept], _SCORINGS[model])
+        rows, wanted = hidden.reshape(len(labels), -1), labels
+        if len(kept) < len(rows):
+            rows, wanted = rows.index_select(0, kept), labels.index_select(0, kept)
+        return chunked_loss(rows, head.weight, head.bias, wanted, _SCORINGS[model], each)
 
     def take(module: nn.Module, arguments: Any, loss: Tensor) -> Tensor:
         found.append(loss)

@@ -1,19 +1,21 @@
 """Everything that a recipe turns into short of weights. Built once before launch, as a check, and on each rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from trainer_core.errors import Problem, UserError, refuse
+from trainer_core.errors import Problem, RunError, UserError, refuse
 from trainer_core.interfaces.backend import Backend, Layout, Spec
 from trainer_core.launch.devices import DTYPES
 from trainer_core.loop.loss_scale import LossScale
 from trainer_core.models.blocks import find_blocks, recompute_activations
 from trainer_core.models.blueprint import Blueprint
 from trainer_core.models.groups import parameter_groups
+from trainer_core.models.reference import with_twin
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import GroupRule, Recipe
-from trainer_core.speed.compiling import Compilable, is_worthwhile, missing_compiler
+from trainer_core.speed.compiling import Compilable, Compiler, is_worthwhile, missing_tool
+from trainer_core.speed.masks import study_masks
 from trainer_core.speed.output_layer import compile_output_layer, study_output_layer
 from trainer_core.startup.optimizers import make_optimizer, traits_of
 
@@ -23,6 +25,7 @@ class Setup:
         self.recipe, self.registry, self.layout = recipe, registry, layout
         self.backend = registry.backend(recipe)
         self.task = registry.task(recipe)
+        self.task.device_type = layout.device
         make = self.task.make_optimizer or partial(make_optimizer, recipe.optimizer)
         self.optimizer_traits = traits_of(recipe.optimizer, make)
         self.blueprint = Blueprint(self.task, registry.hook, continued)
@@ -30,7 +33,9 @@ class Setup:
         offered = registry.hook.trainer_parameter_groups(model=model, recipe=recipe)
         rules = [validated(GroupRule, dict(rule), "plugins") for rules in offered for rule in rules]
         blocks = find_blocks(model)
-        study_output_layer(model)
+        for whole in with_twin(model):
+            study_output_layer(whole)
+            study_masks(whole)
         self.compiled = False
         self._compilable = [] if self._why_not_compile() else [Compilable(model.get_submodule(name)) for name in blocks]
         if recipe.model.activation_checkpointing:
@@ -47,26 +52,37 @@ class Setup:
             blocks,
             LossScale(float(recipe.train.loss_scale), recipe.train.loss_scale_window) if scaled else LossScale(),
             make,
+            own_optimizer=self.task.make_optimizer is not None,
         )
         refuse([*self._beyond_limits(), *self.backend.check(model, self.spec, layout)])
 
-    def compile_if_wanted(self, flops: float) -> None:
+    def compile_if_wanted(self, flops: float, notice: Callable[[str], None]) -> None:
         """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""
-        wanted = self.recipe.train.compile is True or is_worthwhile(flops / self.layout.ranks, self.layout.device)
-        self.compiled = wanted and bool(self._compilable)
-        if not self.compiled:
+        asked = self.recipe.train.compile
+        if not (is_worthwhile(flops / self.layout.ranks, self.layout.device) if asked == "auto" else asked):
             return
+
+        def do_without(reason: str) -> None:
+            if asked is True:
+                raise RunError(f"train.compile: {reason}; set it to auto, which then goes on without")
+            notice(f"this run is not compiled, and so is slower: {reason}")
+
+        if reason := self._why_not_compile():
+            return do_without(reason)
+        compiler = Compiler(lambda cause: do_without(f"compiling failed ({cause})"))
+        self.compiled = bool(self._compilable)
         for block in self._compilable:
-            block.compile()
+            block.compile(compiler)
         if self.layout.device == "cuda":  # a CPU's own softmax is as fast, and works in place
-            compile_output_layer(self.model)
+            compile_output_layer(self.model, compiler)
 
     def _why_not_compile(self) -> str | None:
         if self.recipe.train.compile is False:
             return "it is off"
-        if reason := self.backend.limits().get("compile"):
-            return f"{reason}; set it to auto"
-        return missing_compiler(self.layout.device)
+        if tool := missing_tool(self.layout.device):
+            return f"compiling needs {tool}, which is not installed; install it, or set train.compile=false"
+        reason = self.backend.limits().get("compile")
+        return reason and f"{reason}; set train.compile=false"
 
     def _beyond_limits(self) -> Iterator[Problem]:
         if self.recipe.train.compile is True and (reason := self._why_not_compile()):

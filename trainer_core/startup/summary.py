@@ -5,6 +5,9 @@ import math
 from trainer_core.interfaces.task import Datasets
 from trainer_core.loop.plan import Plan
 from trainer_core.models.reference import is_reference
+from trainer_core.speed.cpu_products import prefers_onednn
+from trainer_core.speed.masks import takes_spans
+from trainer_core.speed.output_layer import is_fused
 from trainer_core.startup.setup import Setup
 
 
@@ -24,13 +27,18 @@ def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
     total, trained = counts["parameters"], counts["trained_parameters"]
     share = f", of which {trained:,} train" if trained < total else ""
     ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
-    engine = ", ".join(
-        filter(None, [recipe.env, ranks, layout.precision, setup.backend.describe(), "compiled" * setup.compiled])
-    )
+    engine = ", ".join(filter(None, [recipe.env, ranks, layout.precision, setup.backend.describe()]))
+    tuning = {
+        "compiled": setup.compiled,
+        "fused loss": is_fused(setup.model),
+        "attention without masks": takes_spans(setup.model),
+        "oneDNN products": layout.device == "cpu" and prefers_onednn(),
+    }
     rows = f"{recipe.train.global_batch} rows of {recipe.data.seq_len} tokens"
     return [
         f"model   {type(setup.model).__name__}, {total:,} parameters{share}",
         *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(datasets.summary)),
         f"length  {plan.steps:,} steps of {rows}, {plan.epoch_at(plan.rows):.3g} epochs",
         f"engine  {engine}",
+        *[f"speed   {', '.join(name for name, is_on in tuning.items() if is_on)}"] * any(tuning.values()),
     ]

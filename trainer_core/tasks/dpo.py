@@ -9,7 +9,6 @@ from trainer_core.recipe.values import Positive
 from trainer_core.tasks.pairs import PairTask, preference_loss
 
 if TYPE_CHECKING:
-    import torch
     from torch import nn
 
 
@@ -24,18 +23,9 @@ class DirectPreference(PairTask):
 
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
         from trainer_core.models.reference import reference_of
+        from trainer_core.tasks.next_token import row_losses
 
+        # The loss rests on a small difference of two large sums, which fp32 would round by the batch's width.
         with reference_of(model) as reference:
-            before = _log_probabilities(reference, batch)
-        return preference_loss(self.options.beta * (_log_probabilities(model, batch) - before), batch["p_chosen"])
-
-
-def _log_probabilities(model: nn.Module, batch: api.Batch) -> torch.Tensor:
-    """Of each whole answer."""
-    from torch.nn import functional
-
-    logits, labels = model(input_ids=batch["input_ids"], use_cache=False).logits, batch["labels"]
-    in_answer = labels >= 0
-    losses = functional.cross_entropy(logits[in_answer].float(), labels[in_answer], reduction="none")
-    # The loss rests on a small difference of two large sums, which fp32 would round by the batch's width.
-    return -losses.new_zeros(labels.shape).masked_scatter(in_answer, losses).double().sum(1)
+            before = row_losses(reference, batch)
+        return preference_loss(self.options.beta * (before - row_losses(model, batch)), batch["p_chosen"])

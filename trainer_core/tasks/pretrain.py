@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class Pretrain(Task):
     loss_is_log_perplexity = True
+    prefetches = True
 
     def check(self) -> Iterator[Problem]:
         yield from super().check()
@@ -43,6 +44,8 @@ class Pretrain(Task):
         import numpy as np
         import torch
 
+        from trainer_core.tasks.next_token import with_places
+
         ids = np.stack([row["input_ids"] for row in rows])
         if ids.max() >= self._vocabulary or ids.min() < 0:
             worst = ids.min() if ids.min() < 0 else ids.max()
@@ -51,16 +54,16 @@ class Pretrain(Task):
         batch = {"input_ids": ids[:, :-1], "labels": np.stack([_labels(row)[1:] for row in rows])}
         if self.recipe.data.separate_documents:
             batch["position_ids"] = np.stack([row["position_ids"][:-1] for row in rows])
-        return {name: torch.from_numpy(array.copy()) for name, array in batch.items()}
+        return with_places({name: torch.from_numpy(array.copy()) for name, array in batch.items()})
 
     def measure(self, batch: Batch) -> BatchSize:
-        labelled = int((batch["labels"] != NO_LABEL).sum())
+        labelled = len(batch["labelled"])
         return BatchSize(labelled, batch["labels"].numel(), labelled)
 
     def loss(self, model: nn.Module, batch: Batch) -> Output:
         from trainer_core.tasks.next_token import next_token_loss
 
-        return Output(next_token_loss(model, **batch))
+        return Output(next_token_loss(model, batch))
 
     def show(self, row: Any) -> Mapping[str, Any]:
         return {name: array.tolist() for name, array in {**row, "labels": _labels(row)}.items()}

@@ -64,9 +64,12 @@ def model_class(config: Any) -> Any:
 def scores_of(model: Any, batch: Batch) -> torch.Tensor:
     import torch
 
+    from trainer_core.speed.attention import faster_attention
+
     ids, lengths = batch["input_ids"], batch["lengths"]
     if "prompt_ids" not in batch:
-        hidden = model.base_model(input_ids=ids, use_cache=False).last_hidden_state
+        with faster_attention(model, ids) as arguments:
+            hidden = model.base_model(input_ids=ids, use_cache=False, **arguments).last_hidden_state
         return model.score(hidden[torch.arange(len(ids), device=ids.device), lengths - 1]).squeeze(1).float()
     # The prompt is encoded once. An answer's score is its tokens' mean hidden values, added up.
     in_prompt, in_answer = _filled(batch["prompt_ids"], batch["prompt_lengths"]), _filled(ids, lengths)

@@ -34,25 +34,28 @@ class SupervisedFineTuning(ExampleTask):
     def collate(self, rows: Sequence[Any]) -> Batch:
         import torch
 
+        from trainer_core.tasks.next_token import with_places
+
         rows = [[example.sides[0] for example in row] for row in rows]
         ids = [[token for side in row for token in side.ids.tolist()] for row in rows]
         labels = [[label for side in row for label in next_labels(side)] for row in rows]
         lengths = list(map(len, ids))
-        batch = {"input_ids": padded(ids), "labels": padded(labels, NO_LABEL), "lengths": torch.tensor(lengths)}
+        width = self.width_for(max(lengths))
+        batch = {"input_ids": padded(ids, width), "labels": padded(labels, width, NO_LABEL)}
         if any(len(row) > 1 for row in rows):
             # Positions that restart keep the examples apart. The padding counts as one more.
-            runs = ([*(len(side.ids) for side in row), max(lengths) - n] for row, n in zip(rows, lengths, strict=True))
+            runs = ([*(len(side.ids) for side in row), width - n] for row, n in zip(rows, lengths, strict=True))
             batch["position_ids"] = torch.stack([torch.cat([torch.arange(size) for size in run]) for run in runs])
-        return batch
+        return with_places(batch) | {"lengths": torch.tensor(lengths)}
 
     def measure(self, batch: Batch) -> BatchSize:
-        labelled = int((batch["labels"] != NO_LABEL).sum())
+        labelled = len(batch["labelled"])
         return BatchSize(labelled, int(batch["lengths"].sum()), labelled)
 
     def loss(self, model: nn.Module, batch: Batch) -> Output:
         from trainer_core.tasks.next_token import next_token_loss
 
-        return Output(next_token_loss(model, **{name: value for name, value in batch.items() if name != "lengths"}))
+        return Output(next_token_loss(model, batch))
 
     def answers(self, model: nn.Module, split: str, max_new_tokens: int) -> Iterator[Mapping[str, Any]]:
         from trainer_core.tasks.examples.splits import in_turn

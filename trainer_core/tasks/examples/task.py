@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 class ExampleTask(Task):
     fields: ClassVar[Sequence[str]]
     """The names that `data.fields` may map."""
+    prefetches = True
 
     @property
     def kind(self) -> Kind:
@@ -73,6 +74,13 @@ class ExampleTask(Task):
         keys = {"seq_len", "max_prompt_len", "max_answer_len", "too_long", "prompt_template", "fields"}
         return Settings(kind=self.kind, **self.recipe.data.model_dump(include=keys))
 
+    def width_for(self, longest: int) -> int:
+        """On a GPU, one of eight widths for each doubling: cuDNN's attention builds a plan for every new one."""
+        if self.device_type == "cpu":
+            return longest
+        step = max(16, 2 ** longest.bit_length() // 16)
+        return max(longest, min(-(-longest // step) * step, self.recipe.data.seq_len))
+
     def show(self, row: Any) -> Mapping[str, Any]:
         sides = [side for example in row for side in example.sides]
         shown = {
@@ -101,9 +109,8 @@ def next_labels(side: Marked) -> list[int]:
     return [*labels_of(side)[1:], NO_LABEL]
 
 
-def padded(rows: Sequence[Sequence[int]], filling: int = 0) -> torch.Tensor:
+def padded(rows: Sequence[Sequence[int]], width: int, filling: int = 0) -> torch.Tensor:
     """Filled on the right, where a causal model never looks."""
     import torch
 
-    width = max(map(len, rows))
     return torch.tensor([[*row, *[filling] * (width - len(row))] for row in rows])
