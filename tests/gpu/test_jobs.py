@@ -1,6 +1,7 @@
 """Each task, a user's own objects and the commands around a run, on one GPU."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -74,3 +75,27 @@ def test_running_out_of_memory_names_the_keys(tmp_path, capsys):
     (tmp_path / "greedy.py").write_text(source + "    torch.empty(2**40, device='cuda')\n")
     assert main(["launch", Tiny(tmp_path, device="cuda", plugins=[str(tmp_path / "greedy.py")]).file()]) == 1
     assert "lower train.micro_batch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["sft", "reward", "dpo"])
+def test_the_host_waits_once_a_step(tmp_path, name):
+    def waits(steps):
+        job, _ = made(tmp_path / str(steps), name, device="cuda", train={"precision": "bf16", "steps": steps})
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                job.fit()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing" in str(warning.message) for warning in caught)
+
+    waits(1)  # which also loads the libraries
+    assert waits(7) - waits(2) == 5
+
+
+def test_bmtrains_native_kernels_agree_with_ours():
+    from trainer_backends.bmtrain import kernels, library
+
+    if library.extension_fault:
+        pytest.skip(f"the extension does not load: {library.extension_fault}")
+    assert kernels.choose_kernels(torch.device("cuda")) == "native extension"

@@ -10,10 +10,15 @@ from tests.core.test_speed import FAMILIES, MORE_FAMILIES, family_model
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TOLERANCES, Tiny
 from trainer_core.launch.devices import DTYPES
-from trainer_core.speed import output_layer
-from trainer_core.tasks.next_token import next_token_loss
+from trainer_core.speed import masks, output_layer
+from trainer_core.speed.compiling import Compiler
+from trainer_core.tasks.next_token import next_token_loss, with_places
 
 pytestmark = pytest.mark.gpu
+
+
+def _on_gpu(**batch):
+    return {name: tensor.cuda() for name, tensor in with_places(batch).items()}
 
 
 def _cases():
@@ -30,10 +35,11 @@ def test_packed_rows_equal_each_example_alone(monkeypatch, family, precision, co
     labels[labels % 3 == 0] = -100
     positions = torch.stack([torch.cat([torch.arange(size) for size in row]) for row in lengths])
     output_layer.study_output_layer(model := copy.deepcopy(plain))
+    masks.study_masks(model)
     if compiled:
-        output_layer.compile_output_layer(model)
+        output_layer.compile_output_layer(model, Compiler(pytest.fail))
     with torch.autocast("cuda", DTYPES[precision], enabled=precision != "fp32"):
-        ours = next_token_loss(model.cuda(), labels.cuda(), input_ids=ids.cuda(), position_ids=positions.cuda())
+        ours = next_token_loss(model.cuda(), _on_gpu(labels=labels, input_ids=ids, position_ids=positions))
     examples = zip(*(tensor.flatten().split([9, 1, 10, 20]) for tensor in (ids, labels)), strict=True)
     theirs = sum(functional.cross_entropy(plain(x[None]).logits[0], y, reduction="sum") for x, y in examples)
     loss_gap, gradient_gap = TOLERANCES[precision]
@@ -45,17 +51,27 @@ def test_packed_rows_equal_each_example_alone(monkeypatch, family, precision, co
     assert (found - expected).norm() < gradient_gap * expected.norm()
 
 
-def test_packed_rows_in_half_precision_take_one_flash_kernel_for_each_layer():
-    model, ids = family_model("llama").cuda().bfloat16(), torch.randint(0, 257, (2, 20), device="cuda")
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_packed_rows_in_half_precision_take_one_flash_kernel_for_each_layer(family):
+    model, ids = family_model(family).cuda().bfloat16(), torch.randint(0, 257, (2, 20))
+    masks.study_masks(model)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        next_token_loss(model, ids, input_ids=ids, position_ids=torch.arange(20, device="cuda").repeat(2, 1) % 7)
+        next_token_loss(model, _on_gpu(labels=ids, input_ids=ids, position_ids=torch.arange(20).repeat(2, 1) % 7))
     names = [event.name for event in profiler.events()]
     assert names.count("aten::_flash_attention_forward") == 2 and "aten::scaled_dot_product_attention" not in names
 
 
 @pytest.mark.parametrize(
     ("layout", "precision", "recompute"),
-    [("ddp", "fp32", False), ("ddp", "bf16", True), ("fsdp", "fp16", True), ("deepspeed2", "bf16", False)],
+    [
+        ("ddp", "fp32", False),
+        ("ddp", "bf16", True),
+        ("fsdp", "fp16", True),
+        ("deepspeed2", "bf16", False),
+        ("deepspeed3", "bf16", False),
+        ("bmtrain3", "bf16", False),
+        ("bmtrain2", "fp16", True),
+    ],
 )
 def test_compiled_blocks_equal_a_plain_loop(tmp_path, capfd, layout, precision, recompute):
     train = {"compile": True, "precision": precision}

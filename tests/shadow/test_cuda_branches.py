@@ -1,0 +1,160 @@
+"""Every task and engine through its CUDA branches, on two ranks that each hold a stand-in for a GPU."""
+
+import json
+
+import pytest
+
+from tests.finetuning.test_engines import JOBS, assert_export_equals, made
+from tests.harness.layouts import layout_keys
+from tests.harness.runs import TINY, Tiny, merged, records
+from tests.harness.shadow.ranks import Ranks
+from tests.switching import test_own_objects as own
+
+TOURS = {"pytorch": ("ddp", "fsdp"), "bmtrain": ("bmtrain3", "bmtrain2"), "deepspeed": ("deepspeed3", "deepspeed2")}
+SHORT = {"steps": 2, "global_batch": 5}
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    yield (pair := Ranks(2))
+    pair.close()
+
+
+def travel(ranks, job, tour):
+    """Stops and resumes on each layout in turn. Returns the steps' logs."""
+    logs, steps = [], job.values["train"]["steps"]
+    for number, layout in enumerate(tour, 1):
+        logs += ranks.fit(merged(job.values, layout_keys(layout)), stop_at=steps * number // len(tour))
+    assert len(logs) == steps
+    for log in logs:
+        assert log.own_waits.total() <= 1, f"more than one wait in a step: {dict(log.own_waits)}"
+    return logs
+
+
+def pretraining(folder, precision, steps=2, config=TINY, **changes):
+    train = SHORT | {"precision": precision, "steps": steps}
+    return Tiny(folder, config | {"tie_word_embeddings": True}, device="cuda", train=train, **changes)
+
+
+@pytest.mark.parametrize(
+    ("tour", "precision"),
+    [
+        (("ddp", "fsdp", "tp", "bmtrain3", "deepspeed1", "deepspeed3"), "fp32"),
+        (("fsdp", "bmtrain3", "bmtrain3", "deepspeed2", "deepspeed3", "ddp"), "fp16"),
+        (("tp", "bmtrain3-offload", "bmtrain2", "deepspeed1", "fsdp", "ddp"), "bf16"),
+    ],
+)
+def test_pretraining(ranks, tmp_path, tour, precision):
+    tiny = pretraining(tmp_path, precision, 6)
+    travel(ranks, tiny, tour)
+    tiny.assert_equals(tiny.plain(), records(tiny.run), precision)
+
+
+def test_offload(ranks, tmp_path):
+    tiny = pretraining(tmp_path, "fp32", 6)
+    travel(ranks, tiny, ("bmtrain3-offload", "deepspeed2-offload", "deepspeed3-offload"))
+    tiny.assert_equals(tiny.plain(), records(tiny.run))
+
+
+def _fine_tuning_cases():
+    for name in JOBS:
+        for engine in TOURS:
+            yield pytest.param(
+                name, engine, marks=[pytest.mark.exhaustive] * name.startswith("reward") * ("lora" in name)
+            )
+
+
+@pytest.mark.parametrize(("name", "engine"), list(_fine_tuning_cases()))
+def test_fine_tuning(ranks, tmp_path, name, engine):
+    precision = "fp32" if name in ("reward", "reward-t5", "dpo-lora") else "bf16"
+    job, model = made(tmp_path, name, device="cuda", train=SHORT | {"precision": precision})
+    logs = travel(ranks, job, TOURS[engine])
+    job.assert_equals_plain_loop(model, records(job.run), precision)
+    if precision == "fp32":
+        assert_export_equals(job, name, model)
+    if "t5" not in name:
+        assert not [place for log in logs for place in log.library_waits if "transformers" in place]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_packed_rows_under_a_sliding_window(ranks, tmp_path, monkeypatch, precision):
+    config = TINY | {"model_type": "mistral", "sliding_window": 5, "initializer_range": 0.1}
+    monkeypatch.setitem(JOBS, "windowed", ("sft", config, {}))
+    job, model = made(tmp_path, "windowed", device="cuda", train=SHORT | {"precision": precision})
+    kernels = travel(ranks, job, ["fsdp"])[0].kernels
+    job.assert_equals_plain_loop(model, records(job.run), precision)
+    if precision == "bf16":
+        assert kernels["_varlen_attn"] == 2 * 2  # layers and micro-batches
+        assert not [name for name in kernels if "scaled_dot_product" in name or "tril" in name]
+
+
+def test_tensor_parallelism_makes_megatrons_four_all_reduces_a_layer(ranks, tmp_path):
+    tiny = pretraining(tmp_path, "bf16", 1)
+    (log,) = travel(ranks, tiny, ["tp"])
+    assert log.collectives == {("allreduce_", "torch.bfloat16"): 4 * 2 * 3}  # layers and micro-batches
+
+
+@pytest.mark.parametrize("env", TOURS)
+def test_own_objects(ranks, tmp_path, env):
+    rows, plain = own.make_rows(13), own.make_model()
+    expected = own.train_plainly(plain, own.make_optimizer("adamw", plain), rows)
+    keys = merged(own.recipe(tmp_path, env=env, device="cuda"), {"train": {"precision": "fp32"}})
+    model = own.make_model()
+    objects = {"model": model, "optimizer": own.make_optimizer("adamw", model), "train_data": rows, "valid_data": rows}
+    logs = ranks.fit(keys, loss=own.loss, collate=own.collate, metrics={"median": own.median_logit}, **objects)
+    assert [record["loss"] for record in records(tmp_path)] == pytest.approx([loss for loss, _ in expected], abs=1e-5)
+    assert all(sum(n for place, n in log.own_waits.items() if "/tests/" not in place) <= 1 for log in logs)
+
+
+def test_a_checkpoint_is_evaluated_and_answers(ranks, tmp_path):
+    def evaluate():
+        from contextlib import redirect_stdout
+        from io import StringIO
+
+        from tests.harness.shadow import log, runtime
+        from trainer_core.cli import main
+
+        with runtime.on_the_stand_in(), redirect_stdout(StringIO()) as printed:
+            status = main(["eval", str(job.run), "--json", "--generate", "--max-new-tokens=2"])
+        return status, printed.getvalue(), list(log.take().faults)
+
+    job, _ = made(tmp_path, "sft", device="cuda", train=SHORT | {"precision": "fp32"})
+    ranks.fit(job.values)
+    status, printed, faults = ranks.call(evaluate)[0]
+    assert (status, faults) == (0, [])
+    scores = json.loads(printed)["valid"]
+    assert scores["loss"] == pytest.approx(records(job.run, "eval")[-1]["loss"], abs=1e-5) and "exact_match" in scores
+
+
+PLANTS = {
+    "hidden.cpu()": "more than one wait",
+    "hidden.sum().item()": "more than one wait",
+    "hidden + hidden.to('cpu', non_blocking=True)": "both the host and the device",
+    "torch.distributed.all_reduce(torch.ones(1))": "host tensor over the devices' group",
+}
+
+
+@pytest.mark.parametrize(("line", "complaint"), PLANTS.items())
+def test_a_planted_fault_is_found(ranks, tmp_path, line, complaint):
+    plugin = tmp_path / f"plant_{list(PLANTS).index(line)}.py"
+    plugin.write_text(
+        f"import torch, trainer_core\ndef plant(module, inputs, hidden):\n    {line}\n"
+        "@trainer_core.hookimpl\ndef trainer_model_built(model):\n    model.model.norm.register_forward_hook(plant)\n"
+    )
+    with pytest.raises(AssertionError, match=rf"{complaint}.*{plugin.name}:3"):
+        travel(ranks, pretraining(tmp_path, "fp32", 1, plugins=[str(plugin)]), ["ddp"])
+
+
+def test_two_ranks_on_one_gpu_are_refused(ranks, tmp_path):
+    def fit_on_the_same_gpu():
+        from tests.harness.shadow import runtime
+        from trainer_core import EnvTrainer, UserError
+
+        own_gpu, runtime.card.uuid = runtime.card.uuid, "the same"
+        with runtime.on_the_stand_in(), pytest.raises(UserError) as refusal:
+            EnvTrainer(values).fit()
+        runtime.card.uuid = own_gpu
+        return str(refusal.value)
+
+    values = pretraining(tmp_path, "fp32").values
+    assert all("ranks 0 and 1 are on the same GPU" in message for message in ranks.call(fit_on_the_same_gpu))
