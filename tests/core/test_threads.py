@@ -12,10 +12,9 @@ import torch
 from torch import nn
 
 from tests.harness.layouts import layout_keys
-from tests.harness.runs import ROOT, Tiny, records
+from tests.harness.runs import Tiny, records
 from trainer_core import EnvTrainer
 
-IMPORTER = str(ROOT / "tests/harness/importer.py")
 # It notes each variable that our code adds or removes while the process group's threads run.
 AUDITOR = """
 import json, os, sys, torch.distributed as dist, trainer_core
@@ -37,13 +36,19 @@ def trainer_run_finished(run):
 """
 
 
-def test_bmtrain_is_imported_beside_a_thread_that_imports():
-    code = f"""
-import importlib, runpy, sys, torch
-import trainer_backends.bmtrain.library as library
-runpy.run_path({IMPORTER!r})["trainer_model_built"]()
-for _ in range(3):
-    importlib.reload(library)
+def test_bmtrain_is_imported_while_another_import_lands():
+    """benchmarks/starts.py leaves the moment to a real thread. Here it comes whenever a certain name is read."""
+    code = """
+import sys, torch
+
+class Name(str):
+    def partition(self, separator):
+        sys.modules[f"late_{len(sys.modules)}"] = sys
+        return super().partition(separator)
+
+sys.modules[Name("early")] = sys
+import trainer_backends.bmtrain.library
+assert any(name.startswith("late_") for name in sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

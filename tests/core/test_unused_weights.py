@@ -33,7 +33,15 @@ class Model(nn.Module):
         return (row * self.gains[side % len(self.gains)]).square().mean()
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp", "bmtrain3", "deepspeed1", "deepspeed2", "deepspeed3"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "fsdp",
+        "deepspeed2",
+        "deepspeed3",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("ddp", "bmtrain3", "deepspeed1")),
+    ],
+)
 def test_ranks_that_use_different_weights(tmp_path, layout):
     torch.manual_seed(0)
     # Outside its blocks, DeepSpeed's stage 3 needs every rank to read the same weights, and says so.

@@ -57,11 +57,12 @@ def test_offload(ranks, tmp_path):
 
 
 def _fine_tuning_cases():
+    """`make test` has each task on each engine, and each kind of model on one."""
+    once = {"sft-lora": "bmtrain", "dpo-lora": "deepspeed", "reward-t5": "pytorch"}
     for name in JOBS:
         for engine in TOURS:
-            yield pytest.param(
-                name, engine, marks=[pytest.mark.exhaustive] * name.startswith("reward") * ("lora" in name)
-            )
+            is_quick = name in ("sft", "reward", "dpo") or once.get(name) == engine
+            yield pytest.param(name, engine, marks=[] if is_quick else [pytest.mark.exhaustive])
 
 
 @pytest.mark.parametrize(("name", "engine"), list(_fine_tuning_cases()))

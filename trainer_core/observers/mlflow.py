@@ -11,11 +11,11 @@ from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, set
 
 _RUN_TAG = "envtrainer_run"
 _MOST_PARAMETERS, _MOST_METRICS, _LONGEST_VALUE = 100, 1000, 6000
-os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # while the recipe is checked, before any thread runs
 
 
 class MLflowOptions(TrackerOptions):
     client = "mlflow"
+    client_variables = {"MLFLOW_DISABLE_TELEMETRY": "true"}
 
     tracking_uri: str | None = None
     """A server or a store. By default `MLFLOW_TRACKING_URI`, or else `mlflow.db` beside the run folder."""

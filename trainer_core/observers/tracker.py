@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -31,11 +32,15 @@ class TrackerOptions(Options):
     """By default the run folder's name."""
 
     client: ClassVar[str]
+    client_variables: ClassVar[Mapping[str, str]] = {}
 
     @model_validator(mode="after")
-    def _client_is_installed(self) -> Self:
+    def _client_is_ready(self) -> Self:
         if find_spec(self.client) is None:
             raise ValueError(missing_client(self.client))
+        # Now, while the recipe is checked: the environment must not change once a rank's threads run.
+        for name, value in self.client_variables.items():
+            os.environ.setdefault(name, value)
         return self
 
 

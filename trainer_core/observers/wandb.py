@@ -1,17 +1,15 @@
 """Weights & Biases, offline unless the recipe says otherwise."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer_core.api import Record, Run
 from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, settings_of
 
-os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # while the recipe is checked, before any thread runs
-
 
 class WandbOptions(TrackerOptions):
     client = "wandb"
+    client_variables = {"WANDB_ERROR_REPORTING": "false"}
 
     entity: str | None = None
     """The team or user that owns the project."""

@@ -5,6 +5,7 @@ import os
 os.environ["DS_ACCELERATOR"] = "cpu"
 
 import deepspeed
+import deepspeed.runtime.zero.muon.muon_optimizer  # or each rank would spend seconds on it in its first step
 from deepspeed.accelerator import set_accelerator
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 

@@ -3,9 +3,11 @@
 import multiprocessing.connection
 import os
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import cloudpickle
+import psutil
 
 from trainer_core import EnvTrainer
 
@@ -21,7 +23,7 @@ class Seen:
 
 class Ranks:
     def __init__(self, count):
-        self._count, self._workers = count, []
+        self._count, self._pipes = count, ()
 
     def fit(self, recipe, stop_at=None, **objects):
         """Returns the logs of the first rank's steps. Fails on a fault of any rank."""
@@ -30,52 +32,57 @@ class Ranks:
         return seen[0].steps
 
     def call(self, function, *args):
-        self._workers = self._workers or self._start()
-        for _, pipe in self._workers:
+        if not self._pipes:
+            self._start()
+        for pipe in self._pipes:
             pipe.send_bytes(cloudpickle.dumps((function, args)))
-        results, waiting = {}, [pipe for _, pipe in self._workers]
+        results = {}
         try:
-            while waiting:
+            while waiting := [pipe for pipe in self._pipes if pipe not in results]:
                 (pipe, *_) = multiprocessing.connection.wait(waiting)
                 failure, results[pipe] = pipe.recv()
                 assert failure is None, failure
-                waiting.remove(pipe)
         except BaseException:
             self.close()
             raise
-        return [results[pipe] for _, pipe in self._workers]
+        return [results[pipe] for pipe in self._pipes]
 
     def close(self):
-        while self._workers:
-            process, _ = self._workers.pop()
-            process.kill()
-            process.join()
+        if self._pipes:
+            self._pipes = ()
+            with suppress(psutil.NoSuchProcess):
+                for other_rank in psutil.Process(self._first.pid).children():
+                    other_rank.kill()
+            self._first.kill()
+            self._first.join()
 
     def _start(self):
         from tests.harness.runs import free_port  # a rank must not import transformers before its stand-in
 
-        context, port, workers = multiprocessing.get_context("spawn"), free_port(), []
-        for rank in range(self._count):
-            ours, theirs = context.Pipe()
-            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self._count, "MASTER_PORT": port}
-            process = context.Process(target=_serve, args=(theirs, place | {"MASTER_ADDR": "127.0.0.1"}), daemon=True)
-            process.start()
-            theirs.close()
-            workers.append((process, ours))
-        return workers
+        context = multiprocessing.get_context("spawn")
+        self._pipes, theirs = zip(*(context.Pipe() for _ in range(self._count)), strict=True)
+        self._first = context.Process(target=_serve, args=(theirs, free_port()), daemon=True)
+        self._first.start()
+        for pipe in theirs:
+            pipe.close()
 
 
-def _serve(pipe, variables):
-    os.environ.update({name: str(value) for name, value in variables.items()})
+def _serve(pipes, port):
     from tests.harness.shadow import runtime
 
     runtime.install()
+    rank = next((rank for rank in range(1, len(pipes)) if os.fork() == 0), 0)  # so that they import once
+    for other in {*pipes} - {pipes[rank]}:
+        other.close()
+    runtime.card.uuid = f"GPU-{rank}"
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(len(pipes)))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     while True:
-        function, args = cloudpickle.loads(pipe.recv_bytes())
+        function, args = cloudpickle.loads(pipes[rank].recv_bytes())
         try:
-            pipe.send((None, function(*args)))
+            pipes[rank].send((None, function(*args)))
         except Exception:
-            pipe.send((traceback.format_exc(), None))
+            pipes[rank].send((traceback.format_exc(), None))
 
 
 def _fit(recipe, stop_at, objects):

@@ -75,6 +75,7 @@ def _patch_cuda():
     answers |= dict.fromkeys(("set_device", "manual_seed", "manual_seed_all", "empty_cache", "set_stream"))
     answers |= {"reset_peak_memory_stats": None, "memory_stats": {}}
     answers |= {"stream": nullcontext(), "device": nullcontext(), "is_bf16_supported": True}
+    answers["is_available"] = False  # or libraries would ask the driver
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.Stream, torch.cuda.Event, torch.cuda.synchronize = Stream, Event, lambda *_: log.note_wait()
@@ -132,8 +133,8 @@ def _patch_autograd():
 def install():
     """Each rank sees one GPU of its own, as under a scheduler."""
     os.environ["DS_ACCELERATOR"] = "cuda"
-    # These read torch's types as they load.
-    import deepspeed
+    # Before torch is changed, since they read its types as they load.
+    import deepspeed.runtime.zero.muon.muon_optimizer
     import torch.distributed.fsdp  # noqa: F401
     import torchmetrics  # noqa: F401
     import transformers.modeling_layers  # noqa: F401
@@ -141,7 +142,6 @@ def install():
     import trainer_core.rank  # noqa: F401
     from trainer_core.launch import devices
 
-    card.uuid = f"GPU-{os.environ.get('RANK')}"
     devices.gpu_count = lambda: 1
     accelerator = deepspeed.accelerator.get_accelerator()
     assert accelerator.device_name() == "cuda", "DeepSpeed was imported before the stand-in"
