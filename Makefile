@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(if $(filter 0,$(GPUS)),-c constraints-cpu.txt)
+CONSTRAINTS ?= $(if $(filter 0,$(GPUS)),constraints-cpu.txt)
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(addprefix -c ,$(CONSTRAINTS))
 SITE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 WORKERS ?= 2
 # The tests' models are tiny, so processes gain more than threads do.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-gpu bench lint install docs
+# For a machine with no network: what one that has torch and transformers still lacks.
+KIT := .offline-kit
+KIT_PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(KIT)
+KIT_PYTHON_VERSION ?= 3.12
+OLDEST := VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt PYTHON=$(or $(OLDEST_PYTHON),python3.12)
+
+.PHONY: demo test test-all test-gpu test-oldest gpu-report offline-kit bench lint install docs
 
 demo: $(VENV)/.core
 	$(BIN)/trainer launch recipes/llama_pretrain.yaml --env bmtrain --nproc $(if $(filter 1,$(GPUS)),1,2) --fresh
@@ -23,6 +30,22 @@ test-all: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	$(PYTEST) -m gpu tests/gpu tests/backends $(ARGS)
 	$(MAKE) demo
+
+test-oldest:
+	$(MAKE) test $(OLDEST)
+
+ifeq ($(wildcard $(KIT)),)
+gpu-report: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gpu_report $(ARGS)
+else
+gpu-report:
+	PYTHONPATH=$(CURDIR):$(CURDIR)/backends:$(CURDIR)/$(KIT) $(PYTHON) -m benchmarks.gpu_report $(ARGS)
+endif
+
+offline-kit: | $(BIN)/python
+	$(KIT_PIP) --only-binary=:all: --python-version $(KIT_PYTHON_VERSION) pydantic backports.zstd hjson
+	$(KIT_PIP) --no-deps --only-binary=:all: --python-version 3.11 bmtrain==1.0.1
+	$(KIT_PIP) --no-deps --no-compile . 'deepspeed>=0.20.3,<0.21'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -12,6 +12,9 @@ from typing import Any
 import torch
 
 from benchmarks.contender import ON_GPU, Contender
+from trainer_core.loop.usage import peak_flops
+from trainer_core.speed.allocator import allocating, for_training
+from trainer_core.speed.cpu_products import onednn_product
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 OTHER_ENGINES = ("ours env=bmtrain", "ours env=deepspeed", "ours backends.pytorch.strategy=fsdp")
@@ -49,8 +52,10 @@ def pretraining(model: dict[str, Any], rows: int, length: int, env: str = "pytor
 
 def works(gsm8k: Path | None) -> dict[str, Work]:
     trainers, smol = ("Trainer", "Trainer tuned"), {"path": SMOL}
+    small = llama(256, 4, 50257, tie_word_embeddings=True)
     found = {
-        "16M": Work(pretraining(llama(256, 4, 50257, tie_word_embeddings=True), 4, 1024), trainers),
+        "16M": Work(pretraining(small, 4, 1024), trainers),
+        "16M-bf16": Work(pretraining(small, 4, 1024, precision="bf16"), ("Trainer",)),
         "135M": Work(pretraining(smol, 1, 1024), trainers),
         "start": Work(pretraining(llama(64, 2), 2, 32, compile=False), ("Trainer",), 20, launches=5),
     }
@@ -62,9 +67,9 @@ def works(gsm8k: Path | None) -> dict[str, Work]:
     for env in ("pytorch", "bmtrain", "deepspeed") if torch.cuda.device_count() != 1 else ():
         found[env] = Work(pretraining(llama(256, 4), 8, 256, env, compile=False), ("bare",), 5, ranks=2)
     if ON_GPU:
-        model = llama(2048, 22, 32000, num_key_value_heads=4, intermediate_size=5632)
-        recipe = pretraining(model, 32, 2048, precision="bf16", micro_batch=8)
-        found["1B"] = Work(recipe, ("Trainer", *OTHER_ENGINES, "Trainer tuned"), 2)
+        model = llama(2048, 22, 49152, num_key_value_heads=4, intermediate_size=5632, tie_word_embeddings=True)
+        recipe = pretraining(model, 64, 2048, precision="bf16", micro_batch=4)
+        found["1B"] = Work(recipe, ("Trainer", *OTHER_ENGINES, "Trainer tuned"))
     return found
 
 
@@ -86,13 +91,22 @@ def race(timings: dict[str, Timings], work: Work, rounds: int) -> None:
             timings[name].memory = max(timings[name].memory, contender.peak_memory())
 
 
-def matrix_rate(precision: str) -> float:
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    matrix, best = torch.randn(*[8192 if ON_GPU else 2048] * 2, dtype=dtype, device="cuda" if ON_GPU else "cpu"), 0.0
-    for _ in range(8):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        best = max(best, 2 * len(matrix) ** 3 / (time.perf_counter() - start))
+def matrix_rates(precision: str) -> dict[str, float]:
+    """FLOP/s by library: the best over a large square and a block's shape."""
+    products = {"torch's default": torch.mm} | ({} if ON_GPU or precision != "fp32" else {"oneDNN": onednn_product})
+    # A processor with no bf16 instructions computes it in fp32.
+    in_half = precision == "bf16" and (ON_GPU or torch.cpu._is_avx512_bf16_supported())
+    if precision == "bf16" and not in_half:
+        return matrix_rates("fp32")
+    settings = {"dtype": torch.bfloat16 if in_half else torch.float32, "device": "cuda" if ON_GPU else "cpu"}
+    best = dict.fromkeys(products, 0.0)
+    with allocating(for_training("cpu", 1, 0)):  # or page faults would hide the products
+        for rows, inner, columns in [(8192,) * 3] if ON_GPU else [(2048,) * 3, (1024, 576, 1536)]:
+            left, right = torch.randn(rows, inner, **settings), torch.randn(columns, inner, **settings).T
+            for name, product in [*products.items()] * 12:
+                start = time.perf_counter()
+                product(left, right)[0, 0].item()
+                best[name] = max(best[name], 2 * rows * inner * columns / (time.perf_counter() - start))
     return best
 
 
@@ -107,12 +121,16 @@ def flops_per_token(recipe: dict[str, Any]) -> float:
 
 
 def rows(name: str, work: Work, timings: dict[str, Timings]) -> list[list[str]]:
-    rate = matrix_rate(work.recipe["train"]["precision"]) * (work.ranks if ON_GPU else 1)
+    rates = matrix_rates(work.recipe["train"]["precision"])
+    print(f"{name}: GFLOP/s", {library: round(rate / 1e9) for library, rate in rates.items()}, file=sys.stderr)
+    rate = max(rates.values()) * (work.ranks if ON_GPU else 1)
     table = []
     for contender, found in timings.items():
         ratios = [ours / theirs for ours, theirs in zip(timings["ours"].speeds, found.speeds, strict=True)]
         # Unlabelled positions and packed attention are skipped, so the usual count would flatter.
         used = "" if name == "gsm8k" else f"{median(found.speeds) * flops_per_token(work.recipe) / rate:.0%}"
+        if used and ON_GPU and (peak := peak_flops(torch.device("cuda"))):
+            used += f", {median(found.speeds) * flops_per_token(work.recipe) / peak / work.ranks:.1%} of peak"
         cells = [name, contender, _spread(found.speeds, ",.0f"), "" if contender == "ours" else _spread(ratios, ".2f")]
         table.append([*cells, used, f"{found.memory / 2**30:.2f} GiB", f"{median(found.starts):.1f} s"])
     return table
@@ -129,13 +147,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5 if ON_GPU else 21)
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's training rows, as JSONL")
     parser.add_argument("--without", action="append", default=[], metavar="PEER")
+    parser.add_argument("--only", action="append", default=[], metavar="PEER")
     args, failed = parser.parse_args(), False
     print("| Work | Contender | Tokens/s (quartiles) | Ours to it | Matrix rate used | Peak memory | To step 1 |")
     print("|---" * 7 + "|")
     for name, work in works(args.gsm8k).items():
         if args.work and name not in args.work:
             continue
-        timings = {who: Timings() for who in ("ours", *work.peers) if who not in args.without}
+        peers = [who for who in work.peers if who not in args.without and who in (args.only or [who])]
+        timings = {who: Timings() for who in ("ours", *peers)}
         # A GPU holds one run at a time, and keeps an even pace.
         for heat in [{who: found} for who, found in timings.items()] if ON_GPU else [timings]:
             try:
