@@ -21,7 +21,9 @@ demo: $(VENV)/.core
 	$(BIN)/trainer launch recipes/llama_pretrain.yaml --env bmtrain --nproc $(if $(filter 1,$(GPUS)),1,2) --fresh
 	$(BIN)/python scripts/sample.py runs/llama_pretrain/model
 
+# The tests start hundreds of processes, and where Python may not write bytecode each would compile our sources.
 test: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q trainer_core indexed_data backends
 	CUDA_VISIBLE_DEVICES= $(PYTEST) $(ARGS)
 
 test-all: $(VENV)/.dev

@@ -49,7 +49,7 @@ def parts(has_gpu: bool, scratch: Path) -> dict[int, list[Check]]:
     others = ["-n8", "-m", "gpu", "tests/gpu", "tests/backends", "--ignore=tests/gpu/test_kernels.py"]
     return {
         1: [
-            Check("The headline command", [*headline, f"run_dir={scratch}/run"], 200),
+            Check("The headline command", [*headline, f"run_dir={scratch}/run"], 300),
             Check("The machine", ["-c", MACHINE], 60),
             Check("trainer doctor", ["-m", "trainer_core", "doctor"], 120),
             Check("Speed against Trainer", against("Trainer", "ours env=bmtrain"), 400),

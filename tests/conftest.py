@@ -13,6 +13,9 @@ SHARED_BY_WORKERS = [
     "trainer_backends.deepspeed.on_cpu",
     "trainer_backends.bmtrain.engine",
     "trainer_core.observers.tensorboard",
+    "trainer_core.tasks.examples.splits",
+    "trainer_core.tasks.next_token",
+    "transformers.models.t5.modeling_t5",
     "tensorboard.compat.proto.event_pb2",
 ]
 
