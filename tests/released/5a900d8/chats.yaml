@@ -1,0 +1,11 @@
+task: sft
+data: {train: chats.jsonl, seq_len: 128}
+train: {steps: 8, global_batch: 2}
+model:
+  tokenizer: bytes
+  chat_template: plain
+  config: {model_type: llama, hidden_size: 8, intermediate_size: 8, num_hidden_layers: 1, num_attention_heads: 2,
+           tie_word_embeddings: true}
+optimizer: {lr: 1e-2}
+checkpoint: {keep: 1}
+observers: {tensorboard: false}
