@@ -12,6 +12,7 @@ import numpy as np
 
 from indexed_data.cache import cached_folder
 from indexed_data.digests import digest_of
+from indexed_data.memory_maps import map_npy
 
 _VERSION = 1
 _BLOCK = 256
@@ -36,7 +37,7 @@ class BlendOrder:
             np.save(folder / "starts.npy", block_starts(self._weights, size))
 
         folder = cached_folder("blends", digest_of(_VERSION, _BLOCK, self._weights, size), fill, cache_dir)
-        self._starts = np.load(folder / "starts.npy", mmap_mode="r")
+        self._starts = map_npy(folder / "starts.npy")
 
     def __len__(self) -> int:
         return self._size

@@ -4,20 +4,21 @@ import hashlib
 import os
 import time
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from indexed_data.cache import cached_folder
 from indexed_data.description import read_description
-from indexed_data.digests import digest_of, sampled_spans
+from indexed_data.digests import digest_of, sampled_spans, whole_digest
 from indexed_data.errors import DataError
 from indexed_data.idx_format import RECOPY, Index, check_index, map_index
+from indexed_data.memory_maps import map_bytes
 from indexed_data.prefix import as_prefix, files_of, staging_folder
 
 # Checking this many documents takes about a twentieth of a second.
 _REMEMBER_CHECKS_FROM = 2_000_000
+_HASH_AGAIN_UP_TO = 4 << 30
 
 
 class IndexedDataset:
@@ -28,8 +29,9 @@ class IndexedDataset:
         files = files_of(self.prefix)
         try:
             with files.idx.open("rb") as idx:
+                self._opened = {files.idx: os.fstat(idx.fileno())}
                 self._index = map_index(idx, files.idx)
-                self.lengths_digest = _checked(self._index, files.idx, os.fstat(idx.fileno()))
+                self.lengths_digest = _checked(self._index, files.idx, self._opened[files.idx])
                 self.tokens = self._map_tokens(files.bin)
                 self.description = read_description(files.description)
                 # A writer takes the .idx away first and puts it back last, so an unchanged one proves a matching set.
@@ -47,6 +49,8 @@ class IndexedDataset:
             ) from error
         except OSError as error:
             raise DataError(f"Cannot read {error.filename or self.prefix}: {error.strerror}.") from error
+        self.fingerprint = self._fingerprint()
+        """Identifies the contents by the lengths and samples of the tokens, wherever the files are copied to."""
         if self.description and self.description.dataset_fingerprint != self.fingerprint:
             raise DataError(
                 f"{files.bin} and {files.idx} are not the files that {files.description} describes. {RECOPY} "
@@ -57,11 +61,12 @@ class IndexedDataset:
         dtype = self._index.dtype
         expected = self._index.token_start(len(self)) * dtype.itemsize
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+            self._opened[path] = os.fstat(file.fileno())
+            size = self._opened[path].st_size
             if size != expected:
                 state = "is cut short" if size < expected else "does not belong to its .idx"
                 raise DataError(f"{path} {state}: it has {size:,} bytes where the .idx needs {expected:,}. {RECOPY}")
-            return np.asarray(np.memmap(file, dtype, "r")) if size else np.empty(0, dtype)
+            return map_bytes(file).view(dtype)
 
     def __len__(self) -> int:
         return len(self._index.lengths)
@@ -91,9 +96,33 @@ class IndexedDataset:
     def tokens_in(self, documents: range) -> int:
         return self._index.token_start(documents.stop) - self._index.token_start(documents.start)
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """Identifies the contents by the lengths and samples of the tokens, wherever the files are copied to."""
+    def check_unchanged(self) -> None:
+        """Call it before reading. A map shows what is written to its file, and kills the process if that shrinks."""
+        for path, opened in self._opened.items():
+            try:
+                now = path.stat()
+            except FileNotFoundError:
+                continue
+            # The map keeps a file that was deleted or replaced by another.
+            if not os.path.samestat(now, opened) or (now.st_size, now.st_mtime_ns) == (
+                opened.st_size,
+                opened.st_mtime_ns,
+            ):
+                continue
+            # Clusters purge old files, and so people touch theirs.
+            if now.st_size != opened.st_size or not self._is_as_opened(path, now.st_size):
+                how = "cut short" if now.st_size < opened.st_size else "overwritten"
+                raise DataError(f"{path} was {how} while in use. Put it back, and write new data under a new name.")
+            self._opened[path] = now
+
+    def _is_as_opened(self, path: Path, size: int) -> bool:
+        if path.suffix == ".idx":
+            return check_index(self._index, path) == self.lengths_digest
+        if self.description and size <= _HASH_AGAIN_UP_TO:
+            return whole_digest(path) == self.description.bin_sha256
+        return self._fingerprint() == self.fingerprint
+
+    def _fingerprint(self) -> str:
         data = self.tokens.view(np.uint8)
         blocks = hashlib.sha256()
         for span in sampled_spans(len(data)):

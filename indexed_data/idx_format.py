@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from indexed_data.errors import DataError
+from indexed_data.memory_maps import map_bytes
 
 _MAGIC = b"MMIDIDX\0\0"
 _OLDER_MAGIC = b"TNTIDX"
@@ -63,7 +64,7 @@ def map_index(file: BinaryIO, path: Path) -> Index:
     if code not in _TOKEN_TYPES:
         raise DataError(f"{path} has token type {code}, which is not a supported integer type. {RECOPY}")
 
-    data = np.memmap(file, np.uint8, "r")
+    data = map_bytes(file)
 
     def arrays(offset: int) -> tuple[np.ndarray, np.ndarray]:
         return np.frombuffer(data, "<i4", count, offset), np.frombuffer(data, "<i8", count, offset + 4 * count)

@@ -4,14 +4,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from indexed_data.cache import cached_folder
 from indexed_data.dataset import IndexedDataset
 from indexed_data.digests import digest_of
+from indexed_data.errors import DataError
+from indexed_data.memory_maps import map_npy
 
 _VERSION = 1
 # Below this many entries, building is quicker than checking a cached copy.
-_CACHE_FROM = 100_000
+CACHE_FROM = 100_000
 # Documents at a time: their running sums then stay in the processor's cache.
 _CHUNK = 1 << 15
 
@@ -22,32 +25,36 @@ class Mappings(NamedTuple):
     shuffle_idx: np.ndarray  # the order in which samples are served
 
 
+class Epochs(NamedTuple):
+    epochs: int
+    samples: int
+    before_last: int  # samples
+    separate: bool  # a last epoch that is only partly used is shuffled apart, so that the earlier ones are seen in full
+
+
 def load_mappings(
     dataset: IndexedDataset, documents: range, samples: int, seq_len: int, seed: int, cache_dir: Path | None
 ) -> Mappings:
     """Return `build_mappings` of the dataset's lengths, mapped from the cache unless they are tiny."""
     tokens = dataset.tokens_in(documents)
-    if _epochs(tokens, samples, seq_len) * (len(documents) + tokens // seq_len) < _CACHE_FROM:
+    epochs = epochs_for(tokens, samples, seq_len).epochs
+    if epochs * (len(documents) + tokens // seq_len) < CACHE_FROM:
         return build_mappings(dataset.lengths, documents, samples, seq_len, seed)
 
     def fill(folder: Path) -> None:
+        check_memory(dataset, epochs, 4 * epochs * len(documents) + 12 * epochs * tokens // seq_len)
         for name, array in build_mappings(dataset.lengths, documents, samples, seq_len, seed)._asdict().items():
             np.save(folder / f"{name}.npy", array)
 
     key = digest_of(_VERSION, dataset.lengths_digest, documents.start, documents.stop, samples, seq_len, seed)
     folder = cached_folder("mappings", key, fill, cache_dir)
-    return Mappings(*(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in Mappings._fields))
+    return Mappings(*(map_npy(folder / f"{name}.npy") for name in Mappings._fields))
 
 
 def build_mappings(lengths: np.ndarray, documents: range, samples: int, seq_len: int, seed: int) -> Mappings:
     """Lay out as many whole epochs of `documents` as `samples` samples need."""
     tokens = int(lengths[documents.start : documents.stop].sum(dtype=np.int64))
-    epochs = _epochs(tokens, samples, seq_len)
-    total = (epochs * tokens - 1) // seq_len
-    before_last = ((epochs - 1) * tokens - 1) // seq_len
-    # A last epoch that is only partly used is shuffled apart, so that the earlier ones are seen in full.
-    separate = epochs > 1 and samples - before_last < int(0.8 * ((tokens - 1) // seq_len))
-
+    epochs, total, before_last, separate = epochs_for(tokens, samples, seq_len)
     random = np.random.RandomState(seed)
     doc_idx = np.tile(np.arange(documents.start, documents.stop, dtype=_index_type(documents.stop)), epochs)
     _shuffle(doc_idx, random, (epochs - 1) * len(documents) if separate else len(doc_idx))
@@ -56,8 +63,19 @@ def build_mappings(lengths: np.ndarray, documents: range, samples: int, seq_len:
     return Mappings(doc_idx, _sample_starts(_packed(lengths, documents), doc_idx, total, seq_len), shuffle_idx)
 
 
-def _epochs(tokens: int, samples: int, seq_len: int) -> int:
-    return samples * seq_len // tokens + 1  # ceil((samples * seq_len + 1) / tokens), without floats
+def epochs_for(tokens: int, samples: int, seq_len: int) -> Epochs:
+    count = samples * seq_len // tokens + 1  # ceil((samples * seq_len + 1) / tokens), without floats
+    before_last = ((count - 1) * tokens - 1) // seq_len
+    separate = count > 1 and samples - before_last < int(0.8 * ((tokens - 1) // seq_len))
+    return Epochs(count, (count * tokens - 1) // seq_len, before_last, separate)
+
+
+def check_memory(dataset: IndexedDataset, epochs: int, needed: int) -> None:
+    if needed > (memory := psutil.virtual_memory().total):
+        raise DataError(
+            f"Shuffling {epochs:,} epochs of {dataset.prefix} takes {needed / 2**30:,.0f} GiB, and this machine has "
+            f"{memory / 2**30:,.0f}. Shorten the run, or add data."
+        )
 
 
 def _index_type(count: int) -> type[np.signedinteger]:

@@ -1,7 +1,10 @@
 """The names of the files that make up one dataset."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
+
+from indexed_data.errors import DataError
 
 _PAIR_ENDINGS = (".bin", ".idx")
 _ENDINGS = (*_PAIR_ENDINGS, ".description.json", ".bad-rows.jsonl")
@@ -45,3 +48,11 @@ def names_dataset(path: str | Path) -> bool:
         return False
     files = files_of(as_prefix(path))
     return files.idx.is_file() or files.bin.is_file()
+
+
+def refuse_address(path: str | Path) -> None:
+    """Taken as a path, s3://bucket/run would make a folder `s3:` here, and nothing would reach the bucket."""
+    if found := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+):/", str(path)):
+        raise DataError(
+            f"{found[1]}:// is an address, and only folders of this machine can be written. Name one, or a mount."
+        )

@@ -56,6 +56,7 @@ class SampleDataset:
 
     def pieces(self, item: int) -> list[np.ndarray]:
         """The sample's tokens, in one array for each document that it takes from."""
+        self.dataset.check_unchanged()
         doc_idx, sample_idx, shuffle_idx = self.mappings
         sample = int(shuffle_idx[item])
         (first, start), (last, end) = sample_idx[sample : sample + 2].tolist()

@@ -1,17 +1,29 @@
 """Output whose reader has gone, as after `| head` or when `tee` is killed, is no reason to lose long work."""
 
 import os
+import re
 import select
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """A name or a row must not steer the terminal."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(text: object = "", end: str = "\n", flush: bool = False) -> None:
+    print(printable(str(text)), end=end, flush=flush)
+
 
 def tell(line: str) -> None:
     """A line on stderr, if that can still be written."""
     with suppress(OSError):
-        print(line, file=sys.stderr, flush=True)
+        print(printable(line), file=sys.stderr, flush=True)
     settle_streams()
 
 

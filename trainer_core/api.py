@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from trainer_core.errors import Problem, UserError
 from trainer_core.interfaces.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
 from trainer_core.interfaces.observer import Observer, Record, Result, Run
-from trainer_core.interfaces.task import Batch, BatchSize, Datasets, Output, Task
+from trainer_core.interfaces.task import Batch, BatchSize, Datasets, Output, Stretch, Task
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
 from trainer_core.recipe.options import Options
 
@@ -47,6 +47,7 @@ __all__ = [
     "Slice",
     "Source",
     "Spec",
+    "Stretch",
     "Task",
     "Update",
     "UserError",

@@ -41,15 +41,11 @@ def whole_folder(path: Path) -> Iterator[Path]:
         for file in scratch.iterdir():
             sync(file)
         if path.exists():
-            remove_folder(path)
+            # Renamed first: a half-deleted folder must not keep its name.
+            shutil.rmtree(path.rename(scratch_beside(path)), ignore_errors=True)
         publish(scratch, path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def remove_folder(path: Path) -> None:
-    # Renamed first: a half-deleted folder must not keep its name.
-    shutil.rmtree(path.rename(scratch_beside(path)))
 
 
 def remove_scratch(folder: Path) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainer_core.checkpoints.export import export_model
-from trainer_core.checkpoints.finding import newest_whole, whole_or_refused
+from trainer_core.checkpoints.finding import newest_whole, reading
 from trainer_core.checkpoints.manifest import Manifest
 from trainer_core.checkpoints.reader import CheckpointReader
 from trainer_core.checkpoints.room import check_room
@@ -25,14 +25,16 @@ from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.training import Training
 from trainer_core.loop.usage import flops_per_token
 from trainer_core.plugins.registry import Registry
+from trainer_core.recipe.changes import refused_changes
 from trainer_core.run_folder.folder import RunFolder
 from trainer_core.run_folder.rank_log import rank_log
 from trainer_core.run_folder.sharing import check_shared
 from trainer_core.speed.allocator import allocating, for_training
 from trainer_core.speed.cpu_half import usable_half
 from trainer_core.speed.cpu_products import fast_products
-from trainer_core.startup import continuing
+from trainer_core.startup import continuing, environment
 from trainer_core.startup.loading import load_engine
+from trainer_core.startup.notices import notices_of
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.summary import counts_of, summarise
 
@@ -56,35 +58,37 @@ class _Rank:
         self._registry = Registry(job.recipe.plugins, job.plugins.value)
         self._reporter = reporter = Reporter(job.recipe, self._registry, world.rank == 0, cleanup)
         state = from_first(world, lambda: cleanup.enter_context(folder.opened(job, reporter.notice)))
-        check_shared(folder, world)
+        check_shared(folder, world, reporter.notice)
         cleanup.enter_context(rank_log(folder.path / "logs", world.rank))
         self._run_id, self._manifest = state["id"], newest_whole(folder, state["saved"], world, reporter.notice)
         self._branching = self._manifest is None and state["origin"] is not None
         if self._branching:
-            self._manifest = whole_or_refused(Path(state["origin"]), world)
+            self._manifest = cleanup.enter_context(reading(Path(state["origin"]), world))
         elif self._manifest is not None:
-            refuse(folder.refused_changes(job, self._manifest))
+            refuse(refused_changes(self._manifest.recipe, job.recipe, job.allow_change, self._registry.task_options))
 
     def prepare(self, layout: Layout, flag: StopFlag) -> Training:
         job, manifest, reporter, cleanup = self._job, self._manifest, self._reporter, self._cleanup
         setup = Setup(job.recipe, self._registry, layout, continued=manifest is not None)
         cleanup.enter_context(fast_products(self._world.device))
         cleanup.enter_context(usable_half(self._world.device, setup.spec.dtype))
-        progress, checkpoint = Progress(), None
+        progress, checkpoint, groups = Progress(), None, None
         if manifest is not None:
             refuse(continuing.model_problems(setup, manifest))
-            checkpoint = CheckpointReader(manifest, continuing.keeps_optimizer_state(setup, manifest, reporter.notice))
+            keeps_state = continuing.keeps_optimizer_state(setup, manifest, job, self._branching, reporter.notice)
+            checkpoint, groups = CheckpointReader(manifest, keeps_state), keeps_state and manifest.optimizer_groups
             progress = _taken_over(setup, manifest, self._branching)
         # Not beside the loading: both import, and both may draw from the process's random generators.
         datasets = setup.task.datasets()
         engine, world = load_engine(setup, self._world, checkpoint)
         cleanup.callback(engine.close)
-        plan = continuing.plan_run(job, datasets, manifest, self._branching)
+        setup.group_state.restore(groups or [])
+        plan = continuing.plan_run(job, self._registry, datasets, manifest, self._branching)
         setup.compile_if_wanted(plan.rows * job.recipe.data.seq_len * flops_per_token(setup), reporter.notice)
         if len(set(world.gather(datasets.fingerprint))) > 1:
             raise RunError("the nodes hold different data under data.train; copy the same files to each")
         from_first(world, lambda: check_room(setup, self.folder.path, progress.step, plan.steps, reporter.notice))
-        saver = Saver(setup, engine, world, plan, self.folder, progress.step, reporter.saved)
+        saver = Saver(setup, engine, world, plan, self.folder, progress.step, reporter.saved, reporter.notice)
         cleanup.push(saver.close)
         return Training(
             job=job,
@@ -112,12 +116,17 @@ class _Rank:
             summary=summarise(setup, datasets, plan),
             counts=counts_of(setup, datasets, plan),
         )
-        from_first(self._world, lambda: self.folder.begin(run))
-        self._reporter.started(run)
-        if crowded := too_few_cores(self._world):
-            self._reporter.notice(crowded)
-        if self._manifest is not None and (jump := continuing.rate_jump(self._manifest, training.schedule)):
-            self._reporter.notice(jump)
+        try:
+            from_first(self._world, lambda: self.folder.begin(run))
+            self._reporter.started(run)
+        except OSError as error:
+            raise RunError(f"cannot write to {self.folder.path}: {error}; make room, and launch again") from None
+        notices = [too_few_cores(self._world), *notices_of(setup)]
+        if (manifest := self._manifest) is not None:
+            notices.append(continuing.rate_jump(manifest, training.schedule))
+            notices += environment.changes(manifest.environment, training.saver.environment)
+        for notice in filter(None, notices):
+            self._reporter.notice(notice)
 
 
 def _taken_over(setup: Setup, manifest: Manifest, branching: bool) -> Progress:
@@ -139,9 +148,9 @@ def _finish(training: Training, folder: RunFolder) -> Result:
         try:
             with whole_folder(folder.path / "model") as scratch:
                 export_model(Manifest.read(folder.checkpoint(step)), scratch)
+            folder.update(finished=True)
         except OSError as error:
             raise RunError(f"cannot write {folder.path / 'model'}: {error}; make room, and launch again") from None
-        folder.update(finished=True)
     training.reporter.finished(result)
     world.barrier()
     return result

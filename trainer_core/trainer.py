@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from indexed_data.cache import default_cache_dir
+from indexed_data.streams import say, tell
+from trainer_core.checkpoints.inheriting import inherited, with_commits
 from trainer_core.checkpoints.manifest import Manifest
 from trainer_core.errors import UserError, choose_from, locating, refuse
 from trainer_core.interfaces.observer import Result
@@ -23,7 +25,7 @@ from trainer_core.launch.processes import warm_up
 from trainer_core.launch.topology import Topology, find_topology, is_restart
 from trainer_core.live.parts import Parts
 from trainer_core.plugins.registry import Registry
-from trainer_core.recipe.changes import covers, stored_form
+from trainer_core.recipe.changes import covers, refused_changes, stored_form
 from trainer_core.recipe.explain import dotted_keys
 from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.schema import Recipe
@@ -110,12 +112,11 @@ def _run(job: Job, topology: Topology) -> Result:
         folder.check(job)
         folder.check_not_live()
     manifest, branching = folder.starting_point(job)
+    job = replace(job, recipe=inherited(job.recipe, manifest, branching))
     if manifest is not None and not branching:
-        if job.recipe.train.precision == "auto":
-            job = _settled(job, precision=manifest.layout["precision"])
-        refuse(folder.refused_changes(job, manifest))
+        refuse(refused_changes(manifest.recipe, job.recipe, job.allow_change, registry.task_options))
         if _is_finished(job, folder, manifest):
-            print(
+            say(
                 f"The run in {folder.path} has finished, at step {manifest.progress.step}; its model is in "
                 f"{folder.path / 'model'}.\nTo go on: give it a greater length, branch with --from {folder.path} "
                 "run_dir=NEW, or start again with --fresh."
@@ -125,6 +126,7 @@ def _run(job: Job, topology: Topology) -> Result:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
     if topology.has_workers and (job.recipe.device == "cpu" or not shutil.which("nvidia-smi")):
         warm_up(registry.backend(job.recipe).preload)
+    job = replace(job, recipe=with_commits(job.recipe, manifest))
     return _launch(job, topology, registry, manifest, branching)
 
 
@@ -132,6 +134,7 @@ def _launch(job: Job, topology: Topology, registry: Registry, manifest: Manifest
     from trainer_core.launch.devices import choose_layout
     from trainer_core.launch.launcher import launch
     from trainer_core.launch.worker import Assignment
+    from trainer_core.loop.memory import explaining_out_of_memory
     from trainer_core.rank import run_rank
     from trainer_core.startup.preflight import preflight
 
@@ -140,13 +143,17 @@ def _launch(job: Job, topology: Topology, registry: Registry, manifest: Manifest
     if job.recipe.train.micro_batch == "auto":
         from trainer_core.planning.planner import Planner
 
-        job = _settled(job, micro_batch=Planner(job.recipe, registry, layout).as_written().micro_batch)
-    preflight(job, registry, layout, manifest, branching)
+        planner = Planner(job.recipe, registry, layout)
+        job = _settled(job, micro_batch=planner.as_written().micro_batch)
+        if planner.guessed_because:
+            tell(f"note: train.micro_batch is {job.recipe.train.micro_batch}; {planner.guess_notice}")
+    with explaining_out_of_memory():
+        preflight(job, registry, layout, manifest, branching)
     if layout.device == "cpu" and not topology.has_workers:
         for module in registry.backend(job.recipe).preload:  # an import may change the environment
             import_module(module)
     assignment = Assignment(partial(run_rank, job, layout), layout.device, seconds_in(job.recipe.train.hang_timeout))
-    agreed = json.dumps([stored_form(job.recipe), job.allow_change], sort_keys=True)
+    agreed = json.dumps([stored_form(job.recipe), job.allow_change, job.recipe.model._commits], sort_keys=True)
     result: Result = launch(assignment, topology, layout.ranks_per_node, agreed)
     return result
 

@@ -37,7 +37,7 @@ def count(overrides: list[str]) -> dict[str, float]:
     from trainer_core.interfaces.backend import Layout
     from trainer_core.launch.world import Seat, joined
     from trainer_core.loop.feed import MicroBatch
-    from trainer_core.loop.step import take_step
+    from trainer_core.loop.step import take_step, whole_size
     from trainer_core.loop.usage import flops_per_token
     from trainer_core.plugins.registry import Registry
     from trainer_core.startup import setup as setting_up
@@ -56,7 +56,7 @@ def count(overrides: list[str]) -> dict[str, float]:
         counts.clear()
         log.take()
         parts = [MicroBatch(batch, task.measure(batch), False) for _ in range(size)]
-        update, seen = take_step(task, engine, world, parts, 1, 1e-4).update, log.take()
+        update, seen = take_step(task, engine, world, parts, whole_size(parts, world), 1, 1e-4).update, log.take()
         if seen.faults or not update.applied:
             raise RuntimeError(f"the step made no update, or would fail on a GPU: {list(seen.faults)}")
         return counts + Counter(waits=seen.own_waits.total() + seen.library_waits.total())

@@ -9,5 +9,5 @@ from indexed_data.tokenizer.pretrained import PretrainedTokenizer
 __all__ = ["Tokenizer", "load_tokenizer"]
 
 
-def load_tokenizer(name: str, cache_dir: Path | None = None) -> Tokenizer:
-    return ByteTokenizer() if name == ByteTokenizer.name else PretrainedTokenizer(name, cache_dir)
+def load_tokenizer(name: str, cache_dir: Path | None = None, revision: str | None = None) -> Tokenizer:
+    return ByteTokenizer() if name == ByteTokenizer.name else PretrainedTokenizer(name, cache_dir, revision)

@@ -1,5 +1,6 @@
 """Finding a tokenizer's files, and telling when they have changed."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ class Location(NamedTuple):
     state: object  # changes whenever the files do
 
 
-def locate(name: str) -> Location:
+def locate(name: str, revision: str | None = None) -> Location:
     path = Path(name).expanduser()
     if name and path.is_dir():
         return Location(str(path), None, _folder_state(path))
@@ -24,7 +25,7 @@ def locate(name: str) -> Location:
         raise DataError(f"The tokenizer {name} is a file. Give the folder that holds it: {path.parent}.")
     if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise DataError(f"The tokenizer folder {name!r} does not exist. {_CHOICES}")
-    commit = _hub_commit(name)
+    commit = hub_commit(name, revision)
     return Location(name, commit, [name, commit])
 
 
@@ -44,14 +45,19 @@ def _folder_state(folder: Path) -> object:
     return [str(folder), state]  # transformers treats some tokenizers specially by their path
 
 
-def _hub_commit(name: str) -> str:
-    """The repository's newest commit or, with no network, the one that was downloaded before."""
-    from huggingface_hub import hf_hub_download
+def hub_commit(name: str, revision: str | None = None, prefer_cached: bool = False) -> str:
+    """The revision's newest commit or, with no network, the one that was downloaded before."""
+    if revision is not None and re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError
 
-    for filename in ("tokenizer_config.json", "config.json", "tokenizer.json"):
+    for filename in ("tokenizer_config.json", "config.json", "tokenizer.json", "adapter_config.json", "params.json"):
         try:
-            return Path(hf_hub_download(name, filename)).parent.name
+            cached = try_to_load_from_cache(name, filename, revision=revision) if prefer_cached else None
+            return Path(
+                cached if isinstance(cached, str) else hf_hub_download(name, filename, revision=revision)
+            ).parent.name
         except EntryNotFoundError as error:
             cause: Exception = error
         except Exception as error:  # the client lets its HTTP library's own errors through

@@ -26,9 +26,9 @@ _VERSION = 1
 
 
 class PretrainedTokenizer:
-    def __init__(self, name: str, cache_dir: Path | None = None) -> None:
+    def __init__(self, name: str, cache_dir: Path | None = None, revision: str | None = None) -> None:
         self.name = name
-        location = locate(name)
+        location = locate(name, revision)
         key = digest_of(_VERSION, location.state, version("transformers"), version("tokenizers"))
         self._folder = cached_folder("tokenizers", key, lambda folder: _resolve(name, location, folder), cache_dir)
         facts = json.loads((self._folder / resolve.FACTS).read_bytes())

@@ -76,7 +76,10 @@ def test_two_nodes_go_on_when_one_is_killed_and_returns(tiny, two_hosts, env, vi
 
 @pytest.mark.exhaustive
 def test_nodes_that_do_not_share_the_run_folder_are_refused(tiny):
-    tiny.file(run_dir="run")
+    (plugin := tiny.folder / "impatient.py").write_text(
+        "from trainer_core.run_folder import sharing\nsharing._PATIENCE = 2"
+    )
+    tiny.file(run_dir="run", plugins=[str(plugin)])
     port, nodes = free_port(), []
     for node in (0, 1):
         (home := tiny.folder / f"host{node}").mkdir()

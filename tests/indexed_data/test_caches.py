@@ -59,7 +59,8 @@ def test_ranks_that_start_together_build_once_and_map_the_same_file(dataset, cac
     with ThreadPoolExecutor(4) as ranks:
         results = list(ranks.map(lambda _: load_mappings(dataset, **SETTINGS, cache_dir=cache_dir), range(4)))
     assert len(builds) == 1
-    assert {result.doc_idx.base.filename for result in results} == set(cache_dir.glob("mappings/*/doc_idx.npy"))
+    [file] = cache_dir.glob("mappings/*/doc_idx.npy")
+    assert Path("/proc/self/maps").read_text().count(str(file)) == len(results)
 
 
 def test_a_remembered_check_does_not_hide_later_damage(dataset, cache_dir, monkeypatch):

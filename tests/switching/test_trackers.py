@@ -1,13 +1,19 @@
 """Each tracker's own reader must show the losses of metrics.jsonl, once each."""
 
 import json
+import os
 import shutil
+import signal
 import struct
+import subprocess
+import sys
+import urllib.request
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
-from tests.harness.runs import records
+from tests.harness.runs import free_port, records, wait_until
 from trainer_core import UserError
 from trainer_core.observers import tracker
 
@@ -113,3 +119,48 @@ def test_a_missing_client_names_its_install_command(tiny, monkeypatch):
     monkeypatch.setattr(tracker, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"observers\.wandb: wandb is not installed; run: .* -m pip install wandb"):
         tiny.fit(observers={"wandb": True})
+
+
+@pytest.fixture
+def mlflow_server(tmp_path):
+    port = free_port()
+    store = ["--backend-store-uri", f"sqlite:///{tmp_path / 'server.db'}", "--no-serve-artifacts", "--workers", "1"]
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), *store]
+    quiet = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with subprocess.Popen(command, cwd=tmp_path, env=quiet, start_new_session=True) as server:
+
+        def answers():
+            assert server.poll() is None
+            with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+                return True
+
+        try:
+            wait_until(answers, "the MLflow server")
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def test_a_name_that_an_mlflow_server_refuses_holds_up_nothing(tiny, mlflow_server, monkeypatch, capfd):
+    from mlflow import MlflowClient
+
+    from trainer_core.observers import mlflow
+
+    allowed = mlflow._allowed
+    monkeypatch.setattr(mlflow, "_allowed", lambda name: name if "../" in name else allowed(name))
+    blend = [{"path": tiny.values["data"]["train"], "weight": 1, "name": name} for name in ("web/", "../up", "é" * 300)]
+    tiny.fit(**SHORT, data={"train": blend}, observers={"mlflow": {"tracking_uri": mlflow_server}})
+    client = MlflowClient(mlflow_server)
+    [run] = client.search_runs([client.get_experiment_by_name("envtrainer").experiment_id])
+    steps = {
+        name: sorted(m.step for m in client.get_metric_history(run.info.run_id, name)) for name in run.data.metrics
+    }
+    assert (steps["train/loss"], steps["valid/web/loss"]) == (list(range(1, 10)), [3, 6, 9])
+    assert sum(name.startswith("valid/é") for name in steps) == 2
+    assert capfd.readouterr().err.count("mlflow refuses the metric valid/../up/loss") == 1
+
+
+def test_wandb_that_the_environment_disables_writes_nothing(tiny, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    tiny.fit(stop_at=2, observers={"wandb": True})
+    assert not [*tiny.run.glob("wandb"), *tiny.run.glob("logs/wandb*")]

@@ -3,10 +3,13 @@
 import json
 import math
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from trainer_core.checkpoints.manifest import ASSETS, Manifest
 from trainer_core.checkpoints.merging import MergedWeights
@@ -19,6 +22,15 @@ from trainer_core.state.tensor_files import write_tensors
 SHARD_BYTES = 2 * 10**9
 
 
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+
+
+@_as_os_error()
 def export_model(
     manifest: Manifest,
     output: Path,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer_core.checkpoints.manifest import FILE, Damaged, Manifest, step_folders
+from trainer_core.checkpoints.retention import kept_from_pruning
 from trainer_core.errors import UserError
 from trainer_core.files import unused_name
 from trainer_core.launch import watchdog
@@ -34,6 +36,21 @@ def whole_or_refused(folder: Path, world: World | None = None) -> Manifest:
     if fault := find_fault(folder, world):
         raise UserError(f"the checkpoint {folder} is damaged: {fault}; copy it again, or name an earlier one")
     return Manifest.read(folder)
+
+
+@contextmanager
+def reading(path: Path, world: World | None = None) -> Iterator[Manifest]:
+    """The whole checkpoint that `path` names. Its run may be live, and does not prune it meanwhile."""
+    while True:
+        folder = named_checkpoint(path)
+        with ExitStack() as held:
+            try:
+                held.enter_context(kept_from_pruning(folder))
+            except BlockingIOError:
+                continue
+            if folder.exists():
+                yield whole_or_refused(folder, world)
+                return
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from trainer_core.loop.plan import Plan
 from trainer_core.loop.progress import Progress
 from trainer_core.state.slices import WEIGHT, Box, Flat, Region, Shape
 
-VERSION = 1
+VERSION = 2
 FILE = "manifest.json"
 ASSETS = "assets"
 _STEP_FOLDER = re.compile(r"step-(\d{8,})")
@@ -37,6 +37,10 @@ class Manifest:
     """The `bytes` and `sha256` of every other file."""
     base: dict[str, Any] | None = None
     """If the run leans on starting weights that are not saved here: their `path`, and digests that identify them."""
+    optimizer_groups: list[dict[str, Any]] | None = None
+    """What the optimizer has changed in each of its `param_groups`. Version 1 lacks it."""
+    environment: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The hub's `commits`, the versions of `libraries`, and hashes of the plugins' `code`."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -48,10 +52,14 @@ class Manifest:
             raise Damaged(f"{FILE} is missing") from None
         except OSError as error:
             raise UserError(f"cannot read {folder / FILE}: {error.strerror}; make it readable") from None
-        except (ValueError, KeyError, AttributeError, TypeError):
+        except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
             raise Damaged(f"{FILE} is cut or garbled") from None
         if (version := stored.pop("version")) > VERSION:
             raise UserError(f"{folder} has format {version}, and this EnvTrainer reads up to {VERSION}; upgrade it")
+        if version == 1:
+            data = stored["recipe"]["data"]
+            data["row_version"] = 1
+            stored["plan"]["strides"] = [one | {"seq_len": data["seq_len"]} for one in stored["plan"]["strides"]]
         stored |= {"progress": Progress(**stored["progress"]), "plan": Plan.from_json(stored["plan"])}
         return cls(folder=folder, **stored)
 

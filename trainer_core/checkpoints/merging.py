@@ -10,6 +10,7 @@ from trainer_core.checkpoints.reader import CheckpointReader
 from trainer_core.errors import Problem, UserError
 from trainer_core.models.adapter_files import ADAPTER_CONFIG, DOWN, UP, scale_of
 from trainer_core.models.pretrained import PretrainedWeights
+from trainer_core.recipe.model import Model
 from trainer_core.state.slices import WEIGHT, Box, Shape
 
 
@@ -30,7 +31,8 @@ class MergedWeights:
         path = base_path or self._adapter["base_model_name_or_path"]
         fix = "give the model that the run started from as --base"
         try:
-            self._base = PretrainedWeights(model, path, self._own, may_grow=True)
+            section = Model(path=path, revision=None if base_path else self._adapter.get("revision"))
+            self._base = PretrainedWeights(model, section, self._own, may_grow=True)
         except UserError as error:
             raise UserError(Problem(f"cannot open the base {path}: {error.problems[0].message}. Or {fix}")) from None
         if self._base.digest() != manifest.base["weights"]:

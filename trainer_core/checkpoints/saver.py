@@ -5,6 +5,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from trainer_core.loop.plan import Plan
 from trainer_core.loop.progress import Progress
 from trainer_core.recipe.changes import stored_form
 from trainer_core.run_folder.folder import RunFolder
+from trainer_core.startup.environment import environment_of
 from trainer_core.startup.setup import Setup
 from trainer_core.state.shards import Shard
 from trainer_core.state.tensor_files import write_tensors
@@ -41,21 +43,32 @@ class Saver:
         folder: RunFolder,
         step: int,
         on_saved: Callable[[int, Path], None],
+        notice: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.last_step = step
         self._setup, self._engine, self._world, self._plan, self._folder = setup, engine, world, plan, folder
-        self._on_saved = on_saved
+        self._on_saved, self._notice = on_saved, notice
+        self.environment = environment_of(setup)
         self._rules = setup.recipe.checkpoint
         self._writers = for_another_thread(world)
         self._saved_at = time.monotonic()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
+        self._unproven: Progress | None = None
+        """Of the newest checkpoint, until a step has shown that its weights still train."""
+        self._pruning: Future[list[str]] | None = None
 
     def is_due(self, progress: Progress) -> bool:
         rules = self._rules
-        periods = (rules.every, rules.keep_every, rules.snapshot_every)
         is_best = rules.keep_best and progress.best_step == progress.step
-        return is_best or any(is_multiple(progress.step, period) for period in periods)
+        if is_best or any(is_multiple(progress.step, period) for period in (rules.keep_every, rules.snapshot_every)):
+            return True
+        # One that falls on a bad step waits for the next good one.
+        return (
+            not progress.bad_steps
+            and bool(rules.every)
+            and progress.step // rules.every > self.last_step // rules.every
+        )
 
     def is_overdue(self) -> bool:
         minutes = self._rules.every_minutes
@@ -63,6 +76,8 @@ class Saver:
 
     def save(self, progress: Progress) -> None:
         self.wait()
+        self.poll(progress)
+        self._end_pruning()
         blueprint = self._setup.blueprint
         buffers = blueprint.buffers()
         slices = [*self._engine.state(), *(Shard.whole(name, one).slice_of(one) for name, one in buffers.items())]
@@ -82,15 +97,38 @@ class Saver:
             tensors=tensors,
             files={},
             base=blueprint.base,
+            optimizer_groups=self._setup.group_state.changed(),
+            environment=self.environment,
         )
-        self.last_step, self._saved_at = progress.step, time.monotonic()
+        self.last_step, self._saved_at, self._unproven = progress.step, time.monotonic(), progress
         self._thread = threading.Thread(target=self._write, args=(manifest, copies), name="checkpoint", daemon=True)
         self._thread.start()
         watchdog.beat()
 
-    def poll(self) -> None:
+    def poll(self, progress: Progress) -> None:
         if self._thread is not None and not self._thread.is_alive():
             self.wait()
+        if self._thread is None and self._unproven and progress.updates > self._unproven.updates:
+            self._start_pruning()
+
+    def finish(self, is_sound: bool) -> None:
+        """A run that is not sound keeps all its checkpoints."""
+        self.wait()
+        if is_sound and self._unproven:
+            self._start_pruning()
+        self._end_pruning()
+
+    def _start_pruning(self) -> None:
+        saved, self._unproven = self._unproven, None
+        if saved and self._world.rank == 0:
+            thread = ThreadPoolExecutor(1, "prune")
+            self._pruning = thread.submit(list, prune(self._folder.checkpoints, self._rules, saved))
+            thread.shutdown(wait=False)
+
+    def _end_pruning(self) -> None:
+        pruning, self._pruning = self._pruning, None
+        for failure in pruning.result()[:1] if pruning else ():
+            self._notice(failure)
 
     def wait(self) -> None:
         if self._thread is None:
@@ -161,4 +199,3 @@ class Saver:
         self._folder.sync_records()
         publish(manifest.folder, self._folder.checkpoint(step))
         self._folder.update(saved=True)
-        prune(self._folder.checkpoints, self._rules, manifest.progress)

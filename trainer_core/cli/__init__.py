@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from indexed_data.errors import DataError
+from indexed_data.prefix import refuse_address
 from indexed_data.streams import settle_streams, tell
 from trainer_core.errors import RunError, UserError, choose_from
 
@@ -32,6 +33,7 @@ COMMANDS = (
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
+        refuse_address(getattr(args, "output", None) or "")
         return int(args.run(args))
     except (UserError, DataError, RunError) as error:
         tell(f"error: {error}")

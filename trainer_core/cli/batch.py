@@ -14,7 +14,9 @@ from trainer_core.errors import UserError, locating
 
 if TYPE_CHECKING:
     from indexed_data.tokenizer import Tokenizer
+    from trainer_core.checkpoints.manifest import Manifest
     from trainer_core.interfaces.task import Task
+    from trainer_core.plugins.registry import Registry
 
 SUMMARY = "Show the rows of one step, and the tokens that carry loss"
 
@@ -26,14 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from trainer_core.checkpoints.inheriting import inherited, with_commits
+    from trainer_core.job import Job
     from trainer_core.plugins.registry import Registry
+    from trainer_core.run_folder.folder import RunFolder
 
     recipe = load_recipe(args)
     with locating(recipe._places):
         registry = Registry(recipe.plugins)
         registry.check(recipe)
-        task = registry.task(recipe)
-        rows = _rows_of(task, args.step)
+        job = Job(recipe=recipe)
+        # A run that was made longer, or given new data, has a plan that the recipe alone does not tell.
+        manifest, branching = RunFolder(job.folder).starting_point(job)
+        task = registry.task(with_commits(inherited(recipe, manifest, branching), manifest))
+        rows = _rows_of(task, registry, manifest, args.step)
     tokenizer = task.tokenizer
     if args.json:
         for row in rows if tokenizer else ():
@@ -49,26 +57,22 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _rows_of(task: Task, step: int) -> list[dict[str, Any]]:
-    from trainer_core.job import Job
+def _rows_of(task: Task, registry: Registry, manifest: Manifest | None, step: int) -> list[dict[str, Any]]:
     from trainer_core.loop.feed import training_rows
-    from trainer_core.loop.plan import Plan, data_identity, make_plan
-    from trainer_core.loop.progress import Progress
-    from trainer_core.run_folder.folder import RunFolder
+    from trainer_core.loop.plan import data_identity
+    from trainer_core.startup.continuing import plan_after
 
     recipe, datasets = task.recipe, task.datasets()
-    job = Job(recipe=recipe)
-    # A run that was made longer, or given new data, has a plan that the recipe alone does not tell.
-    manifest, _ = RunFolder(job.folder).starting_point(job)
-    plan = manifest.plan if manifest else Plan()
-    if manifest is None or step > manifest.progress.step:
-        plan = make_plan(recipe, datasets, plan, manifest.progress if manifest else Progress())
+    if manifest and step <= manifest.progress.step:
+        plan = manifest.plan
+    else:
+        plan = plan_after(recipe, registry, datasets, manifest)
     if not 1 <= step <= plan.steps:
         raise UserError(f"--step {step} is not in this run; give one from 1 to {plan.steps}")
     numbers, row = plan.rows_of(step), training_rows(plan, datasets)
     if plan.segment_of(numbers.start).data != data_identity(recipe, datasets):
         raise UserError(
-            f"step {step} of the run in {job.folder} read other data than this recipe names; "
+            f"step {step} of the run in {recipe.run_dir} read other data than this recipe names; "
             "name that data, or set run_dir to a new folder to see a new run's step"
         )
     return [{"row": number, **task.show(row(number))} for number in numbers]

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from indexed_data.streams import say
 from trainer_core.errors import RunError, UserError
 from trainer_core.files import size_in_words
 
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     failed = False
     for check in (_libraries, _devices, _room, _trackers, _engines):
         for verdict, subject, text in check():
-            print(f"{verdict:8}{subject:15}{text}", flush=True)
+            say(f"{verdict:8}{subject:15}{text}", flush=True)
             failed |= verdict == "FAILED"
     return int(failed)
 

@@ -4,8 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
+from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, target_and_overrides
 from trainer_core.errors import UserError
+from trainer_core.files import write_whole
 
 SUMMARY = "Evaluate a run's newest checkpoint, or a named one"
 
@@ -21,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.checkpoints.finding import named_checkpoint, whole_or_refused
+    from trainer_core.checkpoints.finding import reading
+    from trainer_core.checkpoints.inheriting import with_commits
     from trainer_core.recipe.schema import Recipe
 
     if args.max_new_tokens < 1:
@@ -29,19 +32,22 @@ def run(args: argparse.Namespace) -> int:
     if args.answers and (args.answers.exists() or not args.answers.parent.is_dir()):
         raise UserError(f"{args.answers} exists, or its folder does not; give --answers a new file")
     target, overrides = target_and_overrides(args)
-    manifest = whole_or_refused(named_checkpoint(Path(target)))
-    recipe = Recipe.load(manifest.recipe, [*overrides, *([f"env={args.env}"] if args.env else [])])
+    with reading(Path(target)) as manifest:
+        recipe = Recipe.load(manifest.recipe, [*overrides, *([f"env={args.env}"] if args.env else [])])
 
-    from trainer_core.scoring.checkpoint import score_checkpoint
+        from trainer_core.scoring.checkpoint import score_checkpoint
 
-    new_tokens = args.max_new_tokens if args.generate or args.answers else None
-    records, answers = score_checkpoint(recipe, manifest, args.nproc, new_tokens)
+        new_tokens = args.max_new_tokens if args.generate or args.answers else None
+        records, answers = score_checkpoint(with_commits(recipe, manifest), manifest, args.nproc, new_tokens)
     if args.answers:
-        args.answers.write_text("".join(json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers), "utf-8")
+        try:
+            write_whole(args.answers, "".join(json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers))
+        except OSError as error:
+            raise UserError(f"cannot write {args.answers}: {error.strerror}; choose another --answers") from None
     if args.json:
-        print(json.dumps({"step": manifest.progress.step, **{record["split"]: record for record in records}}))
+        say(json.dumps({"step": manifest.progress.step, **{record["split"]: record for record in records}}))
     else:
         from trainer_core.observers.console import eval_line
 
-        print("\n".join(map(eval_line, records)))
+        say("\n".join(map(eval_line, records)))
     return 0

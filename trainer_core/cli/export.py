@@ -2,9 +2,15 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from indexed_data.streams import say
 from trainer_core.cli.arguments import parse_size
 from trainer_core.errors import UserError
+from trainer_core.files import size_in_words, whole_folder
+
+if TYPE_CHECKING:
+    from trainer_core.checkpoints.manifest import Manifest
 
 SUMMARY = "Write a checkpoint's model as safetensors, with its config and tokenizer"
 
@@ -21,16 +27,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.checkpoints.finding import named_checkpoint, whole_or_refused
-    from trainer_core.files import size_in_words, whole_folder
+    from trainer_core.checkpoints.finding import reading
 
     shard_bytes = parse_size(args.shard_size, "--shard-size", 1000)
     if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
         raise UserError(f"{args.output} is not empty; give --output a new folder")
     if args.base and not args.merge:
         raise UserError("--base names the model to merge into; add --merge")
-    manifest = whole_or_refused(named_checkpoint(args.source))
+    with reading(args.source) as manifest:
+        _export(manifest, args, shard_bytes)
+    return 0
 
+
+def _export(manifest: "Manifest", args: argparse.Namespace, shard_bytes: int) -> None:
     from trainer_core.checkpoints.export import export_model, is_adapter
     from trainer_core.launch.devices import DTYPES
 
@@ -41,5 +50,4 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"cannot write {args.output}: {error}; choose an --output that has room") from None
     written = size_in_words(sum(file.stat().st_size for file in args.output.iterdir()))
     what = "the adapter of " if is_adapter(manifest) and not args.merge else ""
-    print(f"Wrote {what}step {manifest.progress.step} to {args.output} in {args.precision} ({written})")
-    return 0
+    say(f"Wrote {what}step {manifest.progress.step} to {args.output} in {args.precision} ({written})")

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import sys
 import time
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from indexed_data.errors import DataError
 from indexed_data.prefix import as_prefix, files_of
 from indexed_data.read_options import FORMATS, TEXT_UNITS, ReadOptions
 from indexed_data.sources import find_files
+from indexed_data.streams import say, tell
 
 SUMMARY = "Tokenise JSON, text, CSV, Parquet or Arrow files into a .bin/.idx dataset"
 
@@ -55,16 +55,16 @@ def run(args: argparse.Namespace) -> int:
         skip_bad=args.skip_bad,
         shard=args.shard,
         workers=args.workers,
-        say=lambda note: print(note, file=sys.stderr),
+        say=tell,
     )
     share = "shard {}/{} of ".format(*args.shard) if args.shard else ""
     empty = f", {written.empty_documents:,} empty skipped" if written.empty_documents else ""
-    print(
+    say(
         f"Wrote {prefix}.bin and .idx: {counted(written.tokens, 'token')} in {counted(written.documents, 'document')} "
         f"from {share}{counted(len(files), 'file')}{empty} ({time.monotonic() - started:.1f} s)"
     )
     if written.bad_rows:
-        print(f"Left out {counted(written.bad_rows, 'bad row')}, listed in {files_of(prefix).bad_rows}")
+        say(f"Left out {counted(written.bad_rows, 'bad row')}, listed in {files_of(prefix).bad_rows}")
     return 0
 
 

@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from indexed_data.streams import say, tell
 from trainer_core.errors import UserError
 
 SUMMARY = "Describe and verify a dataset, a run folder or a checkpoint"
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         return show(str(args.target), args.json)
     else:
         raise UserError(f"{args.target} is no dataset prefix, run folder or checkpoint; check the path")
-    print(json.dumps(found, indent=2) if args.json else "\n".join(lines))
+    say(json.dumps(found, indent=2) if args.json else "\n".join(lines))
     return 2 if any(checkpoint["fault"] for checkpoint in checkpoints) else 0
 
 
@@ -71,7 +72,7 @@ def _run(path: Path, quick: bool) -> dict[str, Any]:
     state = folder.state() or {}
     described = [_checkpoint(found, quick) for found in step_folders(folder.checkpoints).values()]
     checkpoints = [found for found in described if Path(found["path"]).exists()]  # a live run may have pruned one
-    last = {record.get("split", "train"): record for record in read_records(path)}
+    last = {record.get("split", "train"): record for record in read_records(path, tell)}
     return {
         "path": str(path),
         "finished": state["finished"],

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from indexed_data.errors import DataError
+from indexed_data.streams import say
 from trainer_core.cli.index import counted
 
 _BAR_WIDTH = 40
@@ -22,7 +23,7 @@ def show(prefix: str, as_json: bool) -> int:
             raise
         report = {"prefix": prefix, "faults": [str(error)]}
     report["whole"] = not report["faults"]
-    print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    say(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     return 0 if report["whole"] else 2
 
 

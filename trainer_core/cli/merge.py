@@ -6,6 +6,7 @@ from pathlib import Path
 
 from indexed_data.errors import DataError
 from indexed_data.prefix import as_prefix, names_dataset, prefix_of
+from indexed_data.streams import say
 from trainer_core.cli.index import counted, output_prefix
 
 SUMMARY = "Join indexed datasets, or the shards of one, into a single dataset"
@@ -26,12 +27,12 @@ def run(args: argparse.Namespace) -> int:
     from indexed_data.indexing.merge import merge_datasets
 
     merged = merge_datasets(list(found.values()), output)
-    print(
+    say(
         f"Wrote {output}.bin and .idx: {counted(len(merged.tokens), 'token')} in {counted(len(merged), 'document')} "
         f"from {counted(len(found), 'dataset')}"
     )
     if not merged.description:
-        print("Not every input has a description, so their tokenizers were not compared, and the result has none.")
+        say("Not every input has a description, so their tokenizers were not compared, and the result has none.")
     return 0
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 
+from indexed_data.streams import say
 from trainer_core.errors import UserError, choose_from
 from trainer_core.files import whole_folder, write_whole
 
@@ -49,7 +50,7 @@ def _new_recipe(name: str) -> None:
     write_whole(Path(_SCHEMA_FILE), schema_text())
     for path, text in texts.items():
         write_whole(path, text)
-    print(f"Wrote {', '.join(map(str, texts))}, and {_SCHEMA_FILE} for your editor. Then:\n  trainer launch {target}")
+    say(f"Wrote {', '.join(map(str, texts))}, and {_SCHEMA_FILE} for your editor. Then:\n  trainer launch {target}")
 
 
 def _with_parents(name: str) -> Iterator[tuple[Path, str]]:
@@ -74,7 +75,7 @@ def _new_backend(name: str) -> None:
         for template in (_PACKAGE / "templates" / "backend").glob("*.in"):
             target = scratch / template.stem.replace("backend", module)
             target.write_text(Template(template.read_text()).substitute(words))
-    print(
+    say(
         f"Wrote {folder}/{module}.py, a data-parallel backend to start from. Then:\n"
         f"  pip install -e './{folder}[test]'\n  pytest {folder}\n  trainer launch RECIPE --env {name}"
     )

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, load_recipe, parse_size
 from trainer_core.errors import UserError, locating
 from trainer_core.files import size_in_words
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         planner = Planner(recipe, registry, layout, room)
     own, best, plan = planner.as_written(), planner.recommended(), planner.plan
     others = list(planner.variants(own.recompute_every))
-    facts = {
+    facts: dict[str, Any] = {
         "parameters": planner.parameters,
         "trained_parameters": planner.trained,
         "steps": plan.steps,
@@ -53,28 +54,31 @@ def run(args: argparse.Namespace) -> int:
         "epochs": plan.epoch_at(plan.rows),
         "checkpoint_bytes": checkpoint_bytes(planner.setup),
         "device_memory": planner.device_memory,
+        "activations_guessed_because": planner.guessed_because,
     }
     if args.json:
         memory = {"memory": own.bytes, "layouts": [asdict(found) | {"fits": planner.fits(found)} for found in others]}
-        print(json.dumps(facts | asdict(layout) | memory | {"recommended": best and asdict(best)}, indent=2))
+        say(json.dumps(facts | asdict(layout) | memory | {"recommended": best and asdict(best)}, indent=2))
         return 0
-    print(f"model       {planner.parameters:,} parameters, of which {planner.trained:,} train")
+    say(f"model       {planner.parameters:,} parameters, of which {planner.trained:,} train")
     for number, line in enumerate(planner.datasets.summary):
-        print(f"{'' if number else 'data':12}{line}")
-    print(f"length      {plan.steps:,} steps, up to {facts['tokens']:,} tokens, {facts['epochs']:.3g} epochs")
-    print(f"checkpoint  {size_in_words(facts['checkpoint_bytes'])}")
+        say(f"{'' if number else 'data':12}{line}")
+    say(f"length      {plan.steps:,} steps, up to {facts['tokens']:,} tokens, {facts['epochs']:.3g} epochs")
+    say(f"checkpoint  {size_in_words(facts['checkpoint_bytes'])}")
     devices = f"{layout.ranks} {layout.device} of {size_in_words(planner.device_memory)}"
-    print(f"devices     {devices}, {layout.precision}\n\nEstimated memory on each device:")
+    say(f"devices     {devices}, {layout.precision}\n\nEstimated memory on each device:")
     for found in (own, *others):
         name = (
             "as written" if found is own else f"{found.env} " + " ".join(f"{k}={v}" for k, v in found.options.items())
         )
         verdict = "fits" if planner.fits(found) else "too large"
-        print(f"  {name.lower():42}{size_in_words(found.bytes):>11}  {verdict:11}micro_batch {found.micro_batch}")
+        say(f"  {name.lower():42}{size_in_words(found.bytes):>11}  {verdict:11}micro_batch {found.micro_batch}")
+    if planner.guessed_because:
+        say(f"\nnote: {planner.guess_notice}")
     if best is None:
-        print("\nNothing fits. Add devices, shorten data.seq_len, or train with model.lora.")
+        say("\nNothing fits. Add devices, shorten data.seq_len, or train with model.lora.")
     else:
-        print(f"\nRecommended: {'the recipe as written' if best == own else _arguments(best)}")
+        say(f"\nRecommended: {'the recipe as written' if best == own else _arguments(best)}")
     return 0
 
 

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from indexed_data.streams import say
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
 
@@ -26,5 +27,5 @@ def run(args: argparse.Namespace) -> int:
         write_whole(args.output, page)
     except OSError as error:
         raise UserError(f"cannot write {args.output}: {error.strerror}; choose another --output") from None
-    print(f"Wrote {args.output}")
+    say(f"Wrote {args.output}")
     return 0

@@ -4,6 +4,8 @@ import argparse
 import json
 from typing import Any
 
+from indexed_data.streams import say
+
 SUMMARY = "Print the JSON Schema of recipes, with the options of the installed plugins"
 
 
@@ -12,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    print(schema_text(), end="")
+    say(schema_text(), end="")
     return 0
 
 

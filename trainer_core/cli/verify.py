@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, is_override, load_recipe
 from trainer_core.errors import UserError, locating
 from trainer_core.files import size_in_words
@@ -45,13 +46,13 @@ def run(args: argparse.Namespace) -> int:
         check = Verification(recipe, Path(scratch), args.steps, args.nproc, args.layers)
         layout, allowed = check.layout, check.tolerance
         cut = ", cut to its first {} of {} layers".format(*check.cut) if check.cut else ""
-        print(f"{args.steps} steps in {layout.precision} on {layout.ranks} {layout.device} ranks, dropout off{cut}.")
-        print(f"Largest differences from one fp32 process (allowed: {allowed.loss:.0e} and {allowed.grad_norm:.0e}):\n")
-        print(f"{'engine':18}{'loss':>9}{'grad norm':>11}{'tokens/s':>11}{'peak memory':>13}  result", flush=True)
+        say(f"{args.steps} steps in {layout.precision} on {layout.ranks} {layout.device} ranks, dropout off{cut}.")
+        say(f"Largest differences from one fp32 process (allowed: {allowed.loss:.0e} and {allowed.grad_norm:.0e}):\n")
+        say(f"{'engine':18}{'loss':>9}{'grad norm':>11}{'tokens/s':>11}{'peak memory':>13}  result")
         verdicts = []
         for name in named or registry.names("backends"):
             verdicts.append(check.try_engine(name))
-            print(_row(verdicts[-1], allowed), flush=True)
+            say(_row(verdicts[-1], allowed), flush=True)
     if any(verdict.failure or (verdict.gaps and not _agrees(verdict.gaps, allowed)) for verdict in verdicts):
         return 1
     refused = [verdict for verdict in verdicts if verdict.refusal]

@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from trainer_core.convert.draft import Draft, percent
 from trainer_core.errors import Problem, UserError, nearest
-from trainer_core.recipe.changes import text_without_secrets
 from trainer_core.recipe.explain import validated
+from trainer_core.recipe.secrets import text_without_secrets
 from trainer_core.recipe.values import Beta, Count, CountOrZero, NonNegative, Positive
 
 Blank = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]

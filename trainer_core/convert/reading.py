@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from trainer_core.errors import UserError
+from trainer_core.recipe.yaml_files import check_limits, read_limited
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -13,7 +14,8 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     values: dict[str, Any] = {}
     places: dict[str, str] = {"": str(path)}
     try:
-        content = path.read_bytes()
+        content = read_limited(path)
+        check_limits(content, str(path))
         documents = list(zip(yaml.safe_load_all(content), yaml.compose_all(content, yaml.SafeLoader), strict=True))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}; give the path of a YAML file") from None

@@ -163,6 +163,10 @@ class Backend(ABC):
         held = 4 * size.trained * (2 + size.state_per_weight) + 4 * size.frozen
         return Memory(held, held)
 
+    def first_loss_scale(self) -> float | None:
+        """Where its own options start fp16's scale. That counts if the recipe leaves `train.loss_scale` as it is."""
+        return None
+
     def ranks_per_replica(self) -> int:
         """How many neighbouring ranks compute on the same rows."""
         return 1

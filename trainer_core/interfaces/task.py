@@ -31,10 +31,23 @@ class Rows(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """A part of a run: the first `rows` of `Datasets.train(count, seed)`, from the data that `makeup` describes."""
+
+    makeup: Any
+    count: int
+    seed: int
+    rows: int
+    had_cursor: bool
+    """Whether `train` was given the stretches before it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Datasets:
-    train: Callable[[int, int], Rows]
-    """Given a count and a seed, at least that many rows in training order; always the same ones."""
+    train: Callable[..., Rows]
+    """Given a count and a seed, at least that many rows in training order; always the same ones. If it has a parameter
+    `cursor`, a changed run gives it the stretches so far, to go on with what they have seen least."""
     rows_in: Callable[[float], int]
     """The rows in a number of epochs."""
     fingerprint: str
@@ -45,6 +58,12 @@ class Datasets:
     test: Rows | None = None
     summary: Sequence[str] = ()
     """Lines to show at the start of a run."""
+    makeup: Any = None
+    """For a `train` with a cursor: what it will need to know of this data once the recipe names other data, as JSON."""
+    summary_of: Callable[[Sequence[Stretch]], Sequence[str]] | None = None
+    """In place of `summary` in a changed run, given all the stretches of its plan."""
+    typical_rows: Callable[[], Rows] | None = None
+    """A few rows to estimate memory by, where `train` would take long."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +91,8 @@ class Task(ABC):
     """Modules that published weights may lack. They then start fresh, and under LoRA they train in full."""
     needs_reference: ClassVar[bool] = False
     """Keep the starting model for `api.reference_of`. The model's own dropout is then off."""
+    uses_model_loss: ClassVar[bool] = True
+    """If `loss` never lets the model compute its own, a plugin that sets the model's `loss_function` is refused."""
     prefetches: bool = False
     """Read and collate the next rows in a thread. They must then not draw from Python's, NumPy's or torch's global
     random generators, which dropout is using. Otherwise those are seeded for each row."""
@@ -86,7 +107,7 @@ class Task(ABC):
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return location.find_tokenizer(self.recipe.model)
+        return location.find_tokenizer(self.recipe.model, follow_adapter=self.recipe.data.row_version != 1)
 
     @cached_property
     def config(self) -> Any:
@@ -129,10 +150,26 @@ class Task(ABC):
         """For `trainer eval --generate`: what the whole model writes for each example, and whether it is `correct`."""
         raise UserError(f"the task {self.recipe.task} has no answers to generate; leave out --generate")
 
+    def notices(self) -> Iterable[str]:
+        """What the user should read at the start of a run."""
+        return ()
+
+    def stop_tokens(self) -> Sequence[int]:
+        """The tokens that end the answers which it trains. The finished model stops at them."""
+        return ()
+
+    def _served_stops(self) -> list[int]:
+        end = self.tokenizer.eos_id if self.tokenizer else None
+        return [*self.stop_tokens(), *([] if end is None else [end])]
+
     def save_assets(self, model: nn.Module, folder: Path) -> None:
         """Write what goes beside the weights in a finished model: its config and tokenizer."""
         from trainer_core.models.config import save_config
+        from trainer_core.models.generation import save_generation_settings
 
         save_config(model, self.recipe.model, folder)
+        writer: Any = model
+        if hasattr(model, "can_generate") and writer.can_generate():
+            save_generation_settings(self.recipe.model, model.config, self._served_stops(), folder)
         if self.tokenizer is not None:
             self.tokenizer.save(folder)

@@ -112,6 +112,7 @@ def _death(status: int | None) -> str:
     if status is None or status >= 0:
         return f"ended with status {status} and no error message"
     cause = "; if nobody sent that, the machine ran out of memory" if -status == signal.SIGKILL else ""
+    cause += "; a file that it had mapped, such as a dataset's, was cut short" * (-status == signal.SIGBUS)
     return f"was killed by {signal.Signals(-status).name}{cause}"
 
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from trainer_core.interfaces.task import Stretch
 from trainer_core.seeds import derive_seed
 
 
@@ -32,9 +33,12 @@ class Shuffled:
 
 
 class Epochs:
-    """`count` rows of a dataset, epoch after epoch."""
+    """`count` rows of a dataset, epoch after epoch, from where the run has come to in them."""
 
-    def __init__(self, dataset: Any, order: Order, count: int, seed: int) -> None:
+    def __init__(
+        self, dataset: Any, order: Order, fingerprint: str, count: int, seed: int, cursor: Sequence[Stretch] = ()
+    ) -> None:
+        self._first = sum(stretch.rows for stretch in cursor if stretch.makeup == fingerprint)
         self._dataset, self._count, self._length = dataset, count, order.rows_per_epoch
         self._epoch = lru_cache(maxsize=2)(lambda number: order.epoch(number, seed))
 
@@ -42,5 +46,5 @@ class Epochs:
         return self._count
 
     def __getitem__(self, row: int) -> Any:
-        epoch, place = divmod(row, self._length)
+        epoch, place = divmod(self._first + row, self._length)
         return self._dataset[int(self._epoch(epoch)[place])]

@@ -120,7 +120,8 @@ class LiveTask(Task):
     def datasets(self) -> Datasets:
         live, per_epoch = self.live, self.live.order.rows_per_epoch
         return Datasets(
-            train=partial(Epochs, live.parts.train_data, live.order),
+            train=partial(Epochs, live.parts.train_data, live.order, live.fingerprint),
+            makeup=live.fingerprint,
             rows_in=lambda epochs: round(epochs * per_epoch),
             fingerprint=live.fingerprint,
             valid=None if live.parts.valid_data is None else _ValidRows(live.parts.valid_data),
@@ -147,5 +148,7 @@ class LiveTask(Task):
 
     def save_assets(self, model: nn.Module, folder: Path) -> None:
         super().save_assets(model, folder)
+        if settings := getattr(self.live.parts.model, "generation_config", None):
+            settings.to_json_file(folder / "generation_config.json")
         if hasattr(self.live.parts.tokenizer, "save_pretrained"):
             self.live.parts.tokenizer.save_pretrained(folder)

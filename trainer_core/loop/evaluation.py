@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer_core.errors import blaming
 from trainer_core.interfaces.backend import Engine
 from trainer_core.interfaces.task import Rows, Task
 from trainer_core.launch import watchdog
@@ -22,7 +23,7 @@ def evaluate(task: Task, engine: Engine, model: nn.Module, world: World, rows: R
     never_train = [module for module in model.modules() if not module.training]
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), blaming("data.valid"):
             for part in fed(task, micro_batches(task, rows.__getitem__, numbers, world)):
                 output = engine.evaluate(partial(task.loss, batch=part.on(world.device)))
                 for name, total in {"loss": output.loss, **output.metrics}.items():

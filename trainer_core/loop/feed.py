@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
 
 from trainer_core.errors import blaming
-from trainer_core.interfaces.task import Batch, BatchSize, Datasets, Task
+from trainer_core.interfaces.task import Batch, BatchSize, Datasets, Rows, Task
 from trainer_core.launch.world import World
 from trainer_core.loop.plan import Plan
 from trainer_core.loop.randomness import seed_generators
@@ -32,12 +32,17 @@ class MicroBatch:
 
 def training_rows(plan: Plan, datasets: Datasets) -> Callable[[int], Any]:
     """A function from a row's number in the run to the row."""
-    opened = cache(datasets.train)
+
+    @lru_cache(maxsize=2)
+    def opened(start: int) -> Rows:
+        segment = plan.segment_of(start)
+        cursor = plan.stretches(start) if segment.has_cursor else []
+        return datasets.train(segment.count, segment.seed, **({"cursor": cursor} if cursor else {}))
 
     def row(number: int) -> Any:
-        segment = plan.segment_of(number)
+        start = plan.segment_of(number).start
         with blaming("data.train"):
-            return opened(segment.count, segment.seed)[number - segment.start]
+            return opened(start)[number - start]
 
     return row
 

@@ -1,15 +1,15 @@
 """Which rows each step takes. A continued run only appends to its plan, so earlier rows keep their places."""
 
-import math
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from trainer_core.errors import Problem, UserError
-from trainer_core.interfaces.task import Datasets
+from trainer_core.interfaces.task import Datasets, Stretch
 from trainer_core.loop.progress import Progress
 from trainer_core.recipe.layers import LENGTH_KEYS
-from trainer_core.recipe.schema import Recipe
+from trainer_core.recipe.schema import MOST_STEPS, Recipe
 from trainer_core.seeds import derive_seed
 
 
@@ -25,15 +25,19 @@ class Segment:
     """The fingerprint of the data, and the recipe's seed."""
     first_epoch: float
     rows_per_epoch: float
+    makeup: Any = None
+    has_cursor: bool = False
+    """Whether it goes on from what the segments before it have seen."""
 
 
 @dataclass(frozen=True)
 class Stride:
-    """After `step`, which ended at `row`, each step takes `batch` rows."""
+    """After `step`, which ended at `row`, each step takes `batch` rows of `seq_len` tokens."""
 
     step: int
     row: int
     batch: int
+    seq_len: int
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,33 @@ class Plan:
     def segment_of(self, row: int) -> Segment:
         return next(segment for segment in self.segments if row < segment.stop)
 
+    def stretches(self, before: int) -> list[Stretch]:
+        """Of the rows before that one, where their data is known."""
+        return [
+            Stretch(one.makeup, one.count, one.seed, min(one.stop, before) - one.start, one.has_cursor)
+            for one in self.segments
+            if one.start < before and one.makeup is not None
+        ]
+
+    def tokens_before(self, row: int) -> int:
+        """With each row taken to be full."""
+        stops = [*(stride.row for stride in self.strides[1:]), row]
+        return sum(
+            max(min(stop, row) - one.row, 0) * one.seq_len for one, stop in zip(self.strides, stops, strict=False)
+        )
+
+    def knowing(self, datasets: Datasets) -> Self:
+        """With the makeup of this data in the segments that read it, if they were planned without."""
+        if not takes_cursor(datasets):
+            return self
+        segments = (
+            replace(one, makeup=datasets.makeup)
+            if one.makeup is None and one.data.rpartition("/")[0] == datasets.fingerprint
+            else one
+            for one in self.segments
+        )
+        return replace(self, segments=tuple(segments))
+
     def epoch_at(self, rows: int) -> float:
         if not rows:
             return 0.0
@@ -72,29 +103,46 @@ def data_identity(recipe: Recipe, datasets: Datasets) -> str:
     return f"{datasets.fingerprint}/{recipe.seed}"
 
 
+def takes_cursor(datasets: Datasets) -> bool:
+    return datasets.makeup is not None and "cursor" in inspect.signature(datasets.train).parameters
+
+
 def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress) -> Plan:
-    data, batch = data_identity(recipe, datasets), recipe.train.global_batch
+    data, batch, seq_len = data_identity(recipe, datasets), recipe.train.global_batch, recipe.data.seq_len
     segments = list(earlier.segments)
     if any(segment.data != data for segment in segments if segment.stop > done.rows or segment is segments[-1]):
-        segments = [replace(old, stop=min(old.stop, done.rows)) for old in segments if old.start < done.rows]
+        segments = _cut(segments, done.rows)
     rows = _total_rows(recipe, datasets, replace(earlier, segments=tuple(segments)), done)
     if rows < max(done.rows, 1):
         cause = f"is less than the {done.step} steps already done" if done.step else "gives not one whole row"
         raise UserError(Problem(f"{cause}; raise it", length_key(recipe)))
-    steps = done.step + math.ceil((rows - done.rows) / batch)
+    if (steps := done.step - (done.rows - rows) // batch) > MOST_STEPS:
+        raise UserError(Problem(f"makes {steps:,} steps, and the most is {MOST_STEPS:,}; lower it", length_key(recipe)))
+    if rows < earlier.rows:
+        # Epochs that were shuffled together are even only if they are read to their end.
+        segments = _cut(segments, max([done.rows, *(one.stop for one in segments if not one.has_cursor)]))
     if rows > (start := segments[-1].stop if segments else 0):
         per_epoch = max(datasets.rows_in(1000), 1) / 1000
         # The mapping is built for whole batches, unless the padding alone would shuffle in another epoch.
         padding = -(rows - done.rows) % batch
         count = rows - start + (padding if padding < 0.8 * per_epoch else 0)
-        seed = derive_seed(recipe.seed, "segment", len(segments)) if segments else recipe.seed
+        cursor = takes_cursor(datasets)
+        seed = derive_seed(recipe.seed, "segment", len(segments)) if segments and not cursor else recipe.seed
         epoch = Plan(segments=tuple(segments)).epoch_at(start)
-        segments.append(Segment(start, rows, count, seed, data, epoch, per_epoch))
+        segments.append(Segment(start, rows, count, seed, data, epoch, per_epoch, datasets.makeup, cursor))
     strides = [stride for stride in earlier.strides if stride.step < done.step]
     last = strides[-1] if strides else None
-    if last is None or last.batch != batch or last.row + (done.step - last.step) * batch != done.rows:
-        strides.append(Stride(done.step, done.rows, batch))
+    if not last or (last.batch, last.seq_len, last.row + (done.step - last.step) * batch) != (
+        batch,
+        seq_len,
+        done.rows,
+    ):
+        strides.append(Stride(done.step, done.rows, batch, seq_len))
     return Plan(steps, rows, tuple(segments), tuple(strides))
+
+
+def _cut(segments: list[Segment], row: int) -> list[Segment]:
+    return [replace(old, stop=min(old.stop, row)) for old in segments if old.start < row]
 
 
 def _total_rows(recipe: Recipe, datasets: Datasets, kept: Plan, done: Progress) -> int:
@@ -102,7 +150,7 @@ def _total_rows(recipe: Recipe, datasets: Datasets, kept: Plan, done: Progress) 
     if train.steps is not None:
         return done.rows + (train.steps - done.step) * train.global_batch
     if train.tokens is not None:
-        left = train.tokens - done.rows * recipe.data.seq_len
+        left = train.tokens - kept.tokens_before(done.rows)
         return done.rows - (-left // (train.global_batch * recipe.data.seq_len)) * train.global_batch
     assert train.epochs is not None
     # Epochs are counted on from where the present data came in.

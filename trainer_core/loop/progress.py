@@ -13,6 +13,8 @@ class Progress:
     updates: int = 0
     bad_steps: int = 0
     """In a row, up to now."""
+    diverged: bool = False
+    """Whether the last validation's loss was not finite."""
     lr: float = 0.0
     loss_scale: float | None = None
     steps_at_scale: int = 0

@@ -26,10 +26,18 @@ class Outcome:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
-def take_step(task: Task, engine: Engine, world: World, parts: Sequence[MicroBatch], step: int, lr: float) -> Outcome:
-    own = [sum(getattr(part.size, name) for part in parts) for name in ("weight", "tokens", "label_tokens")]
-    weight, tokens, label_tokens = world.sum_over_replicas(own)
-    size = BatchSize(weight, int(tokens), int(label_tokens))
+def whole_size(parts: Sequence[MicroBatch] | None, world: World) -> BatchSize | None:
+    """Of the global batch. None on every rank if any could not read its part, and so gives None."""
+    counted = [] if parts is None or world.rank % world.ranks_per_replica else parts
+    own = [sum(getattr(part.size, name) for part in counted) for name in ("weight", "tokens", "label_tokens")]
+    failed, weight, tokens, label_tokens = world.sum([parts is None, *own])
+    return None if failed else BatchSize(weight, int(tokens), int(label_tokens))
+
+
+def take_step(
+    task: Task, engine: Engine, world: World, parts: Sequence[MicroBatch], size: BatchSize, step: int, lr: float
+) -> Outcome:
+    weight = size.weight
     if not weight or step in task.recipe.train.skip_steps:
         return Outcome(size)
     seed_generators(derive_seed(task.recipe.seed, "dropout", step, world.data_rank), world.device)

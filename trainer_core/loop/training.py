@@ -5,10 +5,10 @@ import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from trainer_core.checkpoints.saver import Saver
-from trainer_core.errors import RunError
+from trainer_core.errors import Problem, RunError, UserError
 from trainer_core.interfaces.backend import Engine
 from trainer_core.interfaces.observer import Record
 from trainer_core.interfaces.task import Datasets, Rows
@@ -21,7 +21,7 @@ from trainer_core.loop.plan import Plan
 from trainer_core.loop.progress import Progress
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.schedule import Schedule
-from trainer_core.loop.step import Outcome, take_step
+from trainer_core.loop.step import Outcome, take_step, whole_size
 from trainer_core.loop.usage import profiled, usage
 from trainer_core.startup.setup import Setup
 
@@ -54,16 +54,23 @@ class Training:
                 self._step(batches)
                 step = self.progress.step
                 if step == self.plan.steps:
-                    self._check_something_was_learned()
+                    self._check_last_step()
                     self._validate()
                     self._evaluate("test", self.datasets.test)
                 elif recipe.eval.every and step % recipe.eval.every == 0:
                     self._validate()
                 stop, overdue = self._agree()
+                overdue &= not self.progress.bad_steps
                 if stop or overdue or step == self.plan.steps or self.saver.is_due(self.progress):
                     self.saver.save(self.progress)
-                self.saver.poll()
-        self.saver.wait()
+                self.saver.poll(self.progress)
+        has_diverged = self.progress.diverged and self.progress.step == self.plan.steps
+        self.saver.finish(is_sound=not (self.progress.bad_steps or has_diverged))
+        if has_diverged:
+            raise RunError(
+                f"the validation loss after the last step is not finite, so no model is written. Lower optimizer.lr, "
+                f"and go on --from an earlier checkpoint; `trainer export {self.job.folder}` gives these weights"
+            )
 
     def _batches(self) -> Generator[list[MicroBatch], None, None]:
         row = training_rows(self.plan, self.datasets)
@@ -74,10 +81,15 @@ class Training:
         started, step = time.perf_counter(), self.progress.step + 1
         lr, scale = self.schedule.rate(step), self.setup.spec.loss_scale
         scaling = {} if scale.window is None else {"loss_scale": scale.value}
-        parts = next(batches)
+        try:
+            parts, problems = next(batches), []
+        except UserError as error:
+            parts, problems = [], error.problems
         waited = time.perf_counter() - started
+        if (size := whole_size(None if problems else parts, self.world)) is None:
+            self._stop_for_bad_data(problems)
         with profiled(self.job, self.world, step):
-            outcome = take_step(self.setup.task, self.engine, self.world, parts, step, lr)
+            outcome = take_step(self.setup.task, self.engine, self.world, parts, size, step, lr)
         self._advance(outcome, lr)
         record = self._record(outcome, time.perf_counter() - started, waited) | scaling
         record |= self._epoch_mean(outcome)
@@ -140,6 +152,7 @@ class Training:
         scores = self._evaluate("valid", self.datasets.valid)
         for name, rows in self.datasets.valid_parts.items():
             self._evaluate(f"valid/{name}", rows)
+        self.progress = replace(self.progress, diverged=not math.isfinite(scores.get("loss", 0.0)))
         best = math.inf if self.progress.best_loss is None else self.progress.best_loss
         if self.progress.step and scores.get("loss", math.nan) < best:
             self.progress = replace(self.progress, best_step=self.progress.step, best_loss=scores["loss"])
@@ -166,22 +179,33 @@ class Training:
         self.signal = int(signal)
         return bool(signal or stop), bool(overdue)
 
-    def _give_up(self) -> None:
+    def _save_last_good(self) -> None:
         # Nothing has been applied since then, so the weights are that step's.
         if self._last_good.step > self.saver.last_step:
             self.saver.save(self._last_good)
-        self.saver.wait()
+        self.saver.finish(is_sound=False)
+
+    def _stop_for_bad_data(self, own: list[Problem]) -> NoReturn:
+        first = next(filter(None, self.world.gather([[problem.message, problem.key] for problem in own])))
+        self._save_last_good()
+        raise UserError(*(Problem(*problem) for problem in first))
+
+    def _give_up(self) -> NoReturn:
+        self._save_last_good()
         first, last = self._last_good.step + 1, self.progress.step
         precision = ", train in bf16" if self.setup.layout.precision == "fp16" else ""
         raise RunError(
             f"the loss or gradient was not finite in steps {first} to {last}, so the run stopped with its weights as "
             f"they were after step {first - 1}. See the rows with `trainer batch {self.job.folder / 'recipe.yaml'} "
-            f"--step {first}`; then list the steps in train.skip_steps{precision}, or lower optimizer.lr"
+            f"--step {first}`; then list the steps in train.skip_steps{precision}, or lower optimizer.lr. If those "
+            "weights are ruined already, branch from an earlier checkpoint with --from"
         )
 
-    def _check_something_was_learned(self) -> None:
+    def _check_last_step(self) -> None:
         if not self.progress.updates:
             fix = "see the loss in metrics.jsonl, and train.skip_steps"
             if self.setup.layout.precision == "fp16":
                 fix = "lower train.loss_scale, or train in bf16"
             raise RunError(f"all {self.progress.step} steps were skipped, so nothing was learned; {fix}")
+        if self.progress.bad_steps:
+            self._give_up()

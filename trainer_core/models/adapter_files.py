@@ -10,12 +10,12 @@ import torch
 
 from indexed_data.digests import whole_digest
 from trainer_core.errors import Problem, UserError
-from trainer_core.models.location import model_folder
+from trainer_core.models.location import ADAPTER_FILES, adapter_folder
+from trainer_core.recipe.model import Model
 from trainer_core.state.slices import Box, Region
 from trainer_core.state.tensor_files import list_tensors, read_region
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES
 BASE_CONFIG = "base_config.json"
 """Not `config.json`, by which transformers would take the folder for a whole model."""
 DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
@@ -38,8 +38,10 @@ def scale_of(config: Mapping[str, Any]) -> float:
 
 
 class StoredAdapter:
-    def __init__(self, name: str) -> None:
-        self.folder: Path = model_folder(name, (ADAPTER_CONFIG, ADAPTER_WEIGHTS), _KEY)
+    def __init__(self, model: Model) -> None:
+        folder = adapter_folder(model)
+        assert folder is not None
+        self.folder: Path = folder
         try:
             self.config = json.loads((self.folder / ADAPTER_CONFIG).read_bytes())
             stored = list_tensors(self.folder / ADAPTER_WEIGHTS)

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from indexed_data.digests import digest_of
+from trainer_core.errors import Problem, refuse
 from trainer_core.interfaces.task import Task
 from trainer_core.models import reference
 from trainer_core.models.fresh import FreshWeights
 from trainer_core.models.groups import freeze
 from trainer_core.models.lora import Adapter, Readers
+from trainer_core.models.patching import Patching
 from trainer_core.models.pretrained import PretrainedWeights
 from trainer_core.models.storage import materialize, parameters_on_meta
 from trainer_core.state.slices import WEIGHT, Flat, Region, Shape, cut
@@ -27,6 +29,8 @@ class Blueprint:
         recipe = self._recipe = task.recipe
         self._published: PretrainedWeights | None = None
         self.adapter: Adapter | None = None
+        self.lost_changes: list[Problem] = []
+        """A plugin's. A run that began with them goes on."""
         leans_on_start = recipe.model.lora is not None or task.needs_reference
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
@@ -39,7 +43,11 @@ class Blueprint:
                 readers |= self.adapter.readers
                 if task.needs_reference:
                     reference.keep_parts(self.model, self.adapter.modules, self.adapter.dropouts)
-            hook.trainer_model_built(model=self.model, recipe=recipe)
+            if hook.trainer_model_built.get_hookimpls():
+                patching = Patching(self.model, lambda: hook.trainer_model_built(model=self.model, recipe=recipe))
+                self.lost_changes = list(patching.lost_changes(task.uses_model_loss))
+                refuse(() if continued else self.lost_changes)
+                readers = {one: read for one, read in readers.items() if one.is_meta or not patching.has_changed(one)}
             self._readers = self._by_name(readers)
             if task.needs_reference and self.adapter is None:
                 # Built anew, since a copy of a patched model may still call the original.
@@ -70,7 +78,11 @@ class Blueprint:
             fresh = FreshWeights(self.model, constructed, self._recipe.seed)
             return {p: partial(fresh.read, name) for name, p in parameters.items() if p.is_meta}
         heads = [name for name in parameters if name.rpartition(".")[0] in task.heads]
-        self._published = published = PretrainedWeights(self.model, section.path, heads, bool(section.add_tokens))
+        added = []
+        if section.add_tokens and task.tokenizer and self._recipe.data.row_version != 1:
+            added = [int(ids[-1]) for ids in task.tokenizer.encode_batch(section.add_tokens)]
+        may_grow = bool(section.add_tokens or (section.lora and section.lora.adapter))
+        self._published = published = PretrainedWeights(self.model, section, heads, may_grow, added)
         tensors = reversed(self.model.state_dict(keep_vars=True).items())  # so that a tied weight's first name wins
         readers: Readers = {tensor: partial(published.read, name) for name, tensor in tensors if published.has(name)}
         if heads:

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import json
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from transformers import (
 
 from indexed_data.tokenizer import Tokenizer
 from trainer_core.errors import Problem, UserError, nearest, refuse
+from trainer_core.models.adapter_files import StoredAdapter
 from trainer_core.models.location import is_mistral_folder, model_folder
 from trainer_core.models.mistral_weights import config_of
 from trainer_core.models.repository_code import copy_code, own_config_class
@@ -34,7 +34,7 @@ _UNLISTED_KEYS = (
 
 
 def build_config(recipe: Recipe, tokenizer: Tokenizer | None) -> Any:
-    published = _published(recipe.model)
+    published = published_config(recipe.model)
     changes = copy.deepcopy(recipe.model.config)
     kind = changes.get("model_type", published.get("model_type"))
     own_class = own_config_class(recipe.model, published, kind in CONFIG_MAPPING)
@@ -55,16 +55,24 @@ def build_config(recipe: Recipe, tokenizer: Tokenizer | None) -> Any:
         config = config_class(**{key: value for key, value in (published | changes).items() if key != "model_type"})
     except Exception as error:
         raise UserError(Problem(" ".join(str(error).split()), "model.config")) from None
-    if recipe.model.add_tokens and tokenizer is not None:
+    if tokenizer is not None and (recipe.model.add_tokens or _adapter_has_rows_for(recipe.model, tokenizer)):
         config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, tokenizer.vocab_size)
     refuse(_untrainable(config, recipe))
     return config
 
 
-def _published(model: Model) -> dict[str, Any]:
+def _adapter_has_rows_for(model: Model, tokenizer: Tokenizer) -> bool:
+    """Whether the adapter to start from brings embeddings that have grown to the tokenizer's size."""
+    if model.lora is None or model.lora.adapter is None:
+        return False
+    start = StoredAdapter(model)
+    return any(start.tensors[name].shape[:1] == (tokenizer.vocab_size,) for name in start.whole)
+
+
+def published_config(model: Model) -> dict[str, Any]:
     if model.path is None:
         return {}
-    path = model_folder(model.path) / "config.json"
+    path = model_folder(model, model.path) / "config.json"
     if is_mistral_folder(path.parent):
         return config_of(path.parent)
     try:
@@ -129,5 +137,3 @@ def save_config(model: Any, section: Model, folder: Path) -> None:
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     copy_code(section, config, folder)
-    if section.path is not None and (defaults := model_folder(section.path) / "generation_config.json").is_file():
-        shutil.copyfile(defaults, folder / defaults.name)

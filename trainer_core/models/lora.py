@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.models.adapter_files import ADAPTER_CONFIG, DOWN, UP, StoredAdapter
 from trainer_core.models.groups import matching, unmatched
+from trainer_core.models.location import revision_of
 from trainer_core.models.storage import parameters_on_meta
 from trainer_core.recipe.model import Lora, Model
 from trainer_core.recipe.values import expand_path
@@ -35,7 +36,7 @@ class Adapter:
 
         assert section.lora is not None and section.path is not None
         lora = section.lora
-        self.start = start = None if lora.adapter is None else StoredAdapter(lora.adapter)
+        self.start = start = None if lora.adapter is None else StoredAdapter(section)
         refuse(_differences(start, model, lora) if start else ())
         self.in_full = _trained_in_full(model, section, heads, start)
         targets = start.targets if start else _targets(model, lora, heads, self.in_full)
@@ -45,6 +46,7 @@ class Adapter:
             "peft_type": "LORA",
             "task_type": next((kind for end, kind in _TASK_TYPES.items() if type(model).__name__.endswith(end)), None),
             "base_model_name_or_path": str(base.resolve()) if base.is_dir() else section.path,
+            "revision": revision_of(section, section.path),
             "r": first["r"],
             "lora_alpha": first["lora_alpha"],
             "use_rslora": first.get("use_rslora", False),

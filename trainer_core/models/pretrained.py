@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from indexed_data.digests import sampled_digest
 from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.models import mistral_weights
 from trainer_core.models.location import is_mistral_folder, model_folder
+from trainer_core.recipe.model import Model
 from trainer_core.state.slices import Box, Flat, Region, Shape, cut
 from trainer_core.state.tensor_files import StoredTensor, list_tensors, read_region
 
@@ -28,9 +29,20 @@ def is_converted_on_load(model: Any) -> bool:
 
 
 class PretrainedWeights:
-    def __init__(self, model: Any, path: str, optional: Collection[str] = (), may_grow: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        section: Model,
+        optional: Collection[str] = (),
+        may_grow: bool = False,
+        added_tokens: Sequence[int] = (),
+    ) -> None:
         """The files may lack the `optional` tensors and, with `may_grow`, the last tokens' rows."""
-        self._folder, stored = _find_files(path)
+        self._folder, stored = _find_files(section)
+        self._added = list(added_tokens)
+        tables = (model.get_input_embeddings(), model.get_output_embeddings()) if added_tokens else ()
+        weights = {table.weight for table in tables if table is not None}
+        self._tables = {name for name, weight in model.named_parameters() if weight in weights}
         self._files = stored
         self._class, self._config = type(model), copy.deepcopy(model.config)
         self._vocabulary = model.config.get_text_config().vocab_size if may_grow else None
@@ -69,7 +81,9 @@ class PretrainedWeights:
         if self._in_place:
             stored = self._stored[name]
             reordered = self._is_mistral and mistral_weights.is_rotary(name)
-            wanted = region if stored.shape == shape and not reordered else Box.whole(stored.shape)
+            wanted = (
+                region if stored.shape == shape and not (reordered or name in self._tables) else Box.whole(stored.shape)
+            )
             values = read_region([(Box.whole(stored.shape), stored)], stored.shape, wanted)
             if wanted is region:
                 return values
@@ -77,8 +91,10 @@ class PretrainedWeights:
             values = mistral_weights.in_halves(values, self._config.head_dim) if reordered else values
         else:
             values = self._converted()[name]
-        if self._grows(tuple(values.shape), shape):
-            # A new token starts as the mean of the others, which hardly moves any prediction.
+        # A new token starts as the mean of the others, which hardly moves any prediction.
+        if name in self._tables:
+            values = _with_added_tokens(values, shape[0], self._added)
+        elif self._grows(tuple(values.shape), shape):
             mean = values.mean(0, keepdim=True, dtype=torch.float64).float()
             values = torch.cat([values.float(), mean.expand(shape[0] - len(values), *shape[1:])])
         return cut(values, region)
@@ -123,10 +139,21 @@ class PretrainedWeights:
         return Problem(message, "model.path")
 
 
+def _with_added_tokens(table: torch.Tensor, size: int, added: list[int]) -> torch.Tensor:
+    """Tables are often padded with zero rows, which an added token may land on."""
+    grown = torch.cat([table.float(), torch.zeros(size - len(table), table.shape[1])])
+    norms = grown.norm(dim=1)
+    blank = norms <= 1e-3 * norms.mean()
+    mean = grown.sum(0, dtype=torch.float64) / (~blank).sum()
+    grown[[token for token in added if blank[token]] + list(range(len(table), size))] = mean.float()
+    return grown
+
+
 def _mismatches(names: list[str], shape: tuple[int, ...], found: list[StoredTensor]) -> Iterator[Problem]:
     if found[0].shape != shape:
         message = f"{names[0]} is {list(found[0].shape)} in {found[0].path} but {list(shape)} in this model"
-        yield Problem(f"{message}; remove the change that resizes it", "model.config")
+        fix = "remove the change that resizes it. To grow the vocabulary, name the new tokens in model.add_tokens"
+        yield Problem(f"{message}; {fix}", "model.config")
     elif len(found) > 1:
         sample = Flat(0, min(4096, Box.whole(shape).numel))
         first, second = (read_region([(Box.whole(shape), part)], shape, sample).float() for part in found[:2])
@@ -135,9 +162,10 @@ def _mismatches(names: list[str], shape: tuple[int, ...], found: list[StoredTens
             yield Problem(message, "model.config.tie_word_embeddings")
 
 
-def _find_files(path: str) -> tuple[Path, dict[str, StoredTensor]]:
+def _find_files(section: Model) -> tuple[Path, dict[str, StoredTensor]]:
     """The model's folder and its safetensors; none if it has only pickled weights."""
-    folder = model_folder(path)
+    path = str(section.path)
+    folder = model_folder(section, path)
     index = folder / "model.safetensors.index.json"
     try:
         files = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.is_file() else []
@@ -147,9 +175,9 @@ def _find_files(path: str) -> tuple[Path, dict[str, StoredTensor]]:
         files = ["model.safetensors"]
     if is_mistral_folder(folder):
         files = [mistral_weights.FILE]
-    folder = model_folder(path, files)
+    folder = model_folder(section, path, files)
     if files == ["model.safetensors"] and not (folder / files[0]).is_file():
-        folder = model_folder(path, ["pytorch_model*.bin"])
+        folder = model_folder(section, path, ["pytorch_model*.bin"])
         if any(folder.glob("pytorch_model*.bin")):
             return folder, {}
     stored: dict[str, StoredTensor] = {}

@@ -25,7 +25,7 @@ def own_config_class(section: Model, published: Mapping[str, Any], has_built_in:
         raise UserError(Problem(message, _KEY))
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    folder = model_folder(section.path, _FILES)
+    folder = model_folder(section, section.path, _FILES)
     try:
         config_class = get_class_from_dynamic_module(offered["AutoConfig"], folder)
         config_class.own_model_class = get_class_from_dynamic_module(offered["AutoModelForCausalLM"], folder)
@@ -38,5 +38,5 @@ def own_config_class(section: Model, published: Mapping[str, Any], has_built_in:
 def copy_code(section: Model, config: Any, folder: Path) -> None:
     """So that the finished model opens as the first one did."""
     if section.path is not None and hasattr(config, "own_model_class"):
-        for file in model_folder(section.path, _FILES).glob("*.py"):
+        for file in model_folder(section, section.path, _FILES).glob("*.py"):
             shutil.copyfile(file, folder / file.name)

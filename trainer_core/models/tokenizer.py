@@ -8,7 +8,9 @@ from typing import Any
 from indexed_data.cache import cached_folder
 from indexed_data.digests import digest_of, whole_digest
 from indexed_data.tokenizer import Tokenizer, load_tokenizer
+from indexed_data.tokenizer.base import PROBE
 from trainer_core.errors import Problem, UserError, blaming
+from trainer_core.models.location import revision_of
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.values import expand_path
 
@@ -30,9 +32,16 @@ def start_token(tokenizer: Any) -> list[int]:
     return start if tokenizer("a")["input_ids"][:1] == start else []
 
 
+def extends(tokenizer: Tokenizer, other: Tokenizer) -> bool:
+    """Whether it is the other one with more tokens, or with a chat template where that has none."""
+    own, theirs = (one.encode_batch([PROBE])[0].tolist() for one in (tokenizer, other))
+    gains_template = [(files_of(one) / "chat_template.jinja").exists() for one in (tokenizer, other)] == [True, False]
+    return own == theirs and tokenizer.vocab_size + gains_template > other.vocab_size
+
+
 def changed(tokenizer: Tokenizer, section: Model) -> Tokenizer:
     original = files_of(tokenizer)
-    source = None if section.chat_template is None else _template_source(section.chat_template)
+    source = None if section.chat_template is None else _template_source(section, section.chat_template)
 
     def fill(folder: Path) -> None:
         from transformers import AutoTokenizer
@@ -57,12 +66,12 @@ def changed(tokenizer: Tokenizer, section: Model) -> Tokenizer:
     return result
 
 
-def _template_source(name: str) -> str | Path:
+def _template_source(section: Model, name: str) -> str | Path:
     """A template's text, or the folder of the tokenizer that has it."""
     path = _PLAIN if name == "plain" else Path(expand_path(name))
     if not path.is_file():
         with blaming("model.chat_template"):
-            return files_of(load_tokenizer(expand_path(name)))
+            return files_of(load_tokenizer(expand_path(name), revision=revision_of(section, name)))
     try:
         return path.read_text("utf-8-sig")
     except (OSError, ValueError) as error:

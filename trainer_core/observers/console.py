@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from indexed_data.streams import printable
 from trainer_core.api import Observer, Record, Result, Run, hookimpl
 from trainer_core.run_folder.rank_log import log
 
@@ -77,7 +78,7 @@ class Console(Observer):
             self._bar = None
 
     def _say(self, line: str) -> None:
-        log.info(line)
+        log.info(line := printable(line))
         with suppress(OSError):  # a closed pipe or terminal is no reason to lose a run
             if self._bar is None:
                 print(line, flush=True)

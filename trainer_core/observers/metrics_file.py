@@ -1,13 +1,15 @@
 """`metrics.jsonl`: one object a line, and each step once."""
 
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from indexed_data.streams import tell
 from trainer_core.api import Observer, Record, Run, hookimpl
 from trainer_core.errors import RunError
+from trainer_core.files import publish, scratch_beside
+from trainer_core.run_folder.records import record_in
 
 
 class MetricsFile(Observer):
@@ -42,17 +44,19 @@ class MetricsFile(Observer):
 
 
 def _cut_void_records(path: Path, run: Run) -> None:
-    """Records of steps that will be taken again move to the logs."""
-    with path.open("r+b") as file:
-        end = position = 0
-        for line in file:
-            position += len(line)
-            with suppress(ValueError, KeyError, TypeError):
-                if not run.keeps(json.loads(line)["step"]) or not line.endswith(b"\n"):
-                    break
-                end = position
-        file.seek(end)
-        if void := file.read():
-            with (run.folder / "logs" / "void-metrics.jsonl").open("ab") as kept:
-                kept.write(void.rstrip(b"\n") + b"\n")
-            os.ftruncate(file.fileno(), end)
+    """Records of steps that will be taken again move to the logs, and so do lines that are no records."""
+    scratch, void_path = scratch_beside(path), run.folder / "logs" / "void-metrics.jsonl"
+    void, garbled = [], []
+    with path.open("rb") as file, scratch.open("wb") as kept:
+        for number, line in enumerate(file, 1):
+            if (record := record_in(line)) and run.keeps(record["step"]):
+                kept.write(line.rstrip() + b"\n")
+            else:
+                void.append(line.rstrip() + b"\n")
+                garbled += [number] * (record is None and line.endswith(b"\n"))
+    if void:
+        with void_path.open("ab") as file:
+            file.writelines(void)
+    publish(scratch, path)
+    if garbled:
+        tell(f"note: line {garbled[0]} of {path} was no record, and is now in {void_path}")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer_core.api import Record, Run
-from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, settings_of
+from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, settings_of, warn
 
 _RUN_TAG = "envtrainer_run"
 _MOST_PARAMETERS, _MOST_METRICS, _LONGEST_VALUE = 100, 1000, 6000
@@ -16,6 +16,7 @@ _MOST_PARAMETERS, _MOST_METRICS, _LONGEST_VALUE = 100, 1000, 6000
 class MLflowOptions(TrackerOptions):
     client = "mlflow"
     client_variables = {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    variables_for = {"project": "MLFLOW_EXPERIMENT_NAME"}
 
     tracking_uri: str | None = None
     """A server or a store. By default `MLFLOW_TRACKING_URI`, or else `mlflow.db` beside the run folder."""
@@ -27,6 +28,7 @@ class MLflow(Tracker):
     name = "mlflow"
     _client: Any
     _id: str
+    _refused: frozenset[str] = frozenset()
 
     def destination(self, run: Run) -> str:
         return f"{self._address(run)} {self.options.project}"
@@ -75,8 +77,31 @@ class MLflow(Tracker):
         now = int(time.time() * 1000)
         metrics = [Metric(_allowed(name), value, now, step) for name, value, step in points]
         for start in range(0, len(metrics), _MOST_METRICS):
-            self._client.log_batch(self._id, metrics=metrics[start : start + _MOST_METRICS], synchronous=True)
+            batch = [metric for metric in metrics[start : start + _MOST_METRICS] if metric.key not in self._refused]
+            if self._refusal_of(batch):
+                self._log_by_name(batch)
+
+    def _log_by_name(self, metrics: list[Any]) -> None:
+        """One name that a server will never take must not hold up the others."""
+        for name in dict.fromkeys(metric.key for metric in metrics):
+            if refusal := self._refusal_of([metric for metric in metrics if metric.key == name]):
+                self._refused |= {name}
+                warn(f"mlflow refuses the metric {name} ({refusal}); it is in metrics.jsonl alone")
+
+    def _refusal_of(self, metrics: list[Any]) -> str | None:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            self._client.log_batch(self._id, metrics=metrics, synchronous=True)
+        except MlflowException as error:
+            if error.error_code != "INVALID_PARAMETER_VALUE":
+                raise
+            return str(error)
+        return None
 
 
 def _allowed(name: str) -> str:
-    return re.sub(r"[^\w./ -]", "_", name)
+    """MLflow's names are also paths, of at most 250 characters."""
+    parts = re.sub(r"[^\w./ -]", "_", name).split("/")
+    plain = "/".join(re.sub(r"^\.+", lambda dots: "_" * len(dots[0]), part) for part in parts if part)
+    return plain if len(plain) <= 240 else f"{plain[:120]}...{plain[-117:]}"

@@ -17,7 +17,8 @@ from indexed_data.streams import tell
 from trainer_core.api import Observer, Options, Record, Run, hookimpl
 from trainer_core.errors import how_to_install
 from trainer_core.files import write_whole
-from trainer_core.recipe.changes import flattened, stored_form, text_without_secrets
+from trainer_core.recipe.changes import flattened, stored_form
+from trainer_core.recipe.secrets import text_without_secrets
 from trainer_core.run_folder.rank_log import log
 from trainer_core.run_folder.records import read_records
 
@@ -33,6 +34,15 @@ class TrackerOptions(Options):
 
     client: ClassVar[str]
     client_variables: ClassVar[Mapping[str, str]] = {}
+
+    variables_for: ClassVar[Mapping[str, str]] = {}
+    """By key, the client's own variable, which stands in where the recipe is silent."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_variables(cls, given: Any) -> Any:
+        found = {key: os.environ[name] for key, name in cls.variables_for.items() if os.environ.get(name)}
+        return found | (given or {}) if isinstance(given, dict | None) else given
 
     @model_validator(mode="after")
     def _client_is_ready(self) -> Self:
@@ -90,6 +100,7 @@ class Tracker(Observer, ABC):
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         self._ended_well = False
+        self._last_steps: dict[str, int] | None = None
 
     @abstractmethod
     def connect(self, run: Run) -> None:
@@ -113,7 +124,8 @@ class Tracker(Observer, ABC):
         self._cursor_file, self._cursor = run.folder / "logs" / f"{self.name}-sent.json", {}
         with suppress(OSError, ValueError):
             self._cursor = json.loads(self._cursor_file.read_bytes())
-        if self._cursor.get("to") != (destination := text_without_secrets(self.destination(run))):
+        destination = text_without_secrets(self.destination(run))
+        if not isinstance(self._cursor, dict) or text_without_secrets(str(self._cursor.get("to"))) != destination:
             self._cursor = {"to": destination, "count": 0, "last_steps": {}}
         self._last_steps = dict(self._cursor["last_steps"])
         # What an earlier launch logged and did not send, because the tracker was off or down.
@@ -146,7 +158,7 @@ class Tracker(Observer, ABC):
     def _offer(self, record: Record) -> None:
         self._best = self._best | new_best(self._best, record)
         # A tracker cannot forget, so steps that are taken again after a crash keep their first values there.
-        if record["step"] > self._last_steps.get(section_of(record), -1):
+        if self._last_steps is not None and record["step"] > self._last_steps.get(section_of(record), -1):
             self._waiting.append(record)
 
     def _work(self, run: Run) -> None:

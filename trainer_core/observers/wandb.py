@@ -1,15 +1,17 @@
 """Weights & Biases, offline unless the recipe says otherwise."""
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
-from trainer_core.api import Record, Run
-from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, settings_of
+from trainer_core.api import Record, Run, hookimpl
+from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, settings_of, warn
 
 
 class WandbOptions(TrackerOptions):
     client = "wandb"
     client_variables = {"WANDB_ERROR_REPORTING": "false"}
+    variables_for = {"project": "WANDB_PROJECT", "run_name": "WANDB_NAME"}
 
     entity: str | None = None
     """The team or user that owns the project."""
@@ -24,7 +26,22 @@ class WeightsAndBiases(Tracker):
     _run: Any
 
     def destination(self, run: Run) -> str:
-        return f"{self.options.entity}/{self.options.project}/{'offline' if self.options.offline else 'online'}"
+        return f"{self.options.entity}/{self.options.project}/{self._mode}"
+
+    @property
+    def _mode(self) -> Literal["online", "offline", "disabled"]:
+        """The environment may hold back more than the recipe does, and never less."""
+        asked = os.environ.get("WANDB_MODE", "").lower()
+        if asked == "disabled" or os.environ.get("WANDB_DISABLED", "").lower() in ("true", "1"):
+            return "disabled"
+        return "offline" if self.options.offline or asked in ("offline", "dryrun") else "online"
+
+    @hookimpl
+    def trainer_run_started(self, run: Run) -> None:
+        if self._mode == "disabled":
+            warn("wandb is disabled by the environment; a later launch without that sends what it has missed")
+        else:
+            super().trainer_run_started(run)
 
     def connect(self, run: Run) -> None:
         import wandb
@@ -36,8 +53,8 @@ class WeightsAndBiases(Tracker):
             project=self.options.project,
             name=self.options.run_name or run.folder.resolve().name,
             id=run.id,
-            resume=None if self.options.offline else "allow",
-            mode="offline" if self.options.offline else "online",
+            resume=None if self._mode == "offline" else "allow",
+            mode=self._mode,
             dir=run.folder,
             reinit="create_new",
             settings=settings,

@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.interfaces.task import Batch
+from trainer_core.models.reference import with_twin
 from trainer_core.models.storage import materialize
 from trainer_core.speed.chunked_loss import rows_in_chunk
 from trainer_core.speed.output_layer import forget_output_layer, is_fused
@@ -26,6 +27,8 @@ class Activations:
     outside: float
     blocks: int
     fixed: float
+    guessed_because: str | None = None
+    """Why the trial failed, if these come from the model's sizes alone."""
 
     def peak(self, rows: int, recompute_every: int, ways: int = 1) -> float:
         recomputed = len(range(0, self.blocks, recompute_every)) if recompute_every else 0
@@ -43,20 +46,23 @@ def measure_activations(setup: Setup, batch: Batch) -> Activations:
         raise UserError(Problem("memory is estimated for transformers models only; give a number", "train.micro_batch"))
     config = model.config.get_text_config()
     width, blocks, fused = config.hidden_size, max(len(setup.spec.blocks), 1), is_fused(model)
-    forget_output_layer(model)
+    for whole in with_twin(model):
+        forget_output_layer(whole)
+    failure = None
     try:
         inside, outside, logits = _kept_bytes(setup, batch, config.vocab_size)
-    except Exception:  # the model looks at its data, as a mixture of experts does
+    except Exception as error:  # the model looks at its data, as a mixture of experts does
+        failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
         inside, outside, logits = (
             blocks * tokens * width * 20 * size,
             tokens * width * 12,
             tokens * config.vocab_size * 4,
         )
     if not fused:
-        return Activations(inside / blocks, tokens * width * size, outside + 3 * logits, blocks, 0)
+        return Activations(inside / blocks, tokens * width * size, outside + 3 * logits, blocks, 0, failure)
     chunk = rows_in_chunk(setup.layout.device, config.vocab_size) * config.vocab_size * (4 if size == 4 else 12)
     gradient = 4 * width * config.vocab_size * model.get_output_embeddings().weight.requires_grad
-    return Activations(inside / blocks, tokens * width * size, outside, blocks, chunk + gradient)
+    return Activations(inside / blocks, tokens * width * size, outside, blocks, chunk + gradient, failure)
 
 
 def _kept_bytes(setup: Setup, batch: Batch, vocabulary: int) -> tuple[int, int, int]:

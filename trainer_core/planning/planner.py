@@ -8,9 +8,8 @@ from typing import Any
 import psutil
 import torch
 
-from trainer_core.errors import UserError
+from trainer_core.errors import UserError, blaming
 from trainer_core.interfaces.backend import Backend, Layout, ModelSize
-from trainer_core.loop.feed import training_rows
 from trainer_core.loop.plan import Plan, make_plan
 from trainer_core.loop.progress import Progress
 from trainer_core.planning.activations import measure_activations
@@ -40,14 +39,25 @@ class Planner:
         self.setup = setup = Setup(recipe, registry, layout, continued=True)
         self.datasets = setup.task.datasets()
         self.plan = make_plan(recipe, self.datasets, Plan(), Progress())
-        row = training_rows(self.plan, self.datasets)
-        batches = [setup.task.collate([row(number)]) for number in range(min(self.plan.rows, 32))]
+        with blaming("data.train"):
+            count = min(self.plan.rows, 32)
+            rows = (
+                self.datasets.typical_rows() if self.datasets.typical_rows else self.datasets.train(count, recipe.seed)
+            )
+            batches = [setup.task.collate([rows[number]]) for number in range(min(count, len(rows)))]
         plain = recipe.model_copy(update={"model": recipe.model.model_copy(update={"activation_checkpointing": False})})
         longest = max(batches, key=lambda batch: setup.task.measure(batch).tokens)
         self._activations = measure_activations(Setup(plain, registry, layout, continued=True), longest)
+        self.guessed_because = self._activations.guessed_because
         blocks = [sum(p.numel() for p in setup.model.get_submodule(name).parameters()) for name in setup.spec.blocks]
         self.parameters, self.trained = setup.blueprint.weights, setup.blueprint.trained_weights
         self._blocks = max(blocks, default=0), self.parameters - sum(blocks)
+
+    @property
+    def guess_notice(self) -> str:
+        return (
+            f"activations are a rough guess from the model's sizes, since a trial pass failed ({self.guessed_because})"
+        )
 
     def fits(self, estimate: Estimate) -> bool:
         return estimate.bytes <= USABLE * self.device_memory

@@ -105,6 +105,14 @@ class Registry:
         task: Task = found(recipe, validated(found.Options, recipe.tasks.get(recipe.task), f"tasks.{recipe.task}"))
         return task
 
+    def task_options(self, recipe: Recipe) -> dict[str, Any]:
+        """With their defaults filled in, where the task still knows them."""
+        written = recipe.tasks.get(recipe.task) or {}
+        try:
+            return dict(validated(self.find("tasks", recipe.task, "task").Options, written).model_dump(mode="json"))
+        except (UserError, ValueError):
+            return dict(written)
+
     def observers(self, recipe: Recipe) -> Iterator[Callable[[], Observer]]:
         """A constructor for each observer that is on, with its options checked."""
         for name in sorted({*self.names("observers"), *recipe.observers}):

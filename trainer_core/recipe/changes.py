@@ -1,13 +1,13 @@
 """What a run folder stores of a recipe, and which differences a continued run refuses."""
 
-import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from indexed_data.splits import parse_split
 from trainer_core.errors import Problem
 from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.schema import Recipe
+from trainer_core.recipe.secrets import without_secrets
 
 # These change speed, memory or what is recorded, never the weights. The length has a check of its own.
 _FREE_KEYS = (
@@ -16,39 +16,29 @@ _FREE_KEYS = (
     *("train.micro_batch", "train.compile", "train.max_bad_steps", "train.hang_timeout"),
     *(f"train.{key}" for key in LENGTH_KEYS),
 )
-_SECRET_KEY = re.compile(r"^(key|token)$|(api|access|auth|secret|wandb|hf|hub)_?(key|token)$|secret$|password$", re.I)
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 def stored_form(recipe: Recipe) -> dict[str, Any]:
     """The recipe with every default filled in and no secrets."""
-    return dict(_without_secrets(recipe.model_dump(mode="json")))
-
-
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_secrets(item) for key, item in value.items() if not _SECRET_KEY.search(key)}
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
-    return _URL_LOGIN.sub("", value) if isinstance(value, str) else value
-
-
-def text_without_secrets(text: str) -> str:
-    """For a message from another program, which may quote an address with its login, or a key from the environment."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and (_SECRET_KEY.search(name) or name.endswith("_TOKEN")):
-            text = text.replace(value, f"${name}")
-    return _URL_LOGIN.sub("", text)
+    return dict(without_secrets(recipe.model_dump(mode="json")))
 
 
 def covers(keys: Iterable[str], key: str) -> bool:
     return any(key == named or key.startswith(f"{named}.") for named in keys)
 
 
-def refused_changes(stored: Mapping[str, Any], recipe: Recipe, allowed: Iterable[str]) -> Iterator[Problem]:
+def refused_changes(
+    stored: Mapping[str, Any], recipe: Recipe, allowed: Iterable[str], task_options: Callable[[Recipe], dict[str, Any]]
+) -> Iterator[Problem]:
+    def by_key(one: Recipe) -> dict[str, Any]:
+        return dict(flattened(stored_form(one) | without_secrets({"tasks": {one.task: task_options(one)}})))
+
     # Validated again, so that keys added since the run began take their defaults.
-    before = dict(flattened(stored_form(Recipe.model_validate(stored))))
-    now = dict(flattened(stored_form(recipe)))
+    before, now = by_key(Recipe.model_validate(stored)), by_key(recipe)
+    if parse_split(before["data.split"]) == parse_split(now["data.split"]):
+        before["data.split"] = now["data.split"]
+    if before["model.revision"] is None:  # the commit's weights and data are checked
+        del now["model.revision"]
     for key in sorted(before.keys() | now.keys()):
         if before.get(key) != now.get(key) and not covers((*_FREE_KEYS, *allowed), key):
             yield Problem(

@@ -61,7 +61,7 @@ class Data(ExampleKeys):
     """Shares of documents for training, validation and test: `"90,10"` or `"98,1,1"`."""
     split_rounding: Literal["flagai", "megatron"] = "flagai"
     """Whose rounding places the split's ends and sizes a blend's corpora."""
-    seq_len: Count = 1024
+    seq_len: Annotated[Count, Field(le=10**8)] = 1024
     """Tokens read in each row."""
     separate_documents: bool = False
     """Pretraining: attention and positions restart at each document, whose first token then carries no loss."""
@@ -83,6 +83,8 @@ class Data(ExampleKeys):
     """Whether quotes enclose a table's cells. If not, they are ordinary characters."""
     skip_bad: bool = False
     """Leave bad rows out, and list them, in place of stopping."""
+    row_version: Literal[1, 2] | None = None
+    """The rules by which rows of examples become tokens. A new run takes the newest, and a continued one its own."""
 
     def reading(self, corpus: Corpus) -> dict[str, Any]:
         """The arguments of ReadOptions."""

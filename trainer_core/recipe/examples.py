@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from trainer_core.recipe.options import Options
+from trainer_core.recipe.options import FreeKeys, Options
 from trainer_core.recipe.values import Count, Text
 
 
@@ -20,6 +20,8 @@ class ExampleKeys(Options):
     prompt_template: Text | None = None
     """Text around a prompt, in which `{prompt}` and the row's columns are filled in; or `chat`, which makes the prompt
     a user's message. By default a prompt and its response are joined as written."""
+    template_args: FreeKeys = {}
+    """Arguments of the chat template, as in `{enable_thinking: true}`. A row's `chat_template_kwargs` override them."""
     transform: Text | None = None
     """`file.py:function`. It is given each row as a dict, and returns a row, a list of rows, or None to drop it."""
 

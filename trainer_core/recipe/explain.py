@@ -65,9 +65,9 @@ def _message(schema: type[BaseModel], detail: ErrorDetails, path: list[str], und
     if kind == "value_error":
         return str(detail["ctx"]["error"])
     if kind in ("model_type", "dict_type"):
-        return f"should hold keys and values, not {given!r}"
+        return f"should hold keys and values, not {given!r:.200}"
     wanted = detail["msg"].removeprefix("Input ").split(", unable to")[0]
-    return f"{wanted[0].lower()}{wanted[1:]}, not {given!r}"
+    return f"{wanted[0].lower()}{wanted[1:]}, not {given!r:.200}"
 
 
 def _suggestion(schema: type[BaseModel], path: list[str], under: str) -> str:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,24 +9,10 @@ from typing import Any
 import yaml
 
 from trainer_core.errors import Problem, UserError, nearest
+from trainer_core.recipe.yaml_files import MOST_LEVELS, Loader, load_yaml, read_limited
 
 LENGTH_KEYS = ("steps", "epochs", "tokens")
 Values = dict[str, Any]
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads numbers as people mean them: YAML 1.1 takes 1e-4 for text, 010 for eight and 1:30 for ninety."""
-
-    def construct_number(self, node: yaml.ScalarNode) -> int | str:
-        text = node.value.replace("_", "")
-        if ":" in text:
-            return str(node.value)
-        return int(text) if text.lstrip("+-").isdigit() else self.construct_yaml_int(node)
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)  # type: ignore[type-var]
 
 
 def read_layers(
@@ -52,11 +37,13 @@ def read_layers(
 def _read_file(path: Path, places: dict[str, str], children: tuple[Path, ...]) -> Values:
     if path.resolve() in children:
         raise UserError(f"{path} extends itself; remove one `extends`")
+    if len(children) >= MOST_LEVELS:
+        raise UserError(f"{children[0]} extends more than {MOST_LEVELS} recipes in a chain; join some")
     own_places: dict[str, str] = {}
     try:
-        content = path.read_bytes()
-        values = yaml.load(content, _Loader)
-        _note_places(yaml.compose(content, _Loader), "", path, own_places, set())
+        content = read_limited(path)
+        values = load_yaml(content, str(path))
+        _note_places(yaml.compose(content, Loader), "", path, own_places, set())
     except OSError as error:
         guess = nearest(str(path), map(str, path.parent.glob("*.y*ml")), cutoff=0.8)
         fix = f"did you mean {guess}?" if guess else "give the path of a YAML file"
@@ -136,12 +123,9 @@ def _override(values: Values, override: str, keep: set[str]) -> str:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise UserError(f"cannot read the override {override!r}; write KEY=VALUE, as in optimizer.lr=1e-4")
-    try:
-        value = yaml.load(text, _Loader)
-    except yaml.YAMLError:
-        if text.startswith(("[", "{", '"', "'")):
-            raise UserError(Problem(f"{text} is not valid YAML; check its brackets and quotes", key)) from None
-        value = text  # such as *.txt, which YAML takes for an alias
+    if key.count(".") >= MOST_LEVELS:
+        raise UserError(f"the override {key[:40]}... has more than {MOST_LEVELS} levels; shorten it")
+    value = _value_of(text, key)
     _displace(values, key, value, keep)
     *sections, leaf = key.split(".")
     holder: Any = values
@@ -154,3 +138,18 @@ def _override(values: Values, override: str, keep: set[str]) -> str:
     except (ValueError, IndexError, TypeError):
         raise UserError(Problem("no such item; number a list's items from 0, or give the whole list", key)) from None
     return key
+
+
+def _value_of(text: str, key: str) -> Any:
+    """As YAML, but for plain text that it would cut: a shell's word has no comments, anchors or folded lines."""
+    is_marked = text.lstrip().startswith(("[", "{", '"', "'"))
+    try:
+        value, node = load_yaml(text, key), yaml.compose(text, Loader)
+    except yaml.YAMLError:
+        if is_marked:
+            raise UserError(Problem(f"{text[:200]} is not valid YAML; check its brackets and quotes", key)) from None
+        return text  # such as *.txt, which YAML takes for an alias
+    if is_marked and node and text[node.end_mark.index :].strip():
+        raise UserError(Problem(f"{text[:200]} goes on after its last bracket or quote; quote all of it", key))
+    is_whole = is_marked or not text.strip() or isinstance(value, dict | list) or (node and node.value == text.strip())
+    return value if is_whole else text

@@ -2,10 +2,18 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from trainer_core.recipe.options import FreeKeys, Options
 from trainer_core.recipe.values import Count, Positive, Text, Texts
+
+_LIMITS = {
+    ("hidden_size", "d_model", "n_embd", "head_dim"): 2**16,
+    ("intermediate_size", "moe_intermediate_size", "d_ff", "n_inner"): 2**19,
+    ("num_hidden_layers", "num_layers", "num_decoder_layers", "n_layer"): 2**12,
+    ("num_attention_heads", "num_heads", "n_head", "num_local_experts", "num_experts", "n_routed_experts"): 2**14,
+    ("vocab_size",): 2**24,
+}
 
 
 class Lora(Options):
@@ -26,6 +34,8 @@ class Lora(Options):
 class Model(Options):
     path: Text | None = None
     """A folder or hub name. Without one, `config` is a whole config and the weights are fresh."""
+    revision: Text | None = None
+    """A branch, tag or commit of the hub model at `path`. A run stays with the commit that it started from."""
     config: FreeKeys = {}
     """Changes to the transformers config. A whole config needs `model_type`; its vocabulary defaults to the
     tokenizer's."""
@@ -46,6 +56,18 @@ class Model(Options):
     add_tokens: Texts = []
     """Special tokens to add to the vocabulary. The embeddings grow, and train under LoRA too."""
 
+    _commits: dict[str, str] = PrivateAttr(default_factory=dict)
+    """For each hub repository of a launch, as `name@revision`."""
+
+    @field_validator("config")
+    @classmethod
+    def _within_limits(cls, config: dict[str, Any]) -> dict[str, Any]:
+        for keys, most in _LIMITS.items():
+            for key in keys:
+                if isinstance(config.get(key), int | float) and config[key] > most:
+                    raise ValueError(f"{key} is {config[key]:,}, and the most is {most:,}; lower it")
+        return config
+
     @field_validator("lora", mode="before")
     @classmethod
     def _switched(cls, lora: Any) -> Any:
@@ -55,6 +77,8 @@ class Model(Options):
     def _names_a_model(self) -> Self:
         if self.path is None and "model_type" not in self.config:
             raise ValueError("give model.path (a folder or hub name), or model.config with a model_type such as llama")
+        if self.path is None and self.revision is not None:
+            raise ValueError("model.revision is of a model on the hub; give model.path, or remove it")
         if self.path is None and self.lora is not None:
             raise ValueError("model.lora adapts trained weights; give model.path, or set model.lora=null")
         return self

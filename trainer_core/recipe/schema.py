@@ -4,8 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from indexed_data.errors import DataError
+from indexed_data.prefix import refuse_address
 from trainer_core.errors import locating
 from trainer_core.recipe.data import Data
 from trainer_core.recipe.explain import validated
@@ -24,18 +26,21 @@ from trainer_core.recipe.values import (
     Span,
     Text,
     Texts,
+    expand_path,
     rate_of,
 )
 
+MOST_STEPS = 10**10
+
 
 class Train(Options):
-    steps: Count | None = None
+    steps: Annotated[Count, Field(le=MOST_STEPS)] | None = None
     """The run's length in steps. Give one of `steps`, `epochs` and `tokens`."""
     epochs: Positive | None = None
     """The length in passes over the training data. The last batch may be short."""
     tokens: Count | None = None
     """The length in tokens (`20B`), rounded up to whole steps."""
-    global_batch: Count = 8
+    global_batch: Annotated[Count, Field(le=10**7)] = 8
     """Rows in a step, over all ranks."""
     micro_batch: Count | Literal["auto"] = 2
     """The most rows in one forward pass, or `auto` for as many as should fit. It changes speed and memory only."""
@@ -175,6 +180,15 @@ class Recipe(Options):
     """Each observer's options, under its name, or `true` or `false` to turn it on or off."""
 
     _places: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @field_validator("run_dir")
+    @classmethod
+    def _is_a_folder(cls, run_dir: str) -> str:
+        try:
+            refuse_address(expand_path(run_dir))
+        except DataError as error:
+            raise ValueError(str(error)) from None
+        return run_dir
 
     @model_validator(mode="after")
     def _decay_goes_down(self) -> Self:

@@ -1,5 +1,6 @@
 """A run's records as curves, each thinned to what a chart can show."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from indexed_data.streams import tell
 from trainer_core.run_folder.records import read_records
 
 MOST_POINTS = 600
@@ -57,10 +59,11 @@ def _read_table(folder: Path) -> Any:
     content = path.read_bytes() if path.exists() else b""
     whole_lines = pa.py_buffer(content).slice(0, content.rfind(b"\n") + 1)  # a live run may be writing the last
     options = pyarrow.json.ParseOptions(explicit_schema=_SCHEMA, unexpected_field_behavior="ignore")
-    try:
-        return pyarrow.json.read_json(pa.BufferReader(whole_lines), parse_options=options)
-    except pa.ArrowInvalid:  # no lines, or one that a power cut has torn
-        return pa.Table.from_pylist([row for row in read_records(folder) if isinstance(row, dict)], _SCHEMA)
+    with suppress(pa.ArrowInvalid):  # no lines, or one that is no record
+        table = pyarrow.json.read_json(pa.BufferReader(whole_lines), parse_options=options)
+        if not table["step"].null_count:
+            return table
+    return pa.Table.from_pylist(list(read_records(folder, tell)), _SCHEMA)
 
 
 def _column(table: Any, name: str) -> np.ndarray:

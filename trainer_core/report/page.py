@@ -13,6 +13,8 @@ import yaml
 
 from trainer_core.errors import UserError
 from trainer_core.recipe.changes import flattened
+from trainer_core.recipe.secrets import without_secrets
+from trainer_core.recipe.yaml_files import load_yaml, read_limited
 from trainer_core.report.curves import read_curves
 from trainer_core.run_folder import lock
 from trainer_core.run_folder.folder import RunFolder
@@ -67,7 +69,7 @@ def _resumes(launches: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
 def _recipe_of(folder: Path) -> dict[str, str]:
     path = folder / "recipe.yaml"
     try:
-        recipe = yaml.safe_load(path.read_bytes()) if path.exists() else {}
+        recipe = without_secrets(load_yaml(read_limited(path), str(path))) if path.exists() else {}
         values = dict(flattened(recipe))
     except (yaml.YAMLError, AttributeError):
         raise UserError(f"{path} is not the recipe that the run wrote; mend it, or move it away") from None

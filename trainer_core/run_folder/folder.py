@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import BaseModel, ValidationError
 
 from indexed_data.syncing import sync
 from trainer_core.checkpoints.finding import named_checkpoint
@@ -19,39 +20,68 @@ from trainer_core.errors import Problem, UserError
 from trainer_core.files import remove_scratch, unused_name, write_whole
 from trainer_core.interfaces.observer import Run
 from trainer_core.job import Job
-from trainer_core.recipe.changes import refused_changes, stored_form
+from trainer_core.recipe.changes import stored_form
 from trainer_core.run_folder import lock
 
 VERSION = 1
 _STATE = "run.json"
 
 
+class _Launch(BaseModel, strict=True, defer_build=True):
+    step: int
+    env: str
+    device: str
+    precision: str
+    ranks: int
+
+
+class _State(BaseModel, strict=True, defer_build=True):
+    id: str
+    job: str | None
+    origin: str | None
+    saved: bool
+    finished: bool
+    total_steps: int | None
+    launches: list[_Launch]
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
+        self._written: dict[str, Any] | None = None
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / step_name(step)
 
     def state(self) -> dict[str, Any] | None:
         """None if the folder holds no run."""
+        path = self.path / _STATE
         try:
-            state: dict[str, Any] = json.loads((self.path / _STATE).read_bytes())
-            version = int(state["version"])
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            state: dict[str, Any] = json.loads(path.read_bytes())
+            if (version := state["version"]) > VERSION:
+                raise UserError(
+                    f"{self.path} has format {version}, and this EnvTrainer reads up to {VERSION}; upgrade it"
+                )
+            _State.model_validate(state)
+        except (FileNotFoundError, NotADirectoryError):
             # Checkpoints that were copied without it are a run too.
             return _new_state() | {"saved": True} if step_folders(self.checkpoints) else None
         except OSError as error:
             raise UserError(Problem(f"cannot read {error.filename}: {error.strerror}", "run_dir")) from None
-        if version > VERSION:
-            raise UserError(f"{self.path} has format {version}, and this EnvTrainer reads up to {VERSION}; upgrade it")
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            fault = "it is cut or garbled"
+            if isinstance(error, ValidationError):
+                fault = f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg'].lower()}"
+            fix = "restore it, or delete it: the run then goes on from its checkpoints, as a new run to trackers"
+            raise UserError(f"{path} is damaged ({fault}); {fix}") from None
         return state
 
     def update(self, **changes: Any) -> dict[str, Any]:
-        state = (self.state() or _new_state()) | changes
-        write_whole(self.path / _STATE, json.dumps(state, indent=2) + "\n")
-        return state
+        """Only the holder of the lock calls this, so what it wrote last is the truth."""
+        self._written = (self._written or self.state() or _new_state()) | changes
+        write_whole(self.path / _STATE, json.dumps(self._written, indent=2) + "\n")
+        return self._written
 
     def newest_manifest(self) -> Manifest | None:
         """The newest that can be read. Its files are not checked."""
@@ -72,9 +102,6 @@ class RunFolder:
             return Manifest.read(named_checkpoint(origin)), True
         except Damaged as damage:
             raise UserError(f"{named_checkpoint(origin)} is damaged: {damage}; name another") from None
-
-    def refused_changes(self, job: Job, manifest: Manifest) -> Iterator[Problem]:
-        return refused_changes(manifest.recipe, job.recipe, job.allow_change)
 
     def check(self, job: Job) -> None:
         """Refuse a folder that this job cannot use, and change nothing."""

@@ -1,25 +1,38 @@
 """What a launch takes over from a checkpoint, and what it may not change."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
+from indexed_data.errors import DataError
 from trainer_core.checkpoints.manifest import Manifest
-from trainer_core.errors import Problem, refuse
+from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.interfaces.task import Datasets
 from trainer_core.job import Job
-from trainer_core.loop.plan import Plan, data_identity, length_key, make_plan
+from trainer_core.loop.plan import Plan, data_identity, length_key, make_plan, takes_cursor
 from trainer_core.loop.progress import Progress
 from trainer_core.loop.schedule import Schedule
+from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.changes import covers
 from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.setup import Setup
 
 
-def plan_run(job: Job, datasets: Datasets, manifest: Manifest | None, branching: bool) -> Plan:
-    if manifest is None:
-        return make_plan(job.recipe, datasets, Plan(), Progress())
-    plan = make_plan(job.recipe, datasets, manifest.plan, manifest.progress)
-    refuse(_branch_problems(job, manifest, plan) if branching else _resume_problems(job, datasets, manifest, plan))
+def plan_run(job: Job, registry: Registry, datasets: Datasets, manifest: Manifest | None, branching: bool) -> Plan:
+    plan = plan_after(job.recipe, registry, datasets, manifest)
+    if manifest is not None:
+        refuse(_branch_problems(job, manifest, plan) if branching else _resume_problems(job, datasets, manifest, plan))
     return plan
+
+
+def plan_after(recipe: Recipe, registry: Registry, datasets: Datasets, manifest: Manifest | None) -> Plan:
+    if manifest is None:
+        return make_plan(recipe, datasets, Plan(), Progress())
+    earlier = manifest.plan.knowing(datasets)
+    if takes_cursor(datasets) and earlier.segments[-1].makeup is None:
+        # A checkpoint of version 1 does not say what its data was made of, but its recipe does.
+        with suppress(UserError, DataError):
+            earlier = earlier.knowing(registry.task(Recipe.load(manifest.recipe)).datasets())
+    return make_plan(recipe, datasets, earlier, manifest.progress)
 
 
 def schedule_of(recipe: Recipe, plan: Plan) -> Schedule:
@@ -74,17 +87,28 @@ def _base_problem(setup: Setup, manifest: Manifest) -> Problem | None:
     if before["weights"] != now["weights"]:
         start = before["path"] or "fresh weights"
         message = f"these weights are not those that {manifest.folder} was trained from ({start} at that time)"
-        return Problem(f"{message}; name those, with --allow-change model.path if they have moved", "model.path")
+        fix = "name those: their commit in model.revision, or their new place with --allow-change model.path"
+        return Problem(f"{message}; {fix}", "model.path")
     if now["reference"] and before["adapter"] != now["adapter"]:
         return Problem(f"it is not the one that {manifest.folder} was trained from; name that", "model.lora.adapter")
     return None
 
 
-def keeps_optimizer_state(setup: Setup, manifest: Manifest, notice: Callable[[str], None]) -> bool:
+def keeps_optimizer_state(
+    setup: Setup, manifest: Manifest, job: Job, branching: bool, notice: Callable[[str], None]
+) -> bool:
     before, now = manifest.recipe["optimizer"], setup.recipe.optimizer
     same_kind = before["name"] == now.name or {before["name"], now.name} == {"adam", "adamw"}
     if same_kind and before["args"].keys() == now.args.keys() and set(setup.blueprint.trained) <= set(manifest.trained):
-        return True
+        traits = setup.optimizer_traits
+        if traits.resumable and not (traits.has_group_state and manifest.optimizer_groups is None):
+            return True
+        lack = f"{manifest.folder} lacks state that {now.name} keeps outside its `state`"
+        if not branching and not covers(job.allow_change, "optimizer.name"):
+            fix = "pass --allow-change optimizer.name to go on with its state from zero"
+            raise UserError(Problem(f"{lack}, so the run cannot continue as it was; {fix}", "optimizer.name"))
+        notice(f"{lack}: all its state starts from zero")
+        return False
     notice("the optimizer, or the set of weights that train, is not the checkpoint's: its state starts from zero")
     return False
 

@@ -9,6 +9,7 @@ from trainer_core.loop.feed import training_rows
 from trainer_core.plugins.registry import Registry
 from trainer_core.startup import continuing
 from trainer_core.startup.setup import Setup
+from trainer_core.startup.stopping import unlearnable_stops
 
 
 def preflight(job: Job, registry: Registry, layout: Layout, manifest: Manifest | None, branching: bool) -> None:
@@ -16,8 +17,10 @@ def preflight(job: Job, registry: Registry, layout: Layout, manifest: Manifest |
     setup = Setup(job.recipe, registry, layout, continued=manifest is not None)
     if manifest is not None:
         refuse(continuing.model_problems(setup, manifest))
+        continuing.keeps_optimizer_state(setup, manifest, job, branching, notice=lambda _: None)
     datasets = setup.task.datasets()
-    plan = continuing.plan_run(job, datasets, manifest, branching)
+    refuse(unlearnable_stops(setup) if manifest is None else ())
+    plan = continuing.plan_run(job, registry, datasets, manifest, branching)
     step = manifest.progress.step if manifest else 0
     if step < plan.steps:
         row = training_rows(plan, datasets)

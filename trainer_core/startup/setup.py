@@ -17,7 +17,9 @@ from trainer_core.recipe.schema import GroupRule, Recipe
 from trainer_core.speed.compiling import Compilable, Compiler, is_worthwhile, missing_tool
 from trainer_core.speed.masks import study_masks
 from trainer_core.speed.output_layer import compile_output_layer, study_output_layer
-from trainer_core.startup.optimizers import make_optimizer, traits_of
+from trainer_core.startup.optimizer_groups import GroupState
+from trainer_core.startup.optimizer_trial import traits_of
+from trainer_core.startup.optimizers import make_optimizer
 
 
 class Setup:
@@ -28,6 +30,7 @@ class Setup:
         self.task.device_type = layout.device
         make = self.task.make_optimizer or partial(make_optimizer, recipe.optimizer)
         self.optimizer_traits = traits_of(recipe.optimizer, make)
+        self.group_state = GroupState(make)
         self.blueprint = Blueprint(self.task, registry.hook, continued)
         self.model = model = self.blueprint.model
         offered = registry.hook.trainer_parameter_groups(model=model, recipe=recipe)
@@ -44,14 +47,16 @@ class Setup:
                 raise UserError(Problem(message, "model.activation_checkpointing"))
             for name in blocks[:: int(recipe.model.activation_checkpointing)]:
                 recompute_activations(model.get_submodule(name))
-        scaled = layout.precision == "fp16"
+        scaled, first_scale = layout.precision == "fp16", recipe.train.loss_scale
+        if scaled and first_scale == type(recipe.train).model_fields["loss_scale"].default:
+            first_scale = self.backend.first_loss_scale() or first_scale
         self.spec = Spec(
             recipe,
             DTYPES[layout.precision],
             parameter_groups(model, recipe.optimizer, rules),
             blocks,
-            LossScale(float(recipe.train.loss_scale), recipe.train.loss_scale_window) if scaled else LossScale(),
-            make,
+            LossScale(float(first_scale), recipe.train.loss_scale_window) if scaled else LossScale(),
+            self.group_state.make,
             own_optimizer=self.task.make_optimizer is not None,
         )
         refuse([*self._beyond_limits(), *self.backend.check(model, self.spec, layout)])

@@ -34,10 +34,12 @@ def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
         "attention without masks": takes_spans(setup.model),
         "oneDNN products": layout.device == "cpu" and prefers_onednn(),
     }
+    stretches = plan.stretches(plan.rows)
+    data = datasets.summary_of(stretches) if datasets.summary_of and len(stretches) > 1 else datasets.summary
     rows = f"{recipe.train.global_batch} rows of {recipe.data.seq_len} tokens"
     return [
         f"model   {type(setup.model).__name__}, {total:,} parameters{share}",
-        *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(datasets.summary)),
+        *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(data)),
         f"length  {plan.steps:,} steps of {rows}, {plan.epoch_at(plan.rows):.3g} epochs",
         f"engine  {engine}",
         *[f"speed   {', '.join(name for name, is_on in tuning.items() if is_on)}"] * any(tuning.values()),

@@ -24,11 +24,9 @@ def is_exact_match(answer: str, expected: str) -> bool:
 
 
 def generate_answers(
-    model: Any, tokenizer: Tokenizer, examples: Sequence[Marked], max_new_tokens: int, batch_size: int
+    model: Any, tokenizer: Tokenizer, examples: Sequence[Marked], stops: list[int], max_new_tokens: int, batch_size: int
 ) -> Iterator[dict[str, Any]]:
     questions = [_last_turn(example) for example in examples]
-    # An answer's last token is the one that ends a turn.
-    stops = sorted({answer[-1] for _, answer in questions} | {end for end in [tokenizer.eos_id] if end is not None})
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     longest = max(len(prompt) for prompt, _ in questions)
     if positions and longest + max_new_tokens > positions:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Pretrain(Task):
     loss_is_log_perplexity = True
     prefetches = True
+    uses_model_loss = False
 
     def check(self) -> Iterator[Problem]:
         yield from super().check()

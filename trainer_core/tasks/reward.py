@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from trainer_core.tasks.examples.encoder import Kind
+    from trainer_core.tasks.examples.encoder import Kind, Settings
 
 SETTINGS_FILE = "reward.json"
-SETTINGS_VERSION = 1
+SETTINGS_VERSION = 2
 
 
 class Reward(PairTask):
@@ -27,6 +27,20 @@ class Reward(PairTask):
     @property
     def kind(self) -> Kind:
         return "encoder-decoder pair" if self.config.is_encoder_decoder else "pair"
+
+    @property
+    def settings(self) -> Settings:
+        """transformers scores the last token that is not its config's padding, and so must we."""
+        from trainer_core.models.config import published_config
+
+        settings, model = super().settings, self.recipe.model
+        if self.kind != "pair" or settings.row_version == 1:
+            return settings
+        if model.lora is not None:  # peft takes the base's config, which we cannot change
+            published = published_config(model)
+            return replace(settings, unscored_end=(published.get("text_config") or published).get("pad_token_id"))
+        padding = getattr(self.config.get_text_config(), "pad_token_id", None)
+        return replace(settings, unscored_end=None if self.tokenizer and padding == self.tokenizer.eos_id else padding)
 
     def model(self) -> nn.Module:
         import torch

@@ -33,7 +33,7 @@ def score_pairs(
     encoder, pairs = Encoder(settings, folder), []
     for number, row in enumerate(rows, 1):
         try:
-            pairs.append(encoder.pair(row)[0])
+            pairs.append(encoder.pair(row))
         except BadRow as fault:
             raise UserError(f"row {number}: {fault}") from None
         if not all(side.in_answer.any() for side in pairs[-1].sides):
@@ -55,7 +55,8 @@ def _load(folder: Path) -> Any:
     from peft import PeftModel
 
     config = AutoConfig.from_pretrained(folder / BASE_CONFIG)
-    path = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+    adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    path, options = adapter["base_model_name_or_path"], {"revision": adapter.get("revision"), "dtype": torch.float32}
     # Sizes differ only where the vocabulary grew, and the adapter holds those weights.
-    base = model_class(config).from_pretrained(path, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
+    base = model_class(config).from_pretrained(path, config=config, ignore_mismatched_sizes=True, **options)
     return PeftModel.from_pretrained(base, str(folder)).get_base_model()

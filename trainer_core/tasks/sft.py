@@ -58,6 +58,7 @@ class SupervisedFineTuning(ExampleTask):
         return Output(next_token_loss(model, batch))
 
     def answers(self, model: nn.Module, split: str, max_new_tokens: int) -> Iterator[Mapping[str, Any]]:
+        from trainer_core.models.generation import generation_settings
         from trainer_core.tasks.examples.splits import in_turn
         from trainer_core.tasks.generation import generate_answers
 
@@ -69,4 +70,6 @@ class SupervisedFineTuning(ExampleTask):
         if not (sides := [side for side in sides if side.prompt_length > 1]):
             raise UserError(f"the {split} split has no prompts to answer; set data.valid to rows that have")
         assert self.tokenizer is not None
-        return generate_answers(model, self.tokenizer, sides, max_new_tokens, self.recipe.train.rows_at_once)
+        # Those of the export and no others, so that a model which cannot stop when it is served does not here.
+        stops = generation_settings(self.recipe.model, self.config, self._served_stops())["eos_token_id"]
+        return generate_answers(model, self.tokenizer, sides, stops, max_new_tokens, self.recipe.train.rows_at_once)

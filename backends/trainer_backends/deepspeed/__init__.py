@@ -62,8 +62,16 @@ class DeepSpeed(api.Backend):
         gradients = 4 * (size.trained if stage == 1 else trained)
         return api.Memory(held + gradients * (size.accumulates or stage == 3), held + gradients + 4 * trained)
 
+    def first_loss_scale(self) -> float | None:
+        from trainer_backends.deepspeed.config import first_loss_scale
+
+        return first_loss_scale(self.options)
+
     def describe(self) -> str:
-        return f"ZeRO-{self.options.zero_stage}{' with offload' if self.options.offload else ''}"
+        from trainer_backends.deepspeed.config import unused_keys
+
+        unused = "".join(f", {key} not used" for key in unused_keys(self.options))
+        return f"ZeRO-{self.options.zero_stage}{' with offload' if self.options.offload else ''}{unused}"
 
     def prepare(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World) -> api.Engine:
         if world.device.type == "cpu":

@@ -74,12 +74,12 @@ def config_problems(options: DeepSpeedOptions, spec: api.Spec, layout: api.Layou
     where = f" in {options.config}" if isinstance(options.config, str) else ""
     for key, value in given.items():
         fault = None
+        if _is_idle(key, layout.precision):
+            continue
         if key in fixed:
             allowed, recipe_key = fixed[key]
             if (value.lower() if isinstance(value, str) else value) not in allowed:
                 fault = f"contradicts {recipe_key}; remove it, or change that"
-        elif key.startswith(("fp16.", "bf16.")) and not fixed[f"{key[:4]}.enabled"][0][0]:
-            pass
         elif not _is_tuning(key):
             fault = "is not a tuning key; remove it, and set what it means in the recipe"
         elif key == f"{_ZERO}.overlap_comm" and value and options.zero_stage != 2:
@@ -90,6 +90,22 @@ def config_problems(options: DeepSpeedOptions, spec: api.Spec, layout: api.Layou
             fault = "needs zero_stage 3; change that, or remove it"
         if fault:
             yield api.Problem(f"{key}: {json.dumps(value)}{where} {fault}", _KEY)
+
+
+def first_loss_scale(options: DeepSpeedOptions) -> float | None:
+    power = _users_keys(options).get("fp16.initial_scale_power")
+    return 2.0**power if isinstance(power, int) and 0 <= power <= 32 else None
+
+
+def unused_keys(options: DeepSpeedOptions) -> list[str]:
+    given = _users_keys(options)
+    return ["fp16.hysteresis"] * (given.get("fp16.hysteresis", 1) != 1)
+
+
+def _is_idle(key: str, precision: str) -> bool:
+    """Whether it is of a precision that is not in use, or only puts off lowering the scale."""
+    section, _, name = key.partition(".")
+    return section in ("fp16", "bf16") and name != "enabled" and (section != precision or name == "hysteresis")
 
 
 def _fixed_by_recipe(options: DeepSpeedOptions, spec: api.Spec, layout: api.Layout) -> dict[str, tuple[list[Any], str]]:
@@ -106,8 +122,10 @@ def _fixed_by_recipe(options: DeepSpeedOptions, spec: api.Spec, layout: api.Layo
         "fp16.enabled": ([layout.precision == "fp16"], "train.precision"),
         "bf16.enabled": ([layout.precision == "bf16"], "train.precision"),
         "fp16.loss_scale": ([0], "the dynamic scale that starts at train.loss_scale"),
-        "fp16.initial_scale_power": ([int(train.loss_scale).bit_length() - 1], "train.loss_scale"),
+        "fp16.initial_scale_power": ([int(spec.loss_scale.value).bit_length() - 1], "train.loss_scale"),
         "fp16.loss_scale_window": ([train.loss_scale_window], "train.loss_scale_window"),
+        "fp16.auto_cast": ([False], "the task, which casts its own inputs"),
+        "fp16.consecutive_hysteresis": ([False], "the scale that halves at each overflow"),
         "fp16.min_loss_scale": ([1], "the lowest loss scale, 1"),
         "optimizer.type": (kinds, "optimizer.name"),
         "optimizer.params.lr": ([optimizer.lr], "optimizer.lr"),
@@ -132,7 +150,7 @@ def _users_keys(options: DeepSpeedOptions) -> dict[str, Any]:
             found = json.loads(Path(found).expanduser().read_bytes())
         except OSError as error:
             raise api.UserError(api.Problem(f"cannot read {found}: {error.strerror}; check the path", _KEY)) from None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise api.UserError(api.Problem(f"{found} is not valid JSON: {error}; mend it", _KEY)) from None
     if not isinstance(found, dict):
         raise api.UserError(api.Problem(f"{options.config} should hold one JSON object", _KEY))

@@ -9,13 +9,16 @@ from indexed_data.blends import BlendedDataset
 from indexed_data.samples import SampleDataset
 from trainer_core.api import Problem, UserError
 from trainer_core.models.families import SEPARATING_MODELS
+from trainer_core.tasks.corpora.continued import ContinuedBlend
+
+Samples = SampleDataset | BlendedDataset | ContinuedBlend
 
 
 @dataclass(frozen=True)
 class WithPositions:
     """Adds `position_ids`, which count from 0 in each document, and in the row's first even if it began earlier."""
 
-    samples: SampleDataset | BlendedDataset
+    samples: Samples
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -9,6 +9,7 @@ from indexed_data.dataset import IndexedDataset
 from indexed_data.tokenizer import Tokenizer
 from trainer_core.api import Problem, UserError
 from trainer_core.errors import blaming
+from trainer_core.models.location import FOR_MORE_TOKENS
 from trainer_core.recipe.data import Corpus, Data
 from trainer_core.recipe.values import expand_path
 
@@ -67,4 +68,4 @@ def _check_ids(dataset: IndexedDataset, path: str, key: str, tokenizer: Tokenize
         theirs = f"the tokenizer {described.tokenizer_name}" if described else "an unknown tokenizer"
         ours = f"the tokenizer {tokenizer.name}" if tokenizer else "no tokenizer"
         message = f"{path} holds the id {largest}, from {theirs}, and the model has {vocabulary} ids and {ours}"
-        raise UserError(Problem(f"{message}; index it with the model's tokenizer, or raise the vocab_size", key))
+        raise UserError(Problem(f"{message}; index it with the model's tokenizer, or {FOR_MORE_TOKENS}", key))

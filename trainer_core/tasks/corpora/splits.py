@@ -6,6 +6,8 @@ from fractions import Fraction
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from indexed_data.blends import BlendedDataset, member_samples
 from indexed_data.digests import digest_of
 from indexed_data.prefix import files_of
@@ -14,11 +16,13 @@ from indexed_data.splits import SPLIT_NAMES, parse_split, split_ranges
 from indexed_data.tokenizer import Tokenizer
 from trainer_core.api import Datasets, Problem, UserError
 from trainer_core.errors import blaming
-from trainer_core.interfaces.task import Rows
+from trainer_core.interfaces.task import Rows, Stretch
 from trainer_core.recipe.data import Data
 from trainer_core.recipe.schema import Recipe
-from trainer_core.tasks.corpora.documents import WithPositions
+from trainer_core.tasks.corpora.continued import ContinuedBlend
+from trainer_core.tasks.corpora.documents import Samples, WithPositions
 from trainer_core.tasks.corpora.opening import Opened, check_tokenizers, open_corpora
+from trainer_core.tasks.dealing import told_apart
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,11 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int) 
     def rows_in(epochs: float) -> int:
         return int((Fraction(str(epochs)) * tokens - 1) // data.seq_len)
 
+    def summary(stretches: Sequence[Stretch] = ()) -> list[str]:
+        sizes = (f"{sum(part.tokens for part in parts):,} {name} tokens" for name, parts in splits.items() if parts)
+        use = _changed_use(splits["train"], stretches) if stretches else _planned_use(recipe, splits["train"])
+        return [", ".join(sizes), *use, *_bad_row_notes([*train, *valid])]
+
     blended_valid = splits["valid"] if len(splits["valid"]) > 1 else []
     return Datasets(
         train=partial(_training_rows, data, splits["train"]),
@@ -75,12 +84,11 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int) 
             part.corpus.name: _shaped(data, part.samples(0, data.seq_len, recipe.seed)) for part in blended_valid
         },
         test=_one_pass(recipe, splits["test"]),
-        summary=[
-            ", ".join(
-                f"{sum(part.tokens for part in parts):,} {name} tokens" for name, parts in splits.items() if parts
-            ),
-            *_epoch_table(recipe, splits["train"]),
-            *_bad_row_notes([*train, *valid]),
+        summary=summary(),
+        makeup=_makeup(data, splits["train"]),
+        summary_of=summary,
+        typical_rows=lambda: [
+            {"input_ids": np.zeros(data.seq_len + 1, np.int64), "position_ids": np.arange(data.seq_len + 1)}
         ],
     )
 
@@ -111,11 +119,24 @@ def _check_size(part: _Part, data: Data, key: str) -> None:
     raise UserError(Problem(f"{message}, and one sample needs {data.seq_len + 1:,}; {fix}", key))
 
 
-def _shaped(data: Data, samples: SampleDataset | BlendedDataset) -> Rows:
+def _shaped(data: Data, samples: Samples) -> Rows:
     return WithPositions(samples) if data.separate_documents else samples
 
 
-def _training_rows(data: Data, parts: Sequence[_Part], count: int, seed: int) -> Rows:
+def _makeup(data: Data, parts: Sequence[_Part]) -> dict[str, Any]:
+    shares = np.array([part.corpus.share for part in parts])
+    members = [
+        {"keys": [key], "documents": part.documents.stop, "share": part.corpus.share}
+        for part, key in zip(parts, told_apart(part.corpus.dataset.fingerprint for part in parts), strict=True)
+    ]
+    dealt = (shares / shares.sum()).tolist()  # as BlendedDataset has them, to the last bit
+    return {"shares": dealt, "members": members, "seq_len": data.seq_len, "rounding": data.split_rounding}
+
+
+def _training_rows(data: Data, parts: Sequence[_Part], count: int, seed: int, cursor: Sequence[Stretch] = ()) -> Rows:
+    if cursor:
+        stretches = [*cursor, Stretch(_makeup(data, parts), count, seed, count, had_cursor=True)]
+        return _shaped(data, ContinuedBlend([part.corpus.dataset for part in parts], stretches))
     if len(parts) == 1:
         return _shaped(data, parts[0].samples(count, data.seq_len, seed))
     members = [
@@ -137,19 +158,32 @@ def _one_pass(recipe: Recipe, parts: Sequence[_Part]) -> Rows | None:
     return _Chosen(_shaped(recipe.data, blend), unseen)
 
 
-def _epoch_table(recipe: Recipe, parts: Sequence[_Part]) -> Iterator[str]:
-    if len(parts) < 2:
-        return
+def _planned_use(recipe: Recipe, parts: Sequence[_Part]) -> Iterator[str]:
     train, step_tokens = recipe.train, recipe.train.global_batch * recipe.data.seq_len
     if train.epochs is not None:
         total = train.epochs * sum(part.tokens for part in parts)
     else:
         total = (train.steps or -(-(train.tokens or 0) // step_tokens)) * step_tokens
+    return _epoch_table(parts, [total * part.corpus.share for part in parts])
+
+
+def _changed_use(parts: Sequence[_Part], stretches: Sequence[Stretch]) -> Iterator[str]:
+    corpora = ContinuedBlend([part.corpus.dataset for part in parts], stretches).corpora
+    yield from _epoch_table(parts, [sum(one.taken * one.seq_len for one in corpus.readings) for corpus in corpora])
+    for part, corpus in zip(parts, corpora, strict=True):
+        if corpus.readings[-1].mapped_for is None and len({one.seq_len for one in corpus.readings[-2:]}) > 1:
+            with blaming(part.corpus.key):
+                untouched = corpus.least_seen.untouched_tokens
+            yield f"{part.corpus.name}: at this seq_len, untouched documents come first; they hold {untouched:,} tokens"
+
+
+def _epoch_table(parts: Sequence[_Part], tokens_read: Sequence[float]) -> Iterator[str]:
+    if len(parts) < 2:
+        return
     width = max(len("corpus"), *(len(part.corpus.name) for part in parts))
     yield f"{'corpus':<{width}}  {'share':>7}  {'train tokens':>17}  {'epochs':>8}"
-    for part in parts:
-        name, share = part.corpus.name, part.corpus.share
-        epochs = total * share / part.tokens
+    for part, read in zip(parts, tokens_read, strict=True):
+        name, share, epochs = part.corpus.name, part.corpus.share, read / part.tokens
         shown = f"{epochs:.3g}" if epochs < 100 else f"{epochs:,.0f}"
         yield f"{name:<{width}}  {share:>7.2%}  {part.tokens:>17,}  {shown:>8}"
 

@@ -1,17 +1,20 @@
 """Tells what a row is by its fields: a chat, a prompt and response, a document or a pair."""
 
+import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from indexed_data.readers.fields import loosely, pick
 from indexed_data.readers.records import BadRow
-from trainer_core.tasks.examples.messages import Chat, Message, read_messages, read_tools, with_call_ids
+from trainer_core.tasks.examples.columns import Watched, is_switched_on, unread
+from trainer_core.tasks.examples.messages import Chat, Message, decoded, read_messages, read_tools, with_call_ids
 
 _CHATS = ("messages", "conversations", "interactions", "conversation")
 _PROMPTS = ("prompt", "context", "question")
 _RESPONSES = ("response", "completion", "answer", "output")
+_PROMPT_ORDER = ("prompt", "instruction", "question", "context", "input")
 _DOCUMENTS = ("text", "content")
 SFT_FIELDS = ("prompt", "response", "instruction", "input", "output", "messages", "system", "tools", "text")
 PAIR_FIELDS = ("prompt", "context", "chosen", "rejected", "p_chosen", "messages", "system", "tools")
@@ -32,6 +35,14 @@ class Pair:
     p_chosen: float
 
 
+class _Row(Watched):
+    notes: set[str] | None = None
+    """What was left out of it. None in row version 1."""
+
+    def messages(self, key: str) -> tuple[list[Message], list[bool]]:
+        return read_messages(self[key], key, self.notes)
+
+
 @dataclass(frozen=True)
 class Layouts:
     fields: Mapping[str, str]
@@ -40,36 +51,64 @@ class Layouts:
     among_others: bool = False
     """In a blend, `fields` is for the sources that have those columns."""
 
-    def example(self, source: Mapping[str, Any]) -> Chat | Completion | str:
-        """A string is a document."""
-        row, named = self._named(source)
+    version: int = 2
+
+    def example(self, source: Mapping[str, Any], notes: set[str] | None = None) -> Chat | Completion | str | None:
+        """A string is a document, and None a row that says not to train on it. `notes` gains what is left out."""
+        row, named = self._named(source, notes)
+        made = self._example(source, row, named)
+        return made if self._is_wanted(row, named, made) else None
+
+    def pair(self, source: Mapping[str, Any], notes: set[str] | None = None) -> Pair | None:
+        row, named = self._named(source, notes)
+        made = self._pair(source, row, named)
+        return made if self._is_wanted(row, named, made.chosen) else None
+
+    def _is_wanted(self, row: _Row, named: set[str], made: object) -> bool:
+        if row.notes is None:
+            return True
+        wanted = is_switched_on(row)
+        row.notes |= unread(row, isinstance(made, Chat), bool(named or self.prompt_template))
+        return wanted
+
+    def _example(self, source: Mapping[str, Any], row: _Row, named: set[str]) -> Chat | Completion | str:
         if "text" in named:
             return _text(row, "text")
         if (key := _first(row, _CHATS)) and (key in named or not named & {"prompt", "response", "output"}):
-            return _answered(_chat(row, *read_messages(row[key], key)), _switch(row.get("only_last")))
+            turns, trained = row.messages(key)
+            answer = _first(row, _RESPONSES) if self.version > 1 and turns[-1]["role"] != "assistant" else None
+            if answer is not None:
+                more, flags = _answer(row, answer)
+                turns, trained = turns + more, trained + flags
+            return _answered(_chat(row, turns, trained), _switch(row.get("only_last")))
         if (key := "output" if "output" in named else _first(row, _RESPONSES)) is not None:
             if not row[key] and row[key] != 0:
                 raise BadRow(f"`{key}` is empty. Write the answer, or remove the row.")
-            made = self._continued(source, row, self._prompt(source, row, named), row[key], key)
+            made = self._continued(source, row, self._prompt(source, row, named), key)
             return _answered(made, False) if isinstance(made, Chat) else made
         if (key := _first(row, _DOCUMENTS)) and not _first(row, (*_PROMPTS, "instruction")):
             return _text(row, key)
         raise _unknown(source, "`messages`, `prompt` and `response`, or `text`", "{prompt: COLUMN, response: COLUMN}")
 
-    def pair(self, source: Mapping[str, Any]) -> Pair:
-        row, named = self._named(source)
+    def _pair(self, source: Mapping[str, Any], row: _Row, named: set[str]) -> Pair:
         if "chosen" not in row or "rejected" not in row:
             raise _unknown(source, "`prompt`, `chosen` and `rejected`", "{chosen: COLUMN, rejected: COLUMN}")
         sides = self._whole_chats(row)
         if sides is None:
             key = _first(row, _CHATS) if "messages" in named or not _first(row, _PROMPTS) else None
-            prompt = read_messages(row[key], key)[0] if key else self._prompt(source, row, named)
+            if self.version > 1 and not key and self._lacks_prompt(row):
+                _part_prompt(row)
+            prompt = row.messages(key)[0] if key else self._prompt(source, row, named)
             if isinstance(prompt, str) and any(_is_messages(row[side]) for side in ("chosen", "rejected")):
                 prompt = self._as_turns(source, prompt)
-            sides = [self._continued(source, row, prompt, row[side], side) for side in ("chosen", "rejected")]
+            sides = [self._continued(source, row, prompt, side) for side in ("chosen", "rejected")]
         return Pair(sides[0], sides[1], _chance(row.get("p_chosen", "")))
 
-    def _named(self, source: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    def _lacks_prompt(self, row: _Row) -> bool:
+        needed = self.prompt_template in (None, "chat") or "{prompt}" in str(self.prompt_template)
+        return needed and not _first(row, _PROMPT_ORDER)
+
+    def _named(self, source: Mapping[str, Any], notes: set[str] | None) -> tuple[_Row, set[str]]:
         """The row's fields under our names, and which of them the recipe named."""
         row = {_plain_name(name): value for name, value in source.items() if value is not None}
         found, missing = {}, []
@@ -82,19 +121,26 @@ class Layouts:
             raise BadRow(str(missing[0]).replace("--field (in a recipe, data.fields)", "data.fields"))
         for name in found:
             row.pop(_plain_name(self.fields[name]), None)
-        return row | {name: "" if value is None else value for name, value in found.items()}, set(found)
+        own = [*self.fields.values(), *PLACEHOLDER.findall(self.prompt_template or ""), *getattr(source, "read", ())]
+        made = _Row(
+            row | {name: "" if value is None else value for name, value in found.items()},
+            (_plain_name(part) for column in own for part in (column, str(column).partition(".")[0])),
+        )
+        if self.version > 1:
+            made.notes = set() if notes is None else notes
+        return made, set(found)
 
-    def _prompt(self, source: Mapping[str, Any], row: dict[str, Any], named: set[str]) -> str | list[Message]:
-        order = sorted(("prompt", "instruction", "question", "context", "input"), key=lambda key: key not in named)
+    def _prompt(self, source: Mapping[str, Any], row: _Row, named: set[str]) -> str | list[Message]:
+        order = sorted(_PROMPT_ORDER, key=lambda key: key not in named)
         key = _first(row, tuple(order))
         if key is None:
-            if self.prompt_template in (None, "chat") or "{prompt}" in str(self.prompt_template):
+            if self._lacks_prompt(row):
                 raise _unknown(source, "a `prompt` before its answer", "{prompt: COLUMN}")
             return ""
         if _is_messages(row[key]):
-            return read_messages(row[key], key)[0]
+            return row.messages(key)[0]
         if key != "instruction":
-            if key != "context" and row.get("context") and not named and self.prompt_template in (None, "chat"):
+            if key != "context" and dict.get(row, "context") and not named and self.prompt_template in (None, "chat"):
                 fix = f'Join them in data.prompt_template, as in "{{context}} {{{key}}}", or choose one in data.fields.'
                 raise BadRow(f"the row has both `{key}` and `context`. {fix}")
             return _text(row, key)
@@ -108,16 +154,15 @@ class Layouts:
         return f"### Instruction:\n{instruction}\n\n" + f"### Input:\n{given}\n\n" * bool(given) + "### Response:\n"
 
     def _continued(
-        self, source: Mapping[str, Any], row: dict[str, Any], prompt: str | list[Message], answer: Any, key: str
+        self, source: Mapping[str, Any], row: _Row, prompt: str | list[Message], key: str
     ) -> Chat | Completion:
         if isinstance(prompt, str):
-            if self.prompt_template != "chat" and not _is_messages(answer):
+            if self.prompt_template != "chat" and not _is_messages(row[key]):
                 system = "" if self.prompt_template else _system(row)
                 return Completion(f"{system}\n\n" * bool(system) + self._filled(source, prompt), _text(row, key))
             prompt = self._as_turns(source, prompt)
-        given = answer if _is_messages(answer) else {"role": "assistant", "content": _text(row, key)}
-        turns, trains = read_messages(given, key)
-        return _chat(row, [*prompt, *turns], [False] * len(prompt) + trains)
+        turns, trained = _answer(row, key)
+        return _chat(row, [*prompt, *turns], [False] * len(prompt) + trained)
 
     def _as_turns(self, source: Mapping[str, Any], prompt: str) -> list[Message]:
         return [{"role": "user", "content": self._filled(source, prompt)}]
@@ -135,11 +180,11 @@ class Layouts:
 
         return PLACEHOLDER.sub(value, self.prompt_template)
 
-    def _whole_chats(self, row: dict[str, Any]) -> list[Chat | Completion] | None:
+    def _whole_chats(self, row: _Row) -> list[Chat | Completion] | None:
         """Some sets repeat the prompt in both answers. It is then the turns that they share."""
         if not (_is_messages(row["chosen"]) and _is_messages(row["rejected"])):
             return None
-        read = [read_messages(row[side], side) for side in ("chosen", "rejected")]
+        read = [row.messages(side) for side in ("chosen", "rejected")]
         if all(turns[0]["role"] == "assistant" for turns, _ in read):
             return None
         shared = 0
@@ -147,7 +192,23 @@ class Layouts:
             shared += 1
         if not shared or any(turns[shared]["role"] != "assistant" for turns, _ in read):
             raise BadRow("`chosen` and `rejected` do not answer the same turns. Fix or remove the row.")
-        return [_chat(row, turns, [False] * shared + trains[shared:]) for turns, trains in read]
+        return [_chat(row, turns, [False] * shared + trained[shared:]) for turns, trained in read]
+
+
+def _answer(row: _Row, key: str) -> tuple[list[Message], list[bool]]:
+    return (
+        row.messages(key) if _is_messages(row[key]) else ([{"role": "assistant", "content": _text(row, key)}], [True])
+    )
+
+
+def _part_prompt(row: _Row) -> None:
+    """Where two texts share their start, as HH-RLHF's do, that is the prompt, up to its last whole word."""
+    if not all(isinstance(row[side], str) for side in ("chosen", "rejected")):
+        return
+    shared = os.path.commonprefix([row["chosen"][:-1], row["rejected"][:-1]])  # noqa: RUF071
+    words = re.match(r".*\S(?=\s)", shared, re.S)
+    if prompt := words[0] if words else shared:
+        row.update(prompt=prompt, chosen=row["chosen"][len(prompt) :], rejected=row["rejected"][len(prompt) :])
 
 
 def _plain_name(name: object) -> str:
@@ -186,7 +247,7 @@ def _history(turns: Any) -> list[Message]:
     return [{"role": role, "content": str(text)} for turn in turns for role, text in zip(roles, turn, strict=True)]
 
 
-def _chat(row: Mapping[str, Any], messages: list[Message], trains: list[bool]) -> Chat:
+def _chat(row: _Row, messages: list[Message], trains: list[bool]) -> Chat:
     if (system := _system(row)) and messages[0] != (turn := {"role": "system", "content": system}):
         messages, trains = [turn, *messages], [False, *trains]
     answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
@@ -195,8 +256,13 @@ def _chat(row: Mapping[str, Any], messages: list[Message], trains: list[bool]) -
     if answers[0] == 0 and trains[0]:
         raise BadRow("the chat starts with the assistant. Put a user message first, or give this one weight 0.")
     stop = answers[-1] + 1  # what nobody answers teaches nothing
-    tools = read_tools(row.get("tools") or row.get("available_tools"))
-    return Chat(with_call_ids(messages[:stop]), trains[:stop], tools)
+    tools, arguments = row.get("tools") or row.get("available_tools"), {}
+    if row.notes is not None:
+        row.notes.update(["with messages after the last answer, which are left out"] * (stop < len(messages)))
+        tools = tools or row.get("functions")
+        if not isinstance(arguments := decoded(row.get("chat_template_kwargs") or {}, "`chat_template_kwargs`"), dict):
+            raise BadRow("`chat_template_kwargs` is not an object. Give each argument by name.")
+    return Chat(with_call_ids(messages[:stop]), trains[:stop], read_tools(tools), arguments)
 
 
 def _answered(chat: Chat, only_last: bool) -> Chat:
@@ -204,7 +270,7 @@ def _answered(chat: Chat, only_last: bool) -> Chat:
     for message, trained in zip(chat.messages, trains, strict=True):
         if trained and not message["content"].strip() and "tool_calls" not in message:
             raise BadRow("an assistant message is empty. Write it, give it weight 0, or remove the row.")
-    return Chat(chat.messages, trains, chat.tools)
+    return replace(chat, trains=trains)
 
 
 def _chance(value: Any) -> float:

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from indexed_data.readers.records import BadRow
+from trainer_core.tasks.examples.columns import MEDIA, UNUSED, as_switch, is_empty
 
 Message = dict[str, Any]
 
@@ -15,6 +16,12 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
+REASONING = ("reasoning_content", "thinking", "reasoning", "thought")
+_CONTENT = ("content", "value", "text")
+# Other trainers' switches for a message's loss, and the value that turns it on.
+_SWITCHES = {**dict.fromkeys(("train", "training", "loss", "loss_mask", "step_loss_mask"), True), "masked": False}
+_REFUSED = (*MEDIA, "train_detail", "training_detail", "loss_scale", "loss_weight", "refusal")
+_KNOWN = {*_PASSED_ON, *REASONING, *_CONTENT, *_SWITCHES, "role", "from", "weight", "tool_calls", "function_call"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,8 @@ class Chat:
     trains: list[bool]
     """For each message, whether its tokens carry loss."""
     tools: list[Any] | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template."""
 
 
 def decoded(value: Any, what: str) -> Any:
@@ -35,11 +44,12 @@ def decoded(value: Any, what: str) -> Any:
         raise BadRow(f"{what} is text that is not JSON ({error}). Fix or remove the row.") from None
 
 
-def read_messages(value: Any, what: str) -> tuple[list[Message], list[bool]]:
+def read_messages(value: Any, what: str, notes: set[str] | None) -> tuple[list[Message], list[bool]]:
+    """`notes` gains what is left out. Without it, this is row version 1, which passes over that."""
     items = [value] if isinstance(value, Mapping) else decoded(value, f"`{what}`")
     if not isinstance(items, list) or not items:
         raise BadRow(f"`{what}` holds {str(value)[:40]!r}. Give a list of messages, each with a role and content.")
-    read = [_message(item, f"message {number} of `{what}`") for number, item in enumerate(items, 1)]
+    read = [_message(item, f"message {number} of `{what}`", notes) for number, item in enumerate(items, 1)]
     return [message for message, _ in read], [trains for _, trains in read]
 
 
@@ -65,7 +75,7 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
     return linked
 
 
-def _message(item: Any, what: str) -> tuple[Message, bool]:
+def _message(item: Any, what: str, notes: set[str] | None) -> tuple[Message, bool]:
     if not isinstance(item, Mapping):
         raise BadRow(f"{what} is not an object. Give it a role and content.")
     item = {key: value for key, value in item.items() if value is not None}  # Arrow fills absent keys with nulls
@@ -73,7 +83,9 @@ def _message(item: Any, what: str) -> tuple[Message, bool]:
     if speaker not in _ROLES:
         raise BadRow(f"{what} has the role {speaker!r}. Use system, user, assistant or tool.")
     role = _ROLES[speaker]
-    content = next((item[key] for key in ("content", "value", "text") if key in item), None)
+    if notes is not None:
+        item = _in_common_form(item, role, what, notes)
+    content = next((item[key] for key in _CONTENT if key in item), None)
     calls = item.get("tool_calls") or item.get("function_call")
     if speaker == "function_call":
         calls, content = content, None
@@ -90,6 +102,52 @@ def _message(item: Any, what: str) -> tuple[Message, bool]:
     if not isinstance(weight, int | float):
         raise BadRow(f"{what} has the weight {weight!r}. Use the number 1 to train on it, or 0 not to.")
     return message, role == "assistant" and weight == 1
+
+
+def _in_common_form(item: Message, role: str, what: str, notes: set[str]) -> Message:
+    """With its loss as `weight`, its reasoning as `reasoning_content`, and a list of parts as text."""
+    given = {key: value for key, value in item.items() if not is_empty(value)}
+    if refused := [key for key in _REFUSED if key in given]:
+        raise BadRow(f"{what} has `{refused[0]}`, which cannot be trained on. Remove it, as data.transform can.")
+    notes.update(f"{UNUSED}{key[:40]} in messages" for key in given.keys() - _KNOWN)
+    made = {key: value for key, value in item.items() if key not in REASONING}
+    if role == "assistant" and item.get("weight", 1) not in (0, 1):
+        notes.add("with a turn that is masked by a weight other than 0 or 1")
+    for key in sorted(given.keys() & _SWITCHES.keys()):
+        if (switch := bool(given[key]) if given[key] in (0, 1) else as_switch(given[key])) is None:
+            raise BadRow(f"{what} has `{key}` of {str(given[key])[:40]}. Write true or false.")
+        if switch != _SWITCHES[key]:
+            made["weight"] = 0
+        elif role != "assistant":
+            raise BadRow(f"{what} is the {role}'s, and `{key}` asks to train on it. Only the assistant's turns train.")
+    thoughts = [given[key] for key in REASONING if key in given]
+    key = next((key for key in _CONTENT if key in item), "content")
+    if isinstance(parts := item.get(key), list) and parts and (role != "tool" or all(map(_is_text_part, parts))):
+        made[key] = "".join(_part(part, what) for part in parts if not _is_thought(part))
+        thoughts += filter(None, ["".join(_part(part, what) for part in parts if _is_thought(part))])
+    if thoughts and (role != "assistant" or any(not isinstance(one, str) or one != thoughts[0] for one in thoughts)):
+        raise BadRow(f"{what} has reasoning that is not one text of the assistant's. Give it as `reasoning_content`.")
+    return made | ({"reasoning_content": thoughts[0]} if thoughts else {})
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("thinking", "reasoning")
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and any(key in part for key in _CONTENT)
+
+
+def _part(part: Any, what: str) -> str:
+    if not isinstance(part, Mapping):
+        raise BadRow(f"{what} holds {str(part)[:40]}, not text. Only text can be trained on.")
+    kind = str(part.get("type") or "text")
+    texts = [part[key] for key in (*_CONTENT, *REASONING) if isinstance(part.get(key), str)]
+    if len(texts) != 1 or not (kind.endswith("text") or _is_thought(part)):
+        raise BadRow(f"{what} holds a part of the type {kind[:40]}, not text. Only text can be trained on.")
+    if own := [key for key in (*_SWITCHES, *_REFUSED, "weight") if not is_empty(part.get(key))]:
+        raise BadRow(f"a part of {what} has `{own[0]}`. A message trains whole or not at all; remove it.")
+    return str(texts[0])
 
 
 def _text(content: Any, role: str, what: str) -> str:

@@ -1,5 +1,6 @@
 """Which examples share a row, and the order of the rows in each epoch."""
 
+import hashlib
 from bisect import bisect_left, insort
 from collections import defaultdict
 from functools import lru_cache
@@ -24,10 +25,11 @@ class Packing:
     epochs, which changes their neighbours.
     """
 
-    def __init__(self, store: Store, examples: range, room: int | None) -> None:
+    def __init__(self, store: Store, examples: range | np.ndarray, room: int | None) -> None:
         """With no `room`, each example has a row to itself."""
-        self._store, self._first = store, examples.start
-        self._lengths = lengths = store.lengths[examples.start : examples.stop]
+        self.store, self.room = store, room
+        self.examples = np.arange(examples.start, examples.stop) if isinstance(examples, range) else examples
+        self._lengths = lengths = store.lengths[self.examples]
         if room is None:
             homes = np.arange(len(lengths))
         elif len(lengths) < _CACHE_FROM:
@@ -37,7 +39,7 @@ class Packing:
             def fill(folder: Path) -> None:
                 np.save(folder / "homes.npy", best_fit(lengths, room))
 
-            key = digest_of(_VERSION, store.fingerprint, examples.start, examples.stop, room)
+            key = digest_of(_VERSION, hashlib.sha256(lengths.data).hexdigest(), room)
             homes = np.load(cached_folder("packings", key, fill) / "homes.npy")
         self._ranks = np.argsort(homes, kind="stable")
         self._starts = np.concatenate([[0], np.cumsum(np.bincount(homes))])
@@ -51,7 +53,17 @@ class Packing:
         epoch, place = divmod(number, len(self))
         rows, longest_first = self._epoch(derive_seed(seed, "epoch", epoch))
         ranks = self._ranks[self._starts[rows[place]] : self._starts[rows[place] + 1]]
-        return [self._store[self._first + int(example)] for example in longest_first[ranks]]
+        return [self.store[example] for example in self.examples[longest_first[ranks]].tolist()]
+
+    def times_seen(self, taken: int, seed: int) -> np.ndarray:
+        """For each of the store's examples, in the first `taken` rows."""
+        epochs, place = divmod(taken, len(self))
+        rows, longest_first = self._epoch(derive_seed(seed, "epoch", epochs))
+        is_taken = np.zeros(len(self), bool)
+        is_taken[rows[:place]] = True
+        times = np.zeros(len(self.store.lengths), np.int64)
+        times[self.examples[longest_first[self._ranks]]] = epochs + is_taken.repeat(np.diff(self._starts))
+        return times
 
     def _shuffled(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
         random = np.random.RandomState(seed)  # numpy promises never to change this one's numbers

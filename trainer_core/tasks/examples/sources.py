@@ -13,11 +13,13 @@ from indexed_data.digests import whole_digest
 from indexed_data.errors import DataError
 from indexed_data.prefix import names_dataset
 from indexed_data.readers import Place, ReadOptions, Row, read_rows
+from indexed_data.readers.fields import loosely
 from indexed_data.sources import find_files, matching_files, nothing_found, state_of
 from trainer_core.errors import Problem, UserError, choose_from, how_to_install
 from trainer_core.recipe.data import Corpus, Data
 from trainer_core.recipe.values import expand_path
-from trainer_core.tasks.examples.layouts import COLUMNS
+from trainer_core.tasks.examples.columns import Watched, without_nulls
+from trainer_core.tasks.examples.layouts import COLUMNS, PLACEHOLDER
 
 _DATASET = "hf:"
 
@@ -48,6 +50,8 @@ class Source:
 
     def __init__(self, corpus: Corpus, data: Data) -> None:
         self._transform, self._columns = data.transform, (*data.fields.values(), *COLUMNS)
+        paths = [*data.fields.values(), *PLACEHOLDER.findall(data.prompt_template or ""), corpus.field or ""]
+        self._picked_from = {loosely(path.partition(".")[0]) for path in paths if "." in path}
         self._options = ReadOptions(**data.reading(corpus))
         self._datasets = {path: _open_dataset(path) for path in corpus.path if path.startswith(_DATASET)}
         self._files = find_files([expand_path(path) for path in corpus.path if path not in self._datasets])
@@ -58,14 +62,23 @@ class Source:
         datasets = {name: dataset._fingerprint for name, dataset in self._datasets.items()}
         return [list(map(str, self._files)), state_of(self._files), datasets, asdict(self._options), transform]
 
-    def rows(self, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]) -> Iterator[Row]:
+    def rows(
+        self, version: int, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
+    ) -> Iterator[Row]:
+        for row in self._transformed(on_bad, on_dropped):
+            if version > 1 and row.place.unit == "row":  # of Parquet or Arrow
+                own = (item for item in row.fields.items() if loosely(str(item[0])) not in self._picked_from)
+                row.fields.update({name: without_nulls(value) for name, value in own})
+            yield row
+
+    def _transformed(self, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]) -> Iterator[Row]:
         for row in self._read(on_bad):
             if self._transform is None:
                 yield row
                 continue
-            function = self._function
+            function, given = self._function, Watched(row.fields)
             try:
-                made = function(row.fields)
+                made = function(given)
             except Exception as error:
                 on_bad(row.place.error(f"data.transform raised {error!r}. Fix it, or return None for such rows."))
                 continue
@@ -75,7 +88,10 @@ class Source:
             elif not made:
                 on_dropped()
             else:
-                yield from (Row(dict(fields), row.place) for fields in made)
+                for fields in map(dict, made):
+                    # A column that the transform read and passed on is the user's own, whatever its name.
+                    own = (name for name in given.read if fields.get(name) is row.fields.get(name))
+                    yield Row(Watched(fields, own), row.place)
 
     def _read(self, on_bad: Callable[[DataError], object]) -> Iterator[Row]:
         for path in self._files:

@@ -1,20 +1,23 @@
 """A recipe's sources, split and blended into rows. A row is a list of examples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
-from indexed_data.blend_order import BlendOrder
 from indexed_data.blends import shares_of
 from indexed_data.digests import digest_of
 from indexed_data.splits import SPLIT_NAMES, parse_split, split_ranges
 from trainer_core.api import Datasets, Problem, UserError
 from trainer_core.errors import blaming, refuse
+from trainer_core.interfaces.task import Stretch
+from trainer_core.models.location import FOR_MORE_TOKENS
 from trainer_core.recipe.schema import Recipe
-from trainer_core.seeds import derive_seed
+from trainer_core.tasks.dealing import Dealing, told_apart
+from trainer_core.tasks.examples.continued import ContinuedSource
 from trainer_core.tasks.examples.encoder import Example, Settings
 from trainer_core.tasks.examples.order import Packing
 from trainer_core.tasks.examples.sources import Source
@@ -86,7 +89,7 @@ def _problems(part: Part, skip_bad: bool, vocabulary: int) -> Iterator[Problem]:
         yield Problem(f"{part.name} gives no example{_changes(store)}; {fix}", part.key)
     elif store.largest_id >= vocabulary:
         message = f"gives the id {store.largest_id} for {part.name}, and the model has {vocabulary} ids"
-        yield Problem(f"{message}; use the model's own tokenizer, or raise model.config.vocab_size", "model.tokenizer")
+        yield Problem(f"{message}; {FOR_MORE_TOKENS}", "model.tokenizer")
 
 
 def as_datasets(recipe: Recipe, splits: dict[str, list[Part]], packed: bool, in_pairs: bool) -> Datasets:
@@ -97,14 +100,45 @@ def as_datasets(recipe: Recipe, splits: dict[str, list[Part]], packed: bool, in_
     shares = shares_of(rates)
     epoch = sum(map(len, packings))
     valid, held_out = splits["valid"], partial(in_turn, most=recipe.eval.max_samples)
+    members = [
+        {
+            "keys": [key, part.name],
+            "examples": part.examples.stop,
+            "room": room,
+            "settings": asdict(part.store.settings),
+        }
+        for part, key in zip(parts, told_apart(part.store.fingerprint for part in parts), strict=True)
+    ]
+    makeup = {"shares": shares, "members": members}
+    summary = list(_summary(recipe, splits, packings, shares, in_pairs))
+
+    def train(count: int, seed: int, cursor: Sequence[Stretch] = ()) -> _Rows:
+        dealing = Dealing([*cursor, Stretch(makeup, count, seed, count, had_cursor=True)])
+        sources = _continued(packings, dealing)
+
+        def row(number: int) -> list[Example]:
+            source, taken = dealing.locate(number)
+            return sources[source].row(taken)
+
+        return _Rows(count, row)
+
+    def summary_of(stretches: Sequence[Stretch]) -> list[str]:
+        lines = list(summary)
+        for part, source in zip(parts, _continued(packings, Dealing(stretches)), strict=True):
+            anew = "its rows or their tokens have changed, so it starts anew, and " * source.has_changed
+            lines.append(f"{part.name}: {anew}the run ends after {source.epochs:.3g} epochs of it")
+        return lines
+
     return Datasets(
-        train=partial(_training_rows, packings, shares),
+        train=train,
         rows_in=lambda epochs: int(Fraction(str(epochs)) * epoch),
         fingerprint=digest_of([(part.store.fingerprint, part.examples.stop) for part in parts], shares, room),
         valid=held_out(valid) if valid else None,
         valid_parts={part.name: held_out([part]) for part in valid if len(valid) > 1},
         test=held_out(splits["test"]) if splits["test"] else None,
-        summary=list(_summary(recipe, splits, packings, shares, in_pairs)),
+        summary=summary,
+        makeup=makeup,
+        summary_of=summary_of,
     )
 
 
@@ -115,16 +149,18 @@ def in_turn(parts: Sequence[Part], most: int) -> _Rows:
     return _Rows(len(chosen), lambda index: [chosen[index][0][chosen[index][1]]])
 
 
-def _training_rows(packings: Sequence[Packing], shares: Sequence[float], count: int, seed: int) -> _Rows:
-    if len(packings) == 1:
-        return _Rows(count, partial(packings[0].row, seed=seed))
-    order = BlendOrder(shares, count)
+def _continued(packings: Sequence[Packing], dealing: Dealing) -> list[ContinuedSource]:
+    def packing_of(now: Packing, member: Any) -> Packing | None:
+        store, fingerprint = now.store, member["keys"][0].partition("#")[0]
+        if store.fingerprint != fingerprint:
+            store = store.under(Settings(**member["settings"]))
+        if store.fingerprint != fingerprint:
+            return None
+        if (store, len(now.examples), now.room) == (now.store, member["examples"], member["room"]):
+            return now
+        return Packing(store, range(member["examples"]), member["room"])
 
-    def row(number: int) -> list[Example]:
-        source, taken = order[number]
-        return packings[source].row(taken, derive_seed(seed, "source", source))
-
-    return _Rows(count, row)
+    return [ContinuedSource(own, partial(packing_of, now)) for now, own in zip(packings, dealing.parts, strict=True)]
 
 
 def _summary(
@@ -139,6 +175,8 @@ def _summary(
         bad = f"; bad rows left out: {part.store.bad_rows:,}, listed in {part.store.bad_row_list}"
         changes = _changes(part.store) or ", none truncated or dropped"
         yield f"{part.name}: {len(part.store.lengths):,} {unit}{share}{changes}{bad if part.store.bad_rows else ''}"
+        if unused := part.store.unused:
+            yield f"{part.name}: not used: {', '.join(unused[:20])}{', and more' * (len(unused) > 20)}"
 
     def in_a_row(total: Callable[[Part], int]) -> float:
         return sum(share * total(part) / len(rows) for part, rows, share in zip(train, packings, shares, strict=True))

@@ -26,6 +26,7 @@ class ExampleTask(Task):
     fields: ClassVar[Sequence[str]]
     """The names that `data.fields` may map."""
     prefetches = True
+    uses_model_loss = False
 
     @property
     def kind(self) -> Kind:
@@ -60,7 +61,21 @@ class ExampleTask(Task):
     def datasets(self) -> Datasets:
         from trainer_core.tasks.examples.splits import as_datasets
 
-        return as_datasets(self.recipe, self.splits(self.settings), self.packs, in_pairs=self.kind != "single")
+        return as_datasets(self.recipe, self._splits, self.packs, in_pairs=self.kind != "single")
+
+    def stop_tokens(self) -> Sequence[int]:
+        return sorted({token for part in self._splits["train"] for token in part.store.stops})
+
+    def notices(self) -> Iterator[str]:
+        if self.recipe.data.row_version == 1:
+            yield (
+                "this run still reads its rows by data.row_version 1, which passes over `train: false`, `label` and "
+                "reasoning that a template drops. To change, add: data.row_version=2 --allow-change data.row_version"
+            )
+
+    @cached_property
+    def _splits(self) -> dict[str, list[Part]]:
+        return self.splits(self.settings)
 
     def splits(self, settings: Settings) -> dict[str, list[Part]]:
         from trainer_core.tasks.examples.splits import open_splits
@@ -71,8 +86,9 @@ class ExampleTask(Task):
     def settings(self) -> Settings:
         from trainer_core.tasks.examples.encoder import Settings
 
-        keys = {"seq_len", "max_prompt_len", "max_answer_len", "too_long", "prompt_template", "fields"}
-        return Settings(kind=self.kind, **self.recipe.data.model_dump(include=keys))
+        keys = {"seq_len", "max_prompt_len", "max_answer_len", "too_long", "prompt_template", "fields", "template_args"}
+        data = self.recipe.data
+        return Settings(kind=self.kind, row_version=data.row_version or 2, **data.model_dump(include=keys))
 
     def width_for(self, longest: int) -> int:
         """On a GPU, one of eight widths for each doubling: cuDNN's attention builds a plan for every new one."""

@@ -1,7 +1,8 @@
 """Text and chats as token ids, each marked with whether it carries loss."""
 
+import json
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from trainer_core.models.tokenizer import start_token
 from trainer_core.tasks.examples.chat_template import ChatTemplate, shared_length
 from trainer_core.tasks.examples.layouts import Completion
 from trainer_core.tasks.examples.messages import Chat
+from trainer_core.tasks.examples.served import Text, left_out, served_texts
 
 
 class Marked(NamedTuple):
@@ -38,18 +40,25 @@ class Marker(ABC):
     """The start token, if the tokenizer uses one."""
     end: int
     has_chat_template: bool
+    stops: set[int]
+    """The tokens at which a server must stop, as far as the chats so far have shown."""
 
     @abstractmethod
     def plain(self, text: str) -> list[int]: ...
 
     @abstractmethod
-    def chat(self, chat: Chat) -> Marked: ...
+    def chat(self, chat: Chat) -> Marked:
+        """As the template writes it, whatever that leaves out."""
 
-    def completion(self, completion: Completion) -> Marked:
+    @abstractmethod
+    def served(self, chat: Chat, notes: set[str]) -> list[Marked]:
+        """With nothing missing from the turns that train."""
+
+    def completion(self, completion: Completion, version: int = 2) -> Marked:
         # Tokenised as one text, as a model meets it. A token that spans the joint belongs to the response.
         ids = self.plain(completion.prompt + completion.response)
         prompt_length = shared_length(self.plain(completion.prompt), ids)
-        start = [] if prompt_length and ids[:1] == self.start else self.start
+        start = [] if (prompt_length or version > 1) and ids[:1] == self.start else self.start
         end = [] if ids[prompt_length:][-1:] == [self.end] else [self.end]
         return Marked.after(max(1, len(start) + prompt_length), start + ids + end)
 
@@ -68,13 +77,21 @@ class TransformersMarker(Marker):
             raise DataError("The tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
         self.tokenizer = tokenizer
         self.start, self.end = start_token(tokenizer), tokenizer.eos_token_id
-        self.has_chat_template = bool(tokenizer.chat_template)
+        self.has_chat_template, self.stops = bool(tokenizer.chat_template), {self.end}
+        self._templates = lru_cache(maxsize=64)(self._template)
 
     def plain(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def chat(self, chat: Chat) -> Marked:
-        text, spans = self._template.marked(chat)
+        return self._tokenised(self._templates(json.dumps(chat.arguments, default=str)).marked(chat))
+
+    def served(self, chat: Chat, notes: set[str]) -> list[Marked]:
+        template = self._templates(json.dumps(chat.arguments, default=str))
+        return list(map(self._tokenised, served_texts(template, chat, notes)))
+
+    def _tokenised(self, marked: Text) -> Marked:
+        text, spans = marked
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts, stops = np.array(encoded["offset_mapping"]).T
         in_answer = np.zeros(len(starts), bool)
@@ -83,8 +100,7 @@ class TransformersMarker(Marker):
         in_answer[0] = False
         return Marked(np.array(encoded["input_ids"], np.int32), in_answer)
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
+    def _template(self, arguments: str) -> ChatTemplate:
         if not self.has_chat_template:
             raise DataError(
                 "The data holds chats, and the tokenizer has no chat template. "
@@ -92,7 +108,9 @@ class TransformersMarker(Marker):
             )
         if not self.tokenizer.is_fast:
             raise DataError("Chats need a tokenizer that tells each token's place. Use one with a tokenizer.json.")
-        return ChatTemplate(self.tokenizer)
+        template = ChatTemplate(self.tokenizer, json.loads(arguments))
+        self.stops.update(self.tokenizer.convert_tokens_to_ids(list(template.stops)))
+        return template
 
 
 class MistralMarker(Marker):
@@ -103,6 +121,7 @@ class MistralMarker(Marker):
     def __init__(self, tokenizer: MistralTokenizer) -> None:
         self._chats, self._text = tokenizer.native, tokenizer.native.instruct_tokenizer.tokenizer
         self.start, self.end = [self._text.bos_id], self._text.eos_id
+        self.stops = {self.end}
 
     def plain(self, text: str) -> list[int]:
         return list(self._text.encode(text, bos=False, eos=False))
@@ -121,6 +140,18 @@ class MistralMarker(Marker):
             if trains:
                 in_answer[self._turn_start(ids, after, stop, message["content"]) : stop] = True
         return Marked(np.array(ids, np.int32), in_answer)
+
+    def served(self, chat: Chat, notes: set[str]) -> list[Marked]:
+        if chat.arguments:
+            raise BadRow(
+                f"Mistral's own tokenizers have no template to take `{next(iter(chat.arguments))}`. Remove it."
+            )
+        marked = self.chat(chat)
+        written = self._text.decode([token for token in marked.ids.tolist() if not self._text.is_special(token)])
+        for number, turn in enumerate(chat.messages):
+            if chat.trains[number] and (part := next(left_out(turn, written), None)):
+                raise BadRow(f"this Mistral tokenizer leaves out {part} of message {number + 1}. Remove it.")
+        return [marked]
 
     def _turn_start(self, ids: list[int], after: int, stop: int, content: str) -> int:
         if self._text.version.value == "v1":  # it has no control tokens

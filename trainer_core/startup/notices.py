@@ -1,0 +1,37 @@
+"""What a user might expect of a recipe, and does not get."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trainer_core.models.generation import generation_settings
+from trainer_core.startup.optimizers import unused_keys
+from trainer_core.startup.setup import Setup
+
+
+def notices_of(setup: Setup) -> Iterator[str]:
+    model: Any = setup.model
+    recipe, task, adapter = setup.recipe, setup.task, setup.blueprint.adapter
+    yield from task.notices()
+    yield from map(str, setup.blueprint.lost_changes)
+    config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
+    if getattr(config, "router_aux_loss_coef", 0) and not getattr(config, "output_router_logits", False):
+        yield "no balance loss is trained for the experts' router: the config's router_aux_loss_coef is not used"
+    shapes, trained = setup.blueprint.shapes, set(setup.blueprint.trained)
+    experts = [name for name, shape in shapes.items() if "experts" in name and len(shape) == 3]
+    if adapter and experts and not trained.intersection(experts):
+        yield "no expert is adapted: their weights are not linear layers, and stay as they are"
+    if adapter and config and model.can_generate():
+        theirs = generation_settings(recipe.model, model.config, (), with_adapter=False)["eos_token_id"]
+        if set(task.stop_tokens()) - set(theirs):
+            yield (
+                "answers end with a token at which the base does not stop, and peft asks the base. Serve a merged "
+                "export, or pass generation_config=GenerationConfig.from_pretrained(ADAPTER) to generate"
+            )
+    for key in unused_keys(recipe.optimizer) if task.make_optimizer is None else ():
+        yield f"optimizer.{key} is not used: {recipe.optimizer.name} takes no such number"
+    if not setup.optimizer_traits.resumable:
+        yield f"{recipe.optimizer.name} keeps state where no checkpoint reaches it, so this run cannot be resumed"
+    schedule = recipe.schedule
+    for key, users in {"decay": ("wsd",), "min_lr": ("linear", "cosine", "wsd")}.items():
+        if schedule.name not in users and getattr(schedule, key) != type(schedule).model_fields[key].default:
+            yield f"schedule.{key} is not used by the schedule {schedule.name}"
