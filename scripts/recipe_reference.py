@@ -21,8 +21,9 @@ A recipe needs `task`, `model`, `data.train` and a length. An unknown key is ref
 - `extends: other.yaml` starts from another recipe, found beside this one. Sections merge and lists are replaced. A new
   length replaces the old one, `model.path` replaces a model built from scratch, and `run_dir` is not inherited.
 - Other relative paths start at the working directory. Paths may hold `~`, environment variables and `${PYTHON_STDLIB}`.
-- A recipe has at most 4 MiB, 32 levels and 200,000 values, with its aliases written out. A run has at most 10¹⁰ steps, and a
-  model at most 65,536 hidden features, 4,096 layers and 2²⁴ tokens. `run_dir` is a folder, never an address.
+- A recipe has at most 4 MiB, 32 levels and 200,000 values, with its aliases written out. A run has at most
+  10¹⁰ steps, and a model at most 65,536 hidden features, 4,096 layers and 2²⁴ tokens.
+- `run_dir` is a folder, never an address.
 - Counts may be written as `500k` or `20B`.
 - A pattern of parameter names is a glob over any run of a name's dotted parts: `embed_tokens`, `layers.0`, `*.bias`,
   `*norm*`. One that matches nothing is refused.
