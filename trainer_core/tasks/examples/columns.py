@@ -54,12 +54,19 @@ def as_switch(value: Any) -> bool | None:
     return value if isinstance(value, bool) else None
 
 
+def _as_weight(value: Any) -> bool | None:
+    try:
+        return {0.0: False, 1.0: True}.get(float(value))
+    except (TypeError, ValueError):
+        return None
+
+
 def is_switched_on(row: Watched) -> bool:
     """False if a column that is not the user's own turns the row's loss off."""
     result = True
     for name in (row.keys() - row.read) & set(SWITCHES):
         value = dict.get(row, name)
-        switch = {"0": False, "1": True}.get(str(value).removesuffix(".0")) if name == "weight" else as_switch(value)
+        switch = _as_weight(value) if name == "weight" else as_switch(value)
         if switch is not None:
             row.read.add(name)
             result &= switch
