@@ -10,8 +10,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.ranks import LAYOUTS, on_ranks
 from trainer_core import Recipe
-from trainer_core.launch.world import World
-from trainer_core.loop.memory import peak_memory, reset_peak_memory
+from trainer_core.processes.memory import peak_memory, reset_peak_memory
+from trainer_core.processes.world import World
 from trainer_core.startup.loading import load_engine
 from trainer_core.startup.setup import Setup
 
@@ -36,7 +36,7 @@ def measure(setup: Setup, world: World) -> dict[str, float]:
     resident = psutil.Process().memory_info().rss if world.device.type == "cpu" else 0
     start = allocated(world.device)
     reset_peak_memory()
-    engine, world = load_engine(setup, world, None)
+    engine, world = load_engine(setup.backend, setup.blueprint, setup.spec, world, None)
     figures = {"loading": peak_memory(world.device) - resident, "loaded": allocated(world.device) - start}
     for step in (1, 2):
         engine.accumulate(lambda model: model(ids, use_cache=False).logits.float().mean(), last=True)

@@ -20,10 +20,10 @@ from types import SimpleNamespace
 import psutil
 
 from trainer_core import EnvTrainer, Recipe, files, hookimpl
-from trainer_core.launch.processes import warm_up
-from trainer_core.run_folder.records import read_records
+from trainer_core.processes.forking import warm_up
+from trainer_core.storage.records import read_records
 
-SLOW_IMPORTS = ["trainer_core.rank", "transformers.models.llama.modeling_llama", "trainer_backends.bmtrain.engine"]
+SLOW_IMPORTS = ["trainer_core.loop.rank", "transformers.models.llama.modeling_llama", "trainer_backends.bmtrain.engine"]
 
 
 @hookimpl

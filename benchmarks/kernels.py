@@ -8,10 +8,11 @@ from statistics import median
 import torch
 from torch.nn import functional
 
-from trainer_core.loop.memory import peak_memory, reset_peak_memory
-from trainer_core.speed.chunk_scores import Scoring, Squash, by_fused_softmax, by_softmax
-from trainer_core.speed.chunked_loss import chunked_loss
-from trainer_core.speed.cpu_products import fast_products
+from trainer_core.models.speed.attention import own_attention
+from trainer_core.models.speed.chunk_scores import Scoring, Squash, by_fused_softmax, by_softmax
+from trainer_core.models.speed.chunked_loss import chunked_loss
+from trainer_core.models.speed.cpu_products import fast_products
+from trainer_core.processes.memory import peak_memory, reset_peak_memory
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if ON_GPU else (torch.device("cpu"), torch.float32)
@@ -61,6 +62,6 @@ def widths() -> None:
 
 
 if __name__ == "__main__":
-    with fast_products(DEVICE):
+    with fast_products(DEVICE), own_attention():
         losses()
     widths()

@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -10,26 +11,29 @@ import torch
 
 from benchmarks.ranks import LAYOUTS, on_ranks
 from trainer_core import Recipe
-from trainer_core.checkpoints.finding import find_fault
-from trainer_core.checkpoints.manifest import Manifest
-from trainer_core.checkpoints.reader import CheckpointReader
-from trainer_core.checkpoints.saver import Saver
-from trainer_core.launch.world import World
-from trainer_core.loop.memory import peak_memory, reset_peak_memory
-from trainer_core.loop.plan import Plan
-from trainer_core.loop.progress import Progress
-from trainer_core.run_folder.folder import RunFolder
+from trainer_core.loop.reporter import Reporter
+from trainer_core.loop.saver import Saver
+from trainer_core.processes.memory import peak_memory, reset_peak_memory
+from trainer_core.processes.world import World
 from trainer_core.startup.loading import load_engine
 from trainer_core.startup.setup import Setup
+from trainer_core.storage.checkpoints.finding import find_fault
+from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.checkpoints.reader import CheckpointReader
+from trainer_core.storage.run_folder import RunFolder
+from trainer_core.timeline.plan import Plan
+from trainer_core.timeline.progress import Progress
 
 
 def measure(setup: Setup, world: World) -> dict[str, float]:
-    engine, world = load_engine(setup, world, None)
+    engine, world = load_engine(setup.backend, setup.blueprint, setup.spec, world, None)
     ids = torch.zeros(1, 4, dtype=torch.long, device=world.device)
     engine.accumulate(lambda model: model(ids, use_cache=False).logits.float().mean(), last=True)
     engine.step(1e-4)
     folder, process = RunFolder(Path(setup.recipe.run_dir)), psutil.Process()
-    saver = Saver(setup, engine, world, Plan(), folder, 0, lambda *_: None)
+    described = {"plan": Plan(), "recipe": setup.recipe.model_dump(mode="json"), "layout": {}}
+    silent = Reporter(setup.recipe, setup.registry, False, ExitStack())
+    saver = Saver(setup.task, setup.blueprint, engine, world, folder, 0, described.copy, silent)
     resident, held, blocking = process.memory_info().rss, [], []
     reset_peak_memory()
     for step in (1, 2, 3):

@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.contender import ON_GPU, Contender
 from trainer_core.loop.usage import peak_flops
-from trainer_core.speed.allocator import allocating, for_training
-from trainer_core.speed.cpu_products import onednn_product
+from trainer_core.models.speed.allocator import allocating, for_training
+from trainer_core.models.speed.cpu_products import onednn_product
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 OTHER_ENGINES = ("ours env=bmtrain", "ours env=deepspeed", "ours backends.pytorch.strategy=fsdp")
@@ -74,7 +74,7 @@ def works(gsm8k: Path | None) -> dict[str, Work]:
 
 
 def race(timings: dict[str, Timings], work: Work, rounds: int) -> None:
-    """All are started, and each is frozen but for its turns, so that a machine's slow spells fall on all alike."""
+    """All start together and then take turns, suspended in between, so that the machine's load affects all alike."""
     with ExitStack() as running:
         contenders = {}
         for name, found in timings.items():
@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("--without", action="append", default=[], metavar="PEER")
     parser.add_argument("--only", action="append", default=[], metavar="PEER")
     args, failed = parser.parse_args(), False
-    print("| Work | Contender | Tokens/s (quartiles) | Ours to it | Matrix rate used | Peak memory | To step 1 |")
+    print("| Work | Contender | Tokens/s (quartiles) | Speed-up | Matrix rate used | Peak memory | To step 1 |")
     print("|---" * 7 + "|")
     for name, work in works(args.gsm8k).items():
         if args.work and name not in args.work:

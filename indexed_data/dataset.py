@@ -4,6 +4,7 @@ import hashlib
 import os
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -49,9 +50,8 @@ class IndexedDataset:
             ) from error
         except OSError as error:
             raise DataError(f"Cannot read {error.filename or self.prefix}: {error.strerror}.") from error
-        self.fingerprint = self._fingerprint()
-        """Identifies the contents by the lengths and samples of the tokens, wherever the files are copied to."""
-        if self.description and self.description.dataset_fingerprint != self.fingerprint:
+        fingerprint = self.fingerprint  # now, before anything can write to the file
+        if self.description and self.description.dataset_fingerprint != fingerprint:
             raise DataError(
                 f"{files.bin} and {files.idx} are not the files that {files.description} describes. {RECOPY} "
                 "If another tool rewrote them on purpose, delete the description."
@@ -95,6 +95,11 @@ class IndexedDataset:
 
     def tokens_in(self, documents: range) -> int:
         return self._index.token_start(documents.stop) - self._index.token_start(documents.start)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the contents by the lengths and samples of the tokens, wherever the files are copied to."""
+        return self._fingerprint()
 
     def check_unchanged(self) -> None:
         """Call it before reading. A map shows what is written to its file, and kills the process if that shrinks."""

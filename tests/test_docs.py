@@ -108,19 +108,30 @@ def test_python_examples_run(page, tmp_path, monkeypatch, capsys):
 
 
 def test_the_plugin_example_stops_a_run(tmp_path):
-    (tmp_path / "stop_early.py").write_text(blocks(PLUGINS.read_text(), "python")[-1].replace("2.0", "6.0"))
-    assert len(Tiny(tmp_path, plugins=[str(tmp_path / "stop_early.py")], eval={"every": 3}).fit()) == 3
+    (tmp_path / "stop_early.py").write_text(blocks(PLUGINS.read_text(), "python")[-2].replace("2.0", "6.0"))
+    (tmp_path / "norms.py").write_text(blocks(PLUGINS.read_text(), "python")[-1].replace("100", "3"))
+    found = Tiny(
+        tmp_path, plugins=[str(tmp_path / "stop_early.py"), str(tmp_path / "norms.py")], eval={"every": 3}
+    ).fit()
+    assert ["grad_norm/lm_head.weight" in record for record in found] == [False, False, True]
 
 
 @pytest.mark.exhaustive
-def test_a_new_backend_installs_passes_the_kit_and_trains(tmp_path):
+@pytest.mark.parametrize(("block", "run"), [(0, "mine"), (1, "my-loss")], ids=["backend", "task"])
+def test_a_new_package_installs_passes_the_kit_and_trains(tmp_path, block, run):
     """In an environment on top of this one, which stays as it is."""
     venv.create(tmp_path / "venv", with_pip=True)
     (own,) = tmp_path.glob("venv/lib/*/site-packages")
     (own / "under.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     script = 'trainer() { python -m trainer_core "$@"; }; pytest() { python -m pytest "$@"; }\n'
-    script += blocks(PLUGINS.read_text(), "bash")[0].rstrip() + " --stop-at=10"
+    script += blocks(PLUGINS.read_text(), "bash")[block].rstrip() + " --stop-at=10"
     variables = os.environ | {"PATH": f"{tmp_path}/venv/bin:{os.defpath}"}
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=variables, check=True)
-    assert records(tmp_path / "runs/mine")[-1]["step"] == 10
+    assert records(tmp_path / "runs" / run)[-1]["step"] == 10
+
+
+def test_the_walk_through_a_step_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "one-step.md").read_text())
+    assert len(named) > 20
+    assert [name for name in named if not (ROOT / "trainer_core" / name).is_file()] == []

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainer_core.errors import RunError, UserError
+    from trainer_core.jobs.reward_scoring import score_pairs
+    from trainer_core.jobs.trainer import EnvTrainer
     from trainer_core.plugins.hooks import hookimpl
     from trainer_core.recipe.schema import Recipe
-    from trainer_core.tasks.reward_scoring import score_pairs
-    from trainer_core.trainer import EnvTrainer
 
 __all__ = ["EnvTrainer", "Recipe", "RunError", "UserError", "hookimpl", "score_pairs"]
 
 _HOMES = {
-    "EnvTrainer": "trainer",
+    "EnvTrainer": "jobs.trainer",
     "Recipe": "recipe.schema",
     "RunError": "errors",
     "UserError": "errors",
     "hookimpl": "plugins.hooks",
-    "score_pairs": "tasks.reward_scoring",
+    "score_pairs": "jobs.reward_scoring",
 }
 
 

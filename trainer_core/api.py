@@ -1,4 +1,4 @@
-"""The plugin API: all that a backend, task or observer needs, and all that the built-in backends use.
+"""The plugin API: all that a backend, task or observer needs, and all that the built-in ones use.
 
 Importing it does not import torch. See docs/plugins.md.
 """
@@ -6,73 +6,60 @@ Importing it does not import torch. See docs/plugins.md.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trainer_core.errors import Problem, UserError
-from trainer_core.interfaces.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
-from trainer_core.interfaces.observer import Observer, Record, Result, Run
-from trainer_core.interfaces.task import Batch, BatchSize, Datasets, Output, Stretch, Task
+from indexed_data.streams import printable
+from trainer_core.errors import Problem, RunError, UserError
+from trainer_core.files import write_whole
+from trainer_core.models.labels import NO_LABEL, Batch
+from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
+from trainer_core.plugins.observer import Observer, Record, Result, Run
+from trainer_core.plugins.task import BatchSize, Datasets, Output, Stretch, Task
 from trainer_core.recipe.options import Options
+from trainer_core.recipe.secrets import text_without_secrets
+from trainer_core.recipe.values import Positive
+from trainer_core.storage.rank_log import warn
 
 if TYPE_CHECKING:
-    from trainer_core.launch.world import World
-    from trainer_core.loop.clipping import clip_gradients
+    from trainer_core.models.next_token import hidden_states, next_token_loss, row_losses, with_places
     from trainer_core.models.reference import reference_of
-    from trainer_core.models.storage import Caller, materialize
-    from trainer_core.state.shards import Shard, load_shards, shard_state
-    from trainer_core.state.slices import Box, Flat, Slice
-    from trainer_core.state.source import Source
+    from trainer_core.models.weights.meta import Caller, materialize
+    from trainer_core.models.weights.shards import Shard, load_shards, shard_state
+    from trainer_core.models.weights.slices import Box, Flat, Slice
+    from trainer_core.models.weights.source import Source
+    from trainer_core.plugins.clipping import clip_gradients
+    from trainer_core.plugins.tensors import Statistics, Tensors
+    from trainer_core.processes.world import World
+    from trainer_core.rows.corpora.task import CorpusTask
+    from trainer_core.rows.examples.pairs import PairTask, preference_loss
+    from trainer_core.rows.examples.singles import ExampleTask
 
 __all__ = [
-    "API_VERSION",
-    "Backend",
-    "Batch",
-    "BatchSize",
-    "Box",
-    "Caller",
-    "Datasets",
-    "Engine",
-    "Flat",
-    "Layout",
-    "Memory",
-    "ModelSize",
-    "Observer",
-    "Options",
-    "Output",
-    "ParameterGroup",
-    "Problem",
-    "Record",
-    "Result",
-    "Run",
-    "Shard",
-    "Slice",
-    "Source",
-    "Spec",
-    "Stretch",
-    "Task",
-    "Update",
-    "UserError",
-    "World",
-    "clip_gradients",
-    "hookimpl",
-    "load_shards",
-    "materialize",
-    "reference_of",
-    "shard_state",
-]
+    "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "Caller", "CorpusTask", "Datasets", "Engine",
+    "ExampleTask", "Flat", "Layout", "Memory", "ModelSize", "Observer", "Options", "Output", "PairTask",
+    "ParameterGroup", "Positive", "Problem", "Record", "Result", "Run", "RunError", "Shard", "Slice", "Source",
+    "Spec", "Statistics", "Stretch", "Task", "Tensors", "Update", "UserError", "World", "clip_gradients",
+    "hidden_states", "hookimpl", "load_shards", "materialize", "next_token_loss", "preference_loss", "printable",
+    "reference_of", "row_losses", "shard_state", "text_without_secrets", "warn", "with_places", "write_whole",
+]  # fmt: skip
 
-_NEED_TORCH = {
-    "launch.world": ("World",),
-    "loop.clipping": ("clip_gradients",),
+_ON_FIRST_USE = {
+    "processes.world": ("World",),
+    "plugins.clipping": ("clip_gradients",),
+    "plugins.tensors": ("Statistics", "Tensors"),
     "models.reference": ("reference_of",),
-    "models.storage": ("Caller", "materialize"),
-    "state.shards": ("Shard", "load_shards", "shard_state"),
-    "state.slices": ("Box", "Flat", "Slice"),
-    "state.source": ("Source",),
+    "models.next_token": ("hidden_states", "next_token_loss", "row_losses", "with_places"),
+    "models.weights.meta": ("Caller", "materialize"),
+    "models.weights.shards": ("Shard", "load_shards", "shard_state"),
+    "models.weights.slices": ("Box", "Flat", "Slice"),
+    "models.weights.source": ("Source",),
+    "rows.corpora.task": ("CorpusTask",),
+    "rows.examples.singles": ("ExampleTask",),
+    "rows.examples.pairs": ("PairTask", "preference_loss"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _NEED_TORCH.items():
+    for module, names in _ON_FIRST_USE.items():
         if name in names:
             return getattr(import_module(f"trainer_core.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

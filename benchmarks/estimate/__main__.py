@@ -34,12 +34,12 @@ def count(overrides: list[str]) -> dict[str, float]:
     from benchmarks.estimate.ledger import Ledger, counts
     from tests.harness.shadow import log, runtime
     from trainer_core import Recipe
-    from trainer_core.interfaces.backend import Layout
-    from trainer_core.launch.world import Seat, joined
     from trainer_core.loop.feed import MicroBatch
-    from trainer_core.loop.step import take_step, whole_size
-    from trainer_core.loop.usage import flops_per_token
+    from trainer_core.loop.step import Stepper, whole_size
+    from trainer_core.models.speed.attention import own_attention
+    from trainer_core.plugins.backend import Layout
     from trainer_core.plugins.registry import Registry
+    from trainer_core.processes.world import Seat, joined
     from trainer_core.startup import setup as setting_up
     from trainer_core.startup.loading import load_engine
 
@@ -56,19 +56,20 @@ def count(overrides: list[str]) -> dict[str, float]:
         counts.clear()
         log.take()
         parts = [MicroBatch(batch, task.measure(batch), False) for _ in range(size)]
-        update, seen = take_step(task, engine, world, parts, whole_size(parts, world), 1, 1e-4).update, log.take()
+        stepper = Stepper(task, engine, world, setup.spec, setup.registry.hook)
+        update, seen = stepper.take(parts, whole_size(parts, world), 1, 1e-4).update, log.take()
         if seen.faults or not update.applied:
             raise RuntimeError(f"the step made no update, or would fail on a GPU: {list(seen.faults)}")
         return counts + Counter(waits=seen.own_waits.total() + seen.library_waits.total())
 
     with runtime.on_the_stand_in(Ledger), joined(Seat(), dist.HashStore(), "cuda") as world:
-        engine, world = load_engine(setup, world, None)
-        with closing(engine):
-            setup.compile_if_wanted(train.tokens * flops_per_token(setup), print)
+        engine, world = load_engine(setup.backend, setup.blueprint, setup.spec, world, None)
+        with closing(engine), own_attention():
+            setup.compile_if_wanted(train.tokens * setup.blueprint.flops_per_token(), print)
             *_warm_up, two, three = map(step_of, (2, 1, 2, 3))
     size = train.global_batch // train.micro_batch
     each = {name: (two[name] + (size - 2) * (three[name] - two[name])) / size for name in (*RATES, "collectives")}
-    return each | {"useful": flops_per_token(setup) * length * train.micro_batch}
+    return each | {"useful": setup.blueprint.flops_per_token() * length * train.micro_batch}
 
 
 def row(name: str, work: dict[str, Any]) -> str:

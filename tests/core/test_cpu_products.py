@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.harness.runs import TINY, Tiny
-from trainer_core.speed import cpu_products
-from trainer_core.speed.cpu_half import usable_half
+from trainer_core.models.speed import cpu_products
+from trainer_core.models.speed.cpu_half import usable_half
 
 CPU = torch.device("cpu")
 
@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 def products(monkeypatch):
     """Turns oneDNN on, on any processor, and lists what it is given."""
     made, product = [], cpu_products.onednn_product
-    for module in ("speed.cpu_products", "speed.chunked_loss", "startup.summary"):
+    for module in ("models.speed.cpu_products", "models.speed.chunked_loss", "startup.summary"):
         monkeypatch.setattr(f"trainer_core.{module}.prefers_onednn", lambda: True)
     monkeypatch.setattr(cpu_products, "onednn_product", lambda *pair: made.append(len(pair[0])) or product(*pair))
     return made

@@ -10,17 +10,17 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny
 from trainer_core import Recipe
-from trainer_core.models.blueprint import Blueprint
+from trainer_core.models.weights.slices import Box
 from trainer_core.plugins.registry import Registry
-from trainer_core.state.slices import Box
+from trainer_core.startup.blueprint import Blueprint
 
 WATCHER = """
 import json, os, time
 from pathlib import Path
 import torch
 from trainer_core import hookimpl
-from trainer_core.checkpoints.saver import Saver
-from trainer_core.state.tensor_files import StoredTensor
+from trainer_core.loop.saver import Saver
+from trainer_core.models.weights.tensor_files import StoredTensor
 
 def note(**facts):
     with open(Path(__file__).with_name("notes.jsonl"), "a") as file:
@@ -37,7 +37,7 @@ def save(self, progress, save=Saver.save):
     held = {}
     for part in self._engine.state():
         held[part.kind] = held.get(part.kind, 0) + part.tensor.numel()
-    note(held=held, live=sum(p.numel() for p in self._setup.model.parameters()))
+    note(held=held, live=sum(p.numel() for p in self._blueprint.model.parameters()))
     save(self, progress)
 
 if "RANK" in os.environ:

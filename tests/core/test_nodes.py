@@ -15,8 +15,8 @@ import pytest
 from tests.harness.runs import FAULTS, ROOT, Tiny, free_port, records, wait_until
 from tests.test_docs import blocks
 from trainer_core import UserError
-from trainer_core.launch.hostfile import read_hosts
-from trainer_core.launch.topology import find_topology
+from trainer_core.processes.hostfile import read_hosts
+from trainer_core.processes.topology import find_topology
 
 
 @pytest.fixture

@@ -107,7 +107,7 @@ MISTAKES = {
 
 
 def broken_backend(folder, name):
-    template = Template((ROOT / "trainer_core/templates/backend/backend.py.in").read_text())
+    template = Template((ROOT / "trainer_core/cli/templates/backend/backend.py.in").read_text())
     source = template.substitute(name=name, Class="Broken")
     for right, wrong in MISTAKES[name]:
         assert right in source

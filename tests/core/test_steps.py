@@ -12,8 +12,8 @@ from tests.harness.runs import FAULTS, TINY, Tiny, hub_model, records, shared_fi
 from trainer_core import Recipe, RunError, UserError
 from trainer_core.cli import main
 from trainer_core.loop.feed import share_of
-from trainer_core.loop.schedule import Schedule
 from trainer_core.plugins.registry import Registry
+from trainer_core.timeline.schedule import Schedule
 
 EXHAUSTIVE = pytest.mark.exhaustive
 

@@ -12,10 +12,9 @@ from torch.nn import functional
 
 from tests.harness.runs import TINY, TOLERANCES, merged, records
 from trainer_core import EnvTrainer, Recipe
-from trainer_core.loop.feed import training_rows
-from trainer_core.loop.plan import Plan, make_plan
-from trainer_core.loop.progress import Progress
 from trainer_core.plugins.registry import Registry
+from trainer_core.timeline.plan import Plan, make_plan, training_rows
+from trainer_core.timeline.progress import Progress
 
 END = 256
 TINY_T5 = {

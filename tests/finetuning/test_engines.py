@@ -9,9 +9,9 @@ from tests.finetuning.support import ROWS, TINY_T5, Job, ids_of, task_of
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY
 from trainer_core import score_pairs
-from trainer_core.models.blueprint import Blueprint
+from trainer_core.models.weights.slices import Box
 from trainer_core.plugins.registry import Registry
-from trainer_core.state.slices import Box
+from trainer_core.startup.blueprint import Blueprint
 
 LORA = {"lora": {"rank": 4, "alpha": 8, "train_in_full": ["model.norm"]}, "activation_checkpointing": True}
 JOBS = {

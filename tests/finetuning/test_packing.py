@@ -13,7 +13,9 @@ from tests.finetuning.support import END, ROWS, Job, task_for, write_rows
 from tests.harness.runs import TINY
 from trainer_core import UserError
 from trainer_core.cli import main
-from trainer_core.tasks.pairs import preference_loss
+from trainer_core.rows.examples.pairs import preference_loss
+
+pytestmark = pytest.mark.usefixtures("as_in_a_run")
 
 
 def one_epoch(task, epoch=0):
@@ -77,7 +79,7 @@ def test_a_blend_is_the_same_whichever_way_python_adds(tmp_path, monkeypatch):
     blends = [[{"path": path, "weight": first + at} for at, path in enumerate(paths)] for first in range(7, 11)]
     found = set()
     for add in (partial(reduce, operator.add), lambda values: float(sum(map(Fraction, values)))):  # 3.11, 3.12
-        for module in ("trainer_core.tasks.examples.splits", "indexed_data.splits"):
+        for module in ("trainer_core.rows.examples.splits", "indexed_data.splits"):
             monkeypatch.setattr(f"{module}.sum", add, raising=False)
         fingerprints = [
             task_for(tmp_path, paths[0], train=blend, seq_len=64).datasets().fingerprint for blend in blends

@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness.runs import Tiny, records
 from trainer_core.cli import main
-from trainer_core.run_folder import lock
+from trainer_core.storage import lock
 
 MARKUP = "<!--<script><img src=x onerror=document.title=1> $data & more"
 TITLES = ["Training loss", "Validation loss", "Learning rate", "Gradient norm", "Tokens a second", "Peak memory, GiB"]

@@ -14,9 +14,9 @@ from indexed_data.idx_format import write_index
 from tests.finetuning.support import ROWS, Job, task_of, write_rows
 from tests.harness.runs import TINY, Tiny, merged
 from trainer_core.cli import main
-from trainer_core.loop.feed import share_of, training_rows
-from trainer_core.loop.plan import Plan, make_plan
-from trainer_core.loop.progress import Progress
+from trainer_core.loop.feed import share_of
+from trainer_core.timeline.plan import Plan, make_plan, training_rows
+from trainer_core.timeline.progress import Progress
 
 SIZES = {"web": 2400, "code": 1600}
 FIRST = {"web": 0, "code": 2400}

@@ -7,8 +7,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.harness.runs import TINY, Tiny
 from trainer_core.errors import UserError
 from trainer_core.models.families import SEPARATING_MODELS
-from trainer_core.speed import masks
+from trainer_core.models.speed import masks
 from trainer_core.tasks.pretrain import Pretrain
+
+pytestmark = pytest.mark.usefixtures("as_in_a_run")
 
 END = 256
 DATA = {"separate_documents": True, "seq_len": 64}

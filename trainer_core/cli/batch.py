@@ -10,13 +10,13 @@ from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
 from trainer_core.cli.arguments import add_recipe, load_recipe
-from trainer_core.errors import UserError, locating
+from trainer_core.errors import UserError
 
 if TYPE_CHECKING:
     from indexed_data.tokenizer import Tokenizer
-    from trainer_core.checkpoints.manifest import Manifest
-    from trainer_core.interfaces.task import Task
     from trainer_core.plugins.registry import Registry
+    from trainer_core.plugins.task import Task
+    from trainer_core.storage.checkpoints.manifest import Manifest
 
 SUMMARY = "Show the rows of one step, and the tokens that carry loss"
 
@@ -28,20 +28,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.checkpoints.inheriting import inherited, with_commits
-    from trainer_core.job import Job
     from trainer_core.plugins.registry import Registry
-    from trainer_core.run_folder.folder import RunFolder
+    from trainer_core.processes.job import Job
+    from trainer_core.recipe.schema import located
+    from trainer_core.storage.start import expected_start
 
     recipe = load_recipe(args)
-    with locating(recipe._places):
+    with located(recipe):
         registry = Registry(recipe.plugins)
         registry.check(recipe)
-        job = Job(recipe=recipe)
         # A run that was made longer, or given new data, has a plan that the recipe alone does not tell.
-        manifest, branching = RunFolder(job.folder).starting_point(job)
-        task = registry.task(with_commits(inherited(recipe, manifest, branching), manifest))
-        rows = _rows_of(task, registry, manifest, args.step)
+        found = expected_start(Job(recipe=recipe))
+        task = registry.task(found.pinned(found.inherited(recipe)))
+        rows = _rows_of(task, registry, found.manifest, args.step)
     tokenizer = task.tokenizer
     if args.json:
         for row in rows if tokenizer else ():
@@ -58,9 +57,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _rows_of(task: Task, registry: Registry, manifest: Manifest | None, step: int) -> list[dict[str, Any]]:
-    from trainer_core.loop.feed import training_rows
-    from trainer_core.loop.plan import data_identity
     from trainer_core.startup.continuing import plan_after
+    from trainer_core.timeline.plan import data_identity, training_rows
 
     recipe, datasets = task.recipe, task.datasets()
     if manifest and step <= manifest.progress.step:

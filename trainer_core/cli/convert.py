@@ -26,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.convert.flagai import from_flagai
-    from trainer_core.convert.flagai_flags import Flags
-    from trainer_core.convert.mistral import Config, from_mistral
-    from trainer_core.convert.reading import read_config
+    from trainer_core.recipe.convert.flagai import from_flagai
+    from trainer_core.recipe.convert.flagai_flags import Flags
+    from trainer_core.recipe.convert.mistral import Config, from_mistral
+    from trainer_core.recipe.convert.reading import read_config
 
     if args.ranks is not None and args.ranks < 1:
         raise UserError("--ranks must be 1 or more")

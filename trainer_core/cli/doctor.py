@@ -56,7 +56,7 @@ def _devices() -> Iterator[Finding]:
     import psutil
     import torch
 
-    from trainer_core.launch.devices import gpu_count
+    from trainer_core.startup.devices import gpu_count
 
     yield Finding("ok", "cpu", f"{os.cpu_count()} cores, {size_in_words(psutil.virtual_memory().available)} free")
     for number in range(gpu_count()):
@@ -114,10 +114,10 @@ def _engines() -> Iterator[Finding]:
 
 
 def _try_engine(env: str, observers: dict[str, bool]) -> str:
-    from trainer_core.launch.devices import gpu_count
+    from trainer_core.jobs.trainer import EnvTrainer
     from trainer_core.recipe.schema import Recipe
-    from trainer_core.run_folder.records import read_records
-    from trainer_core.trainer import EnvTrainer
+    from trainer_core.startup.devices import gpu_count
+    from trainer_core.storage.records import read_records
 
     ranks, device = (1 if gpu_count() == 1 else 2), "GPU" if gpu_count() else "CPU"
     with tempfile.TemporaryDirectory(prefix="trainer-doctor-") as scratch:

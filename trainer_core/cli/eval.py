@@ -23,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.checkpoints.finding import reading
-    from trainer_core.checkpoints.inheriting import with_commits
     from trainer_core.recipe.schema import Recipe
+    from trainer_core.storage.checkpoints.finding import reading
+    from trainer_core.storage.start import Start
 
     if args.max_new_tokens < 1:
         raise UserError("--max-new-tokens must be 1 or more")
@@ -35,10 +35,10 @@ def run(args: argparse.Namespace) -> int:
     with reading(Path(target)) as manifest:
         recipe = Recipe.load(manifest.recipe, [*overrides, *([f"env={args.env}"] if args.env else [])])
 
-        from trainer_core.scoring.checkpoint import score_checkpoint
+        from trainer_core.jobs.scoring import score_checkpoint
 
         new_tokens = args.max_new_tokens if args.generate or args.answers else None
-        records, answers = score_checkpoint(with_commits(recipe, manifest), manifest, args.nproc, new_tokens)
+        records, answers = score_checkpoint(Start(manifest).pinned(recipe), manifest, args.nproc, new_tokens)
     if args.answers:
         try:
             write_whole(args.answers, "".join(json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers))

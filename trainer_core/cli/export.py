@@ -10,7 +10,7 @@ from trainer_core.errors import UserError
 from trainer_core.files import size_in_words, whole_folder
 
 if TYPE_CHECKING:
-    from trainer_core.checkpoints.manifest import Manifest
+    from trainer_core.storage.checkpoints.manifest import Manifest
 
 SUMMARY = "Write a checkpoint's model as safetensors, with its config and tokenizer"
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.checkpoints.finding import reading
+    from trainer_core.storage.checkpoints.finding import reading
 
     shard_bytes = parse_size(args.shard_size, "--shard-size", 1000)
     if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _export(manifest: "Manifest", args: argparse.Namespace, shard_bytes: int) -> None:
-    from trainer_core.checkpoints.export import export_model, is_adapter
-    from trainer_core.launch.devices import DTYPES
+    from trainer_core.startup.devices import DTYPES
+    from trainer_core.storage.checkpoints.export import export_model, is_adapter
 
     try:
         with whole_folder(args.output.resolve()) as scratch:

@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from indexed_data.prefix import names_dataset
-    from trainer_core.checkpoints.finding import is_checkpoint
-    from trainer_core.run_folder.folder import RunFolder
+    from trainer_core.storage.checkpoints.finding import is_checkpoint
+    from trainer_core.storage.run_folder import RunFolder
 
     if is_checkpoint(args.target):
         found = _checkpoint(args.target, args.quick)
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _checkpoint(folder: Path, quick: bool) -> dict[str, Any]:
-    from trainer_core.checkpoints.finding import find_fault
-    from trainer_core.checkpoints.manifest import Damaged, Manifest
+    from trainer_core.storage.checkpoints.finding import find_fault
+    from trainer_core.storage.checkpoints.manifest import Damaged, Manifest
 
     try:
         manifest = Manifest.read(folder)
@@ -63,10 +63,10 @@ def _checkpoint(folder: Path, quick: bool) -> dict[str, Any]:
 
 
 def _run(path: Path, quick: bool) -> dict[str, Any]:
-    from trainer_core.checkpoints.manifest import step_folders
-    from trainer_core.run_folder.folder import RunFolder
-    from trainer_core.run_folder.lock import is_live
-    from trainer_core.run_folder.records import read_records
+    from trainer_core.storage.checkpoints.manifest import step_folders
+    from trainer_core.storage.lock import is_live
+    from trainer_core.storage.records import read_records
+    from trainer_core.storage.run_folder import RunFolder
 
     folder = RunFolder(path)
     state = folder.state() or {}

@@ -10,19 +10,19 @@ from indexed_data.streams import say
 from trainer_core.errors import UserError, choose_from
 from trainer_core.files import whole_folder, write_whole
 
-SUMMARY = "Write a shipped recipe, or a new backend package"
-_PACKAGE = Path(__file__).parent.parent
+SUMMARY = "Write a shipped recipe, or a package with a new backend or task"
+_TEMPLATES = Path(__file__).with_name("templates")
 _SCHEMA_FILE = "recipe.schema.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", choices=("recipe", "backend"))
-    parser.add_argument("name", metavar="NAME", help="a shipped recipe, such as llama_pretrain, or a new backend")
+    parser.add_argument("kind", choices=("recipe", "backend", "task"))
+    parser.add_argument("name", metavar="NAME", help="a shipped recipe, such as llama_pretrain, or a new name")
 
 
 def run(args: argparse.Namespace) -> int:
     try:
-        (_new_recipe if args.kind == "recipe" else _new_backend)(args.name)
+        _new_recipe(args.name) if args.kind == "recipe" else _new_package(args.kind, args.name)
     except OSError as error:
         raise UserError(f"cannot write in {Path.cwd()}: {error.strerror}; go to a folder of your own") from None
     return 0
@@ -60,22 +60,23 @@ def _with_parents(name: str) -> Iterator[tuple[Path, str]]:
         yield from _with_parents(parent[1])
 
 
-def _new_backend(name: str) -> None:
+def _new_package(kind: str, name: str) -> None:
     from trainer_core.plugins.registry import Registry
 
     if not re.fullmatch(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*", name):
-        raise UserError(f"{name} cannot name a package; use small letters, digits and hyphens, as in my-engine")
-    if name in Registry().names("backends"):
-        raise UserError(f"a backend named {name} is installed already; choose another name")
+        raise UserError(f"{name} cannot name a package; use small letters, digits and hyphens, as in my-{kind}")
+    if name in Registry().names(f"{kind}s"):
+        raise UserError(f"a {kind} named {name} is installed already; choose another name")
     if (folder := Path(name)).exists():
         raise UserError(f"{folder} exists; choose another name, or move it")
     module = f"envtrainer_{name.replace('-', '_')}"
-    words = {"name": name, "module": module, "Class": re.sub(r"[_-]", "", name.title())}
+    words = {"kind": kind, "name": name, "module": module, "Class": re.sub(r"[_-]", "", name.title())}
+    launch = f"RECIPE --env {name}" if kind == "backend" else f"{folder}/recipe.yaml"
     with whole_folder(folder.absolute()) as scratch:
-        for template in (_PACKAGE / "templates" / "backend").glob("*.in"):
-            target = scratch / template.stem.replace("backend", module)
+        for template in (_TEMPLATES / "pyproject.toml.in", *(_TEMPLATES / kind).glob("*.in")):
+            target = scratch / template.stem.replace(kind, module)
             target.write_text(Template(template.read_text()).substitute(words))
     say(
-        f"Wrote {folder}/{module}.py, a data-parallel backend to start from. Then:\n"
-        f"  pip install -e './{folder}[test]'\n  pytest {folder}\n  trainer launch RECIPE --env {name}"
+        f"Wrote {folder}/{module}.py, a working {kind} to start from. Then:\n"
+        f"  pip install -e './{folder}[test]'\n  pytest {folder}\n  trainer launch {launch}"
     )

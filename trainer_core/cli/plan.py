@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, load_recipe, parse_size
-from trainer_core.errors import UserError, locating
+from trainer_core.errors import UserError
 from trainer_core.files import size_in_words
 
 if TYPE_CHECKING:
-    from trainer_core.interfaces.backend import Layout
-    from trainer_core.planning.planner import Estimate
+    from trainer_core.plugins.backend import Layout
     from trainer_core.recipe.schema import Recipe
+    from trainer_core.startup.planner import Estimate
 
 SUMMARY = "Check a recipe, and estimate its steps, checkpoints and memory on each engine"
 _GPUS_PER_NODE = 8
@@ -31,16 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from trainer_core.plugins.registry import Registry
+    from trainer_core.recipe.schema import located
 
     recipe = load_recipe(args, [f"env={args.env}"] if args.env else [])
     if args.nproc is not None and args.nproc < 1:
         raise UserError("--nproc must be 1 or more")
     room = parse_size(args.device_memory, "--device-memory", 1024) if args.device_memory else None
-    with locating(recipe._places):
+    with located(recipe):
         registry = Registry(recipe.plugins)
         registry.check(recipe)
-        from trainer_core.checkpoints.room import checkpoint_bytes
-        from trainer_core.planning.planner import Planner
+        from trainer_core.startup.planner import Planner
 
         layout = _layout(recipe, args.nproc, imagined=room is not None)
         planner = Planner(recipe, registry, layout, room)
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         "steps": plan.steps,
         "tokens": plan.rows * recipe.data.seq_len,
         "epochs": plan.epoch_at(plan.rows),
-        "checkpoint_bytes": checkpoint_bytes(planner.setup),
+        "checkpoint_bytes": planner.setup.checkpoint_bytes,
         "device_memory": planner.device_memory,
         "activations_guessed_because": planner.guessed_because,
     }
@@ -83,9 +83,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _layout(recipe: Recipe, nproc: int | None, imagined: bool) -> Layout:
-    from trainer_core.interfaces.backend import Layout
-    from trainer_core.launch.devices import choose_layout
-    from trainer_core.launch.topology import Topology
+    from trainer_core.plugins.backend import Layout
+    from trainer_core.processes.topology import Topology
+    from trainer_core.startup.devices import choose_layout
 
     if not imagined:
         here = choose_layout(recipe, Topology())

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.report.page import report_page
+    from trainer_core.cli.report_page.page import report_page
 
     if args.output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output {args.output} is not an HTML file; name one such as report.html")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, is_override, load_recipe
-from trainer_core.errors import UserError, locating
+from trainer_core.errors import UserError
 from trainer_core.files import size_in_words
 
 if TYPE_CHECKING:
@@ -31,12 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from trainer_core.plugins.registry import Registry
+    from trainer_core.recipe.schema import located
 
     if any(number is not None and number < 1 for number in (args.nproc, args.steps, args.layers)):
         raise UserError("--nproc, --steps and --layers must be 1 or more")
     recipe = load_recipe(args, [word for word in args.env if is_override(word)])
     named = [word for word in args.env if not is_override(word)]
-    with locating(recipe._places), tempfile.TemporaryDirectory(prefix="trainer-verify-") as scratch:
+    with located(recipe), tempfile.TemporaryDirectory(prefix="trainer-verify-") as scratch:
         registry = Registry(recipe.plugins)
         registry.check(recipe)
         for name in named:

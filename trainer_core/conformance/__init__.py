@@ -1,17 +1,17 @@
-"""Proving that an engine gives plain PyTorch's answer: the kit for backends' test suites, and `trainer verify`."""
+"""Proving that an engine or a task keeps the promises: kits for plugins' test suites, and `trainer verify`."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainer_core.conformance.kit import BackendConformance
+    from trainer_core.conformance.backend_kit import BackendConformance
+    from trainer_core.conformance.task_kit import TaskConformance
 
-__all__ = ["BackendConformance"]
+__all__ = ["BackendConformance", "TaskConformance"]
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, since only the kit needs pytest.
+    # Lazy, since only the kits need pytest.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from trainer_core.conformance.kit import BackendConformance
-
-    return BackendConformance
+    return getattr(import_module(f"{__name__}.{name.removesuffix('Conformance').lower()}_kit"), name)

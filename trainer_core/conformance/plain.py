@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from trainer_core.interfaces.observer import Record
+from trainer_core.plugins.observer import Record
 
 
 class Tolerance(NamedTuple):

@@ -9,16 +9,16 @@ import torch
 from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from trainer_core.checkpoints.manifest import Manifest
-from trainer_core.checkpoints.reader import CheckpointReader
 from trainer_core.conformance import drill
 from trainer_core.conformance.plain import TOLERANCES, PlainStep, largest_gaps, plain_step
-from trainer_core.interfaces.observer import Record
+from trainer_core.jobs.trainer import EnvTrainer
+from trainer_core.models.weights.slices import Box
+from trainer_core.plugins.observer import Record
 from trainer_core.recipe.schema import Recipe
-from trainer_core.run_folder.folder import RunFolder
-from trainer_core.run_folder.records import read_records
-from trainer_core.state.slices import Box
-from trainer_core.trainer import EnvTrainer
+from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.checkpoints.reader import CheckpointReader
+from trainer_core.storage.records import read_records
+from trainer_core.storage.run_folder import RunFolder
 
 _LR, _DECAY, _CLIP = 2e-3, 0.1, 0.5
 

@@ -14,20 +14,21 @@ import torch
 from trainer_core.conformance import no_dropout
 from trainer_core.conformance.plain import TOLERANCES, PlainStep, Tolerance, largest_gaps, plain_step
 from trainer_core.errors import RunError, UserError
-from trainer_core.interfaces.backend import Layout
-from trainer_core.launch.devices import choose_layout
-from trainer_core.launch.topology import Topology
-from trainer_core.loop.feed import training_rows
-from trainer_core.loop.memory import reset_peak_memory
-from trainer_core.loop.plan import Plan, make_plan
-from trainer_core.loop.progress import Progress
+from trainer_core.jobs.trainer import EnvTrainer
+from trainer_core.models.reference import with_twin
+from trainer_core.models.speed.output_layer import forget_output_layer
+from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
+from trainer_core.processes.memory import reset_peak_memory
+from trainer_core.processes.topology import Topology
 from trainer_core.recipe.schema import Recipe
-from trainer_core.run_folder.records import read_records
-from trainer_core.startup.continuing import schedule_of
+from trainer_core.startup.devices import choose_layout
 from trainer_core.startup.loading import load_whole
 from trainer_core.startup.setup import Setup
-from trainer_core.trainer import EnvTrainer
+from trainer_core.storage.records import read_records
+from trainer_core.timeline.plan import Plan, make_plan, training_rows
+from trainer_core.timeline.progress import Progress
+from trainer_core.timeline.schedule import schedule_of
 
 _BYTES_PER_WEIGHT = 32  # weights, gradients and Adam in fp32, and as much again for everything else
 
@@ -110,8 +111,18 @@ class Verification:
     def _train_plainly(self, skipped: frozenset[int]) -> list[PlainStep]:
         """An fp16 overflow rightly skips a step, so the plain loop skips the same ones."""
         setup, device = self._setup(), torch.device(self.layout.device)
-        recipe, task, model = setup.recipe, setup.task, load_whole(setup, setup.blueprint, torch.float32)
+        recipe, task, model = (
+            setup.recipe,
+            setup.task,
+            load_whole(setup.blueprint, setup.blueprint, device.type, torch.float32),
+        )
+        # Outside a run the attention and the products are the libraries' own, and the loss now takes whole logits.
+        for whole in with_twin(model):
+            forget_output_layer(whole)
         optimizer = setup.spec.make_optimizer(lambda group: map(model.get_parameter, group.names))
+        if type(optimizer) is torch.optim.AdamW:
+            for group in optimizer.param_groups:
+                group.update(fused=False, foreach=False)
         datasets = task.datasets()
         plan = make_plan(recipe, datasets, Plan(), Progress())
         row, schedule, expected = training_rows(plan, datasets), schedule_of(recipe, plan), []

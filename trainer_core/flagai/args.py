@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from trainer_core.convert.flagai_flags import Flags, as_list
-from trainer_core.convert.flagai_training import is_changed
-from trainer_core.convert.reading import read_config
 from trainer_core.errors import locating, nearest
 from trainer_core.flagai.ranks import plain_errors
+from trainer_core.recipe.convert.flagai_flags import Flags, as_list
+from trainer_core.recipe.convert.flagai_training import is_changed
+from trainer_core.recipe.convert.reading import read_config
 from trainer_core.recipe.explain import validated
 
 declared: set[str] = set()

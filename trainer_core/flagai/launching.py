@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from trainer_core.convert.flagai_flags import Flags
-from trainer_core.convert.flagai_training import is_changed
 from trainer_core.errors import Problem, UserError
 from trainer_core.flagai import args, ranks
-from trainer_core.launch.hostfile import read_hosts
-from trainer_core.launch.processes import warm_up
-from trainer_core.launch.topology import Topology
+from trainer_core.processes.forking import warm_up
+from trainer_core.processes.hostfile import read_hosts
+from trainer_core.processes.topology import Topology
+from trainer_core.recipe.convert.flagai_flags import Flags
+from trainer_core.recipe.convert.flagai_training import is_changed
 
 
 def launch_script(flags: Flags) -> None:

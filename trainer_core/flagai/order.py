@@ -7,12 +7,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from trainer_core.convert.flagai_flags import Flags
 from trainer_core.errors import UserError
-from trainer_core.live.models import from_every_rank
-from trainer_core.live.order import Order
-from trainer_core.run_folder.folder import RunFolder
+from trainer_core.jobs.objects.order import Order
+from trainer_core.processes.world import from_every_rank
+from trainer_core.recipe.convert.flagai_flags import Flags
 from trainer_core.seeds import derive_seed
+from trainer_core.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)

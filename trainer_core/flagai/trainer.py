@@ -13,21 +13,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainer_core import trainer
-from trainer_core.convert.flagai_flags import Flags
-from trainer_core.convert.flagai_training import is_changed, training_keys
 from trainer_core.errors import Problem, UserError
 from trainer_core.flagai import args, ranks
 from trainer_core.flagai.launching import launch_script
 from trainer_core.flagai.loading import apply_load_dir, turn_to_load
 from trainer_core.flagai.order import choose_order
-from trainer_core.interfaces.observer import Result
-from trainer_core.launch.topology import find_topology
-from trainer_core.live.joining import check_dataset, join
-from trainer_core.live.models import from_every_rank
-from trainer_core.live.parts import Parts
+from trainer_core.jobs import trainer
+from trainer_core.jobs.objects.joining import check_dataset, join
+from trainer_core.jobs.objects.parts import Parts
 from trainer_core.plugins.hooks import hookimpl
-from trainer_core.run_folder.folder import RunFolder
+from trainer_core.plugins.observer import Result
+from trainer_core.processes.topology import find_topology
+from trainer_core.processes.world import from_every_rank
+from trainer_core.recipe.convert.flagai_flags import Flags
+from trainer_core.recipe.convert.flagai_training import is_changed, training_keys
+from trainer_core.storage.run_folder import RunFolder
 
 
 class EnvTrainer:

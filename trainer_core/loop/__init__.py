@@ -1,1 +1,1 @@
-"""The one training loop, and what a step means."""
+"""One rank's life: steps, evaluation, saving, and the finished model."""

@@ -3,17 +3,15 @@
 import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
 
-from trainer_core.errors import blaming
-from trainer_core.interfaces.task import Batch, BatchSize, Datasets, Rows, Task
-from trainer_core.launch.world import World
-from trainer_core.loop.plan import Plan
 from trainer_core.loop.randomness import seed_generators
+from trainer_core.models.labels import Batch
+from trainer_core.plugins.task import BatchSize, Task
 from trainer_core.prefetch import ahead
+from trainer_core.processes.world import World
 from trainer_core.seeds import derive_seed
 
 T = TypeVar("T")
@@ -23,28 +21,11 @@ T = TypeVar("T")
 class MicroBatch:
     batch: Batch
     size: BatchSize
-    filler: bool
-    """It only keeps this rank in step with the others, and weighs nothing."""
+    dummy: bool
+    """A rank with no rows runs one to keep in step with the others. Its loss counts for nothing."""
 
     def on(self, device: torch.device) -> Batch:
         return {name: tensor.to(device, non_blocking=True) for name, tensor in self.batch.items()}
-
-
-def training_rows(plan: Plan, datasets: Datasets) -> Callable[[int], Any]:
-    """A function from a row's number in the run to the row."""
-
-    @lru_cache(maxsize=2)
-    def opened(start: int) -> Rows:
-        segment = plan.segment_of(start)
-        cursor = plan.stretches(start) if segment.has_cursor else []
-        return datasets.train(segment.count, segment.seed, **({"cursor": cursor} if cursor else {}))
-
-    def row(number: int) -> Any:
-        start = plan.segment_of(number).start
-        with blaming("data.train"):
-            return opened(start)[number - start]
-
-    return row
 
 
 def share_of(numbers: range, replica: int, replicas: int, most: int) -> list[range]:
@@ -71,13 +52,13 @@ def _read(task: Task, row: Callable[[int], Any], number: int) -> Any:
     return row(number)
 
 
-def _micro_batch(task: Task, rows: Sequence[Any], filler: bool, world: World) -> MicroBatch:
+def _micro_batch(task: Task, rows: Sequence[Any], dummy: bool, world: World) -> MicroBatch:
     batch = task.collate(rows)
-    size = BatchSize(0, 0, 0) if filler else task.measure(batch)
+    size = BatchSize(0, 0, 0) if dummy else task.measure(batch)
     if world.device.type == "cuda":
         with torch.cuda.device(world.device):  # this may be another thread, whose device would be the first
             batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
-    return MicroBatch(batch, size, filler)
+    return MicroBatch(batch, size, dummy)
 
 
 def _part(numbers: range, index: int, parts: int) -> range:

@@ -5,9 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trainer_core.interfaces.observer import Record, Result, Run
+from trainer_core.plugins.observer import Record, Result, Run
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
+from trainer_core.storage.records import new_best
 
 
 class Reporter:
@@ -30,6 +31,8 @@ class Reporter:
     def started(self, run: Run) -> None:
         self._run = run
         if self._hook:
+            for record in run.records():
+                run.best.update(new_best(run.best, record))
             self._hook.trainer_run_started(run=run)
 
     def step(self, record: Record, logged: bool) -> None:
@@ -47,12 +50,13 @@ class Reporter:
             self._hook.trainer_run_finished(run=self._run, result=result)
 
     def _report(self, hook: str, record: Record, **more: Any) -> None:
-        if not self._hook:
+        if not self._hook or not self._run:
             return
         record = without_infinities(record)
         for extra in self._hook.trainer_extra_metrics(run=self._run, record=record):
             added = {name: float(value) for name, value in extra.items() if name not in record}
             record = {**record, **without_infinities(added)}
+        self._run.best.update(new_best(self._run.best, record))
         getattr(self._hook, hook)(run=self._run, record=record, **more)
         self.wants_stop |= any(self._hook.trainer_should_stop(run=self._run, record=record))
 

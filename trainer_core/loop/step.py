@@ -4,16 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
-from trainer_core.interfaces.backend import Engine, Update
-from trainer_core.interfaces.task import BatchSize, Task
-from trainer_core.launch import watchdog
-from trainer_core.launch.world import World
 from trainer_core.loop.feed import MicroBatch
 from trainer_core.loop.randomness import seed_generators
+from trainer_core.plugins.backend import Engine, Spec, Update
+from trainer_core.plugins.task import BatchSize, Task
+from trainer_core.plugins.tensors import Slices, Tensors
+from trainer_core.processes import watchdog
+from trainer_core.processes.world import World
 from trainer_core.seeds import derive_seed
 
 
@@ -24,6 +26,8 @@ class Outcome:
     """None if no update was tried."""
     loss: float = math.nan
     metrics: dict[str, float] = field(default_factory=dict)
+    added: dict[str, float] = field(default_factory=dict)
+    """By plugins."""
 
 
 def whole_size(parts: Sequence[MicroBatch] | None, world: World) -> BatchSize | None:
@@ -34,34 +38,58 @@ def whole_size(parts: Sequence[MicroBatch] | None, world: World) -> BatchSize | 
     return None if failed else BatchSize(weight, int(tokens), int(label_tokens))
 
 
-def take_step(
-    task: Task, engine: Engine, world: World, parts: Sequence[MicroBatch], size: BatchSize, step: int, lr: float
-) -> Outcome:
-    weight = size.weight
-    if not weight or step in task.recipe.train.skip_steps:
-        return Outcome(size)
-    seed_generators(derive_seed(task.recipe.seed, "dropout", step, world.data_rank), world.device)
-    sums: dict[str, torch.Tensor] = {}
+@dataclass(frozen=True)
+class Stepper:
+    task: Task
+    engine: Engine
+    world: World
+    spec: Spec
+    hook: Any
 
-    def loss_of(part: MicroBatch, model: nn.Module) -> torch.Tensor:
-        output = task.loss(model, part.on(world.device))
-        for name, value in {"loss": output.loss, **output.metrics}.items():
-            total = sums.setdefault(name, torch.zeros((), dtype=torch.float64, device=world.device))
-            if not part.filler:
-                total += value.detach()
-        # Engines average over replicas. An infinite loss can have a finite gradient, which must not be applied either.
-        share = 0.0 if part.filler else world.data_size / weight
-        return output.loss * torch.where(output.loss.isfinite(), share, torch.nan)
+    def take(self, parts: Sequence[MicroBatch], size: BatchSize, step: int, lr: float) -> Outcome:
+        task, world = self.task, self.world
+        if not size.weight or step in task.recipe.train.skip_steps:
+            return Outcome(size)
+        seed_generators(derive_seed(task.recipe.seed, "dropout", step, world.data_rank), world.device)
+        sums: dict[str, torch.Tensor] = {}
 
-    for part in parts:
-        engine.accumulate(partial(loss_of, part), last=part is parts[-1])
-        watchdog.beat()
-    names = sorted(sums)
-    own_totals = _sent_to_host(torch.stack([sums[name] for name in names]))
-    update = engine.step(lr)
-    totals = world.sum_over_replicas(own_totals())
-    means = {name: total / weight for name, total in zip(names, totals, strict=True)}
-    return Outcome(size, update, means.pop("loss"), means)
+        def loss_of(part: MicroBatch, model: nn.Module) -> torch.Tensor:
+            output = task.loss(model, batch := part.on(world.device))
+            for name, value in {"loss": output.loss, **output.metrics}.items():
+                total = sums.setdefault(name, torch.zeros((), dtype=torch.float64, device=world.device))
+                if not part.dummy:
+                    total += value.detach()
+            loss = output.loss
+            if (hook := self.hook.trainer_before_backward).get_hookimpls():
+                tensors = self._tensors("there is none before the backward pass; ask in trainer_before_update")
+                loss = sum(hook(step=step, model=model, batch=batch, loss=loss, tensors=tensors), loss)
+            # Engines average over replicas. An infinite loss can have a finite gradient, which must not be applied.
+            return loss * torch.where(loss.isfinite(), 0.0 if part.dummy else world.data_size / size.weight, torch.nan)
+
+        for part in parts:
+            self.engine.accumulate(partial(loss_of, part), last=part is parts[-1])
+            watchdog.beat()
+        names = sorted(sums)
+        own_totals = _sent_to_host(torch.stack([sums[name] for name in names]))
+        update, added = self._update(step, lr)
+        totals = world.sum_over_replicas(own_totals())
+        means = {name: total / size.weight for name, total in zip(names, totals, strict=True)}
+        return Outcome(size, update, means.pop("loss"), means, added)
+
+    def _update(self, step: int, lr: float) -> tuple[Update, dict[str, float]]:
+        added: dict[str, float] = {}
+        if not (hook := self.hook.trainer_before_update).get_hookimpls():
+            return self.engine.step(lr), added
+
+        def look(gradients: Slices | None) -> None:
+            tensors = self._tensors(gradients or f"the backend {self.task.recipe.env} does not show them; use another")
+            added.update({name: float(v) for found in hook(step=step, tensors=tensors) for name, v in found.items()})
+
+        return self.engine.step_after(look, lr), added
+
+    def _tensors(self, gradients: Slices | str) -> Tensors:
+        names = [name for group in self.spec.groups for name in group.names]
+        return Tensors(names, self.world, self.engine.weights, gradients, self.spec.loss_scale.value)
 
 
 def _sent_to_host(values: torch.Tensor) -> Callable[[], list[float]]:

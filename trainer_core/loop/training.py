@@ -7,31 +7,33 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
-from trainer_core.checkpoints.saver import Saver
+import torch
+from torch import nn
+
 from trainer_core.errors import Problem, RunError, UserError
-from trainer_core.interfaces.backend import Engine
-from trainer_core.interfaces.observer import Record
-from trainer_core.interfaces.task import Datasets, Rows
-from trainer_core.job import Job
-from trainer_core.launch.signals import StopFlag
-from trainer_core.launch.world import World
 from trainer_core.loop.evaluation import evaluate
-from trainer_core.loop.feed import MicroBatch, fed, micro_batches, training_rows
-from trainer_core.loop.plan import Plan
-from trainer_core.loop.progress import Progress
+from trainer_core.loop.feed import MicroBatch, fed, micro_batches
 from trainer_core.loop.reporter import Reporter
-from trainer_core.loop.schedule import Schedule
-from trainer_core.loop.step import Outcome, take_step, whole_size
+from trainer_core.loop.saver import Saver
+from trainer_core.loop.step import Outcome, Stepper, whole_size
 from trainer_core.loop.usage import profiled, usage
-from trainer_core.startup.setup import Setup
+from trainer_core.plugins.observer import Record
+from trainer_core.plugins.task import Datasets, Rows
+from trainer_core.processes.job import Job
+from trainer_core.processes.signals import StopFlag
+from trainer_core.processes.world import World
+from trainer_core.timeline.plan import Plan, training_rows
+from trainer_core.timeline.progress import Progress
+from trainer_core.timeline.schedule import Schedule
 
 
 @dataclass(kw_only=True)
 class Training:
     job: Job
-    setup: Setup
+    stepper: Stepper
+    model: nn.Module
+    flops_per_token: float
     world: World
-    engine: Engine
     datasets: Datasets
     plan: Plan
     schedule: Schedule
@@ -44,12 +46,12 @@ class Training:
 
     def run(self) -> None:
         """Train to the plan's end or a stop, and leave that step saved."""
-        recipe = self.setup.recipe
+        recipe = self.job.recipe
         self._last_good = self.progress
         if self.progress.step == 0 and recipe.eval.at_start:
             self._validate()
         stop, _ = self._agree()
-        with closing(fed(self.setup.task, self._batches())) as batches:
+        with closing(fed(self.stepper.task, self._batches())) as batches:
             while not stop and self.progress.step < self.plan.steps:
                 self._step(batches)
                 step = self.progress.step
@@ -75,11 +77,11 @@ class Training:
     def _batches(self) -> Generator[list[MicroBatch], None, None]:
         row = training_rows(self.plan, self.datasets)
         for step in range(self.progress.step + 1, self.plan.steps + 1):
-            yield list(micro_batches(self.setup.task, row, self.plan.rows_of(step), self.world))
+            yield list(micro_batches(self.stepper.task, row, self.plan.rows_of(step), self.world))
 
     def _step(self, batches: Iterator[list[MicroBatch]]) -> None:
         started, step = time.perf_counter(), self.progress.step + 1
-        lr, scale = self.schedule.rate(step), self.setup.spec.loss_scale
+        lr, scale = self.schedule.rate(step), self.stepper.spec.loss_scale
         scaling = {} if scale.window is None else {"loss_scale": scale.value}
         try:
             parts, problems = next(batches), []
@@ -89,19 +91,19 @@ class Training:
         if (size := whole_size(None if problems else parts, self.world)) is None:
             self._stop_for_bad_data(problems)
         with profiled(self.job, self.world, step):
-            outcome = take_step(self.setup.task, self.engine, self.world, parts, size, step, lr)
+            outcome = self.stepper.take(parts, size, step, lr)
         self._advance(outcome, lr)
         record = self._record(outcome, time.perf_counter() - started, waited) | scaling
-        record |= self._epoch_mean(outcome)
-        logged = step % self.setup.recipe.log.every == 0 or step == self.plan.steps or record["skipped"]
+        record |= self._epoch_mean(outcome) | {name: v for name, v in outcome.added.items() if name not in record}
+        logged = step % self.job.recipe.log.every == 0 or step == self.plan.steps or record["skipped"]
         self.reporter.step(record, bool(logged or "epoch_loss" in record))
         if not self.progress.bad_steps:
             self._last_good = self.progress
-        elif self.progress.bad_steps >= self.setup.recipe.train.max_bad_steps:
+        elif self.progress.bad_steps >= self.job.recipe.train.max_bad_steps:
             self._give_up()
 
     def _advance(self, outcome: Outcome, lr: float) -> None:
-        done, scale = self.progress, self.setup.spec.loss_scale
+        done, scale = self.progress, self.stepper.spec.loss_scale
         if outcome.update is not None and outcome.update.applied:
             scale.grow()
             done = replace(done, updates=done.updates + 1, bad_steps=0)
@@ -144,7 +146,7 @@ class Training:
             "epoch": self.plan.epoch_at(done.rows),
             "tokens_per_s": outcome.size.tokens / seconds,
             "skipped": not (outcome.update and outcome.update.applied),
-            **usage(self.setup, self.world, outcome.size.tokens / seconds, waited),
+            **usage(self.world, outcome.size.tokens / seconds * self.flops_per_token, self.stepper.spec.dtype, waited),
             **outcome.metrics,
         }
 
@@ -152,17 +154,14 @@ class Training:
         scores = self._evaluate("valid", self.datasets.valid)
         for name, rows in self.datasets.valid_parts.items():
             self._evaluate(f"valid/{name}", rows)
-        self.progress = replace(self.progress, diverged=not math.isfinite(scores.get("loss", 0.0)))
-        best = math.inf if self.progress.best_loss is None else self.progress.best_loss
-        if self.progress.step and scores.get("loss", math.nan) < best:
-            self.progress = replace(self.progress, best_step=self.progress.step, best_loss=scores["loss"])
+        self.progress = self.progress.validated(scores.get("loss"))
         if not self.progress.bad_steps:
             self._last_good = self.progress
 
     def _evaluate(self, split: str, rows: Rows | None) -> Mapping[str, float]:
         if rows is None or not len(rows):
             return {}
-        scores = evaluate(self.setup.task, self.engine, self.setup.model, self.world, rows)
+        scores = evaluate(self.stepper.task, self.stepper.engine, self.model, self.world, rows)
         record: Record = {"kind": "eval", "step": self.progress.step, "split": split, **scores}
         self.reporter.evaluation(record)
         return scores
@@ -193,7 +192,7 @@ class Training:
     def _give_up(self) -> NoReturn:
         self._save_last_good()
         first, last = self._last_good.step + 1, self.progress.step
-        precision = ", train in bf16" if self.setup.layout.precision == "fp16" else ""
+        precision = ", train in bf16" if self.stepper.spec.dtype == torch.float16 else ""
         raise RunError(
             f"the loss or gradient was not finite in steps {first} to {last}, so the run stopped with its weights as "
             f"they were after step {first - 1}. See the rows with `trainer batch {self.job.folder / 'recipe.yaml'} "
@@ -204,7 +203,7 @@ class Training:
     def _check_last_step(self) -> None:
         if not self.progress.updates:
             fix = "see the loss in metrics.jsonl, and train.skip_steps"
-            if self.setup.layout.precision == "fp16":
+            if self.stepper.spec.dtype == torch.float16:
                 fix = "lower train.loss_scale, or train in bf16"
             raise RunError(f"all {self.progress.step} steps were skipped, so nothing was learned; {fix}")
         if self.progress.bad_steps:

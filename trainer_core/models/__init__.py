@@ -1,1 +1,1 @@
-"""Building a model without its weights, and finding the weights that it starts from."""
+"""transformers models: configs, tokenizers, adapters, weights, the next-token loss and fast kernels."""

@@ -11,9 +11,9 @@ import torch
 from indexed_data.digests import whole_digest
 from trainer_core.errors import Problem, UserError
 from trainer_core.models.location import ADAPTER_FILES, adapter_folder
+from trainer_core.models.weights.slices import Box, Region
+from trainer_core.models.weights.tensor_files import list_tensors, read_region
 from trainer_core.recipe.model import Model
-from trainer_core.state.slices import Box, Region
-from trainer_core.state.tensor_files import list_tensors, read_region
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES
 BASE_CONFIG = "base_config.json"

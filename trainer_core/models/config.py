@@ -21,8 +21,8 @@ from indexed_data.tokenizer import Tokenizer
 from trainer_core.errors import Problem, UserError, nearest, refuse
 from trainer_core.models.adapter_files import StoredAdapter
 from trainer_core.models.location import is_mistral_folder, model_folder
-from trainer_core.models.mistral_weights import config_of
 from trainer_core.models.repository_code import copy_code, own_config_class
+from trainer_core.models.weights.mistral_weights import config_of
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.schema import Recipe
 

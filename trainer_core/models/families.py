@@ -1,8 +1,21 @@
 """What is known of transformers' model types."""
 
+from typing import Any
+
+from trainer_core.errors import Problem, UserError
+
 # transformers masks attention where positions restart, but only some of its models ask it to, and the others would
 # read across documents without a word. A test runs each of these against its documents alone.
 SEPARATING_MODELS = (
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
     *("olmo", "olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
 )
+
+
+def check_separates(config: Any) -> None:
+    if config.model_type not in SEPARATING_MODELS:
+        message = f"{config.model_type} models are not known to keep documents apart; turn it off, or use one of"
+        raise UserError(Problem(f"{message} {', '.join(SEPARATING_MODELS)}", "data.separate_documents"))
+    if config._attn_implementation not in (None, "sdpa", "eager"):
+        message = f"needs the attention sdpa or eager, not {config._attn_implementation}"
+        raise UserError(Problem(f"{message}; change model.config.attn_implementation", "data.separate_documents"))

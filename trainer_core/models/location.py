@@ -57,6 +57,10 @@ def pinned(model: Model, known: Mapping[str, str] | None) -> Model:
     return copy
 
 
+def commits_of(model: Model) -> dict[str, str]:
+    return model._commits
+
+
 def revision_of(model: Model, name: str) -> str | None:
     key, asked = _with_revision(model, name)
     return model._commits.get(key, asked)

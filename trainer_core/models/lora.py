@@ -18,11 +18,11 @@ from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.models.adapter_files import ADAPTER_CONFIG, DOWN, UP, StoredAdapter
 from trainer_core.models.groups import matching, unmatched
 from trainer_core.models.location import revision_of
-from trainer_core.models.storage import parameters_on_meta
+from trainer_core.models.weights.meta import parameters_on_meta
+from trainer_core.models.weights.slices import Box, Region, Shape, cut
 from trainer_core.recipe.model import Lora, Model
 from trainer_core.recipe.values import expand_path
 from trainer_core.seeds import derive_seed
-from trainer_core.state.slices import Box, Region, Shape, cut
 
 Readers = dict[torch.Tensor, Callable[[Region], torch.Tensor]]
 _TASK_TYPES = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}

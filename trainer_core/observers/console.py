@@ -1,14 +1,15 @@
 """A progress bar on a terminal, and plain lines elsewhere."""
 
+import logging
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from indexed_data.streams import printable
-from trainer_core.api import Observer, Record, Result, Run, hookimpl
-from trainer_core.run_folder.rank_log import log
+from trainer_core.api import Observer, Record, Result, Run, hookimpl, printable
+
+log = logging.getLogger("envtrainer")  # the rank's file in logs/
 
 
 class Console(Observer):

@@ -6,8 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer_core.api import Record, Run
-from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, settings_of, warn
+from trainer_core.api import Record, Run, warn
+from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars
 
 _RUN_TAG = "envtrainer_run"
 _MOST_PARAMETERS, _MOST_METRICS, _LONGEST_VALUE = 100, 1000, 6000
@@ -44,7 +44,7 @@ class MLflow(Tracker):
         found = earlier[0] if earlier else client.create_run(experiment, tags={_RUN_TAG: run.id}, run_name=name)
         self._id = found.info.run_id
         client.update_run(self._id, status="RUNNING")
-        self._record_settings(settings_of(run), found.data.params)
+        self._record_settings(dict(run.settings), found.data.params)
 
     def send(self, records: Sequence[Record], sent_before: int) -> None:
         self._log([(name, value, record["step"]) for record in records for name, value in scalars(record).items()])

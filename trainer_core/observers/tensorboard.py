@@ -11,9 +11,8 @@ from typing import Annotated, Any
 import yaml
 from pydantic import Field
 
-from trainer_core.api import Observer, Options, Record, Run, hookimpl
-from trainer_core.observers.tracker import new_best, scalars, settings_of, warn
-from trainer_core.run_folder.records import read_records
+from trainer_core.api import Observer, Options, Record, Run, hookimpl, warn
+from trainer_core.observers.tracker import scalars
 
 # A name becomes one folder.
 _Name = Annotated[str, Field(pattern=r"^[^/.][^/]*$")]
@@ -34,12 +33,10 @@ class TensorBoard(Observer):
 
     @hookimpl
     def trainer_run_started(self, run: Run) -> None:
-        self._best: dict[str, float] = {}
+        self._best = run.best
         with self._giving_up_on_failure():
-            for record in read_records(run.folder):
-                self._best |= new_best(self._best, record) if run.keeps(record["step"]) else {}
             self._open(run)
-            settings = textwrap.indent(yaml.safe_dump(settings_of(run), sort_keys=False), "    ")
+            settings = textwrap.indent(yaml.safe_dump(dict(run.settings), sort_keys=False), "    ")
             text = {"dtype": "DT_STRING", "string_val": [settings.encode()]}
             value = {"tag": "recipe", "tensor": text, "metadata": {"plugin_data": {"plugin_name": "text"}}}
             self._write(step=run.start_step + bool(run.start_step), summary={"value": [value]})
@@ -52,7 +49,9 @@ class TensorBoard(Observer):
     @hookimpl
     def trainer_eval_finished(self, record: Record) -> None:
         if self._writer is not None:
-            self._best |= (better := new_best(self._best, record))
+            own = f"best/{record.get('split')}/"
+            is_best = self._best.get(f"{own}step") == record["step"]
+            better = {name: v for name, v in self._best.items() if is_best and name.rpartition("/")[0] == own[:-1]}
             values = [{"tag": tag, "simple_value": value} for tag, value in (scalars(record) | better).items()]
             with self._giving_up_on_failure():
                 self._write(step=record["step"], summary={"value": values})

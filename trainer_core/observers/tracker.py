@@ -1,8 +1,8 @@
 """What experiment trackers share: each record is sent once, from a thread, and a failure never stops training."""
 
 import json
-import math
 import os
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -13,14 +13,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
-from indexed_data.streams import tell
-from trainer_core.api import Observer, Options, Record, Run, hookimpl
-from trainer_core.errors import how_to_install
-from trainer_core.files import write_whole
-from trainer_core.recipe.changes import flattened, stored_form
-from trainer_core.recipe.secrets import text_without_secrets
-from trainer_core.run_folder.rank_log import log
-from trainer_core.run_folder.records import read_records
+from trainer_core.api import Observer, Options, Record, Run, hookimpl, text_without_secrets, warn, write_whole
 
 _RECORDS_AT_ONCE = 50
 _PAUSE, _PAUSE_AFTER_FAILURE, _LAST_WAIT = 1.0, 60.0, 120.0
@@ -55,13 +48,7 @@ class TrackerOptions(Options):
 
 
 def missing_client(name: str) -> str:
-    return f"{name} is not installed; {how_to_install(name)}"
-
-
-def warn(message: str) -> None:
-    line = f"note: {text_without_secrets(message)}"
-    log.info(line)
-    tell(line)
+    return f"{name} is not installed; run: {sys.executable} -m pip install {name}"
 
 
 def section_of(record: Record) -> str:
@@ -74,20 +61,6 @@ def scalars(record: Record) -> dict[str, float]:
     return {f"{section_of(record)}/{name}": float(value) for name, value in numbers.items()}
 
 
-def new_best(best: Mapping[str, float], record: Record) -> dict[str, float]:
-    """The scores of a validation, under names such as `best/valid/loss`, if its loss is the lowest so far."""
-    section, loss = section_of(record), record.get("loss")
-    if not section.startswith("valid") or loss is None or loss >= best.get(f"best/{section}/loss", math.inf):
-        return {}
-    return {f"best/{name}": value for name, value in scalars(record).items()} | {f"best/{section}/step": record["step"]}
-
-
-def settings_of(run: Run) -> dict[str, Any]:
-    """The recipe by dotted key, and the run's sizes."""
-    sizes = {f"count.{name}": count for name, count in run.counts.items()}
-    return dict(flattened(stored_form(run.recipe))) | sizes | {"count.ranks": run.layout.ranks}
-
-
 class Tracker(Observer, ABC):
     """The abstract methods are called on the tracker's own thread."""
 
@@ -96,7 +69,6 @@ class Tracker(Observer, ABC):
     def __init__(self, options: Any) -> None:
         super().__init__(options)
         self._waiting: deque[Record] = deque()
-        self._best: dict[str, float] = {}
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         self._ended_well = False
@@ -129,9 +101,8 @@ class Tracker(Observer, ABC):
             self._cursor = {"to": destination, "count": 0, "last_steps": {}}
         self._last_steps = dict(self._cursor["last_steps"])
         # What an earlier launch logged and did not send, because the tracker was off or down.
-        for record in read_records(run.folder):
-            if run.keeps(record["step"]):
-                self._offer(record)
+        for record in run.records():
+            self._offer(record)
         self._thread = threading.Thread(target=self._work, args=(run,), name=self.name, daemon=True)
         self._thread.start()
 
@@ -156,7 +127,6 @@ class Tracker(Observer, ABC):
                 warn(f"{self.name} has not got the last {len(self._waiting):,} records; they are in metrics.jsonl")
 
     def _offer(self, record: Record) -> None:
-        self._best = self._best | new_best(self._best, record)
         # A tracker cannot forget, so steps that are taken again after a crash keep their first values there.
         if self._last_steps is not None and record["step"] > self._last_steps.get(section_of(record), -1):
             self._waiting.append(record)
@@ -170,7 +140,7 @@ class Tracker(Observer, ABC):
                     self.connect(run)
                     connected = True
                 self._send_waiting()
-                if (best := self._best) and best != summarised:
+                if (best := run.best.copy()) and best != summarised:
                     self.summarise(best)
                     summarised = best
                 if is_last:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from trainer_core.api import Record, Run, hookimpl
-from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars, settings_of, warn
+from trainer_core.api import Record, Run, hookimpl, warn
+from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars
 
 
 class WandbOptions(TrackerOptions):
@@ -59,7 +59,7 @@ class WeightsAndBiases(Tracker):
             reinit="create_new",
             settings=settings,
         )
-        self._run.config.update(settings_of(run), allow_val_change=True)
+        self._run.config.update(dict(run.settings), allow_val_change=True)
         self._run.define_metric("*", step_metric="step")
 
     def send(self, records: Sequence[Record], sent_before: int) -> None:

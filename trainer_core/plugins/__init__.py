@@ -1,1 +1,1 @@
-"""Finding plugins and calling their hooks."""
+"""What a plugin implements, how it is found, and the hooks that it is called by. Importing these needs no torch."""

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
-    from trainer_core.interfaces.backend import Backend
-    from trainer_core.interfaces.observer import Observer, Record, Result, Run
-    from trainer_core.interfaces.task import Task
+    from trainer_core.models.labels import Batch
+    from trainer_core.plugins.backend import Backend
+    from trainer_core.plugins.observer import Observer, Record, Result, Run
+    from trainer_core.plugins.task import Task
+    from trainer_core.plugins.tensors import Tensors
     from trainer_core.recipe.schema import Recipe
 
 PROJECT = "envtrainer"
@@ -48,6 +50,16 @@ def trainer_model_built(model: nn.Module, recipe: Recipe) -> None:
 @hookspec
 def trainer_parameter_groups(model: nn.Module, recipe: Recipe) -> Sequence[Mapping[str, Any]] | None:
     """Rules written like `optimizer.groups`, tried after the recipe's own."""
+
+
+@hookspec
+def trainer_before_backward(step: int, model: nn.Module, batch: Batch, loss: Tensor, tensors: Tensors) -> Tensor | None:
+    """On every rank, with each micro-batch's loss sum. A sum that it returns is trained on too, and is not logged."""
+
+
+@hookspec
+def trainer_before_update(step: int, tensors: Tensors) -> Mapping[str, float] | None:
+    """On every rank, once the gradient is whole. Numbers that rank 0 returns go into the step's record."""
 
 
 @hookspec

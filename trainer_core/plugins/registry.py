@@ -16,10 +16,10 @@ from typing import Any
 import pluggy
 
 from trainer_core.errors import Problem, UserError, choose_from, nearest, refuse
-from trainer_core.interfaces.backend import Backend
-from trainer_core.interfaces.observer import Observer
-from trainer_core.interfaces.task import Task
 from trainer_core.plugins import hooks
+from trainer_core.plugins.backend import Backend
+from trainer_core.plugins.observer import Observer
+from trainer_core.plugins.task import Task
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import expand_path

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from trainer_core.errors import Problem, UserError, nearest
-from trainer_core.recipe.yaml_files import MOST_LEVELS, Loader, load_yaml, read_limited
+from trainer_core.errors import Problem, UserError
+from trainer_core.recipe.yaml_files import MOST_LEVELS, Loader, explaining_yaml, load_yaml
 
 LENGTH_KEYS = ("steps", "epochs", "tokens")
 Values = dict[str, Any]
@@ -40,20 +40,9 @@ def _read_file(path: Path, places: dict[str, str], children: tuple[Path, ...]) -
     if len(children) >= MOST_LEVELS:
         raise UserError(f"{children[0]} extends more than {MOST_LEVELS} recipes in a chain; join some")
     own_places: dict[str, str] = {}
-    try:
-        content = read_limited(path)
-        values = load_yaml(content, str(path))
+    with explaining_yaml(path) as content:
+        values = yaml.load(content, Loader)
         _note_places(yaml.compose(content, Loader), "", path, own_places, set())
-    except OSError as error:
-        guess = nearest(str(path), map(str, path.parent.glob("*.y*ml")), cutoff=0.8)
-        fix = f"did you mean {guess}?" if guess else "give the path of a YAML file"
-        raise UserError(f"cannot read the recipe {path}: {error.strerror}; {fix}") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "indent with spaces" if "'\\t'" in str(error.problem) else "check the indents, brackets and quotes"
-        raise UserError(f"{path}:{line}: not valid YAML ({error.problem}); {fix}") from None
-    except yaml.YAMLError:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} is not a recipe: it should hold keys such as task, model, data and train")
     merged = _with_parent(values, path.parent, places, (*children, path.resolve()))

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from contextlib import AbstractContextManager
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
@@ -31,6 +32,7 @@ from trainer_core.recipe.values import (
 )
 
 MOST_STEPS = 10**10
+R = TypeVar("R", bound="Recipe")
 
 
 class Train(Options):
@@ -199,8 +201,27 @@ class Recipe(Options):
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Self:
         """Read a YAML file or a mapping, and what it `extends`, then apply `KEY=VALUE` overrides."""
-        values, places = read_layers(source, overrides)
-        with locating(places):
-            recipe = validated(cls, values)
-        recipe._places = places
-        return recipe
+        return _built(cls, *read_layers(source, overrides))
+
+
+def located(recipe: Recipe) -> AbstractContextManager[None]:
+    """Adds to each problem that is raised within it the file and line that set its key."""
+    return locating(recipe._places)
+
+
+def layers_of(source: Recipe | str | os.PathLike[str] | Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The keys that were written, and where."""
+    if isinstance(source, Recipe):
+        return source.model_dump(mode="json", exclude_unset=True), source._places
+    return read_layers(source, ())
+
+
+def from_layers(values: dict[str, Any], places: dict[str, str]) -> Recipe:
+    return _built(Recipe, values, places)
+
+
+def _built(kind: type[R], values: dict[str, Any], places: dict[str, str]) -> R:
+    with locating(places):
+        recipe = validated(kind, values)
+    recipe._places = places
+    return recipe

@@ -1,14 +1,14 @@
 """YAML, within limits that are checked before anything is built from it."""
 
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from trainer_core.errors import UserError
+from trainer_core.errors import UserError, nearest
 
 MOST_BYTES, MOST_LEVELS, MOST_VALUES = 4 << 20, 32, 200_000
 _LONGEST_NUMBER = 100
@@ -40,6 +40,26 @@ def read_limited(path: Path) -> bytes:
 def load_yaml(content: bytes | str, name: str) -> Any:
     check_limits(content, name)
     return yaml.load(content, Loader)
+
+
+@contextmanager
+def explaining_yaml(path: Path) -> Iterator[bytes]:
+    """Yields the file's content, and words what is wrong with it."""
+    try:
+        check_limits(content := read_limited(path), str(path))
+        yield content
+    except OSError as error:
+        guess = nearest(str(path), map(str, path.parent.glob("*.y*ml")), cutoff=0.8)
+        fix = f"did you mean {guess}?" if guess else "give the path of a YAML file"
+        raise UserError(f"cannot read the recipe {path}: {error.strerror}; {fix}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        fix = "indent with spaces" if "'\\t'" in str(error.problem) else "check the indents, brackets and quotes"
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            fix = "the file has no-break spaces, as from a web page: make them plain ones"
+        raise UserError(f"{path}:{line}: not valid YAML ({error.problem}); {fix}") from None
+    except (yaml.YAMLError, ValueError):
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def check_limits(content: bytes | str, name: str) -> None:

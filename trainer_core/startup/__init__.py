@@ -1,1 +1,1 @@
-"""From a recipe, and perhaps a checkpoint, to all that the loop needs."""
+"""From a recipe, and perhaps a checkpoint, to a loaded engine; and the same without weights, as a check or a plan."""

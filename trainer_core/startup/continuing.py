@@ -1,26 +1,33 @@
 """What a launch takes over from a checkpoint, and what it may not change."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 from indexed_data.errors import DataError
-from trainer_core.checkpoints.manifest import Manifest
 from trainer_core.errors import Problem, UserError, refuse
-from trainer_core.interfaces.task import Datasets
-from trainer_core.job import Job
-from trainer_core.loop.plan import Plan, data_identity, length_key, make_plan, takes_cursor
-from trainer_core.loop.progress import Progress
-from trainer_core.loop.schedule import Schedule
 from trainer_core.plugins.registry import Registry
+from trainer_core.plugins.task import Datasets
+from trainer_core.processes.job import Job
 from trainer_core.recipe.changes import covers
 from trainer_core.recipe.schema import Recipe
-from trainer_core.startup.setup import Setup
+from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.optimizer_trial import Traits
+from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.start import Start
+from trainer_core.timeline.plan import Plan, data_identity, length_key, make_plan, takes_cursor
+from trainer_core.timeline.progress import Progress
+from trainer_core.timeline.schedule import Schedule
 
 
-def plan_run(job: Job, registry: Registry, datasets: Datasets, manifest: Manifest | None, branching: bool) -> Plan:
-    plan = plan_after(job.recipe, registry, datasets, manifest)
+def plan_run(job: Job, registry: Registry, datasets: Datasets, start: Start) -> Plan:
+    plan = plan_after(job.recipe, registry, datasets, manifest := start.manifest)
     if manifest is not None:
-        refuse(_branch_problems(job, manifest, plan) if branching else _resume_problems(job, datasets, manifest, plan))
+        refuse(
+            _branch_problems(job, manifest, plan)
+            if start.branching
+            else _resume_problems(job, datasets, manifest, plan)
+        )
     return plan
 
 
@@ -33,10 +40,6 @@ def plan_after(recipe: Recipe, registry: Registry, datasets: Datasets, manifest:
         with suppress(UserError, DataError):
             earlier = earlier.knowing(registry.task(Recipe.load(manifest.recipe)).datasets())
     return make_plan(recipe, datasets, earlier, manifest.progress)
-
-
-def schedule_of(recipe: Recipe, plan: Plan) -> Schedule:
-    return Schedule(recipe, plan.steps, plan.segments[0].rows_per_epoch / plan.strides[0].batch)
 
 
 def _branch_problems(job: Job, manifest: Manifest, plan: Plan) -> Iterator[Problem]:
@@ -65,9 +68,9 @@ def _resume_problems(job: Job, datasets: Datasets, manifest: Manifest, plan: Pla
         )
 
 
-def model_problems(setup: Setup, manifest: Manifest) -> Iterator[Problem]:
-    stored, wanted = manifest.weight_shapes(), setup.blueprint.saved_shapes
-    if problem := _base_problem(setup, manifest):
+def model_problems(blueprint: Blueprint, manifest: Manifest) -> Iterator[Problem]:
+    stored, wanted = manifest.weight_shapes(), blueprint.saved_shapes
+    if problem := _base_problem(blueprint.base, manifest):
         yield problem
         return
     if differing := sorted(name for name in wanted.keys() | stored.keys() if wanted.get(name) != stored.get(name)):
@@ -76,9 +79,9 @@ def model_problems(setup: Setup, manifest: Manifest) -> Iterator[Problem]:
         yield Problem(f"{name} is {there} in {manifest.folder} and {here} here; use that run's model", "model")
 
 
-def _base_problem(setup: Setup, manifest: Manifest) -> Problem | None:
+def _base_problem(now: Mapping[str, Any] | None, manifest: Manifest) -> Problem | None:
     """A checkpoint leaves out an adapter's base and a task's reference, so they must be found as they were."""
-    before, now = manifest.base, setup.blueprint.base
+    before = manifest.base
     if now is None:
         return None
     if before is None or now["reference"] > before["reference"]:
@@ -95,16 +98,17 @@ def _base_problem(setup: Setup, manifest: Manifest) -> Problem | None:
 
 
 def keeps_optimizer_state(
-    setup: Setup, manifest: Manifest, job: Job, branching: bool, notice: Callable[[str], None]
+    job: Job, start: Start, trained: Collection[str], traits: Traits, notice: Callable[[str], None]
 ) -> bool:
-    before, now = manifest.recipe["optimizer"], setup.recipe.optimizer
+    if (manifest := start.manifest) is None:
+        return False
+    before, now = manifest.recipe["optimizer"], job.recipe.optimizer
     same_kind = before["name"] == now.name or {before["name"], now.name} == {"adam", "adamw"}
-    if same_kind and before["args"].keys() == now.args.keys() and set(setup.blueprint.trained) <= set(manifest.trained):
-        traits = setup.optimizer_traits
+    if same_kind and before["args"].keys() == now.args.keys() and set(trained) <= set(manifest.trained):
         if traits.resumable and not (traits.has_group_state and manifest.optimizer_groups is None):
             return True
         lack = f"{manifest.folder} lacks state that {now.name} keeps outside its `state`"
-        if not branching and not covers(job.allow_change, "optimizer.name"):
+        if not start.branching and not covers(job.allow_change, "optimizer.name"):
             fix = "pass --allow-change optimizer.name to go on with its state from zero"
             raise UserError(Problem(f"{lack}, so the run cannot continue as it was; {fix}", "optimizer.name"))
         notice(f"{lack}: all its state starts from zero")

@@ -7,7 +7,10 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from indexed_data.digests import digest_of, whole_digest
-from trainer_core.startup.setup import Setup
+from trainer_core.models.location import commits_of
+from trainer_core.plugins.backend import Backend
+from trainer_core.plugins.registry import Registry
+from trainer_core.plugins.task import Task
 
 Environment = dict[str, dict[str, str]]
 
@@ -15,21 +18,21 @@ _LIBRARIES = ("envtrainer", "torch", "transformers", "tokenizers", "numpy")
 _KNOWN_BY_VERSION = ("trainer_core", "trainer_backends", "transformers", "torch", "__main__")
 
 
-def environment_of(setup: Setup) -> Environment:
-    recipe, libraries, code = setup.recipe, {}, {}
+def environment_of(registry: Registry, task: Task, backend: Backend, model: object) -> Environment:
+    recipe, libraries, code = task.recipe, {}, {}
     optimizer_package = recipe.optimizer.name.replace(":", ".").partition(".")[0]
     for name in (*_LIBRARIES, recipe.env, optimizer_package, *["peft"] * (recipe.model.lora is not None)):
         with suppress(PackageNotFoundError):
             libraries[name] = version(name)
-    owners = {"the task": setup.task, "the model": setup.model, "the backend": setup.backend}
-    modules = {f"the plugin {name}": inspect.getmodule(one) for name, one in setup.registry.manager.list_name_plugin()}
+    owners = {"the task": task, "the model": model, "the backend": backend}
+    modules = {f"the plugin {name}": inspect.getmodule(one) for name, one in registry.manager.list_name_plugin()}
     for name, module in (modules | {name: inspect.getmodule(type(one)) for name, one in owners.items()}).items():
         if module and getattr(module, "__file__", None) and module.__name__.partition(".")[0] not in _KNOWN_BY_VERSION:
             file = Path(str(module.__file__))
             files = sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else [file]
             with suppress(OSError):
                 code[name] = digest_of(list(map(whole_digest, files)))
-    return {"commits": recipe.model._commits, "libraries": libraries, "code": code}
+    return {"commits": commits_of(recipe.model), "libraries": libraries, "code": code}
 
 
 def changes(before: Mapping[str, Mapping[str, str]], now: Environment) -> Iterator[str]:

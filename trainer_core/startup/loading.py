@@ -1,20 +1,24 @@
 """Making a rank's engine, from a checkpoint or from the model's first weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import nn
 
-from trainer_core.checkpoints.reader import CheckpointReader
-from trainer_core.interfaces.backend import Engine
-from trainer_core.launch.world import World
-from trainer_core.models.blueprint import Blueprint
-from trainer_core.models.storage import materialize
-from trainer_core.speed.allocator import RETURN_FREED, allocating
-from trainer_core.startup.setup import Setup
-from trainer_core.state.shards import Shard
-from trainer_core.state.slices import WEIGHT, Box, Region
-from trainer_core.state.source import Reader, Source, StateLayout
+from trainer_core.models.speed.allocator import RETURN_FREED, allocating
+from trainer_core.models.speed.attention import own_attention
+from trainer_core.models.speed.cpu_half import usable_half
+from trainer_core.models.speed.cpu_products import fast_products
+from trainer_core.models.weights.meta import materialize
+from trainer_core.models.weights.shards import Shard
+from trainer_core.models.weights.slices import WEIGHT, Box, Region
+from trainer_core.models.weights.source import Reader, Source, StateLayout
+from trainer_core.plugins.backend import Backend, Engine, Spec
+from trainer_core.processes.world import World
+from trainer_core.startup.blueprint import Blueprint
+from trainer_core.storage.checkpoints.reader import CheckpointReader
 
 
 class ContinuedReader:
@@ -34,33 +38,40 @@ class ContinuedReader:
         self._blueprint.release()
 
 
-def load_whole(setup: Setup, reader: Reader, dtype: torch.dtype) -> nn.Module:
-    """The setup's model with all its weights in this process, and so with no engine."""
-    device = setup.layout.device
+def load_whole(blueprint: Blueprint, reader: Reader, device: str, dtype: torch.dtype) -> nn.Module:
+    """The model with all its weights in this process, and so with no engine."""
 
     def stored(name: str, like: torch.Tensor) -> torch.Tensor:
         return reader.read(name, WEIGHT, Box.whole(tuple(like.shape))).reshape(like.shape)
 
     materialize(
-        setup.model, lambda name, p: nn.Parameter(stored(name, p).to(device, dtype, copy=True), p.requires_grad)
+        blueprint.model, lambda name, p: nn.Parameter(stored(name, p).to(device, dtype, copy=True), p.requires_grad)
     )
-    for name, buffer in setup.blueprint.buffers().items():
+    for name, buffer in blueprint.buffers().items():
         buffer.copy_(stored(name, buffer))
     reader.release()
-    return setup.model.to(device)
+    return blueprint.model.to(device)
 
 
-def load_engine(setup: Setup, world: World, checkpoint: CheckpointReader | None) -> tuple[Engine, World]:
+def load_engine(
+    backend: Backend, blueprint: Blueprint, spec: Spec, world: World, checkpoint: CheckpointReader | None
+) -> tuple[Engine, World]:
     """Also returns the world as this backend divides it into replicas."""
-    world = replace(world, ranks_per_replica=setup.backend.ranks_per_replica())
-    blueprint = setup.blueprint
+    world = replace(world, ranks_per_replica=backend.ranks_per_replica())
     reader = ContinuedReader(checkpoint, blueprint) if checkpoint else blueprint
-    source = Source(reader, world, setup.recipe.model.load_at_once)
-    for module in setup.model.modules():
+    source = Source(reader, world, spec.recipe.model.load_at_once)
+    for module in blueprint.model.modules():
         for key, buffer in module._buffers.items():
             if buffer is not None:
                 module._buffers[key] = buffer.to(world.device)
     if buffers := blueprint.buffers():
         source.fill([Shard.whole(name, buffer).slice_of(buffer) for name, buffer in buffers.items()])
     with torch.random.fork_rng(devices=[]), allocating(RETURN_FREED):
-        return setup.backend.prepare(setup.model, setup.spec, source, world), world
+        return backend.prepare(blueprint.model, spec, source, world), world
+
+
+@contextmanager
+def fast_kernels(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """All that a run changes in torch and transformers, and then changes back."""
+    with fast_products(device), usable_half(device, dtype), own_attention():
+        yield

@@ -4,19 +4,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer_core.models.generation import generation_settings
+from trainer_core.plugins.task import Task
+from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.optimizer_trial import Traits
 from trainer_core.startup.optimizers import unused_keys
-from trainer_core.startup.setup import Setup
 
 
-def notices_of(setup: Setup) -> Iterator[str]:
-    model: Any = setup.model
-    recipe, task, adapter = setup.recipe, setup.task, setup.blueprint.adapter
+def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str]:
+    model: Any = blueprint.model
+    recipe, adapter = task.recipe, blueprint.adapter
     yield from task.notices()
-    yield from map(str, setup.blueprint.lost_changes)
+    yield from map(str, blueprint.lost_changes)
     config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
     if getattr(config, "router_aux_loss_coef", 0) and not getattr(config, "output_router_logits", False):
         yield "no balance loss is trained for the experts' router: the config's router_aux_loss_coef is not used"
-    shapes, trained = setup.blueprint.shapes, set(setup.blueprint.trained)
+    shapes, trained = blueprint.shapes, set(blueprint.trained)
     experts = [name for name, shape in shapes.items() if "experts" in name and len(shape) == 3]
     if adapter and experts and not trained.intersection(experts):
         yield "no expert is adapted: their weights are not linear layers, and stay as they are"
@@ -29,7 +31,7 @@ def notices_of(setup: Setup) -> Iterator[str]:
             )
     for key in unused_keys(recipe.optimizer) if task.make_optimizer is None else ():
         yield f"optimizer.{key} is not used: {recipe.optimizer.name} takes no such number"
-    if not setup.optimizer_traits.resumable:
+    if not traits.resumable:
         yield f"{recipe.optimizer.name} keeps state where no checkpoint reaches it, so this run cannot be resumed"
     schedule = recipe.schedule
     for key, users in {"decay": ("wsd",), "min_lr": ("linear", "cosine", "wsd")}.items():

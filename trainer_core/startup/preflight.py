@@ -1,28 +1,26 @@
 """The checks that need torch, the model and the data, made before any worker starts."""
 
-from trainer_core.checkpoints.manifest import Manifest
-from trainer_core.checkpoints.room import check_room
 from trainer_core.errors import refuse
-from trainer_core.interfaces.backend import Layout
-from trainer_core.job import Job
-from trainer_core.loop.feed import training_rows
+from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
+from trainer_core.processes.job import Job
 from trainer_core.startup import continuing
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.stopping import unlearnable_stops
+from trainer_core.storage.start import Start
+from trainer_core.timeline.plan import training_rows
 
 
-def preflight(job: Job, registry: Registry, layout: Layout, manifest: Manifest | None, branching: bool) -> None:
+def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> None:
     """Also downloads the weights and fills the data caches, once for the whole node."""
-    setup = Setup(job.recipe, registry, layout, continued=manifest is not None)
-    if manifest is not None:
-        refuse(continuing.model_problems(setup, manifest))
-        continuing.keeps_optimizer_state(setup, manifest, job, branching, notice=lambda _: None)
+    setup, step = Setup(job.recipe, registry, layout, continued=start.manifest is not None), start.progress.step
+    if start.manifest is not None:
+        refuse(continuing.model_problems(setup.blueprint, start.manifest))
+    continuing.keeps_optimizer_state(job, start, setup.blueprint.trained, setup.optimizer_traits, lambda _: None)
     datasets = setup.task.datasets()
-    refuse(unlearnable_stops(setup) if manifest is None else ())
-    plan = continuing.plan_run(job, registry, datasets, manifest, branching)
-    step = manifest.progress.step if manifest else 0
+    refuse(() if start.manifest else unlearnable_stops(setup.task, setup.blueprint))
+    plan = continuing.plan_run(job, registry, datasets, start)
     if step < plan.steps:
         row = training_rows(plan, datasets)
         setup.task.collate([row(plan.rows_of(step + 1).start), row(plan.rows - 1)])
-    check_room(setup, job.folder, step, plan.steps, notice=lambda _: None)
+    setup.check_room(job.folder, step, plan.steps, notice=lambda _: None)

@@ -2,24 +2,25 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 from trainer_core.errors import Problem, RunError, UserError, refuse
-from trainer_core.interfaces.backend import Backend, Layout, Spec
-from trainer_core.launch.devices import DTYPES
-from trainer_core.loop.loss_scale import LossScale
 from trainer_core.models.blocks import find_blocks, recompute_activations
-from trainer_core.models.blueprint import Blueprint
-from trainer_core.models.groups import parameter_groups
 from trainer_core.models.reference import with_twin
+from trainer_core.models.speed.compiling import Compilable, Compiler, is_worthwhile, missing_tool
+from trainer_core.models.speed.masks import study_masks
+from trainer_core.models.speed.output_layer import compile_output_layer, study_output_layer
+from trainer_core.plugins.backend import Backend, Layout, Spec
+from trainer_core.plugins.loss_scale import LossScale
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import GroupRule, Recipe
-from trainer_core.speed.compiling import Compilable, Compiler, is_worthwhile, missing_tool
-from trainer_core.speed.masks import study_masks
-from trainer_core.speed.output_layer import compile_output_layer, study_output_layer
+from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.devices import DTYPES
 from trainer_core.startup.optimizer_groups import GroupState
 from trainer_core.startup.optimizer_trial import traits_of
-from trainer_core.startup.optimizers import make_optimizer
+from trainer_core.startup.optimizers import make_optimizer, parameter_groups
+from trainer_core.startup.room import check_room
 
 
 class Setup:
@@ -60,6 +61,15 @@ class Setup:
             own_optimizer=self.task.make_optimizer is not None,
         )
         refuse([*self._beyond_limits(), *self.backend.check(model, self.spec, layout)])
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        trained, per_weight = self.blueprint.trained_weights, 1 + self.optimizer_traits.state_per_weight
+        return int(trained * 4 * per_weight + (self.blueprint.saved_weights - trained) * self.spec.dtype.itemsize)
+
+    def check_room(self, folder: Path, step: int, total_steps: int, notice: Callable[[str], None]) -> None:
+        sizes = self.checkpoint_bytes, 4 * self.blueprint.saved_weights
+        check_room(self.recipe.checkpoint, *sizes, folder, step, total_steps, notice)
 
     def compile_if_wanted(self, flops: float, notice: Callable[[str], None]) -> None:
         """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""

@@ -6,23 +6,24 @@ from typing import Any
 import torch
 
 from trainer_core.errors import Problem
-from trainer_core.startup.setup import Setup
-from trainer_core.state.slices import WEIGHT, Box
+from trainer_core.models.weights.slices import WEIGHT, Box
+from trainer_core.plugins.task import Task
+from trainer_core.startup.blueprint import Blueprint
 
 _ROWS_AT_ONCE = 8192
 
 
-def unlearnable_stops(setup: Setup) -> Iterator[Problem]:
+def unlearnable_stops(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
     """A token that pretraining never met has a row like those of all such tokens, so no hidden state singles it out."""
-    model: Any = setup.model
+    model: Any = blueprint.model
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    if head is None or head.weight.requires_grad or not (stops := list(setup.task.stop_tokens())):
+    if head is None or head.weight.requires_grad or not (stops := list(task.stop_tokens())):
         return
     name = next(name for name, weight in model.named_parameters() if weight is head.weight)
     size, width = head.weight.shape
 
     def rows(first: int, count: int) -> torch.Tensor:
-        return setup.blueprint.read(name, WEIGHT, Box((first, 0), (count, width))).view(count, width).float()
+        return blueprint.read(name, WEIGHT, Box((first, 0), (count, width))).view(count, width).float()
 
     own = torch.cat([rows(token, 1) for token in stops])
     total, squares, nearest = torch.zeros(width), 0.0, torch.full([len(stops)], torch.inf)
@@ -35,11 +36,11 @@ def unlearnable_stops(setup: Setup) -> Iterator[Problem]:
     spread = max(squares / size - mean.square().sum().item(), 0.0) ** 0.5
     apart = torch.stack([nearest, own.norm(dim=1), (own - mean).norm(dim=1)]).amin(0)
     for token in (token for token, distance in zip(stops, apart, strict=True) if distance < 0.1 * spread):
-        shown = setup.task.tokenizer.decode([token]) if setup.task.tokenizer else token
+        shown = task.tokenizer.decode([token]) if task.tokenizer else token
         module = name.removesuffix(".weight").rpartition(".")[2]
         key, fix = (
             ("model.lora.train_in_full", f"add {module} here")
-            if setup.blueprint.adapter
+            if blueprint.adapter
             else ("model.freeze", "let it train")
         )
         cause = f"answers end with {shown}, whose row in {name} was never trained and is frozen"

@@ -2,20 +2,21 @@
 
 import math
 
-from trainer_core.interfaces.task import Datasets
-from trainer_core.loop.plan import Plan
 from trainer_core.models.reference import is_reference
-from trainer_core.speed.cpu_products import prefers_onednn
-from trainer_core.speed.masks import takes_spans
-from trainer_core.speed.output_layer import is_fused
+from trainer_core.models.speed.cpu_products import prefers_onednn
+from trainer_core.models.speed.masks import takes_spans
+from trainer_core.models.speed.output_layer import is_fused
+from trainer_core.plugins.task import Datasets
+from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.setup import Setup
+from trainer_core.timeline.plan import Plan
 
 
-def counts_of(setup: Setup, datasets: Datasets, plan: Plan) -> dict[str, int]:
-    shapes = setup.blueprint.shapes
+def counts_of(blueprint: Blueprint, datasets: Datasets, plan: Plan) -> dict[str, int]:
+    shapes = blueprint.shapes
     return {
         "parameters": sum(math.prod(shape) for name, shape in shapes.items() if not is_reference(name)),
-        "trained_parameters": setup.blueprint.trained_weights,
+        "trained_parameters": blueprint.trained_weights,
         "train_rows": datasets.rows_in(1),
         "valid_rows": 0 if datasets.valid is None else len(datasets.valid),
         "steps": plan.steps,
@@ -23,7 +24,7 @@ def counts_of(setup: Setup, datasets: Datasets, plan: Plan) -> dict[str, int]:
 
 
 def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
-    recipe, layout, counts = setup.recipe, setup.layout, counts_of(setup, datasets, plan)
+    recipe, layout, counts = setup.recipe, setup.layout, counts_of(setup.blueprint, datasets, plan)
     total, trained = counts["parameters"], counts["trained_parameters"]
     share = f", of which {trained:,} train" if trained < total else ""
     ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"

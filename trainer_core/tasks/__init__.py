@@ -1,6 +1,6 @@
 """The built-in tasks. They register as any plugin does."""
 
-from trainer_core.plugins.hooks import hookimpl
+from trainer_core.api import hookimpl
 
 
 @hookimpl

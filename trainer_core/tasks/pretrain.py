@@ -2,80 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from indexed_data.corpus import check_exists
-from indexed_data.errors import DataError
-from trainer_core.api import Batch, BatchSize, Datasets, Output, Problem, Task, UserError
-from trainer_core.interfaces.task import NO_LABEL
-from trainer_core.recipe.values import expand_path
+from trainer_core import api
 
 if TYPE_CHECKING:
-    import numpy as np
     from torch import nn
 
 
-class Pretrain(Task):
+class Pretrain(api.CorpusTask):
     loss_is_log_perplexity = True
-    prefetches = True
-    uses_model_loss = False
 
-    def check(self) -> Iterator[Problem]:
-        yield from super().check()
-        data = self.recipe.data
-        for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
-            for path in corpus.path:
-                try:
-                    check_exists(expand_path(path))
-                except DataError as error:
-                    yield Problem(str(error), key)
-        for name in data.fields.keys() - {"text"}:
-            yield Problem("pretraining reads one field; write {text: COLUMN}", f"data.fields.{name}")
-
-    def datasets(self) -> Datasets:
-        from trainer_core.tasks.corpora.documents import check_separates
-        from trainer_core.tasks.corpora.splits import open_datasets
-
-        if self.recipe.data.separate_documents:
-            check_separates(self.config)
-        return open_datasets(self.recipe, self.tokenizer, self._vocabulary)
-
-    def collate(self, rows: Sequence[Any]) -> Batch:
-        import numpy as np
-        import torch
-
-        from trainer_core.tasks.next_token import with_places
-
-        ids = np.stack([row["input_ids"] for row in rows])
-        if ids.max() >= self._vocabulary or ids.min() < 0:
-            worst = ids.min() if ids.min() < 0 else ids.max()
-            message = f"holds the id {worst}, and the model's vocabulary has {self._vocabulary}"
-            raise UserError(Problem(f"{message}; index it again with the model's tokenizer", "data.train"))
-        batch = {"input_ids": ids[:, :-1], "labels": np.stack([_labels(row)[1:] for row in rows])}
-        if self.recipe.data.separate_documents:
-            batch["position_ids"] = np.stack([row["position_ids"][:-1] for row in rows])
-        return with_places({name: torch.from_numpy(array.copy()) for name, array in batch.items()})
-
-    def measure(self, batch: Batch) -> BatchSize:
-        labelled = len(batch["labelled"])
-        return BatchSize(labelled, batch["labels"].numel(), labelled)
-
-    def loss(self, model: nn.Module, batch: Batch) -> Output:
-        from trainer_core.tasks.next_token import next_token_loss
-
-        return Output(next_token_loss(model, batch))
-
-    def show(self, row: Any) -> Mapping[str, Any]:
-        return {name: array.tolist() for name, array in {**row, "labels": _labels(row)}.items()}
-
-    @property
-    def _vocabulary(self) -> int:
-        return int(self.config.get_text_config().vocab_size)
-
-
-def _labels(row: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The row's tokens, but for those that nothing before them predicts."""
-    labels = row["input_ids"].copy()
-    labels[row["position_ids"] == 0 if "position_ids" in row else 0] = NO_LABEL
-    return labels
+    def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
+        return api.Output(api.next_token_loss(model, batch))

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import copy
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer_core.api import Batch, Output, Problem, UserError
-from trainer_core.tasks.pairs import PairTask, preference_loss
+from trainer_core import api
+from trainer_core.api import Batch, Output, PairTask, Problem, UserError, preference_loss
 
 if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from trainer_core.tasks.examples.encoder import Kind, Settings
 
 SETTINGS_FILE = "reward.json"
 SETTINGS_VERSION = 2
@@ -23,24 +22,7 @@ SETTINGS_VERSION = 2
 
 class Reward(PairTask):
     heads = ("score",)
-
-    @property
-    def kind(self) -> Kind:
-        return "encoder-decoder pair" if self.config.is_encoder_decoder else "pair"
-
-    @property
-    def settings(self) -> Settings:
-        """transformers scores the last token that is not its config's padding, and so must we."""
-        from trainer_core.models.config import published_config
-
-        settings, model = super().settings, self.recipe.model
-        if self.kind != "pair" or settings.row_version == 1:
-            return settings
-        if model.lora is not None:  # peft takes the base's config, which we cannot change
-            published = published_config(model)
-            return replace(settings, unscored_end=(published.get("text_config") or published).get("pad_token_id"))
-        padding = getattr(self.config.get_text_config(), "pad_token_id", None)
-        return replace(settings, unscored_end=None if self.tokenizer and padding == self.tokenizer.eos_id else padding)
+    scores_sequences = True
 
     def model(self) -> nn.Module:
         import torch
@@ -78,12 +60,9 @@ def model_class(config: Any) -> Any:
 def scores_of(model: Any, batch: Batch) -> torch.Tensor:
     import torch
 
-    from trainer_core.speed.attention import faster_attention
-
     ids, lengths = batch["input_ids"], batch["lengths"]
     if "prompt_ids" not in batch:
-        with faster_attention(model, ids) as arguments:
-            hidden = model.base_model(input_ids=ids, use_cache=False, **arguments).last_hidden_state
+        hidden = api.hidden_states(model, batch)
         return model.score(hidden[torch.arange(len(ids), device=ids.device), lengths - 1]).squeeze(1).float()
     # The prompt is encoded once. An answer's score is its tokens' mean hidden values, added up.
     in_prompt, in_answer = _filled(batch["prompt_ids"], batch["prompt_lengths"]), _filled(ids, lengths)

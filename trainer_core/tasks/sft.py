@@ -2,74 +2,16 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from trainer_core.api import Batch, BatchSize, Datasets, Output, Problem, UserError
-from trainer_core.interfaces.task import NO_LABEL
-from trainer_core.tasks.examples.layouts import SFT_FIELDS
-from trainer_core.tasks.examples.task import ExampleTask, next_labels, padded
+from trainer_core import api
 
 if TYPE_CHECKING:
     from torch import nn
 
 
-class SupervisedFineTuning(ExampleTask):
-    fields = SFT_FIELDS
+class SupervisedFineTuning(api.ExampleTask):
     loss_is_log_perplexity = True
 
-    def datasets(self) -> Datasets:
-        from trainer_core.tasks.corpora.documents import check_separates
-
-        try:
-            if self.packs:
-                check_separates(self.config)
-        except UserError:
-            message = f"{self.config.model_type}, with this attention, is not known to keep a row's examples apart"
-            raise UserError(Problem(f"{message}; set it to false", "data.pack")) from None
-        return super().datasets()
-
-    def collate(self, rows: Sequence[Any]) -> Batch:
-        import torch
-
-        from trainer_core.tasks.next_token import with_places
-
-        rows = [[example.sides[0] for example in row] for row in rows]
-        ids = [[token for side in row for token in side.ids.tolist()] for row in rows]
-        labels = [[label for side in row for label in next_labels(side)] for row in rows]
-        lengths = list(map(len, ids))
-        width = self.width_for(max(lengths))
-        batch = {"input_ids": padded(ids, width), "labels": padded(labels, width, NO_LABEL)}
-        if any(len(row) > 1 for row in rows):
-            # Positions that restart keep the examples apart. The padding counts as one more.
-            runs = ([*(len(side.ids) for side in row), width - n] for row, n in zip(rows, lengths, strict=True))
-            batch["position_ids"] = torch.stack([torch.cat([torch.arange(size) for size in run]) for run in runs])
-        return with_places(batch) | {"lengths": torch.tensor(lengths)}
-
-    def measure(self, batch: Batch) -> BatchSize:
-        labelled = len(batch["labelled"])
-        return BatchSize(labelled, int(batch["lengths"].sum()), labelled)
-
-    def loss(self, model: nn.Module, batch: Batch) -> Output:
-        from trainer_core.tasks.next_token import next_token_loss
-
-        return Output(next_token_loss(model, batch))
-
-    def answers(self, model: nn.Module, split: str, max_new_tokens: int) -> Iterator[Mapping[str, Any]]:
-        from trainer_core.models.generation import generation_settings
-        from trainer_core.tasks.examples.splits import in_turn
-        from trainer_core.tasks.generation import generate_answers
-
-        # Whole examples: one that was cut may have lost its final answer.
-        whole = replace(self.settings, seq_len=sys.maxsize, max_prompt_len=None, max_answer_len=None)
-        rows = in_turn(self.splits(whole)[split], self.recipe.eval.max_samples)
-        sides = [rows[number][0].sides[0] for number in range(len(rows))]
-        # Plain text has nothing but its first token before its labels, and asks no question.
-        if not (sides := [side for side in sides if side.prompt_length > 1]):
-            raise UserError(f"the {split} split has no prompts to answer; set data.valid to rows that have")
-        assert self.tokenizer is not None
-        # Those of the export and no others, so that a model which cannot stop when it is served does not here.
-        stops = generation_settings(self.recipe.model, self.config, self._served_stops())["eos_token_id"]
-        return generate_answers(model, self.tokenizer, sides, stops, max_new_tokens, self.recipe.train.rows_at_once)
+    def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
+        return api.Output(api.next_token_loss(model, batch))

@@ -1,7 +1,7 @@
 """The BMTrain engine."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -51,6 +51,21 @@ class BMTrainEngine(api.Engine):
         update = self._updater.step(gradients, lr, self._world)
         self._blocks.drop_gradients()
         return update
+
+    def step_after(self, look: Callable[[Any], None], lr: float) -> api.Update:
+        def gradients() -> Iterator[api.Slice]:
+            found: dict[Any, Any] = {
+                storage: self._sums.get(storage, storage.grad) for storage in self._updater.storages
+            }
+            for shard in self._blocks.shards({}):
+                if (storage := shard.owner) in found:
+                    yield shard.slice_of(torch.zeros_like(storage) if found[storage] is None else found[storage])
+
+        look(gradients)
+        return self.step(lr)
+
+    def weights(self) -> Iterator[api.Slice]:
+        return self._updater.weights()
 
     def evaluate(self, fn: Callable[[nn.Module], T]) -> T:
         bmt.config["load_stream"].wait_stream(host.cuda.current_stream())

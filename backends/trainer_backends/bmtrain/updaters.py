@@ -52,6 +52,9 @@ class TorchUpdater:
     def state(self) -> Iterator[api.Slice]:
         return api.shard_state(self._shards, self._optimizer)
 
+    def weights(self) -> Iterator[api.Slice]:
+        return (shard.slice_of(shard.owner) for shard in self._shards)
+
     @torch.no_grad()
     def _publish(self) -> None:
         for storage, master in self._masters.items():

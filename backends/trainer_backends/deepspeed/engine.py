@@ -24,12 +24,20 @@ T = TypeVar("T")
 
 
 class _AlwaysZero(deepspeed.DeepSpeedEngine):
+    before_update: Callable[[], None] | None = None
+
     def _do_optimizer_sanity_check(self, optimizer: Any) -> str:
         # For stage 1 in bf16 with fp32 sums it would choose another optimizer, which applies NaN gradients.
         return str(ZERO_OPTIMIZATION)
 
     def _broadcast_model(self) -> None:
         """The weights have no values yet."""
+
+    def _take_model_step(self, *args: Any, **kwargs: Any) -> None:
+        """Only here has every stage reduced its gradients."""
+        if self.before_update is not None:
+            self.before_update()
+        super()._take_model_step(*args, **kwargs)
 
     def _backward_epilogue(self) -> None:
         self.gradients.finish()
@@ -75,6 +83,8 @@ class DeepSpeedEngine(api.Engine):
 
     def _join(self, world: api.World) -> None:
         """DeepSpeed reads its place from the environment, and keeps its groups and patches in globals."""
+        self._undo.callback(deepspeed.utils.logger.setLevel, deepspeed.utils.logger.level)
+        self._undo.enter_context(warnings.catch_warnings())
         deepspeed.utils.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
         local_rank = world.local_rank if world.device.index is None else world.device.index
@@ -100,6 +110,10 @@ class DeepSpeedEngine(api.Engine):
         self._engine.step()
         applied = self._engine.was_step_applied()
         return api.Update(float(self._engine.get_global_grad_norm()) if applied else math.inf, applied)
+
+    def step_after(self, look: Callable[[Any], None], lr: float) -> api.Update:
+        self._engine.before_update = partial(look, self._partitions.gradients)
+        return self.step(lr)
 
     def evaluate(self, fn: Callable[[nn.Module], T]) -> T:
         result: T = self._engine(fn)

@@ -13,7 +13,7 @@ class FlatGroups:
     """Stages 1 and 2: each group is one flat buffer, cut among the ranks. Frozen weights are whole."""
 
     def __init__(self, model: nn.Module, spec: api.Spec, zero: Any) -> None:
-        self._zero = zero
+        self._zero, self._parameters = zero, dict(model.named_parameters())
         group_of = {name: number for number, group in enumerate(spec.groups) for name in group.names}
         self._shards = []
         for name, parameter in model.named_parameters():
@@ -34,12 +34,19 @@ class FlatGroups:
     def state(self) -> Iterator[api.Slice]:
         return api.shard_state(self._shards, self._zero.optimizer)
 
+    def gradients(self) -> Iterator[api.Slice]:
+        for shard in self._shards:
+            parameter: Any = self._parameters[shard.name]
+            if parameter.requires_grad and (mapping := parameter._hp_mapping) is not None:
+                fragment = mapping.get_lp_grad_fragment(parameter._index_in_param_group)
+                yield api.Slice(shard.name, shard.shape, shard.region, fragment)
+
 
 class CutParameters:
     """Stage 3: each parameter is cut among the ranks, and the parts are joined into sub-groups."""
 
     def __init__(self, model: nn.Module, zero: Any, rank: int) -> None:
-        self._zero = zero
+        self._zero, self._parameters = zero, dict(model.named_parameters())
         self._frozen: list[api.Shard] = []
         self._sub_groups: list[list[api.Shard]] = [[] for _ in zero.fp32_partitioned_groups_flat]
         parameter: Any
@@ -75,3 +82,10 @@ class CutParameters:
             zero._optimizer_states_and_gradient_swap_in(number)
             yield from (replace(part, tensor=part.tensor.clone()) for part in api.shard_state(shards, zero.optimizer))
             zero._release_swap_buffers(number)
+
+    def gradients(self) -> Iterator[api.Slice]:
+        for shard in (shard for shards in self._sub_groups for shard in shards):
+            padded, _ = self._zero._get_fp32_grad_state_partition(
+                self._parameters[shard.name], release_swap_buffers=True
+            )
+            yield api.Slice(shard.name, shard.shape, shard.region, padded.flatten()[: shard.region.numel])

@@ -59,6 +59,13 @@ class _TorchEngine(api.Engine):
         self._optimizer.zero_grad(set_to_none=isinstance(self, Sharded) or self._world.data_size == 1)
         return update
 
+    def step_after(self, look: Callable[[Any], None], lr: float) -> api.Update:
+        def gradient(owner: torch.Tensor) -> torch.Tensor:
+            return torch.zeros_like(owner) if owner.grad is None else owner.grad
+
+        look(lambda: (shard.slice_of(gradient(shard.owner)) for shard in self._shards if shard.name in self._trained))
+        return self.step(lr)
+
     def state(self) -> Iterator[api.Slice]:
         return api.shard_state(self._shards, self._optimizer)
 

@@ -139,8 +139,8 @@ def install():
     import torchmetrics  # noqa: F401
     import transformers.modeling_layers  # noqa: F401
 
-    import trainer_core.rank  # noqa: F401
-    from trainer_core.launch import devices
+    import trainer_core.loop.rank  # noqa: F401
+    from trainer_core.startup import devices
 
     devices.gpu_count = lambda: 1
     accelerator = deepspeed.accelerator.get_accelerator()

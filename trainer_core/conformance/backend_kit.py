@@ -1,0 +1,88 @@
+"""The tests that every backend must pass. See docs/plugins.md."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pytest
+import torch
+
+from trainer_core.conformance.trial import Trial, promise
+from trainer_core.plugins.backend import Backend
+from trainer_core.plugins.registry import Registry
+from trainer_core.recipe.explain import validated
+
+MakeTrial = Callable[..., Trial]
+
+
+class BackendConformance:
+    """Subclass it under a name that starts with `Test`, and set `env`."""
+
+    env: ClassVar[str]
+    options: ClassVar[Mapping[str, Any]] = {}
+    """The recipe's `backends.ENV`."""
+    plugins: ClassVar[Sequence[str]] = ()
+    """Modules or files to load, for a backend that is not installed by entry point."""
+    device: ClassVar[str] = "cpu"
+    """With `cuda`, no test uses more ranks than there are GPUs."""
+
+    @pytest.fixture
+    def trial(self, tmp_path: Path) -> MakeTrial:
+        def make(precision: str = "fp32", **settings: Any) -> Trial:
+            if reason := self._backend().limits().get(precision):
+                pytest.skip(f"declared: {reason}")
+            keys = {"env": self.env, "backends": {self.env: dict(self.options)}, "plugins": list(self.plugins)}
+            return Trial(folder=tmp_path, backend=keys | {"device": self.device}, precision=precision, **settings)
+
+        return make
+
+    @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+    def test_equal_losses_and_gradient_norms(self, trial: MakeTrial, precision: str) -> None:
+        case = trial(precision)
+        case.expect_plain_result(case.launch(self._ranks(2)), f"7 rows on 2 replicas, {precision}")
+
+    def test_a_rank_with_no_row(self, trial: MakeTrial) -> None:
+        case = trial(global_batch=2, steps=6)
+        case.expect_plain_result(case.launch(self._ranks(3)), "2 rows on 3 replicas")
+
+    def test_many_micro_batches(self, trial: MakeTrial) -> None:
+        precision = "fp32" if "bf16" in self._backend().limits() else "bf16"
+        case = trial(precision, global_batch=127, micro_batch=1, steps=2)
+        case.expect_plain_result(case.launch(self._ranks(2)), f"64 micro-batches a step, {precision}")
+
+    def test_tied_and_frozen_weights(self, trial: MakeTrial) -> None:
+        case = trial(tied=True, frozen=["layers.0", "layers.1.mlp.up_proj"], steps=10)
+        case.expect_plain_result(case.launch(self._ranks(2)), "tied embeddings and frozen weights")
+
+    @pytest.mark.parametrize("precision", ["fp32", "fp16"])
+    def test_overflow_on_one_rank_then_a_resume_on_more(self, trial: MakeTrial, precision: str) -> None:
+        case = trial(precision, spoiled_steps=[1, 4], steps=14)
+        case.launch(self._ranks(2), stop_at=6)
+        records = case.launch(self._ranks(3))
+        case.expect_plain_result(records, f"overflows, then a resume from 2 replicas on 3, {precision}")
+
+    def test_a_resume_is_exact_with_dropout(self, trial: MakeTrial) -> None:
+        case = trial("fp32" if "fp16" in self._backend().limits() else "fp16", dropout=0.2, steps=10)
+        if self.device != "cpu":
+            pytest.skip("exact to the bit on a CPU only")
+        ranks = self._ranks(3 if self._backend().ranks_per_replica() == 1 else 1)
+        case.launch(ranks, stop_at=5)
+        runs = case.launch(ranks), case.launch(ranks, run="unbroken")
+        resumed, unbroken = ([(record["loss"], record["grad_norm"]) for record in run] for run in runs)
+        promise(resumed == unbroken, f"a resume on the same layout is exact: {resumed} against {unbroken}")
+        expected = case.stored("unbroken")
+        for (name, kind), tensor in case.stored().items():
+            promise(torch.equal(tensor, expected[name, kind]), f"a resume is exact: {name}'s {kind} differs")
+
+    def _backend(self) -> Backend:
+        found = Registry(self.plugins).find("backends", self.env, "env")
+        backend: Backend = found(validated(found.Options, dict(self.options), f"backends.{self.env}"))
+        return backend
+
+    def _ranks(self, replicas: int) -> int:
+        size = self._backend().ranks_per_replica()
+        if self.device == "cuda":
+            replicas = min(replicas, torch.cuda.device_count() // size)
+        if not replicas:
+            pytest.skip(f"needs {size} GPUs")
+        return replicas * size

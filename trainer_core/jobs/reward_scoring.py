@@ -1,0 +1,62 @@
+"""Scoring new pairs with an exported reward model, tokenised as in its training."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from indexed_data.readers.records import BadRow
+from trainer_core.errors import UserError
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, BASE_CONFIG
+from trainer_core.rows.examples.encoder import Encoder, Settings
+from trainer_core.rows.examples.pairs import pair_batch
+from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, model_class, scores_of
+
+
+def score_pairs(
+    folder: str | os.PathLike[str], rows: Iterable[Mapping[str, Any]], *, device: str = "cpu", batch_size: int = 8
+) -> list[tuple[float, float]]:
+    """The scores of `chosen` and of `rejected` in each row. The higher one is the answer that the model prefers."""
+    folder = Path(folder)
+    if not (folder / SETTINGS_FILE).is_file():
+        raise UserError(
+            f"{folder} has no {SETTINGS_FILE}; name the `model` folder of a reward run, or an export of one"
+        )
+    stored = json.loads((folder / SETTINGS_FILE).read_bytes())
+    if stored.pop("version") > SETTINGS_VERSION:
+        raise UserError(f"{folder} was written by a newer EnvTrainer; upgrade this one")
+    settings = Settings(**stored)
+    encoder, pairs = Encoder(settings, folder), []
+    for number, row in enumerate(rows, 1):
+        try:
+            pairs.append(encoder.pair(row))
+        except BadRow as fault:
+            raise UserError(f"row {number}: {fault}") from None
+        if not all(side.in_answer.any() for side in pairs[-1].sides):
+            raise UserError(
+                f"row {number}: the prompt leaves no room for an answer in {settings.seq_len} tokens; cut it"
+            )
+    model, scores = _load(folder).to(device).eval(), []
+    for start in range(0, len(pairs), batch_size):
+        batch = pair_batch(pairs[start : start + batch_size], settings.kind)
+        with torch.no_grad():
+            found = scores_of(model, {name: tensor.to(device) for name, tensor in batch.items()})
+        scores += [(chosen, rejected) for chosen, rejected in found.view(2, -1).T.tolist()]
+    return scores
+
+
+def _load(folder: Path) -> Any:
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32)
+    from peft import PeftModel
+
+    config = AutoConfig.from_pretrained(folder / BASE_CONFIG)
+    adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    path, options = adapter["base_model_name_or_path"], {"revision": adapter.get("revision"), "dtype": torch.float32}
+    # Sizes differ only where the vocabulary grew, and the adapter holds those weights.
+    base = model_class(config).from_pretrained(path, config=config, ignore_mismatched_sizes=True, **options)
+    return PeftModel.from_pretrained(base, str(folder)).get_base_model()

@@ -1,0 +1,186 @@
+"""`EnvTrainer`: checks a job as early as it can, then launches it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from indexed_data.cache import default_cache_dir
+from indexed_data.streams import say, tell
+from trainer_core.errors import UserError, choose_from, refuse
+from trainer_core.jobs.objects.parts import Parts
+from trainer_core.models.location import commits_of
+from trainer_core.plugins.observer import Result
+from trainer_core.plugins.registry import Registry
+from trainer_core.processes.carrying import ByValue
+from trainer_core.processes.forking import warm_up
+from trainer_core.processes.job import Job
+from trainer_core.processes.topology import Topology, find_topology, is_restart
+from trainer_core.recipe.changes import covers, refused_changes, stored_form
+from trainer_core.recipe.explain import dotted_keys
+from trainer_core.recipe.layers import LENGTH_KEYS
+from trainer_core.recipe.schema import Recipe, located
+from trainer_core.recipe.values import seconds_in
+from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.run_folder import RunFolder
+from trainer_core.storage.start import Start, expected_start
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from trainer_core.jobs.objects.task import LivePlugin
+
+
+class EnvTrainer:
+    """Runs a recipe, with any objects of your own in place of its parts. See docs/python.md.
+
+    The arguments from `nproc` on, and those of `fit`, are the flags of `trainer launch`.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe | Mapping[str, Any] | str | os.PathLike[str],
+        *,
+        model: nn.Module | None = None,
+        train_data: Any = None,
+        valid_data: Any = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        loss: Callable[[Any, Any], Any] | None = None,
+        weight: Callable[[Any], Any] | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        metrics: Mapping[str, Callable[..., Any]] | None = None,
+        plugins: Sequence[object] = (),
+        nproc: int | None = None,
+        nnodes: int = 1,
+        node_rank: int = 0,
+        rendezvous: str | None = None,
+        max_restarts: int = 0,
+    ) -> None:
+        self._topology = find_topology(nproc, nnodes, node_rank, rendezvous, max_restarts)
+        self._plugins = tuple(plugins)
+        self._live: LivePlugin | None = None
+        own: dict[str, Any] = {"model": model, "train_data": train_data, "valid_data": valid_data, "collate": collate}
+        own |= {"loss": loss, "weight": weight, "optimizer": optimizer, "metrics": metrics}
+        if given := {name: part for name, part in own.items() if part is not None}:
+            from trainer_core.jobs.objects.joining import join
+
+            recipe, self._live = join(recipe, Parts(**given))
+            self._plugins += (self._live,)
+        self.recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+
+    def fit(
+        self,
+        *,
+        stop_at: int | None = None,
+        stop_after: str | None = None,
+        fresh: bool = False,
+        start_from: str | os.PathLike[str] | None = None,
+        allow_change: Sequence[str] = (),
+    ) -> Result:
+        """Train, or continue the run in the recipe's folder. Raises UserError or RunError."""
+        if stop_at is not None and stop_at < 1:
+            raise UserError("--stop-at must be a step, 1 or more")
+        job = Job(
+            recipe=self.recipe,
+            fresh=fresh and not is_restart(),
+            start_from=None if start_from is None else Path(start_from),
+            allow_change=_known_keys(allow_change),
+            stop_at=stop_at,
+            stop_time=None if stop_after is None else time.time() + _seconds(stop_after),
+            plugins=ByValue(self._plugins),
+        )
+        with job.plugins, located(self.recipe):
+            result = _run(job, self._topology)
+        if self._live is not None:
+            self._live.hand_back(result)
+        return result
+
+
+def _run(job: Job, topology: Topology) -> Result:
+    registry, folder = Registry(job.recipe.plugins, job.plugins.value), RunFolder(job.folder)
+    registry.check(job.recipe)
+    # Elsewhere the first rank may be opening the folder at this moment, and it makes these checks itself.
+    if topology.is_first:
+        folder.check(job)
+        folder.check_not_live()
+    start = expected_start(job)
+    job = replace(job, recipe=start.inherited(job.recipe))
+    if (manifest := start.own) is not None:
+        refuse(refused_changes(manifest.recipe, job.recipe, job.allow_change, registry.task_options))
+        if _is_finished(job, folder, manifest):
+            say(
+                f"The run in {folder.path} has finished, at step {manifest.progress.step}; its model is in "
+                f"{folder.path / 'model'}.\nTo go on: give it a greater length, branch with --from {folder.path} "
+                "run_dir=NEW, or start again with --fresh."
+            )
+            return Result(folder=folder.path, step=manifest.progress.step, finished=True)
+    # Before torch is imported and chooses another, and before any thread reads the environment.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
+    if topology.has_workers and (job.recipe.device == "cpu" or not shutil.which("nvidia-smi")):
+        warm_up(registry.backend(job.recipe).preload)
+    job = replace(job, recipe=start.pinned(job.recipe))
+    return _launch(job, topology, registry, start)
+
+
+def _launch(job: Job, topology: Topology, registry: Registry, start: Start) -> Result:
+    from trainer_core.loop.rank import run_rank
+    from trainer_core.processes.launcher import launch
+    from trainer_core.processes.memory import explaining_out_of_memory
+    from trainer_core.processes.worker import Assignment
+    from trainer_core.startup.devices import choose_layout
+    from trainer_core.startup.preflight import preflight
+
+    layout = choose_layout(job.recipe, topology)
+    job = _settled(job, precision=layout.precision)
+    if job.recipe.train.micro_batch == "auto":
+        from trainer_core.startup.planner import Planner
+
+        planner = Planner(job.recipe, registry, layout)
+        job = _settled(job, micro_batch=planner.as_written().micro_batch)
+        if planner.guessed_because:
+            tell(f"note: train.micro_batch is {job.recipe.train.micro_batch}; {planner.guess_notice}")
+    with explaining_out_of_memory():
+        preflight(job, registry, layout, start)
+    if layout.device == "cpu" and not topology.has_workers:
+        for module in registry.backend(job.recipe).preload:  # an import may change the environment
+            import_module(module)
+    assignment = Assignment(partial(run_rank, job, layout), layout.device, seconds_in(job.recipe.train.hang_timeout))
+    agreed = json.dumps([stored_form(job.recipe), job.allow_change, commits_of(job.recipe.model)], sort_keys=True)
+    result: Result = launch(assignment, topology, layout.ranks_per_node, agreed)
+    return result
+
+
+def _is_finished(job: Job, folder: RunFolder, manifest: Manifest) -> bool:
+    same_length = all(manifest.recipe["train"][key] == getattr(job.recipe.train, key) for key in LENGTH_KEYS)
+    return same_length and bool((folder.state() or {}).get("finished")) and (folder.path / "model").is_dir()
+
+
+def _settled(job: Job, **were_auto: object) -> Job:
+    train = job.recipe.train.model_copy(update=were_auto)
+    return replace(job, recipe=job.recipe.model_copy(update={"train": train}))
+
+
+def _known_keys(keys: Sequence[str]) -> tuple[str, ...]:
+    named = (keys,) if isinstance(keys, str) else tuple(keys)
+    known = list(dotted_keys(Recipe))
+    leaves = [key for key in known if not any(other.startswith(f"{key}.") for other in known)]
+    for key in named:
+        if key not in known and not covers(leaves, key):
+            raise UserError(f"--allow-change {key} names no recipe key; {choose_from(key, known)}")
+    return named
+
+
+def _seconds(duration: str) -> float:
+    try:
+        return seconds_in(duration)
+    except ValueError as error:
+        raise UserError(f"--stop-after {error}") from None

@@ -1,1 +1,0 @@
-"""Starting ranks, joining them into one world, and ending them."""

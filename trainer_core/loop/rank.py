@@ -1,0 +1,168 @@
+"""What each rank does with a job, from opening the run folder to writing the finished model."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainer_core.errors import RunError, refuse
+from trainer_core.files import whole_folder
+from trainer_core.loop.reporter import Reporter
+from trainer_core.loop.saver import Saver
+from trainer_core.loop.step import Stepper
+from trainer_core.loop.training import Training
+from trainer_core.models.speed.allocator import allocating, for_training
+from trainer_core.plugins.backend import Engine, Layout
+from trainer_core.plugins.observer import Result, Run
+from trainer_core.plugins.registry import Registry
+from trainer_core.processes import watchdog
+from trainer_core.processes.cores import too_few_cores
+from trainer_core.processes.job import Job
+from trainer_core.processes.memory import explaining_out_of_memory
+from trainer_core.processes.signals import StopFlag
+from trainer_core.processes.world import World, from_first
+from trainer_core.recipe.changes import flattened, refused_changes, stored_form
+from trainer_core.recipe.schema import located
+from trainer_core.startup import continuing, environment
+from trainer_core.startup.loading import fast_kernels, load_engine
+from trainer_core.startup.notices import notices_of
+from trainer_core.startup.setup import Setup
+from trainer_core.startup.summary import counts_of, summarise
+from trainer_core.storage.checkpoints.export import export_model
+from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.checkpoints.reader import CheckpointReader
+from trainer_core.storage.checkpoints.retention import kept_from_pruning
+from trainer_core.storage.rank_log import rank_log
+from trainer_core.storage.records import read_records
+from trainer_core.storage.run_folder import RunFolder
+from trainer_core.storage.sharing import check_shared
+from trainer_core.storage.start import verified_start
+from trainer_core.timeline.schedule import schedule_of
+
+
+def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
+    layout = replace(layout, ranks=world.size, ranks_per_node=world.local_size)
+    with ExitStack() as cleanup, located(job.recipe), explaining_out_of_memory():
+        rank = _Rank(job, layout, world, cleanup)
+        training = rank.prepare(flag)
+        rank.announce(training)
+        with allocating(for_training(world.device.type, world.size, rank.setup.blueprint.weights)):
+            training.run()
+        return _finish(training, rank.folder)
+
+
+class _Rank:
+    def __init__(self, job: Job, layout: Layout, world: World, cleanup: ExitStack) -> None:
+        """Opens the run folder, finds the checkpoint to start from, and builds the model without its weights."""
+        self._job, self._world, self._cleanup = job, world, cleanup
+        self.folder = folder = RunFolder(job.folder)
+        registry = Registry(job.recipe.plugins, job.plugins.value)
+        self._reporter = reporter = Reporter(job.recipe, registry, world.rank == 0, cleanup)
+        state = from_first(world, lambda: cleanup.enter_context(folder.opened(job, reporter.notice)))
+        check_shared(folder, world, reporter.notice)
+        cleanup.enter_context(rank_log(folder.path / "logs", world.rank))
+        if state["origin"] and not state["saved"]:
+            with suppress(BlockingIOError):
+                cleanup.enter_context(kept_from_pruning(Path(state["origin"])))
+        self._run_id, self._start = state["id"], verified_start(folder, state, world, reporter.notice)
+        if own := self._start.own:
+            refuse(refused_changes(own.recipe, job.recipe, job.allow_change, registry.task_options))
+        self.setup = setup = Setup(job.recipe, registry, layout, continued=self._start.manifest is not None)
+        self._environment = environment.environment_of(registry, setup.task, setup.backend, setup.model)
+
+    def prepare(self, flag: StopFlag) -> Training:
+        job, setup, reporter, progress = self._job, self.setup, self._reporter, self._start.progress
+        self._cleanup.enter_context(fast_kernels(self._world.device, setup.spec.dtype))
+        # Not beside the loading: both import, and both may draw from the process's random generators.
+        datasets = setup.task.datasets()
+        engine, world = self._load()
+        plan = continuing.plan_run(job, setup.registry, datasets, self._start)
+        flops = setup.blueprint.flops_per_token()
+        setup.compile_if_wanted(plan.rows * job.recipe.data.seq_len * flops, reporter.notice)
+        if len(set(world.gather(datasets.fingerprint))) > 1:
+            raise RunError("the nodes hold different data under data.train; copy the same files to each")
+        from_first(world, lambda: setup.check_room(self.folder.path, progress.step, plan.steps, reporter.notice))
+
+        def described() -> dict[str, Any]:
+            fixed = {"plan": plan, "recipe": stored_form(job.recipe), "layout": asdict(setup.layout)}
+            return fixed | {"environment": self._environment, "optimizer_groups": setup.group_state.changed()}
+
+        saver = Saver(setup.task, setup.blueprint, engine, world, self.folder, progress.step, described, reporter)
+        self._cleanup.push(saver.close)
+        return Training(
+            job=job,
+            stepper=Stepper(setup.task, engine, world, setup.spec, setup.registry.hook),
+            model=setup.model,
+            flops_per_token=flops,
+            world=world,
+            datasets=datasets,
+            plan=plan,
+            schedule=schedule_of(job.recipe, plan),
+            progress=progress,
+            saver=saver,
+            reporter=reporter,
+            flag=flag,
+        )
+
+    def _load(self) -> tuple[Engine, World]:
+        setup, start, checkpoint, groups = self.setup, self._start, None, None
+        if (manifest := start.manifest) is not None:
+            refuse(continuing.model_problems(setup.blueprint, manifest))
+            trained, traits, scale = setup.blueprint.trained, setup.optimizer_traits, setup.spec.loss_scale
+            keeps_state = continuing.keeps_optimizer_state(self._job, start, trained, traits, self._reporter.notice)
+            checkpoint, groups = CheckpointReader(manifest, keeps_state), keeps_state and manifest.optimizer_groups
+            same_start = manifest.recipe["train"]["loss_scale"] == setup.recipe.train.loss_scale
+            if scale.window is not None and manifest.progress.loss_scale is not None and same_start:
+                scale.value, scale.good_steps = manifest.progress.loss_scale, manifest.progress.steps_at_scale
+        engine, world = load_engine(setup.backend, setup.blueprint, setup.spec, self._world, checkpoint)
+        self._cleanup.callback(engine.close)
+        setup.group_state.restore(groups or [])
+        return engine, world
+
+    def announce(self, training: Training) -> None:
+        setup, datasets, plan = self.setup, training.datasets, training.plan
+        counts = counts_of(setup.blueprint, datasets, plan)
+        sizes = {f"count.{name}": count for name, count in (counts | {"ranks": setup.layout.ranks}).items()}
+        run = Run(
+            recipe=setup.recipe,
+            folder=self.folder.path,
+            id=self._run_id,
+            layout=setup.layout,
+            start_step=training.progress.step,
+            total_steps=plan.steps,
+            summary=summarise(setup, datasets, plan),
+            counts=counts,
+            settings=dict(flattened(stored_form(setup.recipe))) | sizes,
+            records=partial(read_records, self.folder.path),
+        )
+        try:
+            from_first(self._world, lambda: self.folder.begin(run))
+            self._reporter.started(run)
+        except OSError as error:
+            raise RunError(f"cannot write to {self.folder.path}: {error}; make room, and launch again") from None
+        notices = [too_few_cores(self._world), *notices_of(setup.task, setup.blueprint, setup.optimizer_traits)]
+        if (manifest := self._start.manifest) is not None:
+            notices.append(continuing.rate_jump(manifest, training.schedule))
+            notices += environment.changes(manifest.environment, self._environment)
+        for notice in filter(None, notices):
+            self._reporter.notice(notice)
+
+
+def _finish(training: Training, folder: RunFolder) -> Result:
+    step, world = training.progress.step, training.world
+    finished = step == training.plan.steps
+    result = Result(
+        folder=folder.path, step=step, finished=finished, signal=None if finished else training.signal or None
+    )
+    watchdog.stop()  # the other ranks have only to wait, for as long as the model takes to write
+    if finished and world.rank == 0:
+        try:
+            with whole_folder(folder.path / "model") as scratch:
+                export_model(Manifest.read(folder.checkpoint(step)), scratch)
+            folder.update(finished=True)
+        except OSError as error:
+            raise RunError(f"cannot write {folder.path / 'model'}: {error}; make room, and launch again") from None
+    training.reporter.finished(result)
+    world.barrier()
+    return result

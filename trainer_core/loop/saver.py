@@ -1,0 +1,194 @@
+"""Saves checkpoints. Training waits only for a copy to host memory; a thread writes it."""
+
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from indexed_data.syncing import sync
+from trainer_core.errors import RunError
+from trainer_core.files import SCRATCH_PREFIX, publish, whole_folder
+from trainer_core.loop.reporter import Reporter
+from trainer_core.models.weights.shards import Shard
+from trainer_core.models.weights.tensor_files import write_tensors
+from trainer_core.plugins.backend import Engine
+from trainer_core.plugins.task import Task
+from trainer_core.processes import watchdog
+from trainer_core.processes.world import World, for_another_thread, from_first
+from trainer_core.startup.blueprint import Blueprint
+from trainer_core.storage.checkpoints.division import divide, file_of
+from trainer_core.storage.checkpoints.export import export_model
+from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest, describe_file, step_name
+from trainer_core.storage.checkpoints.retention import is_multiple, prune
+from trainer_core.storage.run_folder import RunFolder
+from trainer_core.timeline.progress import Progress
+
+
+class Saver:
+    def __init__(
+        self,
+        task: Task,
+        blueprint: Blueprint,
+        engine: Engine,
+        world: World,
+        folder: RunFolder,
+        step: int,
+        described: Callable[[], Mapping[str, Any]],
+        reporter: Reporter,
+    ) -> None:
+        """`described` gives the fields of a manifest that are not about its tensors and files."""
+        self.last_step, self._described, self._reporter = step, described, reporter
+        self._task, self._blueprint, self._engine, self._world, self._folder = task, blueprint, engine, world, folder
+        self._rules = task.recipe.checkpoint
+        self._writers = for_another_thread(world)
+        self._saved_at = time.monotonic()
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._unproven: Progress | None = None
+        """Of the newest checkpoint, until a step has shown that its weights still train."""
+        self._pruning: Future[list[str]] | None = None
+
+    def is_due(self, progress: Progress) -> bool:
+        rules = self._rules
+        is_best = rules.keep_best and progress.best_step == progress.step
+        if is_best or any(is_multiple(progress.step, period) for period in (rules.keep_every, rules.snapshot_every)):
+            return True
+        # One that falls on a bad step waits for the next good one.
+        return (
+            not progress.bad_steps
+            and bool(rules.every)
+            and progress.step // rules.every > self.last_step // rules.every
+        )
+
+    def is_overdue(self) -> bool:
+        minutes = self._rules.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
+
+    def save(self, progress: Progress) -> None:
+        self.wait()
+        self.poll(progress)
+        self._end_pruning()
+        blueprint = self._blueprint
+        buffers = blueprint.buffers()
+        slices = [*self._engine.state(), *(Shard.whole(name, one).slice_of(one) for name, one in buffers.items())]
+        left_out = {*blueprint.shapes, *buffers} - blueprint.saved_shapes.keys()
+        kept = [part for part in slices if part.name not in left_out]
+        own, tensors = divide(kept, blueprint.saved_shapes, self._world)
+        copies = {key: part.tensor.detach().to("cpu", copy=True).contiguous() for key, part in own.items()}
+        # Named anew each time, since a killed job's ranks may write on for a moment.
+        token = from_first(self._world, lambda: uuid.uuid4().hex[:8])
+        manifest = Manifest(
+            folder=self._folder.checkpoints / f"{SCRATCH_PREFIX}{step_name(progress.step)}-{token}",
+            progress=progress,
+            trained=blueprint.trained,
+            tensors=tensors,
+            files={},
+            base=blueprint.base,
+            **self._described(),
+        )
+        self.last_step, self._saved_at, self._unproven = progress.step, time.monotonic(), progress
+        self._thread = threading.Thread(target=self._write, args=(manifest, copies), name="checkpoint", daemon=True)
+        self._thread.start()
+        watchdog.beat()
+
+    def poll(self, progress: Progress) -> None:
+        if self._thread is not None and not self._thread.is_alive():
+            self.wait()
+        if self._thread is None and self._unproven and progress.updates > self._unproven.updates:
+            self._start_pruning()
+
+    def finish(self, is_sound: bool) -> None:
+        """A run that is not sound keeps all its checkpoints."""
+        self.wait()
+        if is_sound and self._unproven:
+            self._start_pruning()
+        self._end_pruning()
+
+    def _start_pruning(self) -> None:
+        saved, self._unproven = self._unproven, None
+        if saved and self._world.rank == 0:
+            thread = ThreadPoolExecutor(1, "prune")
+            self._pruning = thread.submit(list, prune(self._folder.checkpoints, self._rules, saved))
+            thread.shutdown(wait=False)
+
+    def _end_pruning(self) -> None:
+        pruning, self._pruning = self._pruning, None
+        for failure in pruning.result()[:1] if pruning else ():
+            self._reporter.notice(failure)
+
+    def wait(self) -> None:
+        if self._thread is None:
+            return
+        self._thread.join()
+        self._thread = None
+        watchdog.beat()
+        if self._error is not None:
+            raise self._error
+        self._reporter.saved(self.last_step, self._folder.checkpoint(self.last_step))
+
+    def close(self, failure: type[BaseException] | None, *_: object) -> None:
+        """After an error in training, let a save that is under way finish, unless the user is quitting."""
+        if self._thread is not None and self._world.size == 1 and failure is not KeyboardInterrupt:
+            self._thread.join()
+
+    def _write(self, manifest: Manifest, copies: dict[str, torch.Tensor]) -> None:
+        try:
+            for files in self._together(manifest, lambda: self._write_own(manifest.folder, copies)):
+                manifest.files.update(files)
+            self._together(manifest, lambda: self._commit(manifest) if self._world.rank == 0 else None)
+        except BaseException as error:
+            self._error = error
+
+    def _together(self, manifest: Manifest, work: Callable[[], Any]) -> list[Any]:
+        """Every rank's result, or the same error on all."""
+        result, fault = None, None
+        try:
+            result = work()
+        except (OSError, SafetensorError) as error:
+            fault = f"{error}. Make room or mend the disk, then launch again"
+        except Exception as error:
+            fault = str(error) if isinstance(error, RunError) else repr(error)
+        results, faults = zip(*self._writers.gather([result, fault]), strict=True)
+        if fault := next(filter(None, faults), None):
+            shutil.rmtree(manifest.folder, ignore_errors=True)
+            target = self._folder.checkpoint(manifest.progress.step)
+            raise RunError(f"cannot save {target}: {fault}; the earlier checkpoints are whole")
+        return list(results)
+
+    def _write_own(self, scratch: Path, copies: dict[str, torch.Tensor]) -> dict[str, Any]:
+        for key, tensor in copies.items():
+            name, kind, _ = key.rsplit(":", 2)
+            # Extremes keep a NaN, and need no second tensor. Buffers may hold infinite masks.
+            if name in self._blueprint.shapes and not torch.stack(tensor.aminmax()).isfinite().all():
+                raise RunError(f"the {kind} of {name} is not finite. Lower optimizer.lr")
+        scratch.mkdir(parents=True, exist_ok=True)
+        paths = [scratch / file_of(self._world.rank)]
+        write_tensors(copies, paths[0])
+        copies.clear()
+        if self._world.rank == 0:
+            (scratch / ASSETS).mkdir()
+            self._task.save_assets(self._blueprint.model, scratch / ASSETS)
+            if (adapter := self._blueprint.adapter) is not None:
+                adapter.save_config(scratch / ASSETS)
+            paths += [scratch / ASSETS, *(scratch / ASSETS).rglob("*")]
+        for path in paths:
+            sync(path)
+        return {path.relative_to(scratch).as_posix(): describe_file(path) for path in paths if path.is_file()}
+
+    def _commit(self, manifest: Manifest) -> None:
+        step = manifest.progress.step
+        manifest.write()
+        # Before the checkpoint appears: a run that continues from it would never come back to this step.
+        if is_multiple(step, self._rules.snapshot_every):
+            with whole_folder(self._folder.path / "snapshots" / step_name(step)) as scratch:
+                export_model(manifest, scratch)
+        self._folder.sync_records()
+        publish(manifest.folder, self._folder.checkpoint(step))
+        self._folder.update(saved=True)

@@ -1,0 +1,91 @@
+"""Puts the chunked loss in the place of a model's output layer, where its own forward pass shows that to be exact."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from trainer_core.models.speed.chunk_scores import Scoring, Squash, by_fused_softmax
+from trainer_core.models.speed.chunked_loss import chunked_loss
+from trainer_core.models.speed.compiling import Compiler
+
+_SCORINGS: WeakKeyDictionary[nn.Module, Scoring] = WeakKeyDictionary()
+
+
+class _Decoded(tuple[Tensor]):
+    """Stands for any decoder's output."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
+
+
+def study_output_layer(model: Any) -> None:
+    """Call it before an engine adds its hooks. It needs no weights."""
+    head = model.get_output_embeddings() if hasattr(model, "get_decoder") else None
+    if type(head) is not nn.Linear or any(_is_patched(module) for module in (model, head)):
+        return
+    # Each column gets its own value, so a bias, mask or cut of the vocabulary shows too.
+    probe = torch.linspace(-40, 40, head.out_features).repeat(1, 3, 1)
+    probe[0, 0], probe[0, 1] = 2.0**-20, 2.0**60
+    decoded = _Decoded([torch.zeros(1, 3, head.in_features)])
+    try:
+        with _answering(model.get_decoder(), lambda *_, **__: decoded), _answering(head, lambda _: probe.clone()):
+            logits = model(input_ids=torch.zeros(1, 3, dtype=torch.long), use_cache=False).logits
+        scale, limit = logits[0, 0, 0].item() * 2**20, logits[0, 1, 0].item()
+    except Exception:  # a model that needs more than this keeps its own output layer
+        return
+    squash = Squash(scale, limit if 0 < limit < 2**30 else None)
+    if logits.shape == probe.shape and torch.allclose(squash.apply_(probe), logits, rtol=1e-6, atol=1e-6):
+        _SCORINGS[model] = Scoring(squash)
+
+
+def compile_output_layer(model: nn.Module, compiler: Compiler) -> None:
+    if is_fused(model):
+        _SCORINGS[model] = Scoring(_SCORINGS[model].squash, compiler.compiled(by_fused_softmax))
+
+
+def forget_output_layer(model: nn.Module) -> None:
+    _SCORINGS.pop(model, None)
+
+
+def is_fused(model: nn.Module) -> bool:
+    return model in _SCORINGS
+
+
+def fused_loss(model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, Any], each: bool) -> Tensor:
+    """The losses at the flattened positions `kept`, `each` or their sum, for a model that `is_fused`."""
+    head, found = model.get_output_embeddings(), []
+
+    # It runs as the layer's forward and leaves as its output, so that an engine's hooks gather the weights for it.
+    def forward(hidden: Tensor) -> Tensor:
+        rows, wanted = hidden.reshape(len(labels), -1), labels
+        if len(kept) < len(rows):
+            rows, wanted = rows.index_select(0, kept), labels.index_select(0, kept)
+        return chunked_loss(rows, head.weight, head.bias, wanted, _SCORINGS[model], each)
+
+    def take(module: nn.Module, arguments: Any, loss: Tensor) -> Tensor:
+        found.append(loss)
+        return loss.new_zeros(1, 1, head.out_features)
+
+    with _answering(head, forward), head.register_forward_hook(take):
+        model(**inputs)
+    (loss,) = found
+    return loss
+
+
+def _is_patched(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or "forward" in vars(module))
+
+
+@contextmanager
+def _answering(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    earlier, module.forward = vars(module).get("forward"), forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if earlier is not None:
+            module.forward = earlier

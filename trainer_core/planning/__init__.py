@@ -1,1 +1,0 @@
-"""`trainer plan`: the memory that a run will need."""

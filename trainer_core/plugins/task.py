@@ -1,0 +1,186 @@
+"""A task says what the rows and the loss are."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from trainer_core.errors import Problem, UserError
+from trainer_core.models import location
+from trainer_core.models.labels import Batch
+from trainer_core.recipe import options, schema
+from trainer_core.recipe.examples import ExampleKeys
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from indexed_data.tokenizer import Tokenizer
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class RowsBy:
+    """Rows that a function makes from their numbers."""
+
+    count: int
+    row: Callable[[int], Any]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Any:
+        return self.row(range(self.count)[index])
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A part of a run: the first `rows` of `Datasets.train(count, seed)`, from the data that `makeup` describes."""
+
+    makeup: Any
+    count: int
+    seed: int
+    rows: int
+    had_cursor: bool
+    """Whether `train` was given the stretches before it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Datasets:
+    train: Callable[..., Rows]
+    """Given a count and a seed, at least that many rows in training order; always the same ones. If it has a parameter
+    `cursor`, a changed run gives it the stretches so far, to go on with what they have seen least."""
+    rows_in: Callable[[float], int]
+    """The rows in a number of epochs."""
+    fingerprint: str
+    """Changes whenever the training rows would, and is the same on every machine."""
+    valid: Rows | None = None
+    valid_parts: Mapping[str, Rows] = field(default_factory=dict)
+    """Further validation sets by name, such as the corpora of a blend. Each is logged as the split `valid/NAME`."""
+    test: Rows | None = None
+    summary: Sequence[str] = ()
+    """Lines to show at the start of a run."""
+    makeup: Any = None
+    """For a `train` with a cursor: what it will need to know of this data once the recipe names other data, as JSON."""
+    summary_of: Callable[[Sequence[Stretch]], Sequence[str]] | None = None
+    """In place of `summary` in a changed run, given all the stretches of its plan."""
+    typical_rows: Callable[[], Rows] | None = None
+    """A few rows to estimate memory by, where `train` would take long."""
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    weight: float
+    """What the loss sum is to be divided by: label tokens, or pairs."""
+    tokens: int
+    """Tokens read, padding aside."""
+    label_tokens: int
+
+
+@dataclass(frozen=True)
+class Output:
+    loss: torch.Tensor
+    """The sum over the batch, in fp32; never a mean."""
+    metrics: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Further sums. Each is logged divided by the weight."""
+
+
+class Task(ABC):
+    Options: ClassVar[type[options.Options]] = options.Options
+    """Its part of the recipe, `tasks.NAME`."""
+    loss_is_log_perplexity: ClassVar[bool] = False
+    heads: ClassVar[Sequence[str]] = ()
+    """Modules that published weights may lack. They then start fresh, and under LoRA they train in full."""
+    needs_reference: ClassVar[bool] = False
+    """Keep the starting model for `api.reference_of`. The model's own dropout is then off."""
+    uses_model_loss: ClassVar[bool] = True
+    """If `loss` never lets the model compute its own, a plugin that sets the model's `loss_function` is refused."""
+    prefetches: bool = False
+    """Read and collate the next rows in a thread. They must then not draw from Python's, NumPy's or torch's global
+    random generators, which dropout is using. Otherwise those are seeded for each row."""
+    device_type: str = "cpu"
+    """Where the batches will go, `cpu` or `cuda`. The core sets it."""
+    make_optimizer: Callable[[list[dict[str, Any]]], torch.optim.Optimizer] | None = None
+    """Given parameter groups, an optimizer in place of the recipe's. It applies their `weight_decay` its own way."""
+
+    def __init__(self, recipe: schema.Recipe, options: Any) -> None:
+        self.recipe = recipe
+        self.options = options
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return location.find_tokenizer(self.recipe.model, follow_adapter=self.recipe.data.row_version != 1)
+
+    @cached_property
+    def config(self) -> Any:
+        """The recipe's transformers config."""
+        from trainer_core.models.config import build_config
+
+        return build_config(self.recipe, self.tokenizer)
+
+    def check(self) -> Iterable[Problem]:
+        """Quick checks, such as for missing files, made before torch is imported."""
+        yield from location.check_model(self.recipe.model)
+        for key, about in ExampleKeys.model_fields.items():
+            if key != "pack" and getattr(self.recipe.data, key) != about.default:
+                yield Problem(f"the task {self.recipe.task} does not use it; remove it", f"data.{key}")
+
+    def model(self) -> nn.Module:
+        """Construct the model. The core keeps its parameters on the meta device and fills them later."""
+        from trainer_core.models.config import causal_model
+
+        return causal_model(self.config)
+
+    @abstractmethod
+    def datasets(self) -> Datasets:
+        """Open the data. Called before launch and again on each rank, so cache what is slow."""
+
+    @abstractmethod
+    def collate(self, rows: Sequence[Any]) -> Batch: ...
+
+    @abstractmethod
+    def measure(self, batch: Batch) -> BatchSize: ...
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch) -> Output: ...
+
+    def show(self, row: Any) -> Mapping[str, Any]:
+        """A row for `trainer batch`: its `input_ids`, and `labels` with -100 where there is no loss."""
+        return {name: tensor[0].tolist() for name, tensor in self.collate([row]).items()}
+
+    def answers(self, model: nn.Module, split: str, max_new_tokens: int) -> Iterator[Mapping[str, Any]]:
+        """For `trainer eval --generate`: what the whole model writes for each example, and whether it is `correct`."""
+        raise UserError(f"the task {self.recipe.task} has no answers to generate; leave out --generate")
+
+    def notices(self) -> Iterable[str]:
+        """What the user should read at the start of a run."""
+        return ()
+
+    def stop_tokens(self) -> Sequence[int]:
+        """The tokens that end the answers which it trains. The finished model stops at them."""
+        return ()
+
+    def _served_stops(self) -> list[int]:
+        end = self.tokenizer.eos_id if self.tokenizer else None
+        return [*self.stop_tokens(), *([] if end is None else [end])]
+
+    def save_assets(self, model: nn.Module, folder: Path) -> None:
+        """Write what goes beside the weights in a finished model: its config and tokenizer."""
+        from trainer_core.models.config import save_config
+        from trainer_core.models.generation import save_generation_settings
+
+        save_config(model, self.recipe.model, folder)
+        writer: Any = model
+        if hasattr(model, "can_generate") and writer.can_generate():
+            save_generation_settings(self.recipe.model, model.config, self._served_stops(), folder)
+        if self.tokenizer is not None:
+            self.tokenizer.save(folder)

@@ -1,0 +1,1 @@
+"""Starts the ranks, lets them talk to each other, and ends them."""

@@ -1,0 +1,167 @@
+"""The ranks of a job, as one of them sees it."""
+
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, astuple, dataclass, field, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainer_core.errors import Problem, UserError
+
+T = TypeVar("T")
+# Hangs are the watchdog's to end: it knows the recipe's limit, and shows the stacks.
+NO_TIMEOUT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """As torchrun sets them. Engines read them, and adding one is not safe once NCCL's or gloo's threads run."""
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        return dict(zip(names, map(str, astuple(self)), strict=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class World:
+    """torch's default process group spans these ranks. The methods here use a group of their own, on the host."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    device: torch.device
+    store: dist.Store
+    ranks_per_replica: int = 1
+    _group: Any = field(repr=False)
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.ranks_per_replica
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.ranks_per_replica
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._everyones(values).sum(0).tolist()
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._everyones(values).amax(0).tolist()
+
+    def sum_over_replicas(self, values: Sequence[float]) -> list[float]:
+        """As `sum`, counting once the ranks that compute on the same rows."""
+        return self.sum([0.0] * len(values) if self.rank % self.ranks_per_replica else values)
+
+    def barrier(self) -> None:
+        self.sum([0.0])
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, sent as JSON."""
+        text = json.dumps(value).encode()
+        if self.size == 1:
+            return [json.loads(text)]
+        own = torch.frombuffer(bytearray(text.ljust(int(self.max([len(text)])[0]))), dtype=torch.uint8)
+        return [json.loads(part.numpy().tobytes()) for part in self._stacked(own)]
+
+    def _everyones(self, values: Sequence[float]) -> torch.Tensor:
+        # For a few numbers, gloo gathers three times as fast as it reduces.
+        return self._stacked(torch.tensor(values, dtype=torch.float64))
+
+    def _stacked(self, own: torch.Tensor) -> torch.Tensor:
+        if self.size == 1:
+            return own[None]
+        rows = own.new_empty(self.size, len(own))
+        dist.all_gather(list(rows), own, group=self._group)
+        return rows
+
+
+def from_first(world: World, fn: Callable[[], T]) -> T:
+    """Run `fn` on rank 0. Every rank gets its result as JSON, or its UserError."""
+    result, problems = None, []
+    if world.rank == 0:
+        try:
+            result = fn()
+        except UserError as error:
+            problems = [asdict(problem) for problem in error.problems]
+    shared: T
+    shared, problems = world.gather([result, problems])[0]
+    if problems:
+        raise UserError(*(Problem(**problem) for problem in problems))
+    return shared
+
+
+def from_every_rank(value: Any) -> list[Any]:
+    """`World.gather` for a user's script and its tensors, where the ranks may have met and there is no world."""
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def for_another_thread(world: World) -> World:
+    return replace(world, _group=_host_group(world.size))
+
+
+@contextmanager
+def joined(seat: Seat, store: dist.Store, device_type: str) -> Iterator[World]:
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        # A scheduler may show each rank its own GPU alone.
+        device = torch.device("cuda", seat.local_rank if torch.cuda.device_count() > 1 else 0)
+        torch.cuda.set_device(device)
+    ours = not dist.is_initialized()
+    if ours:
+        backend = "nccl" if device_type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=NO_TIMEOUT)
+    try:
+        world = World(**asdict(seat), device=device, store=store, _group=_host_group(seat.size))
+        _check_own_gpu(world)
+        with _patient_groups():
+            yield world
+    finally:
+        # With several ranks the process ends next, and closing a group that has lost a member can block.
+        if ours and seat.size == 1:
+            dist.destroy_process_group()
+
+
+@contextmanager
+def _patient_groups() -> Iterator[None]:
+    """Engines and torch's meshes make groups with no way to name a timeout, and NCCL's would be ten minutes."""
+    defaults = vars(dist.distributed_c10d)
+    earlier = {name: defaults[name] for name in ("default_pg_timeout", "default_pg_nccl_timeout")}
+    defaults.update(dict.fromkeys(earlier, NO_TIMEOUT))
+    try:
+        yield
+    finally:
+        defaults.update(earlier)
+
+
+def _check_own_gpu(world: World) -> None:
+    """A rank that sees one GPU cannot tell alone whether a scheduler chose it, or the machine has no other."""
+    if world.device.type != "cuda" or world.size == 1:
+        return
+    host = os.environ.get("NCCL_HOSTID", socket.gethostname())
+    seats = world.gather([host, str(torch.cuda.get_device_properties(world.device).uuid)])
+    first_at: dict[tuple[str, str], int] = {}
+    for rank, (host, gpu) in enumerate(seats):
+        if (first := first_at.setdefault((host, gpu), rank)) != rank:
+            raise UserError(
+                f"ranks {first} and {rank} are on the same GPU of {host}; start one rank for each GPU, "
+                "and check CUDA_VISIBLE_DEVICES"
+            )
+
+
+def _host_group(size: int) -> Any:
+    return dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if size > 1 else None

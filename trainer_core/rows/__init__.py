@@ -1,0 +1,1 @@
+"""Turns corpora and examples into the rows and batches that tasks train on."""

@@ -1,0 +1,90 @@
+"""Which examples share a row, and the order of the rows in each epoch."""
+
+import hashlib
+from bisect import bisect_left, insort
+from collections import defaultdict
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from indexed_data.cache import cached_folder
+from indexed_data.digests import digest_of
+from trainer_core.rows.examples.encoder import Example
+from trainer_core.rows.examples.store import Store
+from trainer_core.seeds import derive_seed
+
+_VERSION = 1
+_CACHE_FROM = 100_000
+
+
+class Packing:
+    """A pass over some of a store's examples.
+
+    Rows are planned once, by length alone, so every epoch has as many. Examples of one length trade places between
+    epochs, which changes their neighbours.
+    """
+
+    def __init__(self, store: Store, examples: range | np.ndarray, room: int | None) -> None:
+        """With no `room`, each example has a row to itself."""
+        self.store, self.room = store, room
+        self.examples = np.arange(examples.start, examples.stop) if isinstance(examples, range) else examples
+        self._lengths = lengths = store.lengths[self.examples]
+        if room is None:
+            homes = np.arange(len(lengths))
+        elif len(lengths) < _CACHE_FROM:
+            homes = best_fit(lengths, room)
+        else:
+
+            def fill(folder: Path) -> None:
+                np.save(folder / "homes.npy", best_fit(lengths, room))
+
+            key = digest_of(_VERSION, hashlib.sha256(lengths.data).hexdigest(), room)
+            homes = np.load(cached_folder("packings", key, fill) / "homes.npy")
+        self._ranks = np.argsort(homes, kind="stable")
+        self._starts = np.concatenate([[0], np.cumsum(np.bincount(homes))])
+        self._epoch = lru_cache(maxsize=2)(self._shuffled)
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def row(self, number: int, seed: int) -> list[Example]:
+        """Row `number` of an endless run of epochs."""
+        epoch, place = divmod(number, len(self))
+        rows, longest_first = self._epoch(derive_seed(seed, "epoch", epoch))
+        ranks = self._ranks[self._starts[rows[place]] : self._starts[rows[place] + 1]]
+        return [self.store[example] for example in self.examples[longest_first[ranks]].tolist()]
+
+    def times_seen(self, taken: int, seed: int) -> np.ndarray:
+        """For each of the store's examples, in the first `taken` rows."""
+        epochs, place = divmod(taken, len(self))
+        rows, longest_first = self._epoch(derive_seed(seed, "epoch", epochs))
+        is_taken = np.zeros(len(self), bool)
+        is_taken[rows[:place]] = True
+        times = np.zeros(len(self.store.lengths), np.int64)
+        times[self.examples[longest_first[self._ranks]]] = epochs + is_taken.repeat(np.diff(self._starts))
+        return times
+
+    def _shuffled(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        random = np.random.RandomState(seed)  # numpy promises never to change this one's numbers
+        return random.permutation(len(self)), np.lexsort((random.permutation(len(self._lengths)), -self._lengths))
+
+
+def best_fit(lengths: np.ndarray, room: int) -> np.ndarray:
+    """The row of each example, longest first: the fullest one that still has room for it."""
+    rows_with: dict[int, list[int]] = defaultdict(list)
+    spaces: list[int] = []
+    homes, count = [], 0
+    for length in np.sort(lengths)[::-1].tolist():
+        if (at := bisect_left(spaces, length)) == len(spaces):
+            row, space, count = count, room, count + 1
+        else:
+            space = spaces[at]
+            row = rows_with[space].pop()
+            if not rows_with[space]:
+                del spaces[at]
+        homes.append(row)
+        if not rows_with[space - length]:
+            insort(spaces, space - length)
+        rows_with[space - length].append(row)
+    return np.array(homes, np.int64)

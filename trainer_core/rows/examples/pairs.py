@@ -1,0 +1,91 @@
+"""What reward and DPO training share: batches of pairs, and the loss of preferring one side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from trainer_core.models.labels import NO_LABEL, Batch, count_labels
+from trainer_core.plugins.task import BatchSize, Output
+from trainer_core.rows.examples.layouts import PAIR_FIELDS
+from trainer_core.rows.examples.task import ExampleRows, next_labels, padded
+
+if TYPE_CHECKING:
+    import torch
+
+    from trainer_core.rows.examples.encoder import Example, Kind, Settings
+
+
+class PairTask(ExampleRows):
+    """A batch has every chosen side and then every rejected one in `input_ids`, with `lengths`, and `p_chosen`.
+    A decoder's has `labels` too, for `row_losses`; an encoder-decoder's has `prompt_ids` and `prompt_lengths`."""
+
+    fields = PAIR_FIELDS
+    scores_sequences: ClassVar[bool] = False
+    """Whether the model gives each side one score, as transformers' sequence classifiers and encoder-decoders can."""
+
+    @property
+    def kind(self) -> Kind:
+        return "encoder-decoder pair" if self.scores_sequences and self.config.is_encoder_decoder else "pair"
+
+    @property
+    def settings(self) -> Settings:
+        """transformers scores the last token that is not its config's padding, and so must we."""
+        from trainer_core.models.config import published_config
+
+        settings, model = super().settings, self.recipe.model
+        if not self.scores_sequences or self.kind != "pair" or settings.row_version == 1:
+            return settings
+        if model.lora is not None:  # peft takes the base's config, which we cannot change
+            published = published_config(model)
+            return replace(settings, unscored_end=(published.get("text_config") or published).get("pad_token_id"))
+        padding = getattr(self.config.get_text_config(), "pad_token_id", None)
+        return replace(settings, unscored_end=None if self.tokenizer and padding == self.tokenizer.eos_id else padding)
+
+    def collate(self, rows: Sequence[Any]) -> Batch:
+        return pair_batch([pair for (pair,) in rows], self.kind, self.width_for)
+
+    def measure(self, batch: Batch) -> BatchSize:
+        pairs, tokens = len(batch["p_chosen"]), int(batch["lengths"].sum())
+        if "prompt_ids" in batch:
+            return BatchSize(pairs, tokens + int(batch["prompt_lengths"].sum()), tokens)
+        return BatchSize(pairs, tokens, count_labels(batch))
+
+
+def pair_batch(pairs: Sequence[Example], kind: Kind, width_for: Callable[[int], int] = int) -> Batch:
+    """Every chosen side, then every rejected one."""
+    import torch
+
+    from trainer_core.models.next_token import with_places
+
+    def filled(rows: Sequence[Sequence[int]], filling: int = 0) -> torch.Tensor:
+        return padded(rows, width_for(max(map(len, rows))), filling)
+
+    sides = [pair.sides[index] for index in (0, 1) for pair in pairs]
+    batch = {"p_chosen": torch.tensor([pair.p_chosen for pair in pairs])}
+    if kind == "pair":
+        ids = [side.ids.tolist() for side in sides]
+        batch |= with_places({"labels": filled([next_labels(side) for side in sides], NO_LABEL)})
+    else:
+        ids = [side.ids[side.prompt_length :].tolist() for side in sides]
+        prompts = [side.ids[: side.prompt_length].tolist() for side in sides[: len(pairs)]]
+        batch |= {"prompt_ids": filled(prompts), "prompt_lengths": torch.tensor(list(map(len, prompts)))}
+    return batch | {"input_ids": filled(ids), "lengths": torch.tensor(list(map(len, ids)))}
+
+
+def preference_loss(scores: torch.Tensor, p_chosen: torch.Tensor) -> Output:
+    """Bradley and Terry's. A tie, in the scores or in the label, counts as half right."""
+    from torch.nn import functional
+
+    chosen, rejected = scores.float().chunk(2)
+    margin = chosen - rejected
+    loss = -(p_chosen * functional.logsigmoid(margin) + (1 - p_chosen) * functional.logsigmoid(-margin))
+    ahead = margin.detach() * (p_chosen - 0.5).sign()
+    metrics = {
+        "accuracy": (ahead.sign() + 1) / 2,
+        "margin": ahead,
+        "chosen_reward": chosen,
+        "rejected_reward": rejected,
+    }
+    return Output(loss.sum(), {name: values.detach().sum() for name, values in metrics.items()})

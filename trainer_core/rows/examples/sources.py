@@ -1,0 +1,133 @@
+"""Where rows come from: files, or a Hugging Face dataset, through the user's transform. Checks need no torch."""
+
+import re
+import runpy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from indexed_data.digests import whole_digest
+from indexed_data.errors import DataError
+from indexed_data.prefix import names_dataset
+from indexed_data.readers import Place, ReadOptions, Row, read_rows
+from indexed_data.readers.fields import loosely
+from indexed_data.sources import find_files, matching_files, nothing_found, state_of
+from trainer_core.errors import Problem, UserError, choose_from, how_to_install
+from trainer_core.recipe.data import Corpus, Data
+from trainer_core.recipe.values import expand_path
+from trainer_core.rows.examples.columns import Watched, without_nulls
+from trainer_core.rows.examples.layouts import COLUMNS, PLACEHOLDER
+
+_DATASET = "hf:"
+
+
+def check_source(path: str) -> None:
+    if path.startswith(_DATASET):
+        _dataset_parts(path)
+        if find_spec("datasets") is None:
+            raise DataError(f"{path} needs the datasets package; {how_to_install('datasets')}")
+        return
+    path = expand_path(path)
+    if names_dataset(path):
+        raise DataError(f"{path} is indexed for pretraining. Name the raw files that it was made from.")
+    if (Path(path) / "dataset_dict.json").is_file():
+        splits = ", ".join(sorted(str(inner) for inner in Path(path).iterdir() if inner.is_dir()))
+        raise DataError(f"{path} holds several splits. Name one: {splits}.")
+    if next(matching_files(path), None) is None:
+        raise nothing_found(path)
+
+
+def transform_parts(transform: str) -> tuple[Path, str]:
+    file, _, function = transform.rpartition(":")
+    return Path(expand_path(file)), function
+
+
+class Source:
+    """One corpus's rows."""
+
+    def __init__(self, corpus: Corpus, data: Data) -> None:
+        self._transform, self._columns = data.transform, (*data.fields.values(), *COLUMNS)
+        paths = [*data.fields.values(), *PLACEHOLDER.findall(data.prompt_template or ""), corpus.field or ""]
+        self._picked_from = {loosely(path.partition(".")[0]) for path in paths if "." in path}
+        self._options = ReadOptions(**data.reading(corpus))
+        self._datasets = {path: _open_dataset(path) for path in corpus.path if path.startswith(_DATASET)}
+        self._files = find_files([expand_path(path) for path in corpus.path if path not in self._datasets])
+
+    def identity(self) -> list[Any]:
+        """Changes whenever the rows could."""
+        transform = self._transform and [self._transform, whole_digest(transform_parts(self._transform)[0])]
+        datasets = {name: dataset._fingerprint for name, dataset in self._datasets.items()}
+        return [list(map(str, self._files)), state_of(self._files), datasets, asdict(self._options), transform]
+
+    def rows(
+        self, version: int, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
+    ) -> Iterator[Row]:
+        for row in self._transformed(on_bad, on_dropped):
+            if version > 1 and row.place.unit == "row":  # of Parquet or Arrow
+                own = (item for item in row.fields.items() if loosely(str(item[0])) not in self._picked_from)
+                row.fields.update({name: without_nulls(value) for name, value in own})
+            yield row
+
+    def _transformed(self, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]) -> Iterator[Row]:
+        for row in self._read(on_bad):
+            if self._transform is None:
+                yield row
+                continue
+            function, given = self._function, Watched(row.fields)
+            try:
+                made = function(given)
+            except Exception as error:
+                on_bad(row.place.error(f"data.transform raised {error!r}. Fix it, or return None for such rows."))
+                continue
+            made = [] if made is None else made if isinstance(made, list) else [made]
+            if not all(isinstance(fields, Mapping) for fields in made):
+                on_bad(row.place.error("data.transform must return a dict, a list of them, or None to drop the row."))
+            elif not made:
+                on_dropped()
+            else:
+                for fields in map(dict, made):
+                    # A column that the transform read and passed on is the user's own, whatever its name.
+                    own = (name for name in given.read if fields.get(name) is row.fields.get(name))
+                    yield Row(Watched(fields, own), row.place)
+
+    def _read(self, on_bad: Callable[[DataError], object]) -> Iterator[Row]:
+        for path in self._files:
+            yield from read_rows(path, self._options, columns=self._columns, on_bad=on_bad)
+        for name, dataset in self._datasets.items():
+            yield from (Row(fields, Place(Path(name), number, "row")) for number, fields in enumerate(dataset, 1))
+
+    @cached_property
+    def _function(self) -> Any:
+        file, name = transform_parts(str(self._transform))
+        try:
+            defined = runpy.run_path(str(file))
+        except Exception as error:
+            raise UserError(Problem(f"cannot load {file}: {error!r}; fix it", "data.transform")) from None
+        functions = [key for key, value in defined.items() if callable(value)]
+        if name not in functions:
+            raise UserError(Problem(f"{file} has no function {name}; {choose_from(name, functions)}", "data.transform"))
+        return defined[name]
+
+
+def _dataset_parts(path: str) -> tuple[str, str | None, str]:
+    # A split may be a slice with a colon of its own, as in train[:100].
+    name, *rest = re.split(r":(?![^\[]*\])", path.removeprefix(_DATASET))
+    if not name or len(rest) not in (1, 2) or not all(rest):
+        raise DataError(f"Write {path} as hf:NAME:SPLIT or hf:NAME:SUBSET:SPLIT, as in hf:openai/gsm8k:main:train.")
+    return expand_path(name), rest[0] if len(rest) == 2 else None, rest[-1]
+
+
+def _open_dataset(path: str) -> Any:
+    import datasets
+
+    name, subset, split = _dataset_parts(path)
+    try:
+        if (Path(name) / "dataset_dict.json").is_file():
+            return datasets.load_from_disk(name)[split]
+        return datasets.load_dataset(name, subset, split=split)
+    except Exception as error:  # the hub's client, the file system and Arrow each raise their own
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+        raise DataError(f"Cannot load {path} ({cause}). Check its name, subset and split, and your access.") from None

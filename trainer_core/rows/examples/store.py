@@ -1,0 +1,145 @@
+"""A source's examples, tokenised once into the cache and read from there by memory map."""
+
+import json
+from array import array
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import asdict
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from indexed_data.cache import cached_folder
+from indexed_data.digests import digest_of, whole_digest
+from indexed_data.errors import DataError
+from indexed_data.indexing.workers import Workers, usable_cores
+from indexed_data.memory_maps import map_array
+from indexed_data.readers import Row
+from trainer_core.rows.examples.columns import UNUSED
+from trainer_core.rows.examples.encoder import Encoded, Encoder, Example, Settings
+from trainer_core.rows.examples.sources import Source
+from trainer_core.rows.examples.tokens import Marked
+
+_VERSION = 2
+"""Grows with the files' layout. A change to the tokens that a row gives needs a new `data.row_version`."""
+_BATCH_ROWS = 256
+_BATCHES_BEFORE_WORKERS = 32  # workers take seconds to start, which a small file would not win back
+_FILES = {"ids": np.int32, "in_answer": np.bool_, "lengths": np.int64, "rows": np.int64, "p_chosen": np.float64}
+_BAD_ROWS = "bad-rows.txt"
+_CAUSES_SHOWN, _PLACES_SHOWN = 20, 10
+
+
+class Store:
+    def __init__(self, source: Source, settings: Settings, tokenizer_folder: Path) -> None:
+        key = digest_of(_VERSION, source.identity(), asdict(settings), tokenizer_folder.name, version("transformers"))
+        encoder = Encoder(settings, tokenizer_folder)
+        folder = cached_folder("examples", key, lambda folder: _fill(folder, source, encoder, settings.row_version))
+        facts = json.loads((folder / "facts.json").read_bytes())
+        self.counts = {what: count for what, count in facts["counts"].items() if not what.startswith(UNUSED)}
+        self.unused = sorted(what.removeprefix(UNUSED) for what in facts["counts"] if what.startswith(UNUSED))
+        self.stops: list[int] = facts["stops"]
+        self.fingerprint: str = facts["fingerprint"]
+        self.source_rows: int = facts["source_rows"]
+        self.largest_id: int = facts["largest_id"]
+        self.bad_rows: int = facts["bad_rows"]
+        self.bad_row_list = folder / _BAD_ROWS
+        self._arrays = {name: map_array(folder / f"{name}.bin", dtype) for name, dtype in _FILES.items()}
+        self._sides = 1 if settings.kind == "single" else 2
+        self._starts = np.concatenate([[0], np.cumsum(self._arrays["lengths"])])
+        self.lengths = np.diff(self._starts[:: self._sides])
+        """The tokens in each example."""
+        self.rows = self._arrays["rows"]
+        """The source's row that each example was made from."""
+        self.settings, self._made_of = settings, (source, tokenizer_folder)
+
+    def under(self, settings: Settings) -> "Store":
+        """The same source's examples by other settings."""
+        return self if settings == self.settings else Store(self._made_of[0], settings, self._made_of[1])
+
+    def __getitem__(self, number: int) -> Example:
+        spans = (slice(*self._starts[at : at + 2]) for at in range(number * self._sides, (number + 1) * self._sides))
+        sides = tuple(Marked(self._arrays["ids"][span], self._arrays["in_answer"][span]) for span in spans)
+        return Example(sides, float(self._arrays["p_chosen"][number]))
+
+    def made_from(self, rows: range) -> range:
+        """The examples of some of the source's rows."""
+        return range(*np.searchsorted(self.rows, [rows.start, rows.stop]).tolist())
+
+    def labels_in(self, examples: range) -> int:
+        start, stop = self._starts[[examples.start * self._sides, examples.stop * self._sides]]
+        return int(np.count_nonzero(self._arrays["in_answer"][start:stop]))
+
+    def bad_row_report(self) -> str:
+        places = defaultdict(list)
+        for line in self.bad_row_list.read_text("utf-8").splitlines():
+            place, _, cause = line.partition("\t")
+            places[cause].append(place)
+        lines = [f"{self.bad_rows:,} of the rows cannot be used:"]
+        for cause, found in islice(places.items(), _CAUSES_SHOWN):
+            file = found[0].rpartition(", ")[0] + ", "
+            shown = ", ".join([found[0], *(place.removeprefix(file) for place in found[1:_PLACES_SHOWN])])
+            more = f" and {len(found) - _PLACES_SHOWN:,} more" if len(found) > _PLACES_SHOWN else ""
+            lines.append(f"  {shown}{more}: {cause}")
+        return "\n".join(
+            [*lines, f"All are listed in {self.bad_row_list}. To train without them, set data.skip_bad=true."]
+        )
+
+
+def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> None:
+    counts: Counter[str] = Counter()
+    bad: list[str] = []
+    small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "p_chosen": array("d")}
+    stops: set[int] = set()
+    source_rows = largest = 0
+
+    def note_bad(error: DataError) -> None:
+        bad.append(" ".join(str(error).splitlines()).replace(": ", "\t", 1))
+
+    rows = source.rows(row_version, note_bad, lambda: counts.update(["dropped by data.transform"]))
+    with (folder / "ids.bin").open("wb") as ids, (folder / "in_answer.bin").open("wb") as in_answer:
+        for batch, encoded in _encoded(rows, encoder):
+            counts += encoded.counts
+            stops |= encoded.stops
+            for number, cause in encoded.bad:
+                note_bad(batch[number].place.error(cause))
+            for number, example in encoded.examples:
+                small["rows"].append(source_rows + number)
+                small["p_chosen"].append(example.p_chosen)
+                for side in example.sides:
+                    small["lengths"].append(len(side.ids))
+                    largest = max(largest, int(side.ids.max()))
+                    ids.write(side.ids.tobytes())
+                    in_answer.write(side.in_answer.tobytes())
+            source_rows += len(batch)
+    for name, values in small.items():
+        (folder / f"{name}.bin").write_bytes(values.tobytes())
+    (folder / _BAD_ROWS).write_text("".join(f"{line}\n" for line in bad), "utf-8", "backslashreplace")
+    fingerprint = digest_of([whole_digest(folder / f"{name}.bin") for name in _FILES if name != "rows"])
+    facts = {"version": _VERSION, "counts": counts, "fingerprint": fingerprint, "source_rows": source_rows}
+    facts |= {"largest_id": largest, "bad_rows": len(bad), "stops": sorted(stops)}
+    (folder / "facts.json").write_text(json.dumps(facts))
+
+
+def _encoded(rows: Iterator[Row], encoder: Encoder) -> Iterator[tuple[list[Row], Encoded]]:
+    """Batches in order, each with its result."""
+    batches = iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
+
+    def numbered(batch: list[Row]) -> list[tuple[int, dict[str, Any]]]:
+        return [(number, row.fields) for number, row in enumerate(batch)]
+
+    cores = usable_cores()
+    for batch in islice(batches, _BATCHES_BEFORE_WORKERS if cores > 1 else None):
+        yield batch, encoder(numbered(batch))
+    pending: deque[tuple[list[Row], Future[Encoded]]] = deque()
+    with closing(Workers(encoder, cores)) as workers:
+        for batch in batches:
+            pending.append((batch, workers.submit(numbered(batch))))
+            if len(pending) > 2 * cores:
+                oldest, result = pending.popleft()
+                yield oldest, result.result()
+        yield from ((batch, result.result()) for batch, result in pending)

@@ -1,0 +1,132 @@
+"""What the tasks on single examples and those on pairs share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from indexed_data.errors import DataError
+from trainer_core.errors import Problem, UserError, choose_from
+from trainer_core.models.labels import NO_LABEL
+from trainer_core.models.location import check_model
+from trainer_core.plugins.task import Datasets, Task
+from trainer_core.rows.examples.sources import check_source, transform_parts
+
+if TYPE_CHECKING:
+    import torch
+
+    from trainer_core.rows.examples.encoder import Kind, Settings
+    from trainer_core.rows.examples.splits import Part
+    from trainer_core.rows.examples.tokens import Marked
+
+
+class ExampleRows(Task):
+    fields: ClassVar[Sequence[str]]
+    """The names that `data.fields` may map."""
+    prefetches = True
+    uses_model_loss = False
+
+    @property
+    def kind(self) -> Kind:
+        return "single"
+
+    @property
+    def packs(self) -> bool:
+        return self.kind == "single" and self.recipe.data.pack
+
+    def check(self) -> Iterator[Problem]:
+        model, data = self.recipe.model, self.recipe.data
+        yield from check_model(model)
+        if model.path is None and model.tokenizer is None:
+            yield Problem("examples need a tokenizer; name one, such as bytes", "model.tokenizer")
+        for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
+            for path in corpus.path:
+                try:
+                    check_source(path)
+                except DataError as error:
+                    yield Problem(str(error), key)
+        for name in sorted(data.fields.keys() - set(self.fields)):
+            yield Problem(
+                f"{self.recipe.task} has no such field; {choose_from(name, self.fields)}", f"data.fields.{name}"
+            )
+        if data.transform and not (file := transform_parts(data.transform)[0]).is_file():
+            yield Problem(f"there is no file {file}; check the path", "data.transform")
+        if data.seq_len < 2:
+            yield Problem("an example needs two tokens or more; raise it", "data.seq_len")
+        if self.recipe.train.tokens is not None:
+            yield Problem("rows of examples differ in length; give train.steps or train.epochs", "train.tokens")
+
+    def datasets(self) -> Datasets:
+        from trainer_core.rows.examples.splits import as_datasets
+
+        return as_datasets(self.recipe, self._splits, self.packs, in_pairs=self.kind != "single")
+
+    def stop_tokens(self) -> Sequence[int]:
+        return sorted({token for part in self._splits["train"] for token in part.store.stops})
+
+    def notices(self) -> Iterator[str]:
+        if self.recipe.data.row_version == 1:
+            yield (
+                "this run still reads its rows by data.row_version 1, which passes over `train: false`, `label` and "
+                "reasoning that a template drops. To change, add: data.row_version=2 --allow-change data.row_version"
+            )
+
+    @cached_property
+    def _splits(self) -> dict[str, list[Part]]:
+        return self.splits(self.settings)
+
+    def splits(self, settings: Settings) -> dict[str, list[Part]]:
+        from trainer_core.rows.examples.splits import open_splits
+
+        return open_splits(self.recipe, settings, self._tokenizer_folder, self.config.get_text_config().vocab_size)
+
+    @property
+    def settings(self) -> Settings:
+        from trainer_core.rows.examples.encoder import Settings
+
+        keys = {"seq_len", "max_prompt_len", "max_answer_len", "too_long", "prompt_template", "fields", "template_args"}
+        data = self.recipe.data
+        return Settings(kind=self.kind, row_version=data.row_version or 2, **data.model_dump(include=keys))
+
+    def width_for(self, longest: int) -> int:
+        """On a GPU, one of eight widths for each doubling: cuDNN's attention builds a plan for every new one."""
+        if self.device_type == "cpu":
+            return longest
+        step = max(16, 2 ** longest.bit_length() // 16)
+        return max(longest, min(-(-longest // step) * step, self.recipe.data.seq_len))
+
+    def show(self, row: Any) -> Mapping[str, Any]:
+        sides = [side for example in row for side in example.sides]
+        shown = {
+            "input_ids": [token for side in sides for token in side.ids.tolist()],
+            "labels": [label for side in sides for label in labels_of(side)],
+            "position_ids": [place for side in sides for place in range(len(side.ids))],
+        }
+        return shown if self.kind == "single" else shown | {"p_chosen": row[0].p_chosen}
+
+    @cached_property
+    def _tokenizer_folder(self) -> Path:
+        from trainer_core.models.tokenizer import files_of
+
+        if self.tokenizer is None:
+            raise UserError(Problem(f"{self.recipe.model.path} has no tokenizer; name one", "model.tokenizer"))
+        return files_of(self.tokenizer)
+
+
+def labels_of(side: Marked) -> list[int]:
+    """Each token where it carries loss. They are told by place and never by id, so padding may be any token."""
+    return [token if kept else NO_LABEL for token, kept in zip(side.ids.tolist(), side.in_answer.tolist(), strict=True)]
+
+
+def next_labels(side: Marked) -> list[int]:
+    """At each position, the token to predict from it."""
+    return [*labels_of(side)[1:], NO_LABEL]
+
+
+def padded(rows: Sequence[Sequence[int]], width: int, filling: int = 0) -> torch.Tensor:
+    """Filled on the right, where a causal model never looks."""
+    import torch
+
+    return torch.tensor([[*row, *[filling] * (width - len(row))] for row in rows])

@@ -1,1 +1,0 @@
-"""`trainer eval`: what a checkpoint scores outside its run."""

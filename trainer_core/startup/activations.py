@@ -1,0 +1,96 @@
+"""How much a forward pass keeps for the backward pass, found by running it on tensors that have no data."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+from trainer_core.errors import Problem, UserError
+from trainer_core.models.labels import Batch
+from trainer_core.models.reference import with_twin
+from trainer_core.models.speed.attention import own_attention
+from trainer_core.models.speed.chunked_loss import rows_in_chunk
+from trainer_core.models.speed.output_layer import forget_output_layer, is_fused
+from trainer_core.models.weights.meta import materialize
+from trainer_core.plugins.backend import Spec
+from trainer_core.plugins.task import Task
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes for each row of a micro-batch, but for `fixed`."""
+
+    block: float
+    """Of one block."""
+    block_input: float
+    outside: float
+    blocks: int
+    fixed: float
+    guessed_because: str | None = None
+    """Why the trial failed, if these come from the model's sizes alone."""
+
+    def peak(self, rows: int, recompute_every: int, ways: int = 1) -> float:
+        recomputed = len(range(0, self.blocks, recompute_every)) if recompute_every else 0
+        # Tensor parallelism leaves the norms' activations whole, and one more block's worth is in flight.
+        block = self.block * (1 + 3 / ways) / 4
+        kept = (self.blocks - recomputed + 0.5 + bool(recomputed)) * block + recomputed * self.block_input
+        return rows * (kept + self.outside) + self.fixed
+
+
+def measure_activations(task: Task, model: Any, spec: Spec, device: str, batch: Batch) -> Activations:
+    """`batch` holds one row. The model must not recompute activations, and is used up."""
+    size, tokens = spec.dtype.itemsize, max(tensor.numel() for tensor in batch.values())
+    if not hasattr(getattr(model, "config", None), "get_text_config"):
+        raise UserError(Problem("memory is estimated for transformers models only; give a number", "train.micro_batch"))
+    config = model.config.get_text_config()
+    width, blocks, fused = config.hidden_size, max(len(spec.blocks), 1), is_fused(model)
+    for whole in with_twin(model):
+        forget_output_layer(whole)
+    failure = None
+    try:
+        inside, outside, logits = _kept_bytes(task, model, spec, batch, config.vocab_size)
+    except Exception as error:  # the model looks at its data, as a mixture of experts does
+        failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
+        inside, outside, logits = (
+            blocks * tokens * width * 20 * size,
+            tokens * width * 12,
+            tokens * config.vocab_size * 4,
+        )
+    if not fused:
+        return Activations(inside / blocks, tokens * width * size, outside + 3 * logits, blocks, 0, failure)
+    chunk = rows_in_chunk(device, config.vocab_size) * config.vocab_size * (4 if size == 4 else 12)
+    gradient = 4 * width * config.vocab_size * model.get_output_embeddings().weight.requires_grad
+    return Activations(inside / blocks, tokens * width * size, outside, blocks, chunk + gradient, failure)
+
+
+def _kept_bytes(task: Task, model: nn.Module, spec: Spec, batch: Batch, vocabulary: int) -> tuple[int, int, int]:
+    """Inside the blocks, outside them, and in logits."""
+    kept: dict[int, tuple[str, torch.UntypedStorage]] = {}
+    place = ["outside"]
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        is_logits = place[-1] == "outside" and tensor.shape[-1:] == (vocabulary,)
+        # An attention mask is made only because the tensors are fake.
+        if not (tensor.ndim == 4 and tensor.shape[1] == 1 and tensor.shape[2] == tensor.shape[3]):
+            kept.setdefault(storage._cdata, ("logits" if is_logits else place[-1], storage))
+        return tensor
+
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, own_attention(), ExitStack() as hooks:
+        materialize(model, lambda _, p: nn.Parameter(torch.empty(p.shape, dtype=spec.dtype), p.requires_grad))
+        kept.update({p.untyped_storage()._cdata: ("weights", p.untyped_storage()) for p in model.parameters()})
+        for block in map(model.get_submodule, spec.blocks):
+            hooks.enter_context(block.register_forward_pre_hook(lambda *_: place.append("inside")))
+            hooks.enter_context(block.register_forward_hook(lambda *_: place.append("outside")))
+        unpacked = {name: tensor for name, tensor in batch.items() if name not in ("position_ids", "offsets")}
+        inputs = {name: mode.from_tensor(tensor) for name, tensor in unpacked.items()}
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            task.loss(model, inputs)
+    sizes = [(where, storage.nbytes()) for where, storage in kept.values()]
+    inside, outside, logits = (
+        sum(n for where, n in sizes if where == name) for name in ("inside", "outside", "logits")
+    )
+    return inside, outside, logits

@@ -1,0 +1,161 @@
+"""A task's model as an engine receives it: patched, frozen where asked, and with no storage."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from indexed_data.digests import digest_of
+from trainer_core.errors import Problem, refuse
+from trainer_core.models import reference
+from trainer_core.models.groups import freeze
+from trainer_core.models.lora import Adapter, Readers
+from trainer_core.models.weights.fresh import FreshWeights
+from trainer_core.models.weights.meta import materialize, parameters_on_meta
+from trainer_core.models.weights.pretrained import PretrainedWeights
+from trainer_core.models.weights.slices import WEIGHT, Flat, Region, Shape, cut
+from trainer_core.models.weights.source import StateLayout
+from trainer_core.plugins.task import Task
+from trainer_core.startup.patching import Patching
+
+
+class Blueprint:
+    """The model, and a reader of the weights that it starts from."""
+
+    def __init__(self, task: Task, hook: Any, continued: bool) -> None:
+        recipe = self._recipe = task.recipe
+        self._published: PretrainedWeights | None = None
+        self.adapter: Adapter | None = None
+        self.lost_changes: list[Problem] = []
+        """A plugin's. A run that began with them goes on."""
+        leans_on_start = recipe.model.lora is not None or task.needs_reference
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(recipe.seed)
+            with parameters_on_meta() as constructed:
+                self.model = task.model().train(not task.needs_reference)
+            # Otherwise a checkpoint holds every weight, so a continued run neither downloads nor needs the first ones.
+            readers = self._first_readers(constructed, task) if leans_on_start or not continued else {}
+            if recipe.model.lora is not None:
+                self.adapter = Adapter(self.model, recipe.model, task.heads, recipe.seed)
+                readers |= self.adapter.readers
+                if task.needs_reference:
+                    reference.keep_parts(self.model, self.adapter.modules, self.adapter.dropouts)
+            if hook.trainer_model_built.get_hookimpls():
+                patching = Patching(self.model, lambda: hook.trainer_model_built(model=self.model, recipe=recipe))
+                self.lost_changes = list(patching.lost_changes(task.uses_model_loss))
+                refuse(() if continued else self.lost_changes)
+                readers = {one: read for one, read in readers.items() if one.is_meta or not patching.has_changed(one)}
+            self._readers = self._by_name(readers)
+            if task.needs_reference and self.adapter is None:
+                # Built anew, since a copy of a patched model may still call the original.
+                with parameters_on_meta():
+                    twin = task.model()
+                hook.trainer_model_built(model=twin, recipe=recipe)
+                reference.keep_whole(self.model, twin)
+        materialize(self.model, lambda _, old: nn.Parameter(old.to("meta", torch.float32), old.requires_grad))
+        freeze(self.model, recipe.model.freeze)
+        self.shapes: dict[str, Shape] = {name: tuple(p.shape) for name, p in self.model.named_parameters()}
+        self.trained = [name for name, p in self.model.named_parameters() if p.requires_grad]
+        self.weights = sum(map(math.prod, self.shapes.values()))
+        self.trained_weights = sum(math.prod(self.shapes[name]) for name in self.trained)
+        stored = self.model.state_dict().keys()
+        self._buffers = {
+            name: (self.model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for name, _ in self.model.named_buffers()
+            if name in stored
+        }
+        shapes = self.shapes | {name: tuple(buffer.shape) for name, buffer in self.buffers().items()}
+        self.saved_shapes = {name: shapes[name] for name in self._saved(shapes)}
+        """What a checkpoint holds. All else is read from the starting weights in every launch."""
+        self.saved_weights = sum(map(math.prod, self.saved_shapes.values()))
+        self.base = self._identify_base(task.needs_reference) if leans_on_start else None
+
+    def _first_readers(self, constructed: dict[nn.Parameter, torch.Tensor], task: Task) -> Readers:
+        section, parameters = self._recipe.model, dict(self.model.named_parameters())
+        if section.path is None:
+            fresh = FreshWeights(self.model, constructed, self._recipe.seed)
+            return {p: partial(fresh.read, name) for name, p in parameters.items() if p.is_meta}
+        heads = [name for name in parameters if name.rpartition(".")[0] in task.heads]
+        added = []
+        if section.add_tokens and task.tokenizer and self._recipe.data.row_version != 1:
+            added = [int(ids[-1]) for ids in task.tokenizer.encode_batch(section.add_tokens)]
+        may_grow = bool(section.add_tokens or (section.lora and section.lora.adapter))
+        self._published = published = PretrainedWeights(self.model, section, heads, may_grow, added)
+        tensors = reversed(self.model.state_dict(keep_vars=True).items())  # so that a tied weight's first name wins
+        readers: Readers = {tensor: partial(published.read, name) for name, tensor in tensors if published.has(name)}
+        if heads:
+            fresh = FreshWeights(self.model, constructed, self._recipe.seed)
+
+            def read_head(name: str, region: Region) -> torch.Tensor:
+                return fresh.read(name, region) if published.lacks(name) else published.read(name, region)
+
+            readers |= {parameters[name]: partial(read_head, name) for name in heads}
+        return readers
+
+    def _by_name(self, readers: Readers) -> dict[str, Callable[[Region], torch.Tensor]]:
+        """Matched by identity, since a patch may rename what it wraps."""
+        named, added = {}, None
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if tensor in readers:
+                named[name] = readers[tensor]
+            elif not tensor.is_meta:
+                named[name] = partial(cut, tensor.detach())
+            elif not reference.is_reference(name):
+                added = added or FreshWeights(self.model, {}, self._recipe.seed)
+                named[name] = partial(added.read, name)
+        return named
+
+    def _saved(self, names: Iterable[str]) -> list[str]:
+        own = [name for name in names if not reference.is_reference(name)]
+        if self.adapter is None:
+            return own
+        modules, trained = tuple(f"{module}." for module in self.adapter.modules), set(self.trained)
+        return [name for name in own if name in trained or name.startswith(modules)]
+
+    def _identify_base(self, with_reference: bool) -> dict[str, Any]:
+        if self._published is not None:
+            digest = self._published.digest()
+        else:
+            name, shape = next(iter(self.shapes.items()))
+            digest = digest_of(self.read(name, WEIGHT, Flat(0, min(256, math.prod(shape)))).tolist())
+        start = self.adapter.start if self.adapter and with_reference else None
+        every = list(self.model.named_parameters(remove_duplicate=False))
+        first = {parameter: name for name, parameter in reversed(every)}
+        return {
+            "path": self._recipe.model.path,
+            "weights": digest,
+            "adapter": start.digest() if start else None,
+            "reference": with_reference,
+            "tied": {name: first[p] for name, p in every if name != first[p] and first[p] in self.saved_shapes},
+        }
+
+    def flops_per_token(self) -> float:
+        """Forward and backward, with causal attention; recomputed activations do not count."""
+        model = self.model
+        looked_up = sum(
+            m.num_embeddings * m.embedding_dim for m in model.modules() if isinstance(m, torch.nn.Embedding)
+        )
+        config = getattr(model, "config", None)
+        if getattr(config, "tie_word_embeddings", False):
+            looked_up = 0  # the same matrix is also the output layer
+        attention = (
+            getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) * self._recipe.data.seq_len
+        )
+        return float(4 * (self.weights - looked_up) + 2 * max(self.trained_weights - looked_up, 0) + 6 * attention)
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """The buffers that are saved with the weights, as they are now."""
+        return {name: getattr(module, key) for name, (module, key) in self._buffers.items()}
+
+    def read(self, name: str, kind: str, region: Region) -> torch.Tensor:
+        return self._readers[reference.original_name(name)](region)
+
+    def optimizer_state(self, name: str) -> StateLayout:
+        return {}
+
+    def release(self) -> None:
+        if self._published is not None:
+            self._published.release()

@@ -1,0 +1,36 @@
+"""Whether the disk can hold a run's checkpoints."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from trainer_core.errors import Problem, UserError
+from trainer_core.files import size_in_words
+from trainer_core.recipe.schema import Checkpoint
+from trainer_core.storage.checkpoints.manifest import step_folders
+
+
+def check_room(
+    rules: Checkpoint, size: int, model: int, folder: Path, step: int, total_steps: int, notice: Callable[[str], None]
+) -> None:
+    """`size` is the bytes of a checkpoint, and `model` those of the finished model."""
+
+    def coming(period: int | None) -> int:
+        return total_steps // period - step // period if period else 0
+
+    saves = total_steps - step
+    if not (rules.every_minutes or rules.keep_best):
+        periodic = (rules.every, rules.keep_every, rules.snapshot_every)
+        ends_on_one = any(period and total_steps % period == 0 for period in periodic)
+        saves = min(saves, sum(map(coming, periodic)) + (not ends_on_one))
+    # The oldest goes only when the new one is whole.
+    at_once = 2 if rules.keep == "all" else rules.keep + 1 + rules.keep_best
+    needed = min(saves, max(1, at_once - len(step_folders(folder / "checkpoints"))))
+    kept = max(needed, coming(rules.every)) if rules.keep == "all" else min(saves, needed + coming(rules.keep_every))
+    free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+    room = f"the disk has {size_in_words(free)} free"
+    if free < (least := needed * size + model):
+        need = f"{needed} checkpoints of {size_in_words(size)} and the model need {size_in_words(least)}"
+        raise UserError(Problem(f"{need}, and {room}; make room, lower checkpoint.keep or change disks", "run_dir"))
+    if free < (in_all := kept * size + (1 + coming(rules.snapshot_every)) * model):
+        notice(f"all that this run keeps will take {size_in_words(in_all)}, and {room}")

@@ -1,0 +1,108 @@
+"""Turns a checkpoint into a folder that `from_pretrained` opens, holding one file's weights at a time."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, stored_name
+from trainer_core.models.weights.pretrained import is_converted_on_load
+from trainer_core.models.weights.slices import WEIGHT, Box
+from trainer_core.models.weights.tensor_files import write_tensors
+from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.storage.checkpoints.merging import MergedWeights
+from trainer_core.storage.checkpoints.reader import CheckpointReader
+
+SHARD_BYTES = 2 * 10**9
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+
+
+@_as_os_error()
+def export_model(
+    manifest: Manifest,
+    output: Path,
+    dtype: torch.dtype = torch.float32,
+    shard_bytes: int = SHARD_BYTES,
+    *,
+    merge: bool = False,
+    base_path: str | None = None,
+) -> None:
+    """A LoRA run gives its adapter or, with `merge`, a whole model."""
+    reader, shapes = CheckpointReader(manifest), manifest.weight_shapes()
+    merged = MergedWeights(manifest, base_path) if merge and is_adapter(manifest) else None
+    shapes = merged.shapes if merged else shapes
+
+    def weight(name: str) -> torch.Tensor:
+        tensor = merged.read(name) if merged else reader.read(name, WEIGHT, Box.whole(shapes[name]))
+        return tensor.reshape(shapes[name]).to(dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
+
+    shutil.copytree(manifest.folder / ASSETS, output, dirs_exist_ok=True)
+    if is_adapter(manifest) and not merged:
+        # peft holds each module that trained in full apart, tied or not.
+        sources = {name: name for name in shapes} | (manifest.base or {})["tied"]
+        write_tensors({stored_name(name): weight(own) for name, own in sources.items()}, output / ADAPTER_WEIGHTS)
+        if (output / "config.json").is_file():
+            (output / "config.json").rename(output / BASE_CONFIG)
+        return
+    (output / ADAPTER_CONFIG).unlink(missing_ok=True)
+    if (config := output / "config.json").is_file():
+        settings = json.loads(config.read_bytes()) | {"dtype": str(dtype).removeprefix("torch.")}
+        config.write_text(json.dumps(settings, indent=2) + "\n")
+        if (model := _model_to_convert(output, settings)) is not None:
+            model.load_state_dict({name: weight(name) for name in shapes}, strict=False, assign=True)
+            model.tie_weights()
+            model.save_pretrained(output, max_shard_size=shard_bytes)
+            kept = shutil.ignore_patterns(config.name, ADAPTER_CONFIG)
+            shutil.copytree(manifest.folder / ASSETS, output, dirs_exist_ok=True, ignore=kept)
+            return
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    shards = _shards(sizes, shard_bytes)
+    for file, names in shards.items():
+        write_tensors({name: weight(name) for name in names}, output / file)
+    if len(shards) > 1:
+        places = {name: file for file, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        (output / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def is_adapter(manifest: Manifest) -> bool:
+    return (manifest.folder / ASSETS / ADAPTER_CONFIG).is_file()
+
+
+def _shards(sizes: dict[str, int], most: int) -> dict[str, list[str]]:
+    groups: list[list[str]] = []
+    filled = 0
+    for name, size in sizes.items():
+        if not groups or filled + size > most:
+            groups.append([])
+            filled = 0
+        groups[-1].append(name)
+        filled += size
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": names for number, names in enumerate(groups, 1)}
+
+
+def _model_to_convert(folder: Path, settings: dict[str, Any]) -> Any:
+    """An empty model, if its published files name or join tensors otherwise than it does in memory."""
+    import transformers
+
+    kind = getattr(transformers, (settings.get("architectures") or [""])[0], None)
+    if kind is None:
+        return None
+    with torch.device("meta"):
+        model = kind(transformers.AutoConfig.from_pretrained(folder))
+    return model if is_converted_on_load(model) else None

@@ -1,0 +1,113 @@
+"""A checkpoint's `manifest.json`. Reading one needs no torch."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from trainer_core.errors import UserError
+from trainer_core.files import write_whole
+from trainer_core.models.weights.slices import WEIGHT, Box, Flat, Region, Shape
+from trainer_core.timeline.plan import Plan
+from trainer_core.timeline.progress import Progress
+
+VERSION = 2
+FILE = "manifest.json"
+ASSETS = "assets"
+_STEP_FOLDER = re.compile(r"step-(\d{8,})")
+
+
+class Damaged(Exception):
+    """Says what is wrong with a checkpoint."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    folder: Path
+    progress: Progress
+    plan: Plan
+    recipe: dict[str, Any]
+    layout: dict[str, Any]
+    trained: list[str]
+    tensors: dict[str, dict[str, Any]]
+    """By name, then by kind: `shape`, `dtype`, and `pieces`, each with its `file`, `key`, and `flat` or `box`."""
+    files: dict[str, dict[str, Any]]
+    """The `bytes` and `sha256` of every other file."""
+    base: dict[str, Any] | None = None
+    """If the run leans on starting weights that are not saved here: their `path`, and digests that identify them."""
+    optimizer_groups: list[dict[str, Any]] | None = None
+    """What the optimizer has changed in each of its `param_groups`. Version 1 lacks it."""
+    environment: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The hub's `commits`, the versions of `libraries`, and hashes of the plugins' `code`."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            stored = json.loads((folder / FILE).read_bytes())
+            if stored.pop("sha256") != _digest(stored):
+                raise Damaged(f"{FILE} does not match its checksum")
+        except FileNotFoundError:
+            raise Damaged(f"{FILE} is missing") from None
+        except OSError as error:
+            raise UserError(f"cannot read {folder / FILE}: {error.strerror}; make it readable") from None
+        except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
+            raise Damaged(f"{FILE} is cut or garbled") from None
+        if (version := stored.pop("version")) > VERSION:
+            raise UserError(f"{folder} has format {version}, and this EnvTrainer reads up to {VERSION}; upgrade it")
+        if version == 1:
+            data = stored["recipe"]["data"]
+            data["row_version"] = 1
+            stored["plan"]["strides"] = [one | {"seq_len": data["seq_len"]} for one in stored["plan"]["strides"]]
+        stored |= {"progress": Progress(**stored["progress"]), "plan": Plan.from_json(stored["plan"])}
+        return cls(folder=folder, **stored)
+
+    def write(self) -> None:
+        stored = {"version": VERSION, **vars(self), "progress": asdict(self.progress), "plan": asdict(self.plan)}
+        del stored["folder"]
+        write_whole(self.folder / FILE, json.dumps(stored | {"sha256": _digest(stored)}))
+
+    def weight_shapes(self) -> dict[str, Shape]:
+        return {name: tuple(kinds[WEIGHT]["shape"]) for name, kinds in self.tensors.items()}
+
+    def fault_in(self, name: str) -> str | None:
+        """Reads the whole file."""
+        path, expected = self.folder / name, self.files[name]
+        try:
+            if (size := path.stat().st_size) != expected["bytes"]:
+                return f"{name} has {size:,} of its {expected['bytes']:,} bytes"
+            return None if describe_file(path) == expected else f"{name} does not match its checksum"
+        except FileNotFoundError:
+            return f"{name} is missing"
+        except PermissionError:
+            raise UserError(f"cannot read {path}: permission denied; make it readable") from None
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
+
+
+def region_to_json(region: Region) -> dict[str, Any]:
+    if isinstance(region, Flat):
+        return {"flat": [region.start, region.stop]}
+    return {"box": [list(region.offsets), list(region.sizes)]}
+
+
+def region_from_json(piece: dict[str, Any]) -> Region:
+    return Flat(*piece["flat"]) if "flat" in piece else Box(*map(tuple, piece["box"]))
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_folders(parent: Path) -> dict[int, Path]:
+    """Oldest first."""
+    found = {int(match[1]): path for path in parent.glob("step-*") if (match := _STEP_FOLDER.fullmatch(path.name))}
+    return dict(sorted(found.items()))
+
+
+def _digest(stored: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,52 @@
+"""A LoRA checkpoint's adapter added into the weights of its base."""
+
+import json
+
+import torch
+import transformers
+
+from trainer_core.errors import Problem, UserError
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, DOWN, UP, scale_of
+from trainer_core.models.weights.pretrained import PretrainedWeights
+from trainer_core.models.weights.slices import WEIGHT, Box, Shape
+from trainer_core.recipe.model import Model
+from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.storage.checkpoints.reader import CheckpointReader
+
+
+class MergedWeights:
+    def __init__(self, manifest: Manifest, base_path: str | None) -> None:
+        assert manifest.base is not None
+        assets = manifest.folder / ASSETS
+        self._adapter = json.loads((assets / ADAPTER_CONFIG).read_bytes())
+        self._reader, self._own = CheckpointReader(manifest), manifest.weight_shapes()
+        config = transformers.AutoConfig.from_pretrained(assets / "config.json")
+        with torch.device("meta"):
+            model = getattr(transformers, config.architectures[0])(config)
+        every = model.state_dict(keep_vars=True)
+        first_names = {tensor: name for name, tensor in reversed(every.items())}
+        self.shapes: dict[str, Shape] = {name: tuple(t.shape) for name, t in every.items() if first_names[t] == name}
+        if added := [name for name in self._own if name not in self.shapes and not name.endswith((DOWN, UP))]:
+            raise UserError(f"{added[0]} is a plugin's, and has no place in the base; export without --merge")
+        path = base_path or self._adapter["base_model_name_or_path"]
+        fix = "give the model that the run started from as --base"
+        try:
+            section = Model(path=path, revision=None if base_path else self._adapter.get("revision"))
+            self._base = PretrainedWeights(model, section, self._own, may_grow=True)
+        except UserError as error:
+            raise UserError(Problem(f"cannot open the base {path}: {error.problems[0].message}. Or {fix}")) from None
+        if self._base.digest() != manifest.base["weights"]:
+            raise UserError(f"the weights in {path} are not those that this adapter was trained on; {fix}")
+
+    def read(self, name: str) -> torch.Tensor:
+        if name in self._own:
+            return self._saved(name)
+        weight = self._base.read(name, Box.whole(self.shapes[name])).reshape(self.shapes[name])
+        layer = name.removesuffix(".weight")
+        if layer + DOWN not in self._own:
+            return weight
+        change = scale_of(self._adapter) * self._saved(layer + UP).float() @ self._saved(layer + DOWN).float()
+        return weight.float() + (change.T if self._adapter["fan_in_fan_out"] else change)
+
+    def _saved(self, name: str) -> torch.Tensor:
+        return self._reader.read(name, WEIGHT, Box.whole(self._own[name])).reshape(self._own[name])

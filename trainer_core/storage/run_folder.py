@@ -1,0 +1,153 @@
+"""A run folder's own record, `run.json`, and what a launch may do with the folder. Needs no torch."""
+
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from indexed_data.syncing import sync
+from trainer_core.errors import Problem, UserError
+from trainer_core.files import remove_scratch, unused_name, write_whole
+from trainer_core.plugins.observer import Run
+from trainer_core.processes.job import Job
+from trainer_core.recipe.changes import stored_form
+from trainer_core.storage import lock
+from trainer_core.storage.checkpoints.finding import named_checkpoint, newest_whole
+from trainer_core.storage.checkpoints.manifest import Manifest, step_folders, step_name
+from trainer_core.storage.records import cut_void_records
+
+VERSION = 1
+_STATE = "run.json"
+
+
+class _Launch(BaseModel, strict=True, defer_build=True):
+    step: int
+    env: str
+    device: str
+    precision: str
+    ranks: int
+
+
+class _State(BaseModel, strict=True, defer_build=True):
+    id: str
+    job: str | None
+    origin: str | None
+    saved: bool
+    finished: bool
+    total_steps: int | None
+    launches: list[_Launch]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self._written: dict[str, Any] | None = None
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / step_name(step)
+
+    def state(self) -> dict[str, Any] | None:
+        """None if the folder holds no run."""
+        path = self.path / _STATE
+        try:
+            state: dict[str, Any] = json.loads(path.read_bytes())
+            if (version := state["version"]) > VERSION:
+                raise UserError(
+                    f"{self.path} has format {version}, and this EnvTrainer reads up to {VERSION}; upgrade it"
+                )
+            _State.model_validate(state)
+        except (FileNotFoundError, NotADirectoryError):
+            # Checkpoints that were copied without it are a run too.
+            return _new_state() | {"saved": True} if step_folders(self.checkpoints) else None
+        except OSError as error:
+            raise UserError(Problem(f"cannot read {error.filename}: {error.strerror}", "run_dir")) from None
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            fault = "it is cut or garbled"
+            if isinstance(error, ValidationError):
+                fault = f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg'].lower()}"
+            fix = "restore it, or delete it: the run then goes on from its checkpoints, as a new run to trackers"
+            raise UserError(f"{path} is damaged ({fault}); {fix}") from None
+        return state
+
+    def update(self, **changes: Any) -> dict[str, Any]:
+        """Only the holder of the lock calls this, so what it wrote last is the truth."""
+        self._written = (self._written or self.state() or _new_state()) | changes
+        write_whole(self.path / _STATE, json.dumps(self._written, indent=2) + "\n")
+        return self._written
+
+    def newest_manifest(self) -> Manifest | None:
+        """The newest that can be read. Its files are not checked."""
+        return newest_whole(self.checkpoints)[0]
+
+    def check(self, job: Job) -> None:
+        """Refuse a folder that this job cannot use, and change nothing."""
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise UserError(Problem(f"{nearest} is not a folder that you can write to; choose another", "run_dir"))
+        state = self.state()
+        if state is None and (others := sorted(p.name for p in self.path.glob("[!.]*") if p.name != "lost+found")):
+            raise UserError(Problem(f"{self.path} holds {others[0]} but no run; choose a new folder", "run_dir"))
+        if job.start_from is None or state is None:
+            return
+        if job.fresh and job.start_from.resolve().is_relative_to(self.path.resolve()):
+            raise UserError(f"--fresh would move {job.start_from} away; give the branch another run_dir instead")
+        if not job.fresh and state["saved"] and not _branched_from(state, job.start_from):
+            raise UserError(f"--from starts a new run, and {self.path} holds one; set run_dir to a new folder")
+
+    def check_not_live(self) -> None:
+        if lock.is_live(self.path):
+            with lock.locked(self.path):
+                pass
+
+    @contextmanager
+    def opened(self, job: Job, notice: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+        """Hold the folder for this job, and yield its state."""
+        self.check(job)
+        with ExitStack() as held:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(lock.locked(self.path))
+                if job.fresh and (old := self.state()) is not None and old["job"] != job.id:
+                    real = self.path.resolve()
+                    notice(f"the earlier run is now in {real.rename(unused_name(real.with_name(f'{real.name}.old')))}")
+                    real.mkdir()
+                    held.enter_context(lock.locked(self.path))
+                for parent in (self.path, self.checkpoints, self.path / "snapshots"):
+                    remove_scratch(parent)
+                state = self.update(job=job.id)
+                if job.start_from is not None and not _branched_from(state, job.start_from):
+                    state = self.update(origin=str(named_checkpoint(job.start_from).resolve()))
+            except OSError as error:
+                raise UserError(Problem(f"cannot prepare {self.path}: {error}; choose another", "run_dir")) from None
+            yield state
+
+    def begin(self, run: Run) -> None:
+        """Note a launch that has passed every check."""
+        write_whole(self.path / "recipe.yaml", yaml.safe_dump(stored_form(run.recipe), sort_keys=False))
+        launch = {"time": time.time(), "step": run.start_step, "env": run.recipe.env, **asdict(run.layout)}
+        launches = [*self.update()["launches"], launch]
+        cut_void_records(self.path, run.keeps)
+        self.update(launches=launches, total_steps=run.total_steps, finished=False)
+
+    def sync_records(self) -> None:
+        """So that a power cut cannot keep a checkpoint and lose the records before it."""
+        for path in (*self.path.glob("*.jsonl"), *self.path.glob("tensorboard/**/events.*")):
+            sync(path)
+
+
+def _new_state() -> dict[str, Any]:
+    state: dict[str, Any] = {"version": VERSION, "id": uuid.uuid4().hex, "job": None, "origin": None}
+    return state | {"saved": False, "finished": False, "total_steps": None, "launches": []}
+
+
+def _branched_from(state: dict[str, Any], source: Path) -> bool:
+    return state["origin"] is not None and Path(state["origin"]).is_relative_to(source.resolve())

@@ -1,0 +1,1 @@
+"""What is a function of the step: the rows, the learning rate and the counters."""

@@ -1,0 +1,39 @@
+"""How far a run has come. With the weights and the optimizer's state, this is all that a resume needs."""
+
+import math
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    rows: int = 0
+    """The data position. Random state needs none: it is seeded by the step."""
+    tokens: int = 0
+    label_tokens: int = 0
+    updates: int = 0
+    bad_steps: int = 0
+    """In a row, up to now."""
+    diverged: bool = False
+    """Whether the last validation's loss was not finite."""
+    lr: float = 0.0
+    loss_scale: float | None = None
+    steps_at_scale: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    epoch_loss_sum: float = 0.0
+    epoch_weight: float = 0.0
+    """Of the steps since an epoch last ended."""
+
+    def validated(self, loss: float | None) -> "Progress":
+        """After a validation, or with None where there is no data for one."""
+        done = replace(self, diverged=loss is not None and not math.isfinite(loss))
+        return (
+            replace(done, best_step=self.step, best_loss=loss)
+            if self.step and is_lowest(loss, self.best_loss)
+            else done
+        )
+
+
+def is_lowest(loss: float | None, best: float | None) -> bool:
+    return loss is not None and loss < (math.inf if best is None else best)
