@@ -57,6 +57,7 @@ def parts(has_gpu: bool, scratch: Path) -> dict[int, list[Check]]:
         2: [Check("Every task and engine", [*pytest, *(others if has_gpu else ["-n2", "tests/shadow"])], PART_SECONDS)],
         3: [
             Check("The fast kernels' results", [*pytest, *kernels], 240),
+            Check("An exact run's speed", against("ours train.exact=true"), 200),
             Check("The fast kernels' speed", ["-m", "benchmarks.kernels"], 120),
             Check(
                 "The other engines' speed", against("ours env=deepspeed", "ours backends.pytorch.strategy=fsdp"), 400

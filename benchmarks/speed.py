@@ -17,6 +17,8 @@ from trainer_core.models.speed.allocator import allocating, for_training
 from trainer_core.models.speed.cpu_products import onednn_product
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
+EXACT = "ours train.exact=true"
+EXACT_LAYOUTS = {"fsdp": {"backends": {"pytorch": {"strategy": "fsdp"}}}, "bmtrain": {"env": "bmtrain"}, "ddp": {}}
 OTHER_ENGINES = ("ours env=bmtrain", "ours env=deepspeed", "ours backends.pytorch.strategy=fsdp")
 
 
@@ -66,10 +68,13 @@ def works(gsm8k: Path | None) -> dict[str, Work]:
         )
     for env in ("pytorch", "bmtrain", "deepspeed") if torch.cuda.device_count() != 1 else ():
         found[env] = Work(pretraining(llama(256, 4), 8, 256, env, compile=False), ("bare",), 5, ranks=2)
+    for name, keys in EXACT_LAYOUTS.items() if torch.cuda.device_count() != 1 else ():
+        recipe = pretraining(small, 4, 1024, compile=False, micro_batch=1) | keys
+        found[f"exact-{name}"] = Work(recipe, (EXACT,), ranks=2)
     if ON_GPU:
         model = llama(2048, 22, 49152, num_key_value_heads=4, intermediate_size=5632, tie_word_embeddings=True)
         recipe = pretraining(model, 64, 2048, precision="bf16", micro_batch=4)
-        found["1B"] = Work(recipe, ("Trainer", *OTHER_ENGINES, "Trainer tuned"))
+        found["1B"] = Work(recipe, ("Trainer", *OTHER_ENGINES, "Trainer tuned", EXACT))
     return found
 
 

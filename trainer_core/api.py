@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from trainer_core.models.weights.slices import Box, Flat, Slice
     from trainer_core.models.weights.source import Source
     from trainer_core.plugins.clipping import clip_gradients
+    from trainer_core.plugins.ordered_sum import OrderedSum
     from trainer_core.plugins.tensors import Statistics, Tensors
     from trainer_core.processes.world import World
     from trainer_core.rows.corpora.task import CorpusTask
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "Caller", "CorpusTask", "Datasets", "Engine",
-    "ExampleTask", "Flat", "Layout", "Memory", "ModelSize", "Observer", "Options", "Output", "PairTask",
+    "ExampleTask", "Flat", "Layout", "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask",
     "ParameterGroup", "Positive", "Problem", "Record", "Result", "Run", "RunError", "Shard", "Slice", "Source",
     "Spec", "Statistics", "Stretch", "Task", "Tensors", "Update", "UserError", "World", "clip_gradients",
     "hidden_states", "hookimpl", "load_shards", "materialize", "next_token_loss", "preference_loss", "printable",
@@ -45,6 +46,7 @@ __all__ = [
 _ON_FIRST_USE = {
     "processes.world": ("World",),
     "plugins.clipping": ("clip_gradients",),
+    "plugins.ordered_sum": ("OrderedSum",),
     "plugins.tensors": ("Statistics", "Tensors"),
     "models.reference": ("reference_of",),
     "models.next_token": ("hidden_states", "next_token_loss", "row_losses", "with_places"),

@@ -56,7 +56,7 @@ def count(overrides: list[str]) -> dict[str, float]:
         counts.clear()
         log.take()
         parts = [MicroBatch(batch, task.measure(batch), False) for _ in range(size)]
-        stepper = Stepper(task, engine, world, setup.spec, setup.registry.hook)
+        stepper = Stepper(task, engine, world, setup.spec, setup.registry.manager)
         update, seen = stepper.take(parts, whole_size(parts, world), 1, 1e-4).update, log.take()
         if seen.faults or not update.applied:
             raise RuntimeError(f"the step made no update, or would fail on a GPU: {list(seen.faults)}")

@@ -6,6 +6,8 @@ import signal
 import time
 from pathlib import Path
 
+import torch
+
 from trainer_core import hookimpl
 
 
@@ -31,6 +33,8 @@ def trainer_model_built(model, recipe):
                 output.logits = output.logits * float("nan")
             case "overflow":
                 output.logits.register_hook(lambda gradient: gradient * 1e30 * 1e30)
+            case "flip":
+                model.model.norm.weight.register_hook(flip_an_exponent_bit_once())
             case name:
                 os.kill(os.getpid(), signal.Signals[name])
 
@@ -39,3 +43,14 @@ def trainer_model_built(model, recipe):
 
 def hang_in_a_named_place():
     time.sleep(1000)
+
+
+def flip_an_exponent_bit_once():
+    flips = iter([1 << 23])
+
+    def flip(gradient):
+        gradient = gradient.clone()
+        gradient.view(torch.int32)[3] ^= next(flips, 0)
+        return gradient
+
+    return flip

@@ -20,14 +20,14 @@ def ranks():
     pair.close()
 
 
-def travel(ranks, job, tour):
+def travel(ranks, job, tour, waits=1):
     """Stops and resumes on each layout in turn. Returns the steps' logs."""
     logs, steps = [], job.values["train"]["steps"]
     for number, layout in enumerate(tour, 1):
         logs += ranks.fit(merged(job.values, layout_keys(layout)), stop_at=steps * number // len(tour))
     assert len(logs) == steps
     for log in logs:
-        assert log.own_waits.total() <= 1, f"more than one wait in a step: {dict(log.own_waits)}"
+        assert log.own_waits.total() <= waits, f"more than one wait in a step: {dict(log.own_waits)}"
     return logs
 
 
@@ -48,6 +48,14 @@ def test_pretraining(ranks, tmp_path, tour, precision):
     tiny = pretraining(tmp_path, precision, 6)
     travel(ranks, tiny, tour)
     tiny.assert_equals(tiny.plain(), records(tiny.run), precision)
+
+
+def test_an_exact_run(ranks, tmp_path):
+    """It also waits for the largest gradient element, and for a logged step's fingerprint."""
+    tiny = pretraining(tmp_path, "bf16", 4)
+    tiny.values["train"]["exact"] = True
+    travel(ranks, tiny, ("ddp", "bmtrain3", "fsdp", "bmtrain2-offload"), waits=3)
+    tiny.assert_equals(tiny.plain(), records(tiny.run), "bf16")
 
 
 def test_offload(ranks, tmp_path):

@@ -18,6 +18,7 @@ COMMANDS = (
     "merge",
     "inspect",
     "batch",
+    "replay",
     "eval",
     "export",
     "plan",

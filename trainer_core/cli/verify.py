@@ -13,8 +13,8 @@ from trainer_core.errors import UserError
 from trainer_core.files import size_in_words
 
 if TYPE_CHECKING:
-    from trainer_core.conformance.plain import Tolerance
     from trainer_core.conformance.verify import Verdict
+    from trainer_core.startup.tolerances import Tolerance
 
 SUMMARY = "Run a few steps on each engine, and compare them with plain PyTorch"
 
@@ -54,7 +54,10 @@ def run(args: argparse.Namespace) -> int:
         for name in named or registry.names("backends"):
             verdicts.append(check.try_engine(name))
             say(_row(verdicts[-1], allowed), flush=True)
-    if any(verdict.failure or (verdict.gaps and not _agrees(verdict.gaps, allowed)) for verdict in verdicts):
+    if any(
+        verdict.failure or verdict.same_bits is False or (verdict.gaps and not _agrees(verdict.gaps, allowed))
+        for verdict in verdicts
+    ):
         return 1
     refused = [verdict for verdict in verdicts if verdict.refusal]
     return 2 if refused and (named or len(refused) == len(verdicts)) else 0
@@ -71,4 +74,7 @@ def _row(verdict: Verdict, allowed: Tolerance) -> str:
         )
     figures = f"{gaps.loss:9.1e}{gaps.grad_norm:11.1e}{verdict.tokens_per_s:11,.0f}"
     result = "agrees" if _agrees(gaps, allowed) else "DIFFERS"
+    result += {None: "", True: ", with one rank's bits", False: ", but the BITS DIFFER from one rank's"}[
+        verdict.same_bits
+    ]
     return f"{verdict.env:18}{figures}{size_in_words(verdict.peak_memory):>13}  {result}"

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import pytest
 import torch
 
+from trainer_core.conformance.plain import bits_of
 from trainer_core.conformance.trial import Trial, promise
 from trainer_core.plugins.backend import Backend
 from trainer_core.plugins.registry import Registry
@@ -73,6 +74,16 @@ class BackendConformance:
         expected = case.stored("unbroken")
         for (name, kind), tensor in case.stored().items():
             promise(torch.equal(tensor, expected[name, kind]), f"a resume is exact: {name}'s {kind} differs")
+
+    @pytest.mark.parametrize("precision", ["fp32", "fp16"])
+    def test_an_exact_run_has_the_same_bits_on_any_ranks(self, trial: MakeTrial, precision: str) -> None:
+        if reason := self._backend().why_not_exact():
+            pytest.skip(f"declared: {reason}")
+        case = trial(precision, exact=True, dropout=0.2, tied=True, spoiled_steps=[3], steps=8)
+        case.launch(self._ranks(2), stop_at=4)
+        moved, alone = bits_of(case.launch(self._ranks(3))), bits_of(case.launch(self._ranks(1), run="alone"))
+        first = next((ours[0] for ours, theirs in zip(moved, alone, strict=True) if ours != theirs), None)
+        promise(first is None, f"an exact run has one rank's bits on two and three ({precision}): step {first} differs")
 
     def _backend(self) -> Backend:
         found = Registry(self.plugins).find("backends", self.env, "env")

@@ -3,21 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
 from trainer_core.plugins.observer import Record
-
-
-class Tolerance(NamedTuple):
-    loss: float
-    """Absolute."""
-    grad_norm: float
-    """Relative."""
-
-
-TOLERANCES = {"fp32": Tolerance(1e-5, 1e-4), "fp16": Tolerance(5e-3, 5e-2), "bf16": Tolerance(3e-2, 5e-2)}
+from trainer_core.startup.tolerances import Tolerance
 
 
 @dataclass(frozen=True)
@@ -64,3 +55,8 @@ def largest_gaps(records: Sequence[Record], expected: Sequence[PlainStep]) -> To
 
 def _gap(value: float | None, expected: float) -> float:
     return abs(value - expected) if value is not None and math.isfinite(expected) else math.inf
+
+
+def bits_of(records: Sequence[Record]) -> list[tuple[Any, ...]]:
+    """What two exact runs have in common."""
+    return [(record["step"], record["loss"], record["grad_norm"], record["fingerprint"]) for record in records]

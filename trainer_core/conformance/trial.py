@@ -10,11 +10,12 @@ from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from trainer_core.conformance import drill
-from trainer_core.conformance.plain import TOLERANCES, PlainStep, largest_gaps, plain_step
+from trainer_core.conformance.plain import PlainStep, largest_gaps, plain_step
 from trainer_core.jobs.trainer import EnvTrainer
 from trainer_core.models.weights.slices import Box
 from trainer_core.plugins.observer import Record
 from trainer_core.recipe.schema import Recipe
+from trainer_core.startup.tolerances import TOLERANCES
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.checkpoints.reader import CheckpointReader
 from trainer_core.storage.records import read_records
@@ -40,6 +41,7 @@ class Trial:
     tied: bool = False
     frozen: Sequence[str] = ()
     dropout: float = 0.0
+    exact: bool = False
     spoiled_steps: Sequence[int] = ()
     model: Any = field(init=False)
 
@@ -70,7 +72,8 @@ class Trial:
             "run_dir": str(self.folder / run),
             "model": {"path": str(self.folder / "start"), "freeze": list(self.frozen)},
             "data": {"train": "made up", "seq_len": drill.LENGTH},
-            "train": train | {"precision": self.precision, "loss_scale_window": 7, "hang_timeout": "2m"},
+            "train": train
+            | {"exact": self.exact, "precision": self.precision, "loss_scale_window": 7, "hang_timeout": "2m"},
             "optimizer": {"lr": _LR, "weight_decay": _DECAY, "clip_norm": _CLIP},
             "schedule": {"name": "constant", "warmup": 3},
             "eval": {"every": 8, "at_start": True},

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from trainer_core.conformance import no_dropout
-from trainer_core.conformance.plain import TOLERANCES, PlainStep, Tolerance, largest_gaps, plain_step
+from trainer_core.conformance.plain import PlainStep, Tolerance, bits_of, largest_gaps, plain_step
 from trainer_core.errors import RunError, UserError
 from trainer_core.jobs.trainer import EnvTrainer
 from trainer_core.models.reference import with_twin
@@ -25,6 +25,7 @@ from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.devices import choose_layout
 from trainer_core.startup.loading import load_whole
 from trainer_core.startup.setup import Setup
+from trainer_core.startup.tolerances import TOLERANCES
 from trainer_core.storage.records import read_records
 from trainer_core.timeline.plan import Plan, make_plan, training_rows
 from trainer_core.timeline.progress import Progress
@@ -41,6 +42,8 @@ class Verdict:
     peak_memory: int = 0
     refusal: str | None = None
     failure: str | None = None
+    same_bits: bool | None = None
+    """For an exact recipe: whether every step equals that of one rank."""
 
 
 class Verification:
@@ -56,31 +59,46 @@ class Verification:
         values |= {"schedule": {"name": "constant", "warmup": steps}, "eval": {"every": 0}, "log": {}}
         values["checkpoint"] = {"every": 0}
         values["observers"] = {name: name == "metrics" for name in Registry(recipe.plugins).names("observers")}
+        if recipe.train.exact:
+            values["train"]["micro_batch"] = recipe.train.rows_at_once  # `auto` would follow the ranks
         self._values = values
+        self._bits: list[tuple[Any, ...]] = []
         self.cut = self._cut_to_fit(layers)
         """The layers kept and the layers in all, if the model was cut."""
         self._plain = cache(self._train_plainly)
 
     def try_engine(self, env: str) -> Verdict:
-        folder = self._scratch / "run"
         reset_peak_memory()
         try:
-            recipe = Recipe.load(self._values | {"env": env, "run_dir": str(folder)})
-            EnvTrainer(recipe, nproc=self.layout.ranks).fit(stop_at=self._steps)
-            records = list(read_records(folder))
+            records = self._launch(env, self.layout.ranks)
+            same_bits = bits_of(records) == self._bits_on_one_rank(env) if self._values["train"]["exact"] else None
         except UserError as error:
             return Verdict(env, refusal=str(error))
         except RunError as error:
             return Verdict(env, failure=str(error))
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
         if len(records) < self._steps:
             raise KeyboardInterrupt  # only a signal stops it early
         skipped = frozenset(record["step"] for record in records if record["skipped"])
         if len(skipped) == self._steps or (skipped and self.layout.precision != "fp16"):
             return Verdict(env, failure=f"it skipped steps {sorted(skipped)} as not finite")
         speed = statistics.median(record["tokens_per_s"] for record in records[1:] or records)
-        return Verdict(env, largest_gaps(records, self._plain(skipped)), speed, records[-1]["peak_memory"])
+        return Verdict(
+            env, largest_gaps(records, self._plain(skipped)), speed, records[-1]["peak_memory"], same_bits=same_bits
+        )
+
+    def _launch(self, env: str, ranks: int, **changes: Any) -> list[dict[str, Any]]:
+        folder = self._scratch / "run"
+        try:
+            recipe = Recipe.load(self._values | {"env": env, "run_dir": str(folder)} | changes)
+            EnvTrainer(recipe, nproc=ranks).fit(stop_at=self._steps)
+            return list(read_records(folder))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _bits_on_one_rank(self, env: str) -> list[tuple[Any, ...]]:
+        """Of the first engine that could run the recipe."""
+        self._bits = self._bits or bits_of(self._launch(env, 1, backends={}))
+        return self._bits
 
     def _setup(self) -> Setup:
         recipe = Recipe.load(self._values)

@@ -24,7 +24,7 @@ from trainer_core.recipe.schema import Recipe, located
 from trainer_core.recipe.values import seconds_in
 from trainer_core.startup.continuing import model_problems
 from trainer_core.startup.devices import choose_layout
-from trainer_core.startup.loading import ContinuedReader, fast_kernels, load_engine, load_whole
+from trainer_core.startup.loading import ContinuedReader, chosen_kernels, load_engine, load_whole
 from trainer_core.startup.setup import Setup
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.checkpoints.reader import CheckpointReader
@@ -74,7 +74,7 @@ def _score(recipe: Recipe, layout: Layout, manifest: Manifest, world: World, _fl
     engine, world = load_engine(
         setup.backend, setup.blueprint, setup.spec, world, CheckpointReader(manifest, with_optimizer=False)
     )
-    with closing(engine), fast_kernels(world.device, setup.spec.dtype):
+    with closing(engine), chosen_kernels(world.device, setup.spec):
         return [
             without_infinities(
                 {"kind": "eval", "step": manifest.progress.step, "split": split}

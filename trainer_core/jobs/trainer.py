@@ -99,13 +99,14 @@ class EnvTrainer:
             plugins=ByValue(self._plugins),
         )
         with job.plugins, located(self.recipe):
-            result = _run(job, self._topology)
+            result: Result = run_job(job, self._topology)
         if self._live is not None:
             self._live.hand_back(result)
         return result
 
 
-def _run(job: Job, topology: Topology) -> Result:
+def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = None) -> Any:
+    """`on_rank` stands in for `run_rank`."""
     registry, folder = Registry(job.recipe.plugins, job.plugins.value), RunFolder(job.folder)
     registry.check(job.recipe)
     # Elsewhere the first rank may be opening the folder at this moment, and it makes these checks itself.
@@ -125,13 +126,15 @@ def _run(job: Job, topology: Topology) -> Result:
             return Result(folder=folder.path, step=manifest.progress.step, finished=True)
     # Before torch is imported and chooses another, and before any thread reads the environment.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
+    if job.recipe.train.exact:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without which cuBLAS is not deterministic
     if topology.has_workers and (job.recipe.device == "cpu" or not shutil.which("nvidia-smi")):
         warm_up(registry.backend(job.recipe).preload)
     job = replace(job, recipe=start.pinned(job.recipe))
-    return _launch(job, topology, registry, start)
+    return _launch(job, topology, registry, start, on_rank)
 
 
-def _launch(job: Job, topology: Topology, registry: Registry, start: Start) -> Result:
+def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_rank: Any) -> Any:
     from trainer_core.loop.rank import run_rank
     from trainer_core.processes.launcher import launch
     from trainer_core.processes.memory import explaining_out_of_memory
@@ -153,10 +156,11 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start) -> R
     if layout.device == "cpu" and not topology.has_workers:
         for module in registry.backend(job.recipe).preload:  # an import may change the environment
             import_module(module)
-    assignment = Assignment(partial(run_rank, job, layout), layout.device, seconds_in(job.recipe.train.hang_timeout))
+    assignment = Assignment(
+        partial(on_rank or run_rank, job, layout), layout.device, seconds_in(job.recipe.train.hang_timeout)
+    )
     agreed = json.dumps([stored_form(job.recipe), job.allow_change, commits_of(job.recipe.model)], sort_keys=True)
-    result: Result = launch(assignment, topology, layout.ranks_per_node, agreed)
-    return result
+    return launch(assignment, topology, layout.ranks_per_node, agreed)
 
 
 def _is_finished(job: Job, folder: RunFolder, manifest: Manifest) -> bool:

@@ -35,14 +35,21 @@ def share_of(numbers: range, replica: int, replicas: int, most: int) -> list[ran
     return [_part(own, index, count) for index in range(count)]
 
 
+def dealt_share(numbers: range, replica: int, replicas: int, size: int) -> list[range]:
+    """The same in an exact run, where the batch is cut first, and micro-batch k goes to replica k mod N."""
+    firsts = range(0, len(numbers), size * replicas)
+    return [numbers[first + replica * size : first + (replica + 1) * size] for first in firsts]
+
+
 def fed(task: Task, batches: Generator[T, None, None]) -> Generator[T, None, None]:
     return ahead(batches) if task.prefetches else batches
 
 
 def micro_batches(
-    task: Task, row: Callable[[int], Any], numbers: range, world: World
+    task: Task, row: Callable[[int], Any], numbers: range, world: World, most: int | None = None
 ) -> Generator[MicroBatch, None, None]:
-    for part in share_of(numbers, world.data_rank, world.data_size, task.recipe.train.rows_at_once):
+    share = dealt_share if task.recipe.train.exact else share_of
+    for part in share(numbers, world.data_rank, world.data_size, most or task.recipe.train.rows_at_once):
         yield _micro_batch(task, [_read(task, row, number) for number in part or numbers[:1]], not part, world)
 
 

@@ -1,6 +1,7 @@
 """What each rank does with a job, from opening the run folder to writing the finished model."""
 
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -8,16 +9,18 @@ from typing import Any
 
 from trainer_core.errors import RunError, refuse
 from trainer_core.files import whole_folder
+from trainer_core.loop.fingerprint import Fingerprinter
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.saver import Saver
 from trainer_core.loop.step import Stepper
 from trainer_core.loop.training import Training
 from trainer_core.models.speed.allocator import allocating, for_training
+from trainer_core.models.speed.deterministic import deterministic_kernels, machine
 from trainer_core.plugins.backend import Engine, Layout
 from trainer_core.plugins.observer import Result, Run
 from trainer_core.plugins.registry import Registry
 from trainer_core.processes import watchdog
-from trainer_core.processes.cores import too_few_cores
+from trainer_core.processes.cores import idle_cores, too_few_cores
 from trainer_core.processes.job import Job
 from trainer_core.processes.memory import explaining_out_of_memory
 from trainer_core.processes.signals import StopFlag
@@ -25,7 +28,7 @@ from trainer_core.processes.world import World, from_first
 from trainer_core.recipe.changes import flattened, refused_changes, stored_form
 from trainer_core.recipe.schema import located
 from trainer_core.startup import continuing, environment
-from trainer_core.startup.loading import fast_kernels, load_engine
+from trainer_core.startup.loading import chosen_kernels, load_engine
 from trainer_core.startup.notices import notices_of
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.summary import counts_of, summarise
@@ -42,14 +45,20 @@ from trainer_core.timeline.schedule import schedule_of
 
 
 def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
+    with ready_to_train(job, layout, world, flag) as training:
+        training.run()
+        return _finish(training)
+
+
+@contextmanager
+def ready_to_train(job: Job, layout: Layout, world: World, flag: StopFlag) -> Iterator[Training]:
     layout = replace(layout, ranks=world.size, ranks_per_node=world.local_size)
     with ExitStack() as cleanup, located(job.recipe), explaining_out_of_memory():
         rank = _Rank(job, layout, world, cleanup)
         training = rank.prepare(flag)
         rank.announce(training)
-        with allocating(for_training(world.device.type, world.size, rank.setup.blueprint.weights)):
-            training.run()
-        return _finish(training, rank.folder)
+        cleanup.enter_context(allocating(for_training(world.device.type, world.size, rank.setup.blueprint.weights)))
+        yield training
 
 
 class _Rank:
@@ -68,12 +77,15 @@ class _Rank:
         self._run_id, self._start = state["id"], verified_start(folder, state, world, reporter.notice)
         if own := self._start.own:
             refuse(refused_changes(own.recipe, job.recipe, job.allow_change, registry.task_options))
-        self.setup = setup = Setup(job.recipe, registry, layout, continued=self._start.manifest is not None)
+        # A model's constructor computes too, as for rotary frequencies.
+        with deterministic_kernels(world.device) if job.recipe.train.exact else nullcontext():
+            self.setup = setup = Setup(job.recipe, registry, layout, continued=self._start.manifest is not None)
         self._environment = environment.environment_of(registry, setup.task, setup.backend, setup.model)
+        self._environment["machine"] = machine(world.device)
 
     def prepare(self, flag: StopFlag) -> Training:
         job, setup, reporter, progress = self._job, self.setup, self._reporter, self._start.progress
-        self._cleanup.enter_context(fast_kernels(self._world.device, setup.spec.dtype))
+        self._cleanup.enter_context(chosen_kernels(self._world.device, setup.spec))
         # Not beside the loading: both import, and both may draw from the process's random generators.
         datasets = setup.task.datasets()
         engine, world = self._load()
@@ -82,17 +94,24 @@ class _Rank:
         setup.compile_if_wanted(plan.rows * job.recipe.data.seq_len * flops, reporter.notice)
         if len(set(world.gather(datasets.fingerprint))) > 1:
             raise RunError("the nodes hold different data under data.train; copy the same files to each")
-        from_first(world, lambda: setup.check_room(self.folder.path, progress.step, plan.steps, reporter.notice))
+        if job.saves:
+            from_first(world, lambda: setup.check_room(self.folder.path, progress.step, plan.steps, reporter.notice))
+
+        blueprint = setup.blueprint
+        fingerprint = (
+            Fingerprinter(engine, world, blueprint.saved_shapes, blueprint.trained) if setup.spec.exact else None
+        )
 
         def described() -> dict[str, Any]:
-            fixed = {"plan": plan, "recipe": stored_form(job.recipe), "layout": asdict(setup.layout)}
+            fixed: dict[str, Any] = {"plan": plan, "recipe": stored_form(job.recipe), "layout": asdict(setup.layout)}
+            fixed["fingerprint"] = fingerprint and fingerprint()
             return fixed | {"environment": self._environment, "optimizer_groups": setup.group_state.changed()}
 
         saver = Saver(setup.task, setup.blueprint, engine, world, self.folder, progress.step, described, reporter)
         self._cleanup.push(saver.close)
         return Training(
             job=job,
-            stepper=Stepper(setup.task, engine, world, setup.spec, setup.registry.hook),
+            stepper=Stepper(setup.task, engine, world, setup.spec, setup.registry.manager),
             model=setup.model,
             flops_per_token=flops,
             world=world,
@@ -103,6 +122,7 @@ class _Rank:
             saver=saver,
             reporter=reporter,
             flag=flag,
+            fingerprint=fingerprint,
         )
 
     def _load(self) -> tuple[Engine, World]:
@@ -137,20 +157,24 @@ class _Rank:
             records=partial(read_records, self.folder.path),
         )
         try:
-            from_first(self._world, lambda: self.folder.begin(run))
+            from_first(self._world, lambda: self.folder.begin(run, self._environment["machine"]))
             self._reporter.started(run)
         except OSError as error:
             raise RunError(f"cannot write to {self.folder.path}: {error}; make room, and launch again") from None
         notices = [too_few_cores(self._world), *notices_of(setup.task, setup.blueprint, setup.optimizer_traits)]
+        if setup.spec.exact and self._world.device.type == "cpu" and (idle := idle_cores(self._world)):
+            notices.append(
+                f"an exact run takes one core for each rank, and leaves {idle} idle; raise --nproc to use them"
+            )
         if (manifest := self._start.manifest) is not None:
             notices.append(continuing.rate_jump(manifest, training.schedule))
-            notices += environment.changes(manifest.environment, self._environment)
+            notices += environment.changes(manifest.environment, self._environment, setup.recipe.train.exact)
         for notice in filter(None, notices):
             self._reporter.notice(notice)
 
 
-def _finish(training: Training, folder: RunFolder) -> Result:
-    step, world = training.progress.step, training.world
+def _finish(training: Training) -> Result:
+    step, world, folder = training.progress.step, training.world, training.saver.folder
     finished = step == training.plan.steps
     result = Result(
         folder=folder.path, step=step, finished=finished, signal=None if finished else training.signal or None

@@ -45,7 +45,7 @@ class Saver:
     ) -> None:
         """`described` gives the fields of a manifest that are not about its tensors and files."""
         self.last_step, self._described, self._reporter = step, described, reporter
-        self._task, self._blueprint, self._engine, self._world, self._folder = task, blueprint, engine, world, folder
+        self._task, self._blueprint, self._engine, self._world, self.folder = task, blueprint, engine, world, folder
         self._rules = task.recipe.checkpoint
         self._writers = for_another_thread(world)
         self._saved_at = time.monotonic()
@@ -85,7 +85,7 @@ class Saver:
         # Named anew each time, since a killed job's ranks may write on for a moment.
         token = from_first(self._world, lambda: uuid.uuid4().hex[:8])
         manifest = Manifest(
-            folder=self._folder.checkpoints / f"{SCRATCH_PREFIX}{step_name(progress.step)}-{token}",
+            folder=self.folder.checkpoints / f"{SCRATCH_PREFIX}{step_name(progress.step)}-{token}",
             progress=progress,
             trained=blueprint.trained,
             tensors=tensors,
@@ -115,7 +115,7 @@ class Saver:
         saved, self._unproven = self._unproven, None
         if saved and self._world.rank == 0:
             thread = ThreadPoolExecutor(1, "prune")
-            self._pruning = thread.submit(list, prune(self._folder.checkpoints, self._rules, saved))
+            self._pruning = thread.submit(list, prune(self.folder.checkpoints, self._rules, saved))
             thread.shutdown(wait=False)
 
     def _end_pruning(self) -> None:
@@ -131,7 +131,7 @@ class Saver:
         watchdog.beat()
         if self._error is not None:
             raise self._error
-        self._reporter.saved(self.last_step, self._folder.checkpoint(self.last_step))
+        self._reporter.saved(self.last_step, self.folder.checkpoint(self.last_step))
 
     def close(self, failure: type[BaseException] | None, *_: object) -> None:
         """After an error in training, let a save that is under way finish, unless the user is quitting."""
@@ -158,7 +158,7 @@ class Saver:
         results, faults = zip(*self._writers.gather([result, fault]), strict=True)
         if fault := next(filter(None, faults), None):
             shutil.rmtree(manifest.folder, ignore_errors=True)
-            target = self._folder.checkpoint(manifest.progress.step)
+            target = self.folder.checkpoint(manifest.progress.step)
             raise RunError(f"cannot save {target}: {fault}; the earlier checkpoints are whole")
         return list(results)
 
@@ -187,8 +187,8 @@ class Saver:
         manifest.write()
         # Before the checkpoint appears: a run that continues from it would never come back to this step.
         if is_multiple(step, self._rules.snapshot_every):
-            with whole_folder(self._folder.path / "snapshots" / step_name(step)) as scratch:
+            with whole_folder(self.folder.path / "snapshots" / step_name(step)) as scratch:
                 export_model(manifest, scratch)
-        self._folder.sync_records()
-        publish(manifest.folder, self._folder.checkpoint(step))
-        self._folder.update(saved=True)
+        self.folder.sync_records()
+        publish(manifest.folder, self.folder.checkpoint(step))
+        self.folder.update(saved=True)

@@ -1,16 +1,17 @@
 """One step: a global batch, one sum over one count, one update."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
+from pluggy import PluginManager
 from torch import nn
 
 from trainer_core.loop.feed import MicroBatch
 from trainer_core.loop.randomness import seed_generators
+from trainer_core.loop.totals import Totals, sums
 from trainer_core.plugins.backend import Engine, Spec, Update
 from trainer_core.plugins.task import BatchSize, Task
 from trainer_core.plugins.tensors import Slices, Tensors
@@ -30,11 +31,14 @@ class Outcome:
     """By plugins."""
 
 
-def whole_size(parts: Sequence[MicroBatch] | None, world: World) -> BatchSize | None:
+def whole_size(parts: Sequence[MicroBatch] | None, world: World, exact: bool = False) -> BatchSize | None:
     """Of the global batch. None on every rank if any could not read its part, and so gives None."""
-    counted = [] if parts is None or world.rank % world.ranks_per_replica else parts
-    own = [sum(getattr(part.size, name) for part in counted) for name in ("weight", "tokens", "label_tokens")]
-    failed, weight, tokens, label_tokens = world.sum([parts is None, *own])
+    own = [[getattr(part.size, name) for part in parts or ()] for name in ("weight", "tokens", "label_tokens")]
+    if exact:
+        failed, weight, tokens, label_tokens = sums([[parts is None], *own], world, exact)
+    else:
+        counts = not world.rank % world.ranks_per_replica
+        failed, weight, tokens, label_tokens = world.sum([parts is None, *(sum(terms) * counts for terms in own)])
     return None if failed else BatchSize(weight, int(tokens), int(label_tokens))
 
 
@@ -44,41 +48,43 @@ class Stepper:
     engine: Engine
     world: World
     spec: Spec
-    hook: Any
+    plugins: PluginManager
 
     def take(self, parts: Sequence[MicroBatch], size: BatchSize, step: int, lr: float) -> Outcome:
         task, world = self.task, self.world
         if not size.weight or step in task.recipe.train.skip_steps:
             return Outcome(size)
-        seed_generators(derive_seed(task.recipe.seed, "dropout", step, world.data_rank), world.device)
-        sums: dict[str, torch.Tensor] = {}
+        totals, exact = Totals(world, bool(self.spec.exact)), self.spec.exact
+        # Engines average over replicas, but for the ordered sum.
+        share = (1 if exact else world.data_size) / size.weight
 
         def loss_of(part: MicroBatch, model: nn.Module) -> torch.Tensor:
             output = task.loss(model, batch := part.on(world.device))
-            for name, value in {"loss": output.loss, **output.metrics}.items():
-                total = sums.setdefault(name, torch.zeros((), dtype=torch.float64, device=world.device))
-                if not part.dummy:
-                    total += value.detach()
+            totals.add({"loss": output.loss, **output.metrics}, counts=not part.dummy)
             loss = output.loss
-            if (hook := self.hook.trainer_before_backward).get_hookimpls():
+            if (hook := self.plugins.hook.trainer_before_backward).get_hookimpls():
                 tensors = self._tensors("there is none before the backward pass; ask in trainer_before_update")
                 loss = sum(hook(step=step, model=model, batch=batch, loss=loss, tensors=tensors), loss)
-            # Engines average over replicas. An infinite loss can have a finite gradient, which must not be applied.
-            return loss * torch.where(loss.isfinite(), 0.0 if part.dummy else world.data_size / size.weight, torch.nan)
+            # An infinite loss can have a finite gradient, which must not be applied either.
+            return loss * torch.where(loss.isfinite(), 0.0 if part.dummy else share, torch.nan)
 
-        for part in parts:
+        real = sum(world.gather(sum(not part.dummy for part in parts))) if exact else 0
+        for number, part in enumerate(parts):
+            first = number * world.data_size  # of this round's micro-batches, in an exact run
+            if exact or not number:
+                seed_generators(derive_seed(task.recipe.seed, "dropout", step, first + world.data_rank), world.device)
+            if exact:
+                exact.begin_round(real - first)
             self.engine.accumulate(partial(loss_of, part), last=part is parts[-1])
             watchdog.beat()
-        names = sorted(sums)
-        own_totals = _sent_to_host(torch.stack([sums[name] for name in names]))
+        added_up = totals.sent()
         update, added = self._update(step, lr)
-        totals = world.sum_over_replicas(own_totals())
-        means = {name: total / size.weight for name, total in zip(names, totals, strict=True)}
+        means = {name: total / size.weight for name, total in sorted(added_up().items())}
         return Outcome(size, update, means.pop("loss"), means, added)
 
     def _update(self, step: int, lr: float) -> tuple[Update, dict[str, float]]:
         added: dict[str, float] = {}
-        if not (hook := self.hook.trainer_before_update).get_hookimpls():
+        if not (hook := self.plugins.hook.trainer_before_update).get_hookimpls():
             return self.engine.step(lr), added
 
         def look(gradients: Slices | None) -> None:
@@ -90,18 +96,3 @@ class Stepper:
     def _tensors(self, gradients: Slices | str) -> Tensors:
         names = [name for group in self.spec.groups for name in group.names]
         return Tensors(names, self.world, self.engine.weights, gradients, self.spec.loss_scale.value)
-
-
-def _sent_to_host(values: torch.Tensor) -> Callable[[], list[float]]:
-    """They arrive while the engine waits for its gradient's norm. The device then makes its update while the host logs
-    this step and begins the next."""
-    if values.is_cpu:
-        return values.tolist
-    copy, arrived = values.to("cpu", non_blocking=True), torch.cuda.Event()
-    arrived.record()
-
-    def read() -> list[float]:
-        arrived.synchronize()
-        return copy.tolist()
-
-    return read

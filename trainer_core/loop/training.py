@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -41,6 +41,7 @@ class Training:
     saver: Saver
     reporter: Reporter
     flag: StopFlag
+    fingerprint: Callable[[], str] | None
     signal: int = 0
     _last_good: Progress = field(init=False)
 
@@ -63,7 +64,7 @@ class Training:
                     self._validate()
                 stop, overdue = self._agree()
                 overdue &= not self.progress.bad_steps
-                if stop or overdue or step == self.plan.steps or self.saver.is_due(self.progress):
+                if self.job.saves and (stop or overdue or step == self.plan.steps or self.saver.is_due(self.progress)):
                     self.saver.save(self.progress)
                 self.saver.poll(self.progress)
         has_diverged = self.progress.diverged and self.progress.step == self.plan.steps
@@ -73,6 +74,11 @@ class Training:
                 f"the validation loss after the last step is not finite, so no model is written. Lower optimizer.lr, "
                 f"and go on --from an earlier checkpoint; `trainer export {self.job.folder}` gives these weights"
             )
+
+    def step_once(self) -> None:
+        """With none of what follows a step in a run."""
+        with closing(self._batches()) as batches:
+            self._step(batches)
 
     def _batches(self) -> Generator[list[MicroBatch], None, None]:
         row = training_rows(self.plan, self.datasets)
@@ -88,7 +94,7 @@ class Training:
         except UserError as error:
             parts, problems = [], error.problems
         waited = time.perf_counter() - started
-        if (size := whole_size(None if problems else parts, self.world)) is None:
+        if (size := whole_size(None if problems else parts, self.world, self.job.recipe.train.exact)) is None:
             self._stop_for_bad_data(problems)
         with profiled(self.job, self.world, step):
             outcome = self.stepper.take(parts, size, step, lr)
@@ -96,7 +102,9 @@ class Training:
         record = self._record(outcome, time.perf_counter() - started, waited) | scaling
         record |= self._epoch_mean(outcome) | {name: v for name, v in outcome.added.items() if name not in record}
         logged = step % self.job.recipe.log.every == 0 or step == self.plan.steps or record["skipped"]
-        self.reporter.step(record, bool(logged or "epoch_loss" in record))
+        if (logged := bool(logged or "epoch_loss" in record)) and self.fingerprint:
+            record["fingerprint"] = self.fingerprint()
+        self.reporter.step(record, logged)
         if not self.progress.bad_steps:
             self._last_good = self.progress
         elif self.progress.bad_steps >= self.job.recipe.train.max_bad_steps:
@@ -180,7 +188,7 @@ class Training:
 
     def _save_last_good(self) -> None:
         # Nothing has been applied since then, so the weights are that step's.
-        if self._last_good.step > self.saver.last_step:
+        if self.job.saves and self._last_good.step > self.saver.last_step:
             self.saver.save(self._last_good)
         self.saver.finish(is_sound=False)
 

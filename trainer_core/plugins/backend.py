@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trainer_core.models.weights.slices import Slice
     from trainer_core.models.weights.source import Source
     from trainer_core.plugins.loss_scale import LossScale
+    from trainer_core.plugins.ordered_sum import OrderedSum
     from trainer_core.processes.world import World
 
 T = TypeVar("T")
@@ -57,6 +58,9 @@ class Spec:
     _optimizer: Callable[[list[dict[str, Any]]], torch.optim.Optimizer] = field(repr=False)
     own_optimizer: bool = False
     """Whether the task brings the optimizer. `recipe.optimizer.name` then says nothing about it."""
+    exact: OrderedSum | None = None
+    """In an exact run: hand each pass's gradients to it, and never average them. Compute from weights of `dtype`,
+    with no autocast, and update with `make_optimizer` and `clip_gradients`."""
 
     def param_groups(self, tensors: Callable[[ParameterGroup], Iterable[torch.Tensor]]) -> list[dict[str, Any]]:
         """The groups as torch optimizers take them, over the tensors that this rank updates for each."""
@@ -172,6 +176,10 @@ class Backend(ABC):
         """An estimate for one device. This one is for a whole model with fp32 weights and gradients on each."""
         held = 4 * size.trained * (2 + size.state_per_weight) + 4 * size.frozen
         return Memory(held, held)
+
+    def why_not_exact(self) -> str | None:
+        """None claims that its engines honour `spec.exact`, which the conformance kit then tests."""
+        return "this backend does not add gradients in a fixed order"
 
     def first_loss_scale(self) -> float | None:
         """Where its own options start fp16's scale. That counts if the recipe leaves `train.loss_scale` as it is."""

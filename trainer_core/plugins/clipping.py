@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 import torch
 
@@ -26,8 +27,13 @@ def clip_gradients(
     Pass `world` if they are one rank's part of the whole, and `copies` if several ranks hold some of the same parts.
     Half-precision gradients need some scale, and are left multiplied by `to_scale`.
     """
-    squares = _sum_of_squares(gradients, copies or [1] * len(gradients))
-    norm = math.sqrt(world.sum([squares])[0] if world else squares) / spec.loss_scale.value
+    copies = copies or [1] * len(gradients)
+    if spec.exact:
+        squares = _exact_sum_of_squares(gradients, copies, world)
+    else:
+        squares = _sum_of_squares(gradients, copies)
+        squares = world.sum([squares])[0] if world else squares
+    norm = math.sqrt(squares) / spec.loss_scale.value
     if not math.isfinite(norm):
         return Update(norm, applied=False)
     settings = spec.recipe.optimizer
@@ -52,3 +58,23 @@ def _sum_of_squares(gradients: Sequence[torch.Tensor], copies: Sequence[int]) ->
         return 0.0
     norms = torch.stack(torch._foreach_norm([chunk for chunk, _ in parts], dtype=torch.float32)).tolist()
     return math.fsum(norm * norm * share for norm, (_, share) in zip(norms, parts, strict=True))
+
+
+def _exact_sum_of_squares(gradients: Sequence[torch.Tensor], copies: Sequence[int], world: World | None) -> float:
+    """Each square is rounded to a multiple of 2^-40 of the largest, and integers add alike in any order."""
+    parts = [
+        (gradient.reshape(-1), count) for gradient, count in zip(gradients, copies, strict=True) if gradient.numel()
+    ]
+    extremes = [extreme for gradient, _ in parts for extreme in gradient.aminmax()]
+    largest = torch.stack(extremes).abs().max().nan_to_num(math.inf, math.inf).item() if parts else 0.0
+    if not 0 < (largest := world.max([largest])[0] if world else largest) < math.inf:
+        return largest
+    shift = 20 - max(math.frexp(largest)[1], -100)
+    sums = [
+        (chunk.float().mul(2.0**shift).square_().round_().sum(dtype=torch.int64), count)
+        for gradient, count in parts
+        for chunk in gradient.split(_CPU_CHUNK if gradient.is_cpu else 1 << 22)
+    ]
+    whole = torch.stack([total for total, _ in sums]).tolist() if sums else []
+    own = sum((Fraction(total, count) for total, (_, count) in zip(whole, sums, strict=True)), Fraction())
+    return math.ldexp(float(sum(map(Fraction, world.gather(str(own)))) if world else own), -2 * shift)

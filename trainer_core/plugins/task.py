@@ -73,6 +73,8 @@ class Datasets:
     """For a `train` with a cursor: what it will need to know of this data once the recipe names other data, as JSON."""
     summary_of: Callable[[Sequence[Stretch]], Sequence[str]] | None = None
     """In place of `summary` in a changed run, given all the stretches of its plan."""
+    corpus_of: Callable[[Sequence[Stretch], int], str] | None = None
+    """The name of the corpus that gave a row of the last stretch, for `trainer replay`."""
     typical_rows: Callable[[], Rows] | None = None
     """A few rows to estimate memory by, where `train` would take long."""
 

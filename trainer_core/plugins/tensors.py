@@ -37,6 +37,7 @@ class Tensors:
         """`gradients` is the reason, where there are none."""
         self.names = names
         """Of the parameters that train."""
+        self.has_gradients = not isinstance(gradients, str)
         self._world, self._scale = world, scale
         self._sources = {"weight": weights, "gradient": gradients}
         self._held: dict[str, dict[str, list[Slice]]] = {}

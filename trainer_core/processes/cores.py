@@ -26,3 +26,8 @@ def too_few_cores(world: World) -> str | None:
                 "give the job more cores (--cpus-per-task under Slurm), or start fewer ranks"
             )
     return None
+
+
+def idle_cores(world: World) -> int:
+    """Of this rank's, with one thread for each rank of the node."""
+    return max(len(os.sched_getaffinity(0)) - world.local_size, 0)

@@ -18,6 +18,8 @@ class Job:
     stop_at: int | None = None
     stop_time: float | None = None
     """Seconds since the epoch."""
+    saves: bool = True
+    """A replay writes no checkpoint."""
     plugins: ByValue = field(default_factory=lambda: ByValue(()))
     """Plugins that are objects in memory, besides those that the recipe names."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)

@@ -13,7 +13,7 @@ from trainer_core.recipe.secrets import without_secrets
 _FREE_KEYS = (
     *("env", "device", "run_dir", "backends", "observers", "log", "checkpoint", "eval.every", "eval.at_start"),
     *("model.load_at_once", "model.activation_checkpointing"),
-    *("train.micro_batch", "train.compile", "train.max_bad_steps", "train.hang_timeout"),
+    *("train.micro_batch", "train.compile", "train.exact", "train.max_bad_steps", "train.hang_timeout"),
     *(f"train.{key}" for key in LENGTH_KEYS),
 )
 
@@ -39,13 +39,20 @@ def refused_changes(
         before["data.split"] = now["data.split"]
     if before["model.revision"] is None:  # the commit's weights and data are checked
         del now["model.revision"]
+    fixed = ["train.micro_batch"] * (before["train.exact"] and now["train.exact"])
     for key in sorted(before.keys() | now.keys()):
-        if before.get(key) != now.get(key) and not covers((*_FREE_KEYS, *allowed), key):
+        if before.get(key) != now.get(key) and not covers((*set(_FREE_KEYS).difference(fixed), *allowed), key):
             yield Problem(
                 f"the run in {recipe.run_dir} has {before.get(key)}, not {now.get(key)}; "
                 f"change it back, pass --allow-change {key}, or start again with --fresh",
                 key,
             )
+
+
+def deciding_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """All that an exact run's bits rest on."""
+    also = ("train.exact", "train.micro_batch", *(f"train.{key}" for key in LENGTH_KEYS))
+    return {key: value for key, value in flattened(stored) if key in also or not covers(_FREE_KEYS, key)}
 
 
 def flattened(values: Mapping[str, Any], under: str = "") -> Iterator[tuple[str, Any]]:

@@ -45,7 +45,10 @@ class Train(Options):
     global_batch: Annotated[Count, Field(le=10**7)] = 8
     """Rows in a step, over all ranks."""
     micro_batch: Count | Literal["auto"] = 2
-    """The most rows in one forward pass, or `auto` for as many as should fit. It changes speed and memory only."""
+    """The most rows in one forward pass, or `auto` for as many as should fit. It changes speed, memory, rounding and
+    dropout's masks, and so is fixed in an exact run."""
+    exact: bool = False
+    """Give the same bits on any number of ranks and on any engine that can. See [exact runs](exact.md)."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is fp32 on a CPU, and on a GPU bf16, or fp16 where that is lacking. A continued run keeps its own."""
     loss_scale: PowerOfTwo = 1024

@@ -4,7 +4,7 @@ A makeup here has `shares`, and `members`, each of which has the `keys` that it 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from indexed_data.blend_order import BlendOrder
@@ -61,3 +61,14 @@ def told_apart(fingerprints: Iterable[str]) -> list[str]:
         keys.append(f"{fingerprint}#{met[fingerprint]}")
         met[fingerprint] += 1
     return keys
+
+
+def corpus_of(names: Sequence[str]) -> Callable[[Sequence[Stretch], int], str]:
+    dealings: dict[int, Dealing] = {}
+
+    def name(stretches: Sequence[Stretch], row: int) -> str:
+        if len(stretches) not in dealings:
+            dealings[len(stretches)] = Dealing(stretches)
+        return names[dealings[len(stretches)].locate(row)[0]]
+
+    return name

@@ -35,7 +35,7 @@ def environment_of(registry: Registry, task: Task, backend: Backend, model: obje
     return {"commits": commits_of(recipe.model), "libraries": libraries, "code": code}
 
 
-def changes(before: Mapping[str, Mapping[str, str]], now: Environment) -> Iterator[str]:
+def changes(before: Mapping[str, Mapping[str, str]], now: Environment, exact: bool) -> Iterator[str]:
     def differing(kind: str) -> list[str]:
         return [name for name, value in now[kind].items() if before.get(kind, {}).get(name, value) != value]
 
@@ -44,3 +44,8 @@ def changes(before: Mapping[str, Mapping[str, str]], now: Environment) -> Iterat
     if names := differing("libraries"):
         listed = ", ".join(f"{name} {before['libraries'][name]} is now {now['libraries'][name]}" for name in names)
         yield f"since the checkpoint, {listed}"
+    if exact and (names := differing("machine")):
+        listed = " and ".join(
+            f"the {name} was {before['machine'][name]} and is {now['machine'][name]}" for name in names
+        )
+        yield f"{listed}, so from here on the bits will differ from those of a run that stayed there"

@@ -1,7 +1,7 @@
 """Making a rank's engine, from a checkpoint or from the model's first weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -11,6 +11,7 @@ from trainer_core.models.speed.allocator import RETURN_FREED, allocating
 from trainer_core.models.speed.attention import own_attention
 from trainer_core.models.speed.cpu_half import usable_half
 from trainer_core.models.speed.cpu_products import fast_products
+from trainer_core.models.speed.deterministic import deterministic_kernels
 from trainer_core.models.weights.meta import materialize
 from trainer_core.models.weights.shards import Shard
 from trainer_core.models.weights.slices import WEIGHT, Box, Region
@@ -71,7 +72,8 @@ def load_engine(
 
 
 @contextmanager
-def fast_kernels(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+def chosen_kernels(device: torch.device, spec: Spec) -> Iterator[None]:
     """All that a run changes in torch and transformers, and then changes back."""
-    with fast_products(device), usable_half(device, dtype), own_attention():
+    repeatable = deterministic_kernels(device) if spec.exact else nullcontext()
+    with fast_products(device), usable_half(device, spec.dtype), own_attention(), repeatable:
         yield

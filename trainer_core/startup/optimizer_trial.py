@@ -10,7 +10,7 @@ from trainer_core.errors import Problem, UserError
 from trainer_core.recipe import schema
 from trainer_core.startup.optimizer_groups import GroupState, Make, numbers_in
 
-_STEPS, _SHAPE, _PIECE = 8, (64, 80), 2100  # 8-bit optimizers begin at 4,096 elements
+_STEPS, _SHAPE, _PIECE = 8, (64, 80), 1279  # 8-bit optimizers begin at 4,096 elements
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Traits:
     resumable: bool
     """Whether a checkpoint holds all of its state."""
     has_group_state: bool
+    bitwise: bool
+    """Whether it is elementwise to the last bit."""
 
 
 class _Outcome(NamedTuple):
@@ -54,14 +56,15 @@ def traits_of(section: schema.Optimizer, make: Make) -> Traits:
         gap = (torch.cat([piece.change for piece in pieces]) - whole.change.flatten()).norm()
         shared = all((one.groups, numbers_in(one.state)) == (whole.groups, numbers_in(whole.state)) for one in pieces)
         elementwise = shared and bool(gap <= 1e-5 * whole.change.norm())
+        bitwise = elementwise and not gap
     except Exception:
-        elementwise = False
+        elementwise = bitwise = False
     try:
         resumable = torch.equal(_trained(make, start, gradients, _STEPS // 2).change, whole.change)
     except Exception:
         resumable = False
     held = sum(value.numel() for value in whole.state.values() if isinstance(value, torch.Tensor))
-    return Traits(elementwise, held / start.numel(), resumable, any(whole.groups))
+    return Traits(elementwise, held / start.numel(), resumable, any(whole.groups), bitwise)
 
 
 def _trained(make: Make, start: torch.Tensor, gradients: torch.Tensor, resume_at: int | None = None) -> _Outcome:

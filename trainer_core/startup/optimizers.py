@@ -14,6 +14,7 @@ from trainer_core.models.groups import matching, unmatched
 from trainer_core.plugins.backend import ParameterGroup
 from trainer_core.recipe import schema
 from trainer_core.recipe.values import rate_of
+from trainer_core.startup.exact_adamw import ExactAdamW
 
 # Decay is always decoupled, so adam and adamw are one optimizer.
 _BY_NAME: dict[str, type[torch.optim.Optimizer]] = {
@@ -25,11 +26,15 @@ _BY_NAME: dict[str, type[torch.optim.Optimizer]] = {
 _DECAY_DECOUPLED = (torch.optim.AdamW, torch.optim.Adafactor)
 
 
-def make_optimizer(section: schema.Optimizer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+def make_optimizer(
+    section: schema.Optimizer, groups: list[dict[str, Any]], exact: bool = False
+) -> torch.optim.Optimizer:
     kind = _find(section.name)
+    if exact and kind is torch.optim.AdamW and not section.args:
+        return ExactAdamW(groups, section.lr, section.betas, section.eps)
     if kind not in _DECAY_DECOUPLED:
         groups = [group | {"weight_decay": 0.0, "decoupled_decay": group["weight_decay"]} for group in groups]
-    optimizer = kind(groups, **_settings(kind, section) | section.args)
+    optimizer = kind(groups, **_settings(kind, section, fused=not exact) | section.args)
     if kind not in _DECAY_DECOUPLED:
         optimizer.register_step_pre_hook(_decay)
     return optimizer
@@ -42,14 +47,14 @@ def unused_keys(section: schema.Optimizer) -> list[str]:
     return [key for key in changed if key not in taken]
 
 
-def _settings(kind: type[torch.optim.Optimizer], section: schema.Optimizer) -> dict[str, Any]:
+def _settings(kind: type[torch.optim.Optimizer], section: schema.Optimizer, fused: bool = True) -> dict[str, Any]:
     accepted = inspect.signature(kind).parameters
     settings: dict[str, Any] = {"lr": section.lr}
     if "betas" in accepted:
         settings["betas"] = section.betas
     if "eps" in accepted and isinstance(accepted["eps"].default, float):
         settings["eps"] = section.eps
-    if kind is torch.optim.AdamW and "foreach" not in section.args:
+    if fused and kind is torch.optim.AdamW and "foreach" not in section.args:
         settings["fused"] = True
     return settings
 

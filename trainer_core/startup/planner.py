@@ -78,6 +78,8 @@ class Planner:
                 continue
             for options in offered:
                 backend, setup = self._backend(env, options), self.setup
+                if self._recipe.train.exact and backend.why_not_exact():
+                    continue
                 needs = {
                     self._layout.precision,
                     *(() if setup.optimizer_traits.elementwise else ["whole_tensor_optimizers"]),

@@ -23,4 +23,5 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Non
     if step < plan.steps:
         row = training_rows(plan, datasets)
         setup.task.collate([row(plan.rows_of(step + 1).start), row(plan.rows - 1)])
-    setup.check_room(job.folder, step, plan.steps, notice=lambda _: None)
+    if job.saves:
+        setup.check_room(job.folder, step, plan.steps, notice=lambda _: None)

@@ -12,6 +12,7 @@ from trainer_core.models.speed.masks import study_masks
 from trainer_core.models.speed.output_layer import compile_output_layer, study_output_layer
 from trainer_core.plugins.backend import Backend, Layout, Spec
 from trainer_core.plugins.loss_scale import LossScale
+from trainer_core.plugins.ordered_sum import OrderedSum
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import GroupRule, Recipe
@@ -29,7 +30,7 @@ class Setup:
         self.backend = registry.backend(recipe)
         self.task = registry.task(recipe)
         self.task.device_type = layout.device
-        make = self.task.make_optimizer or partial(make_optimizer, recipe.optimizer)
+        make = self.task.make_optimizer or partial(make_optimizer, recipe.optimizer, exact=recipe.train.exact)
         self.optimizer_traits = traits_of(recipe.optimizer, make)
         self.group_state = GroupState(make)
         self.blueprint = Blueprint(self.task, registry.hook, continued)
@@ -59,8 +60,9 @@ class Setup:
             LossScale(float(first_scale), recipe.train.loss_scale_window) if scaled else LossScale(),
             self.group_state.make,
             own_optimizer=self.task.make_optimizer is not None,
+            exact=OrderedSum() if recipe.train.exact else None,
         )
-        refuse([*self._beyond_limits(), *self.backend.check(model, self.spec, layout)])
+        refuse([*self._beyond_limits(), *self._against_exactness(), *self.backend.check(model, self.spec, layout)])
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -74,7 +76,9 @@ class Setup:
     def compile_if_wanted(self, flops: float, notice: Callable[[str], None]) -> None:
         """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""
         asked = self.recipe.train.compile
-        if not (is_worthwhile(flops / self.layout.ranks, self.layout.device) if asked == "auto" else asked):
+        if self.recipe.train.exact or not (
+            is_worthwhile(flops / self.layout.ranks, self.layout.device) if asked == "auto" else asked
+        ):
             return
 
         def do_without(reason: str) -> None:
@@ -94,6 +98,8 @@ class Setup:
     def _why_not_compile(self) -> str | None:
         if self.recipe.train.compile is False:
             return "it is off"
+        if self.recipe.train.exact:
+            return "a compiled kernel's rounding depends on the shapes that a rank has met, so an exact run has none"
         if tool := missing_tool(self.layout.device):
             return f"compiling needs {tool}, which is not installed; install it, or set train.compile=false"
         reason = self.backend.limits().get("compile")
@@ -111,6 +117,21 @@ class Setup:
             if reason := self.backend.limits().get(need):
                 able = [f"--env {name}" for name, backend in self._other_backends() if need not in backend.limits()]
                 yield Problem(f"{reason}; change it" + (f", or use {' or '.join(able)}" if able else ""), key)
+
+    def _against_exactness(self) -> Iterator[Problem]:
+        if not self.recipe.train.exact:
+            return
+        if reason := self.backend.why_not_exact():
+            able = [f"--env {name}" for name, backend in self._other_backends() if backend.why_not_exact() is None]
+            yield Problem(f"{reason}; turn it off" + (f", or use {' or '.join(able)}" if able else ""), "train.exact")
+        if not self.optimizer_traits.bitwise:
+            yield Problem(
+                "its update depends on how a tensor is cut, so it cannot be exact; use adamw", "optimizer.name"
+            )
+        if name := next(
+            (name for name, one in self.model.named_modules() if getattr(one, "track_running_stats", False)), None
+        ):
+            yield Problem(f"{name} keeps statistics of one rank's batches; remove it, or turn this off", "train.exact")
 
     def _other_backends(self) -> Iterator[tuple[str, Backend]]:
         """Each with its default options."""

@@ -28,7 +28,9 @@ def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
     total, trained = counts["parameters"], counts["trained_parameters"]
     share = f", of which {trained:,} train" if trained < total else ""
     ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
-    engine = ", ".join(filter(None, [recipe.env, ranks, layout.precision, setup.backend.describe()]))
+    engine = ", ".join(
+        filter(None, [recipe.env, ranks, layout.precision, "exact" * recipe.train.exact, setup.backend.describe()])
+    )
     tuning = {
         "compiled": setup.compiled,
         "fused loss": is_fused(setup.model),

@@ -55,6 +55,10 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / step_name(step)
 
+    def recipe_of_launch(self, number: int) -> Path:
+        """From 1."""
+        return self.path / "logs" / f"launch-{number}.yaml"
+
     def state(self) -> dict[str, Any] | None:
         """None if the folder holds no run."""
         path = self.path / _STATE
@@ -130,11 +134,12 @@ class RunFolder:
                 raise UserError(Problem(f"cannot prepare {self.path}: {error}; choose another", "run_dir")) from None
             yield state
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: Run, machine: dict[str, str]) -> None:
         """Note a launch that has passed every check."""
-        write_whole(self.path / "recipe.yaml", yaml.safe_dump(stored_form(run.recipe), sort_keys=False))
+        write_whole(self.path / "recipe.yaml", recipe := yaml.safe_dump(stored_form(run.recipe), sort_keys=False))
         launch = {"time": time.time(), "step": run.start_step, "env": run.recipe.env, **asdict(run.layout)}
-        launches = [*self.update()["launches"], launch]
+        launches = [*self.update()["launches"], launch | {"machine": machine}]
+        write_whole(self.recipe_of_launch(len(launches)), recipe)
         cut_void_records(self.path, run.keeps)
         self.update(launches=launches, total_steps=run.total_steps, finished=False)
 

@@ -47,6 +47,10 @@ class Start:
             )
         if own and train.precision == "auto":
             train = train.model_copy(update={"precision": own.layout["precision"]})
+        if train.exact and train.micro_batch == "auto" and own:
+            train = train.model_copy(update={"micro_batch": own.recipe["train"]["micro_batch"]})
+        if train.exact and train.compile == "auto":
+            train = train.model_copy(update={"compile": False})
         return recipe.model_copy(update={"data": data, "train": train})
 
     def pinned(self, recipe: Recipe) -> Recipe:

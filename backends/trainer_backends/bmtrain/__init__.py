@@ -62,6 +62,9 @@ class BMTrain(api.Backend):
             held += size.itemsize * (total - size.outside_blocks)
         return api.Memory(held + gradients * size.accumulates, held + gradients)
 
+    def why_not_exact(self) -> None:
+        return None
+
     def describe(self) -> str:
         return f"ZeRO-{self.options.zero_stage}{' with offload' if self.options.offload else ''}, {self._kernels}"
 

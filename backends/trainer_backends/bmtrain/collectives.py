@@ -1,7 +1,8 @@
 """Stands in for `bmtrain.nccl`, over torch's process group: gloo on a CPU, and NCCL on GPUs."""
 # The names are BMTrain's.
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,9 @@ _OPERATIONS = {
 # torch has renamed these two.
 _gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-_groups: list[list[tuple[dist.Work, Callable[[], object]]]] = []
+_groups: list[list[tuple[dist.Work | None, Callable[[], object]]]] = []
+Reduce = Callable[[torch.Tensor, torch.Tensor], Callable[[], object]]
+_in_place_of_sum: list[Reduce] = []
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,23 @@ def allGather(src: Any, dst: Any, comm: NCCLCommunicator) -> None:
 
 def reduceScatter(src: Any, dst: Any, op: str, comm: NCCLCommunicator) -> None:
     whole, own = _tensor(src), _tensor(dst)
-    if whole.is_cpu and op == "sum":  # gloo would reduce the whole on every rank
+    if _in_place_of_sum:
+        _finish(None, _in_place_of_sum[-1](whole, own))
+    elif whole.is_cpu and op == "sum":  # gloo would reduce the whole on every rank
         parts = whole.new_empty(comm.size, len(own))
         _finish(dist.all_to_all_single(parts.view(-1), whole, async_op=True), lambda: torch.sum(parts, 0, out=own))
     else:
         _finish(_scatter(own, whole, _OPERATIONS[op], async_op=True))
+
+
+@contextmanager
+def reducing_by(start: Reduce) -> Iterator[None]:
+    """`start` is given a reduce-scatter's tensors in its place, and returns what finishes it."""
+    _in_place_of_sum.append(start)
+    try:
+        yield
+    finally:
+        _in_place_of_sum.pop()
 
 
 def send(src: Any, peer: int, comm: NCCLCommunicator) -> None:
@@ -80,17 +95,18 @@ def groupStart() -> None:
 
 def groupEnd() -> None:
     for work, then in _groups.pop():
-        work.wait()
+        if work is not None:
+            work.wait()
         then()
 
 
 def _finish(work: Any, then: Callable[[], object] = lambda: None) -> None:
     """A block has a buffer for each parameter group. Within a group of calls, their delays overlap."""
-    if _groups:
-        _groups[-1].append((work, then))
-    else:
-        work.wait()
-        then()
+    if alone := not _groups:
+        groupStart()
+    _groups[-1].append((work, then))
+    if alone:
+        groupEnd()
 
 
 def _tensor(storage: Any) -> torch.Tensor:

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from trainer_backends.bmtrain import host
+from trainer_backends.bmtrain import collectives, host
 from trainer_backends.bmtrain.blocks import Blocks
 from trainer_backends.bmtrain.library import bmt
-from trainer_backends.bmtrain.patch import replace_llama_attn_with_bmt
+from trainer_backends.bmtrain.patch import patch_blocks, replace_llama_attn_with_bmt
 from trainer_backends.bmtrain.updaters import OwnAdam, TorchUpdater
 from trainer_core import api
 
@@ -25,14 +25,16 @@ class BMTrainEngine(api.Engine):
         optimizer = spec.recipe.optimizer
         is_adamw = optimizer.name.lower() in ("adam", "adamw") and not (optimizer.args or spec.own_optimizer)
         # In fp32 BMTrain's Adam couples the decay, which makes it another optimizer.
-        own = is_adamw and spec.dtype != torch.float32
+        own = is_adamw and spec.dtype != torch.float32 and not spec.exact
         self._updater = (OwnAdam if own else TorchUpdater)(self._blocks, spec, source, offload)
         self._sums: dict[nn.Parameter, torch.Tensor] = {}
-        self._patch = replace_llama_attn_with_bmt()
+        self._patch = patch_blocks() if spec.exact else replace_llama_attn_with_bmt()
 
     def accumulate(self, loss_fn: Callable[[nn.Module], torch.Tensor], last: bool) -> None:
         manager, stream = self._updater.manager, host.cuda.current_stream()
         bmt.config["load_stream"].wait_stream(stream)
+        if self._spec.exact:
+            return self._accumulate_in_order(loss_fn, self._spec.exact, last)
         with self._blocks.gathered(backward=True):
             manager.backward(loss_fn(self._model) * (self._spec.loss_scale.value / manager.loss_scale))
         stream.wait_stream(bmt.config["load_stream"])
@@ -44,6 +46,24 @@ class BMTrainEngine(api.Engine):
                 elif storage.grad is not None:
                     self._sums[storage] = storage.grad.float()
             self._blocks.drop_gradients()
+
+    def _accumulate_in_order(
+        self, loss_fn: Callable[[nn.Module], torch.Tensor], total: api.OrderedSum, last: bool
+    ) -> None:
+        storages = self._updater.storages
+
+        def send(whole: torch.Tensor, own: torch.Tensor) -> Callable[[], None]:
+            storage = next(one for one in storages if one.grad is not None and one.grad.data_ptr() == own.data_ptr())
+            total.add(storage, whole)
+            storage.grad = None  # BMTrain's blank for the result
+            return total.wait
+
+        with collectives.reducing_by(send), self._blocks.gathered(backward=True):
+            (loss_fn(self._model) * self._spec.loss_scale.value).backward()  # its manager would divide by the ranks
+        host.cuda.current_stream().wait_stream(bmt.config["load_stream"])
+        for storage in storages if last else ():
+            if (found := total.take(storage)) is not None:
+                self._sums[storage] = found
 
     def step(self, lr: float) -> api.Update:
         found = [(storage, self._sums.pop(storage, storage.grad)) for storage in self._updater.storages]

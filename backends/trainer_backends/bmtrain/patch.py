@@ -19,13 +19,17 @@ def replace_llama_attn_with_bmt() -> ExitStack:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.models.llama import modeling_llama
 
+    undo = patch_blocks()
+    undo.callback(setattr, modeling_llama, "eager_attention_forward", modeling_llama.eager_attention_forward)
+    modeling_llama.eager_attention_forward = sdpa_attention_forward
+    return undo
+
+
+def patch_blocks() -> ExitStack:
+    """The first part alone, which changes no bit of the result."""
     undo = ExitStack()
-    for owner, name, replacement in (
-        (bmt.Block, "forward", _block_forward),
-        (modeling_llama, "eager_attention_forward", sdpa_attention_forward),
-    ):
-        undo.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, replacement)
+    undo.callback(setattr, bmt.Block, "forward", bmt.Block.forward)
+    bmt.Block.forward = _block_forward
     return undo
 
 

@@ -62,6 +62,9 @@ class DeepSpeed(api.Backend):
         gradients = 4 * (size.trained if stage == 1 else trained)
         return api.Memory(held + gradients * (size.accumulates or stage == 3), held + gradients + 4 * trained)
 
+    def why_not_exact(self) -> str:
+        return "DeepSpeed averages its buckets, and takes the norm and clips, inside its own step"
+
     def first_loss_scale(self) -> float | None:
         from trainer_backends.deepspeed.config import first_loss_scale
 

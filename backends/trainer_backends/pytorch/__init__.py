@@ -62,6 +62,9 @@ class PyTorch(api.Backend):
         casts = share * size.itemsize * size.trained if size.itemsize < 4 else 0
         return api.Memory(held + casts + gradients * (size.accumulates or layout.ranks > ways), held + gradients)
 
+    def why_not_exact(self) -> str | None:
+        return "tensor_parallel cuts the sums inside a layer's products" if self.options.tensor_parallel > 1 else None
+
     def ranks_per_replica(self) -> int:
         return self.options.tensor_parallel
 
@@ -72,6 +75,13 @@ class PyTorch(api.Backend):
     def prepare(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World) -> api.Engine:
         from trainer_backends.pytorch.engine import Replicated, Sharded
 
+        if spec.exact:
+            from trainer_backends.pytorch.exact import Exact
+
+            is_sharded = self.options.strategy == "fsdp"
+            return Exact(
+                model, spec, source, world, self._shard_span(world.size, world.local_size) if is_sharded else 1
+            )
         if self.options.strategy == "ddp":
             return Replicated(model, spec, source, world)
         return Sharded(model, spec, source, world, self._shard_span(world.size, world.local_size))

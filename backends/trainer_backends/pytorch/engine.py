@@ -132,11 +132,14 @@ class Sharded(_TorchEngine):
         for unit in self._units:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
             if (group := unit._get_fsdp_state()._fsdp_param_group) is not None:
-                group.post_backward = partial(_reduce_all, group, group.post_backward)
+                self._take_over(group)
         self._root._apply(lambda tensor: torch.empty_like(tensor, device=world.device) if tensor.is_meta else tensor)
         place, count = self._mesh["shard"].get_local_rank(), self._mesh["shard"].size()
         self._boxes = {name: _rows_of(box, place, count) for name, box in self._boxes.items()}
         self._load(source)
+
+    def _take_over(self, group: Any) -> None:
+        group.post_backward = partial(_reduce_all, group, group.post_backward)
 
     def accumulate(self, loss_fn: Callable[[nn.Module], torch.Tensor], last: bool) -> None:
         self._root.set_requires_all_reduce(last)  # between copies; each micro-batch is still scattered within one

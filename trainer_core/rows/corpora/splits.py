@@ -20,7 +20,7 @@ from trainer_core.recipe.data import Data
 from trainer_core.recipe.schema import Recipe
 from trainer_core.rows.corpora.continued import ContinuedBlend
 from trainer_core.rows.corpora.opening import Opened, check_tokenizers, open_corpora
-from trainer_core.rows.dealing import told_apart
+from trainer_core.rows.dealing import corpus_of, told_apart
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int) 
         summary=summary(),
         makeup=_makeup(data, splits["train"]),
         summary_of=summary,
+        corpus_of=corpus_of([part.corpus.name for part in splits["train"]]),
         typical_rows=lambda: [
             {"input_ids": np.zeros(data.seq_len + 1, np.int64), "position_ids": np.arange(data.seq_len + 1)}
         ],

@@ -15,7 +15,7 @@ from trainer_core.errors import Problem, UserError, blaming, refuse
 from trainer_core.models.location import FOR_MORE_TOKENS
 from trainer_core.plugins.task import Datasets, RowsBy, Stretch
 from trainer_core.recipe.schema import Recipe
-from trainer_core.rows.dealing import Dealing, told_apart
+from trainer_core.rows.dealing import Dealing, corpus_of, told_apart
 from trainer_core.rows.examples.continued import ContinuedSource
 from trainer_core.rows.examples.encoder import Example, Settings
 from trainer_core.rows.examples.order import Packing
@@ -126,6 +126,7 @@ def as_datasets(recipe: Recipe, splits: dict[str, list[Part]], packed: bool, in_
         summary=summary,
         makeup=makeup,
         summary_of=summary_of,
+        corpus_of=corpus_of([part.name for part in parts]),
     )
 
 

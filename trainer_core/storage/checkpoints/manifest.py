@@ -40,7 +40,9 @@ class Manifest:
     optimizer_groups: list[dict[str, Any]] | None = None
     """What the optimizer has changed in each of its `param_groups`. Version 1 lacks it."""
     environment: dict[str, dict[str, str]] = field(default_factory=dict)
-    """The hub's `commits`, the versions of `libraries`, and hashes of the plugins' `code`."""
+    """The hub's `commits`, versions of `libraries`, hashes of the plugins' `code`, and the `machine`."""
+    fingerprint: str | None = None
+    """Of the weights, in an exact run."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -1,0 +1,64 @@
+"""`trainer replay`: one step of a run, taken again anywhere."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from indexed_data.streams import say
+from trainer_core.cli.arguments import add_recipe, target_and_overrides
+
+SUMMARY = "Take a run's steps again up to one, check their bits, and show that step's worst rows and gradients"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe(parser, "RUN_DIR", "it is left as it is")
+    parser.add_argument("--step", type=int, required=True, metavar="K", help="from 1")
+    parser.add_argument("--env", metavar="NAME", help="the engine (default: the run's)")
+    parser.add_argument("--nproc", type=int, metavar="N", help="ranks (default: this machine's GPUs, or 1)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    from trainer_core.jobs.replay import replay
+
+    target, overrides = target_and_overrides(args)
+    found = replay(Path(target), args.step, [*overrides, *([f"env={args.env}"] if args.env else [])], args.nproc)
+    say(json.dumps(found) if args.json else "\n".join([*_verdict(found), *_details(found)]))
+    return int(found["exact"] and not found["matches"])
+
+
+def _verdict(found: dict[str, Any]) -> Iterator[str]:
+    origin = f"the checkpoint of step {found['from_step']}" if found["from_step"] else "the start"
+    yield f"Replayed up to step {found['step']} from {origin}."
+    if not found["exact"]:
+        yield f"Bits cannot be compared, since {found['not_exact_because']}. Rounding grows, and dropout may differ."
+    if not (compared := found["compared"]):
+        yield "The run logged none of these steps, so there is nothing to compare."
+    elif found["matches"]:
+        what = "The fingerprints match" if found["exact"] else "Losses and gradient norms agree within rounding"
+        yield f"{what} at every logged step ({len(compared):,})."
+    else:
+        step = found["first_difference"]
+        good = max([found["from_step"], *(number for number in compared if number < step)])
+        what = "The fingerprints differ" if found["exact"] else "The loss or gradient norm is beyond rounding"
+        yield f"{what} first at step {step}" + f", and the last that agrees is {good}" * (good < step - 1) + ":"
+        for name in ("recorded", "replayed"):
+            keys = (key for key in ("loss", "grad_norm", "fingerprint") if key in found[name])
+            yield f"  {name}  " + "  ".join(f"{key} {found[name][key]}" for key in keys)
+
+
+def _details(found: dict[str, Any]) -> Iterator[str]:
+    yield f"\nRows of step {found['step']} with the highest loss:"
+    for row in found["rows"]:
+        text = "" if row["text"] is None else f": {row['text'][:160]!r}{'...' * (len(row['text']) > 160)}"
+        yield f"  {_number(row['loss']):>10}  row {row['row']}{f' of {name}' if (name := row['corpus']) else ''}{text}"
+    if found["gradients"]:
+        yield f"\nTensors with the largest gradients:\n  {'norm':>10}  {'largest':>10}"
+    for one in found["gradients"]:
+        yield f"  {_number(one['norm']):>10}  {_number(one['largest']):>10}  {one['name']}"
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4g}"
