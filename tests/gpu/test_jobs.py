@@ -6,7 +6,9 @@ import warnings
 import pytest
 import torch
 
+from tests.finetuning.support import Job
 from tests.finetuning.test_engines import JOBS, made
+from tests.finetuning.test_qlora import QLORA, WIDE
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, records
 from tests.switching import test_own_objects as own
@@ -99,3 +101,12 @@ def test_bmtrains_native_kernels_agree_with_ours():
     if library.extension_fault:
         pytest.skip(f"the extension does not load: {library.extension_fault}")
     assert kernels.choose_kernels(torch.device("cuda")) == "native extension"
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "bmtrain3", "deepspeed3"])
+def test_a_four_bit_base_trains_as_on_a_cpu(tmp_path, layout):
+    pytest.importorskip("bitsandbytes")
+    job = Job(tmp_path, "sft", WIDE, model=QLORA)
+    on_cpu = [record["loss"] for record in job.fit(run_dir=str(tmp_path / "cpu"))]
+    found = job.fit(device="cuda", train={"precision": "bf16"}, **layout_keys(layout))
+    assert [record["loss"] for record in found] == pytest.approx(on_cpu, abs=3e-2)

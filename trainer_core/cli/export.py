@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source", type=Path, metavar="RUN_DIR|CHECKPOINT", help="a run's newest checkpoint, or this one"
     )
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--best", action="store_true", help="the checkpoint with the lowest validation loss")
     parser.add_argument("--merge", action="store_true", help="LoRA: write a whole model, not the adapter")
     parser.add_argument("--base", metavar="PATH", help="with --merge: where the run's starting model is now")
     parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="(default: fp32)")
@@ -27,14 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.storage.checkpoints.finding import reading
+    from trainer_core.storage.checkpoints.finding import best_checkpoint, reading
 
     shard_bytes = parse_size(args.shard_size, "--shard-size", 1000)
     if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
         raise UserError(f"{args.output} is not empty; give --output a new folder")
     if args.base and not args.merge:
         raise UserError("--base names the model to merge into; add --merge")
-    with reading(args.source) as manifest:
+    with reading(best_checkpoint(args.source) if args.best else args.source) as manifest:
         _export(manifest, args, shard_bytes)
     return 0
 
@@ -45,7 +46,15 @@ def _export(manifest: "Manifest", args: argparse.Namespace, shard_bytes: int) ->
 
     try:
         with whole_folder(args.output.resolve()) as scratch:
-            export_model(manifest, scratch, DTYPES[args.precision], shard_bytes, merge=args.merge, base_path=args.base)
+            export_model(
+                manifest,
+                scratch,
+                DTYPES[args.precision],
+                shard_bytes,
+                merge=args.merge,
+                base_path=args.base,
+                notice=lambda text: say(f"note: {text}"),
+            )
     except OSError as error:
         raise UserError(f"cannot write {args.output}: {error}; choose an --output that has room") from None
     written = size_in_words(sum(file.stat().st_size for file in args.output.iterdir()))

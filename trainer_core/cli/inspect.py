@@ -72,6 +72,7 @@ def _run(path: Path, quick: bool) -> dict[str, Any]:
     state = folder.state() or {}
     described = [_checkpoint(found, quick) for found in step_folders(folder.checkpoints).values()]
     checkpoints = [found for found in described if Path(found["path"]).exists()]  # a live run may have pruned one
+    best = (newest := folder.newest_manifest()) and newest.progress
     last = {record.get("split", "train"): record for record in read_records(path, tell)}
     return {
         "path": str(path),
@@ -82,6 +83,7 @@ def _run(path: Path, quick: bool) -> dict[str, Any]:
         "origin": state["origin"],
         "launches": state["launches"],
         "last": last,
+        "best": {"step": best.best_step, "loss": best.best_loss} if best and best.best_step else None,
         "checkpoints": checkpoints,
         "set_aside": sorted(map(str, folder.checkpoints.glob("damaged/*"))),
     }
@@ -106,6 +108,9 @@ def _run_lines(found: dict[str, Any]) -> list[str]:
     for split, record in found["last"].items():
         loss = "not finite" if record["loss"] is None else f"{record['loss']:.4f}"
         lines.append(f"{split} loss {loss} at step {record['step']}")
+    if best := found["best"]:
+        kept = [one["path"] for one in found["checkpoints"] if one.get("step") == best["step"]]
+        lines.append(f"best valid loss {best['loss']:.4f} at step {best['step']}: {next(iter(kept), 'not kept')}")
     lines += [line for checkpoint in found["checkpoints"] for line in _checkpoint_lines(checkpoint)]
     return lines + [f"{path}: set aside as damaged" for path in found["set_aside"]]
 

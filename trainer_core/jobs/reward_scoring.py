@@ -11,7 +11,8 @@ from transformers import AutoConfig
 
 from indexed_data.readers.records import BadRow
 from trainer_core.errors import UserError
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, BASE_CONFIG
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, BASE_CONFIG, QUANTIZED
+from trainer_core.models.nf4 import as_quantized
 from trainer_core.rows.examples.encoder import Encoder, Settings
 from trainer_core.rows.examples.pairs import pair_batch
 from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, model_class, scores_of
@@ -57,6 +58,11 @@ def _load(folder: Path) -> Any:
     config = AutoConfig.from_pretrained(folder / BASE_CONFIG)
     adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     path, options = adapter["base_model_name_or_path"], {"revision": adapter.get("revision"), "dtype": torch.float32}
+    quantized = json.loads((folder / QUANTIZED).read_bytes()) if (folder / QUANTIZED).is_file() else []
     # Sizes differ only where the vocabulary grew, and the adapter holds those weights.
     base = model_class(config).from_pretrained(path, config=config, ignore_mismatched_sizes=True, **options)
-    return PeftModel.from_pretrained(base, str(folder)).get_base_model()
+    model = PeftModel.from_pretrained(base, str(folder)).get_base_model()
+    for name, weight in model.named_parameters():
+        if name.replace(".base_layer.", ".") in quantized:
+            weight.data = as_quantized(weight.data)
+    return model

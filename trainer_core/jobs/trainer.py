@@ -123,7 +123,11 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
                 f"{folder.path / 'model'}.\nTo go on: give it a greater length, branch with --from {folder.path} "
                 "run_dir=NEW, or start again with --fresh."
             )
-            return Result(folder=folder.path, step=manifest.progress.step, finished=True)
+            done = manifest.progress
+            shipped = (folder.state() or {}).get("model_step", done.step)
+            return Result(
+                folder=folder.path, step=done.step, finished=True, best_step=done.best_step, model_step=shipped
+            )
     # Before torch is imported and chooses another, and before any thread reads the environment.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
     if job.recipe.train.exact:
@@ -165,7 +169,11 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
 
 def _is_finished(job: Job, folder: RunFolder, manifest: Manifest) -> bool:
     same_length = all(manifest.recipe["train"][key] == getattr(job.recipe.train, key) for key in LENGTH_KEYS)
-    return same_length and bool((folder.state() or {}).get("finished")) and (folder.path / "model").is_dir()
+    before = Recipe.model_validate(manifest.recipe)
+    same_end = (before.eval.patience, before.checkpoint.ship) == (job.recipe.eval.patience, job.recipe.checkpoint.ship)
+    return (
+        same_length and same_end and bool((folder.state() or {}).get("finished")) and (folder.path / "model").is_dir()
+    )
 
 
 def _settled(job: Job, **were_auto: object) -> Job:

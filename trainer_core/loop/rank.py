@@ -175,16 +175,23 @@ class _Rank:
 
 def _finish(training: Training) -> Result:
     step, world, folder = training.progress.step, training.world, training.saver.folder
-    finished = step == training.plan.steps
+    finished, best = training.has_finished, training.progress.best_step
+    shipped = best if best and training.job.recipe.checkpoint.ship == "best" else step
+    signal = None if finished else training.signal or None
     result = Result(
-        folder=folder.path, step=step, finished=finished, signal=None if finished else training.signal or None
+        folder=folder.path,
+        step=step,
+        finished=finished,
+        signal=signal,
+        best_step=best,
+        model_step=shipped if finished else None,
     )
     watchdog.stop()  # the other ranks have only to wait, for as long as the model takes to write
     if finished and world.rank == 0:
         try:
             with whole_folder(folder.path / "model") as scratch:
-                export_model(Manifest.read(folder.checkpoint(step)), scratch)
-            folder.update(finished=True)
+                export_model(Manifest.read(folder.checkpoint(shipped)), scratch)
+            folder.update(finished=True, model_step=shipped)
         except OSError as error:
             raise RunError(f"cannot write {folder.path / 'model'}: {error}; make room, and launch again") from None
     training.reporter.finished(result)

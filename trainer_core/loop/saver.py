@@ -57,7 +57,7 @@ class Saver:
 
     def is_due(self, progress: Progress) -> bool:
         rules = self._rules
-        is_best = rules.keep_best and progress.best_step == progress.step
+        is_best = rules.keeps_best and progress.best_step == progress.step
         if is_best or any(is_multiple(progress.step, period) for period in (rules.keep_every, rules.snapshot_every)):
             return True
         # One that falls on a bad step waits for the next good one.

@@ -45,6 +45,12 @@ class Training:
     signal: int = 0
     _last_good: Progress = field(init=False)
 
+    @property
+    def has_finished(self) -> bool:
+        patience = self.job.recipe.eval.patience
+        is_spent = patience is not None and self.progress.since_best >= patience and not self.progress.bad_steps
+        return is_spent or self.progress.step >= self.plan.steps
+
     def run(self) -> None:
         """Train to the plan's end or a stop, and leave that step saved."""
         recipe = self.job.recipe
@@ -53,21 +59,21 @@ class Training:
             self._validate()
         stop, _ = self._agree()
         with closing(fed(self.stepper.task, self._batches())) as batches:
-            while not stop and self.progress.step < self.plan.steps:
+            while not stop and not self.has_finished:
                 self._step(batches)
                 step = self.progress.step
                 if step == self.plan.steps:
                     self._check_last_step()
+                if step == self.plan.steps or self.plan.ends_period(step, recipe.eval.every):
                     self._validate()
+                if self.has_finished:
                     self._evaluate("test", self.datasets.test)
-                elif recipe.eval.every and step % recipe.eval.every == 0:
-                    self._validate()
                 stop, overdue = self._agree()
                 overdue &= not self.progress.bad_steps
-                if self.job.saves and (stop or overdue or step == self.plan.steps or self.saver.is_due(self.progress)):
+                if self.job.saves and (stop or overdue or self.has_finished or self.saver.is_due(self.progress)):
                     self.saver.save(self.progress)
                 self.saver.poll(self.progress)
-        has_diverged = self.progress.diverged and self.progress.step == self.plan.steps
+        has_diverged = self.progress.diverged and self.has_finished
         self.saver.finish(is_sound=not (self.progress.bad_steps or has_diverged))
         if has_diverged:
             raise RunError(
@@ -134,9 +140,7 @@ class Training:
         total, weight = self.progress.epoch_loss_sum, self.progress.epoch_weight
         if math.isfinite(outcome.loss):
             total, weight = total + outcome.loss * outcome.size.weight, weight + outcome.size.weight
-        rows = self.plan.rows_of(self.progress.step)
-        before, after = (math.floor(self.plan.epoch_at(row) + 1e-12) for row in (rows.start, rows.stop))
-        ended = after > before and weight > 0
+        ended = self.plan.ends_period(self.progress.step, "1 epoch") and weight > 0
         kept = (0.0, 0.0) if ended else (total, weight)
         self.progress = replace(self.progress, epoch_loss_sum=kept[0], epoch_weight=kept[1])
         return {"epoch_loss": total / weight} if ended else {}

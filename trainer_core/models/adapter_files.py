@@ -18,6 +18,8 @@ from trainer_core.recipe.model import Model
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES
 BASE_CONFIG = "base_config.json"
 """Not `config.json`, by which transformers would take the folder for a whole model."""
+QUANTIZED = "base_in_nf4.json"
+"""The names of the base's weights that training held in four bits."""
 DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
 _PREFIX = "base_model.model."
 _KEY = "model.lora.adapter"

@@ -32,6 +32,8 @@ def check_model(model: Model) -> Iterator[Problem]:
             yield Problem(f"{path} has no config.json; {_instead_of(path)}", "model.path")
     if model.revision is not None and Path(expand_path(str(model.path))).is_dir():
         yield Problem(f"{model.path} is a folder, which has no revisions; remove this", "model.revision")
+    if model.quantize and find_spec("bitsandbytes") is None:
+        yield Problem(f"needs the bitsandbytes package; {how_to_install('bitsandbytes')}", "model.quantize")
     if model.lora is not None and find_spec("peft") is None:
         yield Problem(f"LoRA needs the peft package; {how_to_install('peft')}", "model.lora")
 

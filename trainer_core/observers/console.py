@@ -68,8 +68,16 @@ class Console(Observer):
     @hookimpl
     def trainer_run_finished(self, run: Run, result: Result) -> None:
         self.close()
+        if result.finished and result.step < run.total_steps:
+            self._say(f"No lower validation loss in {run.recipe.eval.patience} validations, so the run ends here.")
+        if result.finished and result.best_step not in (None, result.step):
+            kept = run.folder / "checkpoints" / f"step-{result.best_step:08d}"
+            place = f"in {kept}" if kept.is_dir() else "which was not kept; checkpoint.ship=best keeps and ships it"
+            self._say(f"The lowest validation loss was at step {result.best_step}, {place}")
         if result.finished:
-            self._say(f"Finished in {_clock(time.monotonic() - self._started)}. The model is in {run.folder / 'model'}")
+            which = f" of step {result.model_step}" * (result.model_step != result.step)
+            took = _clock(time.monotonic() - self._started)
+            self._say(f"Finished in {took}. The model{which} is in {run.folder / 'model'}")
         else:
             self._say(f"Stopped after step {result.step} of {run.total_steps}. Launch the recipe again to continue.")
 

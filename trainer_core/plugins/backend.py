@@ -169,7 +169,9 @@ class Backend(ABC):
         return ()
 
     def limits(self) -> Mapping[str, str]:
-        """What it cannot do, and why: `fp16`, `bf16`, `whole_tensor_optimizers`, `clip_value`, `compile`."""
+        """What it cannot do, and why:
+
+        The keys are `fp16`, `bf16`, `whole_tensor_optimizers`, `clip_value`, `compile`, `quantize`."""
         return {}
 
     def memory(self, size: ModelSize, layout: Layout) -> Memory:

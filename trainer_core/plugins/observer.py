@@ -43,9 +43,13 @@ class Result:
     folder: Path
     step: int
     finished: bool
-    """Whether the run has reached its length and `model/` is written."""
+    """Whether the run has reached its length, or `eval.patience`, and `model/` is written."""
     signal: int | None = None
     """The signal that stopped it."""
+    best_step: int | None = None
+    """With the lowest validation loss."""
+    model_step: int | None = None
+    """The step whose weights are in `model/`."""
 
 
 class Observer:

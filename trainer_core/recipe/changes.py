@@ -11,7 +11,18 @@ from trainer_core.recipe.secrets import without_secrets
 
 # These change speed, memory or what is recorded, never the weights. The length has a check of its own.
 _FREE_KEYS = (
-    *("env", "device", "run_dir", "backends", "observers", "log", "checkpoint", "eval.every", "eval.at_start"),
+    *(
+        "env",
+        "device",
+        "run_dir",
+        "backends",
+        "observers",
+        "log",
+        "checkpoint",
+        "eval.every",
+        "eval.patience",
+        "eval.at_start",
+    ),
     *("model.load_at_once", "model.activation_checkpointing"),
     *("train.micro_batch", "train.compile", "train.exact", "train.max_bad_steps", "train.hang_timeout"),
     *(f"train.{key}" for key in LENGTH_KEYS),

@@ -1,6 +1,6 @@
 """The recipe's `model` section."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
@@ -51,6 +51,8 @@ class Model(Options):
     """Compute each block's activations again in the backward pass, to save memory; or, given N, each N-th block's."""
     lora: Lora | None = None
     """Train low-rank adapters beside frozen weights. `{}` takes the defaults."""
+    quantize: Literal["nf4"] | None = None
+    """With `lora`: hold the frozen linear layers in four bits (QLoRA)."""
     chat_template: Text | None = None
     """In place of the tokenizer's own: a `.jinja` file, a tokenizer whose template to take, or the built-in `plain`."""
     add_tokens: Texts = []
@@ -79,6 +81,8 @@ class Model(Options):
             raise ValueError("give model.path (a folder or hub name), or model.config with a model_type such as llama")
         if self.path is None and self.revision is not None:
             raise ValueError("model.revision is of a model on the hub; give model.path, or remove it")
+        if self.quantize and self.lora is None:
+            raise ValueError("model.quantize freezes the weights; add model.lora, or remove it")
         if self.path is None and self.lora is not None:
             raise ValueError("model.lora adapts trained weights; give model.path, or set model.lora=null")
         return self

@@ -21,6 +21,7 @@ from trainer_core.recipe.values import (
     CountOrZero,
     Duration,
     NonNegative,
+    Period,
     Positive,
     PowerOfTwo,
     Rate,
@@ -124,8 +125,10 @@ class Schedule(Options):
 
 
 class Eval(Options):
-    every: CountOrZero = 500
-    """Steps between validations; 0 for none but the one after the last step."""
+    every: Period = 500
+    """Steps between validations, or epochs (`1 epoch`); 0 for none but the one after the last step."""
+    patience: Count | None = None
+    """Finish the run, with a model, after this many validations in a row without a lower loss."""
     max_samples: Count = 1024
     """The most rows in one evaluation."""
     at_start: bool = False
@@ -143,8 +146,14 @@ class Checkpoint(Options):
     """Save at multiples of this step, and keep those for good."""
     keep_best: bool = False
     """Save whenever the validation loss is the lowest so far, and keep the best."""
+    ship: Literal["last", "best"] = "last"
+    """The checkpoint that becomes `model/`. `best` has the lowest validation loss, and implies `keep_best`."""
     snapshot_every: Count | None = None
     """Steps between weights-only copies in `snapshots/`, which `from_pretrained` opens."""
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep_best or self.ship == "best"
 
 
 class Log(Options):

@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -42,6 +42,21 @@ def span_steps(span: int | str, total_steps: int, steps_per_epoch: float) -> Fra
 def _span(value: Any) -> Any:
     span_steps(_not_boolean(value), 1, 1)
     return value
+
+
+def epochs_in(period: int | str) -> float | None:
+    """None for a number of steps."""
+    found = re.fullmatch(rf"{_NUMBER} ?epochs?", str(period).strip())
+    return float(found[1]) if found else None
+
+
+def _period(value: Any) -> Any:
+    if epochs_in(value):
+        return value
+    try:
+        return TypeAdapter(CountOrZero).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"{value} is not a period; write steps (500), or epochs (1 epoch)") from None
 
 
 def rate_of(value: float | str, lr: float) -> float:
@@ -93,6 +108,7 @@ CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_count)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Period = Annotated[int | str, BeforeValidator(_period)]
 Span = Annotated[int | str, BeforeValidator(_span)]
 Rate = Annotated[float | str, BeforeValidator(_rate)]
 Duration = Annotated[str, BeforeValidator(_duration)]

@@ -13,6 +13,7 @@ from trainer_core.errors import Problem, refuse
 from trainer_core.models import reference
 from trainer_core.models.groups import freeze
 from trainer_core.models.lora import Adapter, Readers
+from trainer_core.models.nf4 import quantize_layers
 from trainer_core.models.weights.fresh import FreshWeights
 from trainer_core.models.weights.meta import materialize, parameters_on_meta
 from trainer_core.models.weights.pretrained import PretrainedWeights
@@ -25,7 +26,7 @@ from trainer_core.startup.patching import Patching
 class Blueprint:
     """The model, and a reader of the weights that it starts from."""
 
-    def __init__(self, task: Task, hook: Any, continued: bool) -> None:
+    def __init__(self, task: Task, hook: Any, continued: bool, dtype: torch.dtype = torch.float32) -> None:
         recipe = self._recipe = task.recipe
         self._published: PretrainedWeights | None = None
         self.adapter: Adapter | None = None
@@ -48,6 +49,8 @@ class Blueprint:
                 self.lost_changes = list(patching.lost_changes(task.uses_model_loss))
                 refuse(() if continued else self.lost_changes)
                 readers = {one: read for one, read in readers.items() if one.is_meta or not patching.has_changed(one)}
+            self.quantized = quantize_layers(self.model, dtype, readers) if recipe.model.quantize else {}
+            """The true shapes of the weights that are held in four bits."""
             self._readers = self._by_name(readers)
             if task.needs_reference and self.adapter is None:
                 # Built anew, since a copy of a patched model may still call the original.
@@ -59,7 +62,9 @@ class Blueprint:
         freeze(self.model, recipe.model.freeze)
         self.shapes: dict[str, Shape] = {name: tuple(p.shape) for name, p in self.model.named_parameters()}
         self.trained = [name for name, p in self.model.named_parameters() if p.requires_grad]
-        self.weights = sum(map(math.prod, self.shapes.values()))
+        self.held_weights = sum(map(math.prod, self.shapes.values()))
+        """Elements as an engine holds them, where one may pack several weights."""
+        self.weights = sum(map(math.prod, (self.shapes | self.quantized).values()))
         self.trained_weights = sum(math.prod(self.shapes[name]) for name in self.trained)
         stored = self.model.state_dict().keys()
         self._buffers = {
@@ -129,6 +134,7 @@ class Blueprint:
             "weights": digest,
             "adapter": start.digest() if start else None,
             "reference": with_reference,
+            "quantized": [name.replace(".base_layer.", ".") for name in self.quantized],
             "tied": {name: first[p] for name, p in every if name != first[p] and first[p] in self.saved_shapes},
         }
 

@@ -45,9 +45,11 @@ def load_whole(blueprint: Blueprint, reader: Reader, device: str, dtype: torch.d
     def stored(name: str, like: torch.Tensor) -> torch.Tensor:
         return reader.read(name, WEIGHT, Box.whole(tuple(like.shape))).reshape(like.shape)
 
-    materialize(
-        blueprint.model, lambda name, p: nn.Parameter(stored(name, p).to(device, dtype, copy=True), p.requires_grad)
-    )
+    def whole(name: str, empty: nn.Parameter) -> nn.Parameter:
+        values = stored(name, empty).to(device, None if name in blueprint.quantized else dtype, copy=True)
+        return nn.Parameter(values, empty.requires_grad)
+
+    materialize(blueprint.model, whole)
     for name, buffer in blueprint.buffers().items():
         buffer.copy_(stored(name, buffer))
     reader.release()

@@ -22,6 +22,8 @@ def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str
     experts = [name for name, shape in shapes.items() if "experts" in name and len(shape) == 3]
     if adapter and experts and not trained.intersection(experts):
         yield "no expert is adapted: their weights are not linear layers, and stay as they are"
+    if recipe.model.quantize and experts:
+        yield "the experts' weights are not linear layers, and are not quantised"
     if adapter and config and model.can_generate():
         theirs = generation_settings(recipe.model, model.config, (), with_adapter=False)["eos_token_id"]
         if set(task.stop_tokens()) - set(theirs):

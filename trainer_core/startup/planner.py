@@ -52,7 +52,7 @@ class Planner:
         self.guessed_because = self._activations.guessed_because
         blocks = [sum(p.numel() for p in setup.model.get_submodule(name).parameters()) for name in setup.spec.blocks]
         self.parameters, self.trained = setup.blueprint.weights, setup.blueprint.trained_weights
-        self._blocks = max(blocks, default=0), self.parameters - sum(blocks)
+        self._blocks = max(blocks, default=0), setup.blueprint.held_weights - sum(blocks)
 
     @property
     def guess_notice(self) -> str:
@@ -108,7 +108,7 @@ class Planner:
         for micro_batch in sizes:
             size = ModelSize(
                 trained=self.trained,
-                frozen=self.parameters - self.trained,
+                frozen=self.setup.blueprint.held_weights - self.trained,
                 largest_block=self._blocks[0],
                 outside_blocks=self._blocks[1],
                 state_per_weight=self.setup.optimizer_traits.state_per_weight,

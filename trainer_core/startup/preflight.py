@@ -1,12 +1,16 @@
 """The checks that need torch, the model and the data, made before any worker starts."""
 
-from trainer_core.errors import refuse
+from collections.abc import Iterator
+
+from trainer_core.errors import Problem, refuse
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
+from trainer_core.plugins.task import Datasets
 from trainer_core.processes.job import Job
 from trainer_core.startup import continuing
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.stopping import unlearnable_stops
+from trainer_core.storage.run_folder import RunFolder
 from trainer_core.storage.start import Start
 from trainer_core.timeline.plan import training_rows
 
@@ -19,9 +23,21 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Non
     continuing.keeps_optimizer_state(job, start, setup.blueprint.trained, setup.optimizer_traits, lambda _: None)
     datasets = setup.task.datasets()
     refuse(() if start.manifest else unlearnable_stops(setup.task, setup.blueprint))
+    refuse(_needs_validation(job, datasets, start))
     plan = continuing.plan_run(job, registry, datasets, start)
     if step < plan.steps:
         row = training_rows(plan, datasets)
         setup.task.collate([row(plan.rows_of(step + 1).start), row(plan.rows - 1)])
     if job.saves:
         setup.check_room(job.folder, step, plan.steps, notice=lambda _: None)
+
+
+def _needs_validation(job: Job, datasets: Datasets, start: Start) -> Iterator[Problem]:
+    recipe, ships_best = job.recipe, job.recipe.checkpoint.ship == "best"
+    for key, is_set in {"eval.patience": recipe.eval.patience, "checkpoint.ship": ships_best}.items():
+        if is_set and not (datasets.valid and len(datasets.valid)):
+            yield Problem("goes by the validation loss; set data.valid or data.split", key)
+    if ships_best and (best := start.progress.best_step) and not RunFolder(job.folder).checkpoint(best).is_dir():
+        yield Problem(
+            f"the best step so far, {best}, was not kept; leave this at last, or branch with --from", "checkpoint.ship"
+        )

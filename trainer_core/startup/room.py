@@ -19,12 +19,12 @@ def check_room(
         return total_steps // period - step // period if period else 0
 
     saves = total_steps - step
-    if not (rules.every_minutes or rules.keep_best):
+    if not (rules.every_minutes or rules.keeps_best):
         periodic = (rules.every, rules.keep_every, rules.snapshot_every)
         ends_on_one = any(period and total_steps % period == 0 for period in periodic)
         saves = min(saves, sum(map(coming, periodic)) + (not ends_on_one))
     # The oldest goes only when the new one is whole.
-    at_once = 2 if rules.keep == "all" else rules.keep + 1 + rules.keep_best
+    at_once = 2 if rules.keep == "all" else rules.keep + 1 + rules.keeps_best
     needed = min(saves, max(1, at_once - len(step_folders(folder / "checkpoints"))))
     kept = max(needed, coming(rules.every)) if rules.keep == "all" else min(saves, needed + coming(rules.keep_every))
     free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free

@@ -33,7 +33,7 @@ class Setup:
         make = self.task.make_optimizer or partial(make_optimizer, recipe.optimizer, exact=recipe.train.exact)
         self.optimizer_traits = traits_of(recipe.optimizer, make)
         self.group_state = GroupState(make)
-        self.blueprint = Blueprint(self.task, registry.hook, continued)
+        self.blueprint = Blueprint(self.task, registry.hook, continued, DTYPES[layout.precision])
         self.model = model = self.blueprint.model
         offered = registry.hook.trainer_parameter_groups(model=model, recipe=recipe)
         rules = [validated(GroupRule, dict(rule), "plugins") for rules in offered for rule in rules]
@@ -113,6 +113,8 @@ class Setup:
             needs["whole_tensor_optimizers"] = "optimizer.name"
         if self.recipe.optimizer.clip_value is not None:
             needs["clip_value"] = "optimizer.clip_value"
+        if self.recipe.model.quantize:
+            needs["quantize"] = "model.quantize"
         for need, key in needs.items():
             if reason := self.backend.limits().get(need):
                 able = [f"--env {name}" for name, backend in self._other_backends() if need not in backend.limits()]

@@ -13,7 +13,7 @@ from trainer_core.timeline.plan import Plan
 
 
 def counts_of(blueprint: Blueprint, datasets: Datasets, plan: Plan) -> dict[str, int]:
-    shapes = blueprint.shapes
+    shapes = blueprint.shapes | blueprint.quantized
     return {
         "parameters": sum(math.prod(shape) for name, shape in shapes.items() if not is_reference(name)),
         "trained_parameters": blueprint.trained_weights,
@@ -39,9 +39,10 @@ def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
     }
     stretches = plan.stretches(plan.rows)
     data = datasets.summary_of(stretches) if datasets.summary_of and len(stretches) > 1 else datasets.summary
+    held = f", base in {recipe.model.quantize}" if recipe.model.quantize else ""
     rows = f"{recipe.train.global_batch} rows of {recipe.data.seq_len} tokens"
     return [
-        f"model   {type(setup.model).__name__}, {total:,} parameters{share}",
+        f"model   {type(setup.model).__name__}, {total:,} parameters{share}{held}",
         *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(data)),
         f"length  {plan.steps:,} steps of {rows}, {plan.epoch_at(plan.rows):.3g} epochs",
         f"engine  {engine}",

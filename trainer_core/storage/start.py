@@ -36,7 +36,7 @@ class Start:
     @property
     def progress(self) -> Progress:
         progress = self.manifest.progress if self.manifest else Progress()
-        return replace(progress, best_step=None, best_loss=None) if self.branching else progress
+        return replace(progress, best_step=None, best_loss=None, since_best=0) if self.branching else progress
 
     def inherited(self, recipe: Recipe) -> Recipe:
         """With what it leaves open as the run had it."""

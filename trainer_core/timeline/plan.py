@@ -10,6 +10,7 @@ from trainer_core.errors import Problem, UserError, blaming
 from trainer_core.plugins.task import Datasets, Rows, Stretch
 from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.schema import MOST_STEPS, Recipe
+from trainer_core.recipe.values import epochs_in
 from trainer_core.seeds import derive_seed
 from trainer_core.timeline.progress import Progress
 
@@ -88,6 +89,14 @@ class Plan:
             for one in self.segments
         )
         return replace(self, segments=tuple(segments))
+
+    def ends_period(self, step: int, period: int | str) -> bool:
+        """Whether a multiple of so many steps, or epochs, is reached in this step."""
+        if (epochs := epochs_in(period)) is None:
+            return bool(period) and step % int(period) == 0
+        rows = self.rows_of(step)
+        before, after = (int(self.epoch_at(row) / epochs + 1e-12) for row in (rows.start, rows.stop))
+        return after > before
 
     def epoch_at(self, rows: int) -> float:
         if not rows:

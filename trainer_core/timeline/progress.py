@@ -21,6 +21,8 @@ class Progress:
     steps_at_scale: int = 0
     best_step: int | None = None
     best_loss: float | None = None
+    since_best: int = 0
+    """Validations."""
     epoch_loss_sum: float = 0.0
     epoch_weight: float = 0.0
     """Of the steps since an epoch last ended."""
@@ -28,11 +30,11 @@ class Progress:
     def validated(self, loss: float | None) -> "Progress":
         """After a validation, or with None where there is no data for one."""
         done = replace(self, diverged=loss is not None and not math.isfinite(loss))
-        return (
-            replace(done, best_step=self.step, best_loss=loss)
-            if self.step and is_lowest(loss, self.best_loss)
-            else done
-        )
+        if not self.step or loss is None:
+            return done
+        if is_lowest(loss, self.best_loss):
+            return replace(done, best_step=self.step, best_loss=loss, since_best=0)
+        return replace(done, since_best=self.since_best + 1)
 
 
 def is_lowest(loss: float | None, best: float | None) -> bool:

@@ -43,9 +43,12 @@ class PyTorch(api.Backend):
             yield api.Problem(f"{message} {min(able, key=lambda n: abs(n - span))}", "backends.pytorch.shard_within")
 
     def limits(self) -> dict[str, str]:
+        limits = {}
         if self.options.tensor_parallel > 1 or self.options.strategy == "fsdp":
-            return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which fsdp and tensor_parallel cut"}
-        return {}
+            limits["whole_tensor_optimizers"] = "this optimizer needs whole tensors, which fsdp and tensor_parallel cut"
+        if self.options.tensor_parallel > 1:
+            limits["quantize"] = "tensor_parallel would cut a layer through its 4-bit blocks"
+        return limits
 
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
         ways, total = self.options.tensor_parallel, size.trained + size.frozen

@@ -63,7 +63,11 @@ class LivePlugin:
     def hand_back(self, result: Result) -> None:
         """Put the weights of the step at which the run ended into the user's model."""
         if self.parts.model is not None and result.step:
-            load_weights(self.parts.model, Manifest.read(RunFolder(result.folder).checkpoint(result.step)), True)
+            load_weights(
+                self.parts.model,
+                Manifest.read(RunFolder(result.folder).checkpoint(result.model_step or result.step)),
+                True,
+            )
 
     def check_ranks_start_alike(self, model: nn.Module) -> None:
         """When each rank runs the script, each makes its own model."""

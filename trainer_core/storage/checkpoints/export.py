@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, stored_name
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, QUANTIZED, stored_name
 from trainer_core.models.weights.pretrained import is_converted_on_load
 from trainer_core.models.weights.slices import WEIGHT, Box
 from trainer_core.models.weights.tensor_files import write_tensors
@@ -39,11 +39,22 @@ def export_model(
     *,
     merge: bool = False,
     base_path: str | None = None,
+    notice: Callable[[str], None] = lambda _: None,
 ) -> None:
     """A LoRA run gives its adapter or, with `merge`, a whole model."""
-    reader, shapes = CheckpointReader(manifest), manifest.weight_shapes()
     merged = MergedWeights(manifest, base_path) if merge and is_adapter(manifest) else None
-    shapes = merged.shapes if merged else shapes
+    _write(manifest, merged, output, dtype, shard_bytes)
+    if merged and merged.squares[1]:
+        error = (merged.squares[0] / merged.squares[1]).sqrt()
+        notice(
+            f"the adapter is merged into the base as it was quantised, which is {error:.1%} from the original weights"
+        )
+
+
+def _write(
+    manifest: Manifest, merged: MergedWeights | None, output: Path, dtype: torch.dtype, shard_bytes: int
+) -> None:
+    reader, shapes = CheckpointReader(manifest), merged.shapes if merged else manifest.weight_shapes()
 
     def weight(name: str) -> torch.Tensor:
         tensor = merged.read(name) if merged else reader.read(name, WEIGHT, Box.whole(shapes[name]))
@@ -54,6 +65,8 @@ def export_model(
         # peft holds each module that trained in full apart, tied or not.
         sources = {name: name for name in shapes} | (manifest.base or {})["tied"]
         write_tensors({stored_name(name): weight(own) for name, own in sources.items()}, output / ADAPTER_WEIGHTS)
+        if quantized := (manifest.base or {}).get("quantized"):
+            (output / QUANTIZED).write_text(json.dumps(quantized, indent=2) + "\n")
         if (output / "config.json").is_file():
             (output / "config.json").rename(output / BASE_CONFIG)
         return

@@ -67,6 +67,16 @@ def named_checkpoint(path: Path) -> Path:
     raise UserError(f"{path} {state}; name a run folder, or one of its checkpoints/step-* folders")
 
 
+def best_checkpoint(path: Path) -> Path:
+    """Of the run that `path` is, or is a checkpoint of."""
+    newest = named_checkpoint(path)
+    if (step := whole_or_refused(newest, quick=True).progress.best_step) is None:
+        raise UserError(f"the run in {path} has had no validation, so it has no best checkpoint; take its newest")
+    if not (best := newest.with_name(step_name(step))).is_dir():
+        raise UserError(f"the best step of {path}, {step}, was not kept; checkpoint.keep_best keeps a run's best")
+    return best
+
+
 def newest_whole(parent: Path, world: World | None = None) -> tuple[Manifest | None, dict[Path, str]]:
     """And what is wrong with each newer one. Without `world`, only manifests are checked."""
     steps = list(step_folders(parent))

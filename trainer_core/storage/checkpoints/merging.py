@@ -7,6 +7,7 @@ import transformers
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.models.adapter_files import ADAPTER_CONFIG, DOWN, UP, scale_of
+from trainer_core.models.nf4 import as_quantized
 from trainer_core.models.weights.pretrained import PretrainedWeights
 from trainer_core.models.weights.slices import WEIGHT, Box, Shape
 from trainer_core.recipe.model import Model
@@ -20,6 +21,9 @@ class MergedWeights:
         assets = manifest.folder / ASSETS
         self._adapter = json.loads((assets / ADAPTER_CONFIG).read_bytes())
         self._reader, self._own = CheckpointReader(manifest), manifest.weight_shapes()
+        self._quantized = set(manifest.base.get("quantized", ()))
+        self.squares = torch.zeros(2, dtype=torch.float64)
+        """Of the quantisation's error and of the original weights, in what has been read."""
         config = transformers.AutoConfig.from_pretrained(assets / "config.json")
         with torch.device("meta"):
             model = getattr(transformers, config.architectures[0])(config)
@@ -42,6 +46,9 @@ class MergedWeights:
         if name in self._own:
             return self._saved(name)
         weight = self._base.read(name, Box.whole(self.shapes[name])).reshape(self.shapes[name])
+        if name in self._quantized:  # the adapter has learned to go with these values, not with the original ones
+            original, weight = weight.float(), as_quantized(weight)
+            self.squares += torch.stack([(weight - original).square().sum(), original.square().sum()])
         layer = name.removesuffix(".weight")
         if layer + DOWN not in self._own:
             return weight

@@ -23,7 +23,7 @@ def prune(parent: Path, rules: Checkpoint, progress: Progress) -> Iterator[str]:
     for left in parent.glob(f"{_PRUNED}*"):
         shutil.rmtree(left, ignore_errors=True)
     for step, folder in [] if rules.keep == "all" else list(step_folders(parent).items())[: -rules.keep]:
-        if is_multiple(step, rules.keep_every) or (rules.keep_best and step == progress.best_step):
+        if is_multiple(step, rules.keep_every) or (rules.keeps_best and step == progress.best_step):
             continue
         try:
             with _locked(folder, "r+b", fcntl.LOCK_EX):
