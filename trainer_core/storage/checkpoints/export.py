@@ -5,6 +5,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,25 @@ from trainer_core.storage.checkpoints.merging import MergedWeights
 from trainer_core.storage.checkpoints.reader import CheckpointReader
 
 SHARD_BYTES = 2 * 10**9
+
+
+class Weights:
+    """A checkpoint's, or with `merge` those of its adapter and base together."""
+
+    def __init__(self, manifest: Manifest, *, merge: bool, base_path: str | None) -> None:
+        self.merged = MergedWeights(manifest, base_path) if merge and is_adapter(manifest) else None
+        self.shapes = self.merged.shapes if self.merged else manifest.weight_shapes()
+        self._reader = CheckpointReader(manifest)
+
+    def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        shape = self.shapes[name]
+        tensor = self.merged.read(name) if self.merged else self._reader.read(name, WEIGHT, Box.whole(shape))
+        return tensor.reshape(shape).to(dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
+
+    def report(self, notice: Callable[[str], None]) -> None:
+        if self.merged and self.merged.squares[1]:
+            error = (self.merged.squares[0] / self.merged.squares[1]).sqrt()
+            notice(f"the adapter is merged into the base as it was quantised, which is {error:.1%} from the original")
 
 
 @contextmanager
@@ -42,26 +62,15 @@ def export_model(
     notice: Callable[[str], None] = lambda _: None,
 ) -> None:
     """A LoRA run gives its adapter or, with `merge`, a whole model."""
-    merged = MergedWeights(manifest, base_path) if merge and is_adapter(manifest) else None
-    _write(manifest, merged, output, dtype, shard_bytes)
-    if merged and merged.squares[1]:
-        error = (merged.squares[0] / merged.squares[1]).sqrt()
-        notice(
-            f"the adapter is merged into the base as it was quantised, which is {error:.1%} from the original weights"
-        )
+    weights = Weights(manifest, merge=merge, base_path=base_path)
+    _write(manifest, weights, output, dtype, shard_bytes)
+    weights.report(notice)
 
 
-def _write(
-    manifest: Manifest, merged: MergedWeights | None, output: Path, dtype: torch.dtype, shard_bytes: int
-) -> None:
-    reader, shapes = CheckpointReader(manifest), merged.shapes if merged else manifest.weight_shapes()
-
-    def weight(name: str) -> torch.Tensor:
-        tensor = merged.read(name) if merged else reader.read(name, WEIGHT, Box.whole(shapes[name]))
-        return tensor.reshape(shapes[name]).to(dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
-
+def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtype, shard_bytes: int) -> None:
+    shapes, weight = weights.shapes, partial(weights.read, dtype=dtype)
     shutil.copytree(manifest.folder / ASSETS, output, dirs_exist_ok=True)
-    if is_adapter(manifest) and not merged:
+    if is_adapter(manifest) and not weights.merged:
         # peft holds each module that trained in full apart, tied or not.
         sources = {name: name for name in shapes} | (manifest.base or {})["tied"]
         write_tensors({stored_name(name): weight(own) for name, own in sources.items()}, output / ADAPTER_WEIGHTS)

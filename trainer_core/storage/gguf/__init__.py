@@ -1,0 +1,1 @@
+"""A checkpoint as llama.cpp and Ollama read it."""
