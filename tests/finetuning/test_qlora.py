@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.finetuning.support import ROWS, Job, ids_of
-from tests.harness.layouts import layout_keys
-from tests.harness.runs import TINY, records
+from tests.harness.layouts import LAYOUTS, layout_keys
+from tests.harness.runs import TINY, TOLERANCES, records
 from trainer_core import UserError, score_pairs
 from trainer_core.cli import main
 from trainer_core.conformance.plain import bits_of
@@ -40,6 +40,18 @@ def test_a_run_across_engines_equals_peft_with_bitsandbytes(tmp_path, task, prec
         assert "as it was quantised, which is 9." in capsys.readouterr().out
         merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), ids_of("#3# why so")
         torch.testing.assert_close(merged(ids).logits, model(ids).logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.exhaustive
+def test_every_other_stage_holds_the_same_four_bits(tmp_path):
+    job = Job(tmp_path, "sft", WIDE, model=QLORA, train={"precision": "fp16", "steps": 10})
+    alone = [record["loss"] for record in job.fit(run_dir=str(tmp_path / "alone"))]
+    others = [
+        layout for layout in LAYOUTS if layout not in dict(TOUR) and "tensor_parallel" not in str(LAYOUTS[layout])
+    ]
+    for step, layout in enumerate(others, 1):
+        found = [record["loss"] for record in job.fit(2, stop_at=step, **layout_keys(layout))]
+    assert found == pytest.approx(alone[: len(others)], abs=TOLERANCES["fp16"][0])
 
 
 def test_it_is_exact_on_one_two_and_three_ranks_with_blocks_that_end_short(tmp_path):
