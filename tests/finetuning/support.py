@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch.nn import functional
 
+from tests.harness.families import class_for
 from tests.harness.runs import TINY, TOLERANCES, merged, records
 from trainer_core import EnvTrainer, Recipe
 from trainer_core.plugins.registry import Registry
@@ -68,8 +69,8 @@ class Job:
     def __init__(self, folder, task, config=TINY, **changes):
         self.folder, self.run, self.start, self.task = folder, folder / "run", folder / "start", task
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(**config)
-        self.kind = transformers.AutoModel if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        own, config = class_for(config), transformers.AutoConfig.for_model(**copy.deepcopy(config))
+        self.kind = transformers.AutoModel if config.is_encoder_decoder else own
         self.kind.from_config(config).save_pretrained(self.start)
         base = {
             "task": task,

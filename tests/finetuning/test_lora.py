@@ -138,6 +138,6 @@ def test_adapters_that_would_compute_something_else_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"model\.lora\.rank: the adapter"):
         job.fit(model={"lora": {"rank": 8}})
     file = tmp_path / "adapter" / "adapter_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_dora": True}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"rank_pattern": {"q_proj": 2}}))
     with pytest.raises(UserError, match="not plain LoRA"):
         job.fit()

@@ -148,7 +148,7 @@ def test_texts_that_share_their_start_need_no_prompt(tmp_path):
 
 def test_an_expert_model_is_told_what_does_not_train(tmp_path, capsys):
     experts = TINY | {"model_type": "mixtral", "num_local_experts": 2, "router_aux_loss_coef": 0.02}
-    Job(tmp_path, "sft", experts, model={"lora": {}}, train={"steps": 1}).fit()
+    Job(tmp_path, "sft", experts, model={"lora": {"targets": ["self_attn"]}}, train={"steps": 1}).fit()
     output = capsys.readouterr().out
     assert "note: no balance loss" in output
     assert "note: no expert is adapted" in output

@@ -3,16 +3,19 @@ import operator
 from collections import Counter
 from fractions import Fraction
 from functools import partial, reduce
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from indexed_data.splits import parse_split
-from tests.finetuning.support import END, ROWS, Job, task_for, write_rows
+from tests.finetuning.support import END, ROWS, Job, task_for, task_of, write_rows
+from tests.harness.families import FAMILIES
 from tests.harness.runs import TINY
 from trainer_core import UserError
 from trainer_core.cli import main
+from trainer_core.loop.feed import micro_batches
 from trainer_core.rows.examples.pairs import preference_loss
 
 pytestmark = pytest.mark.usefixtures("as_in_a_run")
@@ -90,7 +93,17 @@ def test_a_blend_is_the_same_whichever_way_python_adds(tmp_path, monkeypatch):
 
 def test_a_model_that_cannot_keep_examples_apart_is_not_packed(tmp_path):
     with pytest.raises(UserError, match=r"data\.pack: .*set it to false"):
-        task_for(tmp_path, ROWS, model={"config": {"model_type": "bloom"}}).datasets()
+        task_for(tmp_path, ROWS, model={"config": {"model_type": "bloom"}}, pack=True).datasets()
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_unpacked_by_need_a_steps_rows_are_batched_by_length(tmp_path, exact):
+    task = task_of(Job(tmp_path, "sft", FAMILIES["LFM2"], train={"exact": exact}).values)
+    rows = task.datasets().train(11, 0)
+    replicas = [SimpleNamespace(data_rank=rank, data_size=2, device=torch.device("cpu")) for rank in (0, 1)]
+    rounds = zip(*(micro_batches(task, rows.__getitem__, range(11), world) for world in replicas), strict=True)
+    lengths = [length for parts in rounds for part in parts for length in part.batch["lengths"].tolist()]
+    assert lengths == sorted((len(rows[number][0].sides[0].ids) for number in range(11)), reverse=True)
 
 
 def test_each_epochs_mean_loss_is_logged_across_a_resume(tmp_path):

@@ -1,11 +1,13 @@
 """A 4-bit base, against peft with bitsandbytes."""
 
+import json
+
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig
 
-from tests.finetuning.support import ROWS, Job, ids_of
+from tests.finetuning.support import ROWS, Job, ids_of, write_rows
 from tests.harness.layouts import LAYOUTS, layout_keys
 from tests.harness.runs import TINY, TOLERANCES, records
 from trainer_core import UserError, score_pairs
@@ -15,6 +17,21 @@ from trainer_core.conformance.plain import bits_of
 WIDE = TINY | {"hidden_size": 64, "intermediate_size": 192, "initializer_range": 0.1}
 QLORA = {"quantize": "nf4", "lora": {"rank": 4}}
 TOUR = [("bmtrain3", 2), ("deepspeed3", 3), ("fsdp", 3), ("ddp", 2)]
+
+
+WEIGHS = """
+import os
+from pathlib import Path
+from trainer_core.loop.saver import Saver
+
+def save(self, progress, save=Saver.save):
+    held = sum(part.tensor.nbytes for part in self._engine.weights() if "base_layer" in part.name)
+    Path(__file__).with_name(f"held-{self._world.rank}").write_text(str(held))
+    save(self, progress)
+
+if "RANK" in os.environ:
+    Saver.save = save
+"""
 
 
 def in_four_bits(job):
@@ -83,6 +100,54 @@ def test_the_layers_take_under_a_third_of_bf16(tmp_path):
     EnvTrainer(Recipe.load(job.values), plugins=[Weighs()]).fit()
     weights = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 192)
     assert sum(held.values()) == weights * 4.5 / 8 < 2 * weights / 3
+
+
+@pytest.mark.parametrize(
+    "layout", ["fsdp", *(pytest.param(one, marks=pytest.mark.exhaustive) for one in ("bmtrain3", "deepspeed3"))]
+)
+def test_sharding_divides_the_four_bit_layers(tmp_path, layout):
+    (tmp_path / "weighs.py").write_text(WEIGHS)
+    job = Job(tmp_path, "sft", WIDE, model=QLORA, train={"steps": 1}, plugins=[str(tmp_path / "weighs.py")])
+    job.fit(2, **layout_keys(layout))
+    held = [int((tmp_path / f"held-{rank}").read_text()) for rank in (0, 1)]
+    assert held == pytest.approx([(2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 192) * 4.5 / 8] * 2, rel=0.02)
+
+
+@pytest.mark.exhaustive
+def test_the_plan_puts_a_7b_in_8_gib(tmp_path, capsys):
+    job, config = (
+        Job(tmp_path, "sft", model={"quantize": "nf4", "lora": {}, "activation_checkpointing": True}),
+        LlamaConfig(),
+    )
+    config.save_pretrained(job.start)
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(config).state_dict()
+    # Every tensor is the same hole in a sparse file.
+    header = {
+        name: {"dtype": "BF16", "shape": one.shape, "data_offsets": [0, 2 * one.numel()]}
+        for name, one in weights.items()
+    }
+    with (job.start / "model.safetensors").open("wb") as file:
+        file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
+        file.truncate(2**29)
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "response": "b" * 2000}] * 10)
+    (tmp_path / "recipe.yaml").write_text(json.dumps(job.values))
+    capsys.readouterr()
+    assert (
+        main(
+            [
+                "plan",
+                str(tmp_path / "recipe.yaml"),
+                "data.seq_len=1024",
+                "train.micro_batch=1",
+                "--device-memory=8G",
+                "--json",
+            ]
+        )
+        == 0
+    )
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["parameters"] > 6.7e9 and 6.4e9 * 4.5 / 8 < plan["memory"] == plan["recommended"]["bytes"] < 8e9
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ import torch
 from tests.finetuning.support import Job
 from tests.finetuning.test_engines import JOBS, made
 from tests.finetuning.test_qlora import QLORA, WIDE
+from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
-from tests.harness.runs import TINY, Tiny, records
+from tests.harness.runs import TINY, TOLERANCES, Tiny, records
 from tests.switching import test_own_objects as own
 from trainer_core import EnvTrainer
 from trainer_core.cli import main
@@ -110,3 +111,12 @@ def test_a_four_bit_base_trains_as_on_a_cpu(tmp_path, layout):
     on_cpu = [record["loss"] for record in job.fit(run_dir=str(tmp_path / "cpu"))]
     found = job.fit(device="cuda", train={"precision": "bf16"}, **layout_keys(layout))
     assert [record["loss"] for record in found] == pytest.approx(on_cpu, abs=3e-2)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 8}])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_in_bf16_as_on_a_cpu(tmp_path, family, lora):
+    job = Job(tmp_path, "sft", FAMILIES[family], model={"lora": lora}, train={"steps": 3})
+    expected = [record["loss"] for record in job.fit(run_dir=str(tmp_path / "cpu"))]
+    found = [record["loss"] for record in job.fit(device="cuda", train={"precision": "bf16"})]
+    assert found == pytest.approx(expected, abs=TOLERANCES["bf16"][0])

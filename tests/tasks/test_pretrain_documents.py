@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
+from tests.harness.families import FAMILIES, tiny_model
 from tests.harness.runs import TINY, Tiny
 from trainer_core.errors import UserError
 from trainer_core.models.families import SEPARATING_MODELS
@@ -58,11 +59,12 @@ def test_each_listed_model_keeps_documents_apart(tiny, model_type, attention):
     task = Pretrain(tiny.recipe(), None)
     rows = [task.datasets().train(7, 0)[number] for number in range(3)]
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**CONFIG | (EXPERTS if "moe" in model_type else {}) | {"model_type": model_type})
-    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    recent = {config["model_type"]: config for config in FAMILIES.values()}
+    config = recent.get(model_type) or CONFIG | (EXPERTS if "moe" in model_type else {}) | {"model_type": model_type}
+    model = tiny_model(config, attn_implementation=attention).eval()
     batch = task.collate(rows)
     masks.study_masks(model)
-    assert masks.takes_spans(model) == (model.config._attn_implementation == "sdpa")
+    assert masks.takes_spans(model) == (model.config._attn_implementation == "sdpa" and "gemma4" not in model_type)
     with torch.no_grad():
         expected, count = loss_alone(model, rows)
         joined = task.loss(model, {name: batch[name] for name in ("input_ids", "labels", "labelled")}).loss / count

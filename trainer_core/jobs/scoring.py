@@ -51,7 +51,7 @@ def score_checkpoint(
         return records, []
     # In this process, with whole weights, and so without an engine.
     reader = ContinuedReader(CheckpointReader(manifest, with_optimizer=False), setup.blueprint)
-    dtype = setup.spec.dtype if layout.device == "cuda" or recipe.model.quantize else torch.float32
+    dtype = setup.spec.dtype if layout.device == "cuda" or setup.blueprint.quantized else torch.float32
     model = load_whole(setup.blueprint, reader, layout.device, dtype).eval()
 
     def answer(split: str) -> list[Record]:

@@ -21,18 +21,28 @@ BASE_CONFIG = "base_config.json"
 QUANTIZED = "base_in_nf4.json"
 """The names of the base's weights that training held in four bits."""
 DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
+MAGNITUDE = ".lora_magnitude_vector.default.weight"
+"""DoRA's."""
+_STORED_ENDS = {DOWN: ".lora_A.weight", UP: ".lora_B.weight", MAGNITUDE: ".lora_magnitude_vector"}
 _PREFIX = "base_model.model."
 _KEY = "model.lora.adapter"
-# With any of these, the adapter computes more than W + scale * B @ A.
+# With any of these, the adapter computes more than LoRA or DoRA of one rank.
 _BEYOND_PLAIN = (
-    *("use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication", "trainable_token_indices"),
-    *("target_parameters", "alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora"),
+    *("rank_pattern", "alpha_pattern", "lora_bias", "layer_replication", "trainable_token_indices"),
+    *("alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora"),
 )
 _BASE_KEEPING_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def stored_name(name: str) -> str:
-    return _PREFIX + name.replace(".lora_A.default.", ".lora_A.").replace(".lora_B.default.", ".lora_B.")
+    return _PREFIX + next(
+        (name.removesuffix(own) + end for own, end in _STORED_ENDS.items() if name.endswith(own)), name
+    )
+
+
+def _own_name(stored: str) -> str:
+    name = stored.removeprefix(_PREFIX)
+    return next((name.removesuffix(end) + own for own, end in _STORED_ENDS.items() if name.endswith(end)), name)
 
 
 def scale_of(config: Mapping[str, Any]) -> float:
@@ -57,12 +67,9 @@ class StoredAdapter:
         if beyond:
             message = f"{self.folder} is not plain LoRA ({beyond[0]} is {self.config.get(beyond[0])})"
             raise UserError(Problem(f"{message}; merge it with peft, and name the result in model.path", _KEY))
-        self.tensors = {
-            key.removeprefix(_PREFIX).replace(".lora_A.weight", DOWN).replace(".lora_B.weight", UP): tensor
-            for key, tensor in stored.items()
-        }
+        self.tensors = {_own_name(key): tensor for key, tensor in stored.items()}
         self.targets = [key.removesuffix(DOWN) for key in self.tensors if key.endswith(DOWN)]
-        self.whole = [key for key in self.tensors if not key.endswith((DOWN, UP))]
+        self.whole = [key for key in self.tensors if not key.endswith(tuple(_STORED_ENDS))]
 
     def read(self, name: str, region: Region) -> torch.Tensor:
         stored = self.tensors[name]

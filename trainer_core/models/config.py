@@ -12,8 +12,10 @@ from torch import nn
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     PreTrainedConfig,
 )
 
@@ -22,7 +24,9 @@ from trainer_core.errors import Problem, UserError, nearest, refuse
 from trainer_core.models.adapter_files import StoredAdapter
 from trainer_core.models.location import is_mistral_folder, model_folder
 from trainer_core.models.repository_code import copy_code, own_config_class
+from trainer_core.models.towers import copy_processor, has_towers
 from trainer_core.models.weights.mistral_weights import config_of
+from trainer_core.models.weights.quantized_files import format_problems
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.schema import Recipe
 
@@ -45,6 +49,15 @@ def build_config(recipe: Recipe, tokenizer: Tokenizer | None) -> Any:
         raise UserError(Problem(f"transformers has no model type {kind}; {fix}", key))
     config_class = own_class or CONFIG_MAPPING[kind]
     refuse(_unknown_keys(config_class, changes, published))
+    if quantization := published.pop("quantization_config", None):  # its tensors are expanded as they are read
+        refuse(format_problems(quantization, recipe.model.lora is not None))
+    for key in changes.keys() & published.keys() & config_class.sub_configs.keys():
+        if isinstance(changes[key], dict) and isinstance(inner := published[key], dict):
+            if inner.get("model_type") in CONFIG_MAPPING:
+                refuse(_unknown_keys(CONFIG_MAPPING[inner["model_type"]], changes[key], inner, f"{key}."))
+            changes[key] = inner | changes[key]
+    if recipe.model.attention:
+        changes["attn_implementation"] = recipe.model.attention
     changes = {config_class.attribute_map.get(key, key): value for key, value in changes.items()}
     if "rope_theta" in changes and isinstance(published.get("rope_parameters"), dict):
         published["rope_parameters"]["rope_theta"] = changes.pop("rope_theta")
@@ -81,7 +94,9 @@ def published_config(model: Model) -> dict[str, Any]:
         raise UserError(Problem(f"cannot read {path}: {error}; copy the model again", "model.path")) from None
 
 
-def _unknown_keys(config_class: Any, changes: dict[str, Any], published: dict[str, Any]) -> Iterator[Problem]:
+def _unknown_keys(
+    config_class: Any, changes: dict[str, Any], published: dict[str, Any], under: str = ""
+) -> Iterator[Problem]:
     # transformers keeps any key without a word, so a slip would train a model of the default size.
     known = {name for base in config_class.__mro__ for name in inspect.signature(base.__init__).parameters}
     known |= {*config_class.attribute_map, *published, *_UNLISTED_KEYS}
@@ -89,18 +104,26 @@ def _unknown_keys(config_class: Any, changes: dict[str, Any], published: dict[st
         if key not in known:
             guess = nearest(key, known)
             fix = f"did you mean {guess}?" if guess else f"see transformers' {config_class.__name__}"
-            yield Problem(f"a {config_class.model_type} config has no such key; {fix}", f"model.config.{key}")
+            yield Problem(f"a {config_class.model_type} config has no such key; {fix}", f"model.config.{under}{key}")
 
 
 def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
     text = config.get_text_config()
     if getattr(config, "quantization_config", None):
-        yield Problem("its weights are quantised and cannot train; use the unquantised model", "model.path")
+        yield Problem(
+            "is not used here; remove it. For a 4-bit base, set model.quantize", "model.config.quantization_config"
+        )
     if getattr(text, "output_router_logits", False):
         yield Problem(
             "the router's balancing loss depends on how rows are batched, and is not trained on; set this to false",
             "model.config.output_router_logits",
         )
+    if (
+        getattr(text, "hidden_size_per_layer_input", 0)
+        and text.vocab_size > text.vocab_size_per_layer_input
+        and recipe.model.add_tokens
+    ):
+        yield Problem("this model's per-layer embeddings cannot grow; use tokens that it has", "model.add_tokens")
     if getattr(text, "layerdrop", 0):
         yield Problem("ranks that drop different layers would fall out of step; set it to 0", "model.config.layerdrop")
     heads, shared = getattr(text, "num_attention_heads", None), getattr(text, "num_key_value_heads", None)
@@ -116,17 +139,20 @@ def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
         )
 
 
-def causal_model(config: Any) -> nn.Module:
+def causal_model(config: Any, keeps_towers: bool = True) -> nn.Module:
     kind = type(config)
     if hasattr(kind, "own_model_class"):
         return kind.own_model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
     sees_ahead = kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING or sees_ahead:
+    sees_images = keeps_towers and has_towers(config) and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not sees_images and (kind not in MODEL_FOR_CAUSAL_LM_MAPPING or sees_ahead):
         raise UserError(Problem(f"{config.model_type} is not a causal language model; choose one that is", "model"))
     try:
-        model: nn.Module = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+        maker = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
+        model: nn.Module = maker.from_config(copy.deepcopy(config), dtype=torch.float32)
     except (ValueError, ImportError, KeyError, AssertionError) as error:
-        raise UserError(Problem(f"transformers cannot build this model: {error}", "model.config")) from None
+        key = "model.attention" if config._attn_implementation and "att" in str(error).lower() else "model.config"
+        raise UserError(Problem(f"transformers cannot build this model: {error}", key)) from None
     return model
 
 
@@ -137,3 +163,4 @@ def save_config(model: Any, section: Model, folder: Path) -> None:
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     copy_code(section, config, folder)
+    copy_processor(section, config, folder)

@@ -9,13 +9,18 @@ from trainer_core.errors import Problem, UserError
 SEPARATING_MODELS = (
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
     *("olmo", "olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
+    *("gemma3", "gemma4", "gemma4_text", "glm4_moe", "gpt_oss", "qwen3_vl", "qwen3_vl_moe"),
 )
+
+
+def separates(config: Any) -> bool:
+    return config.model_type in SEPARATING_MODELS and config._attn_implementation in (None, "sdpa", "eager")
 
 
 def check_separates(config: Any) -> None:
     if config.model_type not in SEPARATING_MODELS:
         message = f"{config.model_type} models are not known to keep documents apart; turn it off, or use one of"
         raise UserError(Problem(f"{message} {', '.join(SEPARATING_MODELS)}", "data.separate_documents"))
-    if config._attn_implementation not in (None, "sdpa", "eager"):
+    if not separates(config):
         message = f"needs the attention sdpa or eager, not {config._attn_implementation}"
-        raise UserError(Problem(f"{message}; change model.config.attn_implementation", "data.separate_documents"))
+        raise UserError(Problem(f"{message}; change model.attention", "data.separate_documents"))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,9 +16,12 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer_core.errors import Problem, UserError, refuse
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, DOWN, UP, StoredAdapter
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, DOWN, MAGNITUDE, UP, StoredAdapter, scale_of
+from trainer_core.models.expert_lora import adapt_experts, wrappers_of
+from trainer_core.models.experts import stacked_weights
 from trainer_core.models.groups import matching, unmatched
 from trainer_core.models.location import revision_of
+from trainer_core.models.nf4 import NF4Linear
 from trainer_core.models.weights.meta import parameters_on_meta
 from trainer_core.models.weights.slices import Box, Region, Shape, cut
 from trainer_core.recipe.model import Lora, Model
@@ -25,13 +29,15 @@ from trainer_core.recipe.values import expand_path
 from trainer_core.seeds import derive_seed
 
 Readers = dict[torch.Tensor, Callable[[Region], torch.Tensor]]
+_PEFT_KEYS = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
 _TASK_TYPES = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
 
 
 class Adapter:
     """Adds the adapter to a model that has no storage yet, and freezes the rest."""
 
-    def __init__(self, model: Any, section: Model, heads: Sequence[str], seed: int) -> None:
+    def __init__(self, model: Any, section: Model, heads: Sequence[str], unused: Sequence[str], seed: int) -> None:
+        """`unused` are modules that the task never calls."""
         from peft import LoraConfig, inject_adapter_in_model
 
         assert section.lora is not None and section.path is not None
@@ -39,27 +45,34 @@ class Adapter:
         self.start = start = None if lora.adapter is None else StoredAdapter(section)
         refuse(_differences(start, model, lora) if start else ())
         self.in_full = _trained_in_full(model, section, heads, start)
-        targets = start.targets if start else _targets(model, lora, heads, self.in_full)
-        first = start.config if start else {"r": lora.rank, "lora_alpha": lora.alpha}
+        chosen = _stored_targets(start, model) if start else _targets(model, section, heads, [*self.in_full, *unused])
+        experts = wrappers_of(model, stacked_weights(model).keys() & chosen)
+        targets = [name for name in chosen if name not in experts]
+        first = start.config if start else _shape_of(lora)
         base = Path(expand_path(section.path))
         self._config = {
             "peft_type": "LORA",
-            "task_type": next((kind for end, kind in _TASK_TYPES.items() if type(model).__name__.endswith(end)), None),
+            "task_type": _task_type(model),
             "base_model_name_or_path": str(base.resolve()) if base.is_dir() else section.path,
             "revision": revision_of(section, section.path),
-            "r": first["r"],
-            "lora_alpha": first["lora_alpha"],
-            "use_rslora": first.get("use_rslora", False),
+            **{key: first.get(key, False) for key in _shape_of(lora)},
             "lora_dropout": lora.dropout,
             "fan_in_fan_out": any(isinstance(model.get_submodule(name), Conv1D) for name in targets),
             "target_modules": targets,
             "modules_to_save": self.in_full or None,
         }
-        shaping = ("r", "lora_alpha", "use_rslora", "lora_dropout", "fan_in_fan_out", "target_modules")
+        shaping = (*_shape_of(lora), "lora_dropout", "fan_in_fan_out", "target_modules")
         with parameters_on_meta():
-            inject_adapter_in_model(LoraConfig(**{key: self._config[key] for key in shaping}), model)
+            if targets:
+                inject_adapter_in_model(LoraConfig(**{key: self._config[key] for key in shaping}), model)
+        if experts:  # with dropout, peft would not open it
+            adapt_experts(model, experts, first["r"], scale_of(first))
+            self._config |= {"target_parameters": sorted(experts), "lora_dropout": 0.0}
         self.dropouts = [model.get_submodule(name).lora_dropout.train() for name in targets]
-        self.modules = [*self.in_full, *(name + end.removesuffix(".weight") for name in targets for end in (DOWN, UP))]
+        self._decomposed = {name: model.get_submodule(name) for name in targets if self._config["use_dora"]}
+        own = [name + end for name in (*targets, *sorted(experts.values())) for end in (DOWN, UP)]
+        own += [name + MAGNITUDE for name in self._decomposed]
+        self.modules = [*self.in_full, *(name.removesuffix(".weight") for name in own)]
         """All that the adapter consists of."""
         model.requires_grad_(False)
         self.readers: Readers = {}
@@ -72,8 +85,43 @@ class Adapter:
                 elif key.endswith((DOWN, UP)):
                     self.readers[parameter] = partial(_first_values, key, tuple(parameter.shape), seed)
 
+    def settle_dora(self, readers: Readers) -> None:
+        """Once the base has its final form. A magnitude starts as the norm of its row of weights."""
+        for layer in self._decomposed.values():
+            magnitude, base = layer.lora_magnitude_vector["default"], layer.base_layer
+            layer.training = True  # or peft would leave out its dropout wherever the model's own is off
+            if isinstance(base, NF4Linear):
+                magnitude.register_forward_pre_hook(_with_expanded_base, with_kwargs=True)
+            readers.setdefault(magnitude.weight, _norms_of(base, readers[base.weight]))
+
     def save_config(self, folder: Path) -> None:
         (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config | {"inference_mode": True}, indent=2) + "\n")
+
+
+def _shape_of(lora: Lora) -> dict[str, Any]:
+    return {theirs: getattr(lora, ours) for ours, theirs in _PEFT_KEYS.items()}
+
+
+def _task_type(model: Any) -> str | None:
+    return next((kind for end, kind in _TASK_TYPES.items() if type(model).__name__.endswith(end)), None)
+
+
+def _with_expanded_base(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    base = kwargs["base_layer"]
+    if isinstance(base, NF4Linear):
+        base = SimpleNamespace(weight=base.values_of(base.weight), bias=base.bias)
+    return args, kwargs | {"base_layer": base}
+
+
+def _norms_of(base: Any, read: Callable[[Region], torch.Tensor]) -> Callable[[Region], torch.Tensor]:
+    shape = tuple(base.weight.shape)
+
+    def norms(region: Region) -> torch.Tensor:
+        weight = read(Box.whole(shape)).reshape(shape)
+        weight = base.values_of(weight, torch.float32) if isinstance(base, NF4Linear) else weight
+        return cut(weight.double().norm(dim=0 if isinstance(base, Conv1D) else 1).float(), region)
+
+    return norms
 
 
 def _first_values(name: str, shape: Shape, seed: int, region: Region) -> torch.Tensor:
@@ -111,27 +159,51 @@ def _adaptable(model: Any, heads: Sequence[str]) -> dict[str, Any]:
     return {name: module for name, module in linear.items() if module is not output and name not in heads}
 
 
-def _targets(model: Any, lora: Lora, heads: Sequence[str], in_full: Sequence[str]) -> list[str]:
-    layers = {name: layer for name, layer in _adaptable(model, heads).items() if not _is_within(name, in_full)}
+def _targets(model: Any, section: Model, heads: Sequence[str], left_out: Sequence[str]) -> list[str]:
+    """Linear layers, and the stacked weights of experts."""
+    lora = section.lora
+    assert lora is not None
+    weights = {name: layer.weight for name, layer in _adaptable(model, heads).items()}
+    if section.build_version != 1 and not lora.dora:
+        weights |= stacked_weights(model)
+    weights = {name: weight for name, weight in weights.items() if not _is_within(name, left_out)}
     chosen = set()
     for pattern in lora.targets:
         refuse(unmatched(model, [pattern] * (pattern != "all-linear"), "model.lora.targets"))
-        weights = matching(model, ["*" if pattern == "all-linear" else pattern])
-        if not (found := {name for name, layer in layers.items() if layer.weight in weights}):
+        matched = matching(model, ["*" if pattern == "all-linear" else pattern])
+        if not (found := {name for name, weight in weights.items() if weight in matched}):
             message = f"{pattern} matches no linear layer that can be adapted"
             fix = "embeddings, norms and the output layer go in model.lora.train_in_full"
+            if lora.dora and matched & set(stacked_weights(model).values()):
+                fix = "peft has no DoRA for fused experts, so leave them out or turn model.lora.dora off"
             raise UserError(Problem(f"{message}; {fix}", "model.lora.targets"))
         chosen |= found
-    return [name for name in layers if name in chosen]
+    return [name for name in weights if name in chosen]
+
+
+def _stored_experts(start: StoredAdapter, model: Any) -> dict[str, str]:
+    ends = tuple(f".{end}" for end in start.config.get("target_parameters") or ())
+    return wrappers_of(model, [name for name in stacked_weights(model) if f".{name}".endswith(ends)])
+
+
+def _stored_targets(start: StoredAdapter, model: Any) -> list[str]:
+    weight_in = {wrapper: name for name, wrapper in _stored_experts(start, model).items()}
+    return [weight_in.get(name, name) for name in start.targets]
 
 
 def _differences(start: StoredAdapter, model: Any, lora: Lora) -> Iterator[Problem]:
     """How an adapter fails to fit the model or the recipe."""
-    for key, own in {"rank": start.config["r"], "alpha": start.config["lora_alpha"], "targets": None}.items():
-        if getattr(lora, key) not in (own, Lora.model_fields[key].default):
+    for key in (*_PEFT_KEYS, "targets"):
+        if getattr(lora, key) not in (start.config.get(_PEFT_KEYS.get(key)), Lora.model_fields[key].default):
             yield Problem(f"the adapter in {start.folder} sets this; remove it", f"model.lora.{key}")
-    parameters, layers = dict(model.named_parameters(remove_duplicate=False)), _adaptable(model, ())
-    strangers = [name for name in start.targets if name not in layers or name + UP not in start.tensors]
+    parameters, layers = (
+        dict(model.named_parameters(remove_duplicate=False)),
+        {*_adaptable(model, ()), *_stored_experts(start, model).values()},
+    )
+    ends = (UP, MAGNITUDE) if start.config.get("use_dora") else (UP,)
+    strangers = [
+        name for name in start.targets if name not in layers or any(name + end not in start.tensors for end in ends)
+    ]
     if strangers := strangers + [name for name in start.whole if name not in parameters]:
         message = f"{start.folder} has {strangers[0]}, for which this model has no place"
         yield Problem(f"{message}; set model.path to its base, or merge it with peft", "model.lora.adapter")

@@ -5,7 +5,7 @@ it as it does any frozen weight, and never casts it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -31,6 +31,9 @@ class NF4Linear(nn.Linear):
         output: Tensor = _Product.apply(inputs.to(self.compute_dtype), self.weight, shape)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
+    def values_of(self, stored: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return expanded(stored, (self.out_features, self.in_features), dtype or self.compute_dtype)
+
 
 class _Product(torch.autograd.Function):
     """Expands the weight again in the backward pass, so that no more than one layer is ever whole."""
@@ -46,8 +49,10 @@ class _Product(torch.autograd.Function):
         return gradient @ expanded(context.saved_tensors[0], context.shape, gradient.dtype), None, None
 
 
-def quantize_layers(model: Any, dtype: torch.dtype, readers: dict[Tensor, Read]) -> dict[str, Shape]:
-    """Every frozen linear layer but the output layer, in a model with no storage. Returns the weights' true shapes."""
+def quantize_layers(
+    model: Any, dtype: torch.dtype, readers: dict[Tensor, Read], chosen: Container[Tensor]
+) -> dict[str, Shape]:
+    """The chosen frozen linear layers but the output layer, in a model with no storage. Returns their shapes."""
     import bitsandbytes  # noqa: F401  # it registers its operators, which a thread that reads weights must not do
 
     head, shapes = model.get_output_embeddings(), {}
@@ -57,6 +62,7 @@ def quantize_layers(model: Any, dtype: torch.dtype, readers: dict[Tensor, Read])
             and layer is not head
             and not layer.weight.requires_grad
             and layer.weight in readers
+            and layer.weight in chosen
         ):
             shapes[f"{name}.weight"] = shape = tuple(layer.weight.shape)
             read = readers.pop(layer.weight)

@@ -104,6 +104,10 @@ class Task(ABC):
     """Modules that published weights may lack. They then start fresh, and under LoRA they train in full."""
     needs_reference: ClassVar[bool] = False
     """Keep the starting model for `api.reference_of`. The model's own dropout is then off."""
+    text_only: ClassVar[bool] = False
+    """Whether its batches hold text alone. A model's vision and audio towers are then frozen."""
+    length_of: Callable[[Any], int] | None = None
+    """Given a row. If it is set, rows of like length share a micro-batch, which saves padding."""
     uses_model_loss: ClassVar[bool] = True
     """If `loss` never lets the model compute its own, a plugin that sets the model's `loss_function` is refused."""
     prefetches: bool = False
@@ -140,7 +144,7 @@ class Task(ABC):
         """Construct the model. The core keeps its parameters on the meta device and fills them later."""
         from trainer_core.models.config import causal_model
 
-        return causal_model(self.config)
+        return causal_model(self.config, keeps_towers=self.recipe.model.build_version != 1)
 
     @abstractmethod
     def datasets(self) -> Datasets:

@@ -48,6 +48,8 @@ def refused_changes(
     before, now = by_key(Recipe.model_validate(stored)), by_key(recipe)
     if parse_split(before["data.split"]) == parse_split(now["data.split"]):
         before["data.split"] = now["data.split"]
+    if before["data.pack"] and now["data.pack"]:  # `auto` or true; the rows themselves are checked
+        before["data.pack"] = now["data.pack"]
     if before["model.revision"] is None:  # the commit's weights and data are checked
         del now["model.revision"]
     fixed = ["train.micro_batch"] * (before["train.exact"] and now["train.exact"])

@@ -9,8 +9,9 @@ from trainer_core.recipe.values import Count, Text
 
 
 class ExampleKeys(Options):
-    pack: bool = True
-    """`sft`: several examples to a row, each blind to the others. Pretraining rows are always full."""
+    pack: Literal["auto"] | bool = "auto"
+    """`sft`: several examples to a row, each blind to the others. Where the model cannot keep them apart, `auto`
+    batches single examples by length. Pretraining rows are always full."""
     too_long: Literal["truncate", "drop"] = "truncate"
     """What becomes of an example over `seq_len` or either limit below."""
     max_prompt_len: Annotated[Count, Field(ge=2)] | None = None

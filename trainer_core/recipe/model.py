@@ -21,14 +21,19 @@ class Lora(Options):
     """The inner size of each adapter's two matrices."""
     alpha: Positive = 32
     """An adapter's output is scaled by `alpha / rank`."""
+    rslora: bool = False
+    """Rank-stabilised LoRA: scale by `alpha / sqrt(rank)` instead."""
+    dora: bool = False
+    """DoRA: also train the length of each row of an adapted weight."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """On the adapters' input."""
+    """On the input of the linear layers' adapters."""
     targets: Annotated[Texts, Field(min_length=1)] = ["all-linear"]
-    """Patterns of the linear layers to adapt, as in `[q_proj, v_proj]`. `all-linear` is all but the output layer."""
+    """Patterns of the linear layers and fused experts to adapt, as in `[q_proj, v_proj]`. `all-linear` is all but the
+    output layer."""
     train_in_full: Texts = []
     """Patterns of modules that train whole, and are saved with the adapter."""
     adapter: Text | None = None
-    """A peft adapter to start from: a folder or hub name. It sets `rank`, `alpha` and `targets`."""
+    """A peft adapter to start from: a folder or hub name. It sets the keys above but `dropout` and `train_in_full`."""
 
 
 class Model(Options):
@@ -45,6 +50,8 @@ class Model(Options):
     """Run the Python code that comes with the model at `path`. A tokenizer's code is never run."""
     freeze: Texts = []
     """Patterns of parameter names that do not train."""
+    attention: Literal["sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3"] | None = None
+    """transformers' `attn_implementation`. By default `sdpa` where the model has it, which uses flash kernels."""
     load_at_once: Count = 2
     """Ranks of one node that read weights at the same time."""
     activation_checkpointing: bool | Count = False
@@ -57,6 +64,9 @@ class Model(Options):
     """In place of the tokenizer's own: a `.jinja` file, a tokenizer whose template to take, or the built-in `plain`."""
     add_tokens: Texts = []
     """Special tokens to add to the vocabulary. The embeddings grow, and train under LoRA too."""
+    build_version: Literal[1, 2] | None = None
+    """The rules by which the model is built: since 2, towers are kept and frozen, and LoRA reaches fused experts. A
+    new run takes the newest, and a continued one its own."""
 
     _commits: dict[str, str] = PrivateAttr(default_factory=dict)
     """For each hub repository of a launch, as `name@revision`."""
@@ -81,6 +91,8 @@ class Model(Options):
             raise ValueError("give model.path (a folder or hub name), or model.config with a model_type such as llama")
         if self.path is None and self.revision is not None:
             raise ValueError("model.revision is of a model on the hub; give model.path, or remove it")
+        if self.attention and "attn_implementation" in self.config:
+            raise ValueError("model.attention and model.config.attn_implementation say the same; keep one")
         if self.quantize and self.lora is None:
             raise ValueError("model.quantize freezes the weights; add model.lora, or remove it")
         if self.path is None and self.lora is not None:

@@ -21,7 +21,7 @@ from trainer_core.plugins.task import Task
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes for each row of a micro-batch, but for `fixed`."""
+    """Bytes for each row of a micro-batch, but for `fixed` and `chunk`."""
 
     block: float
     """Of one block."""
@@ -29,6 +29,9 @@ class Activations:
     outside: float
     blocks: int
     fixed: float
+    logits: float = 0
+    """Under the fused loss, which holds no more than a `chunk` of them."""
+    chunk: float = 0
     guessed_because: str | None = None
     """Why the trial failed, if these come from the model's sizes alone."""
 
@@ -37,7 +40,10 @@ class Activations:
         # Tensor parallelism leaves the norms' activations whole, and one more block's worth is in flight.
         block = self.block * (1 + 3 / ways) / 4
         kept = (self.blocks - recomputed + 0.5 + bool(recomputed)) * block + recomputed * self.block_input
-        return rows * (kept + self.outside) + self.fixed
+        return rows * (kept + self.outside) + self.scratch(rows)
+
+    def scratch(self, rows: int) -> float:
+        return self.fixed + min(rows * self.logits, self.chunk)
 
 
 def measure_activations(task: Task, model: Any, spec: Spec, device: str, batch: Batch) -> Activations:
@@ -60,10 +66,13 @@ def measure_activations(task: Task, model: Any, spec: Spec, device: str, batch: 
             tokens * config.vocab_size * 4,
         )
     if not fused:
-        return Activations(inside / blocks, tokens * width * size, outside + 3 * logits, blocks, 0, failure)
-    chunk = rows_in_chunk(device, config.vocab_size) * config.vocab_size * (4 if size == 4 else 12)
+        return Activations(
+            inside / blocks, tokens * width * size, outside + 3 * logits, blocks, 0, guessed_because=failure
+        )
+    each = config.vocab_size * (4 if size == 4 else 12)
+    chunked = tokens * each, rows_in_chunk(device, config.vocab_size) * each
     gradient = 4 * width * config.vocab_size * model.get_output_embeddings().weight.requires_grad
-    return Activations(inside / blocks, tokens * width * size, outside, blocks, chunk + gradient, failure)
+    return Activations(inside / blocks, tokens * width * size, outside, blocks, gradient, *chunked, failure)
 
 
 def _kept_bytes(task: Task, model: nn.Module, spec: Spec, batch: Batch, vocabulary: int) -> tuple[int, int, int]:

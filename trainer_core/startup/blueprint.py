@@ -11,9 +11,11 @@ from torch import nn
 from indexed_data.digests import digest_of
 from trainer_core.errors import Problem, refuse
 from trainer_core.models import reference
+from trainer_core.models.experts import idle_expert_weights
 from trainer_core.models.groups import freeze
 from trainer_core.models.lora import Adapter, Readers
 from trainer_core.models.nf4 import quantize_layers
+from trainer_core.models.towers import has_towers, towers_of
 from trainer_core.models.weights.fresh import FreshWeights
 from trainer_core.models.weights.meta import materialize, parameters_on_meta
 from trainer_core.models.weights.pretrained import PretrainedWeights
@@ -39,8 +41,15 @@ class Blueprint:
                 self.model = task.model().train(not task.needs_reference)
             # Otherwise a checkpoint holds every weight, so a continued run neither downloads nor needs the first ones.
             readers = self._first_readers(constructed, task) if leans_on_start or not continued else {}
-            if recipe.model.lora is not None:
-                self.adapter = Adapter(self.model, recipe.model, task.heads, recipe.seed)
+            self.towers = towers_of(self.model) if task.text_only and recipe.model.build_version != 1 else []
+            unused = {one for name in self.towers for one in self.model.get_submodule(name).parameters()}
+            self._idle_weights = sum(one.numel() for one in unused) + idle_expert_weights(self.model)
+            in_nf4 = set(map(self.model.get_parameter, self._published.in_nf4 if self._published else ()))
+            if recipe.model.lora is None:
+                for parameter in unused:
+                    parameter.requires_grad_(False)
+            else:
+                self.adapter = Adapter(self.model, recipe.model, task.heads, self.towers, recipe.seed)
                 readers |= self.adapter.readers
                 if task.needs_reference:
                     reference.keep_parts(self.model, self.adapter.modules, self.adapter.dropouts)
@@ -49,8 +58,11 @@ class Blueprint:
                 self.lost_changes = list(patching.lost_changes(task.uses_model_loss))
                 refuse(() if continued else self.lost_changes)
                 readers = {one: read for one, read in readers.items() if one.is_meta or not patching.has_changed(one)}
-            self.quantized = quantize_layers(self.model, dtype, readers) if recipe.model.quantize else {}
+            chosen = in_nf4 or (readers.keys() - unused if recipe.model.quantize else set())
+            self.quantized = quantize_layers(self.model, dtype, readers, chosen) if chosen else {}
             """The true shapes of the weights that are held in four bits."""
+            if self.adapter is not None:
+                self.adapter.settle_dora(readers)
             self._readers = self._by_name(readers)
             if task.needs_reference and self.adapter is None:
                 # Built anew, since a copy of a patched model may still call the original.
@@ -147,10 +159,10 @@ class Blueprint:
         config = getattr(model, "config", None)
         if getattr(config, "tie_word_embeddings", False):
             looked_up = 0  # the same matrix is also the output layer
-        attention = (
-            getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) * self._recipe.data.seq_len
-        )
-        return float(4 * (self.weights - looked_up) + 2 * max(self.trained_weights - looked_up, 0) + 6 * attention)
+        text = config.get_text_config() if config is not None and has_towers(config) else config
+        attention = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0) * self._recipe.data.seq_len
+        active = self.weights - looked_up - self._idle_weights
+        return float(4 * active + 2 * min(max(self.trained_weights - looked_up, 0), active) + 6 * attention)
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """The buffers that are saved with the weights, as they are now."""

@@ -18,11 +18,12 @@ def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str
     config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
     if getattr(config, "router_aux_loss_coef", 0) and not getattr(config, "output_router_logits", False):
         yield "no balance loss is trained for the experts' router: the config's router_aux_loss_coef is not used"
-    shapes, trained = blueprint.shapes, set(blueprint.trained)
-    experts = [name for name, shape in shapes.items() if "experts" in name and len(shape) == 3]
-    if adapter and experts and not trained.intersection(experts):
-        yield "no expert is adapted: their weights are not linear layers, and stay as they are"
-    if recipe.model.quantize and experts:
+    experts = [name for name, shape in blueprint.shapes.items() if "experts" in name and len(shape) == 3]
+    if adapter and experts and not any("experts" in name.split(".") for name in blueprint.trained):
+        yield "no expert is adapted: their weights stay as they are"
+    if blueprint.towers:
+        yield f"the rows are text, so {' and '.join(blueprint.towers)} stay as they are"
+    if blueprint.quantized and experts:
         yield "the experts' weights are not linear layers, and are not quantised"
     if adapter and config and model.can_generate():
         theirs = generation_settings(recipe.model, model.config, (), with_adapter=False)["eos_token_id"]

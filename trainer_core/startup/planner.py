@@ -52,6 +52,8 @@ class Planner:
         self.guessed_because = self._activations.guessed_because
         blocks = [sum(p.numel() for p in setup.model.get_submodule(name).parameters()) for name in setup.spec.blocks]
         self.parameters, self.trained = setup.blueprint.weights, setup.blueprint.trained_weights
+        # One 4-bit layer at a time.
+        self._expanded = setup.spec.dtype.itemsize * max(map(math.prod, setup.blueprint.quantized.values()), default=0)
         self._blocks = max(blocks, default=0), setup.blueprint.held_weights - sum(blocks)
 
     @property
@@ -83,6 +85,7 @@ class Planner:
                 needs = {
                     self._layout.precision,
                     *(() if setup.optimizer_traits.elementwise else ["whole_tensor_optimizers"]),
+                    *["quantize"] * bool(setup.blueprint.quantized),
                 }
                 if not needs & backend.limits().keys() and not list(
                     backend.check(setup.model, setup.spec, self._layout)
@@ -116,8 +119,11 @@ class Planner:
                 accumulates=micro_batch < rows,
             )
             memory = backend.memory(size, self._layout)
-            computing = memory.computing + self._activations.peak(micro_batch, every, ways)
-            peak = max(computing, memory.updating + self._activations.fixed) + _OVERHEAD[self._layout.device]
+            computing = memory.computing + self._expanded + self._activations.peak(micro_batch, every, ways)
+            peak = (
+                max(computing, memory.updating + self._activations.scratch(micro_batch))
+                + _OVERHEAD[self._layout.device]
+            )
             if self.fits(found := Estimate(env, options, micro_batch, every, int(peak))):
                 break
         return found

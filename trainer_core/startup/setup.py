@@ -108,12 +108,14 @@ class Setup:
     def _beyond_limits(self) -> Iterator[Problem]:
         if self.recipe.train.compile is True and (reason := self._why_not_compile()):
             yield Problem(reason, "train.compile")
+        if self.layout.device == "cpu" and (kernel := self.recipe.model.attention) not in (None, "sdpa", "eager"):
+            yield Problem(f"{kernel} cannot train on a CPU; use sdpa or eager", "model.attention")
         needs = {self.layout.precision: "train.precision"}
         if not self.optimizer_traits.elementwise:
             needs["whole_tensor_optimizers"] = "optimizer.name"
         if self.recipe.optimizer.clip_value is not None:
             needs["clip_value"] = "optimizer.clip_value"
-        if self.recipe.model.quantize:
+        if self.blueprint.quantized:
             needs["quantize"] = "model.quantize"
         for need, key in needs.items():
             if reason := self.backend.limits().get(need):

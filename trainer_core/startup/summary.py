@@ -39,7 +39,7 @@ def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
     }
     stretches = plan.stretches(plan.rows)
     data = datasets.summary_of(stretches) if datasets.summary_of and len(stretches) > 1 else datasets.summary
-    held = f", base in {recipe.model.quantize}" if recipe.model.quantize else ""
+    held = ", base in nf4" if setup.blueprint.quantized else ""
     rows = f"{recipe.train.global_batch} rows of {recipe.data.seq_len} tokens"
     return [
         f"model   {type(setup.model).__name__}, {total:,} parameters{share}{held}",

@@ -20,7 +20,7 @@ from trainer_core.timeline.progress import Progress
 if TYPE_CHECKING:
     from trainer_core.processes.world import World
 
-_NEWEST_ROW_VERSION = 2
+_NEWEST_ROW_VERSION = _NEWEST_BUILD_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class Start:
             train = train.model_copy(update={"micro_batch": own.recipe["train"]["micro_batch"]})
         if train.exact and train.compile == "auto":
             train = train.model_copy(update={"compile": False})
-        return recipe.model_copy(update={"data": data, "train": train})
+        first = self.manifest.recipe["model"]["build_version"] if self.manifest else _NEWEST_BUILD_VERSION
+        model = recipe.model.model_copy(update={"build_version": recipe.model.build_version or first})
+        return recipe.model_copy(update={"model": model, "data": data, "train": train})
 
     def pinned(self, recipe: Recipe) -> Recipe:
         """With a commit for each hub name. This may ask the hub."""

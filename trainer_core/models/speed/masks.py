@@ -14,6 +14,7 @@ from transformers.masking_utils import sdpa_mask
 
 from trainer_core.models.families import SEPARATING_MODELS
 from trainer_core.models.reference import is_reference
+from trainer_core.models.towers import towers_of
 
 _STOCK_PACKAGES = ("transformers", "kernels")  # the second, if installed, wraps some layers of the first
 _TAKING_SPANS: WeakSet[nn.Module] = WeakSet()
@@ -40,10 +41,14 @@ def study_masks(model: Any) -> None:
     config = getattr(model, "config", None)
     if getattr(config, "model_type", None) not in SEPARATING_MODELS:
         return
-    attending = [name for name, one in model.named_modules() if hasattr(one, "is_causal") and not is_reference(name)]
+    if getattr(model.config.get_text_config(), "num_kv_shared_layers", 0):  # Gemma 4 then cuts its masks
+        return
+    towers = tuple(f"{name}." for name in towers_of(model))
+    own = ((name, one) for name, one in model.named_modules() if not is_reference(name) and not name.startswith(towers))
+    attending = [name for name, one in own if hasattr(one, "is_causal")]
     around = {".".join(name.split(".")[:depth]) for name in attending for depth in range(name.count(".") + 2)}
     readers = [module for module in map(model.get_submodule, around) if type(module) is not nn.ModuleList]
-    if len(attending) == model.config.num_hidden_layers and all(map(_is_stock, readers)):
+    if len(attending) == model.config.get_text_config().num_hidden_layers and all(map(_is_stock, readers)):
         _TAKING_SPANS.add(model)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainer_core.models.speed.chunk_scores import Scoring, Squash, by_fused_softmax
 from trainer_core.models.speed.chunked_loss import chunked_loss
 from trainer_core.models.speed.compiling import Compiler
+from trainer_core.models.towers import towers_of
 
 _SCORINGS: WeakKeyDictionary[nn.Module, Scoring] = WeakKeyDictionary()
 
@@ -31,8 +32,9 @@ def study_output_layer(model: Any) -> None:
     probe = torch.linspace(-40, 40, head.out_features).repeat(1, 3, 1)
     probe[0, 0], probe[0, 1] = 2.0**-20, 2.0**60
     decoded = _Decoded([torch.zeros(1, 3, head.in_features)])
+    decoder = model.base_model if towers_of(model) and model.base_model is not model else model.get_decoder()
     try:
-        with _answering(model.get_decoder(), lambda *_, **__: decoded), _answering(head, lambda _: probe.clone()):
+        with _answering(decoder, lambda *_, **__: decoded), _answering(head, lambda _: probe.clone()):
             logits = model(input_ids=torch.zeros(1, 3, dtype=torch.long), use_cache=False).logits
         scale, limit = logits[0, 0, 0].item() * 2**20, logits[0, 1, 0].item()
     except Exception:  # a model that needs more than this keeps its own output layer

@@ -1,4 +1,4 @@
-"""Published weights: read in place where the files match the model, else through `from_pretrained`."""
+"""Published weights: read in place from safetensors, else through `from_pretrained`."""
 
 import copy
 import hashlib
@@ -10,22 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from indexed_data.digests import sampled_digest
 from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.models.location import is_mistral_folder, model_folder
-from trainer_core.models.weights import mistral_weights
+from trainer_core.models.weights import mistral_weights, quantized_files
+from trainer_core.models.weights.conversion import as_in_memory, is_converted_on_load
 from trainer_core.models.weights.slices import Box, Flat, Region, Shape, cut
-from trainer_core.models.weights.tensor_files import StoredTensor, list_tensors, read_region
+from trainer_core.models.weights.tensor_files import Readable, StoredTensor, list_tensors, read_region
 from trainer_core.recipe.model import Model
 
 _SAMPLE = 256
-
-
-def is_converted_on_load(model: Any) -> bool:
-    """Whether transformers renames or joins this model's tensors between its files and memory."""
-    return bool(get_model_conversion_mapping(model, add_legacy=False))
 
 
 class PretrainedWeights:
@@ -38,17 +33,20 @@ class PretrainedWeights:
         added_tokens: Sequence[int] = (),
     ) -> None:
         """The files may lack the `optional` tensors and, with `may_grow`, the last tokens' rows."""
-        self._folder, stored = _find_files(section)
+        self._folder, self._files = _find_files(section)
+        quantization = _quantization_of(self._folder)
+        stored = quantized_files.expanded(self._files, quantization)
         self._added = list(added_tokens)
         tables = (model.get_input_embeddings(), model.get_output_embeddings()) if added_tokens else ()
         weights = {table.weight for table in tables if table is not None}
         self._tables = {name for name, weight in model.named_parameters() if weight in weights}
-        self._files = stored
         self._class, self._config = type(model), copy.deepcopy(model.config)
         self._vocabulary = model.config.get_text_config().vocab_size if may_grow else None
         self._is_mistral = is_mistral_folder(self._folder)
+        converts = not self._is_mistral and is_converted_on_load(model)
+        stored = as_in_memory(model, stored) if converts else stored
         self._loaded: dict[str, torch.Tensor] | None = None
-        self._stored: dict[str, StoredTensor] = {}
+        self._stored: dict[str, Readable] = {}
         self._shapes: dict[str, Shape] = {}
         aliases = defaultdict(list)
         for name, tensor in model.state_dict(keep_vars=True).items():
@@ -66,8 +64,9 @@ class PretrainedWeights:
                 self._stored[names[0]] = found[0]
         missing = sorted(self._needed - self._stored.keys())
         self._in_place = not (missing or problems)
-        if not self._in_place and stored and (self._is_mistral or not is_converted_on_load(model)):
+        if not self._in_place and (stored or quantization):
             refuse(problems[:3] or [self._lacks(missing)])
+        self.in_nf4 = [name for name, tensor in self._stored.items() if isinstance(tensor, quantized_files.FromNF4)]
 
     def has(self, name: str) -> bool:
         return name in self._stored or not self._in_place
@@ -149,7 +148,7 @@ def _with_added_tokens(table: torch.Tensor, size: int, added: list[int]) -> torc
     return grown
 
 
-def _mismatches(names: list[str], shape: tuple[int, ...], found: list[StoredTensor]) -> Iterator[Problem]:
+def _mismatches(names: list[str], shape: tuple[int, ...], found: list[Readable]) -> Iterator[Problem]:
     if found[0].shape != shape:
         message = f"{names[0]} is {list(found[0].shape)} in {found[0].path} but {list(shape)} in this model"
         fix = "remove the change that resizes it. To grow the vocabulary, name the new tokens in model.add_tokens"
@@ -160,6 +159,11 @@ def _mismatches(names: list[str], shape: tuple[int, ...], found: list[StoredTens
         if not torch.equal(first, second):
             message = f"{' and '.join(names)} are tied by the config but differ in the files; set this to false"
             yield Problem(message, "model.config.tie_word_embeddings")
+
+
+def _quantization_of(folder: Path) -> dict[str, Any]:
+    config = json.loads((folder / "config.json").read_bytes()) if (folder / "config.json").is_file() else {}
+    return dict(config.get("quantization_config") or {})
 
 
 def _find_files(section: Model) -> tuple[Path, dict[str, StoredTensor]]:

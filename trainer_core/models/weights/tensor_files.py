@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors.torch import save_file
@@ -16,8 +17,21 @@ _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
     **{"U8": torch.uint8, "BOOL": torch.bool},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
 }
 _LARGEST_HEADER = 100_000_000  # the format's own limit
+
+
+class Readable(Protocol):
+    @property
+    def path(self) -> Path: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def shape(self) -> Shape: ...
+
+    def read(self, first: int, count: int) -> torch.Tensor:
+        """Elements of the flattened tensor."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     return found
 
 
-def read_region(pieces: Sequence[tuple[Region, StoredTensor]], shape: Shape, region: Region) -> torch.Tensor:
+def read_region(pieces: Sequence[tuple[Region, Readable]], shape: Shape, region: Region) -> torch.Tensor:
     """`region` of the tensor that `pieces` make up, flattened."""
     wanted = list(placed_boxes(region, shape))
     result = torch.empty(region.numel, dtype=pieces[0][1].dtype)
@@ -73,7 +87,7 @@ def read_region(pieces: Sequence[tuple[Region, StoredTensor]], shape: Shape, reg
     return result
 
 
-def _read_box(stored: StoredTensor, position: int, held: Box, part: Box) -> torch.Tensor:
+def _read_box(stored: Readable, position: int, held: Box, part: Box) -> torch.Tensor:
     if not held.sizes:
         return stored.read(position, 1).view(())
     rows, *inner = part.within(held)

@@ -21,6 +21,7 @@ class CorpusTask(Task):
     """Full rows of `data.seq_len` tokens. A batch has `input_ids` and `labels`, for `next_token_loss`."""
 
     prefetches = True
+    text_only = True
     uses_model_loss = False
 
     def check(self) -> Iterator[Problem]:

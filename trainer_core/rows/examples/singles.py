@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainer_core.errors import Problem, UserError
-from trainer_core.models.families import check_separates
+from trainer_core.models.families import separates
 from trainer_core.models.labels import NO_LABEL, Batch, count_labels
 from trainer_core.plugins.task import BatchSize, Datasets
 from trainer_core.rows.examples.layouts import SFT_FIELDS
@@ -25,13 +25,20 @@ class ExampleTask(ExampleRows):
 
     def datasets(self) -> Datasets:
 
-        try:
-            if self.packs:
-                check_separates(self.config)
-        except UserError:
-            message = f"{self.config.model_type}, with this attention, is not known to keep a row's examples apart"
-            raise UserError(Problem(f"{message}; set it to false", "data.pack")) from None
+        if self.packs and not separates(self.config):
+            raise UserError(Problem(f"{self._why_not_packed}; set it to false, or remove it", "data.pack"))
+        if self.recipe.data.pack == "auto" and not self.packs:
+            self.length_of = lambda row: len(row[0].sides[0].ids)
         return super().datasets()
+
+    def notices(self) -> Iterator[str]:
+        yield from super().notices()
+        if self.length_of is not None:
+            yield f"{self._why_not_packed}, so each row is one example, and a step's rows are batched by length"
+
+    @property
+    def _why_not_packed(self) -> str:
+        return f"{self.config.model_type}, with this attention, is not known to keep a row's examples apart"
 
     def collate(self, rows: Sequence[Any]) -> Batch:
         import torch

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from indexed_data.errors import DataError
 from trainer_core.errors import Problem, UserError, choose_from
+from trainer_core.models.families import separates
 from trainer_core.models.labels import NO_LABEL
 from trainer_core.models.location import check_model
 from trainer_core.plugins.task import Datasets, Task
@@ -26,6 +27,7 @@ class ExampleRows(Task):
     fields: ClassVar[Sequence[str]]
     """The names that `data.fields` may map."""
     prefetches = True
+    text_only = True
     uses_model_loss = False
 
     @property
@@ -34,7 +36,8 @@ class ExampleRows(Task):
 
     @property
     def packs(self) -> bool:
-        return self.kind == "single" and self.recipe.data.pack
+        pack = self.recipe.data.pack
+        return self.kind == "single" and (separates(self.config) if pack == "auto" else pack)
 
     def check(self) -> Iterator[Problem]:
         model, data = self.recipe.model, self.recipe.data

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 
 from trainer_core.models.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, QUANTIZED, stored_name
-from trainer_core.models.weights.pretrained import is_converted_on_load
+from trainer_core.models.weights.conversion import as_in_files, is_converted_on_load
 from trainer_core.models.weights.slices import WEIGHT, Box
 from trainer_core.models.weights.tensor_files import write_tensors
 from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
@@ -37,7 +37,7 @@ class Weights:
         return tensor.reshape(shape).to(dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
 
     def report(self, notice: Callable[[str], None]) -> None:
-        if self.merged and self.merged.squares[1]:
+        if self.merged and self.merged.squares[0]:
             error = (self.merged.squares[0] / self.merged.squares[1]).sqrt()
             notice(f"the adapter is merged into the base as it was quantised, which is {error:.1%} from the original")
 
@@ -68,7 +68,8 @@ def export_model(
 
 
 def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtype, shard_bytes: int) -> None:
-    shapes, weight = weights.shapes, partial(weights.read, dtype=dtype)
+    shapes = weights.shapes
+    weight: Callable[[str], torch.Tensor] = partial(weights.read, dtype=dtype)
     shutil.copytree(manifest.folder / ASSETS, output, dirs_exist_ok=True)
     if is_adapter(manifest) and not weights.merged:
         # peft holds each module that trained in full apart, tied or not.
@@ -84,12 +85,7 @@ def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtyp
         settings = json.loads(config.read_bytes()) | {"dtype": str(dtype).removeprefix("torch.")}
         config.write_text(json.dumps(settings, indent=2) + "\n")
         if (model := _model_to_convert(output, settings)) is not None:
-            model.load_state_dict({name: weight(name) for name in shapes}, strict=False, assign=True)
-            model.tie_weights()
-            model.save_pretrained(output, max_shard_size=shard_bytes)
-            kept = shutil.ignore_patterns(config.name, ADAPTER_CONFIG)
-            shutil.copytree(manifest.folder / ASSETS, output, dirs_exist_ok=True, ignore=kept)
-            return
+            shapes, weight = as_in_files(model, shapes, weight)
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     shards = _shards(sizes, shard_bytes)
     for file, names in shards.items():

@@ -62,6 +62,7 @@ class Manifest:
             data = stored["recipe"]["data"]
             data["row_version"] = 1
             stored["plan"]["strides"] = [one | {"seq_len": data["seq_len"]} for one in stored["plan"]["strides"]]
+        stored["recipe"]["model"].setdefault("build_version", 1)
         stored |= {"progress": Progress(**stored["progress"]), "plan": Plan.from_json(stored["plan"])}
         return cls(folder=folder, **stored)
 

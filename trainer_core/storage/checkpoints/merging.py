@@ -6,7 +6,8 @@ import torch
 import transformers
 
 from trainer_core.errors import Problem, UserError
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, DOWN, UP, scale_of
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, DOWN, MAGNITUDE, UP, scale_of
+from trainer_core.models.expert_lora import change_of, wrappers_of
 from trainer_core.models.nf4 import as_quantized
 from trainer_core.models.weights.pretrained import PretrainedWeights
 from trainer_core.models.weights.slices import WEIGHT, Box, Shape
@@ -27,10 +28,13 @@ class MergedWeights:
         config = transformers.AutoConfig.from_pretrained(assets / "config.json")
         with torch.device("meta"):
             model = getattr(transformers, config.architectures[0])(config)
+        self._model, self._experts = model, wrappers_of(model, self._adapter.get("target_parameters") or ())
         every = model.state_dict(keep_vars=True)
         first_names = {tensor: name for name, tensor in reversed(every.items())}
         self.shapes: dict[str, Shape] = {name: tuple(t.shape) for name, t in every.items() if first_names[t] == name}
-        if added := [name for name in self._own if name not in self.shapes and not name.endswith((DOWN, UP))]:
+        if added := [
+            name for name in self._own if name not in self.shapes and not name.endswith((DOWN, UP, MAGNITUDE))
+        ]:
             raise UserError(f"{added[0]} is a plugin's, and has no place in the base; export without --merge")
         path = base_path or self._adapter["base_model_name_or_path"]
         fix = "give the model that the run started from as --base"
@@ -49,11 +53,17 @@ class MergedWeights:
         if name in self._quantized:  # the adapter has learned to go with these values, not with the original ones
             original, weight = weight.float(), as_quantized(weight)
             self.squares += torch.stack([(weight - original).square().sum(), original.square().sum()])
-        layer = name.removesuffix(".weight")
+        layer = self._experts.get(name, name.removesuffix(".weight"))
         if layer + DOWN not in self._own:
             return weight
-        change = scale_of(self._adapter) * self._saved(layer + UP).float() @ self._saved(layer + DOWN).float()
-        return weight.float() + (change.T if self._adapter["fan_in_fan_out"] else change)
+        down, up = self._saved(layer + DOWN).float(), scale_of(self._adapter) * self._saved(layer + UP).float()
+        if name in self._experts:
+            return change_of(self._model.get_submodule(name.rpartition(".")[0]), len(weight), down, up).add(weight)
+        is_turned = self._adapter["fan_in_fan_out"]
+        merged = (weight.T if is_turned else weight) + up @ down
+        if layer + MAGNITUDE in self._own:
+            merged *= (self._saved(layer + MAGNITUDE) / merged.norm(dim=1))[:, None]
+        return merged.T if is_turned else merged
 
     def _saved(self, name: str) -> torch.Tensor:
         return self._reader.read(name, WEIGHT, Box.whole(self._own[name])).reshape(self._own[name])

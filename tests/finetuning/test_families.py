@@ -1,0 +1,126 @@
+"""Each cell of the table in docs/models.md is what a tiny model of that family does, against transformers and peft."""
+
+import json
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import BitsAndBytesConfig
+
+from tests.finetuning.support import Job, ids_of, task_of
+from tests.harness.families import FAMILIES
+from tests.harness.layouts import layout_keys
+from tests.harness.runs import ROOT
+from trainer_core import UserError
+from trainer_core.cli import main
+
+IDS = ids_of("#3# why why so on")
+TOUR = [("fsdp", 2), ("bmtrain3", 2), ("deepspeed3", 2), ("ddp", 1)]
+TOWERS = ("visual", "vision", "multi_modal")
+
+
+def toured(job, tour=TOUR):
+    for step, (layout, ranks) in enumerate(tour, 1):
+        recomputing = {"activation_checkpointing": 2 * (ranks > 1) or False}
+        found = job.fit(ranks, stop_at=step if step < len(tour) else None, model=recomputing, **layout_keys(layout))
+    return found
+
+
+def assert_same_logits(first, second):
+    torch.testing.assert_close(first(IDS).logits, second(IDS).logits, atol=1e-3, rtol=0)
+
+
+def in_full(job, tour=TOUR):
+    (job.start / "preprocessor_config.json").write_text('{"do_resize": false}')
+    found, model = toured(job, tour), job.kind.from_pretrained(job.start)
+    job.assert_equals_plain_loop(model, found)
+    exported, report = type(model).from_pretrained(job.run / "model", output_loading_info=True)
+    assert not any(report.values()) and exported.config.architectures == [type(model).__name__]
+    assert_same_logits(exported, model)
+    before, after = (load_file(folder / "model.safetensors") for folder in (job.start, job.run / "model"))
+    assert before.keys() == after.keys()
+    towers = [name for name in before if any(word in name for word in TOWERS)]
+    assert all(torch.equal(before[name], after[name]) for name in towers)
+    assert (job.run / "model/preprocessor_config.json").exists() == bool(towers)
+    return "yes, tower frozen" if towers else "yes"
+
+
+def with_lora(job, tour=TOUR, **loading):
+    job.values["model"] |= {"lora": {"rank": 2}} | job.values["model"]
+    job.fit(run_dir=str(job.folder / "fresh"), train={"steps": 1}, optimizer={"lr": 1e-30})
+    adapter = job.folder / "fresh/model"
+
+    def by_peft(folder):
+        base = job.kind.from_pretrained(job.start, **loading)
+        return peft.PeftModel.from_pretrained(base, folder, is_trainable=True).train()
+
+    model = by_peft(adapter)
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    assert len(trained) == len(load_file(adapter / "adapter_model.safetensors"))
+    assert not any(word in name for name in trained for word in TOWERS)
+    job.assert_equals_plain_loop(model, toured(job, tour))
+    assert_same_logits(by_peft(job.run / "model"), model)
+    assert main(["export", str(job.run), "--merge", "--output", str(job.folder / "merged")]) == 0
+    assert_same_logits(job.kind.from_pretrained(job.folder / "merged"), model)
+    return (
+        "yes, experts too"
+        if json.loads((adapter / "adapter_config.json").read_text()).get("target_parameters")
+        else "yes"
+    )
+
+
+def with_qlora(job):
+    job.values["model"]["quantize"] = "nf4"
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    found = with_lora(job, [("bmtrain3", 2), ("ddp", 1)], quantization_config=settings, device_map="cpu")
+    return found.replace("experts too", "experts unquantised")
+
+
+def packing(job):
+    task = task_of(job.values)
+    fullest = max(map(len, task.datasets().train(5, 0)))
+    return "yes" if fullest > 1 else "by length" if any("by length" in line for line in task.notices()) else "no"
+
+
+def split_in_two(job):
+    try:
+        in_full(job, [("tp", 2), ("ddp", 1)])
+    except UserError as error:
+        assert error.problems[0].key == "backends.pytorch.tensor_parallel"
+        return "refused"
+    return "yes"
+
+
+FEATURES = {
+    "Full": in_full,
+    "LoRA": with_lora,
+    "QLoRA": with_qlora,
+    "Packing": packing,
+    "Tensor parallel": split_in_two,
+}
+ALWAYS = {
+    ("Qwen3.5", "Full"),
+    ("Gemma 4 MoE", "Full"),
+    ("gpt-oss", "LoRA"),
+    *((family, "Packing") for family in FAMILIES),
+}
+
+
+def documented():
+    lines = (line for line in (ROOT / "docs/models.md").read_text().splitlines() if line.startswith("| "))
+    head, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
+    return {(row[0], feature): cell for row in rows for feature, cell in zip(head, row, strict=False)}
+
+
+@pytest.mark.parametrize(
+    ("family", "feature"),
+    [
+        pytest.param(family, feature, marks=() if (family, feature) in ALWAYS else pytest.mark.exhaustive)
+        for family in FAMILIES
+        for feature in FEATURES
+    ],
+)
+def test_the_table(tmp_path, family, feature):
+    job = Job(tmp_path, "sft", FAMILIES[family], train={"steps": 5})
+    assert FEATURES[feature](job) == documented()[family, feature]

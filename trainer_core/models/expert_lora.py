@@ -1,0 +1,87 @@
+"""LoRA on experts whose weights are stacked in one tensor, with the names and layout of peft's `target_parameters`."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+def wrappers_of(model: nn.Module, targets: Collection[str]) -> dict[str, str]:
+    """For each targeted weight of a model without adapters, the module that will hold its two matrices.
+
+    Each weight wraps its module once more, so the first one's wrapper is the innermost.
+    """
+    found: dict[str, str] = {}
+    for owner in dict.fromkeys(name.rpartition(".")[0] for name in targets):
+        own = [name for name, _ in model.get_submodule(owner).named_parameters(owner, False) if name in targets]
+        found |= {name: owner + ".base_layer" * depth for depth, name in enumerate(reversed(own))}
+    return found
+
+
+def adapt_experts(model: nn.Module, wrappers: dict[str, str], rank: int, scale: float) -> None:
+    for name in sorted(wrappers, key=lambda name: -len(wrappers[name])):
+        owner, _, key = name.rpartition(".")
+        model.set_submodule(owner, AdaptedExperts(model.get_submodule(owner), key, rank, scale))
+
+
+def change_of(experts: nn.Module, count: int, down: Tensor, up: Tensor) -> Tensor:
+    """Each expert's product of its two matrices, laid out as its weight is."""
+    down, up = down.unflatten(0, (count, -1)), up.unflatten(1, (-1, count)).permute(2, 0, 1)
+    return down.mT @ up.mT if _is_transposed(experts) else up @ down
+
+
+def _is_transposed(experts: nn.Module) -> bool:
+    return bool(getattr(experts, "is_transposed", False))
+
+
+class AdaptedExperts(nn.Module):
+    def __init__(self, base_layer: nn.Module, key: str, rank: int, scale: float) -> None:
+        super().__init__()
+        self.base_layer, self._key, self._scale = base_layer, key, scale
+        self._count, outputs, inputs = getattr(self._experts, key).shape
+        if _is_transposed(self._experts):
+            inputs, outputs = outputs, inputs
+        self.lora_A = nn.ModuleDict({"default": _Matrix(rank * self._count, inputs)})
+        self.lora_B = nn.ModuleDict({"default": _Matrix(outputs, rank * self._count)})
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._adapted(*args, **kwargs)
+        # Computed again in the backward pass, or every layer's adapted weights would stay whole on every rank.
+        return checkpoint(partial(self._adapted, **kwargs), *args, use_reentrant=False, determinism_check="none")
+
+    @torch.compiler.disable
+    def _adapted(self, *args: Any, **kwargs: Any) -> Any:
+        experts = self._experts
+        held, weights = experts._parameters, dict(experts._parameters)
+        for one in self._wrappers():
+            change = change_of(experts, one._count, one.lora_A["default"](), one.lora_B["default"]())
+            weights[one._key] = held[one._key].add(change.to(held[one._key].dtype), alpha=one._scale)
+        experts._parameters = weights
+        try:
+            return experts(*args, **kwargs)
+        finally:
+            experts._parameters = held
+
+    @property
+    def _experts(self) -> Any:
+        return list(self._wrappers())[-1].base_layer
+
+    def _wrappers(self) -> Iterator["AdaptedExperts"]:
+        yield self
+        if isinstance(self.base_layer, AdaptedExperts):
+            yield from self.base_layer._wrappers()
+
+
+class _Matrix(nn.Module):
+    """It is called for its weight, so that a frozen reference can answer in its place."""
+
+    def __init__(self, rows: int, columns: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(rows, columns, device="meta"))
+
+    def forward(self) -> Tensor:
+        return self.weight
