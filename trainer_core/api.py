@@ -20,6 +20,7 @@ from trainer_core.recipe.values import Positive
 from trainer_core.storage.rank_log import warn
 
 if TYPE_CHECKING:
+    from trainer_core.models.context_parallel import cut_rows, why_rows_stay_whole
     from trainer_core.models.next_token import hidden_states, next_token_loss, row_losses, with_places
     from trainer_core.models.reference import reference_of
     from trainer_core.models.weights.meta import Caller, materialize
@@ -35,12 +36,61 @@ if TYPE_CHECKING:
     from trainer_core.rows.examples.singles import ExampleTask
 
 __all__ = [
-    "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "Caller", "CorpusTask", "Datasets", "Engine",
-    "ExampleTask", "Flat", "Layout", "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask",
-    "ParameterGroup", "Positive", "Problem", "Record", "Result", "Run", "RunError", "Shard", "Slice", "Source",
-    "Spec", "Statistics", "Stretch", "Task", "Tensors", "Update", "UserError", "World", "clip_gradients",
-    "hidden_states", "hookimpl", "load_shards", "materialize", "next_token_loss", "preference_loss", "printable",
-    "reference_of", "row_losses", "shard_state", "text_without_secrets", "warn", "with_places", "write_whole",
+    "API_VERSION",
+    "NO_LABEL",
+    "Backend",
+    "Batch",
+    "BatchSize",
+    "Box",
+    "Caller",
+    "CorpusTask",
+    "Datasets",
+    "Engine",
+    "ExampleTask",
+    "Flat",
+    "Layout",
+    "Memory",
+    "ModelSize",
+    "Observer",
+    "Options",
+    "OrderedSum",
+    "Output",
+    "PairTask",
+    "ParameterGroup",
+    "Positive",
+    "Problem",
+    "Record",
+    "Result",
+    "Run",
+    "RunError",
+    "Shard",
+    "Slice",
+    "Source",
+    "Spec",
+    "Statistics",
+    "Stretch",
+    "Task",
+    "Tensors",
+    "Update",
+    "UserError",
+    "World",
+    "clip_gradients",
+    "cut_rows",
+    "hidden_states",
+    "hookimpl",
+    "load_shards",
+    "materialize",
+    "next_token_loss",
+    "preference_loss",
+    "printable",
+    "reference_of",
+    "row_losses",
+    "shard_state",
+    "text_without_secrets",
+    "warn",
+    "why_rows_stay_whole",
+    "with_places",
+    "write_whole",
 ]  # fmt: skip
 
 _ON_FIRST_USE = {
@@ -48,6 +98,7 @@ _ON_FIRST_USE = {
     "plugins.clipping": ("clip_gradients",),
     "plugins.ordered_sum": ("OrderedSum",),
     "plugins.tensors": ("Statistics", "Tensors"),
+    "models.context_parallel": ("cut_rows", "why_rows_stay_whole"),
     "models.reference": ("reference_of",),
     "models.next_token": ("hidden_states", "next_token_loss", "row_losses", "with_places"),
     "models.weights.meta": ("Caller", "materialize"),

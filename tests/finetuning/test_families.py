@@ -1,6 +1,7 @@
 """Each cell of the table in docs/models.md is what a tiny model of that family does, against transformers and peft."""
 
 import json
+from functools import partial
 
 import peft
 import pytest
@@ -83,11 +84,11 @@ def packing(job):
     return "yes" if fullest > 1 else "by length" if any("by length" in line for line in task.notices()) else "no"
 
 
-def split_in_two(job):
+def split_in_two(layout, key, job):
     try:
-        in_full(job, [("tp", 2), ("ddp", 1)])
+        in_full(job, [(layout, 2), ("ddp", 1)])
     except UserError as error:
-        assert error.problems[0].key == "backends.pytorch.tensor_parallel"
+        assert error.problems[0].key == f"backends.pytorch.{key}"
         return "refused"
     return "yes"
 
@@ -97,7 +98,8 @@ FEATURES = {
     "LoRA": with_lora,
     "QLoRA": with_qlora,
     "Packing": packing,
-    "Tensor parallel": split_in_two,
+    "Tensor parallel": partial(split_in_two, "tp", "tensor_parallel"),
+    "Context parallel": partial(split_in_two, "cp", "context_parallel"),
 }
 ALWAYS = {
     ("Qwen3.5", "Full"),

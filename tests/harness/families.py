@@ -41,6 +41,7 @@ _GEMMA4 |= {
     "num_kv_shared_layers": 2,
     "pad_token_id": 0,
 }
+_GEMMA4 |= {"initializer_range": 0.02}  # its attention is not scaled down, and magnifies rounding as it is
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 
 FAMILIES = {

@@ -16,9 +16,14 @@ for env, stages in {"bmtrain": (2, 3), "deepspeed": (1, 2, 3)}.items():
         more = {"config": {"zero_optimization": _SMALL}} if env == "deepspeed" else {}
         LAYOUTS[f"{env}{stage}"] = (env, {"zero_stage": stage, **more})
         LAYOUTS[f"{env}{stage}-offload"] = (env, {"zero_stage": stage, "offload": True, **more})
+CUT_ROWS = {
+    "cp": ("pytorch", {"context_parallel": 2}),
+    "fsdp+cp": ("pytorch", {"strategy": "fsdp", "context_parallel": 2}),
+    "cp4": ("pytorch", {"context_parallel": 4}),
+}
 
 
 def layout_keys(name):
     """The recipe keys that choose a layout."""
-    env, options = LAYOUTS[name]
+    env, options = (LAYOUTS | CUT_ROWS)[name]
     return {"env": env, "backends": {env: options}}

@@ -1,7 +1,7 @@
 """One step: a global batch, one sum over one count, one update."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,9 +9,12 @@ import torch
 from pluggy import PluginManager
 from torch import nn
 
+from trainer_core.errors import Problem, UserError
 from trainer_core.loop.feed import MicroBatch
 from trainer_core.loop.randomness import seed_generators
-from trainer_core.loop.totals import Totals, sums
+from trainer_core.loop.totals import ExpertLoad, Totals, sums
+from trainer_core.models.auxiliary import Auxiliary, collecting
+from trainer_core.models.balance import routed_layers
 from trainer_core.plugins.backend import Engine, Spec, Update
 from trainer_core.plugins.task import BatchSize, Task
 from trainer_core.plugins.tensors import Slices, Tensors
@@ -55,16 +58,25 @@ class Stepper:
         if not size.weight or step in task.recipe.train.skip_steps:
             return Outcome(size)
         totals, exact = Totals(world, bool(self.spec.exact)), self.spec.exact
+        train, load = task.recipe.train, ExpertLoad(world)
         # Engines average over replicas, but for the ordered sum.
         share = (1 if exact else world.data_size) / size.weight
 
         def loss_of(part: MicroBatch, model: nn.Module) -> torch.Tensor:
-            output = task.loss(model, batch := part.on(world.device))
-            totals.add({"loss": output.loss, **output.metrics}, counts=not part.dummy)
-            loss = output.loss
+            with collecting(train.z_loss, train.balance_loss) as auxiliary:
+                output = task.loss(model, batch := part.on(world.device))
+            _check_computed(auxiliary, task)
+            loss, logged = (
+                sum(auxiliary.added, output.loss),
+                {"loss": output.loss, **output.metrics, **auxiliary.logged},
+            )
             if (hook := self.plugins.hook.trainer_before_backward).get_hookimpls():
                 tensors = self._tensors("there is none before the backward pass; ask in trainer_before_update")
-                loss = sum(hook(step=step, model=model, batch=batch, loss=loss, tensors=tensors), loss)
+                for added in hook(step=step, model=model, batch=batch, loss=output.loss, tensors=tensors):
+                    named = _new_names(added, logged) if isinstance(added, Mapping) else {}
+                    loss, logged = sum(named.values() if isinstance(added, Mapping) else [added], loss), logged | named
+            totals.add(logged, counts=not part.dummy)
+            load.add(auxiliary.expert_counts, routed_layers(model), counts=not part.dummy)
             # An infinite loss can have a finite gradient, which must not be applied either.
             return loss * torch.where(loss.isfinite(), 0.0 if part.dummy else share, torch.nan)
 
@@ -77,10 +89,10 @@ class Stepper:
                 exact.begin_round(real - first)
             self.engine.accumulate(partial(loss_of, part), last=part is parts[-1])
             watchdog.beat()
-        added_up = totals.sent()
+        added_up, loads = totals.sent(), load.sent()
         update, added = self._update(step, lr)
         means = {name: total / size.weight for name, total in sorted(added_up().items())}
-        return Outcome(size, update, means.pop("loss"), means, added)
+        return Outcome(size, update, means.pop("loss"), means | loads(), added)
 
     def _update(self, step: int, lr: float) -> tuple[Update, dict[str, float]]:
         added: dict[str, float] = {}
@@ -96,3 +108,19 @@ class Stepper:
     def _tensors(self, gradients: Slices | str) -> Tensors:
         names = [name for group in self.spec.groups for name in group.names]
         return Tensors(names, self.world, self.engine.weights, gradients, self.spec.loss_scale.value)
+
+
+def _check_computed(auxiliary: Auxiliary, task: Task) -> None:
+    for name, weight in {"z_loss": auxiliary.z_weight, "balance_loss": auxiliary.balance_weight}.items():
+        if weight and name not in auxiliary.logged:
+            raise UserError(
+                Problem(f"the task {task.recipe.task} does not call next_token_loss; remove it", f"train.{name}")
+            )
+
+
+def _new_names(added: Mapping[str, torch.Tensor], logged: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    for name in added:
+        if name in logged or "loss" not in name:
+            fix = "give it a new name with `loss` in it"
+            raise UserError(Problem(f"trainer_before_backward returns a loss called {name}; {fix}", "plugins"))
+    return dict(added)

@@ -34,6 +34,31 @@ class Totals:
         return totals
 
 
+class ExpertLoad:
+    """For each layer, the tokens of its busiest expert as a multiple of the mean."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._layers: Sequence[int] = ()
+        self._counts: list[torch.Tensor] = []
+
+    def add(self, found: Sequence[torch.Tensor], layers: Sequence[int], counts: bool) -> None:
+        self._layers = layers
+        self._counts += [one.double() * counts for one in found]
+
+    def sent(self) -> Callable[[], dict[str, float]]:
+        if not self._counts:
+            return dict
+        own = _sent_to_host(torch.stack(self._counts).sum(0).flatten())
+
+        def loads() -> dict[str, float]:
+            counts = torch.tensor(self._world.sum_over_replicas(own()), dtype=torch.float64).view(len(self._layers), -1)
+            names = (f"expert_load/{layer}" for layer in self._layers)
+            return dict(zip(names, (counts.amax(1) / counts.mean(1)).tolist(), strict=True))
+
+        return loads
+
+
 def sums(terms: Sequence[Sequence[float]], world: World, exact: bool) -> list[float]:
     """Of each list, over the replicas. In an exact run, rounded once."""
     if not exact:

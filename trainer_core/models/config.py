@@ -23,7 +23,7 @@ from indexed_data.tokenizer import Tokenizer
 from trainer_core.errors import Problem, UserError, nearest, refuse
 from trainer_core.models.adapter_files import StoredAdapter
 from trainer_core.models.location import is_mistral_folder, model_folder
-from trainer_core.models.repository_code import copy_code, own_config_class
+from trainer_core.models.repository_code import carry_own_class, copy_code, own_config_class
 from trainer_core.models.towers import copy_processor, has_towers
 from trainer_core.models.weights.mistral_weights import config_of
 from trainer_core.models.weights.quantized_files import format_problems
@@ -115,7 +115,7 @@ def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
         )
     if getattr(text, "output_router_logits", False):
         yield Problem(
-            "the router's balancing loss depends on how rows are batched, and is not trained on; set this to false",
+            "its balancing loss depends on how rows are batched; set this to false, and use train.balance_loss",
             "model.config.output_router_logits",
         )
     if (
@@ -161,6 +161,7 @@ def save_config(model: Any, section: Model, folder: Path) -> None:
         return
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
+    carry_own_class(model, config, folder)
     config.save_pretrained(folder)
     copy_code(section, config, folder)
     copy_processor(section, config, folder)

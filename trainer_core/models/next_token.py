@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer_core.models import auxiliary
+from trainer_core.models.balance import balance_of_rows, routed_layers, routing_sums
+from trainer_core.models.context_parallel import group_of, own_columns, own_part, summed
 from trainer_core.models.labels import NO_LABEL, Batch
 from trainer_core.models.speed.attention import faster_attention
 from trainer_core.models.speed.output_layer import fused_loss, is_fused
@@ -22,14 +25,24 @@ def with_places(batch: Batch) -> dict[str, Tensor]:
 
 def next_token_loss(model: nn.Module, batch: Batch) -> Tensor:
     """The sum over positions, in fp32. `labels[b, t]` is the token that follows position t, or NO_LABEL."""
-    return _losses(model, batch, each=False)
+    group, asked = group_of(model), auxiliary.current() if torch.is_grad_enabled() else None
+    z_weight = asked.z_weight if asked else 0.0
+    loss, normalisers = _losses(model, batch if group is None else own_part(batch, group), False, z_weight)
+    if asked and z_weight:
+        squares = sum((part.square().sum() for part in normalisers), loss.new_zeros(()))
+        asked.log("z_loss", z_weight * summed(squares, group))
+    if asked and routed_layers(model):
+        _weigh_experts(model, batch, asked)
+    return summed(loss, group)
 
 
 def row_losses(model: nn.Module, batch: Batch) -> Tensor:
     """The same for each row, in fp64."""
-    labels, losses = batch["labels"], _losses(model, batch, each=True)
+    group = group_of(model)
+    batch = batch if group is None else own_part(batch, group)
+    labels, (losses, _) = batch["labels"], _losses(model, batch, each=True)
     by_place = losses.new_zeros(labels.numel()).index_copy(0, batch["labelled"], losses)
-    return by_place.view_as(labels).sum(1, dtype=torch.float64)
+    return summed(by_place.view_as(labels).sum(1, dtype=torch.float64), group)
 
 
 def hidden_states(model: Any, batch: Batch) -> Tensor:
@@ -39,14 +52,34 @@ def hidden_states(model: Any, batch: Batch) -> Tensor:
     return hidden
 
 
-def _losses(model: nn.Module, batch: Batch, each: bool) -> Tensor:
+def _losses(model: nn.Module, batch: Batch, each: bool, z_weight: float = 0.0) -> tuple[Tensor, list[Tensor]]:
     inputs: dict[str, Any] = {name: batch[name] for name in ("input_ids", "position_ids") if name in batch}
     labels, labelled = batch["labels"].flatten(), batch["labelled"]
-    with faster_attention(model, batch["input_ids"], batch.get("offsets")) as arguments:
+    with faster_attention(model, batch["input_ids"], batch.get("offsets"), group_of(model)) as arguments:
         inputs |= {"use_cache": False, **arguments}
         if is_fused(model):
-            return fused_loss(model, labels, labelled, inputs, each)
+            return fused_loss(model, labels, labelled, inputs, each, z_weight)
         logits = model(**inputs).logits.flatten(0, 1)
-    if each:
+    if each or z_weight:
         logits, labels = logits.index_select(0, labelled), labels.index_select(0, labelled)
-    return functional.cross_entropy(logits.float(), labels, reduction="none" if each else "sum")
+    loss = functional.cross_entropy(logits := logits.float(), labels, reduction="none" if each else "sum")
+    if not z_weight:
+        return loss, []
+    z_loss = z_weight * (normalisers := logits.logsumexp(-1)).square().sum()
+    return loss + (z_loss - z_loss.detach()), [normalisers.detach()]
+
+
+def _weigh_experts(model: nn.Module, batch: Batch, asked: auxiliary.Auxiliary) -> None:
+    """A row counts by its labels, as it does in the loss."""
+    labels, group = batch["labels"], group_of(model)
+    is_token = torch.ones_like(labels, dtype=torch.bool)
+    if "lengths" in batch:
+        is_token = torch.arange(labels.shape[1], device=labels.device) < batch["lengths"][:, None]
+    with torch.set_grad_enabled(bool(asked.balance_weight)):
+        own = routing_sums(model, is_token if group is None else own_columns(is_token, group))
+        probabilities, counts = (summed(sums, group) for sums in own)
+    asked.expert_counts.append(counts.sum(1))
+    if asked.balance_weight:
+        each = balance_of_rows(probabilities, counts, is_token.sum(1))
+        asked.added.append(asked.balance_weight * (each * (labels != NO_LABEL).sum(1)).sum())
+        asked.log("balance_loss", asked.added[-1])

@@ -1,5 +1,6 @@
 """Models whose classes come from their own repository. That code runs only if the recipe allows it."""
 
+import inspect
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,3 +41,23 @@ def copy_code(section: Model, config: Any, folder: Path) -> None:
     if section.path is not None and hasattr(config, "own_model_class"):
         for file in model_folder(section, section.path, _FILES).glob("*.py"):
             shutil.copyfile(file, folder / file.name)
+
+
+def carry_own_class(model: Any, config: Any, folder: Path) -> None:
+    """A class that a plugin registered with `AutoModelForCausalLM` goes with its weights, for `trust_remote_code`."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    classes = {"AutoConfig": type(config), "AutoModelForCausalLM": type(model)}
+    is_registered = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None) is type(model)
+    if (
+        not is_registered
+        or hasattr(config, "own_model_class")
+        or any(one.__module__.startswith(("transformers.", "__main__")) for one in classes.values())
+    ):
+        return
+    files = {auto: Path(inspect.getfile(kind)) for auto, kind in classes.items()}
+    imported = {Path(more) for file in files.values() for more in get_relative_import_files(file)}
+    for file in {*files.values(), *imported}:
+        shutil.copyfile(file, folder / file.name)
+    config.auto_map = {auto: f"{files[auto].stem}.{kind.__name__}" for auto, kind in classes.items()}

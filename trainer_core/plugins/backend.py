@@ -191,6 +191,10 @@ class Backend(ABC):
         """How many neighbouring ranks compute on the same rows."""
         return 1
 
+    def ranks_per_row(self) -> int:
+        """How many of those divide each row's positions, through `api.cut_rows`."""
+        return 1
+
     def describe(self) -> str:
         """A few words on the layout, for the start of a run. Called after `prepare`."""
         return ""

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from trainer_core.recipe.schema import Recipe
 
 PROJECT = "envtrainer"
-API_VERSION = 2
+API_VERSION = 3
 """Grows when the plugin API gains something. A plugin that sets `REQUIRES_API` above it is not loaded."""
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -48,13 +48,23 @@ def trainer_model_built(model: nn.Module, recipe: Recipe) -> None:
 
 
 @hookspec
+def trainer_initialize(name: str, values: Tensor, model: nn.Module, recipe: Recipe) -> None:
+    """Change a fresh tensor's `values` in place. They are whole on any layout, and torch is seeded for them.
+
+    It may run in a thread, and more than once. `model` is a copy with no weights.
+    """
+
+
+@hookspec
 def trainer_parameter_groups(model: nn.Module, recipe: Recipe) -> Sequence[Mapping[str, Any]] | None:
     """Rules written like `optimizer.groups`, tried after the recipe's own."""
 
 
 @hookspec
-def trainer_before_backward(step: int, model: nn.Module, batch: Batch, loss: Tensor, tensors: Tensors) -> Tensor | None:
-    """On every rank, with each micro-batch's loss sum. A sum that it returns is trained on too, and is not logged."""
+def trainer_before_backward(
+    step: int, model: nn.Module, batch: Batch, loss: Tensor, tensors: Tensors
+) -> Tensor | Mapping[str, Tensor] | None:
+    """On every rank, with each micro-batch's loss sum. Sums that it returns are trained on too, and logged if named."""
 
 
 @hookspec

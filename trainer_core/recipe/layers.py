@@ -97,7 +97,7 @@ def _displace(values: Values, key: str, value: Any, keep: set[str]) -> None:
     if name == "train" and leaf in LENGTH_KEYS:
         displaced = LENGTH_KEYS
     elif key == "model.path" and not section.get("path"):
-        displaced = ("config", "tokenizer")
+        displaced = ("config", "tokenizer", "init")
     for old in displaced:
         inner = section.get(old)
         prefix = f"{name}.{old}."

@@ -36,6 +36,13 @@ class Lora(Options):
     """A peft adapter to start from: a folder or hub name. It sets the keys above but `dropout` and `train_in_full`."""
 
 
+class Init(Options):
+    scale_outputs: bool = False
+    """Divide the projections into the residual stream by `sqrt(2 * layers)`, as Megatron and GPT-2 do."""
+    mup_base_width: Count | None = None
+    """muP: the `hidden_size` at which `optimizer.lr` and the config's `initializer_range` were tuned."""
+
+
 class Model(Options):
     path: Text | None = None
     """A folder or hub name. Without one, `config` is a whole config and the weights are fresh."""
@@ -44,6 +51,8 @@ class Model(Options):
     config: FreeKeys = {}
     """Changes to the transformers config. A whole config needs `model_type`; its vocabulary defaults to the
     tokenizer's."""
+    init: Init = Field(default_factory=Init)
+    """Changes to fresh weights."""
     tokenizer: Text | None = None
     """A folder, a hub name or `bytes`. Defaults to `path`."""
     trust_remote_code: bool = False
@@ -91,6 +100,8 @@ class Model(Options):
             raise ValueError("give model.path (a folder or hub name), or model.config with a model_type such as llama")
         if self.path is None and self.revision is not None:
             raise ValueError("model.revision is of a model on the hub; give model.path, or remove it")
+        if self.path is not None and self.init != Init():
+            raise ValueError("model.init is for fresh weights, and model.path has trained ones; remove one")
         if self.attention and "attn_implementation" in self.config:
             raise ValueError("model.attention and model.config.attn_implementation say the same; keep one")
         if self.quantize and self.lora is None:

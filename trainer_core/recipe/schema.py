@@ -58,6 +58,10 @@ class Train(Options):
     """fp16: steps without an overflow after which the scale doubles."""
     compile: Literal["auto"] | bool = "auto"
     """Compile each block with `torch.compile`. `auto` does where the engine can and the run is long enough."""
+    z_loss: NonNegative = 0.0
+    """The weight of the logits' squared log-sum-exp, often `1e-4`. It is logged apart from `loss`, as is the next."""
+    balance_loss: NonNegative = 0.0
+    """Expert models: the weight of each layer's load-balancing loss, taken for each row; often `0.01`."""
     skip_steps: list[Count] = []
     """Steps whose rows are passed over, with no update."""
     max_bad_steps: Count = 10

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from indexed_data.digests import digest_of
-from trainer_core.errors import Problem, refuse
+from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.models import reference
 from trainer_core.models.experts import idle_expert_weights
 from trainer_core.models.groups import freeze
@@ -30,6 +30,7 @@ class Blueprint:
 
     def __init__(self, task: Task, hook: Any, continued: bool, dtype: torch.dtype = torch.float32) -> None:
         recipe = self._recipe = task.recipe
+        self._hook = hook
         self._published: PretrainedWeights | None = None
         self.adapter: Adapter | None = None
         self.lost_changes: list[Problem] = []
@@ -93,7 +94,7 @@ class Blueprint:
     def _first_readers(self, constructed: dict[nn.Parameter, torch.Tensor], task: Task) -> Readers:
         section, parameters = self._recipe.model, dict(self.model.named_parameters())
         if section.path is None:
-            fresh = FreshWeights(self.model, constructed, self._recipe.seed)
+            fresh = self._fresh(constructed)
             return {p: partial(fresh.read, name) for name, p in parameters.items() if p.is_meta}
         heads = [name for name in parameters if name.rpartition(".")[0] in task.heads]
         added = []
@@ -104,13 +105,21 @@ class Blueprint:
         tensors = reversed(self.model.state_dict(keep_vars=True).items())  # so that a tied weight's first name wins
         readers: Readers = {tensor: partial(published.read, name) for name, tensor in tensors if published.has(name)}
         if heads:
-            fresh = FreshWeights(self.model, constructed, self._recipe.seed)
+            fresh = self._fresh(constructed)
 
             def read_head(name: str, region: Region) -> torch.Tensor:
                 return fresh.read(name, region) if published.lacks(name) else published.read(name, region)
 
             readers |= {parameters[name]: partial(read_head, name) for name in heads}
         return readers
+
+    def _fresh(self, constructed: dict[nn.Parameter, torch.Tensor]) -> FreshWeights:
+        def adjust(name: str, **more: Any) -> None:
+            if self._hook.trainer_initialize(name=name, recipe=self._recipe, **more):
+                message = f"trainer_initialize returns something for {name}; change `values` in place, and return None"
+                raise UserError(Problem(message, "plugins"))
+
+        return FreshWeights(self.model, constructed, self._recipe.seed, adjust)
 
     def _by_name(self, readers: Readers) -> dict[str, Callable[[Region], torch.Tensor]]:
         """Matched by identity, since a patch may rename what it wraps."""
@@ -121,7 +130,7 @@ class Blueprint:
             elif not tensor.is_meta:
                 named[name] = partial(cut, tensor.detach())
             elif not reference.is_reference(name):
-                added = added or FreshWeights(self.model, {}, self._recipe.seed)
+                added = added or self._fresh({})
                 named[name] = partial(added.read, name)
         return named
 

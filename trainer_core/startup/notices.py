@@ -16,8 +16,10 @@ def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str
     yield from task.notices()
     yield from map(str, blueprint.lost_changes)
     config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
-    if getattr(config, "router_aux_loss_coef", 0) and not getattr(config, "output_router_logits", False):
-        yield "no balance loss is trained for the experts' router: the config's router_aux_loss_coef is not used"
+    if getattr(config, "router_aux_loss_coef", 0) and not (
+        recipe.train.balance_loss or getattr(config, "output_router_logits", False)
+    ):
+        yield "no balance loss is trained: the config's router_aux_loss_coef is not used; set train.balance_loss"
     experts = [name for name, shape in blueprint.shapes.items() if "experts" in name and len(shape) == 3]
     if adapter and experts and not any("experts" in name.split(".") for name in blueprint.trained):
         yield "no expert is adapted: their weights stay as they are"

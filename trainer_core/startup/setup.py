@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from trainer_core.errors import Problem, RunError, UserError, refuse
+from trainer_core.models.balance import SCORES, routed_layers, watch_routers
 from trainer_core.models.blocks import find_blocks, recompute_activations
 from trainer_core.models.reference import with_twin
 from trainer_core.models.speed.compiling import Compilable, Compiler, is_worthwhile, missing_tool
@@ -41,6 +42,8 @@ class Setup:
         for whole in with_twin(model):
             study_output_layer(whole)
             study_masks(whole)
+        if self.task.loss_is_log_perplexity:
+            watch_routers(model)
         self.compiled = False
         self._compilable = [] if self._why_not_compile() else [Compilable(model.get_submodule(name)) for name in blocks]
         if recipe.model.activation_checkpointing:
@@ -62,6 +65,7 @@ class Setup:
             own_optimizer=self.task.make_optimizer is not None,
             exact=OrderedSum() if recipe.train.exact else None,
         )
+        refuse(self._against_auxiliary_losses())
         refuse([*self._beyond_limits(), *self._against_exactness(), *self.backend.check(model, self.spec, layout)])
 
     @property
@@ -121,6 +125,20 @@ class Setup:
             if reason := self.backend.limits().get(need):
                 able = [f"--env {name}" for name, backend in self._other_backends() if need not in backend.limits()]
                 yield Problem(f"{reason}; change it" + (f", or use {' or '.join(able)}" if able else ""), key)
+
+    def _against_auxiliary_losses(self) -> Iterator[Problem]:
+        train = self.recipe.train
+        for name in ("z_loss", "balance_loss"):
+            if getattr(train, name) and not self.task.loss_is_log_perplexity:
+                yield Problem(
+                    f"goes with a next-token loss, and the task {self.recipe.task} has another; remove it",
+                    f"train.{name}",
+                )
+        if train.balance_loss and self.task.loss_is_log_perplexity and not routed_layers(self.model):
+            yield Problem(
+                f"is for the routers of {', '.join(sorted(SCORES))}, and this model has none; remove it",
+                "train.balance_loss",
+            )
 
     def _against_exactness(self) -> Iterator[Problem]:
         if not self.recipe.train.exact:

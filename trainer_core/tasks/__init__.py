@@ -1,6 +1,9 @@
 """The built-in tasks. They register as any plugin does."""
 
 from trainer_core.api import hookimpl
+from trainer_core.tasks.initializers import trainer_initialize, trainer_parameter_groups
+
+__all__ = ["trainer_initialize", "trainer_parameter_groups", "trainer_register_tasks"]
 
 
 @hookimpl

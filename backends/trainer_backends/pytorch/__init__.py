@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import PositiveInt
@@ -20,6 +21,8 @@ class PyTorchOptions(api.Options):
     """`fsdp`: shard over the whole job, or within each node or each N ranks and replicate across them."""
     tensor_parallel: PositiveInt = 1
     """Ranks that split each layer's matrices between them."""
+    context_parallel: PositiveInt = 1
+    """Ranks that split each row's positions between them, for long rows."""
 
 
 class PyTorch(api.Backend):
@@ -31,6 +34,8 @@ class PyTorch(api.Backend):
         from trainer_backends.pytorch.tensor_parallel import plan_faults
 
         ways, ranks, key = self.options.tensor_parallel, layout.ranks, "backends.pytorch.tensor_parallel"
+        if self.options.context_parallel > 1:
+            yield from self._context_problems(model, ranks)
         if ways > 1 and (faults := plan_faults(model, ways)):
             able = [n for n in range(1, ranks + 1) if ranks % n == 0 and (n == 1 or not plan_faults(model, n))]
             yield api.Problem(f"{faults[0]}; the nearest that works is {min(able, key=lambda n: abs(n - ways))}", key)
@@ -41,6 +46,17 @@ class PyTorch(api.Backend):
             able = [n for n in range(ways, ranks + 1, ways) if ranks % n == 0]
             message = f"{span} does not fit {ranks} ranks; the nearest that works is"
             yield api.Problem(f"{message} {min(able, key=lambda n: abs(n - span))}", "backends.pytorch.shard_within")
+
+    def _context_problems(self, model: nn.Module, ranks: int) -> Iterator[api.Problem]:
+        ways, key = self.options.context_parallel, "backends.pytorch.context_parallel"
+        if self.options.tensor_parallel > 1:
+            yield api.Problem("does not go with tensor_parallel, which divides the heads too; use one, with fsdp", key)
+        elif ranks % ways:
+            yield api.Problem(
+                f"{ranks} ranks do not divide into groups of {ways}; use --nproc {-(-ranks // ways) * ways}", key
+            )
+        for reason in api.why_rows_stay_whole(model, ways):
+            yield api.Problem(f"{reason}; change it", key)
 
     def limits(self) -> dict[str, str]:
         limits = {}
@@ -66,18 +82,30 @@ class PyTorch(api.Backend):
         return api.Memory(held + casts + gradients * (size.accumulates or layout.ranks > ways), held + gradients)
 
     def why_not_exact(self) -> str | None:
+        if self.options.context_parallel > 1:
+            return "context_parallel cuts the sums over a row's positions"
         return "tensor_parallel cuts the sums inside a layer's products" if self.options.tensor_parallel > 1 else None
 
     def ranks_per_replica(self) -> int:
-        return self.options.tensor_parallel
+        return self.options.tensor_parallel * self.options.context_parallel
+
+    def ranks_per_row(self) -> int:
+        return self.options.context_parallel
 
     def describe(self) -> str:
-        ways = self.options.tensor_parallel
-        return self.options.strategy.upper() + (f", tensor-parallel over {ways}" if ways > 1 else "")
+        kinds = {"tensor": self.options.tensor_parallel, "context": self.options.context_parallel}
+        return self.options.strategy.upper() + "".join(
+            f", {kind}-parallel over {n}" for kind, n in kinds.items() if n > 1
+        )
 
     def prepare(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World) -> api.Engine:
         from trainer_backends.pytorch.engine import Replicated, Sharded
 
+        if (ways := self.options.context_parallel) > 1:
+            from torch.distributed import new_subgroups
+
+            api.cut_rows(model, new_subgroups(ways)[0])
+            world = replace(world, ranks_per_replica=1)  # to the engine, each part of a row is data like any other
         if spec.exact:
             from trainer_backends.pytorch.exact import Exact
 

@@ -9,9 +9,11 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from trainer_core.errors import RunError
+from trainer_core.models.context_parallel import by_heads, by_positions
 from trainer_core.models.speed.causal_attention import KEYS_AT_ONCE, causal_attention
 from trainer_core.models.speed.masks import Spans, masks_as_spans, spans_or_mask, takes_spans
-from trainer_core.models.speed.packed_attention import packed_attention, whole_rows
+from trainer_core.models.speed.packed_attention import maskless_attention, packed_attention, whole_rows
 
 
 @contextmanager
@@ -26,26 +28,39 @@ def own_attention() -> Iterator[None]:
 
 
 @contextmanager
-def faster_attention(model: Any, input_ids: Tensor, offsets: Tensor | None = None) -> Iterator[dict[str, Any]]:
+def faster_attention(
+    model: Any, input_ids: Tensor, offsets: Tensor | None = None, group: Any = None
+) -> Iterator[dict[str, Any]]:
     """Around a causal model's forward pass, for which it yields arguments. Packed rows need their `offsets`."""
     ours = getattr(model, "_supports_attention_backend", False) and model.config._attn_implementation == "sdpa"
+    if group is not None and not (ours and AttentionInterface()["sdpa"] is _attention and takes_spans(model)):
+        raise RunError(
+            "rows are cut among ranks, and a plugin has put its own attention in the place of sdpa; remove one"
+        )
     if not ours or AttentionInterface()["sdpa"] is not _attention:
         yield {}
     elif not takes_spans(model):
         yield {"faster_attention": True}
     else:
-        with masks_as_spans(input_ids, offsets) as attention_mask:
+        with masks_as_spans(input_ids, offsets, group) as attention_mask:
             yield {"faster_attention": True, "attention_mask": attention_mask}
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
     allowed = options.pop("faster_attention", False)
+    if isinstance(attention_mask, Spans) and attention_mask.group is not None:
+        return _across_ranks(attention_mask, (query, key, value), options), None
     if isinstance(attention_mask, Spans):
         return packed_attention(attention_mask, module, (query, key, value), options)
     allowed = allowed and attention_mask is options.get("position_bias") is options.get("softcap") is None
     if allowed and _is_plainly_causal(module, options) and _is_long_on_a_cpu(query, key, value):
         return causal_attention(query, key, value, options.get("scaling")).transpose(1, 2).contiguous(), None
     return whole_rows(module, query, key, value, attention_mask, **options)
+
+
+@torch.compiler.disable
+def _across_ranks(spans: Any, tensors: Any, options: dict[str, Any]) -> Tensor:
+    return by_positions(maskless_attention(spans, by_heads(tensors, spans.group), options), spans.group)
 
 
 def _is_plainly_causal(module: Any, options: dict[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """One chunk's losses, and their gradient by the logits."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -31,33 +31,46 @@ class Scores(NamedTuple):
     gradient: Tensor | None = None
     """Short of the squash's scale, and of `row_factors`."""
     row_factors: Tensor | None = None
+    normalisers: Tensor | None = None
+    """Each row's log-sum-exp, under a z-loss."""
 
 
-def by_softmax(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool) -> Scores:
-    """`logits` may be written over."""
+def by_softmax(
+    logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool, z_weight: float = 0.0
+) -> Scores:
+    """`logits` may be written over. The gradient includes that of the z-loss."""
     wide = squash.apply_(logits.float() if bias is None else logits.float().add_(bias))
     slope = (wide / squash.cap).square_().neg_().add_(1) if training and squash.cap is not None else None
+    at_first = wide.gather(1, wanted) if z_weight else None
     wide = torch.log_softmax(wide, -1, out=wide) if wide.is_cpu else wide.log_softmax(-1)
     picked = wide.gather(1, wanted)
     if not training:
         return Scores(-picked)
-    gradient, at_label = wide.exp_(), picked.expm1()
+    gradient, at_label, normalisers = wide.exp_(), picked.expm1(), None if at_first is None else at_first - picked
+    if normalisers is not None:
+        pull = 2 * z_weight * normalisers
+        gradient, at_label = gradient.mul_(1 + pull), at_label + pull * picked.exp()
     if slope is not None:
         gradient, at_label = gradient.mul_(slope), at_label * slope.gather(1, wanted)
-    return Scores(-picked, gradient.to(logits.dtype).scatter_(1, wanted, at_label.to(logits.dtype)))
+    return Scores(-picked, gradient.to(logits.dtype).scatter_(1, wanted, at_label.to(logits.dtype)), None, normalisers)
 
 
-def by_fused_softmax(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool) -> Scores:
+def by_fused_softmax(
+    logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool, z_weight: float = 0.0
+) -> Scores:
     """The same for a compiler, which makes one kernel of it: nothing is gathered or scattered."""
     wide = squash.apply_(logits.to(torch.float32, copy=True) if bias is None else logits.float() + bias)
     is_label, logs = torch.arange(wide.shape[1], device=wide.device) == wanted, wide.log_softmax(-1)
     picked = logs.where(is_label, 0).sum(1, keepdim=True)
     if not training:
         return Scores(-picked)
-    gradient = torch.where(is_label, logs.expm1(), logs.exp())
+    gradient, normalisers = torch.where(is_label, logs.expm1(), logs.exp()), None
+    if z_weight:
+        normalisers = wide.logsumexp(-1, keepdim=True)
+        gradient = gradient + 2 * z_weight * normalisers * logs.exp()
     if squash.cap is not None:
         gradient = gradient * (1 - (wide / squash.cap).square())
-    return Scores(-picked, gradient.to(logits.dtype))
+    return Scores(-picked, gradient.to(logits.dtype), None, normalisers)
 
 
 def by_odds(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash) -> Scores | None:
@@ -80,3 +93,6 @@ class Scoring:
     squash: Squash
     softmax: Callable[..., Scores] = by_softmax
     """For training; it may be compiled."""
+    z_weight: float = 0.0
+    normalisers: list[Tensor] = field(default_factory=list)
+    """With a `z_weight`, each chunk's are added here."""

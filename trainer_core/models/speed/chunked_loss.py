@@ -54,7 +54,10 @@ class _Chunks:
         losses = hidden.new_empty(len(hidden), 1, dtype=torch.float64)
         for own in (slice(start, start + size) for start in range(0, len(hidden), size)):
             rows, wanted = hidden[own], labels[own, None]
-            losses[own], gradient, factors = _score(rows, weight, bias, wanted, self.scoring, any(self.needed), buffer)
+            scores = _score(rows, weight, bias, wanted, self.scoring, any(self.needed), buffer)
+            losses[own], gradient, factors, normalisers = scores
+            if normalisers is not None:
+                self.scoring.normalisers.append(normalisers)
             if gradient is None:
                 continue
             if shares is not None:
@@ -113,14 +116,16 @@ def _score(
     rows: Tensor, weight: Tensor, bias: Tensor | None, wanted: Tensor, scoring: Scoring, training: bool, buffer: Tensor
 ) -> Scores:
     buffer = buffer[: len(rows) * len(weight)]
-    if rows.is_cpu and rows.dtype == torch.float32 and scoring.squash.cap is None:
+    if rows.is_cpu and rows.dtype == torch.float32 and scoring.squash.cap is None and not scoring.z_weight:
         # With the vocabulary as their long side, a CPU makes all three products faster.
         # oneDNN cannot write to a buffer that it is given.
         logits = torch.mm(weight, rows.T, out=None if prefers_onednn() else buffer.view(len(weight), -1)).T
         if (scores := by_odds(logits, bias, wanted, scoring.squash)) is not None:
             return scores
     logits = torch.mm(rows, weight.T, out=buffer.view(len(rows), -1))
-    return (scoring.softmax if training else by_softmax)(logits, bias, wanted, scoring.squash, training)
+    return (scoring.softmax if training else by_softmax)(
+        logits, bias, wanted, scoring.squash, training, scoring.z_weight
+    )
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from trainer_core.errors import RunError
 from trainer_core.models.families import SEPARATING_MODELS
 from trainer_core.models.reference import is_reference
 from trainer_core.models.towers import towers_of
@@ -26,6 +27,8 @@ class Spans(NamedTuple):
     offsets: Tensor | None
     """Where each example starts in the joined rows, and where the last ends. None if each row is one."""
     window: int | None = None
+    group: Any = None
+    """The ranks that each hold a part of every row."""
 
     def dense(self, rows: int, length: int, device: torch.device) -> Tensor:
         mask = torch.ones(length, length, dtype=torch.bool, device=device).tril()
@@ -52,18 +55,22 @@ def study_masks(model: Any) -> None:
         _TAKING_SPANS.add(model)
 
 
+def reads_no_masks(model: Any) -> bool:
+    return model in _TAKING_SPANS
+
+
 def takes_spans(model: Any) -> bool:
     return (
-        model in _TAKING_SPANS
+        reads_no_masks(model)
         and model.config._attn_implementation == "sdpa"
         and AttentionMaskInterface()["sdpa"] is spans_or_mask
     )
 
 
 @contextmanager
-def masks_as_spans(input_ids: Tensor, offsets: Tensor | None) -> Iterator[Tensor]:
+def masks_as_spans(input_ids: Tensor, offsets: Tensor | None, group: Any = None) -> Iterator[Tensor]:
     """Around a forward pass. Yields its `attention_mask`: with none, transformers asks the device for the examples."""
-    token = _current.set(Spans(offsets))
+    token = _current.set(Spans(offsets, group=group))
     try:
         yield torch.ones_like(input_ids, dtype=torch.bool)
     finally:
@@ -82,6 +89,10 @@ def spans_or_mask(*args: Any, **asked: Any) -> Any:
     if (spans := _current.get()) is None:
         return sdpa_mask(*args, **asked)
     rows, length, window = asked["batch_size"], asked["kv_length"], asked.get("local_size")
+    if spans.group is not None:
+        if not asked.get("allow_is_causal_skip", True):
+            raise RunError("this model's attention has a pattern of its own, and needs whole rows on each rank")
+        return spans._replace(window=window)
     if not asked.get("allow_is_causal_skip", True):  # the model has a pattern of its own
         mask = sdpa_mask(*args, **asked | {"allow_is_bidirectional_skip": False})
         return mask if spans.offsets is None else mask & _same_example(spans.offsets, rows, length)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -57,8 +58,14 @@ def is_fused(model: nn.Module) -> bool:
     return model in _SCORINGS
 
 
-def fused_loss(model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, Any], each: bool) -> Tensor:
-    """The losses at the flattened positions `kept`, `each` or their sum, for a model that `is_fused`."""
+def fused_loss(
+    model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, Any], each: bool, z_weight: float
+) -> tuple[Tensor, list[Tensor]]:
+    """The losses at the flattened positions `kept`, `each` or their sum, for a model that `is_fused`.
+
+    With a `z_weight` their gradient is also that of the z-loss, whose log-sum-exps come second.
+    """
+    scoring = replace(_SCORINGS[model], z_weight=z_weight, normalisers=[])
     head, found = model.get_output_embeddings(), []
 
     # It runs as the layer's forward and leaves as its output, so that an engine's hooks gather the weights for it.
@@ -66,7 +73,7 @@ def fused_loss(model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, An
         rows, wanted = hidden.reshape(len(labels), -1), labels
         if len(kept) < len(rows):
             rows, wanted = rows.index_select(0, kept), labels.index_select(0, kept)
-        return chunked_loss(rows, head.weight, head.bias, wanted, _SCORINGS[model], each)
+        return chunked_loss(rows, head.weight, head.bias, wanted, scoring, each)
 
     def take(module: nn.Module, arguments: Any, loss: Tensor) -> Tensor:
         found.append(loss)
@@ -75,7 +82,7 @@ def fused_loss(model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, An
     with _answering(head, forward), head.register_forward_hook(take):
         model(**inputs)
     (loss,) = found
-    return loss
+    return loss, scoring.normalisers
 
 
 def _is_patched(module: nn.Module) -> bool:

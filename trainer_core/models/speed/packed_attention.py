@@ -1,6 +1,8 @@
 """Attention within examples and windows, which skips the blocks that a mask would hide."""
 
 import inspect
+from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from trainer_core.models.speed.masks import Spans
 
 whole_rows = sdpa_attention_forward
+_QUERIES_AT_ONCE = 256
 _SHARES_KEYS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11's does not
 
 
@@ -34,6 +37,41 @@ def _in_turn(spans: Any, module: Any, tensors: Any, options: dict[str, Any]) -> 
         parts = [part[None].transpose(1, 2) for part in parts]
         outputs.append(whole_rows(module, *parts, mask, **options | {"is_causal": True})[0])
     return torch.cat(outputs, 1)[0]
+
+
+def maskless_attention(spans: Spans, tensors: Any, options: dict[str, Any]) -> Tensor:
+    """The same on any device, with no mask wider than a window and a few queries."""
+    rows, heads, length, _ = tensors[0].shape
+    if _suits_flash(tensors, options):
+        joined: Tensor = _in_one_kernel(spans, tensors, options.get("scaling"))
+        return joined.view(rows, length, heads, -1)
+    sizes, outputs = [length] * rows if spans.offsets is None else spans.offsets.diff().tolist(), []
+    module = SimpleNamespace(num_key_value_groups=heads // tensors[1].shape[1], is_causal=True)
+    if not tensors[0].is_cpu:  # there, shared heads would take the kernel that keeps every score
+        tensors = tensors[0], *(one.repeat_interleave(module.num_key_value_groups, 1) for one in tensors[1:])
+        module.num_key_value_groups = 1
+    for parts in zip(*(_by_token(tensor).split(sizes) for tensor in tensors), strict=True):
+        example = [part[None].transpose(1, 2) for part in parts]
+        if len(parts[0]) <= (spans.window or length):
+            outputs.append(whole_rows(module, *example, None, **options)[0])
+        else:
+            outputs += _in_windows(spans.window or length, module, example, options)
+    return torch.cat(outputs, 1).view(rows, length, heads, -1)
+
+
+def _in_windows(window: int, module: Any, example: list[Tensor], options: dict[str, Any]) -> Iterator[Tensor]:
+    query, key, value = example
+    if module.num_key_value_groups > 1:  # once, or each turn would keep a copy
+        key, value = (one.repeat_interleave(module.num_key_value_groups, 1) for one in (key, value))
+    mask = torch.full(
+        (_QUERIES_AT_ONCE, window - 1 + _QUERIES_AT_ONCE), -torch.inf, dtype=query.dtype, device=query.device
+    )
+    mask = mask.triu(window) + mask.tril(-1)
+    for number, queries in enumerate(query.split(_QUERIES_AT_ONCE, 2)):
+        first, count = number * _QUERIES_AT_ONCE + 1 - window, queries.shape[2]
+        seen = slice(max(first, 0), first + window - 1 + count)
+        own = mask[None, None, :count, seen.start - first : seen.stop - first]
+        yield whole_rows(None, queries, key[:, :, seen], value[:, :, seen], own, **options)[0]
 
 
 def _suits_flash(tensors: Any, options: dict[str, Any]) -> bool:

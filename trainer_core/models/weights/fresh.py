@@ -1,7 +1,7 @@
 """Fresh weights from the model's own initialiser, one tensor at a time, each seeded by its name."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,15 @@ from trainer_core.seeds import derive_seed
 
 
 class FreshWeights:
-    def __init__(self, model: nn.Module, constructed: Mapping[nn.Parameter, torch.Tensor], seed: int) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        constructed: Mapping[nn.Parameter, torch.Tensor],
+        seed: int,
+        adjust: Callable[..., object],
+    ) -> None:
+        """`adjust` is given a tensor's `name`, its whole `values`, and the `model` without weights."""
+        self._adjust = adjust
         self._constructed = {name: constructed[p] for name, p in model.named_parameters() if p in constructed}
         # A copy with no storage at all: engines take the original apart, and initialisers also write to buffers.
         empty: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
@@ -35,7 +43,8 @@ class FreshWeights:
                 if owner.get_parameter(key).isnan().any() and hasattr(owner, "reset_parameters"):
                     owner.reset_parameters()
                     self._initialise(path)
-            values = owner.get_parameter(key).detach()
+                values = owner.get_parameter(key).detach()
+                self._adjust(name=name, values=values, model=self._skeleton)
         finally:
             owner._parameters[key] = empty
         if values.is_meta or values.isnan().any():
