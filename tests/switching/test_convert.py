@@ -114,7 +114,7 @@ def test_mistral_sources_and_trackers(convert):
         ("optim:\n  lr: fast\n", "theirs.yaml:2: optim.lr: should be a valid number"),
         ("max_steps: 1\ndata:\n  data: a:b\n", "theirs.yaml:3: data.data: cannot read 'a:b'"),
         ("lr: [1\n", "theirs.yaml:2: not valid YAML"),
-        ("", "has no key of FlagAI's or mistral-finetune's"),
+        ("", "has no key of Axolotl's, LLaMA-Factory's, FlagAI's or mistral-finetune's"),
         ("task: sft\nmodel: {}\n", "is a recipe already"),
     ],
 )

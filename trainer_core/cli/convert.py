@@ -1,17 +1,28 @@
 """`trainer convert`: another trainer's config as a recipe."""
 
+from __future__ import annotations
+
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from indexed_data.streams import say
 from trainer_core.errors import UserError, locating
 
-SUMMARY = "Print a FlagAI or mistral-finetune config as a recipe"
+if TYPE_CHECKING:
+    from trainer_core.recipe.convert.draft import Draft
 
-# They share keys such as `lora_r` and `warmup_steps` with those two, and would come out as some other job.
+SUMMARY = "Print an Axolotl, LLaMA-Factory, FlagAI or mistral-finetune config as a recipe"
+
+_TOOLS = "Axolotl's, LLaMA-Factory's, FlagAI's {} mistral-finetune's"
+_AXOLOTL = {"base_model", "sequence_len", "pretraining_dataset"}
+_LLAMA_FACTORY = {"stage", "finetuning_type", "cutoff_len", "template", "dataset_dir", "lora_target"}
+# They share keys such as `lora_r` and `warmup_steps` with the four, and would come out as some other job.
 _OTHER_TOOLS = {
-    "Axolotl": ("base_model", "datasets", "sequence_len", "pretraining_dataset"),
-    "LLaMA-Factory, TRL or Trainer": ("model_name_or_path", "finetuning_type", "per_device_train_batch_size"),
+    "TRL or Trainer": ("model_name_or_path", "per_device_train_batch_size", "datasets"),
+    "LLaMA-Factory's v1 trainer": ("train_dataset", "peft_config"),
     "torchtune": ("checkpointer",),
     "LitGPT": ("checkpoint_dir", "out_dir"),
     "NeMo": ("exp_manager", "trainer"),
@@ -26,27 +37,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.recipe.convert.flagai import from_flagai
-    from trainer_core.recipe.convert.flagai_flags import Flags
-    from trainer_core.recipe.convert.mistral import Config, from_mistral
     from trainer_core.recipe.convert.reading import read_config
 
     if args.ranks is not None and args.ranks < 1:
         raise UserError("--ranks must be 1 or more")
     config, places = read_config(args.config)
-    if "extends" in config or {"task", "model"} <= config.keys():
-        raise UserError(f"{args.config} is a recipe already; run: trainer launch {args.config}")
-    flagai, mistral = (len(config.keys() & known.model_fields.keys()) for known in (Flags, Config))
-    for tool, keys in _OTHER_TOOLS.items():
-        if found := [key for key in keys if key in config]:
-            fix = "only FlagAI's and mistral-finetune's are converted. Start from a recipe that `trainer new` writes"
-            raise UserError(f"{args.config} has `{found[0]}`, as a config of {tool} does; {fix}")
-    if not flagai and not mistral:
-        raise UserError(f"{args.config} has no key of FlagAI's or mistral-finetune's, such as batch_size; name another")
-    # Both have `lora` and `wandb`: a switch in one, and a section in the other.
-    is_mistral = mistral > flagai or any(isinstance(config.get(key), dict) for key in ("lora", "wandb", "optim"))
-    name, convert = ("mistral-finetune", from_mistral) if is_mistral else ("FlagAI", from_flagai)
+    name, convert = _converter(config, args.config)
     with locating(places):
         draft = convert(config, args.ranks)
     say(draft.text(f"From the {name} config {args.config.name}, with {name}'s defaults for the rest."), end="")
     return 0
+
+
+def _converter(config: dict[str, Any], file: Path) -> tuple[str, Callable[[dict[str, Any], int | None], Draft]]:
+    from trainer_core.recipe.convert.axolotl import from_axolotl
+    from trainer_core.recipe.convert.flagai import from_flagai
+    from trainer_core.recipe.convert.flagai_flags import Flags
+    from trainer_core.recipe.convert.llama_factory import from_llama_factory
+    from trainer_core.recipe.convert.mistral import Config, from_mistral
+
+    if "extends" in config or {"task", "model"} <= config.keys():
+        raise UserError(f"{file} is a recipe already; run: trainer launch {file}")
+    if config.keys() & _AXOLOTL:
+        return "Axolotl", partial(from_axolotl, file=file)
+    if "model_name_or_path" in config and config.keys() & _LLAMA_FACTORY:
+        return "LLaMA-Factory", partial(from_llama_factory, file=file)
+    for tool, keys in _OTHER_TOOLS.items():
+        if found := [key for key in keys if key in config]:
+            fix = f"only {_TOOLS.format('and')} are converted. Start from a recipe that `trainer new` writes"
+            raise UserError(f"{file} has `{found[0]}`, as a config of {tool} does; {fix}")
+    flagai, mistral = (len(config.keys() & known.model_fields.keys()) for known in (Flags, Config))
+    if not flagai and not mistral:
+        raise UserError(f"{file} has no key of {_TOOLS.format('or')}, such as base_model or batch_size; name another")
+    # Both have `lora` and `wandb`: a switch in one, and a section in the other.
+    is_mistral = mistral > flagai or any(isinstance(config.get(key), dict) for key in ("lora", "wandb", "optim"))
+    return ("mistral-finetune", from_mistral) if is_mistral else ("FlagAI", from_flagai)

@@ -24,9 +24,15 @@ class Draft:
             holder = holder.setdefault(section, {})
         holder[leaf], self.comments[key] = value, comment
 
-    def ask(self, key: str, what: str) -> None:
-        """Left empty, so that the recipe is refused until it is filled in."""
-        self.set(key, None, f"{_FILL}: {what}")
+    def get(self, key: str) -> Any:
+        value: Any = self.values
+        for name in key.split("."):
+            value = (value or {}).get(name)
+        return value
+
+    def ask(self, key: str, what: str, unfilled: Any = None) -> None:
+        """Left empty, so that the recipe is refused until it is filled in. `unfilled` is for where null would pass."""
+        self.set(key, unfilled, f"{_FILL}: {what}")
 
     def text(self, heading: str) -> str:
         lines = [_comment(heading)]
@@ -43,10 +49,23 @@ class Draft:
         head, comment = f"{indent}{key.rpartition('.')[2]}:", self.comments.get(key)
         if isinstance(value, dict) and comment is None:
             return [head, *(line for k, v in value.items() for line in self._lines(f"{key}.{k}", v, indent + "  "))]
-        if value is not None:
-            flow = yaml.safe_dump([value], default_flow_style=True, width=2**30, allow_unicode=True, sort_keys=False)
-            head += f" {flow.strip()[1:-1]}"
-        return [f"{head:31} {_comment(comment)}" if comment else head]
+        is_table = isinstance(value, list) and len(value) > 1 and isinstance(value[0], dict)
+        if value is not None and not is_table:
+            head += f" {_flow(value)}"
+        rows = [f"{indent}  - {_flow(row)}" for row in value] if is_table else []
+        return [f"{head:31} {_comment(comment)}" if comment else head, *rows]
+
+
+class _OneLine(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
+
+
+def _flow(value: Any) -> str:
+    text = yaml.dump(
+        [value], Dumper=_OneLine, default_flow_style=True, width=2**30, allow_unicode=True, sort_keys=False
+    )
+    return text.strip()[1:-1]
 
 
 def percent(share: float) -> str:
@@ -54,4 +73,4 @@ def percent(share: float) -> str:
 
 
 def _comment(text: str, mark: str = "# ") -> str:
-    return mark + " ".join(text.split())
+    return mark + "".join(filter(str.isprintable, " ".join(text.split())))

@@ -1,0 +1,95 @@
+"""Another trainer's keys, each of which ends up carried, dropped with a reason, or refused."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
+
+from trainer_core.errors import Problem, nearest
+from trainer_core.recipe.convert.draft import Draft
+
+Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+Section = dict[str, Any]
+
+
+class Keys:
+    """The keys of one mapping that nothing has taken yet. An empty one counts as absent, as in both trainers."""
+
+    def __init__(self, values: Mapping[str, Any], file: Path, within: "Keys | None" = None, name: str = "") -> None:
+        self._left = {str(key): value for key, value in values.items() if value not in (None, "", [], {})}
+        self._known: set[str] = set()
+        self._file = file
+        self._under: str = f"{within._under}{name}." if within else ""
+        self.draft: Draft = within.draft if within else Draft()
+        self.problems: list[Problem] = within.problems if within else []
+
+    def peek(self, key: str) -> Any:
+        return self._left.get(key)
+
+    def take(self, key: str, kind: Any, default: Any = None) -> Any:
+        self._known.add(key)
+        if key not in self._left:
+            return default
+        try:
+            return TypeAdapter(kind).validate_python(self._left.pop(key))
+        except ValidationError as error:
+            self.fault(key, error.errors()[0]["msg"].removeprefix("Input ").removeprefix("Value error, "))
+            return default
+
+    def inner(self, name: str, values: Mapping[str, Any] | None = None) -> "Keys":
+        return Keys(self.take(name, Section, {}) if values is None else values, self._file, self, name)
+
+    def carry(self, key: str, kind: Any, ours: str, default: Any = None) -> Any:
+        """Under another name, with its meaning unchanged."""
+        origin = key if key in self._left else f"the default of {key}"
+        if (value := self.take(key, kind, default)) is not None:
+            self.draft.set(ours, value, origin)
+        return value
+
+    def note(self, key: str, why: str) -> None:
+        self.draft.dropped[self._under + key] = why
+
+    def drop(self, patterns: str, why: str) -> None:
+        for key in self._matching(patterns):
+            del self._left[key]
+            self.note(key, why)
+
+    def fault(self, key: str, message: str) -> None:
+        self.problems.append(Problem(message, self._under + key))
+
+    def lacks(self, key: str, feature: str, fix: str = "remove it to convert another job, without that") -> None:
+        self.problems.append(Problem(f"a recipe has no {feature}; {fix}", self._under + key))
+
+    def refuse(self, features: Mapping[str, str]) -> None:
+        """The keys for each feature. One that is switched off loses nothing."""
+        for feature, patterns in features.items():
+            for key in self._matching(patterns):
+                if self._left.pop(key):
+                    self.lacks(key, feature)
+
+    def finish(self, reasons: Mapping[str, str] | None = None) -> None:
+        """Drops all that is left, with the keys for each reason."""
+        for why, patterns in (reasons or {}).items():
+            self.drop(patterns, why)
+        for key in self._left:
+            guess = nearest(key, self._known, cutoff=0.85)
+            self.note(key, "a recipe has no such key" + (f"; did you mean {guess}?" if guess else ""))
+        self._left = {}
+
+    def find(self, path: str) -> Path | None:
+        """Both trainers take paths from where they are started: here, or else a folder above the config."""
+        places = (Path(), *self._file.absolute().parents)
+        return next((found for place in places if exists(found := place / path)), None)
+
+    def _matching(self, patterns: str) -> list[str]:
+        self._known.update(pattern for pattern in patterns.split() if "*" not in pattern)
+        return [key for key in self._left if any(fnmatchcase(key, pattern) for pattern in patterns.split())]
+
+
+def exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:  # a name that is too long, or a folder that is closed to us
+        return False

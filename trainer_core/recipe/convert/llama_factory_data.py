@@ -1,0 +1,161 @@
+"""LLaMA-Factory's `dataset` names, through its dataset_info.json."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from trainer_core.errors import choose_from
+from trainer_core.recipe.convert.keys import Keys, Name, Section
+from trainer_core.recipe.convert.sources import PROMPTS, Source, check_name, hub_path, named_template, write_sources
+from trainer_core.recipe.convert.trainer_arguments import held_out
+from trainer_core.recipe.values import Count, NonNegative, Text
+
+
+def _by_commas(value: Any) -> Any:
+    return [part.strip() for part in str(value).split(",")] if isinstance(value, str | float) else value
+
+
+Names = Annotated[list[Text], BeforeValidator(_by_commas)]
+_INFO = "dataset_info.json"
+_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "messages": "conversations"}
+_TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+_TAGS |= {"observation_tag": "tool", "function_tag": "call", "system_tag": "system"}
+
+
+def data_keys(keys: Keys, task: str, model: str) -> None:
+    draft, folder = keys.draft, keys.take("dataset_dir", Name, "data")
+    file = keys.find(str(Path(folder, _INFO)))
+    known, most = _read(keys, file) if file else None, keys.take("max_samples", Count)
+    splits, inputs = {}, set[tuple[str | None, str | None]]()
+    for ours, key in (("data.train", "dataset"), ("data.valid", "eval_dataset")):
+        sources = []
+        for name in keys.take(key, Names, []):
+            if file is None or known is None:
+                source = Source(wanted=f"the files of {name}, as {Path(folder, _INFO)} is not here")
+                source.is_chat, source.prompt_template = (False, None) if task == "pretrain" else (True, "chat")
+            elif not isinstance(known.get(name), dict):
+                keys.fault(key, f"{file} has no {name}; {choose_from(name, known) if len(known) else 'add it'}"[:400])
+                continue
+            else:
+                entry = keys.inner(f"{key}.{name}", known[name])
+                source = _located(entry, name, file.parent, most, task)
+                inputs.add(_read_as(entry, source, task))
+                entry.finish({"the Hugging Face hub or local files are read": "*_url *file_name"})
+            if most and not str(source.path).endswith(f"[:{most}]"):
+                keys.note("max_samples", f"check: files are read whole, so shorten any with more than {most:,} rows")
+            sources.append(source)
+        splits[ours] = (key, sources)
+    _mixing(keys, splits["data.train"][1], task)
+    write_sources(keys, splits)
+    _joining(keys, inputs)
+    held_out(keys, "val_size", "the last rows of each source, where LLaMA-Factory draws them at random")
+    keys.carry("cutoff_len", Count, "data.seq_len", 2048)
+    _row_keys(keys, task, model)
+
+
+def _read(keys: Keys, file: Path) -> Section | None:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, TypeError, ValueError, RecursionError) as error:
+        keys.fault("dataset_dir", f"cannot read {file} as a JSON object ({error}); mend it")
+        return None
+
+
+def _located(entry: Keys, name: str, folder: Path, most: int | None, task: str) -> Source:
+    entry.refuse({"way to draw a sample of rows, but for a blend's weights": "num_samples"})
+    hub, subset, split = entry.take("hf_hub_url", str), entry.take("subset", Name), entry.take("split", str, "train")
+    if hub and task != "pretrain" and not entry.peek("folder"):
+        return Source(hub_path(hub, subset, f"{split}[:{most}]" if most and "[" not in split else split))
+    elsewhere = hub or any(map(entry.peek, ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")))
+    if elsewhere or not (file := entry.take("file_name", Name)):
+        return Source(wanted=f"local files of {name}")
+    if split != "train":
+        entry.lacks("split", f"way to take {split} of local files", "save those rows by themselves, and name that")
+    return Source(str(folder / file))
+
+
+def _read_as(entry: Keys, source: Source, task: str) -> tuple[str | None, str | None]:
+    """Returns the columns of an Alpaca row's instruction and input."""
+    layout = entry.take("formatting", Literal["alpaca", "sharegpt", "openai"], "alpaca")
+    if entry.take("ranking", bool, False) != (task in ("dpo", "reward")):
+        entry.fault("ranking", "must be true for the stages dpo and rm, and for no other; choose another dataset")
+    # Once any column is named, the others have no default.
+    columns = entry.inner("columns", entry.take("columns", Section, _COLUMNS))
+    columns.refuse({"images, audio or video": "images videos audios", "task for KTO": "kto_tag"})
+    prompt, query, response, messages = (columns.take(name, Name) for name in _COLUMNS)
+    history = columns.take("history", Name)
+    if task == "pretrain":
+        if layout != "alpaca" or not prompt or query:
+            entry.lacks("columns", "pretraining on more than one column of text", "name one, as columns.prompt")
+        source.fields["text"] = prompt
+        columns.finish()
+        return None, None
+    source.is_chat, source.prompt_template = True, "chat"
+    if layout != "alpaca":
+        source.fields["messages"] = messages or _COLUMNS["messages"]
+        tags = entry.inner("tags")
+        for tag, meaning in _TAGS.items():
+            name = tags.take(tag, str)
+            if not (layout == "openai" and meaning == "call"):  # there, calls are in tool_calls
+                check_name(tags, tag, meaning, name)
+        tags.finish()
+    else:
+        source.fields["instruction" if query or history else "prompt"] = prompt or _COLUMNS["prompt"]
+        source.fields |= {"input": query} if query not in (None, "input") else {}
+        source.fields |= {"response": response} if response and task == "sft" else {}
+        if history not in (None, "history"):
+            columns.lacks("history", "other name for that column", "rename it to history")
+    for name in ("system", "tools", "chosen", "rejected"):
+        source.fields |= {name: column} if (column := columns.take(name, Name, name)) != name else {}
+    columns.finish()
+    return (prompt, query) if layout == "alpaca" else (None, None)
+
+
+def _joining(keys: Keys, inputs: set[tuple[str | None, str | None]]) -> None:
+    """LLaMA-Factory has one line break before an input, and we have two."""
+    usual = ("instruction", "input")
+    is_mended = usual in inputs and all(prompt != "instruction" for prompt, _ in inputs - {usual})
+    if is_mended:
+        keys.draft.set(
+            "data.transform", f"{PROMPTS}:input_on_next_line", "as LLaMA-Factory joins instruction and input"
+        )
+    if any(query for _, query in inputs - ({usual} if is_mended else set())):
+        keys.note("columns.query", "check: it follows the prompt after a blank line, and not on the next line")
+
+
+def _mixing(keys: Keys, sources: list[Source], task: str) -> None:
+    if keys.take("mix_strategy", str, "concat") == "concat" or len(sources) < 2:
+        keys.drop("interleave_probs", "the datasets are joined, not interleaved")
+        return
+    shares = keys.take(
+        "interleave_probs", Annotated[list[NonNegative], BeforeValidator(_by_commas)], [1] * len(sources)
+    )
+    if len(shares) != len(sources):
+        keys.fault("interleave_probs", f"give one for each of the {len(sources)} datasets")
+    for source, share in zip(sources, shares, strict=False):
+        source.weight = share
+    unit = "pairs" if task in ("dpo", "reward") else "tokens, not of examples"
+    keys.note("mix_strategy", f"check: weights are shares of {unit}, and an epoch is as long as all the sources")
+
+
+def _row_keys(keys: Keys, task: str, model: str) -> None:
+    draft = keys.draft
+    if task == "pretrain":
+        if not keys.take("packing", bool, True):
+            keys.lacks("packing", "pretraining with one document to a row", "use task sft, which takes `text` rows")
+        keys.drop("template", "documents have no template")
+        return
+    draft.set("data.too_long", "truncate", "a long example loses its end, where LLaMA-Factory cuts prompt and answer")
+    if task == "sft":
+        packs = any([keys.take("packing", bool), keys.take("neat_packing", bool)])
+        draft.set("data.pack", packs, "packing" + "; examples never see each other, as with neat_packing" * packs)
+        if keys.take("train_on_prompt", bool):
+            draft.set("data.train_on_prompt", True, "train_on_prompt")
+    if name := keys.take("template", Name):
+        named_template(keys, "template", name, model, "name a .jinja file, or a model that has the template")
+    if (thinks := keys.take("enable_thinking", bool)) is not None:
+        draft.set("data.template_args", {"enable_thinking": thinks}, "enable_thinking")
+        if not thinks:
+            keys.note("enable_thinking", "check: it goes to the template, but reasoning is not removed from the rows")
