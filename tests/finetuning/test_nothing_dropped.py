@@ -63,7 +63,7 @@ def test_rows_that_are_honoured(tmp_path):
         (PAIR | {"history": [["q", "a"]]}, "`history`"),
         (PAIR | {"tools": TOOLS}, "`tools`"),
         (PAIR | {"weight": 0.5}, "`weight`"),
-        (PAIR | {"input_ids": [1, 2]}, "`input_ids`"),
+        (PAIR | {"completion_mask": [0, 1]}, "`completion_mask`"),
     ],
 )
 def test_rows_that_are_refused_by_name(tmp_path, row, named):

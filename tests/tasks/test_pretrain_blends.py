@@ -60,7 +60,7 @@ def test_a_blended_run_equals_a_plain_loop_and_scores_each_corpus(tiny, capsys, 
     tokens = rows[0].members[1].tokens_per_epoch
     printed = [line.split() for line in "".join(capsys.readouterr()).splitlines()]
     assert ["letters", "33.33%", str(tokens), f"{140 / 3 * 16 / tokens:.3g}"] in printed
-    assert Recipe.load(tiny.run / "recipe.yaml").data == tiny.recipe(data=data | {"row_version": 2}).data
+    assert Recipe.load(tiny.run / "recipe.yaml").data == tiny.recipe(data=data | {"row_version": 3}).data
 
 
 def test_rows_come_from_the_corpora_in_megatrons_order(tiny):
@@ -133,7 +133,7 @@ def test_another_tokenizer_than_the_datas_is_refused(tiny):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ({"train": [{"path": "a"}]}, "data.train.0.weight: is required"),
+        ({"train": [{"path": "a"}, {"path": "b", "weight": 1}]}, "data.train: a has no weight, and others have"),
         ({"train": [{"path": "a", "weight": -1}]}, "data.train.0.weight: should be greater than or equal to 0"),
         ({"train": [{"path": "a", "weight": 1, "nmae": "b"}]}, "data.train.0.nmae: unknown key; did you mean"),
         ({"train": [{"path": "a", "weight": 0}]}, "data.train: every weight is 0"),

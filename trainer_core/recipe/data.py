@@ -9,7 +9,7 @@ from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator,
 from indexed_data.errors import DataError
 from indexed_data.read_options import ReadOptions
 from indexed_data.splits import parse_split
-from trainer_core.recipe.examples import ExampleKeys
+from trainer_core.recipe.examples import ExampleKeys, PromptTemplate
 from trainer_core.recipe.options import Options
 from trainer_core.recipe.values import Count, NonNegative, Text, Texts
 
@@ -21,14 +21,29 @@ class Corpus(Options):
 
     path: Annotated[Texts, Field(min_length=1)]
     """An indexed prefix, or raw files."""
-    weight: NonNegative
-    """Its share of the rows, relative to the other weights. With 0 it is left out."""
+    weight: NonNegative | None = None
+    """Its share of the rows, relative to the other weights. With 0 it is left out. If no corpus has one, each counts
+    by its size."""
     name: Text | None = None
     """What logs call it, as in `valid/NAME`. By default the last part of its path."""
     field: Text | None = None
     """The field with its text, where that differs from the other corpora's."""
     text_unit: TextUnit | None = None
     """Likewise, in place of `data.text_unit`."""
+    fields: dict[str, str] | None = None
+    """Likewise, in place of `data.fields`."""
+    prompt_template: PromptTemplate | None = None
+    """Likewise, in place of `data.prompt_template`."""
+
+    @model_validator(mode="after")
+    def _one_way_to_name_columns(self) -> Self:
+        if self.field and self.fields is not None:
+            raise ValueError(f"has both `field` and `fields`; keep one, as in fields: {{text: {self.field}}}")
+        return self
+
+    @property
+    def own_fields(self) -> dict[str, str] | None:
+        return {"text": self.field} if self.field else self.fields
 
     @property
     def label(self) -> str:
@@ -83,13 +98,22 @@ class Data(ExampleKeys):
     """Whether quotes enclose a table's cells. If not, they are ordinary characters."""
     skip_bad: bool = False
     """Leave bad rows out, and list them, in place of stopping."""
-    row_version: Literal[1, 2] | None = None
+    row_version: Literal[1, 2, 3] | None = None
     """The rules by which rows of examples become tokens. A new run takes the newest, and a continued one its own."""
+
+    def fields_of(self, corpus: Corpus) -> dict[str, str]:
+        return self.fields if corpus.own_fields is None else corpus.own_fields
+
+    def named_fields(self) -> dict[str, str]:
+        """Each name that `data.fields` or a corpus's `fields` maps, by its key."""
+        corpora = self.corpora("data.train") | self.corpora("data.valid")
+        mappings = {"data": self.fields} | {key: corpus.fields or {} for key, corpus in corpora.items()}
+        return {f"{key}.fields.{name}": name for key, fields in mappings.items() for name in sorted(fields)}
 
     def reading(self, corpus: Corpus) -> dict[str, Any]:
         """The arguments of ReadOptions."""
         own = {
-            "field": corpus.field or self.fields.get("text", "text"),
+            "field": self.fields_of(corpus).get("text", "text"),
             "text_unit": corpus.text_unit or self.text_unit,
         }
         return own | self.model_dump(include={"format", "encoding", "separator", "header_line", "quotes"})
@@ -102,7 +126,7 @@ class Data(ExampleKeys):
         if _form(sources) != "a blend":
             return {key: Corpus.model_validate({"path": sources, "weight": 1})}
         numbered = enumerate(sources)
-        return {f"{key}.{number}": item for number, item in numbered if isinstance(item, Corpus) and item.weight}
+        return {f"{key}.{number}": item for number, item in numbered if isinstance(item, Corpus) and item.weight != 0}
 
     @field_validator("train", "valid", mode="before")
     @classmethod
@@ -117,7 +141,11 @@ class Data(ExampleKeys):
         if sources == []:
             raise ValueError("the list is empty; name some data")
         if _form(sources) == "a blend":
-            labels = Counter(corpus.label for corpus in sources if corpus.weight)
+            without = [corpus.label for corpus in sources if corpus.weight is None]
+            if 0 < len(without) < len(sources):
+                fix = "give one to each, or to none, which joins them by their sizes"
+                raise ValueError(f"{without[0]} has no weight, and others have; {fix}")
+            labels = Counter(corpus.label for corpus in sources if corpus.weight != 0)
             if not labels:
                 raise ValueError("every weight is 0; raise one")
             if (commonest := labels.most_common(1)[0])[1] > 1:

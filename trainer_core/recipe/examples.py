@@ -2,10 +2,19 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from trainer_core.recipe.options import FreeKeys, Options
 from trainer_core.recipe.values import Count, Text
+
+
+def _with_a_place_for_the_prompt(template: str) -> str:
+    if template != "chat" and "{" not in template:
+        raise ValueError('has no place for the prompt; write `chat`, or text such as "Q: {prompt}\\nA: "')
+    return template
+
+
+PromptTemplate = Annotated[Text, AfterValidator(_with_a_place_for_the_prompt)]
 
 
 class ExampleKeys(Options):
@@ -17,20 +26,15 @@ class ExampleKeys(Options):
     """The most tokens before an example's first label. A longer prompt loses its beginning."""
     max_answer_len: Count | None = None
     """The most tokens from an example's first label on. A longer answer loses its end."""
-    prompt_template: Text | None = None
+    prompt_template: PromptTemplate | None = None
     """Text around a prompt, in which `{prompt}` and the row's columns are filled in; or `chat`, which makes the prompt
     a user's message. By default a prompt and its response are joined as written."""
+    train_on_prompt: bool = False
+    """`sft`: the loss falls on the whole example, and not only on its answers."""
     template_args: FreeKeys = {}
     """Arguments of the chat template, as in `{enable_thinking: true}`. A row's `chat_template_kwargs` override them."""
     transform: Text | None = None
     """`file.py:function`. It is given each row as a dict, and returns a row, a list of rows, or None to drop it."""
-
-    @field_validator("prompt_template")
-    @classmethod
-    def _has_a_place_for_the_prompt(cls, template: str | None) -> str | None:
-        if template not in (None, "chat") and "{" not in str(template):
-            raise ValueError('has no place for the prompt; write `chat`, or text such as "Q: {prompt}\\nA: "')
-        return template
 
     @field_validator("transform")
     @classmethod

@@ -20,7 +20,7 @@ from trainer_core.timeline.progress import Progress
 if TYPE_CHECKING:
     from trainer_core.processes.world import World
 
-_NEWEST_ROW_VERSION = 2
+_NEWEST_ROW_VERSION = 3
 
 
 @dataclass(frozen=True)

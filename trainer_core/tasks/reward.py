@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,9 +42,19 @@ class Reward(PairTask):
     def loss(self, model: nn.Module, batch: Batch) -> Output:
         return preference_loss(scores_of(model, batch), batch["p_chosen"])
 
+    def notices(self) -> Iterator[str]:
+        yield from super().notices()
+        if len(set(self._prompt_templates)) > 1:
+            yield "the sources differ in their prompt templates, and score_pairs will apply the first one's"
+
+    @property
+    def _prompt_templates(self) -> list[str | None]:
+        data = self.recipe.data
+        return [source.prompt_template or data.prompt_template for source in data.corpora("data.train").values()]
+
     def save_assets(self, model: nn.Module, folder: Path) -> None:
         super().save_assets(model, folder)
-        settings: dict[str, Any] = asdict(self.settings) | {"fields": {}}
+        settings: dict[str, Any] = asdict(self.settings) | {"fields": {}, "prompt_template": self._prompt_templates[0]}
         (folder / SETTINGS_FILE).write_text(json.dumps({"version": SETTINGS_VERSION, **settings}, indent=2) + "\n")
         config = json.loads((folder / "config.json").read_bytes())
         if self.kind == "pair" and self.tokenizer and config.get("pad_token_id") == self.tokenizer.eos_id:

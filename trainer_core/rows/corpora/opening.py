@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from indexed_data.blends import shares_of
 from indexed_data.corpus import open_corpus
 from indexed_data.dataset import IndexedDataset
+from indexed_data.splits import split_ranges
 from indexed_data.tokenizer import Tokenizer
 from trainer_core.errors import Problem, UserError, blaming
 from trainer_core.models.location import FOR_MORE_TOKENS
@@ -26,15 +27,16 @@ def open_corpora(data: Data, key: str, tokenizer: Tokenizer | None, vocabulary: 
     corpora = data.corpora(key)
     if not corpora:
         return []
-    with blaming(key):
-        shares = shares_of([corpus.weight for corpus in corpora.values()], data.split_rounding)
-    opened = []
-    for (own_key, corpus), share in zip(corpora.items(), shares, strict=True):
+    datasets, weights = [], []
+    for own_key, corpus in corpora.items():
         with blaming(own_key):
             dataset = _open(data, corpus, tokenizer)
             _check_ids(dataset, corpus.path[0], own_key, tokenizer, vocabulary)
-        opened.append(Opened(own_key, corpus.label, share, dataset))
-    return opened
+        datasets.append(dataset)
+        weights.append(corpus.weight or _size(dataset, data, key))
+    with blaming(key):
+        shares = shares_of(weights, data.split_rounding)
+    return list(map(Opened, corpora, (corpus.label for corpus in corpora.values()), shares, datasets))
 
 
 def check_tokenizers(corpora: Sequence[Opened], tokenizer: Tokenizer | None) -> None:
@@ -48,6 +50,12 @@ def check_tokenizers(corpora: Sequence[Opened], tokenizer: Tokenizer | None) -> 
             message = f"{corpus.dataset.prefix} was indexed with the tokenizer {described.tokenizer_name}"
             fix = "index it again, or change model.tokenizer. If only tokens were added, set data.check_tokenizer=false"
             raise UserError(Problem(f"{message}, and {expected[1]}, which gives other ids; {fix}", corpus.key))
+
+
+def _size(dataset: IndexedDataset, data: Data, key: str) -> int:
+    """Never 0, so that an empty corpus is refused for being that, and not for its weight."""
+    split = data.split if key == "data.train" else "100"
+    return max(dataset.tokens_in(split_ranges(split, len(dataset), data.split_rounding)[0]), 1)
 
 
 def _open(data: Data, corpus: Corpus, tokenizer: Tokenizer | None) -> IndexedDataset:

@@ -32,8 +32,13 @@ class CorpusTask(Task):
                     check_exists(expand_path(path))
                 except DataError as error:
                     yield Problem(str(error), key)
-        for name in data.fields.keys() - {"text"}:
-            yield Problem("pretraining reads one field; write {text: COLUMN}", f"data.fields.{name}")
+            if corpus.prompt_template:
+                yield Problem("pretraining has no prompts; remove it, or use task: sft", f"{key}.prompt_template")
+        for key, name in data.named_fields().items():
+            if name != "text":
+                yield Problem("pretraining reads one field; write {text: COLUMN}", key)
+        if data.train_on_prompt:
+            yield Problem("pretraining has no prompts, and trains on every token; remove it", "data.train_on_prompt")
 
     def datasets(self) -> Datasets:
         from trainer_core.rows.corpora.splits import open_datasets

@@ -12,7 +12,9 @@ MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 # What other trainers act on, and why we cannot.
 _REFUSED = {
     **dict.fromkeys(MEDIA, "only text can be trained on"),
-    **dict.fromkeys(("input_ids", "completion_mask", "assistant_masks", "loss_mask"), "rows are tokenised from text"),
+    "input_ids": "only `sft` reads ids, from data.row_version 3 on, and where data.fields names no text",
+    **dict.fromkeys(("completion_mask", "assistant_masks"), "that goes with `input_ids`, in `sft`"),
+    "loss_mask": "the loss is placed by the text, or by `labels` beside `input_ids`",
     **dict.fromkeys(("weight", "sample_weight", "loss_weight", "loss_scale"), "every row weighs the same"),
     **dict.fromkeys(("ref_chosen_logps", "ref_rejected_logps"), "the reference model is run here"),
     "margin": "the loss has no margin; `p_chosen` says how sure a preference is",
@@ -80,6 +82,15 @@ def unread(row: Watched, is_chat: bool, prompt_is_chosen: bool) -> set[str]:
         reasons |= dict.fromkeys(_ONLY_FOR_CHATS, "only chats have those; data.prompt_template=chat makes it one")
         if not prompt_is_chosen:
             reasons |= dict.fromkeys(_PART_OF_A_PROMPT, "only rows with an `instruction` take it into their prompt")
+    return _unused(row, reasons)
+
+
+def unread_beside_ids(row: Watched) -> set[str]:
+    """What a chat template would have been given is in the ids already."""
+    return _unused(row, {name: why for name, why in _REFUSED.items() if name not in ("documents", "enable_thinking")})
+
+
+def _unused(row: Watched, reasons: Mapping[str, str]) -> set[str]:
     names = [name for name, value in row.items() if name not in row.read and not is_empty(value)]
     if refused := [name for name in names if name in reasons]:
         fix = "Use the column in data.prompt_template, or remove it, as data.transform can."

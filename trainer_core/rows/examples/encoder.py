@@ -13,6 +13,7 @@ from indexed_data.readers.records import BadRow
 from trainer_core.rows.examples.columns import SWITCHES
 from trainer_core.rows.examples.layouts import Completion, Layouts, Pair
 from trainer_core.rows.examples.messages import Chat
+from trainer_core.rows.examples.tokenised import Tokenised
 from trainer_core.rows.examples.tokens import Marked, Marker, open_marker
 
 Kind = Literal["single", "pair", "encoder-decoder pair"]
@@ -139,8 +140,15 @@ class Encoder:
             return [example]
         return []
 
-    def _marked(self, example: Chat | Completion, notes: set[str]) -> list[Marked]:
+    def _marked(self, example: Chat | Completion | Tokenised, notes: set[str]) -> list[Marked]:
         settings, marker = self._settings, self._marker
+        if isinstance(example, Tokenised):
+            example.check_ids(marker.vocabulary)
+            # Other tools' labels may go on past a turn's end token, to the line break after it.
+            stops = marker.all_stops.intersection(example.ids[example.trains].tolist())
+            self._last_tokens |= stops
+            notes.update(["with no end token among the labels"] * (bool(example.trains.any()) and not stops))
+            return [Marked(example.ids.astype(np.int32), example.trains)]
         if isinstance(example, Completion):
             made = [marker.completion(example, settings.row_version)]
         else:

@@ -1,4 +1,4 @@
-"""Tells what a row is by its fields: a chat, a prompt and response, a document or a pair."""
+"""Tells what a row is by its fields: a chat, a prompt and response, a document, token ids or a pair."""
 
 import os
 import re
@@ -8,17 +8,19 @@ from typing import Any
 
 from indexed_data.readers.fields import loosely, pick
 from indexed_data.readers.records import BadRow
-from trainer_core.rows.examples.columns import Watched, is_switched_on, unread
+from trainer_core.rows.examples.columns import Watched, is_empty, is_switched_on, unread, unread_beside_ids
 from trainer_core.rows.examples.messages import Chat, Message, decoded, read_messages, read_tools, with_call_ids
+from trainer_core.rows.examples.tokenised import TOKEN_FIELDS, Tokenised, read_tokenised
 
 _CHATS = ("messages", "conversations", "interactions", "conversation")
 _PROMPTS = ("prompt", "context", "question")
 _RESPONSES = ("response", "completion", "answer", "output")
 _PROMPT_ORDER = ("prompt", "instruction", "question", "context", "input")
 _DOCUMENTS = ("text", "content")
-SFT_FIELDS = ("prompt", "response", "instruction", "input", "output", "messages", "system", "tools", "text")
+_TEXT_FIELDS = ("prompt", "response", "instruction", "input", "output", "messages", "system", "tools", "text")
+SFT_FIELDS = (*_TEXT_FIELDS, *TOKEN_FIELDS)
 PAIR_FIELDS = ("prompt", "context", "chosen", "rejected", "p_chosen", "messages", "system", "tools")
-COLUMNS = tuple(dict.fromkeys((*SFT_FIELDS, *PAIR_FIELDS, *_CHATS, *_PROMPTS, *_RESPONSES, *_DOCUMENTS)))
+COLUMNS = tuple(dict.fromkeys((*_TEXT_FIELDS, *PAIR_FIELDS, *_CHATS, *_PROMPTS, *_RESPONSES, *_DOCUMENTS, "input_ids")))
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.]*)\}")
 
 
@@ -51,11 +53,18 @@ class Layouts:
     among_others: bool = False
     """In a blend, `fields` is for the sources that have those columns."""
 
-    version: int = 2
+    version: int = 3
 
-    def example(self, source: Mapping[str, Any], notes: set[str] | None = None) -> Chat | Completion | str | None:
+    def example(
+        self, source: Mapping[str, Any], notes: set[str] | None = None
+    ) -> Chat | Completion | Tokenised | str | None:
         """A string is a document, and None a row that says not to train on it. `notes` gains what is left out."""
         row, named = self._named(source, notes)
+        if self.version > 2 and row.notes is not None and _is_tokenised(row, named):
+            tokens, wanted = read_tokenised(row, row.notes), is_switched_on(row)
+            row.notes |= unread_beside_ids(row)
+            row.notes.update(["given as ids, and so without the prompt template"] * bool(self.prompt_template))
+            return tokens if wanted else None
         made = self._example(source, row, named)
         return made if self._is_wanted(row, named, made) else None
 
@@ -193,6 +202,16 @@ class Layouts:
         if not shared or any(turns[shared]["role"] != "assistant" for turns, _ in read):
             raise BadRow("`chosen` and `rejected` do not answer the same turns. Fix or remove the row.")
         return [_chat(row, turns, [False] * shared + trained[shared:]) for turns, trained in read]
+
+
+def _is_tokenised(row: _Row, named: set[str]) -> bool:
+    """Ids come before the text beside them, as in TRL, unless the recipe names the text or has its own use for them."""
+    if "input_ids" in named:
+        return True
+    if "input_ids" not in row or not named.isdisjoint(_TEXT_FIELDS):
+        return False
+    is_for_training = "input_ids" not in row.read and not is_empty(dict.get(row, "input_ids"))
+    return is_for_training or not _first(row, (*_CHATS, *_RESPONSES, *_DOCUMENTS))
 
 
 def _answer(row: _Row, key: str) -> tuple[list[Message], list[bool]]:

@@ -49,8 +49,10 @@ class Source:
     """One corpus's rows."""
 
     def __init__(self, corpus: Corpus, data: Data) -> None:
-        self._transform, self._columns = data.transform, (*data.fields.values(), *COLUMNS)
-        paths = [*data.fields.values(), *PLACEHOLDER.findall(data.prompt_template or ""), corpus.field or ""]
+        named = (data.fields if corpus.fields is None else corpus.fields).values()
+        self._transform, self._columns = data.transform, (*named, *COLUMNS)
+        template = corpus.prompt_template or data.prompt_template or ""
+        paths = [*named, *PLACEHOLDER.findall(template), corpus.field or ""]
         self._picked_from = {loosely(path.partition(".")[0]) for path in paths if "." in path}
         self._options = ReadOptions(**data.reading(corpus))
         self._datasets = {path: _open_dataset(path) for path in corpus.path if path.startswith(_DATASET)}

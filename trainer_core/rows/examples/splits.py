@@ -21,6 +21,7 @@ from trainer_core.rows.examples.encoder import Example, Settings
 from trainer_core.rows.examples.order import Packing
 from trainer_core.rows.examples.sources import Source
 from trainer_core.rows.examples.store import Store
+from trainer_core.rows.examples.tokens import Marked
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Part:
 
     key: str
     name: str
-    weight: float
+    weight: float | None
     store: Store
     examples: range
 
@@ -43,9 +44,11 @@ def open_splits(recipe: Recipe, settings: Settings, tokenizer_folder: Path, voca
     for key in ("data.train", "data.valid"):
         corpora = data.corpora(key)
         for own_key, corpus in corpora.items():
-            fields = {"text": corpus.field} if corpus.field else settings.fields
             own = replace(
-                settings, fields=fields, among_others=len(data.corpora("data.train")) > 1 and not corpus.field
+                settings,
+                fields=settings.fields if corpus.own_fields is None else corpus.own_fields,
+                prompt_template=corpus.prompt_template or settings.prompt_template,
+                among_others=len(data.corpora("data.train")) > 1 and corpus.own_fields is None,
             )
             with blaming(own_key):
                 store = Store(Source(corpus, data), own, tokenizer_folder)
@@ -83,10 +86,13 @@ def as_datasets(recipe: Recipe, splits: dict[str, list[Part]], packed: bool, in_
     parts, room = splits["train"], recipe.data.seq_len if packed else None
     packings = [Packing(part.store, part.examples, room) for part in parts]
     # Weights are shares of tokens, or of pairs. The blend deals rows.
-    rates = [p.weight * (1 if in_pairs else len(rows) / p.tokens) for p, rows in zip(parts, packings, strict=True)]
+    rates = [
+        len(rows) if part.weight is None else part.weight * (1 if in_pairs else len(rows) / part.tokens)
+        for part, rows in zip(parts, packings, strict=True)
+    ]
     shares = shares_of(rates)
     epoch = sum(map(len, packings))
-    valid, held_out = splits["valid"], partial(in_turn, most=recipe.eval.max_samples)
+    valid = splits["valid"]
     members = [
         {
             "keys": [key, part.name],
@@ -99,6 +105,15 @@ def as_datasets(recipe: Recipe, splits: dict[str, list[Part]], packed: bool, in_
     makeup = {"shares": shares, "members": members}
     summary = list(_summary(recipe, splits, packings, shares, in_pairs))
 
+    def labelled(rows: RowsBy) -> RowsBy:
+        """Stores keep the answers' places, which length limits and generated answers go by."""
+        if not recipe.data.train_on_prompt:
+            return rows
+        return RowsBy(len(rows), lambda number: list(map(_with_loss_on_prompt, rows[number])))
+
+    def held_out(some: Sequence[Part]) -> RowsBy:
+        return labelled(in_turn(some, recipe.eval.max_samples))
+
     def train(count: int, seed: int, cursor: Sequence[Stretch] = ()) -> RowsBy:
         dealing = Dealing([*cursor, Stretch(makeup, count, seed, count, had_cursor=True)])
         sources = _continued(packings, dealing)
@@ -107,7 +122,7 @@ def as_datasets(recipe: Recipe, splits: dict[str, list[Part]], packed: bool, in_
             source, taken = dealing.locate(number)
             return sources[source].row(taken)
 
-        return RowsBy(count, row)
+        return labelled(RowsBy(count, row))
 
     def summary_of(stretches: Sequence[Stretch]) -> list[str]:
         lines = list(summary)
@@ -137,6 +152,10 @@ def in_turn(parts: Sequence[Part], most: int) -> RowsBy:
     return RowsBy(len(chosen), lambda index: [chosen[index][0][chosen[index][1]]])
 
 
+def _with_loss_on_prompt(example: Example) -> Example:
+    return Example(tuple(Marked.after(1, side.ids.tolist()) for side in example.sides))
+
+
 def _continued(packings: Sequence[Packing], dealing: Dealing) -> list[ContinuedSource]:
     def packing_of(now: Packing, member: Any) -> Packing | None:
         store, fingerprint = now.store, member["keys"][0].partition("#")[0]
@@ -157,8 +176,12 @@ def _summary(
     unit, train = "pairs" if in_pairs else "examples", splits["train"]
     sizes = (f"{sum(len(part.examples) for part in parts):,} {name}" for name, parts in splits.items() if parts)
     yield f"{unit}: {', '.join(sizes)}"
+
+    def weight_of(part: Part) -> float:
+        return part.weight or (len(part.examples) if in_pairs else part.tokens)
+
     for part in (*train, *(part for part in splits["valid"] if part.key.startswith("data.valid"))):
-        weight = part.weight / sum(other.weight for other in train)
+        weight = weight_of(part) / sum(map(weight_of, train))
         share = f", {weight:.1%} of the {unit if in_pairs else 'tokens'}" if part in train and len(train) > 1 else ""
         bad = f"; bad rows left out: {part.store.bad_rows:,}, listed in {part.store.bad_row_list}"
         changes = _changes(part.store) or ", none truncated or dropped"
@@ -170,6 +193,8 @@ def _summary(
         return sum(share * total(part) / len(rows) for part, rows, share in zip(train, packings, shares, strict=True))
 
     tokens, labels = in_a_row(lambda part: part.tokens), in_a_row(lambda part: part.store.labels_in(part.examples))
+    if recipe.data.train_on_prompt:
+        labels = in_a_row(lambda part: part.tokens - len(part.examples))
     per_step = in_a_row(lambda part: len(part.examples)) * recipe.train.global_batch
     full = "" if in_pairs else f", rows are {tokens / recipe.data.seq_len:.1%} full"
     yield f"{per_step:,.1f} {unit} a step, {labels / tokens:.1%} of tokens are labels{full}"

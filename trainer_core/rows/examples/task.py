@@ -47,10 +47,11 @@ class ExampleRows(Task):
                     check_source(path)
                 except DataError as error:
                     yield Problem(str(error), key)
-        for name in sorted(data.fields.keys() - set(self.fields)):
-            yield Problem(
-                f"{self.recipe.task} has no such field; {choose_from(name, self.fields)}", f"data.fields.{name}"
-            )
+        for key, name in data.named_fields().items():
+            if name not in self.fields:
+                yield Problem(f"{self.recipe.task} has no such field; {choose_from(name, self.fields)}", key)
+        if data.train_on_prompt and self.kind != "single":
+            yield Problem(f"{self.recipe.task} compares answers; remove it, or use task: sft", "data.train_on_prompt")
         if data.transform and not (file := transform_parts(data.transform)[0]).is_file():
             yield Problem(f"there is no file {file}; check the path", "data.transform")
         if data.seq_len < 2:
@@ -88,7 +89,7 @@ class ExampleRows(Task):
 
         keys = {"seq_len", "max_prompt_len", "max_answer_len", "too_long", "prompt_template", "fields", "template_args"}
         data = self.recipe.data
-        return Settings(kind=self.kind, row_version=data.row_version or 2, **data.model_dump(include=keys))
+        return Settings(kind=self.kind, row_version=data.row_version or 3, **data.model_dump(include=keys))
 
     def width_for(self, longest: int) -> int:
         """On a GPU, one of eight widths for each doubling: cuDNN's attention builds a plan for every new one."""

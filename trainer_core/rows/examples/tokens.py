@@ -2,7 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from functools import lru_cache
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +44,16 @@ class Marker(ABC):
     stops: set[int]
     """The tokens at which a server must stop, as far as the chats so far have shown."""
 
+    @cached_property
+    def all_stops(self) -> set[int]:
+        """With those of the chat template, even if no chat is met."""
+        return self.stops
+
+    @cached_property
+    @abstractmethod
+    def vocabulary(self) -> int:
+        """One more than the largest id."""
+
     @abstractmethod
     def plain(self, text: str) -> list[int]: ...
 
@@ -79,6 +90,16 @@ class TransformersMarker(Marker):
         self.start, self.end = start_token(tokenizer), tokenizer.eos_token_id
         self.has_chat_template, self.stops = bool(tokenizer.chat_template), {self.end}
         self._templates = lru_cache(maxsize=64)(self._template)
+
+    @cached_property
+    def all_stops(self) -> set[int]:
+        with suppress(DataError):  # ids need no template
+            self._templates("{}")
+        return self.stops
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return int(max(self.tokenizer.get_vocab().values())) + 1
 
     def plain(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -122,6 +143,10 @@ class MistralMarker(Marker):
         self._chats, self._text = tokenizer.native, tokenizer.native.instruct_tokenizer.tokenizer
         self.start, self.end = [self._text.bos_id], self._text.eos_id
         self.stops = {self.end}
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return int(self._text.n_words)
 
     def plain(self, text: str) -> list[int]:
         return list(self._text.encode(text, bos=False, eos=False))
