@@ -57,11 +57,9 @@ def test_an_override_is_never_cut(tmp_path, text):
 
 
 def test_another_trainers_config_is_not_converted_as_flagais(tmp_path, capsys):
-    (tmp_path / "c.yml").write_text(
-        "base_model: a/b\ndatasets: [{path: x}]\nlora_r: 8\nweight_decay: 0.0\nfp16: true\n"
-    )
+    (tmp_path / "c.yml").write_text("model_name_or_path: a/b\nlora_r: 8\nweight_decay: 0.0\nfp16: true\n")
     assert main(["convert", str(tmp_path / "c.yml")]) == 2
-    assert "Axolotl" in capsys.readouterr().err
+    assert "a config of TRL" in capsys.readouterr().err
 
 
 def test_a_plan_for_two_trillion_tokens_builds_no_mapping(tiny, capsys, monkeypatch):
