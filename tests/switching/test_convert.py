@@ -12,23 +12,6 @@ import yaml
 from tests.harness.runs import records, shared_file
 from trainer_core import EnvTrainer, Recipe, UserError
 from trainer_core.cli import main
-from trainer_core.recipe.changes import flattened
-
-
-@pytest.fixture
-def convert(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def converted(config, *flags):
-        if not isinstance(config, Path):
-            Path("theirs.yaml").write_bytes(config if isinstance(config, bytes) else config.encode())
-        capsys.readouterr()
-        assert main(["convert", str(config if isinstance(config, Path) else "theirs.yaml"), *flags]) == 0
-        Path("ours.yaml").write_text(text := capsys.readouterr().out)
-        dropped = [line.split()[1].rstrip(":") for line in text.partition("# Dropped:\n")[2].splitlines()]
-        return dict(flattened(yaml.safe_load(text))), dropped
-
-    return converted
 
 
 @pytest.mark.parametrize(

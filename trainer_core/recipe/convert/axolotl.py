@@ -16,15 +16,19 @@ _LACKING = shared.LACKING | {
     "images, audio or video": "processor_type processor_kwargs image_size is_multimodal skip_prepare_dataset",
     "process reward model": "process_reward_model",
     "loss term that centres rewards": "center_rewards_coefficient",
-    "such variant of DPO's loss": "dpo_use_weighting dpo_norm_loss rpo_alpha dpo_loss_weights",
-    "such loss": "use_eaft use_dft kd_trainer diffusion",
+    "variant of DPO's loss": "dpo_use_weighting dpo_norm_loss rpo_alpha dpo_loss_weights",
+    "EAFT loss": "use_eaft",
+    "distillation": "kd_trainer",
+    "diffusion loss": "diffusion",
     "quantisation-aware training": "qat use_onebitllms nvfp4_merge_aware",
     "training on GPTQ weights": "gptq",
     "ReLoRA": "relora relora_steps",
     "LISA": "lisa_n_layers",
-    "such variant of LoRA": "peft lora_rank_pattern lora_alpha_pattern peft_layers_to_transform "
+    "variant of LoRA but DoRA and rsLoRA": "peft lora_rank_pattern lora_alpha_pattern peft_layers_to_transform "
     "peft_layer_replication peft_trainable_token_indices lora_exclude_modules",
-    "such schedule": "jagged_restart_steps lr_quadratic_warmup cosine_constant_lr_ratio",
+    "schedule that restarts": "jagged_restart_steps",
+    "quadratic warm-up": "lr_quadratic_warmup",
+    "cosine that ends early": "cosine_constant_lr_ratio",
     "such key, though optimizer.groups does the same": "lr_groups embedding_lr embedding_lr_scale",
     "such change to the model": "use_pose s2_attention scaling_softmax shrink_embeddings fix_untrained_tokens "
     "added_tokens_overrides overrides_of_model_kwargs model_kwargs",
@@ -36,11 +40,11 @@ _NO_KEY_NEEDED = shared.NO_KEY_NEEDED | {
     shared.FLASH: "flash_attention sdp_attention xformers_attention sage_attention flash_optimum sdpa_varlen",
     "it chooses kernels, and changes only speed or memory": "liger_* *_kernel use_*kernels use_*moe flash_attn_* "
     "*cross_entropy* tiled_mlp* experts_implementation flex_attn_* gemma4_hybrid_attn_impl llama4_linearized_experts",
-    "that stays on the device": "activation_offloading layer_offloading",
+    "activations and layers stay on the device": "activation_offloading layer_offloading",
     "the engine loads and places the model": "experimental_skip_move_to_device qlora_sharded_model_loading lora_on_cpu "
     "device_map max_memory gpu_memory_limit model_quantization_config* accelerator_config",
     "only linear layers are quantised": "quantize_moe_experts",
-    "the model's files say that": "tokenizer_type tokenizer_use_* tokenizer_legacy is_*_derived_model "
+    "it is read from the model's files": "tokenizer_type tokenizer_use_* tokenizer_legacy is_*_derived_model "
     "cls_model_config lora_fan_in_fan_out",
     "rows are tokenised once, into ENVTRAINER_CACHE": "dataset_prepared_path dataset_processes dataset_num_proc "
     "dataset_keep_in_memory streaming*",
@@ -110,7 +114,7 @@ def _model_keys(keys: Keys) -> str:
         keys.lacks("base_model_config", "config from another folder", "give its changes as overrides_of_model_config")
     for key in ("model_type", "type_of_model"):
         if not (kind := keys.take(key, str, _PLAIN_CLASSES[0])).endswith(_PLAIN_CLASSES):
-            keys.lacks(key, f"task for a {kind}")
+            keys.lacks(key, f"task for {kind}")
     keys.carry("tokenizer_config", Name, "model.tokenizer")
     for key in ("revision_of_model", "model_revision"):
         keys.carry(key, Name, "model.revision")
@@ -152,24 +156,28 @@ def _adapter_keys(keys: Keys, task: str) -> None:
             keys.fault("load_in_4bit", "quantised weights cannot train; add `adapter: qlora`, or remove it")
         keys.drop("lora_* peft_* loraplus_*", "there is no adapter")
         return
+    if kind == "qlora" and not four_bits:
+        keys.fault("adapter", "qlora needs `load_in_4bit: true`")
     if four_bits:
         draft.set("model.quantize", "nf4", "load_in_4bit; its scales are not quantised again")
         options = keys.inner("bnb_config_kwargs")
         if (form := options.take("bnb_4bit_quant_type", str, "nf4")) != "nf4":
             options.lacks("bnb_4bit_quant_type", f"{form} weights", "choose nf4")
-        options.finish()
+        options.finish({"the scales stay in fp32": "bnb_4bit_use_double_quant"})
     if keys.take("peft_init_lora_weights", bool | str, True) is not True:
         keys.lacks("peft_init_lora_weights", "other start for LoRA than peft's default")
     if keys.carry("lora_model_dir", Name, "model.lora.adapter"):
+        if task == "dpo":
+            draft.comments["model.lora.adapter"] += "; check: the reference model has it too"
         keys.drop("lora_r lora_alpha lora_target_* peft_use_*", "the adapter in lora_model_dir sets it")
     else:
-        for key, kind, ours in (("lora_r", Count, "model.lora.rank"), ("lora_alpha", Positive, "model.lora.alpha")):
-            if keys.carry(key, kind, ours) is None:
+        for key, number, ours in (("lora_r", Count, "model.lora.rank"), ("lora_alpha", Positive, "model.lora.alpha")):
+            if keys.carry(key, number, ours) is None:
                 draft.ask(ours, f"the config has no {key}")
         _targets(keys)
         keys.carry("peft_use_dora", bool, "model.lora.dora")
         keys.carry("peft_use_rslora", bool, "model.lora.rslora")
-    shared.lora_dropout(keys, task)
+    shared.lora_dropout(keys, is_off=task in ("dpo", "reward"))
     keys.carry("lora_modules_to_save", Texts, "model.lora.train_in_full")
 
 

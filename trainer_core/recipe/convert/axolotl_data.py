@@ -51,6 +51,8 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
         splits[ours] = (key, sources)
     write_sources(keys, splits)
     if alpaca:
+        if any({"instruction", "output"} <= set(one.fields.values()) for _, some in splits.values() for one in some):
+            keys.lacks(train, "way to tell Alpaca rows from others with the same columns", "rename those of the others")
         why = "type alpaca: its preamble and headings, for rows with an instruction and an output"
         draft.set("data.transform", f"{PROMPTS}:alpaca", why)
     _template_keys(keys, templates, default, model)
@@ -90,7 +92,7 @@ def _located(entry: Keys, default_split: str, task: str) -> Source:
 def _read_as(entry: Keys, source: Source, kind: str | Section | None, task: str) -> str | None:
     """Returns the chat template that the type has written into it, if any."""
     family, _, variant = kind.partition(".") if isinstance(kind, str) else ("", "", "")
-    if kind in ("completion", "pretrain") and task in ("sft", "pretrain") or (kind is None and task == "pretrain"):
+    if (kind in ("completion", "pretrain") and task in ("sft", "pretrain")) or (kind is None and task == "pretrain"):
         source.fields["text"] = entry.take("field", Name) or entry.take("text_column", Name, "text")
     elif kind is None or (kind, task) in (("alpaca", "sft"), ("passthrough.default", "dpo")):
         pass  # token ids, rows for the transform, or a prompt and two answers as they are

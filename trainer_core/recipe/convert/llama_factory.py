@@ -19,13 +19,18 @@ _LACKING = shared.LACKING | {
     "Adam-mini": "use_adam_mini",
     "Muon": "use_muon",
     "PiSSA": "pissa_init",
-    "such loss": "use_dft_loss use_asft_loss use_eaft_loss",
-    "such variant of DPO's loss": "pref_ftx pref_bco_weight ld_alpha",
+    "DFT loss": "use_dft_loss",
+    "ASFT loss": "use_asft_loss",
+    "EAFT loss": "use_eaft_loss",
+    "variant of DPO's loss": "pref_ftx pref_bco_weight ld_alpha",
     "other reference than the model that the run starts from": "ref_model ref_model_adapters",
-    "such change to the model": "use_llama_pro mixture_of_depths shift_attn new_special_tokens_config",
+    "LLaMA Pro": "use_llama_pro",
+    "mixture of depths": "mixture_of_depths",
+    "shifted attention": "shift_attn",
+    "way to start a token from its description": "new_special_tokens_config",
     "such key, though model.config can do the same": "rope_scaling moe_aux_loss_coef",
     "way to merge an adapter first, but for `trainer export --merge`": "create_new_adapter",
-    "Megatron engine": "use_mca use_megatron_bridge",
+    "Megatron engine": "use_mca use_megatron_bridge use_hyper_parallel *_model_parallel_size",
     "KTransformers engine": "use_kt",
     "training in the order of the rows": "disable_shuffling",
     "way to split special tokens": "split_special_tokens",
@@ -127,7 +132,7 @@ def _lora_keys(keys: Keys, task: str) -> None:
         shared.lora_targets(keys, "lora_target", ["all-linear"] if targets == ["all"] else targets)
         keys.carry("use_dora", bool, "model.lora.dora")
         keys.carry("use_rslora", bool, "model.lora.rslora")
-    shared.lora_dropout(keys, task)
+    shared.lora_dropout(keys, is_off=task == "dpo")
     keys.carry("additional_target", Names, "model.lora.train_in_full")
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from trainer_core.errors import choose_from
+from trainer_core.errors import nearest
 from trainer_core.recipe.convert.keys import Keys, Name, Section
 from trainer_core.recipe.convert.sources import PROMPTS, Source, check_name, hub_path, named_template, write_sources
 from trainer_core.recipe.convert.trainer_arguments import held_out
@@ -25,7 +25,7 @@ _TAGS |= {"observation_tag": "tool", "function_tag": "call", "system_tag": "syst
 
 
 def data_keys(keys: Keys, task: str, model: str) -> None:
-    draft, folder = keys.draft, keys.take("dataset_dir", Name, "data")
+    folder = keys.take("dataset_dir", Name, "data")
     file = keys.find(str(Path(folder, _INFO)))
     known, most = _read(keys, file) if file else None, keys.take("max_samples", Count)
     splits, inputs = {}, set[tuple[str | None, str | None]]()
@@ -36,7 +36,8 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
                 source = Source(wanted=f"the files of {name}, as {Path(folder, _INFO)} is not here")
                 source.is_chat, source.prompt_template = (False, None) if task == "pretrain" else (True, "chat")
             elif not isinstance(known.get(name), dict):
-                keys.fault(key, f"{file} has no {name}; {choose_from(name, known) if len(known) else 'add it'}"[:400])
+                guess = nearest(name, known)
+                keys.fault(key, f"{file} has no {name}; " + (f"did you mean {guess}?" if guess else "add it there"))
                 continue
             else:
                 entry = keys.inner(f"{key}.{name}", known[name])
@@ -102,8 +103,13 @@ def _read_as(entry: Keys, source: Source, task: str) -> tuple[str | None, str | 
                 check_name(tags, tag, meaning, name)
         tags.finish()
     else:
-        source.fields["instruction" if query or history else "prompt"] = prompt or _COLUMNS["prompt"]
-        source.fields |= {"input": query} if query not in (None, "input") else {}
+        if not (query or history):
+            source.fields["prompt"] = prompt or _COLUMNS["prompt"]
+        elif task == "sft":
+            source.fields["instruction"] = prompt or _COLUMNS["prompt"]
+            source.fields |= {"input": query} if query not in (None, "input") else {}
+        elif prompt != "instruction" or query not in (None, "input"):
+            entry.lacks("columns", "other names for the parts of a pair's prompt", "call them instruction and input")
         source.fields |= {"response": response} if response and task == "sft" else {}
         if history not in (None, "history"):
             columns.lacks("history", "other name for that column", "rename it to history")

@@ -50,7 +50,7 @@ def write_sources(keys: Keys, splits: Mapping[str, tuple[str, Sequence[Source]]]
     own = [name for name in ("fields", "prompt_template") if len({str(getattr(one, name)) for one in every}) > 1]
     for key, (origin, sources) in splits.items():
         if len(sources) > 1 or (sources and own):
-            entries = [_entry(source, own, draft.get("task")) for source in sources]
+            entries = [_entry(source, own) for source in sources]
             names = [PurePath(str(entry["path"])).name for entry in entries]
             for number, (entry, name) in enumerate(zip(entries, names, strict=True), 1):
                 entry |= {"name": f"{name}-{number}"} if names.count(name) > 1 and entry["path"] else {}
@@ -64,14 +64,11 @@ def write_sources(keys: Keys, splits: Mapping[str, tuple[str, Sequence[Source]]]
             draft.ask(key, f"the config has no {origin}")
     for name in ("fields", "prompt_template"):
         if every and name not in own and (value := getattr(every[0], name)):
-            draft.set(f"data.{name}", value, "as it reads these rows")
+            draft.set(f"data.{name}", value, "from the dataset's type or columns")
 
 
-def _entry(source: Source, own: Sequence[str], task: str) -> dict[str, Any]:
+def _entry(source: Source, own: Sequence[str]) -> dict[str, Any]:
     entry = {"path": source.path} | {name: value for name in own if (value := getattr(source, name))}
-    if task == "pretrain" and "fields" in entry:
-        del entry["fields"]
-        entry["field"] = source.fields["text"]
     return entry | ({} if source.weight is None else {"weight": source.weight})
 
 

@@ -66,9 +66,9 @@ def lora_targets(keys: Keys, key: str, names: list[str]) -> None:
     keys.draft.set("model.lora.targets", names, key)
 
 
-def lora_dropout(keys: Keys, task: str) -> None:
-    if task == "dpo":
-        keys.drop("lora_dropout", "its DPO trainer turns all dropout off")
+def lora_dropout(keys: Keys, is_off: bool) -> None:
+    if is_off:
+        keys.drop("lora_dropout", "it has no effect there, since the trainer for pairs turns all dropout off")
     else:
         keys.carry("lora_dropout", Beta, "model.lora.dropout")
 
@@ -114,7 +114,7 @@ def schedule(keys: Keys, key: str, default: str, default_warmup: int | str, why:
     if name == "constant":
         draft.set("schedule.warmup", 0, "Trainer's constant schedule has none")
         keys.drop("warmup_steps warmup_ratio", "Trainer's constant schedule has no warm-up")
-    elif (steps := keys.take("warmup_steps", NonNegative)) is not None:
+    elif (steps := keys.take("warmup_steps", NonNegative)) or (steps == 0 and not keys.peek("warmup_ratio")):
         draft.set("schedule.warmup", percent(steps) if 0 < steps < 1 else int(steps), "warmup_steps")
         keys.drop("warmup_ratio", "warmup_steps wins")
     elif (ratio := keys.take("warmup_ratio", Share)) is not None:
