@@ -63,7 +63,8 @@ def base_model(keys: Keys, key: str, fresh_key: str) -> str:
 def lora_targets(keys: Keys, key: str, names: list[str]) -> None:
     if whole := [name for name in names if name.rpartition(".")[2] in ("embed_tokens", "lm_head")]:
         keys.lacks(key, f"adapter on {whole[0]}", "train that module whole, or leave it out")
-    keys.draft.set("model.lora.targets", names, key)
+    experts = "; in a mixture of experts, this takes in the fused experts too" * (names == ["all-linear"])
+    keys.draft.set("model.lora.targets", names, key + experts)
 
 
 def lora_dropout(keys: Keys, is_off: bool) -> None:
