@@ -13,7 +13,7 @@ from trainer_core.models.labels import NO_LABEL, Batch
 from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
 from trainer_core.plugins.observer import Observer, Record, Result, Run
-from trainer_core.plugins.task import BatchSize, Datasets, Output, Stretch, Task
+from trainer_core.plugins.task import BatchSize, Datasets, Output, Question, Stretch, Task
 from trainer_core.recipe.options import Options
 from trainer_core.recipe.secrets import text_without_secrets
 from trainer_core.recipe.values import Positive
@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 __all__ = [
     "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "Caller", "CorpusTask", "Datasets", "Engine",
     "ExampleTask", "Flat", "Layout", "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask",
-    "ParameterGroup", "Positive", "Problem", "Record", "Result", "Run", "RunError", "Shard", "Slice", "Source",
-    "Spec", "Statistics", "Stretch", "Task", "Tensors", "Update", "UserError", "World", "clip_gradients",
+    "ParameterGroup", "Positive", "Problem", "Question", "Record", "Result", "Run", "RunError", "Shard", "Slice",
+    "Source", "Spec", "Statistics", "Stretch", "Task", "Tensors", "Update", "UserError", "World", "clip_gradients",
     "hidden_states", "hookimpl", "load_shards", "materialize", "next_token_loss", "preference_loss", "printable",
     "reference_of", "row_losses", "shard_state", "text_without_secrets", "warn", "with_places", "write_whole",
 ]  # fmt: skip

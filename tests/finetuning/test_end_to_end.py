@@ -12,7 +12,7 @@ from tests.harness.runs import ROOT, TINY, hub_model, records, shared_file
 from trainer_core import EnvTrainer, Recipe, score_pairs
 from trainer_core.cli import main
 from trainer_core.plugins.registry import Registry
-from trainer_core.rows.examples.answers import is_exact_match
+from trainer_core.startup.grading import is_exact_match
 
 SMALL = ("llama_gsm8k", "mistral_finetune", "mistral_lora", "t5_reward", "dpo")
 

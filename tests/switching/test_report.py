@@ -110,3 +110,18 @@ def test_a_million_steps_stay_quick_and_keep_their_spike(browser, runs, tmp_path
 def test_a_folder_of_runs_is_told_apart_from_a_run(runs, capsys, tmp_path):
     assert main(["report", str(runs[0].parent), "--output", str(tmp_path / "report.html")]) == 2
     assert f"holds no run; did you mean {runs[1]} {runs[0]}?" in capsys.readouterr().err
+
+
+def test_answers_are_text_beside_their_score(browser, runs, tmp_path):
+    folder = shutil.copytree(runs[0], tmp_path / "answering")
+    scored = [record | {"exact_match": record["step"] / 20} for record in records(folder, "eval")]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in scored))
+    answer = {"split": "valid", "prompt": "<b>", "expected": "</script>", "stopped": False, "correct": False}
+    lines = [json.dumps(answer | {"step": s, "answer": f"{MARKUP}\n{s}"}) for s in range(1, 101) for _ in range(40)]
+    (folder / "answers.jsonl").write_text("\n".join(lines)[:-9])
+    with opened(browser, tmp_path / "report.html", folder) as page:
+        assert page.locator("figure", has_text="Exact match").locator("circle").count() == 4
+        assert rows_of(page, "#answers") == [["<b>", "</script>", f"{MARKUP}\n100", "no match\ndid not stop"]] * 32
+        page.select_option("#answers select", "valid at step 1")
+        assert page.locator("#answers td").nth(2).text_content() == f"{MARKUP}\n1"
+        assert (page.locator("#answers option").count(), page.locator("img, b").count()) == (12, 0)

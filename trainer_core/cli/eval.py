@@ -16,18 +16,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser, "RUN_DIR|CHECKPOINT", "evaluated under its own recipe")
     parser.add_argument("--env", metavar="NAME", help="the engine (default: the run's)")
     parser.add_argument("--nproc", type=int, metavar="N", help="ranks (default: this machine's GPUs, or 1)")
-    parser.add_argument("--generate", action="store_true", help="also write answers, and report their exact match")
-    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="in an answer (default: 256)")
+    parser.add_argument("--generate", action="store_true", help="also write answers, and score them")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="in an answer (default: the run's, or 256)")
     parser.add_argument("--answers", type=Path, metavar="FILE", help="keep the answers in a new JSONL file")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with a record for each split")
 
 
 def run(args: argparse.Namespace) -> int:
     from trainer_core.recipe.schema import Recipe
+    from trainer_core.storage.answers import as_lines
     from trainer_core.storage.checkpoints.finding import reading
     from trainer_core.storage.start import Start
 
-    if args.max_new_tokens < 1:
+    if args.max_new_tokens is not None and args.max_new_tokens < 1:
         raise UserError("--max-new-tokens must be 1 or more")
     if args.answers and (args.answers.exists() or not args.answers.parent.is_dir()):
         raise UserError(f"{args.answers} exists, or its folder does not; give --answers a new file")
@@ -36,12 +37,13 @@ def run(args: argparse.Namespace) -> int:
         recipe = Recipe.load(manifest.recipe, [*overrides, *([f"env={args.env}"] if args.env else [])])
 
         from trainer_core.jobs.scoring import score_checkpoint
+        from trainer_core.startup.quiz import asked_outside_a_run
 
-        new_tokens = args.max_new_tokens if args.generate or args.answers else None
-        records, answers = score_checkpoint(Start(manifest).pinned(recipe), manifest, args.nproc, new_tokens)
+        generate = asked_outside_a_run(recipe, args.max_new_tokens) if args.generate or args.answers else None
+        records, answers = score_checkpoint(Start(manifest).pinned(recipe), manifest, args.nproc, generate)
     if args.answers:
         try:
-            write_whole(args.answers, "".join(json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers))
+            write_whole(args.answers, as_lines(answers))
         except OSError as error:
             raise UserError(f"cannot write {args.answers}: {error.strerror}; choose another --answers") from None
     if args.json:

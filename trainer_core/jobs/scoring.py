@@ -3,12 +3,14 @@
 from contextlib import closing
 from functools import partial
 from itertools import chain
-from statistics import mean
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
+from indexed_data.streams import tell
 from trainer_core.errors import UserError, refuse
+from trainer_core.loop.answering import answer
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.reporter import without_infinities
 from trainer_core.plugins.backend import Layout
@@ -20,47 +22,58 @@ from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.topology import Topology
 from trainer_core.processes.worker import Assignment
 from trainer_core.processes.world import World
-from trainer_core.recipe.schema import Recipe, located
+from trainer_core.recipe.schema import Generate, Recipe, located
 from trainer_core.recipe.values import seconds_in
+from trainer_core.rows.examples.singles import ExampleTask
 from trainer_core.startup.continuing import model_problems
 from trainer_core.startup.devices import choose_layout
 from trainer_core.startup.loading import ContinuedReader, chosen_kernels, load_engine, load_whole
+from trainer_core.startup.quiz import mean_scores, quizzes, score_fault
 from trainer_core.startup.setup import Setup
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.checkpoints.reader import CheckpointReader
 
 
 def score_checkpoint(
-    recipe: Recipe, manifest: Manifest, nproc: int | None, max_new_tokens: int | None = None
+    recipe: Recipe, manifest: Manifest, nproc: int | None, generate: Generate | None = None
 ) -> tuple[list[Record], list[Record]]:
-    """A record for each split and, given `max_new_tokens`, the answers that the model wrote."""
+    """A record for each split and, given `generate`, the answers that the model wrote."""
     topology, registry = Topology(nproc=nproc), Registry(recipe.plugins)
     with located(recipe):
         registry.check(recipe)
         layout = choose_layout(recipe, topology)
         setup = Setup(recipe, registry, layout, continued=True)
         refuse(model_problems(setup.blueprint, manifest))
-        if max_new_tokens and type(setup.task).answers is Task.answers:
-            setup.task.answers(setup.model, "valid", max_new_tokens)  # which refuses, before anything slow
-        if not _splits(setup.task.datasets()):
+        if not _splits(datasets := setup.task.datasets()):
             raise UserError("this run has no validation or test data; add data.valid=PATH to the command")
-    work = partial(_score, recipe, layout, manifest)
+        on_ranks = generate if type(setup.task).answers in (Task.answers, ExampleTask.answers) else None
+        quizzes(setup.task, setup.model, datasets, on_ranks)
+    work = partial(_score, recipe, layout, manifest, on_ranks)
     assignment = Assignment(work, layout.device, seconds_in(recipe.train.hang_timeout), saves_on_signal=False)
-    records: list[Record] = launch(assignment, topology, layout.ranks_per_node)
-    if max_new_tokens is None:
-        return records, []
-    # In this process, with whole weights, and so without an engine.
-    reader = ContinuedReader(CheckpointReader(manifest, with_optimizer=False), setup.blueprint)
-    dtype = setup.spec.dtype if layout.device == "cuda" or recipe.model.quantize else torch.float32
-    model = load_whole(setup.blueprint, reader, layout.device, dtype).eval()
+    records, written = launch(assignment, topology, layout.ranks_per_node)
+    if generate and not on_ranks:
+        splits = [record["split"] for record in records if record["split"] in ("valid", "test")]
+        written = _own_answers(setup, manifest, splits, generate.max_new_tokens)
+    if fault := score_fault(answers := [*chain(*written.values())]):
+        tell(f"note: {fault}")
+    means = {split: mean_scores(found) for split, found in written.items()}
+    return [without_infinities(record | means.get(record["split"], {})) for record in records], answers
 
-    def answer(split: str) -> list[Record]:
+
+def _own_answers(setup: Setup, manifest: Manifest, splits: list[str], max_new_tokens: int) -> dict[str, list[Record]]:
+    """Of a task that writes them itself: in this process, with whole weights, and so without an engine."""
+    reader, device = (
+        ContinuedReader(CheckpointReader(manifest, with_optimizer=False), setup.blueprint),
+        setup.layout.device,
+    )
+    dtype = setup.spec.dtype if device == "cuda" or setup.recipe.model.quantize else torch.float32
+    model = load_whole(setup.blueprint, reader, device, dtype).eval()
+
+    def answers_to(split: str) -> list[Record]:
         found = tqdm(setup.task.answers(model, split, max_new_tokens), split, unit=" answers", disable=None)
         return [{"split": split, **one} for one in found]
 
-    written = {record["split"]: answer(record["split"]) for record in records if record["split"] in ("valid", "test")}
-    shares = {split: {"exact_match": mean(float(one["correct"]) for one in found)} for split, found in written.items()}
-    return [{**record, **shares.get(record["split"], {})} for record in records], [*chain(*written.values())]
+    return {split: answers_to(split) for split in splits}
 
 
 def _splits(datasets: Datasets) -> dict[str, Rows]:
@@ -69,16 +82,19 @@ def _splits(datasets: Datasets) -> dict[str, Rows]:
     return {name: rows for name, rows in named.items() if rows is not None and len(rows)}
 
 
-def _score(recipe: Recipe, layout: Layout, manifest: Manifest, world: World, _flag: StopFlag) -> list[Record]:
+def _score(
+    recipe: Recipe, layout: Layout, manifest: Manifest, generate: Generate | None, world: World, _flag: StopFlag
+) -> tuple[list[Record], dict[str, Any]]:
     setup = Setup(recipe, Registry(recipe.plugins), layout, continued=True)
     engine, world = load_engine(
         setup.backend, setup.blueprint, setup.spec, world, CheckpointReader(manifest, with_optimizer=False)
     )
     with closing(engine), chosen_kernels(world.device, setup.spec):
-        return [
-            without_infinities(
-                {"kind": "eval", "step": manifest.progress.step, "split": split}
-                | evaluate(setup.task, engine, setup.model, world, rows)
-            )
-            for split, rows in _splits(setup.task.datasets()).items()
+        datasets = setup.task.datasets()
+        records: list[Record] = [
+            {"kind": "eval", "step": manifest.progress.step, "split": split}
+            | evaluate(setup.task, engine, setup.model, world, rows)
+            for split, rows in _splits(datasets).items()
         ]
+        asked = quizzes(setup.task, setup.model, datasets, generate)
+        return records, {split: answer(quiz, engine, setup.model, world) for split, quiz in asked.items()}

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -170,10 +171,12 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
 def _is_finished(job: Job, folder: RunFolder, manifest: Manifest) -> bool:
     same_length = all(manifest.recipe["train"][key] == getattr(job.recipe.train, key) for key in LENGTH_KEYS)
     before = Recipe.model_validate(manifest.recipe)
-    same_end = (before.eval.patience, before.checkpoint.ship) == (job.recipe.eval.patience, job.recipe.checkpoint.ship)
-    return (
-        same_length and same_end and bool((folder.state() or {}).get("finished")) and (folder.path / "model").is_dir()
+    ending = attrgetter("eval.patience", "checkpoint.ship")
+    state = folder.state() or {}
+    same_end = (
+        ending(before) == ending(job.recipe) and state.get("precision", "fp32") == job.recipe.checkpoint.precision
     )
+    return same_length and same_end and bool(state.get("finished")) and (folder.path / "model").is_dir()
 
 
 def _settled(job: Job, **were_auto: object) -> Job:

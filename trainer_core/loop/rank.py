@@ -14,6 +14,7 @@ from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.saver import Saver
 from trainer_core.loop.step import Stepper
 from trainer_core.loop.training import Training
+from trainer_core.models.precision import settled_precision
 from trainer_core.models.speed.allocator import allocating, for_training
 from trainer_core.models.speed.deterministic import deterministic_kernels, machine
 from trainer_core.plugins.backend import Engine, Layout
@@ -28,8 +29,10 @@ from trainer_core.processes.world import World, from_first
 from trainer_core.recipe.changes import flattened, refused_changes, stored_form
 from trainer_core.recipe.schema import located
 from trainer_core.startup import continuing, environment
+from trainer_core.startup.devices import DTYPES
 from trainer_core.startup.loading import chosen_kernels, load_engine
 from trainer_core.startup.notices import notices_of
+from trainer_core.startup.quiz import quizzes
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.summary import counts_of, summarise
 from trainer_core.storage.checkpoints.export import export_model
@@ -46,8 +49,9 @@ from trainer_core.timeline.schedule import schedule_of
 
 def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
     with ready_to_train(job, layout, world, flag) as training:
+        precision = settled_precision(job.recipe.checkpoint.precision, job.recipe.model, "checkpoint.precision")
         training.run()
-        return _finish(training)
+        return _finish(training, precision)
 
 
 @contextmanager
@@ -88,6 +92,7 @@ class _Rank:
         self._cleanup.enter_context(chosen_kernels(self._world.device, setup.spec))
         # Not beside the loading: both import, and both may draw from the process's random generators.
         datasets = setup.task.datasets()
+        asked = quizzes(setup.task, setup.model, datasets, job.recipe.eval.generate)
         engine, world = self._load()
         plan = continuing.plan_run(job, setup.registry, datasets, self._start)
         flops = setup.blueprint.flops_per_token()
@@ -116,6 +121,7 @@ class _Rank:
             flops_per_token=flops,
             world=world,
             datasets=datasets,
+            quizzes=asked,
             plan=plan,
             schedule=schedule_of(job.recipe, plan),
             progress=progress,
@@ -173,7 +179,7 @@ class _Rank:
             self._reporter.notice(notice)
 
 
-def _finish(training: Training) -> Result:
+def _finish(training: Training, precision: str) -> Result:
     step, world, folder = training.progress.step, training.world, training.saver.folder
     finished, best = training.has_finished, training.progress.best_step
     shipped = best if best and training.job.recipe.checkpoint.ship == "best" else step
@@ -190,8 +196,8 @@ def _finish(training: Training) -> Result:
     if finished and world.rank == 0:
         try:
             with whole_folder(folder.path / "model") as scratch:
-                export_model(Manifest.read(folder.checkpoint(shipped)), scratch)
-            folder.update(finished=True, model_step=shipped)
+                export_model(Manifest.read(folder.checkpoint(shipped)), scratch, DTYPES[precision])
+            folder.update(finished=True, model_step=shipped, precision=training.job.recipe.checkpoint.precision)
         except OSError as error:
             raise RunError(f"cannot write {folder.path / 'model'}: {error}; make room, and launch again") from None
     training.reporter.finished(result)

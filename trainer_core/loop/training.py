@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from trainer_core.errors import Problem, RunError, UserError
+from trainer_core.loop.answering import answer
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.feed import MicroBatch, fed, micro_batches
 from trainer_core.loop.reporter import Reporter
@@ -22,6 +23,8 @@ from trainer_core.plugins.task import Datasets, Rows
 from trainer_core.processes.job import Job
 from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.world import World
+from trainer_core.startup.quiz import Quiz, mean_scores, score_fault
+from trainer_core.storage.answers import append_answers
 from trainer_core.timeline.plan import Plan, training_rows
 from trainer_core.timeline.progress import Progress
 from trainer_core.timeline.schedule import Schedule
@@ -35,6 +38,7 @@ class Training:
     flops_per_token: float
     world: World
     datasets: Datasets
+    quizzes: Mapping[str, Quiz]
     plan: Plan
     schedule: Schedule
     progress: Progress
@@ -174,9 +178,19 @@ class Training:
         if rows is None or not len(rows):
             return {}
         scores = evaluate(self.stepper.task, self.stepper.engine, self.model, self.world, rows)
+        if split in self.quizzes:
+            scores |= self._answer(self.quizzes[split])
         record: Record = {"kind": "eval", "step": self.progress.step, "split": split, **scores}
         self.reporter.evaluation(record)
         return scores
+
+    def _answer(self, quiz: Quiz) -> dict[str, float]:
+        answers = answer(quiz, self.stepper.engine, self.model, self.world)
+        if self.world.rank == 0:
+            append_answers(self.job.folder, self.progress.step, answers)
+        if fault := score_fault(answers):
+            self.reporter.notice(fault)
+        return mean_scores(answers)
 
     def _agree(self) -> tuple[bool, bool]:
         """Whether to stop, and whether a timed save is due. Signals and clocks differ between ranks."""

@@ -96,6 +96,15 @@ class Output:
     """Further sums. Each is logged divided by the weight."""
 
 
+@dataclass(frozen=True)
+class Question:
+    """In token ids."""
+
+    prompt: Sequence[int]
+    expected: Sequence[int]
+    """Without the token that ends it."""
+
+
 class Task(ABC):
     Options: ClassVar[type[options.Options]] = options.Options
     """Its part of the recipe, `tasks.NAME`."""
@@ -159,8 +168,15 @@ class Task(ABC):
         """A row for `trainer batch`: its `input_ids`, and `labels` with -100 where there is no loss."""
         return {name: tensor[0].tolist() for name, tensor in self.collate([row]).items()}
 
+    def questions(self, split: str, most: int) -> Sequence[Question]:
+        """For `eval.generate` and `trainer eval --generate`: the first of `valid` or `test`, the same on every rank."""
+        raise UserError(
+            f"the task {self.recipe.task} has no answers to generate; leave out eval.generate and --generate"
+        )
+
     def answers(self, model: nn.Module, split: str, max_new_tokens: int) -> Iterator[Mapping[str, Any]]:
-        """For `trainer eval --generate`: what the whole model writes for each example, and whether it is `correct`."""
+        """In place of `questions`, for `trainer eval --generate` alone: what the whole model writes for each example,
+        and whether it is `correct`."""
         raise UserError(f"the task {self.recipe.task} has no answers to generate; leave out --generate")
 
     def notices(self) -> Iterable[str]:
@@ -174,6 +190,12 @@ class Task(ABC):
     def _served_stops(self) -> list[int]:
         end = self.tokenizer.eos_id if self.tokenizer else None
         return [*self.stop_tokens(), *([] if end is None else [end])]
+
+    def served_stops(self) -> list[int]:
+        """Those of the export and no others, so that a model which cannot stop when it is served does not here."""
+        from trainer_core.models.generation import generation_settings
+
+        return list(generation_settings(self.recipe.model, self.config, self._served_stops())["eos_token_id"])
 
     def save_assets(self, model: nn.Module, folder: Path) -> None:
         """Write what goes beside the weights in a finished model: its config and tokenizer."""

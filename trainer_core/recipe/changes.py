@@ -22,6 +22,7 @@ _FREE_KEYS = (
         "eval.every",
         "eval.patience",
         "eval.at_start",
+        "eval.generate",
     ),
     *("model.load_at_once", "model.activation_checkpointing"),
     *("train.micro_batch", "train.compile", "train.exact", "train.max_bad_steps", "train.hang_timeout"),

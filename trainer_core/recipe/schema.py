@@ -124,6 +124,24 @@ class Schedule(Options):
     """`wsd`: the length of the final linear decay, written like `warmup`."""
 
 
+class Generate(Options):
+    max_samples: Count = 64
+    """The most held-out examples that are answered at a validation."""
+    max_new_tokens: Count = 256
+    """The most tokens in an answer."""
+    batch_size: Count = 8
+    """Answers that a rank writes at once."""
+    score: Text | None = None
+    """`file.py:function`. It is given the texts `prompt`, `answer` and `expected`, and returns a number."""
+
+    @field_validator("score")
+    @classmethod
+    def _names_a_function(cls, score: str | None) -> str | None:
+        if score is not None and not score.rpartition(":")[0].endswith(".py"):
+            raise ValueError("write it as file.py:function")
+        return score
+
+
 class Eval(Options):
     every: Period = 500
     """Steps between validations, or epochs (`1 epoch`); 0 for none but the one after the last step."""
@@ -133,6 +151,13 @@ class Eval(Options):
     """The most rows in one evaluation."""
     at_start: bool = False
     """Validate before the first step too."""
+    generate: Generate | None = None
+    """Also write answers at each validation, greedily, and score them. `{}` takes the defaults."""
+
+    @field_validator("generate", mode="before")
+    @classmethod
+    def _switched(cls, generate: Any) -> Any:
+        return {} if generate is True else None if generate is False else generate
 
 
 class Checkpoint(Options):
@@ -148,6 +173,8 @@ class Checkpoint(Options):
     """Save whenever the validation loss is the lowest so far, and keep the best."""
     ship: Literal["last", "best"] = "last"
     """The checkpoint that becomes `model/`. `best` has the lowest validation loss, and implies `keep_best`."""
+    precision: Literal["fp32", "bf16", "fp16", "base"] = "fp32"
+    """Of the weights in `model/`. `base` is that of `model.path`. Checkpoints and snapshots stay in fp32."""
     snapshot_every: Count | None = None
     """Steps between weights-only copies in `snapshots/`, which `from_pretrained` opens."""
 

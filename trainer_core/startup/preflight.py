@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from trainer_core.errors import Problem, refuse
+from trainer_core.models.precision import settled_precision
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Datasets
 from trainer_core.processes.job import Job
 from trainer_core.startup import continuing
+from trainer_core.startup.quiz import quizzes
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.stopping import unlearnable_stops
 from trainer_core.storage.run_folder import RunFolder
@@ -24,6 +26,8 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Non
     datasets = setup.task.datasets()
     refuse(() if start.manifest else unlearnable_stops(setup.task, setup.blueprint))
     refuse(_needs_validation(job, datasets, start))
+    quizzes(setup.task, setup.model, datasets, job.recipe.eval.generate)
+    settled_precision(job.recipe.checkpoint.precision, job.recipe.model, "checkpoint.precision")
     plan = continuing.plan_run(job, registry, datasets, start)
     if step < plan.steps:
         row = training_rows(plan, datasets)
@@ -37,6 +41,8 @@ def _needs_validation(job: Job, datasets: Datasets, start: Start) -> Iterator[Pr
     for key, is_set in {"eval.patience": recipe.eval.patience, "checkpoint.ship": ships_best}.items():
         if is_set and not (datasets.valid and len(datasets.valid)):
             yield Problem("goes by the validation loss; set data.valid or data.split", key)
+    if recipe.eval.generate and not any(rows and len(rows) for rows in (datasets.valid, datasets.test)):
+        yield Problem("answers held-out examples; set data.valid or data.split", "eval.generate")
     if ships_best and (best := start.progress.best_step) and not RunFolder(job.folder).checkpoint(best).is_dir():
         yield Problem(
             f"the best step so far, {best}, was not kept; leave this at last, or branch with --from", "checkpoint.ship"

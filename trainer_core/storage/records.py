@@ -8,9 +8,10 @@ from typing import Any
 
 from indexed_data.streams import tell
 from trainer_core.files import publish, scratch_beside
+from trainer_core.storage import answers
 from trainer_core.timeline.progress import is_lowest
 
-_NUMBERS = ("loss", "lr", "grad_norm", "tokens", "tokens_per_s", "peak_memory")
+_NUMBERS = ("loss", "lr", "grad_norm", "tokens", "tokens_per_s", "peak_memory", "exact_match", "score")
 _TYPES: dict[str, Any] = {"kind": str, "split": str, "skipped": bool} | dict.fromkeys(_NUMBERS, int | float | None)
 
 
@@ -38,13 +39,18 @@ def read_records(folder: Path, notice: Callable[[str], None] = lambda _: None) -
 
 def cut_void_records(folder: Path, keeps: Callable[[int], bool]) -> None:
     """Records of steps that will be taken again move to the logs, and so do lines that are no records."""
-    if not (path := folder / "metrics.jsonl").exists():
+    _cut(folder / "metrics.jsonl", record_in, keeps)
+    _cut(folder / answers.FILE, answers.answer_in, keeps)
+
+
+def _cut(path: Path, read: Callable[[bytes], dict[str, Any] | None], keeps: Callable[[int], bool]) -> None:
+    if not path.exists():
         return
-    scratch, void_path = scratch_beside(path), folder / "logs" / "void-metrics.jsonl"
+    scratch, void_path = scratch_beside(path), path.parent / "logs" / f"void-{path.name}"
     void, garbled = [], []
     with path.open("rb") as file, scratch.open("wb") as kept:
         for number, line in enumerate(file, 1):
-            if (record := record_in(line)) and keeps(record["step"]):
+            if (record := read(line)) and keeps(record["step"]):
                 kept.write(line.rstrip() + b"\n")
             else:
                 void.append(line.rstrip() + b"\n")

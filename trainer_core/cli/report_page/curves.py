@@ -15,9 +15,10 @@ from trainer_core.storage.records import read_records
 MOST_POINTS = 600
 _MOST_MARKS = 200
 _TRAINING = ("loss", "lr", "grad_norm", "tokens_per_s", "peak_memory")
+_SCORES = ("exact_match", "score")
 _SCHEMA = pa.schema(
     [("kind", pa.string()), ("split", pa.string()), ("skipped", pa.bool_())]
-    + [(name, pa.float64()) for name in ("step", "tokens", *_TRAINING)]
+    + [(name, pa.float64()) for name in ("step", "tokens", *_TRAINING, *_SCORES)]
 )
 Curve = list[list[float]]
 """Points of step, tokens, mean, lowest and highest."""
@@ -36,7 +37,9 @@ def read_curves(folder: Path) -> dict[str, Any]:
         rows = evaluations.filter(pc.field("split") == split)
         splits[split] = _thinned(_column(rows, "step"), tokens_at(_column(rows, "step")), _column(rows, "loss"))
     skipped = _column(train.filter(pc.field("skipped")), "step")
-    losses, valid = _column(train, "loss"), _column(evaluations.filter(pc.field("split") == "valid"), "loss")
+    validations = evaluations.filter(pc.field("split") == "valid")
+    validated = _column(validations, "step")
+    losses, valid = _column(train, "loss"), _column(validations, "loss")
     losses, valid = losses[np.isfinite(losses)], valid[np.isfinite(valid)]
     # One mark in each stretch of the run, so that a lone skip is not lost among a burst of them.
     stretches = skipped * _MOST_MARKS // (steps.max() if len(steps) else 1)
@@ -46,6 +49,7 @@ def read_curves(folder: Path) -> dict[str, Any]:
     return {
         "curves": {name: _thinned(steps, tokens, values) for name, values in columns.items()},
         "splits": splits,
+        "scores": {name: _thinned(validated, tokens_at(validated), _column(validations, name)) for name in _SCORES},
         "step": int(steps[-1]) if len(steps) else 0,
         "last_loss": float(losses[-1]) if len(losses) else None,
         "best_valid": float(valid.min()) if len(valid) else None,

@@ -103,12 +103,30 @@ function drawCharts() {
   find("#charts").replaceChildren(
     chart("Training loss", (run) => run.curves.loss),
     chart("Validation loss", (run) => run.splits.valid),
+    ...Object.entries({ exact_match: "Exact match", score: "Score of the answers" })
+      .filter(([name]) => runs.some((run) => run.scores[name].length))
+      .map(([name, title]) => chart(title, (run) => run.scores[name], [0])),
     chart("Learning rate", (run) => run.curves.lr, [0]),
     chart("Gradient norm", (run) => run.curves.grad_norm, [0]),
     chart("Tokens a second", (run) => run.curves.tokens_per_s, [0]),
     chart("Peak memory, GiB", (run) => run.curves.peak_memory.map(inGiB), [0]),
     ...others.map((split) => chart(`Loss on ${split}`, (run) => run.splits[split])),
   );
+}
+
+function answersOf(run) {
+  const labels = run.answers.map(({ split, step }) => `${split} at step ${step.toLocaleString("en")}`);
+  const choice = html("select", { "aria-label": "Validation" }, ...labels.map((label) => html("option", {}, label)));
+  const table = html("table", {}), note = html("span", { class: "key" });
+  function show() {
+    const { rows, count } = run.answers[choice.selectedIndex];
+    table.replaceChildren(row("th", ["Prompt", "Expected", "Answer", ""]), ...rows.map((cells) => row("td", cells)));
+    note.textContent = rows.length < count ? `The first ${rows.length} of ${count}; answers.jsonl has them all.` : "";
+  }
+  choice.selectedIndex = labels.length - 1;
+  choice.addEventListener("change", show);
+  show();
+  return html("section", {}, html("h2", {}, `Answers of ${run.name} `, choice, " ", note), html("div", { class: "scroll" }, table));
 }
 
 function fillTable(selector, heads, rows) {
@@ -125,6 +143,7 @@ runs.forEach((run, number) => {
   const cells = [name, run.status, progress.join(" of "), short(run.last_loss, 5), short(run.best_valid, 5), run.skipped, run.engine];
   find("#runs").append(row("td", cells));
 });
+find("#answers").append(...runs.filter((run) => run.answers.length).map(answersOf));
 const differs = ([, values]) => new Set(values).size > 1;
 fillTable("#differences", ["Key", ...runs.map((run) => run.name)], settings.filter(differs).map((entry) => entry.flat()));
 fillTable("#shared", ["Key", "Value"], settings.filter((entry) => !differs(entry)).map(([key, values]) => [key, values[0]]));

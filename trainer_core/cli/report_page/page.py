@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from trainer_core.cli.report_page.answers import sampled_answers
 from trainer_core.cli.report_page.curves import read_curves
 from trainer_core.errors import UserError
 from trainer_core.recipe.changes import flattened
@@ -51,6 +52,7 @@ def _describe(folder: Path, name: str) -> dict[str, Any]:
         "status": "running" if lock.is_live(folder) else "finished" if state["finished"] else "stopped",
         "total_steps": state["total_steps"],
         "engine": _engine(launches[-1]) if launches else "",
+        "answers": sampled_answers(folder),
         "marks": [*_resumes(launches), *skips],
     }
 

@@ -1,56 +1,30 @@
-"""Has a model write each example's last answer, and tells whether it is the expected one."""
+"""Each held-out example's last answer, as a question to put to the model."""
 
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+import sys
+from dataclasses import replace
 
 import numpy as np
-import torch
-from transformers import GenerationConfig
 
-from indexed_data.tokenizer import Tokenizer
-from trainer_core.errors import UserError
+from trainer_core.plugins.task import Question
+from trainer_core.rows.examples.splits import in_turn
+from trainer_core.rows.examples.task import ExampleRows
 from trainer_core.rows.examples.tokens import Marked
 
-_FINAL_NUMBER = re.compile(r"####\s*(-?[\d.,]*\d)")
+
+def questions_of(task: ExampleRows, split: str, most: int) -> list[Question]:
+    parts = task._splits[split]
+    # Whole examples: one that was cut may have lost its final answer.
+    if any(count for part in parts for count in part.store.counts.values()):
+        whole = replace(task.settings, seq_len=sys.maxsize, max_prompt_len=None, max_answer_len=None)
+        parts = task.splits(whole)[split]
+    rows = in_turn(parts, most)
+    examples = (rows[number][0] for number in range(len(rows)))
+    preferred = (example.sides[example.p_chosen < 0.5] for example in examples)
+    # Plain text has nothing but its first token before its labels, and asks no question.
+    return [_last_turn(side) for side in preferred if side.prompt_length > 1]
 
 
-def is_exact_match(answer: str, expected: str) -> bool:
-    """GSM8K's rule where the expected answer has `#### NUMBER`: that number, commas aside. Otherwise the whole text."""
-    if (wanted := _FINAL_NUMBER.search(expected)) is None:
-        return answer.strip() == expected.strip()
-    found = _FINAL_NUMBER.search(answer)
-    return found is not None and found[1].replace(",", "") == wanted[1].replace(",", "")
-
-
-def generate_answers(
-    model: Any, tokenizer: Tokenizer, examples: Sequence[Marked], stops: list[int], max_new_tokens: int, batch_size: int
-) -> Iterator[dict[str, Any]]:
-    questions = [_last_turn(example) for example in examples]
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    longest = max(len(prompt) for prompt, _ in questions)
-    if positions and longest + max_new_tokens > positions:
-        raise UserError(
-            f"a prompt of {longest} tokens and {max_new_tokens} new ones exceed the model's {positions} positions; "
-            "lower --max-new-tokens, or leave out the longest rows"
-        )
-    greedy = GenerationConfig(
-        do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=stops, pad_token_id=stops[0], use_cache=True
-    )
-    for start in range(0, len(questions), batch_size):
-        batch = questions[start : start + batch_size]
-        width = max(len(prompt) for prompt, _ in batch)
-        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt, _ in batch], device=model.device)
-        filled = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt, _ in batch]).to(ids)
-        written = model.generate(input_ids=ids, attention_mask=filled, generation_config=greedy)[:, width:].tolist()
-        for (prompt, wanted), own in zip(batch, written, strict=True):
-            end = next((place for place, token in enumerate(own) if token in stops), len(own))
-            answer, expected = tokenizer.decode(own[:end]), tokenizer.decode(wanted[:-1])
-            correct = is_exact_match(answer, expected)
-            yield {"prompt": tokenizer.decode(prompt), "expected": expected, "answer": answer, "correct": correct}
-
-
-def _last_turn(example: Marked) -> tuple[list[int], list[int]]:
+def _last_turn(example: Marked) -> Question:
     stop = int(np.flatnonzero(example.in_answer)[-1]) + 1
     start = int(np.flatnonzero(~example.in_answer[:stop])[-1]) + 1
-    return example.ids[:start].tolist(), example.ids[start:stop].tolist()
+    return Question(example.ids[:start].tolist(), example.ids[start : stop - 1].tolist())

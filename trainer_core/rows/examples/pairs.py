@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainer_core.models.labels import NO_LABEL, Batch, count_labels
-from trainer_core.plugins.task import BatchSize, Output
+from trainer_core.plugins.task import BatchSize, Output, Question
 from trainer_core.rows.examples.layouts import PAIR_FIELDS
 from trainer_core.rows.examples.task import ExampleRows, next_labels, padded
 
@@ -51,6 +51,12 @@ class PairTask(ExampleRows):
         if "prompt_ids" in batch:
             return BatchSize(pairs, tokens + int(batch["prompt_lengths"].sum()), tokens)
         return BatchSize(pairs, tokens, count_labels(batch))
+
+    def questions(self, split: str, most: int) -> Sequence[Question]:
+        """The preferred answer is the expected one."""
+        from trainer_core.rows.examples.answers import questions_of
+
+        return super().questions(split, most) if self.scores_sequences else questions_of(self, split, most)
 
 
 def pair_batch(pairs: Sequence[Example], kind: Kind, width_for: Callable[[int], int] = int) -> Batch:

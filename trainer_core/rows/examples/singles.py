@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.models.families import check_separates
 from trainer_core.models.labels import NO_LABEL, Batch, count_labels
-from trainer_core.plugins.task import BatchSize, Datasets
+from trainer_core.plugins.task import BatchSize, Datasets, Question
 from trainer_core.rows.examples.layouts import SFT_FIELDS
 from trainer_core.rows.examples.task import ExampleRows, next_labels, padded
 
@@ -54,19 +52,13 @@ class ExampleTask(ExampleRows):
         labelled = count_labels(batch)
         return BatchSize(labelled, int(batch["lengths"].sum()), labelled)
 
-    def answers(self, model: nn.Module, split: str, max_new_tokens: int) -> Iterator[Mapping[str, Any]]:
-        from trainer_core.models.generation import generation_settings
-        from trainer_core.rows.examples.answers import generate_answers
-        from trainer_core.rows.examples.splits import in_turn
+    def questions(self, split: str, most: int) -> Sequence[Question]:
+        from trainer_core.rows.examples.answers import questions_of
 
-        # Whole examples: one that was cut may have lost its final answer.
-        whole = replace(self.settings, seq_len=sys.maxsize, max_prompt_len=None, max_answer_len=None)
-        rows = in_turn(self.splits(whole)[split], self.recipe.eval.max_samples)
-        sides = [rows[number][0].sides[0] for number in range(len(rows))]
-        # Plain text has nothing but its first token before its labels, and asks no question.
-        if not (sides := [side for side in sides if side.prompt_length > 1]):
-            raise UserError(f"the {split} split has no prompts to answer; set data.valid to rows that have")
-        assert self.tokenizer is not None
-        # Those of the export and no others, so that a model which cannot stop when it is served does not here.
-        stops = generation_settings(self.recipe.model, self.config, self._served_stops())["eos_token_id"]
-        return generate_answers(model, self.tokenizer, sides, stops, max_new_tokens, self.recipe.train.rows_at_once)
+        return questions_of(self, split, most)
+
+    def answers(self, model: nn.Module, split: str, max_new_tokens: int) -> Iterator[Mapping[str, Any]]:
+        from trainer_core.startup.quiz import Quiz, asked_outside_a_run
+
+        quiz = Quiz(self, model, split, asked_outside_a_run(self.recipe, max_new_tokens))
+        return iter(quiz.answered_by(model))

@@ -1,0 +1,176 @@
+"""Answers written during training, against transformers' `generate` on the export."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+
+from tests.finetuning.support import END, ROWS, Job, task_of, write_rows
+from tests.harness.layouts import layout_keys
+from tests.harness.runs import TINY, records
+from trainer_core import UserError
+from trainer_core.cli import main
+from trainer_core.models.decoding import Decoder
+from trainer_core.startup.grading import is_exact_match
+
+MOST = 12
+# An answer follows from its prompt's last letter, so a few steps teach them. The longest is over the limit.
+TAUGHT = [
+    row | {"prompt": row["prompt"] + "ABCA"[number % 4], "response": ("x", "yes", "0123456789abcd", "x")[number % 4]}
+    for number, row in enumerate(ROWS)
+]
+LIVELY = TINY | {"initializer_range": 0.15}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
+FAMILIES = {
+    "qwen3_5_text": LINEAR | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": False},
+    "gemma3_text": WINDOW | {"tie_word_embeddings": False},
+    "gpt_oss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt2": {"tie_word_embeddings": False, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
+}
+
+
+def job_for(folder, task="sft", config=LIVELY, **changes):
+    """Three batches leave one of two ranks without any."""
+    generate = {"max_new_tokens": MOST, "batch_size": 2}
+    keys = {"eval": {"every": 12, "generate": generate}, "train": {"steps": 24}, "optimizer": {"lr": 1e-2}}
+    data = {"pack": False, "train": write_rows(folder / "taught.jsonl", TAUGHT)}
+    return Job(folder, task, config, data=data, **keys | changes)
+
+
+def answers_of(run, step=None):
+    found = map(json.loads, (run / "answers.jsonl").read_bytes().splitlines())
+    return [answer for answer in found if step in (None, answer.get("step"))]
+
+
+def generated(model, ids):
+    asked = torch.tensor([ids])
+    written = model.generate(asked, attention_mask=torch.ones_like(asked), max_new_tokens=MOST, do_sample=False)
+    return written[0, len(ids) :].tolist()
+
+
+def assert_are_transformers(answers, folder):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    assert [answer["prompt"] for answer in answers] == [row["prompt"] for row in TAUGHT[24:]]
+    for answer in answers:
+        right = generated(model, list(answer["prompt"].encode()))
+        text = bytes(token for token in right if token != END).decode(errors="replace")
+        assert (answer["answer"], answer["stopped"]) == (text, right[-1] == END)
+
+
+def slow(*cases):
+    return [pytest.param(*case, marks=pytest.mark.exhaustive) for case in cases]
+
+
+@pytest.mark.parametrize(
+    ("layout", "family"),
+    [
+        ("fsdp", "llama"),
+        *slow(*((layout, "llama") for layout in ("ddp", "tp", "bmtrain2", "bmtrain3", "deepspeed2", "deepspeed3"))),
+        *slow(("fsdp", "qwen3_5_text"), ("bmtrain3", "lfm2"), ("deepspeed3", "gemma3_text")),
+    ],
+)
+def test_two_ranks_write_transformers_answers_and_train_the_same_bits(tmp_path, layout, family):
+    job = job_for(tmp_path, config=LIVELY | {"model_type": family} | FAMILIES.get(family, {}), **layout_keys(layout))
+    job.fit(2)
+    job.fit(2, run_dir=str(mute := tmp_path / "mute"), eval={"generate": None})
+    assert len({(run / "model/model.safetensors").read_bytes() for run in (job.run, mute)}) == 1
+    assert len({len(answer["answer"]) for answer in answers_of(job.run, 24)}) > 1
+    assert_are_transformers(answers_of(job.run, 24), job.run / "model")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma3_text", *slow(["gpt_oss"], ["gpt2"])])
+def test_padded_batches_with_each_kind_of_cache(family):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**LIVELY | {"model_type": family} | FAMILIES[family])
+    model, widths = AutoModelForCausalLM.from_config(config).eval(), []
+    prompts = [list(text.encode()) for text in ("a", "a longer prompt", "middling")]
+    right = [generated(model, prompt) for prompt in prompts]
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, given: widths.append(given[0].shape[1]))
+    decoder = Decoder(run=lambda fn: fn(model), device=model.device, stops=[END], max_new_tokens=MOST)
+    assert decoder.answers(prompts) == right
+    assert widths == [15] + [1] * (MOST - 1)
+
+
+def test_dpo_across_engines_and_a_crash_keeps_each_answer_once(tmp_path, capsys):
+    (tmp_path / "own.py").write_text("def length(prompt, answer, expected):\n    return len(answer) + len(expected)\n")
+    job = job_for(tmp_path, "dpo", model={"lora": {"rank": 4}}, train={"steps": 3})
+    job.values["eval"]["every"] = 1
+    job.values["eval"]["generate"]["score"] = f"{tmp_path}/own.py:length"
+    job.fit(2, stop_at=1, **layout_keys("deepspeed3"))
+    with (job.run / "answers.jsonl").open("a") as file:  # as a kill after the checkpoint leaves it
+        file.write(json.dumps(answers_of(job.run)[0] | {"step": 2}) + '\n{"step": 2, "spl')
+    job.fit(2, **layout_keys("bmtrain3"))
+    assert [answer["step"] for answer in answers_of(job.run)] == [1] * 6 + [2] * 6 + [3] * 6
+    last = answers_of(job.run, 3)
+    assert [one["expected"] for one in last] == [r["chosen" if r["p_chosen"] > 0.5 else "rejected"] for r in ROWS[24:]]
+    assert_are_transformers(last, job.run / "model")
+    score = sum(len(one["answer"] + one["expected"]) for one in last) / 6
+    assert records(job.run, "eval")[-1]["score"] == pytest.approx(score)
+    capsys.readouterr()
+    assert main(["eval", str(job.run), "--env=pytorch", "--generate", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["valid"]["score"] == pytest.approx(score)
+
+
+def test_a_score_that_fails_on_an_answer_does_not_end_the_run(tmp_path, capsys):
+    (tmp_path / "own.py").write_text("def picky(answer, expected, **_):\n    return 1 / (answer == expected)\n")
+    job = job_for(tmp_path, train={"steps": 1})
+    job.fit(eval={"generate": {"score": f"{tmp_path}/own.py:picky"}})
+    assert records(job.run, "eval")[-1]["score"] is None
+    assert "failed on 6 of 6 answers, and raised ZeroDivisionError" in capsys.readouterr().out
+
+
+@pytest.mark.exhaustive
+def test_a_task_that_writes_its_own_answers_still_does(tmp_path, capsys):
+    (tmp_path / "plugin.py").write_text(
+        "from trainer_core import api\nfrom trainer_core.tasks.sft import SupervisedFineTuning\n"
+        "class Lenient(SupervisedFineTuning):\n    def answers(self, *given):\n"
+        "        return ({**one, 'correct': True} for one in super().answers(*given))\n"
+        "@api.hookimpl\ndef trainer_register_tasks():\n    return {'lenient': Lenient}\n"
+    )
+    job = job_for(tmp_path, "lenient", train={"steps": 1}, plugins=[str(tmp_path / "plugin.py")])
+    job.fit()
+    assert main(["eval", str(job.run), "--answers", str(tmp_path / "answers.jsonl")]) == 0
+    assert capsys.readouterr().out.endswith("exact_match 1.0000\n")
+    assert_are_transformers(answers_of(tmp_path), job.run / "model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"task": "reward"}, "the task reward has no answers"),
+        ({"data": {"split": "100"}}, "eval.generate: answers held-out examples"),
+        ({"eval": {"generate": {"max_new_tokens": 5000}}}, "exceed the model's 2048 positions"),
+        ({"eval": {"generate": {"score": "own"}}}, "file.py:function"),
+        ({"eval": {"generate": {"score": "gone.py:own"}}}, "there is no file gone.py"),
+        ({"eval": {"generate": {"score": "own.py:txet"}}}, "did you mean text"),
+        ({"eval": {"generate": {"score": "own.py:text"}}}, "it returned 'good'"),
+        ({"eval": {"generate": {"score": "own.py:short"}}}, "must take prompt, answer and expected"),
+    ],
+)
+def test_what_cannot_be_answered_is_refused_before_launch(tmp_path, monkeypatch, changes, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.py").write_text("text = lambda **_: 'good'\nshort = lambda answer: 1\n")
+    job = job_for(tmp_path)
+    with pytest.raises(UserError, match=message):
+        job.fit(**changes)
+    assert not job.run.exists()
+
+
+def test_questions_are_whole_where_training_cuts_them(tmp_path):
+    values = job_for(tmp_path).values
+    values["data"]["max_answer_len"] = 3
+    expected = [bytes(question.expected).decode() for question in task_of(values).questions("valid", 4)]
+    assert expected == [row["response"] for row in TAUGHT[24:28]]
+
+
+def test_exact_match_looks_past_reasoning():
+    final = "<|channel|>final<|message|>"
+    assert is_exact_match("<think>#### 3</think>\n\n#### 4", "<think>So.</think> #### 4")
+    assert is_exact_match(f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant{final}Paris", f"{final}Paris")
+    assert not is_exact_match("<think>#### 4</think> #### 3", "#### 4")
+    assert not is_exact_match("<think>perhaps #### 4", "#### 4")
+    assert not is_exact_match("perhaps #### 4", "So.</think>#### 4", prompt="Sum? <think>\n")

@@ -1,0 +1,37 @@
+"""A run's `answers.jsonl`: what the model wrote at each validation, an answer a line."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainer_core.errors import RunError
+
+FILE = "answers.jsonl"
+_TYPES = {"step": int, "correct": bool} | dict.fromkeys(("split", "prompt", "expected", "answer"), str)
+
+
+def as_lines(answers: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers)
+
+
+def append_answers(folder: Path, step: int, answers: Iterable[Mapping[str, Any]]) -> None:
+    try:
+        with (folder / FILE).open("a", encoding="utf-8", errors="replace") as file:
+            file.write(as_lines({"step": step, **answer} for answer in answers))
+    except OSError as error:
+        raise RunError(f"cannot write {folder / FILE}: {error.strerror}; make room, and launch again") from None
+
+
+def answer_in(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        answer: dict[str, Any] = json.loads(line)
+        if all(type(answer[name]) is kind for name, kind in _TYPES.items()):
+            return answer
+    return None
+
+
+def read_answers(folder: Path) -> Iterator[dict[str, Any]]:
+    with suppress(FileNotFoundError), (folder / FILE).open("rb") as file:
+        yield from filter(None, map(answer_in, file))
