@@ -6,9 +6,11 @@ import warnings
 import pytest
 import torch
 
+from tests.finetuning import test_answers as answering
 from tests.finetuning.support import Job
 from tests.finetuning.test_engines import JOBS, made
 from tests.finetuning.test_qlora import QLORA, WIDE
+from tests.finetuning.test_shipping import chat
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, records
 from tests.switching import test_own_objects as own
@@ -60,6 +62,21 @@ def test_a_checkpoint_is_evaluated_and_answers(tmp_path, capsys):
     assert main(["eval", str(job.run), "--nproc=1", "--json", "--generate", "--max-new-tokens=4"]) == 0
     scores = json.loads(capsys.readouterr().out)["valid"]
     assert scores["loss"] == pytest.approx(records(job.run, "eval")[-1]["loss"], abs=1e-5) and "exact_match" in scores
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "bmtrain3", "deepspeed3"])
+def test_answers_during_training_are_transformers(tmp_path, layout, precision):
+    job = answering.job_for(tmp_path, device="cuda", train={"steps": 60, "precision": precision}, **layout_keys(layout))
+    job.fit()
+    answering.assert_are_transformers(answering.answers_of(job.run, 60), job.run / "model")
+
+
+def test_a_model_chats(tmp_path, monkeypatch, capsys):
+    job = answering.job_for(tmp_path, device="cuda", train={"steps": 60})
+    job.fit()
+    assert chat(monkeypatch, capsys, "#1# why B\n", job.run) == "yes\n"
+    assert chat(monkeypatch, capsys, "#1# why B\n", job.run / "checkpoints", "--temperature=0.01") == "yes\n"
 
 
 def test_the_doctor_trains_on_every_engine(capsys):

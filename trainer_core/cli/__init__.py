@@ -21,6 +21,7 @@ COMMANDS = (
     "replay",
     "eval",
     "export",
+    "chat",
     "plan",
     "verify",
     "report",

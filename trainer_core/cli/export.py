@@ -1,6 +1,12 @@
 """`trainer export`: a checkpoint as a folder that `from_pretrained` opens, or as GGUF."""
 
+from __future__ import annotations
+
 import argparse
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,42 +14,75 @@ from typing import TYPE_CHECKING
 from indexed_data.streams import say
 from trainer_core.cli.arguments import parse_size
 from trainer_core.errors import UserError, how_to_install
-from trainer_core.files import size_in_words, whole_folder
+from trainer_core.files import publish, scratch_beside, size_in_words, unused_name, whole_folder
 
 if TYPE_CHECKING:
     from trainer_core.storage.checkpoints.manifest import Manifest
+    from trainer_core.storage.hub import Repository
 
-SUMMARY = "Write a checkpoint's model as safetensors, with its config and tokenizer, or as GGUF"
+SUMMARY = "Write or upload a checkpoint's model as safetensors, with its config and tokenizer, or as GGUF"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", type=Path, metavar="RUN_DIR|CHECKPOINT", help="a run's newest checkpoint, or this one"
     )
-    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--output", type=Path, metavar="DIR|FILE.gguf", help="a new or empty folder, or a new file")
+    parser.add_argument("--push", metavar="REPO", help="upload it to the Hugging Face hub, with a model card")
+    parser.add_argument("--public", action="store_true", help="with --push: anyone may read it (default: private)")
     parser.add_argument("--best", action="store_true", help="the checkpoint with the lowest validation loss")
     parser.add_argument("--merge", action="store_true", help="LoRA: write a whole model, not the adapter")
     parser.add_argument("--base", metavar="PATH", help="with --merge: where the run's starting model is now")
     parser.add_argument(
         "--format", choices=("safetensors", "gguf"), default="safetensors", help="gguf is for llama.cpp and Ollama"
     )
-    parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), help="(default: fp32, and fp16 for gguf)")
+    parser.add_argument(
+        "--precision",
+        choices=("fp32", "bf16", "fp16", "base"),
+        help="base is the starting model's (default: fp32, and fp16 for gguf)",
+    )
     parser.add_argument("--quantize", choices=("q8_0",), help="gguf: store the matrices in eight bits")
     parser.add_argument("--shard-size", metavar="SIZE", help="safetensors: the largest file (default: 2GB)")
+    parser.add_argument("--no-check", action="store_true", help="do not load it back to compare it with the checkpoint")
 
 
 def run(args: argparse.Namespace) -> int:
     from trainer_core.storage.checkpoints.finding import best_checkpoint, reading
 
     shard_bytes = parse_size("2GB" if args.shard_size is None else args.shard_size, "--shard-size", 1000)
-    if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
-        raise UserError(f"{args.output} is not empty; give --output a new folder")
+    _check_destination(args)
     _settle_format(args)
     if args.base and not args.merge:
         raise UserError("--base names the model to merge into; add --merge")
-    with reading(best_checkpoint(args.source) if args.best else args.source) as manifest:
-        _export(manifest, args, shard_bytes)
+    repository = None
+    if args.push is not None:
+        from trainer_core.storage.hub import Repository
+
+        repository = Repository(args.push, args.public)
+    with ExitStack() as held:
+        manifest = held.enter_context(reading(best_checkpoint(args.source) if args.best else args.source))
+        output = args.output or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainer-export-")), "model")
+        _export(manifest, args, output, shard_bytes, repository)
     return 0
+
+
+def _names_a_file(output: Path) -> bool:
+    return output.suffix.lower() == ".gguf" and not output.is_dir()
+
+
+def _check_destination(args: argparse.Namespace) -> None:
+    if args.public and args.push is None:
+        raise UserError("--public goes with --push")
+    if args.output is None:
+        if args.push is None:
+            raise UserError("say where the model goes: --output DIR, --push REPO, or both")
+    elif _names_a_file(args.output):
+        if args.format != "gguf":
+            raise UserError(f"{args.output} names a GGUF file; add --format gguf")
+        if args.output.exists() or args.output.is_symlink() or not args.output.name.isprintable():
+            raise UserError(f"{args.output} exists, or has a control character; give --output a new name")
+    elif args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
+        raise UserError(f"{args.output} is not empty; give --output a new folder")
 
 
 def _settle_format(args: argparse.Namespace) -> None:
@@ -62,21 +101,72 @@ def _note(text: str) -> None:
     say(f"note: {text}")
 
 
-def _export(manifest: "Manifest", args: argparse.Namespace, shard_bytes: int) -> None:
-    from trainer_core.startup.devices import DTYPES
-    from trainer_core.storage.checkpoints.export import export_model, is_adapter
+def _export(
+    manifest: Manifest, args: argparse.Namespace, output: Path, shard_bytes: int, repository: Repository | None
+) -> None:
+    from trainer_core.jobs.export_check import check_export
+    from trainer_core.jobs.trained import recipe_of
+    from trainer_core.models.precision import settled_precision
+    from trainer_core.storage.checkpoints.export import is_adapter
+    from trainer_core.storage.model_card import hub_base, model_card
 
+    as_adapter = is_adapter(manifest) and not args.merge
+    if repository and as_adapter and not hub_base(manifest):
+        raise UserError("this adapter's base is a local folder, which no one on the hub could load; add --merge")
+    if (precision := args.precision) == "base":
+        precision = settled_precision(precision, recipe_of(manifest, args.base).model, "--precision base")
+    files: dict[str, Path] = {}
     try:
-        with whole_folder(args.output.resolve()) as scratch:
-            if args.format == "gguf":
-                from trainer_core.storage.gguf.export import export_gguf
-
-                export_gguf(manifest, scratch, args.precision, args.base, _note)
-            else:
-                dtype = DTYPES[args.precision]
-                export_model(manifest, scratch, dtype, shard_bytes, merge=args.merge, base_path=args.base, notice=_note)
+        with _staged(output, files) as scratch:
+            name = output.name if _names_a_file(output) else "model.gguf"
+            written = _write(manifest, args, precision, scratch / name, shard_bytes)
+            verdict = None if args.no_check else check_export(manifest, written, precision, args.base, _note)
     except OSError as error:
-        raise UserError(f"cannot write {args.output}: {error}; choose an --output that has room") from None
-    written = size_in_words(sum(file.stat().st_size for file in args.output.iterdir()))
-    what = "the adapter of " if is_adapter(manifest) and not args.merge else ""
-    say(f"Wrote {what}step {manifest.progress.step} to {args.output} in {args.precision} ({written})")
+        raise UserError(f"cannot write {output}: {error}; choose an --output that has room") from None
+    what = f"{'the adapter of ' * as_adapter}step {manifest.progress.step}"
+    how = f"in {precision} ({size_in_words(sum(file.stat().st_size for file in files.values()))})"
+    if args.output:
+        say(f"Wrote {what} to {output} {how}" + (f", and {files['Modelfile']} for Ollama" if output.is_file() else ""))
+    if verdict:
+        say(verdict, flush=True)
+    if repository:
+        library = "gguf" if args.format == "gguf" else "peft" if as_adapter else "transformers"
+        card = model_card(manifest, repository.name.partition("/")[2], library, precision)
+        address = repository.upload({**files, "README.md": card.encode()}, f"Upload {what} in {precision}", _note)
+        say(f"Uploaded {what} to {address} {how}, where it is {'public' if args.public else 'private'}")
+
+
+def _write(manifest: Manifest, args: argparse.Namespace, precision: str, gguf_file: Path, shard_bytes: int) -> Path:
+    """Returns that file, or for safetensors its folder."""
+    from trainer_core.startup.devices import DTYPES
+    from trainer_core.storage.checkpoints.export import export_model
+
+    if args.format == "gguf":
+        from trainer_core.storage.gguf.export import export_gguf
+
+        export_gguf(manifest, gguf_file, precision, args.base, _note)
+        return gguf_file
+    folder, dtype = gguf_file.parent, DTYPES[precision]
+    export_model(manifest, folder, dtype, shard_bytes, merge=args.merge, base_path=args.base, notice=_note)
+    return folder
+
+
+@contextmanager
+def _staged(output: Path, files: dict[str, Path]) -> Iterator[Path]:
+    """Yields a folder to fill. Once that has gone well, `files` says where each of its files is."""
+    if not _names_a_file(output):
+        with whole_folder(place := output.resolve()) as scratch:
+            yield scratch
+        files |= {file.relative_to(place).as_posix(): file for file in sorted(place.rglob("*")) if file.is_file()}
+        return
+    (scratch := scratch_beside(output)).mkdir(parents=True)
+    try:
+        yield scratch
+        if output.exists():
+            raise UserError(f"{output} has appeared meanwhile; give --output a new name")
+        plain, own = output.with_name("Modelfile"), output.with_suffix(".Modelfile")
+        files |= {output.name: output, "Modelfile": unused_name(own) if plain.exists() else plain}
+        for name, path in files.items():
+            publish(scratch / name, path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

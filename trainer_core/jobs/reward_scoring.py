@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from indexed_data.readers.records import BadRow
 from trainer_core.errors import UserError
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, BASE_CONFIG, QUANTIZED
-from trainer_core.models.nf4 import as_quantized
+from trainer_core.jobs.trained import load_exported
 from trainer_core.rows.examples.encoder import Encoder, Settings
 from trainer_core.rows.examples.pairs import pair_batch
-from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, model_class, scores_of
+from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, scores_of
 
 
 def score_pairs(
@@ -41,28 +39,10 @@ def score_pairs(
             raise UserError(
                 f"row {number}: the prompt leaves no room for an answer in {settings.seq_len} tokens; cut it"
             )
-    model, scores = _load(folder).to(device).eval(), []
+    model, scores = load_exported(folder).to(device).eval(), []
     for start in range(0, len(pairs), batch_size):
         batch = pair_batch(pairs[start : start + batch_size], settings.kind)
         with torch.no_grad():
             found = scores_of(model, {name: tensor.to(device) for name, tensor in batch.items()})
         scores += [(chosen, rejected) for chosen, rejected in found.view(2, -1).T.tolist()]
     return scores
-
-
-def _load(folder: Path) -> Any:
-    if not (folder / ADAPTER_CONFIG).is_file():
-        return model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32)
-    from peft import PeftModel
-
-    config = AutoConfig.from_pretrained(folder / BASE_CONFIG)
-    adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    path, options = adapter["base_model_name_or_path"], {"revision": adapter.get("revision"), "dtype": torch.float32}
-    quantized = json.loads((folder / QUANTIZED).read_bytes()) if (folder / QUANTIZED).is_file() else []
-    # Sizes differ only where the vocabulary grew, and the adapter holds those weights.
-    base = model_class(config).from_pretrained(path, config=config, ignore_mismatched_sizes=True, **options)
-    model = PeftModel.from_pretrained(base, str(folder)).get_base_model()
-    for name, weight in model.named_parameters():
-        if name.replace(".base_layer.", ".") in quantized:
-            weight.data = as_quantized(weight.data)
-    return model

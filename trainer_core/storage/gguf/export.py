@@ -1,4 +1,4 @@
-"""Writes `model.gguf` a tensor at a time, and a Modelfile beside it."""
+"""Writes a GGUF file a tensor at a time, and a Modelfile beside it."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,6 @@ from trainer_core.storage.gguf.modelfile import modelfile
 from trainer_core.storage.gguf.vocabulary import add_vocabulary
 from trainer_core.storage.gguf.weights import Decoder, unsupported
 
-_FILE = "model.gguf"
 _FORMATS = {
     "fp32": (Kind.F32, gguf.LlamaFileType.ALL_F32),
     "fp16": (Kind.F16, gguf.LlamaFileType.MOSTLY_F16),
@@ -29,7 +28,7 @@ _FORMATS = {
 
 
 def export_gguf(
-    manifest: Manifest, output: Path, precision: str, base_path: str | None, notice: Callable[[str], None]
+    manifest: Manifest, file: Path, precision: str, base_path: str | None, notice: Callable[[str], None]
 ) -> None:
     """An adapter is merged into its base."""
     assets = manifest.folder / ASSETS
@@ -40,7 +39,7 @@ def export_gguf(
         transformers.AutoTokenizer.from_pretrained(assets),
     )
     decoder, (kind, file_type) = Decoder(config), _FORMATS[precision]
-    with closing(gguf.GGUFWriter(output / _FILE, gguf.MODEL_ARCH_NAMES[decoder.architecture])) as writer:
+    with closing(gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[decoder.architecture])) as writer:
         writer.add_file_type(file_type)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         decoder.describe(writer)
@@ -48,7 +47,7 @@ def export_gguf(
         weights = Weights(manifest, merge=True, base_path=base_path)
         _write_tensors(writer, decoder, weights, kind)
     weights.report(notice)
-    (output / "Modelfile").write_text(modelfile(_FILE, tokenizer, notice), encoding="utf-8")
+    file.with_name("Modelfile").write_text(modelfile(file.name, tokenizer, notice), encoding="utf-8")
 
 
 def _stops(assets: Path, end: int | None) -> list[int]:

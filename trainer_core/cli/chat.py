@@ -1,0 +1,80 @@
+"""`trainer chat`: talk to a trained model. Answers alone go to stdout."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from indexed_data.streams import say, tell
+from trainer_core.errors import UserError
+
+if TYPE_CHECKING:
+    from trainer_core.jobs.chat import Conversation
+
+SUMMARY = "Talk to a run's model, a checkpoint or an export; each line of input is a message"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="RUN_DIR|CHECKPOINT|FOLDER")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument(
+        "--prompt-template", metavar="TEXT", help="`chat`, or text around {prompt} (default: the run's, or else chat)"
+    )
+    parser.add_argument("--max-new-tokens", type=int, default=1024, metavar="N", help="in an answer (default: 1024)")
+    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, which is greedy)")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the Python code in an exported folder")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.max_new_tokens < 1:
+        raise UserError("--max-new-tokens must be 1 or more")
+    if not 0 <= args.temperature < math.inf:
+        raise UserError("--temperature must be 0 or more")
+    if not args.source.exists():
+        raise UserError(f"there is no {args.source}; name a run folder, a checkpoint or an exported folder")
+
+    from trainer_core.jobs.chat import Conversation
+
+    template = args.prompt_template and args.prompt_template.replace("\\n", "\n")
+    conversation = Conversation(args.source, template, args.system, args.trust_remote_code)
+    template, is_live = conversation.prompter.template, sys.stdin.isatty()
+    how = "its chat template" if template == "chat" else f"{template!r}, one message at a time"
+    tell(f"Talking to {conversation.source} through {how}." + " /reset starts anew, and Ctrl-D ends." * is_live)
+    for message in filter(str.strip, _messages(is_live)):
+        try:
+            _answer(conversation, message, args)
+        except (KeyboardInterrupt, UserError) as error:
+            if not is_live:
+                raise
+            tell(f"error: {error}" if isinstance(error, UserError) else "")
+    return 0
+
+
+def _messages(is_live: bool) -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    if not (is_live and sys.stdout.isatty()):
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401  # it gives `input` editing and history
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+    say()
+
+
+def _answer(conversation: Conversation, message: str, args: argparse.Namespace) -> None:
+    if message.strip() == "/reset":
+        return conversation.forget()
+    for piece in conversation.reply(message, args.max_new_tokens, args.temperature):
+        say(piece, end="", flush=True)
+    say(flush=True)
+    if not conversation.stopped:
+        tell("note: the model did not stop; the answer ends at --max-new-tokens, or at the model's last position")

@@ -1,0 +1,153 @@
+"""A conversation with a trained model, prompted and stopped as it will be when it is served."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from trainer_core.errors import UserError
+from trainer_core.jobs.trained import Trained, load_exported, quiet_transformers, recipe_of
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, QUANTIZED
+from trainer_core.models.decoding import Decoder, greedy, positions_of, sampling
+from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.rows.examples.layouts import PLACEHOLDER, Completion
+from trainer_core.rows.examples.messages import Chat
+from trainer_core.rows.examples.tokens import TransformersMarker, open_marker
+from trainer_core.startup.devices import gpu_count
+from trainer_core.startup.grading import past_reasoning
+from trainer_core.storage.checkpoints.finding import reading
+from trainer_core.storage.checkpoints.manifest import ASSETS
+from trainer_core.storage.run_folder import RunFolder
+
+
+class Prompter:
+    """Turns messages into ids, and ids into text, by the tokenizer in a folder."""
+
+    def __init__(self, folder: Path, template: str | None, arguments: dict[str, Any], system: str | None) -> None:
+        try:
+            self._marker = marker = open_marker(folder)
+        except (OSError, ValueError) as error:
+            raise UserError(f"{folder} has no tokenizer that loads ({error!s:.200})") from None
+        self._theirs: Any = marker.tokenizer if isinstance(marker, TransformersMarker) else None
+        self.text = MistralTokenizer(native).decode if (native := native_file(folder)) else self._theirs.decode
+        self.template = template or ("chat" if marker.has_chat_template else "{prompt}")
+        self._arguments, self._first = arguments, [{"role": "system", "content": system}] if system else []
+        if self.template == "chat" and not marker.has_chat_template:
+            raise UserError("this model has no chat template; give --prompt-template text such as 'Q: {prompt}\\nA:'")
+        if self.template != "chat" and len(set(PLACEHOLDER.findall(self.template))) != 1:
+            raise UserError(f"{self.template!r} must have one place for a message; give --prompt-template '{{prompt}}'")
+        if self.template != "chat" and system:
+            raise UserError("--system needs a chat template; write that text into --prompt-template")
+
+    def ids(self, turns: list[dict[str, str]]) -> list[int]:
+        if self.template != "chat":
+            prompt = PLACEHOLDER.sub(lambda _: turns[-1]["content"], self.template)
+            # In training, a last space belongs to the answer if the tokenizer joins the two.
+            marked = self._marker.completion(Completion(prompt, "a" * prompt.endswith(" ")))
+            return list(marked.ids[: marked.prompt_length].tolist())
+        messages = [*self._first, *turns]
+        try:
+            if self._theirs is not None:
+                options = {"add_generation_prompt": True, "return_dict": False, **self._arguments}
+                return list(self._theirs.apply_chat_template(messages, **options))
+            answered = [*messages, {"role": "assistant", "content": "a"}]
+            marked = self._marker.chat(Chat(answered, [False] * len(messages) + [True], None))
+        except Exception as error:  # a template is a program, and fails as one
+            raise UserError(f"the chat template refuses this chat ({error})") from None
+        return list(marked.ids[: marked.prompt_length].tolist())
+
+
+class Conversation:
+    def __init__(self, source: Path, template: str | None, system: str | None, trust_remote_code: bool) -> None:
+        """A finished run answers with `model/`, and any other with its newest checkpoint."""
+        self.device = torch.device("cuda" if gpu_count() else "cpu")
+        halves = self.device.type == "cuda" and torch.cuda.get_device_capability(0)[0] >= 8
+        dtype, self._turns = torch.bfloat16 if halves else torch.float32, list[dict[str, str]]()
+        self.source, recipe = _located(source)
+        with ExitStack() as held:
+            held.enter_context(quiet_transformers())
+            if _is_export(folder := self.source):
+                trusted = trust_remote_code or bool(recipe.get("model", {}).get("trust_remote_code"))
+                load: Any = partial(_load, folder, dtype, trusted)
+            else:
+                manifest = held.enter_context(reading(self.source))
+                self.source, folder, recipe = manifest.folder, manifest.folder / ASSETS, manifest.recipe
+                load = lambda: Trained(recipe_of(manifest), manifest, dtype).load()  # noqa: E731
+            if not (folder / "generation_config.json").is_file():
+                raise UserError(f"{self.source} is not a model that writes text: it has no generation_config.json")
+            data = recipe.get("data", {})
+            self.prompter = Prompter(
+                folder, template or data.get("prompt_template"), data.get("template_args", {}), system
+            )
+            stops = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
+            self._stops, self._model = stops if isinstance(stops, list) else [stops], load().to(self.device)
+        self._generator = torch.Generator(self.device)
+        self._generator.seed()
+        self.stopped = True
+        """Whether the last answer came to a stop token."""
+
+    def forget(self) -> None:
+        self._turns = []
+
+    def reply(self, message: str, max_new_tokens: int, temperature: float) -> Iterator[str]:
+        """The answer, piece by piece. One that is not read to its end is forgotten, with its message."""
+        turns = [*self._turns, {"role": "user", "content": message}]
+        prompt, positions = self.prompter.ids(turns), positions_of(self._model)
+        if positions and len(prompt) >= positions:
+            raise UserError(f"{len(prompt):,} tokens fill the model's {positions:,} positions; shorten it, or /reset")
+        decoder = Decoder(
+            run=lambda fn: fn(self._model),
+            device=self.device,
+            stops=self._stops,
+            max_new_tokens=min(max_new_tokens, positions - len(prompt)) if positions else max_new_tokens,
+            choose=sampling(temperature, self._generator) if temperature else greedy,
+        )
+        written, text, shown = [], "", 0
+        for tokens in decoder.steps([prompt]):
+            self.stopped = tokens[0] in self._stops
+            if not self.stopped:
+                written.append(tokens[0])
+                text = self.prompter.text(written)
+                whole = max(shown, len(text.rstrip("\ufffd")))  # a character may take several tokens
+                yield text[shown:whole]
+                shown = whole
+        yield text[shown:]
+        if self.prompter.template == "chat":
+            final = past_reasoning(text)  # servers give no earlier reasoning back
+            self._turns = [
+                *turns,
+                {"role": "assistant", "content": text if final in (None, text) else str(final).lstrip()},
+            ]
+
+
+def _is_export(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
+
+
+def _located(source: Path) -> tuple[Path, dict[str, Any]]:
+    """An export and the recipe of its run, if it lies in one; or else what names a checkpoint."""
+    if source.suffix == ".gguf" or (source / "model.gguf").is_file():
+        raise UserError(f"{source} is for llama.cpp and Ollama; name the run folder, or a safetensors export")
+    run = RunFolder(source.resolve().parent if _is_export(source) else source)
+    state = run.state() if (run.path / "checkpoints").is_dir() else None
+    recipe = newest.recipe if state and (newest := run.newest_manifest()) else {}
+    if _is_export(source):
+        return source, recipe
+    if not _is_export(model := source / "model") or (state and not state["finished"]):
+        return source, recipe
+    # From a checkpoint the base stays in four bits, and plugins make their changes.
+    needs_run = (model / QUANTIZED).is_file() or recipe.get("plugins")
+    shipped = run.checkpoint((state or {}).get("model_step", -1))
+    return shipped if needs_run and shipped.is_dir() else model, recipe
+
+
+def _load(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    try:
+        return load_exported(folder, dtype, trust_remote_code)
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise UserError(f"cannot load the model in {folder}: {' '.join(str(error).split())[:400]}") from None

@@ -1,0 +1,202 @@
+"""Loads an export as its readers will, and holds it to the trained model. One of the two is in memory at a time."""
+
+import gc
+import io
+import math
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from torch import Tensor
+
+from indexed_data.errors import DataError
+from indexed_data.tokenizer.base import PROBE
+from trainer_core.errors import RunError, UserError
+from trainer_core.files import size_in_words
+from trainer_core.jobs.trained import Trained, load_exported, quiet_transformers, recipe_of
+from trainer_core.models.adapter_files import ADAPTER_CONFIG
+from trainer_core.models.generation import generation_settings
+from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.plugins.task import Task
+from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
+
+_ROWS, _TOKENS, _PLACES = 3, 256, 64
+# The error of a position's logits, as a share of their spread. The median is held to these, since rounding may send a
+# few tokens to other experts.
+_LIMITS = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 0.1, "q8_0": 0.2}
+# fp32 weights, beside what a loader holds as it converts them.
+_BYTES_PER_WEIGHT = 6
+
+Notice = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class _Expected:
+    rows: list[list[int]]
+    source: str
+    task: Task
+    outputs: list[Tensor]
+    stops: list[int]
+    """Empty for a model that does not write."""
+    is_patched: bool
+
+
+def check_export(manifest: Manifest, path: Path, precision: str, base: str | None, notice: Notice) -> str | None:
+    """`path` is a folder or a GGUF file. Returns what agrees, or None once `notice` has said why nothing is known."""
+    try:
+        with quiet_transformers():
+            expected = _expected(manifest, base)
+    except Exception as error:  # a user's task or model may need what only its own script gives it
+        cause = (
+            error if isinstance(error, UserError | DataError) else f"the trained model does not run ({error!r:.300})"
+        )
+        notice(f"the export was not loaded back: {cause}")
+        return None
+    gc.collect()
+    try:
+        with quiet_transformers():
+            compare = _compare_gguf if path.is_file() else _compare_folder
+            return compare(expected, path, manifest.folder / ASSETS, precision, notice)
+    except Exception as error:  # a reader fails in its own ways
+        fault = str(error) if isinstance(error, _Differs) else f"it cannot be loaded and run ({error!r:.300})"
+    if expected.is_patched:
+        notice(f"a plugin changes this model, and without that plugin the export differs: {fault}")
+        return None
+    raise RunError(f"the export is not the trained model: {fault}. Nothing was written; --no-check writes it as it is")
+
+
+class _Differs(Exception):
+    pass
+
+
+def _expected(manifest: Manifest, base: str | None) -> _Expected:
+    if not (manifest.folder / ASSETS / "config.json").is_file():
+        raise UserError("it is not a transformers model")
+    trained = Trained(recipe_of(manifest, base), manifest)
+    if (needed := _BYTES_PER_WEIGHT * trained.blueprint.weights) > (free := _free_memory()):
+        raise UserError(f"that needs {size_in_words(needed)} of memory, and {size_in_words(free)} is free")
+    task = trained.task
+    try:
+        datasets = task.datasets()
+        found = datasets.valid or (datasets.typical_rows or (lambda: datasets.train(_ROWS, task.recipe.seed)))()
+        shown = [task.show(found[number]) for number in range(min(_ROWS, len(found)))]
+        if not all("input_ids" in row for row in shown):
+            raise UserError("the task's rows have no input_ids")
+        rows, stops = [list(row["input_ids"])[:_TOKENS] for row in shown], task.served_stops()
+        source = f"{len(rows)} row{'s' * (len(rows) > 1)} of the run's data"
+    except (UserError, DataError, OSError):
+        if task.tokenizer is None:
+            raise UserError("the run's rows cannot be read here") from None
+        rows = [task.tokenizer.encode_batch([PROBE])[0].tolist()[: task.recipe.data.seq_len]]
+        ends = [] if task.tokenizer.eos_id is None else [task.tokenizer.eos_id]
+        stops = generation_settings(task.recipe.model, task.config, ends)["eos_token_id"]
+        source = "a sample text, since the run's rows cannot be read here"
+    model: Any = trained.load()
+    outputs = _outputs(model, rows)
+    writes = hasattr(model, "can_generate") and model.can_generate()
+    if not all(output.isfinite().all() for output in outputs):
+        raise UserError("the trained model's own logits are not finite")
+    return _Expected(rows, source, task, outputs, stops if writes else [], trained.is_patched)
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, which psutil does not know
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+@torch.no_grad()
+def _outputs(model: Any, rows: Sequence[list[int]]) -> list[Tensor]:
+    """A vector for each of a row's last positions: logits, or an encoder-decoder's last hidden values. A reward head
+    gives one, of all the row's scores."""
+    found = []
+    for ids in (torch.tensor([row]) for row in rows):
+        if hasattr(model, "score"):
+            found.append(model.score(model.base_model(input_ids=ids).last_hidden_state)[0].T)
+        else:
+            more = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+            found.append(model(input_ids=ids, use_cache=False, **more)[0][0, -_PLACES:].clone())
+    return found
+
+
+def _logits_agree(expected: _Expected, model: Any, precision: str) -> str:
+    gaps = []
+    for right, found in zip(expected.outputs, _outputs(model, expected.rows), strict=True):
+        spread = right.std(-1, correction=0)  # a shift of them all changes no probability
+        gaps.append((found - right).std(-1, correction=0) / spread.where(spread > 0, 1))
+    gap = torch.cat(gaps).median().item()
+    if not math.isfinite(gap):
+        raise _Differs("its logits are not finite" + ", as fp16 may overflow; try bf16" * (precision == "fp16"))
+    if gap > _LIMITS[precision]:
+        raise _Differs(f"its logits are off by {gap:.2%}, and {precision} explains {_LIMITS[precision]:.2%} at most")
+    return f"logits (median error {gap * 100:.2g}%)" if gap > 1e-6 else "logits"
+
+
+def _stops_agree(expected: _Expected, found: Any) -> list[str]:
+    if lost := set(expected.stops) - set(found if isinstance(found, list) else [found]):
+        raise _Differs(f"it does not stop at the token {min(lost)}")
+    return ["stop tokens"] if expected.stops else []
+
+
+def _in_words(expected: _Expected, reader: str, parts: list[str]) -> str:
+    listed = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    return f"Loaded back with {reader}: the trained model's {listed}, on {expected.source}"
+
+
+def _compare_folder(expected: _Expected, folder: Path, _assets: Path, precision: str, notice: Notice) -> str:
+    parts, is_adapter = [], (folder / ADAPTER_CONFIG).is_file()
+    if (tokenizer := expected.task.tokenizer) is not None:
+        texts = [tokenizer.decode(row) for row in expected.rows]
+        if native := native_file(folder):
+            found = [ids.tolist() for ids in MistralTokenizer(native).encode_batch(texts)]
+        else:
+            theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            found = theirs(texts, add_special_tokens=False)["input_ids"]
+        if found != [ids.tolist() for ids in tokenizer.encode_batch(texts)]:
+            raise _Differs("its tokenizer gives other ids")
+        parts.append("token ids")
+    model = load_exported(folder, trust_remote_code=expected.task.recipe.model.trust_remote_code)
+    if expected.stops:
+        settings = transformers.GenerationConfig.from_pretrained(folder) if is_adapter else model.generation_config
+        parts += _stops_agree(expected, settings.eos_token_id)
+    if is_adapter:
+        try:
+            _stops_agree(expected, model.generation_config.eos_token_id if expected.stops else None)
+        except _Differs:
+            notice(
+                "peft takes stop tokens from the base, which lacks one; pass this folder's GenerationConfig, or merge"
+            )
+    parts.append(_logits_agree(expected, model, precision))
+    return _in_words(expected, "peft" if is_adapter else "transformers", parts)
+
+
+def _compare_gguf(expected: _Expected, file: Path, assets: Path, precision: str, _notice: Notice) -> str:
+    import gguf
+
+    def field(name: str) -> Any:
+        return fields[name].contents() if name in fields else None
+
+    fields, tokenizer = gguf.GGUFReader(file).fields, transformers.AutoTokenizer.from_pretrained(assets)
+    tokens = field("tokenizer.ggml.tokens")
+    if wrong := [text for text, number in tokenizer.get_vocab().items() if tokens[number] != text]:
+        raise _Differs(f"the token {wrong[0]!r} has another id")
+    if field("tokenizer.chat_template") != (tokenizer.get_chat_template() if tokenizer.chat_template else None):
+        raise _Differs("it has another chat template")
+    stops = _stops_agree(expected, [field(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")])
+    # transformers does not read all of a file's settings, such as Llama 3's rotary factors.
+    config = transformers.AutoConfig.from_pretrained(assets)
+    if config.model_type == "mistral":  # which is a Llama in GGUF
+        config = transformers.LlamaConfig(**{key: v for key, v in config.to_dict().items() if key != "model_type"})
+    with redirect_stderr(io.StringIO()):  # its progress bar has no switch
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            file.parent, gguf_file=file.name, config=config, dtype=torch.float32
+        )
+    parts = ["vocabulary", *stops, _logits_agree(expected, model, precision)]
+    unchecked = "how llama.cpp splits text and reads the architecture's settings, and the Modelfile"
+    return f"{_in_words(expected, 'gguf and transformers', parts)}. Not checked: {unchecked}"
