@@ -13,7 +13,7 @@ from trainer_core.models.labels import NO_LABEL, Batch
 from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
 from trainer_core.plugins.observer import Observer, Record, Result, Run
-from trainer_core.plugins.task import BatchSize, Datasets, Output, Stretch, Task
+from trainer_core.plugins.task import BatchSize, Datasets, Output, Question, Stretch, Task
 from trainer_core.recipe.options import Options
 from trainer_core.recipe.secrets import text_without_secrets
 from trainer_core.recipe.values import Positive
@@ -59,6 +59,7 @@ __all__ = [
     "ParameterGroup",
     "Positive",
     "Problem",
+    "Question",
     "Record",
     "Result",
     "Run",
@@ -91,7 +92,7 @@ __all__ = [
     "why_rows_stay_whole",
     "with_places",
     "write_whole",
-]  # fmt: skip
+]
 
 _ON_FIRST_USE = {
     "processes.world": ("World",),
