@@ -124,7 +124,7 @@ def adapter_folder(model: Model) -> Path | None:
     return model_folder(model, model.lora.adapter, ("*.json", *ADAPTER_FILES), "model.lora.adapter")
 
 
-def find_tokenizer(model: Model, follow_adapter: bool = True) -> Tokenizer | None:
+def find_tokenizer(model: Model, follow_adapter: bool = True, follow_processor: bool = True) -> Tokenizer | None:
     """None for a model that comes without one; it can still train on indexed data."""
     from trainer_core.models.tokenizer import changed, extends
 
@@ -132,6 +132,8 @@ def find_tokenizer(model: Model, follow_adapter: bool = True) -> Tokenizer | Non
     with blaming("model.tokenizer"):
         name = model.tokenizer or model.path
         tokenizer = None if name is None else _tokenizer_at(model, name, is_changed, bool(model.tokenizer))
+        if follow_processor and name and tokenizer and not model.chat_template:
+            tokenizer = _with_processors_template(model, name, tokenizer)
     if follow_adapter and model.lora and model.lora.adapter:
         with blaming("model.lora.adapter"):
             theirs = _tokenizer_at(model, model.lora.adapter, is_changed, False, adapter_folder(model))
@@ -143,6 +145,16 @@ def find_tokenizer(model: Model, follow_adapter: bool = True) -> Tokenizer | Non
         )
     with blaming("model.tokenizer"):
         return changed(tokenizer, model) if tokenizer and is_changed else tokenizer
+
+
+def _with_processors_template(model: Model, name: str, tokenizer: Tokenizer) -> Tokenizer:
+    from trainer_core.models.mistral_tokenizer import MistralTokenizer
+    from trainer_core.models.tokenizer import PROCESSOR_TEMPLATE, changed
+
+    file = (model_folder(model, name) if name == model.path else Path(expand_path(name))) / PROCESSOR_TEMPLATE
+    if not file.is_file() or isinstance(tokenizer, MistralTokenizer):
+        return tokenizer
+    return changed(tokenizer, model.model_copy(update={"chat_template": str(file), "add_tokens": []}))
 
 
 def _tokenizer_at(

@@ -1,6 +1,8 @@
 """A tokenizer with the recipe's added tokens and chat template. It is exported so, and so serves as it trained."""
 
+import json
 import tempfile
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ from trainer_core.recipe.model import Model
 from trainer_core.recipe.values import expand_path
 
 _VERSION = 1
+PROCESSOR_TEMPLATE = "chat_template.json"
+"""Where older vision-language models keep their template. Their processors read it, and their tokenizers do not."""
 _PLAIN = Path(__file__).with_name("plain_chat.jinja")
 
 
@@ -69,10 +73,19 @@ def changed(tokenizer: Tokenizer, section: Model) -> Tokenizer:
 def _template_source(section: Model, name: str) -> str | Path:
     """A template's text, or the folder of the tokenizer that has it."""
     path = _PLAIN if name == "plain" else Path(expand_path(name))
+    if (path / PROCESSOR_TEMPLATE).is_file():
+        path /= PROCESSOR_TEMPLATE
     if not path.is_file():
         with blaming("model.chat_template"):
             return files_of(load_tokenizer(expand_path(name), revision=revision_of(section, name)))
     try:
-        return path.read_text("utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise UserError(Problem(f"cannot read {path}: {error}; save it as UTF-8", "model.chat_template")) from None
+    if path.suffix != ".json":
+        return text
+    with suppress(ValueError, KeyError, TypeError):
+        if isinstance(template := json.loads(text)["chat_template"], str):
+            return template
+    message = f'{path} is not JSON of the form {{"chat_template": TEXT}}; mend it, or name a .jinja file'
+    raise UserError(Problem(message, "model.chat_template"))

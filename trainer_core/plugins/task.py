@@ -120,7 +120,10 @@ class Task(ABC):
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return location.find_tokenizer(self.recipe.model, follow_adapter=self.recipe.data.row_version != 1)
+        rules = self.recipe.data.row_version
+        return location.find_tokenizer(
+            self.recipe.model, follow_adapter=rules != 1, follow_processor=rules not in (1, 2)
+        )
 
     @cached_property
     def config(self) -> Any:
