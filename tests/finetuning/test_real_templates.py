@@ -30,6 +30,16 @@ MUST_TRAIN = {
     "llama3_1": (False, True),
     "deepseek_r1_distill": (True, False),
 }
+BY_PARTS = ("idefics3", "llava_next")
+MUST_TRAIN_TOO = {
+    **{name: (True, True) for name in TEMPLATES if name.startswith("glm")},
+    **dict.fromkeys(("qwen3_vl", "gemma4"), (False, True)),
+    **dict.fromkeys(("gemma3", *BY_PARTS), (False, False)),
+}
+
+
+def in_parts(messages):
+    return [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
 
 
 def chat(reasons, calls):
@@ -42,12 +52,13 @@ def chat(reasons, calls):
     return {"messages": kept} | ({"tools": TOOLS} if calls else {})
 
 
-def turns_of(row, tokenizer):
+def turns_of(row, tokenizer, by_parts=False):
     """Each prompt as a server writes it, and the parts that must follow, in order."""
     today = re.compile(r"""strftime_now\(["'](.*?)["']\)""")
     template = today.sub(lambda found: repr(date(2025, 1, 1).strftime(found[1])), tokenizer.chat_template)
     keys = ("reasoning_content", "thinking", "reasoning")
     messages = [one | dict.fromkeys(keys, one[keys[0]]) if keys[0] in one else one for one in row["messages"]]
+    messages = in_parts(messages) if by_parts else messages
     for number, turn in enumerate(messages):
         if turn["role"] == "assistant":
             options = {"tools": row.get("tools"), "chat_template": template, "tokenize": False}
@@ -73,17 +84,18 @@ def job(tmp_path):
     "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in MUST_TRAIN)) for name in TEMPLATES]
 )
 def test_the_export_writes_the_answer_and_stops_or_the_row_is_refused(job, name):
-    row = chat(*MUST_TRAIN.get(name, (True, True)))
+    must_train = MUST_TRAIN | MUST_TRAIN_TOO
+    row = chat(*must_train.get(name, (True, True)))
     job.values = values_for(job, name, row)
     try:
         examples = task_of(job.values).datasets().rows_in(1)
     except UserError as refusal:
-        assert name not in MUST_TRAIN
+        assert name not in must_train
         assert re.search("template.*(model.chat_template|data.template_args|Change the chat)", str(refusal), re.S)
         return
     job.fit(train={"steps": 120, "global_batch": examples}, observers={"console": False})
     model, tokenizer = (kind.from_pretrained(job.run / "model") for kind in (AutoModelForCausalLM, AutoTokenizer))
-    for prompt, parts in turns_of(row, tokenizer):
+    for prompt, parts in turns_of(row, tokenizer, name in BY_PARTS):
         ids = tokenizer(prompt, add_special_tokens=False, return_tensors="pt").input_ids
         written = model.generate(ids, max_new_tokens=250, do_sample=False)[0, ids.shape[1] :]
         assert len(written) < 250

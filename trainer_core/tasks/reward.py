@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +18,16 @@ if TYPE_CHECKING:
 
 
 SETTINGS_FILE = "reward.json"
-SETTINGS_VERSION = 2
+SETTINGS_VERSION = 3
 
 
 class Reward(PairTask):
     heads = ("score",)
     scores_sequences = True
+
+    @property
+    def settings(self) -> Any:
+        return replace(super().settings, scores_last_token=True)
 
     def model(self) -> nn.Module:
         import torch

@@ -3,6 +3,8 @@
 `{% generation %}` marks are not used: most templates lack them, and the others disagree on what they enclose. A turn
 starts where the prompt for generating it ends. It stops after the first end token behind its content, which is found
 by rendering the chat again with other content. That also holds for templates that write earlier turns differently.
+
+GLM's templates have no end token: the model stops by writing the next role's token, so the last turn is given one.
 """
 
 import re
@@ -52,6 +54,9 @@ class ChatTemplate:
         self._fault_with = cache(self._try)
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
         self._special = _any_of(added)
+        self._wants_parts = False
+        self.added_ends: dict[str, str] = {}
+        """Where the template leaves the last turn open, what closes it, by the role that would speak next."""
         try:
             self._study()
         except BadRow as fault:
@@ -87,16 +92,25 @@ class ChatTemplate:
         return "<think>" in self._source(False) or "</think>" in self._source(False)
 
     def _study(self) -> None:
+        try:
+            self._check_trial()
+        except BadRow as fault:
+            self._wants_parts = True
+            try:
+                self._check_trial()
+            except BadRow:
+                raise fault from None
+        self.added_ends = self._next_roles_tokens()
         text = self._render(_TURNS, None)
-        if any(text.count(turn["content"]) != 1 for turn in _TURNS):
-            raise BadRow(f"the chat template does not write each message once, as it is. {ADVICE}")
         closers = [self._special.match(text.partition(word)[2].lstrip()) for word in ("ZqAnswer", "ZqLast")]
         if not all(closers):
             raise BadRow(f"the chat template closes an answer with no end token, so a model could not stop. {ADVICE}")
         earlier_end, last_end = (closer[0] for closer in closers if closer)
         self.stops = {last_end, self._tokenizer.eos_token}
         """The tokens that end a turn while it is the last, which is when a model writes it."""
-        if self._writes("tool calls"):
+        if self.added_ends:
+            self.stops.update(map(str.strip, self.added_ends.values()))
+        elif self._writes("tool calls"):
             after_call = self._render([_ASK, _CALLING], _TOOLS).rpartition("ZqArgument")[2]
             self.stops.update(self._special.findall(after_call)[-1:])
         self._end = _any_of(self.stops | {earlier_end})
@@ -105,12 +119,31 @@ class ChatTemplate:
         )
         between = text.partition("ZqAsk")[2].partition("ZqAnswer")[0]
         shared = shared_length(prompt, between)
+        if self.added_ends:  # `<think>` and `</think>` begin alike
+            shared = min([shared, *(one.start() for one in self._special.finditer(prompt) if one.end() > shared)])
         # Such as `<think>`, which prompts end with and earlier turns lack.
         self.prompt_only = prompt[shared:]
         # A template that knows no generation prompt still writes a header, which is not the assistant's.
         self._header = between[shared:] if prompt == unprompted and between[shared:].strip() else ""
         if self._marks_others(_TURNS, None):
             raise BadRow(f"the chat template runs the assistant's turns into the user's. {ADVICE}")
+
+    def _check_trial(self) -> None:
+        text = self._render(_TURNS, None)
+        if any(text.count(turn["content"]) != 1 for turn in _TURNS):
+            raise BadRow(f"the chat template does not write each message once, as it is. {ADVICE}")
+
+    def _next_roles_tokens(self) -> dict[str, str]:
+        text = self._render(_TURNS, None)
+        if not text.rstrip().endswith("ZqLast"):
+            return {}
+        following = {"user": text.partition("ZqAnswer")[2]}
+        with suppress(BadRow):
+            call, answered = (self._render([_ASK, _CALLING, *result], _TOOLS) for result in ([], [_RESULT]))
+            if answered.startswith(call.rstrip()):
+                following["tool"] = answered.removeprefix(call.rstrip())
+        opener = re.compile(rf"\s*?(?:{self._special.pattern})")
+        return {role: found[0] for role, rest in following.items() if (found := opener.match(rest))}
 
     def _try(self, feature: str) -> str | None:
         if not self._writes(feature):
@@ -136,6 +169,11 @@ class ChatTemplate:
         done = 0
         for number in (number for number, trains in enumerate(chat.trains) if trains):
             earlier, turn, later = chat.messages[:number], chat.messages[number], chat.messages[number + 1 :]
+            if self.added_ends and (role := _next_role(turn, later)) not in self.added_ends:
+                cause = (
+                    f"the chat template ends a turn with the next role's token, and has none that stops for `{role}`"
+                )
+                raise BadRow(f"{cause}, which follows message {number + 1}. Put a user message between them. {ADVICE}")
             turn = turn | {key: _OTHER for key in REASONING if from_reasoning and key in turn}
             other = self._render([*earlier, _reworded(turn), *later], chat.tools)
             first = shared_length(text, other)
@@ -168,7 +206,7 @@ class ChatTemplate:
     def _render(self, messages: list[Message], tools: list[Any] | None, prompting: bool = False) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages,
+                list(map(_in_parts, messages)) if self._wants_parts else messages,
                 tools=tools,
                 chat_template=self._source(bool(tools)),
                 add_generation_prompt=prompting,
@@ -177,6 +215,8 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and fails as one
             raise BadRow(f"the chat template refuses this chat ({error}). Change the chat or the template.") from None
+        if self.added_ends and not prompting and messages[-1]["role"] == "assistant":
+            return text.rstrip() + self.added_ends.get(_next_role(messages[-1], []), "")
         return text
 
 
@@ -201,6 +241,15 @@ def _features(chat: Chat) -> list[str]:
         "text beside a tool call": any(message["content"].strip() for message in calling),
     }
     return [feature for feature, is_used in used.items() if is_used]
+
+
+def _next_role(turn: Message, later: Sequence[Message]) -> str:
+    return str(later[0]["role"]) if later else "tool" if "tool_calls" in turn else "user"
+
+
+def _in_parts(message: Message) -> Message:
+    """As the templates of some vision-language models need it."""
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _reworded(turn: Message) -> Message:

@@ -41,6 +41,8 @@ class Settings:
     template_args: dict[str, Any] = field(default_factory=dict)
     unscored_end: int | None = None
     """A token that a pair's sides must not end with, since whoever loads the model takes it for padding."""
+    scores_last_token: bool = False
+    """A pair's sides then end where the chat template ends them, as they will for whoever loads the model."""
 
 
 @dataclass
@@ -87,6 +89,8 @@ class Encoder:
         sides = [marked for side in (pair.chosen, pair.rejected) for marked in self._marked(side, notes)]
         if len(sides) > 2:
             raise BadRow("the chat template writes an answer's earlier turns otherwise than its last. Keep one turn.")
+        if self._settings.scores_last_token:
+            sides = [side.part(slice(-1)) if side.ids[-1] in self._marker.added_ends else side for side in sides]
         # One answer's first token may take in the prompt's last space. Both must be scored from the same place.
         shared = min(side.prompt_length for side in sides)
         for side in sides:

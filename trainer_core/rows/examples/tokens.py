@@ -43,6 +43,8 @@ class Marker(ABC):
     has_chat_template: bool
     stops: set[int]
     """The tokens at which a server must stop, as far as the chats so far have shown."""
+    added_ends: frozenset[int] = frozenset()
+    """Those of them that close a chat only because we add them."""
 
     @cached_property
     def all_stops(self) -> set[int]:
@@ -131,6 +133,8 @@ class TransformersMarker(Marker):
             raise DataError("Chats need a tokenizer that tells each token's place. Use one with a tokenizer.json.")
         template = ChatTemplate(self.tokenizer, json.loads(arguments))
         self.stops.update(self.tokenizer.convert_tokens_to_ids(list(template.stops)))
+        ends = [end.strip() for end in template.added_ends.values()]
+        self.added_ends |= frozenset(self.tokenizer.convert_tokens_to_ids(ends))
         return template
 
 
