@@ -1,18 +1,16 @@
-"""Short real runs on GSM8K: python benchmarks/finetuning.py DATA_FOLDER WORK_FOLDER [full] [lora] [reward]
+"""Short real runs on GSM8K: python benchmarks/finetuning.py DATA_FOLDER WORK_FOLDER [full] [lora]
 
-DATA_FOLDER holds gsm8k_train.jsonl and gsm8k_test.jsonl (question, answer) and gsm8k_pairs.jsonl (prompt, chosen,
-rejected). docs/finetuning-results.md has the figures.
+DATA_FOLDER holds gsm8k_train.jsonl and gsm8k_test.jsonl (question, answer). docs/finetuning-results.md has the figures.
 """
 
 import argparse
 import json
-import math
 import time
 from pathlib import Path
 
 import torch
 
-from trainer_core import EnvTrainer, Recipe, score_pairs
+from trainer_core import EnvTrainer, Recipe
 from trainer_core.cli import main as trainer
 
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -60,34 +58,12 @@ def lora(data: Path, work: Path) -> None:
     print(f"RESULT lora: largest gap to the adapter's logits: merged {gaps[0]:.1e}, base {gaps[1]:.1f}")
 
 
-def reward(data: Path, work: Path) -> None:
-    path = data / "gsm8k_pairs.jsonl"
-    sizes = ["data.seq_len=192", "train.steps=30", "train.global_batch=4", "train.micro_batch=2"]
-    before, after = train("t5_reward.yaml", work / "reward", f"data.train={path}", "data.split=80,20", *sizes)
-    rows = read_rows(path)
-    held_out = rows[round(0.8 * len(rows)) :]
-    shorter = sum(
-        (len(row["chosen"]) < len(row["rejected"])) + (len(row["chosen"]) == len(row["rejected"])) / 2
-        for row in held_out
-    )
-    for name, accuracy in {
-        f"untrained (loss {before['loss']:.3f})": before["accuracy"],
-        f"trained (loss {after['loss']:.3f})": after["accuracy"],
-        "the shorter answer": shorter / len(held_out),
-    }.items():
-        error = math.sqrt(accuracy * (1 - accuracy) / len(held_out))
-        print(f"RESULT reward: {name}: {accuracy:.1%} ± {error:.1%} of {len(held_out)} held-out pairs")
-    print(
-        "RESULT reward: the export scores the first held-out pair", score_pairs(work / "reward" / "model", held_out[:1])
-    )
-
-
 if __name__ == "__main__":
-    runs = {run.__name__: run for run in (full, lora, reward)}
+    runs = {run.__name__: run for run in (full, lora)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path, help="a new folder, for the runs")
-    parser.add_argument("runs", nargs="*", help="full, lora or reward (default: all)")
+    parser.add_argument("runs", nargs="*", help="full or lora (default: all)")
     args = parser.parse_args()
     for name in args.runs or runs:
         runs[name](args.data, args.work)
