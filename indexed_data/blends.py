@@ -42,6 +42,10 @@ class BlendedDataset:
         member, own_item = self._locate(item)
         return member.pieces(own_item)
 
+    def documents(self, item: int) -> list[int]:
+        member, own_item = self._locate(item)
+        return member.documents(own_item)
+
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), self._arguments
 

@@ -3,8 +3,9 @@
 Stored runs rest on these orders, so they must never change. A token counts as seen where a sample reads it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -64,13 +65,24 @@ class LeastSeenSamples:
 
     def pieces(self, item: int) -> list[np.ndarray]:
         self._dataset.check_unchanged()
+        return [self._dataset.tokens[start:stop] for start, stop in self._spans(item)]
+
+    def documents(self, item: int) -> list[int]:
+        return [
+            int(self._documents.searchsorted(start, "right")) - 1 for start, stop in self._spans(item) if start < stop
+        ]
+
+    @cached_property
+    def _documents(self) -> np.ndarray:
+        return _edges(self._dataset.lengths)
+
+    def _spans(self, item: int) -> Iterator[tuple[int, int]]:
         starts, edges, order, _ = self._stream
         first = int(order[item]) * self._seq_len
-        stop, pieces = first + self._seq_len + 1, []
+        stop = first + self._seq_len + 1
         for span in range(int(edges.searchsorted(first, "right")) - 1, int(edges.searchsorted(stop))):
             shift = starts[span] - edges[span]
-            pieces.append(self._dataset.tokens[max(first, edges[span]) + shift : min(stop, edges[span + 1]) + shift])
-        return pieces
+            yield max(first, edges[span]) + shift, min(stop, edges[span + 1]) + shift
 
 
 def _last_stream(dataset: IndexedDataset, readings: Sequence[Reading]) -> _Stream:

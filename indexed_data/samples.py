@@ -70,6 +70,12 @@ class SampleDataset:
             )
         return pieces
 
+    def documents(self, item: int) -> list[int]:
+        """The numbers of those documents."""
+        doc_idx, sample_idx, shuffle_idx = self.mappings
+        sample = int(shuffle_idx[item])
+        return list(doc_idx[sample_idx[sample, 0] : sample_idx[sample + 1, 0] + 1].tolist())
+
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # A loader's worker process shares the cached mappings, instead of being sent a copy.
         return type(self), self._arguments

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
+from indexed_data.streams import printable
 from trainer_core.cli.arguments import add_recipe, load_recipe
 from trainer_core.errors import UserError
 
@@ -51,29 +52,37 @@ def run(args: argparse.Namespace) -> int:
     print(f"Step {args.step}: {len(rows)} rows. Tokens that carry loss are shown {start}like this{end}.")
     for row in rows:
         chance = f", p_chosen {row['p_chosen']:g}: chosen, then rejected" if "p_chosen" in row else ""
-        print(f"\n--- row {row['row']}{chance} ---")
+        origin = f", from {printable(row['corpus'])}" if "corpus" in row else ""
+        origin += f", documents {', '.join(map(str, row['documents']))}" if "documents" in row else ""
+        print(f"\n--- row {row['row']}{origin}{chance} ---")
         print("\n- - -\n".join(_marked(part, tokenizer, start, end) for part in _sequences(row)))
     return 0
 
 
 def _rows_of(task: Task, registry: Registry, manifest: Manifest | None, step: int) -> list[dict[str, Any]]:
-    from trainer_core.startup.continuing import plan_after
+    from trainer_core.startup.continuing import stages_after
+    from trainer_core.startup.phases import Phases
     from trainer_core.timeline.plan import data_identity, training_rows
 
-    recipe, datasets = task.recipe, task.datasets()
-    if manifest and step <= manifest.progress.step:
-        plan = manifest.plan
-    else:
-        plan = plan_after(recipe, registry, datasets, manifest)
+    recipe, phases = task.recipe, Phases(task, task.datasets(), registry)
+    is_past = manifest is not None and step <= manifest.progress.step
+    plan = manifest.plan if manifest and is_past else stages_after(registry, phases, manifest)[-1].plan
     if not 1 <= step <= plan.steps:
         raise UserError(f"--step {step} is not in this run; give one from 1 to {plan.steps}")
+    task, datasets = phases.opened(phases.number_at(plan, step))
     numbers, row = plan.rows_of(step), training_rows(plan, datasets)
     if plan.segment_of(numbers.start).data != data_identity(recipe, datasets):
         raise UserError(
             f"step {step} of the run in {recipe.run_dir} read other data than this recipe names; "
             "name that data, or set run_dir to a new folder to see a new run's step"
         )
-    return [{"row": number, **task.show(row(number))} for number in numbers]
+
+    def origin(number: int) -> dict[str, Any]:
+        segment, finders = plan.segment_of(number), {"corpus": datasets.corpus_of, "documents": datasets.documents_of}
+        stretches = plan.stretches(segment.stop)
+        return {name: find(stretches, number - segment.start) for name, find in finders.items() if find and stretches}
+
+    return [{"row": number, **origin(number), **task.show(row(number))} for number in numbers]
 
 
 def _sequences(row: Mapping[str, Any]) -> list[dict[str, Any]]:

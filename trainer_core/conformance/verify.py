@@ -55,7 +55,9 @@ class Verification:
         values = recipe.model_dump(mode="json")
         values["plugins"].append(no_dropout.__name__)
         # One step more than is taken, so that nothing is evaluated or exported. The rate climbs to its peak.
-        values["train"] |= {"steps": steps + 1, "epochs": None, "tokens": None, "skip_steps": []}
+        values["train"] |= {"steps": steps + 1, "epochs": None, "tokens": None, "skip_steps": [], "spikes": None}
+        values["train"] |= {"z_loss": 0, "balance_loss": 0}  # the plain loop has neither
+        values["phases"] = []
         values |= {"schedule": {"name": "constant", "warmup": steps}, "eval": {"every": 0}, "log": {}}
         values["checkpoint"] = {"every": 0}
         values["observers"] = {name: name == "metrics" for name in Registry(recipe.plugins).names("observers")}

@@ -85,6 +85,9 @@ def _legs(run: RunFolder, launches: Sequence[Mapping[str, Any]], after: int, ste
             raise UserError(f"{run.path} has lost its recipe.yaml; restore it")
         recipe = load_yaml(read_limited(file), str(file))
         recipe["data"].setdefault("row_version", 1)
+        recipe["model"].setdefault("build_version", 1)
+        passed_over = (f"{one['first']}-{one['last']}" for one in (run.state() or {}).get("roll_backs", ()))
+        recipe["train"]["skip_steps"] += passed_over
         leg = _Leg(recipe, step, launch.get("machine"))
         if not legs or (deciding_keys(recipe), leg.machine) != (deciding_keys(legs[0].recipe), legs[0].machine):
             legs.insert(0, leg)

@@ -28,6 +28,7 @@ from trainer_core.processes.topology import Topology, find_topology, is_restart
 from trainer_core.recipe.changes import covers, refused_changes, stored_form
 from trainer_core.recipe.explain import dotted_keys
 from trainer_core.recipe.layers import LENGTH_KEYS
+from trainer_core.recipe.phases import heaviest
 from trainer_core.recipe.schema import Recipe, located
 from trainer_core.recipe.values import seconds_in
 from trainer_core.storage.checkpoints.manifest import Manifest
@@ -118,7 +119,7 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
     job = replace(job, recipe=start.inherited(job.recipe))
     if (manifest := start.own) is not None:
         refuse(refused_changes(manifest.recipe, job.recipe, job.allow_change, registry.task_options))
-        if _is_finished(job, folder, manifest):
+        if folder.back_to(job) is None and _is_finished(job, folder, manifest):
             say(
                 f"The run in {folder.path} has finished, at step {manifest.progress.step}; its model is in "
                 f"{folder.path / 'model'}.\nTo go on: give it a greater length, branch with --from {folder.path} "
@@ -152,7 +153,7 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
     if job.recipe.train.micro_batch == "auto":
         from trainer_core.startup.planner import Planner
 
-        planner = Planner(job.recipe, registry, layout)
+        planner = Planner(heaviest(job.recipe), registry, layout)
         job = _settled(job, micro_batch=planner.as_written().micro_batch)
         if planner.guessed_because:
             tell(f"note: train.micro_batch is {job.recipe.train.micro_batch}; {planner.guess_notice}")

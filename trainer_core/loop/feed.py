@@ -52,19 +52,19 @@ def micro_batches(
     if task.length_of is not None:
         row = _by_length(task, row, numbers, world, most or task.recipe.train.rows_at_once)
     for part in share(numbers, world.data_rank, world.data_size, most or task.recipe.train.rows_at_once):
-        yield _micro_batch(task, [_read(task, row, number) for number in part or numbers[:1]], not part, world)
+        yield _micro_batch(task, [read_row(task, row, number) for number in part or numbers[:1]], not part, world)
 
 
 def _by_length(task: Task, row: Callable[[int], Any], numbers: range, world: World, size: int) -> Callable[[int], Any]:
     """The same rows under other numbers. Micro-batches that run at the same time get like lengths, and so does each."""
     assert task.length_of is not None
-    rows = sorted((_read(task, row, number) for number in numbers), key=task.length_of, reverse=True)
+    rows = sorted((read_row(task, row, number) for number in numbers), key=task.length_of, reverse=True)
     share = dealt_share if task.recipe.train.exact else share_of
     rounds = zip(*(share(numbers, replica, world.data_size, size) for replica in range(world.data_size)), strict=True)
     return dict(zip((number for parts in rounds for part in parts for number in part), rows, strict=True)).__getitem__
 
 
-def _read(task: Task, row: Callable[[int], Any], number: int) -> Any:
+def read_row(task: Task, row: Callable[[int], Any], number: int) -> Any:
     if not task.prefetches:  # so that a row which is augmented at random is the same on any rank and after a resume
         seed_generators(derive_seed(task.recipe.seed, "row", number))
     return row(number)

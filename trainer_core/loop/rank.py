@@ -1,5 +1,6 @@
 """What each rank does with a job, from opening the run folder to writing the finished model."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
@@ -11,9 +12,11 @@ from trainer_core.errors import RunError, refuse
 from trainer_core.files import whole_folder
 from trainer_core.loop.fingerprint import Fingerprinter
 from trainer_core.loop.reporter import Reporter
+from trainer_core.loop.rolling_back import RollBacks, RolledBack
 from trainer_core.loop.saver import Saver
 from trainer_core.loop.step import Stepper
 from trainer_core.loop.training import Training
+from trainer_core.loop.validation import Validation
 from trainer_core.models.precision import settled_precision
 from trainer_core.models.speed.allocator import allocating, for_training
 from trainer_core.models.speed.deterministic import deterministic_kernels, machine
@@ -32,7 +35,7 @@ from trainer_core.startup import continuing, environment
 from trainer_core.startup.devices import DTYPES
 from trainer_core.startup.loading import chosen_kernels, load_engine
 from trainer_core.startup.notices import notices_of
-from trainer_core.startup.quiz import quizzes
+from trainer_core.startup.phases import Phases, stage_of
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.summary import counts_of, summarise
 from trainer_core.storage.checkpoints.export import export_model
@@ -48,9 +51,19 @@ from trainer_core.timeline.schedule import schedule_of
 
 
 def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
+    while (result := _until_the_end_or_a_roll_back(job, layout, world, flag)) is None:
+        gc.collect()  # the old engine's memory
+    return result
+
+
+def _until_the_end_or_a_roll_back(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result | None:
     with ready_to_train(job, layout, world, flag) as training:
         precision = settled_precision(job.recipe.checkpoint.precision, job.recipe.model, "checkpoint.precision")
-        training.run()
+        try:
+            training.run()
+        except RolledBack as event:
+            training.reporter.notice(str(event))
+            return None
         return _finish(training, precision)
 
 
@@ -79,6 +92,7 @@ class _Rank:
             with suppress(BlockingIOError):
                 cleanup.enter_context(kept_from_pruning(Path(state["origin"])))
         self._run_id, self._start = state["id"], verified_start(folder, state, world, reporter.notice)
+        self._roll_backs = state.get("roll_backs", [])
         if own := self._start.own:
             refuse(refused_changes(own.recipe, job.recipe, job.allow_change, registry.task_options))
         # A model's constructor computes too, as for rotary frequencies.
@@ -92,12 +106,16 @@ class _Rank:
         self._cleanup.enter_context(chosen_kernels(self._world.device, setup.spec))
         # Not beside the loading: both import, and both may draw from the process's random generators.
         datasets = setup.task.datasets()
-        asked = quizzes(setup.task, setup.model, datasets, job.recipe.eval.generate)
+        phases = Phases(setup.task, datasets, setup.registry)
+        stages = continuing.plan_run(job, setup.registry, phases, self._start)
+        validations = {
+            number: Validation(*phases.opened(number), setup.model)
+            for number in {phases.validating(stage.number) for stage in stages}
+        }
         engine, world = self._load()
-        plan = continuing.plan_run(job, setup.registry, datasets, self._start)
-        flops = setup.blueprint.flops_per_token()
-        setup.compile_if_wanted(plan.rows * job.recipe.data.seq_len * flops, reporter.notice)
-        if len(set(world.gather(datasets.fingerprint))) > 1:
+        plan, flops = stages[-1].plan, setup.blueprint.flops_per_token()
+        setup.compile_if_wanted(plan.tokens_before(plan.rows) * flops, reporter.notice)
+        if len(set(world.gather(str([stage.datasets.fingerprint for stage in stages])))) > 1:
             raise RunError("the nodes hold different data under data.train; copy the same files to each")
         if job.saves:
             from_first(world, lambda: setup.check_room(self.folder.path, progress.step, plan.steps, reporter.notice))
@@ -107,21 +125,28 @@ class _Rank:
             Fingerprinter(engine, world, blueprint.saved_shapes, blueprint.trained) if setup.spec.exact else None
         )
 
-        def described() -> dict[str, Any]:
-            fixed: dict[str, Any] = {"plan": plan, "recipe": stored_form(job.recipe), "layout": asdict(setup.layout)}
+        def described(step: int) -> dict[str, Any]:
+            fixed: dict[str, Any] = {
+                "plan": stage_of(stages, step).plan,
+                "recipe": stored_form(job.recipe),
+                "layout": asdict(setup.layout),
+            }
             fixed["fingerprint"] = fingerprint and fingerprint()
             return fixed | {"environment": self._environment, "optimizer_groups": setup.group_state.changed()}
 
-        saver = Saver(setup.task, setup.blueprint, engine, world, self.folder, progress.step, described, reporter)
+        saver = Saver(stages[0].task, setup.blueprint, engine, world, self.folder, progress.step, described, reporter)
         self._cleanup.push(saver.close)
         return Training(
             job=job,
-            stepper=Stepper(setup.task, engine, world, setup.spec, setup.registry.manager),
+            stepper=Stepper(stages[0].task, engine, world, setup.spec, setup.registry.manager),
             model=setup.model,
-            flops_per_token=flops,
+            flops_per_token={
+                stage.number: blueprint.flops_per_token(stage.task.recipe.data.seq_len) for stage in stages
+            },
             world=world,
-            datasets=datasets,
-            quizzes=asked,
+            stages=stages,
+            validations={stage.number: validations[phases.validating(stage.number)] for stage in stages},
+            roll_backs=RollBacks(job, world, saver, self._roll_backs),
             plan=plan,
             schedule=schedule_of(job.recipe, plan),
             progress=progress,
@@ -147,7 +172,7 @@ class _Rank:
         return engine, world
 
     def announce(self, training: Training) -> None:
-        setup, datasets, plan = self.setup, training.datasets, training.plan
+        setup, datasets, plan = self.setup, training.stages[0].datasets, training.plan
         counts = counts_of(setup.blueprint, datasets, plan)
         sizes = {f"count.{name}": count for name, count in (counts | {"ranks": setup.layout.ranks}).items()}
         run = Run(
@@ -157,7 +182,7 @@ class _Rank:
             layout=setup.layout,
             start_step=training.progress.step,
             total_steps=plan.steps,
-            summary=summarise(setup, datasets, plan),
+            summary=summarise(setup, training.stages),
             counts=counts,
             settings=dict(flattened(stored_form(setup.recipe))) | sizes,
             records=partial(read_records, self.folder.path),

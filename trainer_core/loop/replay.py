@@ -16,6 +16,7 @@ from trainer_core.processes import watchdog
 from trainer_core.processes.job import Job
 from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.world import World
+from trainer_core.startup.phases import stage_of
 from trainer_core.timeline.plan import training_rows
 
 SHOWN = 5
@@ -47,8 +48,9 @@ def replay_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> dict[
 
 def _worst_rows(training: Training, step: int) -> list[dict[str, Any]]:
     """Each row alone, with dropout off, under the weights that the step starts from."""
-    task, engine, world, plan = training.stepper.task, training.stepper.engine, training.world, training.plan
-    numbers, row, own = plan.rows_of(step), training_rows(plan, training.datasets), {}
+    stage, engine, world, plan = stage_of(training.stages, step), training.stepper.engine, training.world, training.plan
+    task = stage.task
+    numbers, row, own = plan.rows_of(step), training_rows(plan, stage.datasets), {}
     with evaluating(training.model):
         for first in range(0, len(numbers), world.data_size):
             [part] = micro_batches(task, row, some := numbers[first : first + world.data_size], world, most=1)
@@ -59,7 +61,7 @@ def _worst_rows(training: Training, step: int) -> list[dict[str, Any]]:
     losses = {int(number): loss for theirs in world.gather(own) for number, loss in theirs.items()}
     worst = _highest([{"row": number, "loss": loss} for number, loss in sorted(losses.items())], "loss")
     for found in worst:
-        segment, corpus_of = plan.segment_of(found["row"]), training.datasets.corpus_of
+        segment, corpus_of = plan.segment_of(found["row"]), stage.datasets.corpus_of
         found["corpus"] = corpus_of and corpus_of(plan.stretches(segment.stop), found["row"] - segment.start)
         found["text"] = task.tokenizer.decode(task.show(row(found["row"]))["input_ids"]) if task.tokenizer else None
     return worst

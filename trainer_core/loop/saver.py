@@ -40,12 +40,12 @@ class Saver:
         world: World,
         folder: RunFolder,
         step: int,
-        described: Callable[[], Mapping[str, Any]],
+        described: Callable[[int], Mapping[str, Any]],
         reporter: Reporter,
     ) -> None:
         """`described` gives the fields of a manifest that are not about its tensors and files."""
         self.last_step, self._described, self._reporter = step, described, reporter
-        self._task, self._blueprint, self._engine, self._world, self.folder = task, blueprint, engine, world, folder
+        self.task, self._blueprint, self._engine, self._world, self.folder = task, blueprint, engine, world, folder
         self._rules = task.recipe.checkpoint
         self._writers = for_another_thread(world)
         self._saved_at = time.monotonic()
@@ -91,7 +91,7 @@ class Saver:
             tensors=tensors,
             files={},
             base=blueprint.base,
-            **self._described(),
+            **self._described(progress.step),
         )
         self.last_step, self._saved_at, self._unproven = progress.step, time.monotonic(), progress
         self._thread = threading.Thread(target=self._write, args=(manifest, copies), name="checkpoint", daemon=True)
@@ -115,7 +115,9 @@ class Saver:
         saved, self._unproven = self._unproven, None
         if saved and self._world.rank == 0:
             thread = ThreadPoolExecutor(1, "prune")
-            self._pruning = thread.submit(list, prune(self.folder.checkpoints, self._rules, saved))
+            self._pruning = thread.submit(
+                list, prune(self.folder.checkpoints, self._rules, saved, self.task.recipe.train.spikes)
+            )
             thread.shutdown(wait=False)
 
     def _end_pruning(self) -> None:
@@ -174,7 +176,7 @@ class Saver:
         copies.clear()
         if self._world.rank == 0:
             (scratch / ASSETS).mkdir()
-            self._task.save_assets(self._blueprint.model, scratch / ASSETS)
+            self.task.save_assets(self._blueprint.model, scratch / ASSETS)
             if (adapter := self._blueprint.adapter) is not None:
                 adapter.save_config(scratch / ASSETS)
             paths += [scratch / ASSETS, *(scratch / ASSETS).rglob("*")]
@@ -191,4 +193,4 @@ class Saver:
                 export_model(manifest, scratch)
         self.folder.sync_records()
         publish(manifest.folder, self.folder.checkpoint(step))
-        self.folder.update(saved=True)
+        self.folder.note_saved(step)

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import torch
 from pluggy import PluginManager
 from torch import nn
 
-from trainer_core.errors import Problem, UserError
+from trainer_core.errors import Problem, RunError, UserError
 from trainer_core.loop.feed import MicroBatch
+from trainer_core.loop.layer_norms import LayerNorms
 from trainer_core.loop.randomness import seed_generators
 from trainer_core.loop.totals import ExpertLoad, Totals, sums
 from trainer_core.models.auxiliary import Auxiliary, collecting
@@ -21,6 +22,7 @@ from trainer_core.plugins.tensors import Slices, Tensors
 from trainer_core.processes import watchdog
 from trainer_core.processes.world import World
 from trainer_core.seeds import derive_seed
+from trainer_core.timeline.spikes import Ceilings
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Outcome:
     loss: float = math.nan
     metrics: dict[str, float] = field(default_factory=dict)
     added: dict[str, float] = field(default_factory=dict)
-    """By plugins."""
+    """By plugins, and `log.layers`."""
+    spike: bool = False
 
 
 def whole_size(parts: Sequence[MicroBatch] | None, world: World, exact: bool = False) -> BatchSize | None:
@@ -53,9 +56,9 @@ class Stepper:
     spec: Spec
     plugins: PluginManager
 
-    def take(self, parts: Sequence[MicroBatch], size: BatchSize, step: int, lr: float) -> Outcome:
+    def take(self, parts: Sequence[MicroBatch], size: BatchSize, step: int, lr: float, most: Ceilings) -> Outcome:
         task, world = self.task, self.world
-        if not size.weight or step in task.recipe.train.skip_steps:
+        if not size.weight or task.recipe.train.skips(step):
             return Outcome(size)
         totals, exact = Totals(world, bool(self.spec.exact)), self.spec.exact
         train, load = task.recipe.train, ExpertLoad(world)
@@ -90,20 +93,34 @@ class Stepper:
             self.engine.accumulate(partial(loss_of, part), last=part is parts[-1])
             watchdog.beat()
         added_up, loads = totals.sent(), load.sent()
+        if train.spikes:  # the host must then wait for the loss before the update
+            added_up = cache(added_up)
+            self.spec.ceiling.value = most.grad_norm if added_up()["loss"] / size.weight <= most.loss else -1.0
         update, added = self._update(step, lr)
+        if (
+            spike := self.spec.ceiling.value < update.grad_norm < math.inf or self.spec.ceiling.value < 0
+        ) and update.applied:
+            raise RunError(
+                f"train.spikes: the backend {task.recipe.env} applied a step above `spec.ceiling`; use another"
+            )
         means = {name: total / size.weight for name, total in sorted(added_up().items())}
-        return Outcome(size, update, means.pop("loss"), means | loads(), added)
+        return Outcome(size, update, means.pop("loss"), means | loads(), added, spike)
 
     def _update(self, step: int, lr: float) -> tuple[Update, dict[str, float]]:
         added: dict[str, float] = {}
-        if not (hook := self.plugins.hook.trainer_before_update).get_hookimpls():
+        hook, log = self.plugins.hook.trainer_before_update, self.task.recipe.log
+        norms = LayerNorms(self.engine, self.spec, self.world) if log.layers and step % log.every == 0 else None
+        if not hook.get_hookimpls() and norms is None:
             return self.engine.step(lr), added
 
         def look(gradients: Slices | None) -> None:
             tensors = self._tensors(gradients or f"the backend {self.task.recipe.env} does not show them; use another")
             added.update({name: float(v) for found in hook(step=step, tensors=tensors) for name, v in found.items()})
+            if norms is not None:
+                norms.before_update(gradients)
 
-        return self.engine.step_after(look, lr), added
+        update = self.engine.step_after(look, lr)
+        return update, added | (norms.after_update() if norms else {})
 
     def _tensors(self, gradients: Slices | str) -> Tensors:
         names = [name for group in self.spec.groups for name in group.names]

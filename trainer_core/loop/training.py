@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby
 from typing import Any, NoReturn
 
 import torch
@@ -15,16 +17,19 @@ from trainer_core.loop.answering import answer
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.feed import MicroBatch, fed, micro_batches
 from trainer_core.loop.reporter import Reporter
+from trainer_core.loop.rolling_back import RollBacks
 from trainer_core.loop.saver import Saver
 from trainer_core.loop.step import Outcome, Stepper, whole_size
 from trainer_core.loop.usage import profiled, usage
+from trainer_core.loop.validation import Validation
 from trainer_core.plugins.observer import Record
-from trainer_core.plugins.task import Datasets, Rows
 from trainer_core.processes.job import Job
 from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.world import World
+from trainer_core.startup.phases import Stage, stage_of
 from trainer_core.startup.quiz import Quiz, mean_scores, score_fault
 from trainer_core.storage.answers import append_answers
+from trainer_core.timeline import spikes
 from trainer_core.timeline.plan import Plan, training_rows
 from trainer_core.timeline.progress import Progress
 from trainer_core.timeline.schedule import Schedule
@@ -35,10 +40,12 @@ class Training:
     job: Job
     stepper: Stepper
     model: nn.Module
-    flops_per_token: float
+    flops_per_token: Mapping[int, float]
+    """By the stage's number, as are the validations."""
     world: World
-    datasets: Datasets
-    quizzes: Mapping[str, Quiz]
+    stages: list[Stage]
+    validations: Mapping[int, Validation]
+    roll_backs: RollBacks
     plan: Plan
     schedule: Schedule
     progress: Progress
@@ -71,7 +78,7 @@ class Training:
                 if step == self.plan.steps or self.plan.ends_period(step, recipe.eval.every):
                     self._validate()
                 if self.has_finished:
-                    self._evaluate("test", self.datasets.test)
+                    self._evaluate("test")
                 stop, overdue = self._agree()
                 overdue &= not self.progress.bad_steps
                 if self.job.saves and (stop or overdue or self.has_finished or self.saver.is_due(self.progress)):
@@ -91,12 +98,28 @@ class Training:
             self._step(batches)
 
     def _batches(self) -> Generator[list[MicroBatch], None, None]:
-        row = training_rows(self.plan, self.datasets)
-        for step in range(self.progress.step + 1, self.plan.steps + 1):
-            yield list(micro_batches(self.stepper.task, row, self.plan.rows_of(step), self.world))
+        for stage, steps in groupby(range(self.progress.step + 1, self.plan.steps + 1), partial(stage_of, self.stages)):
+            row = training_rows(self.plan, stage.datasets)
+            for step in steps:
+                yield list(micro_batches(stage.task, row, self.plan.rows_of(step), self.world))
+
+    @property
+    def _stage(self) -> Stage:
+        """Of the last step."""
+        return stage_of(self.stages, self.progress.step)
+
+    def _enter(self, stage: Stage) -> None:
+        """Other rows have other losses, and must not be judged by the earlier ones."""
+        done = replace(self.progress, recent=[], first_spike=None)
+        if self.validations[stage.number] is not self.validations[self._stage.number]:
+            done = replace(done, best_step=None, best_loss=None, since_best=0)
+        self.saver.wait()
+        self.progress, self.stepper, self.saver.task = done, replace(self.stepper, task=stage.task), stage.task
 
     def _step(self, batches: Iterator[list[MicroBatch]]) -> None:
         started, step = time.perf_counter(), self.progress.step + 1
+        if (stage := stage_of(self.stages, step)) is not self._stage:
+            self._enter(stage)
         lr, scale = self.schedule.rate(step), self.stepper.spec.loss_scale
         scaling = {} if scale.window is None else {"loss_scale": scale.value}
         try:
@@ -107,14 +130,19 @@ class Training:
         if (size := whole_size(None if problems else parts, self.world, self.job.recipe.train.exact)) is None:
             self._stop_for_bad_data(problems)
         with profiled(self.job, self.world, step):
-            outcome = self.stepper.take(parts, size, step, lr)
+            most = spikes.ceilings(self.job.recipe.train.spikes, self.progress)
+            is_passed_over = self.roll_backs.passes_over(step)
+            outcome = Outcome(size) if is_passed_over else self.stepper.take(parts, size, step, lr, most)
         self._advance(outcome, lr)
         record = self._record(outcome, time.perf_counter() - started, waited) | scaling
+        record |= {name: True for name, is_so in (("spike", outcome.spike), ("passed_over", is_passed_over)) if is_so}
         record |= self._epoch_mean(outcome) | {name: v for name, v in outcome.added.items() if name not in record}
         logged = step % self.job.recipe.log.every == 0 or step == self.plan.steps or record["skipped"]
         if (logged := bool(logged or "epoch_loss" in record)) and self.fingerprint:
             record["fingerprint"] = self.fingerprint()
         self.reporter.step(record, logged)
+        if outcome.spike:
+            self.roll_backs.consider(self.progress, is_last=step == self.plan.steps)
         if not self.progress.bad_steps:
             self._last_good = self.progress
         elif self.progress.bad_steps >= self.job.recipe.train.max_bad_steps:
@@ -122,12 +150,16 @@ class Training:
 
     def _advance(self, outcome: Outcome, lr: float) -> None:
         done, scale = self.progress, self.stepper.spec.loss_scale
-        if outcome.update is not None and outcome.update.applied:
+        if outcome.spike:
+            done = replace(done, first_spike=done.first_spike or done.step + 1)
+        if (update := outcome.update) is not None and update.applied:
             scale.grow()
             done = replace(done, updates=done.updates + 1, bad_steps=0)
-        # No scale can cure a loss that is itself not finite.
-        elif outcome.update is not None and not (scale.shrink() and math.isfinite(outcome.loss)):
-            done = replace(done, bad_steps=done.bad_steps + 1)
+            done = spikes.after_update(self.job.recipe.train.spikes, done, outcome.loss, update.grad_norm)
+        elif update is not None and not (outcome.spike and math.isfinite(update.grad_norm)):
+            # No scale can cure a loss that is itself not finite.
+            is_cured = scale.shrink() and math.isfinite(outcome.loss)
+            done = replace(done, bad_steps=done.bad_steps + (not is_cured))
         self.progress = replace(
             done,
             step=done.step + 1,
@@ -142,7 +174,7 @@ class Training:
     def _epoch_mean(self, outcome: Outcome) -> dict[str, float]:
         """`epoch_loss`, if an epoch ends in this step. A step counts whole toward the epoch in which it begins."""
         total, weight = self.progress.epoch_loss_sum, self.progress.epoch_weight
-        if math.isfinite(outcome.loss):
+        if math.isfinite(outcome.loss) and not outcome.spike:
             total, weight = total + outcome.loss * outcome.size.weight, weight + outcome.size.weight
         ended = self.plan.ends_period(self.progress.step, "1 epoch") and weight > 0
         kept = (0.0, 0.0) if ended else (total, weight)
@@ -150,7 +182,7 @@ class Training:
         return {"epoch_loss": total / weight} if ended else {}
 
     def _record(self, outcome: Outcome, seconds: float, waited: float) -> dict[str, Any]:
-        done = self.progress
+        done, flops = self.progress, self.flops_per_token[self._stage.number]
         return {
             "kind": "train",
             "step": done.step,
@@ -162,25 +194,32 @@ class Training:
             "epoch": self.plan.epoch_at(done.rows),
             "tokens_per_s": outcome.size.tokens / seconds,
             "skipped": not (outcome.update and outcome.update.applied),
-            **usage(self.world, outcome.size.tokens / seconds * self.flops_per_token, self.stepper.spec.dtype, waited),
+            **usage(self.world, outcome.size.tokens / seconds * flops, self.stepper.spec.dtype, waited),
             **outcome.metrics,
         }
 
     def _validate(self) -> None:
-        scores = self._evaluate("valid", self.datasets.valid)
-        for name, rows in self.datasets.valid_parts.items():
-            self._evaluate(f"valid/{name}", rows)
+        scores = self._evaluate("valid")
+        for split in self.validations[self._stage.number].splits:
+            if split.startswith("valid/"):
+                self._evaluate(split)
         self.progress = self.progress.validated(scores.get("loss"))
         if not self.progress.bad_steps:
             self._last_good = self.progress
 
-    def _evaluate(self, split: str, rows: Rows | None) -> Mapping[str, float]:
-        if rows is None or not len(rows):
+    def _evaluate(self, split: str) -> Mapping[str, float]:
+        if split not in (held := self.validations[self._stage.number]).splits:
             return {}
-        scores = evaluate(self.stepper.task, self.stepper.engine, self.model, self.world, rows)
-        if split in self.quizzes:
-            scores |= self._answer(self.quizzes[split])
-        record: Record = {"kind": "eval", "step": self.progress.step, "split": split, **scores}
+        scores = evaluate(held.task, self.stepper.engine, self.model, self.world, held.splits[split])
+        if split in held.quizzes:
+            scores |= self._answer(held.quizzes[split])
+        record: Record = {
+            "kind": "eval",
+            "step": self.progress.step,
+            "split": split,
+            **scores,
+            "data": held.digest(split),
+        }
         self.reporter.evaluation(record)
         return scores
 

@@ -96,13 +96,19 @@ class Console(Observer):
 
 
 def eval_line(record: Record) -> str:
-    scores = (f"{name} {_number(v, '.4f')}" for name, v in record.items() if name not in ("kind", "step", "split"))
+    scores = (
+        f"{name} {_number(v, '.4f')}" for name, v in record.items() if name not in ("kind", "step", "split", "data")
+    )
     return f"{record['split']} at step {record['step']}: {'  '.join(scores)}"
 
 
 def _why_skipped(run: Run, record: Record) -> str:
-    if record["step"] in run.recipe.train.skip_steps:
+    if run.recipe.train.skips(record["step"]):
         return "listed in train.skip_steps"
+    if record.get("passed_over"):
+        return "passed over since the run went back"
+    if record.get("spike") and record["loss"] is not None:
+        return f"a spike, with loss {record['loss']:.4f} and norm {_number(record['grad_norm'], '.3f')}"
     if record["loss"] is None:
         return "the loss is not finite, or no token carries any"
     scale = record.get("loss_scale", 1)

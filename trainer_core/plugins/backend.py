@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -42,6 +43,11 @@ class ParameterGroup:
     weight_decay: float
 
 
+@dataclass
+class NormCeiling:
+    value: float = math.inf
+
+
 @dataclass(frozen=True)
 class Spec:
     """What the recipe asks of an engine."""
@@ -61,6 +67,9 @@ class Spec:
     exact: OrderedSum | None = None
     """In an exact run: hand each pass's gradients to it, and never average them. Compute from weights of `dtype`,
     with no autocast, and update with `make_optimizer` and `clip_gradients`."""
+    ceiling: NormCeiling = field(default_factory=NormCeiling)
+    """Under `train.spikes` the core moves it between steps. A gradient whose norm is above its `value` is not
+    applied; `clip_gradients` sees to that."""
 
     def param_groups(self, tensors: Callable[[ParameterGroup], Iterable[torch.Tensor]]) -> list[dict[str, Any]]:
         """The groups as torch optimizers take them, over the tensors that this rank updates for each."""
@@ -110,7 +119,7 @@ class Update:
     grad_norm: float
     """The norm of the whole unscaled gradient, before clipping; the same on every rank."""
     applied: bool
-    """False when the gradient was not finite, and so weights and optimizer state were left alone."""
+    """False when the gradient was not finite or above the ceiling: weights and optimizer state were left alone."""
 
 
 class Engine(ABC):

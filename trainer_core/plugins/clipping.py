@@ -34,7 +34,7 @@ def clip_gradients(
         squares = _sum_of_squares(gradients, copies)
         squares = world.sum([squares])[0] if world else squares
     norm = math.sqrt(squares) / spec.loss_scale.value
-    if not math.isfinite(norm):
+    if not math.isfinite(norm) or norm > spec.ceiling.value:
         return Update(norm, applied=False)
     settings = spec.recipe.optimizer
     factor = min(1.0, settings.clip_norm / (norm + 1e-6)) if settings.clip_norm else 1.0

@@ -21,6 +21,7 @@ from trainer_core.plugins.backend import Backend
 from trainer_core.plugins.observer import Observer
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.explain import validated
+from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import expand_path
 
@@ -136,6 +137,7 @@ class Registry:
             lambda: self.backend(recipe),
             lambda: refuse(self.task(recipe).check()),
             lambda: list(self.observers(recipe)),
+            lambda: refuse(self._phase_problems(recipe)),
         ]
         for check in checks:
             try:
@@ -143,6 +145,12 @@ class Registry:
             except UserError as error:
                 problems += error.problems
         refuse(problems)
+
+    def _phase_problems(self, recipe: Recipe) -> Iterator[Problem]:
+        for place, phase in enumerate(recipe.phases):
+            for problem in self.task(in_phase(recipe, place + 1)).check():
+                if (blamed := phase.blamed(problem, place)) is not problem:
+                    yield blamed
 
     def _mistyped_sections(self, recipe: Recipe) -> Iterator[Problem]:
         # Options for a plugin that is not installed here are fine, unless they look like a slip.

@@ -75,6 +75,8 @@ class Datasets:
     """In place of `summary` in a changed run, given all the stretches of its plan."""
     corpus_of: Callable[[Sequence[Stretch], int], str] | None = None
     """The name of the corpus that gave a row of the last stretch, for `trainer replay`."""
+    documents_of: Callable[[Sequence[Stretch], int], list[int]] | None = None
+    """The numbers, in that corpus and from 0, of the documents that the row was cut from."""
     typical_rows: Callable[[], Rows] | None = None
     """A few rows to estimate memory by, where `train` would take long."""
 

@@ -15,6 +15,7 @@ from trainer_core.recipe.explain import validated
 from trainer_core.recipe.layers import LENGTH_KEYS, read_layers
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.options import FreeKeys, Options
+from trainer_core.recipe.phases import Phase
 from trainer_core.recipe.values import (
     Beta,
     Count,
@@ -26,14 +27,27 @@ from trainer_core.recipe.values import (
     PowerOfTwo,
     Rate,
     Span,
+    Steps,
     Text,
     Texts,
     expand_path,
     rate_of,
+    steps_in,
 )
 
 MOST_STEPS = 10**10
 R = TypeVar("R", bound="Recipe")
+
+
+class Spikes(Options):
+    sigma: Positive = 6
+    """How many standard deviations above the mean make a spike."""
+    window: Annotated[Count, Field(ge=4, le=10_000)] = 128
+    """The updates that the mean is taken over, once half as many are made. So many spikes in a row stop the run."""
+    roll_back: bool = True
+    """If the spikes go on, return to an earlier checkpoint, and pass over the rows that led to them."""
+    patience: Count = 8
+    """The spikes in a row that cause that. As many steps before the first are passed over too."""
 
 
 class Train(Options):
@@ -62,8 +76,10 @@ class Train(Options):
     """The weight of the logits' squared log-sum-exp, often `1e-4`. It is logged apart from `loss`, as is the next."""
     balance_loss: NonNegative = 0.0
     """Expert models: the weight of each layer's load-balancing loss, taken for each row; often `0.01`."""
-    skip_steps: list[Count] = []
-    """Steps whose rows are passed over, with no update."""
+    skip_steps: list[Steps] = []
+    """Steps (`7`) and ranges of them (`100-120`) whose rows are passed over, with no update."""
+    spikes: Spikes | None = None
+    """Skip steps whose loss or gradient norm is far above the recent ones. `{}` takes the defaults."""
     max_bad_steps: Count = 10
     """Steps in a row with a loss or gradient that is not finite, after which the run stops. Overflows that lower the
     fp16 scale do not count."""
@@ -74,6 +90,14 @@ class Train(Options):
     def rows_at_once(self) -> int:
         """A launch settles `auto`; commands that do not train take one row."""
         return 1 if self.micro_batch == "auto" else self.micro_batch
+
+    def skips(self, step: int) -> bool:
+        return any(step in steps_in(steps) for steps in self.skip_steps)
+
+    @field_validator("spikes", mode="before")
+    @classmethod
+    def _switched(cls, spikes: Any) -> Any:
+        return {} if spikes is True else None if spikes is False else spikes
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -190,6 +214,8 @@ class Checkpoint(Options):
 class Log(Options):
     every: Count = 1
     """Steps between logged steps. Skipped steps and the last one are always logged."""
+    layers: bool = False
+    """At logged steps, record the norms of each layer's weights, gradient and update."""
     profile_steps: list[Count] = []
     """Steps for which each rank writes a profiler trace to `logs/`, which Perfetto and Chrome open."""
 
@@ -212,6 +238,8 @@ class Recipe(Options):
     model: Model
     data: Data
     train: Train
+    phases: Annotated[list[Phase], Field(max_length=1000)] = []
+    """Changes to the batch and the data during the run, in order."""
     optimizer: Optimizer = Field(default_factory=Optimizer)
     schedule: Schedule = Field(default_factory=Schedule)
     eval: Eval = Field(default_factory=Eval)

@@ -59,6 +59,25 @@ def _period(value: Any) -> Any:
         raise ValueError(f"{value} is not a period; write steps (500), or epochs (1 epoch)") from None
 
 
+def steps_in(steps: int | str) -> range:
+    """Of a step, or a range such as `100-120`."""
+    if isinstance(steps, int):
+        return range(steps, steps + 1)
+    ends = re.fullmatch(r" *(\d+) *- *(\d+) *", steps)
+    if not ends or not 1 <= int(ends[1]) <= int(ends[2]):
+        raise ValueError(f"{steps} is not a range of steps; write the first and the last, as in 100-120")
+    return range(int(ends[1]), int(ends[2]) + 1)
+
+
+def _steps(value: Any) -> Any:
+    if isinstance(value, str) and "-" in value and steps_in(value):
+        return value
+    try:
+        return TypeAdapter(Count).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"{value} is not a step; write one from 1, or a range such as 100-120") from None
+
+
 def rate_of(value: float | str, lr: float) -> float:
     """A rate, or a share of `lr` such as `10%`."""
     if isinstance(value, str) and (match := re.fullmatch(rf"{_NUMBER} ?%", value.strip())):
@@ -109,6 +128,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_n
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Period = Annotated[int | str, BeforeValidator(_period)]
+Steps = Annotated[int | str, BeforeValidator(_steps)]
 Span = Annotated[int | str, BeforeValidator(_span)]
 Rate = Annotated[float | str, BeforeValidator(_rate)]
 Duration = Annotated[str, BeforeValidator(_duration)]

@@ -159,7 +159,7 @@ class Blueprint:
             "tied": {name: first[p] for name, p in every if name != first[p] and first[p] in self.saved_shapes},
         }
 
-    def flops_per_token(self) -> float:
+    def flops_per_token(self, seq_len: int | None = None) -> float:
         """Forward and backward, with causal attention; recomputed activations do not count."""
         model = self.model
         looked_up = sum(
@@ -169,7 +169,8 @@ class Blueprint:
         if getattr(config, "tie_word_embeddings", False):
             looked_up = 0  # the same matrix is also the output layer
         text = config.get_text_config() if config is not None and has_towers(config) else config
-        attention = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0) * self._recipe.data.seq_len
+        length = seq_len or self._recipe.data.seq_len
+        attention = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0) * length
         active = self.weights - looked_up - self._idle_weights
         return float(4 * active + 2 * min(max(self.trained_weights - looked_up, 0), active) + 6 * attention)
 

@@ -13,6 +13,7 @@ from trainer_core.recipe.changes import covers
 from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.optimizer_trial import Traits
+from trainer_core.startup.phases import Phases, Stage
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.start import Start
 from trainer_core.timeline.plan import Plan, data_identity, length_key, make_plan, takes_cursor
@@ -20,15 +21,22 @@ from trainer_core.timeline.progress import Progress
 from trainer_core.timeline.schedule import Schedule
 
 
-def plan_run(job: Job, registry: Registry, datasets: Datasets, start: Start) -> Plan:
-    plan = plan_after(job.recipe, registry, datasets, manifest := start.manifest)
+def plan_run(job: Job, registry: Registry, phases: Phases, start: Start) -> list[Stage]:
+    stages = stages_after(registry, phases, manifest := start.manifest)
     if manifest is not None:
         refuse(
-            _branch_problems(job, manifest, plan)
+            _branch_problems(job, manifest, stages[-1].plan)
             if start.branching
-            else _resume_problems(job, datasets, manifest, plan)
+            else _resume_problems(job, stages[0].datasets, manifest, stages[0].plan)
         )
-    return plan
+    return stages
+
+
+def stages_after(registry: Registry, phases: Phases, manifest: Manifest | None) -> list[Stage]:
+    done = manifest.progress.step if manifest else 0
+    number = phases.number_at(manifest.plan, done) if manifest else 0
+    task, datasets = phases.opened(number)
+    return phases.stages(number, plan_after(task.recipe, registry, datasets, manifest), done)
 
 
 def plan_after(recipe: Recipe, registry: Registry, datasets: Datasets, manifest: Manifest | None) -> Plan:

@@ -9,6 +9,7 @@ from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Datasets
 from trainer_core.processes.job import Job
 from trainer_core.startup import continuing
+from trainer_core.startup.phases import Phases
 from trainer_core.startup.quiz import quizzes
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.stopping import unlearnable_stops
@@ -28,10 +29,12 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Non
     refuse(_needs_validation(job, datasets, start))
     quizzes(setup.task, setup.model, datasets, job.recipe.eval.generate)
     settled_precision(job.recipe.checkpoint.precision, job.recipe.model, "checkpoint.precision")
-    plan = continuing.plan_run(job, registry, datasets, start)
-    if step < plan.steps:
-        row = training_rows(plan, datasets)
-        setup.task.collate([row(plan.rows_of(step + 1).start), row(plan.rows - 1)])
+    stages = continuing.plan_run(job, registry, Phases(setup.task, datasets, registry), start)
+    plan = stages[-1].plan
+    for stage, last in zip(stages, [*(later.after for later in stages[1:]), plan.steps], strict=True):
+        if stage.after < last:
+            row = training_rows(plan, stage.datasets)
+            stage.task.collate([row(plan.rows_of(stage.after + 1).start), row(plan.rows_of(last).stop - 1)])
     if job.saves:
         setup.check_room(job.folder, step, plan.steps, notice=lambda _: None)
 

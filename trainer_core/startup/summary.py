@@ -7,7 +7,9 @@ from trainer_core.models.speed.cpu_products import prefers_onednn
 from trainer_core.models.speed.masks import takes_spans
 from trainer_core.models.speed.output_layer import is_fused
 from trainer_core.plugins.task import Datasets
+from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.phases import Stage
 from trainer_core.startup.setup import Setup
 from trainer_core.timeline.plan import Plan
 
@@ -23,7 +25,8 @@ def counts_of(blueprint: Blueprint, datasets: Datasets, plan: Plan) -> dict[str,
     }
 
 
-def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
+def summarise(setup: Setup, stages: list[Stage]) -> list[str]:
+    datasets, plan, now = stages[0].datasets, stages[-1].plan, stages[0].task.recipe
     recipe, layout, counts = setup.recipe, setup.layout, counts_of(setup.blueprint, datasets, plan)
     total, trained = counts["parameters"], counts["trained_parameters"]
     share = f", of which {trained:,} train" if trained < total else ""
@@ -37,14 +40,24 @@ def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
         "attention without masks": takes_spans(setup.model),
         "oneDNN products": layout.device == "cpu" and prefers_onednn(),
     }
-    stretches = plan.stretches(plan.rows)
+    stretches = stages[0].plan.stretches(stages[0].plan.rows)
     data = datasets.summary_of(stretches) if datasets.summary_of and len(stretches) > 1 else datasets.summary
     held = ", base in nf4" if setup.blueprint.quantized else ""
-    rows = f"{recipe.train.global_batch} rows of {recipe.data.seq_len} tokens"
+    rows = _rows_of(now)
     return [
         f"model   {type(setup.model).__name__}, {total:,} parameters{share}{held}",
         *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(data)),
         f"length  {plan.steps:,} steps of {rows}, {plan.epoch_at(plan.rows):.3g} epochs",
+        *(f"phase   after step {stage.after:,}: {_changes(recipe, stage)}" for stage in stages[1:]),
         f"engine  {engine}",
         *[f"speed   {', '.join(name for name, is_on in tuning.items() if is_on)}"] * any(tuning.values()),
     ]
+
+
+def _rows_of(recipe: Recipe) -> str:
+    return f"{recipe.train.global_batch} rows of {recipe.data.seq_len} tokens"
+
+
+def _changes(recipe: Recipe, stage: Stage) -> str:
+    others = [f"data.{key}" for key in recipe.phases[stage.number - 1].data if key != "seq_len"]
+    return _rows_of(stage.task.recipe) + f", another {' and '.join(others)}" * bool(others)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from indexed_data.digests import digest_of
 from indexed_data.syncing import sync
 from trainer_core.errors import Problem, UserError
 from trainer_core.files import remove_scratch, unused_name, write_whole
@@ -36,6 +38,12 @@ class _Launch(BaseModel, strict=True, defer_build=True):
     ranks: int
 
 
+class _RollBack(BaseModel, strict=True, defer_build=True):
+    to: int
+    first: int
+    last: int
+
+
 class _State(BaseModel, strict=True, defer_build=True):
     id: str
     job: str | None
@@ -44,6 +52,8 @@ class _State(BaseModel, strict=True, defer_build=True):
     finished: bool
     total_steps: int | None
     launches: list[_Launch]
+    roll_backs: list[_RollBack] = []
+    first_saved: int = 0
 
 
 class RunFolder:
@@ -104,7 +114,12 @@ class RunFolder:
             return
         if job.fresh and job.start_from.resolve().is_relative_to(self.path.resolve()):
             raise UserError(f"--fresh would move {job.start_from} away; give the branch another run_dir instead")
-        if not job.fresh and state["saved"] and not _branched_from(state, job.start_from):
+        if (
+            not job.fresh
+            and not self._is_own(job.start_from)
+            and state["saved"]
+            and not _branched_from(state, job.start_from)
+        ):
             raise UserError(f"--from starts a new run, and {self.path} holds one; set run_dir to a new folder")
 
     def check_not_live(self) -> None:
@@ -128,11 +143,55 @@ class RunFolder:
                 for parent in (self.path, self.checkpoints, self.path / "snapshots"):
                     remove_scratch(parent)
                 state = self.update(job=job.id)
-                if job.start_from is not None and not _branched_from(state, job.start_from):
+                if (back := self.back_to(job)) is not None:
+                    step = Manifest.read(back).progress.step
+                    aside = self._set_aside(step, unused_name(self.path / "abandoned" / f"after-{step_name(step)}"))
+                    kept = [one for one in state.get("roll_backs", []) if one["first"] <= step]
+                    state = self.update(went_back=_return_of(job), roll_backs=kept)
+                    notice(f"the run goes back to step {step}, and what it saved after that is now in {aside}")
+                elif job.start_from and not self._is_own(job.start_from) and not _branched_from(state, job.start_from):
                     state = self.update(origin=str(named_checkpoint(job.start_from).resolve()))
             except OSError as error:
                 raise UserError(Problem(f"cannot prepare {self.path}: {error}; choose another", "run_dir")) from None
             yield state
+
+    def back_to(self, job: Job) -> Path | None:
+        """The run's own checkpoint that `--from` names. The same command again only continues, as after a crash."""
+        if job.start_from is None or not self._is_own(job.start_from) or (state := self.state()) is None:
+            return None
+        return None if state.get("went_back") == _return_of(job) else named_checkpoint(job.start_from)
+
+    def roll_back(self, healthy: int, last: int) -> int | None:
+        """To the newest checkpoint up to step `healthy`, or to the run's start if none was saved that early."""
+        state = self.update()
+        earlier = [step for step in step_folders(self.checkpoints) if step <= healthy]
+        if not earlier and state["saved"] and state.get("first_saved", 0) <= healthy:
+            return None
+        step = earlier[-1] if earlier else state["launches"][0]["step"] if state["origin"] else 0
+        made = [*state.get("roll_backs", []), {"to": step, "first": healthy + 1, "last": last}]
+        # In this order, a kill at any moment leaves a run that comes here again.
+        self.update(saved=bool(earlier))
+        shutil.rmtree(aside := self.path / "abandoned" / "last-roll-back", ignore_errors=True)
+        self._set_aside(step, aside)
+        self.update(roll_backs=made)
+        return int(step)
+
+    def note_saved(self, step: int) -> None:
+        if not (self._written or self.update())["saved"]:
+            self.update(saved=True, first_saved=step)
+
+    def _is_own(self, path: Path) -> bool:
+        return path.resolve().parent == self.checkpoints.resolve()
+
+    def _set_aside(self, step: int, aside: Path) -> Path:
+        self.update(finished=False)
+        later = [*self.path.glob("model")]
+        for parent in (self.path / "snapshots", self.checkpoints):
+            later += [path for number, path in reversed(step_folders(parent).items()) if number > step]
+        for path in later:
+            (target := aside / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+        return aside
 
     def begin(self, run: Run, machine: dict[str, str]) -> None:
         """Note a launch that has passed every check."""
@@ -156,3 +215,12 @@ def _new_state() -> dict[str, Any]:
 
 def _branched_from(state: dict[str, Any], source: Path) -> bool:
     return state["origin"] is not None and Path(state["origin"]).is_relative_to(source.resolve())
+
+
+def _return_of(job: Job) -> str:
+    """Tells one return to a checkpoint from another try, by the keys that a user would try."""
+    recipe = stored_form(job.recipe)
+    tried = ("skip_steps", "spikes", "global_batch", "z_loss", "balance_loss")
+    train = {key: value for key, value in recipe["train"].items() if key in tried}
+    chosen = [recipe[key] for key in ("seed", "optimizer", "schedule", "phases")]
+    return digest_of(job.start_from and job.start_from.resolve().name, recipe["data"]["train"], train, chosen)

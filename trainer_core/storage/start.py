@@ -63,8 +63,10 @@ class Start:
 
 
 def expected_start(job: Job) -> Start:
-    """For the checks before launch. It reads manifests alone, and changes nothing."""
+    """For the checks before launch. It changes nothing."""
     run = RunFolder(job.folder)
+    if (back := run.back_to(job)) is not None:
+        return Start(whole_or_refused(back))
     return _find(run, None if job.fresh else run.state(), job.start_from, None)[0]
 
 

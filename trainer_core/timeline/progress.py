@@ -1,7 +1,7 @@
 """How far a run has come. With the weights and the optimizer's state, this is all that a resume needs."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Progress:
     epoch_loss_sum: float = 0.0
     epoch_weight: float = 0.0
     """Of the steps since an epoch last ended."""
+    recent: list[list[float]] = field(default_factory=list)
+    """Under `train.spikes`: the loss and gradient norm of the last updates."""
+    first_spike: int | None = None
+    """Of those since the last update."""
 
     def validated(self, loss: float | None) -> "Progress":
         """After a validation, or with None where there is no data for one."""

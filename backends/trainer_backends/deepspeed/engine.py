@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -107,9 +108,25 @@ class DeepSpeedEngine(api.Engine):
 
     def step(self, lr: float) -> api.Update:
         self._spec.set_rate(self._zero.optimizer, lr)
-        self._engine.step()
+        too_large: list[float] = []
+
+        # ZeRO asks this of its norm, and drops the gradient if it says yes.
+        def is_invalid(scaled: Any) -> bool:
+            if not (invalid := is_invalid_grad_norm(scaled)) and self._spec.ceiling.value < math.inf:
+                norm = float(scaled) / self._spec.loss_scale.value
+                too_large.extend([norm] * (norm > self._spec.ceiling.value))
+            return bool(invalid or too_large)
+
+        stage: Any = sys.modules[type(self._zero).__module__]
+        is_invalid_grad_norm, stage.is_invalid_grad_norm = stage.is_invalid_grad_norm, is_invalid
+        try:
+            self._engine.step()
+        finally:
+            stage.is_invalid_grad_norm = is_invalid_grad_norm
         applied = self._engine.was_step_applied()
-        return api.Update(float(self._engine.get_global_grad_norm()) if applied else math.inf, applied)
+        return api.Update(
+            float(self._engine.get_global_grad_norm()) if applied else min(too_large, default=math.inf), applied
+        )
 
     def step_after(self, look: Callable[[Any], None], lr: float) -> api.Update:
         self._engine.before_update = partial(look, self._partitions.gradients)

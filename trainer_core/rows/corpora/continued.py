@@ -25,10 +25,10 @@ class ContinuedCorpus:
         for part in parts:
             self._go_on(part)
 
-    def pieces(self, item: int) -> list[np.ndarray]:
+    def locate(self, item: int) -> tuple[LeastSeenSamples | SampleDataset, int]:
         if item >= self._room:
-            return self.least_seen.pieces(self._first * (not self._room) + item - self._room)
-        return self._mapped.pieces((self._first + item) % len(self._mapped))
+            return self.least_seen, self._first * (not self._room) + item - self._room
+        return self._mapped, (self._first + item) % len(self._mapped)
 
     @cached_property
     def least_seen(self) -> LeastSeenSamples:
@@ -89,5 +89,13 @@ class ContinuedBlend:
         return {"input_ids": np.concatenate(self.pieces(item), dtype=np.int64)}
 
     def pieces(self, item: int) -> list[np.ndarray]:
+        samples, place = self._locate(item)
+        return samples.pieces(place)
+
+    def documents(self, item: int) -> list[int]:
+        samples, place = self._locate(item)
+        return samples.documents(place)
+
+    def _locate(self, item: int) -> tuple[LeastSeenSamples | SampleDataset, int]:
         corpus, own_item = self._dealing.locate(range(self._size)[item])
-        return self.corpora[corpus].pieces(own_item)
+        return self.corpora[corpus].locate(own_item)

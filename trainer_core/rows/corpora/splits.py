@@ -1,6 +1,6 @@
 """A recipe's corpora, split and blended into pretraining rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -74,6 +74,7 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int) 
         makeup=_makeup(data, splits["train"]),
         summary_of=summary,
         corpus_of=corpus_of([part.corpus.name for part in splits["train"]]),
+        documents_of=_documents_of(data, splits["train"]),
         typical_rows=lambda: [
             {"input_ids": np.zeros(data.seq_len + 1, np.int64), "position_ids": np.arange(data.seq_len + 1)}
         ],
@@ -127,16 +128,34 @@ def _makeup(data: Data, parts: Sequence[_Part]) -> dict[str, Any]:
 
 
 def _training_rows(data: Data, parts: Sequence[_Part], count: int, seed: int, cursor: Sequence[Stretch] = ()) -> Rows:
+    return _shaped(data, _samples(data, parts, count, seed, cursor))
+
+
+def _samples(
+    data: Data, parts: Sequence[_Part], count: int, seed: int, cursor: Sequence[Stretch]
+) -> SampleDataset | BlendedDataset | ContinuedBlend:
     if cursor:
         stretches = [*cursor, Stretch(_makeup(data, parts), count, seed, count, had_cursor=True)]
-        return _shaped(data, ContinuedBlend([part.corpus.dataset for part in parts], stretches))
+        return ContinuedBlend([part.corpus.dataset for part in parts], stretches)
     if len(parts) == 1:
-        return _shaped(data, parts[0].samples(count, data.seq_len, seed))
+        return parts[0].samples(count, data.seq_len, seed)
     members = [
         part.samples(member_samples(count, part.corpus.share, data.split_rounding), data.seq_len, seed)
         for part in parts
     ]
-    return _shaped(data, BlendedDataset(members, [part.corpus.share for part in parts], count))
+    return BlendedDataset(members, [part.corpus.share for part in parts], count)
+
+
+def _documents_of(data: Data, parts: Sequence[_Part]) -> Callable[[Sequence[Stretch], int], list[int]]:
+    opened: dict[int, SampleDataset | BlendedDataset | ContinuedBlend] = {}
+
+    def documents(stretches: Sequence[Stretch], row: int) -> list[int]:
+        *earlier, last = stretches
+        if len(earlier) not in opened:
+            opened[len(earlier)] = _samples(data, parts, last.count, last.seed, earlier if last.had_cursor else ())
+        return opened[len(earlier)].documents(row)
+
+    return documents
 
 
 def _one_pass(recipe: Recipe, parts: Sequence[_Part]) -> Rows | None:
