@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stop-at", type=int, metavar="STEP", help="finish this step, save and stop")
     parser.add_argument("--stop-after", metavar="3h50m", help="save and stop after this long")
     parser.add_argument("--fresh", action="store_true", help="move the earlier run aside and start again")
-    parser.add_argument("--from", dest="start_from", metavar="CHECKPOINT", help="start a new run from a checkpoint")
+    parser.add_argument(
+        "--from", dest="start_from", metavar="CHECKPOINT", help="branch from a checkpoint, or go back to it"
+    )
     parser.add_argument(
         "--allow-change", action="append", default=[], metavar="KEY", help="continue although this key has changed"
     )
