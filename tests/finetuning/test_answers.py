@@ -82,6 +82,14 @@ def test_two_ranks_write_transformers_answers_and_train_the_same_bits(tmp_path, 
     assert_are_transformers(answers_of(job.run, 24), job.run / "model")
 
 
+@pytest.mark.exhaustive
+def test_an_exact_run_answers_alike_on_any_ranks(tmp_path):
+    job = job_for(tmp_path, train={"exact": True, "precision": "bf16", "steps": 12})
+    job.fit(3, **layout_keys("bmtrain3"))
+    job.fit(run_dir=str(tmp_path / "alone"))
+    assert answers_of(job.run) == answers_of(tmp_path / "alone")
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma3_text", *slow(["gpt_oss"], ["gpt2"])])
 def test_padded_batches_with_each_kind_of_cache(family):
     torch.manual_seed(0)

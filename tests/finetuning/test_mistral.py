@@ -1,5 +1,6 @@
 """Mistral's own tokenizer files and weight folders."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -81,7 +82,7 @@ def native_logits(w, ids):
     return norm(x, "norm") @ w["output.weight"].T
 
 
-def test_a_native_folder_opens_trains_and_merges(tmp_path):
+def test_a_native_folder_opens_trains_and_merges(tmp_path, monkeypatch):
     torch.manual_seed(0)
     layer = {"attention.wq": (16, 16), "attention.wk": (8, 16), "attention.wv": (8, 16), "attention.wo": (16, 16)}
     layer |= {"feed_forward.w1": (24, 16), "feed_forward.w2": (16, 24), "feed_forward.w3": (24, 16)}
@@ -106,6 +107,9 @@ def test_a_native_folder_opens_trains_and_merges(tmp_path):
     expected = native_logits(weights, ids)
     loss = functional.cross_entropy(expected[3:-1], ids[4:]).item()
     assert records(tmp_path / "run")[0]["loss"] == pytest.approx(loss, abs=1e-5)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\nAgain\n"))
+    assert main(["chat", str(tmp_path / "run"), "--max-new-tokens=3"]) == 0
+    assert main(["export", str(tmp_path / "run"), "--output", str(tmp_path / "adapter")]) == 0
     assert main(["export", str(tmp_path / "run"), "--merge", "--output", str(tmp_path / "merged")]) == 0
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(merged(ids[None]).logits[0], expected, atol=1e-4, rtol=0)

@@ -135,6 +135,15 @@ def test_a_checkpoint_is_evaluated_and_answers(ranks, tmp_path):
     assert scores["loss"] == pytest.approx(records(job.run, "eval")[-1]["loss"], abs=1e-5) and "exact_match" in scores
 
 
+@pytest.mark.exhaustive
+def test_answers_during_training(ranks, tmp_path):
+    generate = {"max_new_tokens": 3, "batch_size": 2}
+    job, _ = made(tmp_path, "sft", device="cuda", train=SHORT | {"steps": 4}, eval={"every": 1, "generate": generate})
+    for step, layout in enumerate(("ddp", "fsdp", "bmtrain3", "deepspeed3"), 1):
+        ranks.fit(merged(job.values, layout_keys(layout)), stop_at=step)
+    assert [record["exact_match"] for record in records(job.run, "eval")] == [0] * 4
+
+
 PLANTS = {
     "hidden.cpu()": "more than one wait",
     "hidden.sum().item()": "more than one wait",

@@ -12,12 +12,12 @@ from safetensors import SafetensorError
 
 from trainer_core.errors import UserError
 from trainer_core.jobs.trained import Trained, load_exported, quiet_transformers, recipe_of
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, QUANTIZED
+from trainer_core.models.adapter_files import ADAPTER_CONFIG
 from trainer_core.models.decoding import Decoder, greedy, positions_of, sampling
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.rows.examples.layouts import PLACEHOLDER, Completion
 from trainer_core.rows.examples.messages import Chat
-from trainer_core.rows.examples.tokens import TransformersMarker, open_marker
+from trainer_core.rows.examples.tokens import open_marker
 from trainer_core.startup.devices import gpu_count
 from trainer_core.startup.grading import past_reasoning
 from trainer_core.storage.checkpoints.finding import reading
@@ -33,7 +33,7 @@ class Prompter:
             self._marker = marker = open_marker(folder)
         except (OSError, ValueError) as error:
             raise UserError(f"{folder} has no tokenizer that loads ({error!s:.200})") from None
-        self._theirs: Any = marker.tokenizer if isinstance(marker, TransformersMarker) else None
+        self._theirs: Any = getattr(marker, "tokenizer", None)
         self.text = MistralTokenizer(native).decode if (native := native_file(folder)) else self._theirs.decode
         self.template = template or ("chat" if marker.has_chat_template else "{prompt}")
         self._arguments, self._first = arguments, [{"role": "system", "content": system}] if system else []
@@ -140,8 +140,8 @@ def _located(source: Path) -> tuple[Path, dict[str, Any]]:
         return source, recipe
     if not _is_export(model := source / "model") or (state and not state["finished"]):
         return source, recipe
-    # From a checkpoint the base stays in four bits, and plugins make their changes.
-    needs_run = (model / QUANTIZED).is_file() or recipe.get("plugins")
+    # From a checkpoint the base is verified and stays in four bits, and plugins make their changes.
+    needs_run = (model / ADAPTER_CONFIG).is_file() or recipe.get("plugins")
     shipped = run.checkpoint((state or {}).get("model_step", -1))
     return shipped if needs_run and shipped.is_dir() else model, recipe
 

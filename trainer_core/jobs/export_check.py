@@ -21,6 +21,7 @@ from trainer_core.files import size_in_words
 from trainer_core.jobs.trained import Trained, load_exported, quiet_transformers, recipe_of
 from trainer_core.models.adapter_files import ADAPTER_CONFIG
 from trainer_core.models.generation import generation_settings
+from trainer_core.models.location import is_mistral_folder, model_folder
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.plugins.task import Task
 from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
@@ -50,7 +51,7 @@ def check_export(manifest: Manifest, path: Path, precision: str, base: str | Non
     """`path` is a folder or a GGUF file. Returns what agrees, or None once `notice` has said why nothing is known."""
     try:
         with quiet_transformers():
-            expected = _expected(manifest, base)
+            expected = _expected(manifest, base, (path / ADAPTER_CONFIG).is_file())
     except Exception as error:  # a user's task or model may need what only its own script gives it
         cause = (
             error if isinstance(error, UserError | DataError) else f"the trained model does not run ({error!r:.300})"
@@ -74,13 +75,15 @@ class _Differs(Exception):
     pass
 
 
-def _expected(manifest: Manifest, base: str | None) -> _Expected:
+def _expected(manifest: Manifest, base: str | None, is_adapter: bool) -> _Expected:
     if not (manifest.folder / ASSETS / "config.json").is_file():
         raise UserError("it is not a transformers model")
     trained = Trained(recipe_of(manifest, base), manifest)
     if (needed := _BYTES_PER_WEIGHT * trained.blueprint.weights) > (free := _free_memory()):
         raise UserError(f"that needs {size_in_words(needed)} of memory, and {size_in_words(free)} is free")
-    task = trained.task
+    task, start = trained.task, trained.task.recipe.model
+    if is_adapter and is_mistral_folder(model_folder(start, str(start.path))):
+        raise UserError("peft cannot open a base in Mistral's own layout; --merge gives a model that needs none")
     try:
         datasets = task.datasets()
         found = datasets.valid or (datasets.typical_rows or (lambda: datasets.train(_ROWS, task.recipe.seed)))()

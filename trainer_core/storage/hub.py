@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
@@ -53,7 +53,8 @@ class Repository:
         stale = [name for name in self._files() if replaces and _OF_A_MODEL.fullmatch(name) and name not in files]
         with self._failing_as(RunError, f"cannot upload to {self.name}"):
             address = self._api.create_repo(self.name, private=not self._public, exist_ok=True)
-            changes = [*(CommitOperationAdd(*file) for file in files.items()), *map(CommitOperationDelete, stale)]
+            changes: list[CommitOperation] = [CommitOperationAdd(*file) for file in files.items()]
+            changes += map(CommitOperationDelete, stale)
             self._api.create_commit(self.name, changes, commit_message=message)
         if stale:
             notice(f"the earlier model's {', '.join(stale)} are now in the repository's history alone")
