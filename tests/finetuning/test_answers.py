@@ -103,15 +103,16 @@ def test_padded_batches_with_each_kind_of_cache(family):
     assert widths == [15] + [1] * (MOST - 1)
 
 
-def test_dpo_across_engines_and_a_crash_keeps_each_answer_once(tmp_path, capsys):
+@pytest.mark.parametrize(("ranks", "first", "then"), [(1, "ddp", "ddp"), *slow((2, "deepspeed3", "bmtrain3"))])
+def test_dpo_keeps_each_answer_once_after_a_crash(tmp_path, capsys, ranks, first, then):
     (tmp_path / "own.py").write_text("def length(prompt, answer, expected):\n    return len(answer) + len(expected)\n")
     job = job_for(tmp_path, "dpo", model={"lora": {"rank": 4}}, train={"steps": 3})
     job.values["eval"]["every"] = 1
     job.values["eval"]["generate"]["score"] = f"{tmp_path}/own.py:length"
-    job.fit(2, stop_at=1, **layout_keys("deepspeed3"))
+    job.fit(ranks, stop_at=1, **layout_keys(first))
     with (job.run / "answers.jsonl").open("a") as file:  # as a kill after the checkpoint leaves it
         file.write(json.dumps(answers_of(job.run)[0] | {"step": 2}) + '\n{"step": 2, "spl')
-    job.fit(2, **layout_keys("bmtrain3"))
+    job.fit(ranks, **layout_keys(then))
     assert [answer["step"] for answer in answers_of(job.run)] == [1] * 6 + [2] * 6 + [3] * 6
     last = answers_of(job.run, 3)
     assert [one["expected"] for one in last] == [r["chosen" if r["p_chosen"] > 0.5 else "rejected"] for r in ROWS[24:]]

@@ -17,7 +17,7 @@ from trainer_core.models.decoding import Decoder, greedy, positions_of, sampling
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.rows.examples.layouts import PLACEHOLDER, Completion
 from trainer_core.rows.examples.messages import Chat
-from trainer_core.rows.examples.tokens import open_marker
+from trainer_core.rows.examples.tokens import TransformersMarker, open_marker
 from trainer_core.startup.devices import gpu_count
 from trainer_core.startup.grading import past_reasoning
 from trainer_core.storage.checkpoints.finding import reading
@@ -33,8 +33,9 @@ class Prompter:
             self._marker = marker = open_marker(folder)
         except (OSError, ValueError) as error:
             raise UserError(f"{folder} has no tokenizer that loads ({error!s:.200})") from None
-        self._theirs: Any = getattr(marker, "tokenizer", None)
-        self.text = MistralTokenizer(native).decode if (native := native_file(folder)) else self._theirs.decode
+        self._theirs = marker.tokenizer if isinstance(marker, TransformersMarker) else None
+        decoder: Any = MistralTokenizer(native) if (native := native_file(folder)) else self._theirs
+        self.text = decoder.decode
         self.template = template or ("chat" if marker.has_chat_template else "{prompt}")
         self._arguments, self._first = arguments, [{"role": "system", "content": system}] if system else []
         if self.template == "chat" and not marker.has_chat_template:
