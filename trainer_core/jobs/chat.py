@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from trainer_core.errors import UserError
 from trainer_core.jobs.trained import Trained, load_exported, quiet_transformers, recipe_of
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, QUANTIZED
+from trainer_core.models.adapter_files import ADAPTER_CONFIG
 from trainer_core.models.decoding import Decoder, greedy, positions_of, sampling
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.rows.examples.layouts import PLACEHOLDER, Completion
@@ -33,8 +33,9 @@ class Prompter:
             self._marker = marker = open_marker(folder)
         except (OSError, ValueError) as error:
             raise UserError(f"{folder} has no tokenizer that loads ({error!s:.200})") from None
-        self._theirs: Any = marker.tokenizer if isinstance(marker, TransformersMarker) else None
-        self.text = MistralTokenizer(native).decode if (native := native_file(folder)) else self._theirs.decode
+        self._theirs = marker.tokenizer if isinstance(marker, TransformersMarker) else None
+        decoder: Any = MistralTokenizer(native) if (native := native_file(folder)) else self._theirs
+        self.text = decoder.decode
         self.template = template or ("chat" if marker.has_chat_template else "{prompt}")
         self._arguments, self._first = arguments, [{"role": "system", "content": system}] if system else []
         if self.template == "chat" and not marker.has_chat_template:
@@ -140,8 +141,8 @@ def _located(source: Path) -> tuple[Path, dict[str, Any]]:
         return source, recipe
     if not _is_export(model := source / "model") or (state and not state["finished"]):
         return source, recipe
-    # From a checkpoint the base stays in four bits, and plugins make their changes.
-    needs_run = (model / QUANTIZED).is_file() or recipe.get("plugins")
+    # From a checkpoint the base is verified and stays in four bits, and plugins make their changes.
+    needs_run = (model / ADAPTER_CONFIG).is_file() or recipe.get("plugins")
     shipped = run.checkpoint((state or {}).get("model_step", -1))
     return shipped if needs_run and shipped.is_dir() else model, recipe
 
