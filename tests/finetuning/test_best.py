@@ -61,3 +61,10 @@ def test_a_best_step_that_was_not_kept_is_said_to_be_gone(job, capsys):
 def test_bad_settings(job, changes, message):
     with pytest.raises(UserError, match=message):
         job.fit(**changes)
+
+
+def test_checkpoints_by_epochs(tmp_path):
+    train = {"steps": None, "epochs": 2, "global_batch": 5}
+    job = Job(tmp_path, "sft", data={"pack": False}, train=train, checkpoint={"every": "0.5 epochs", "keep": "all"})
+    job.fit()
+    assert sorted(int(path.name[5:]) for path in (job.run / "checkpoints").iterdir()) == [3, 5, 8, 10]  # of 24 rows

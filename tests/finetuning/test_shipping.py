@@ -288,3 +288,13 @@ def test_other_tasks_are_loaded_back_too(tmp_path, capsys, name):
     shutil.rmtree(job.start)
     assert exporting(job, "--output", tmp_path / "alone") == 0
     assert "not loaded back" in capsys.readouterr().out
+
+
+def test_chat_gives_content_in_parts_to_a_template_that_needs_it(tmp_path):
+    from indexed_data.tokenizer import load_tokenizer
+    from trainer_core.jobs.chat import Prompter
+
+    load_tokenizer("bytes").save(tmp_path)
+    parts = "{% for m in messages %}<{% for part in m.content %}{{ part.text }}{% endfor %}>{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(parts)
+    assert bytes(Prompter(tmp_path, None, {}, None).ids([{"role": "user", "content": "why"}])) == b"<why>"

@@ -1,7 +1,7 @@
 """A conversation with a trained model, prompted and stopped as it will be when it is served."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from trainer_core.jobs.trained import Trained, load_exported, quiet_transformers
 from trainer_core.models.adapter_files import ADAPTER_CONFIG
 from trainer_core.models.decoding import Decoder, greedy, positions_of, sampling
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.rows.examples.chat_template import in_parts
 from trainer_core.rows.examples.layouts import PLACEHOLDER, Completion
 from trainer_core.rows.examples.messages import Chat
 from trainer_core.rows.examples.tokens import TransformersMarker, open_marker
@@ -55,12 +56,20 @@ class Prompter:
         try:
             if self._theirs is not None:
                 options = {"add_generation_prompt": True, "return_dict": False, **self._arguments}
+                messages = list(map(in_parts, messages)) if self._wants_parts() else messages
                 return list(self._theirs.apply_chat_template(messages, **options))
             answered = [*messages, {"role": "assistant", "content": "a"}]
             marked = self._marker.chat(Chat(answered, [False] * len(messages) + [True], None))
         except Exception as error:  # a template is a program, and fails as one
             raise UserError(f"the chat template refuses this chat ({error})") from None
         return list(marked.ids[: marked.prompt_length].tolist())
+
+    def _wants_parts(self) -> bool:
+        """Some vision-language templates fail on plain text, or leave it out."""
+        with suppress(Exception):
+            tokenizer: Any = self._theirs
+            return "ZqAsk" not in tokenizer.apply_chat_template([{"role": "user", "content": "ZqAsk"}], tokenize=False)
+        return True
 
 
 class Conversation:

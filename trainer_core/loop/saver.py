@@ -28,6 +28,7 @@ from trainer_core.storage.checkpoints.export import export_model
 from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest, describe_file, step_name
 from trainer_core.storage.checkpoints.retention import is_multiple, prune
 from trainer_core.storage.run_folder import RunFolder
+from trainer_core.timeline.plan import Plan
 from trainer_core.timeline.progress import Progress
 
 
@@ -55,16 +56,14 @@ class Saver:
         """Of the newest checkpoint, until a step has shown that its weights still train."""
         self._pruning: Future[list[str]] | None = None
 
-    def is_due(self, progress: Progress) -> bool:
+    def is_due(self, progress: Progress, plan: Plan) -> bool:
         rules = self._rules
         is_best = rules.keeps_best and progress.best_step == progress.step
         if is_best or any(is_multiple(progress.step, period) for period in (rules.keep_every, rules.snapshot_every)):
             return True
         # One that falls on a bad step waits for the next good one.
-        return (
-            not progress.bad_steps
-            and bool(rules.every)
-            and progress.step // rules.every > self.last_step // rules.every
+        return not progress.bad_steps and plan.periods(progress.step, rules.every) > plan.periods(
+            self.last_step, rules.every
         )
 
     def is_overdue(self) -> bool:

@@ -81,7 +81,9 @@ class Training:
                     self._evaluate("test")
                 stop, overdue = self._agree()
                 overdue &= not self.progress.bad_steps
-                if self.job.saves and (stop or overdue or self.has_finished or self.saver.is_due(self.progress)):
+                if self.job.saves and (
+                    stop or overdue or self.has_finished or self.saver.is_due(self.progress, self.plan)
+                ):
                     self.saver.save(self.progress)
                 self.saver.poll(self.progress)
         has_diverged = self.progress.diverged and self.has_finished

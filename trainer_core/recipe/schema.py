@@ -189,8 +189,8 @@ class Eval(Options):
 
 
 class Checkpoint(Options):
-    every: CountOrZero = 500
-    """Steps between checkpoints; 0 for none but those at a stop and at the end."""
+    every: Period = 500
+    """Steps between checkpoints, or epochs (`1 epoch`); 0 for none but those at a stop and at the end."""
     every_minutes: Positive | None = None
     """Also save when the last checkpoint is this old."""
     keep: Count | Literal["all"] = 3

@@ -36,7 +36,7 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Non
             row = training_rows(plan, stage.datasets)
             stage.task.collate([row(plan.rows_of(stage.after + 1).start), row(plan.rows_of(last).stop - 1)])
     if job.saves:
-        setup.check_room(job.folder, step, plan.steps, notice=lambda _: None)
+        setup.check_room(job.folder, step, plan, notice=lambda _: None)
 
 
 def _needs_validation(job: Job, datasets: Datasets, start: Start) -> Iterator[Problem]:

@@ -8,20 +8,21 @@ from trainer_core.errors import Problem, UserError
 from trainer_core.files import size_in_words
 from trainer_core.recipe.schema import Checkpoint
 from trainer_core.storage.checkpoints.manifest import step_folders
+from trainer_core.timeline.plan import Plan
 
 
 def check_room(
-    rules: Checkpoint, size: int, model: int, folder: Path, step: int, total_steps: int, notice: Callable[[str], None]
+    rules: Checkpoint, size: int, model: int, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]
 ) -> None:
     """`size` is the bytes of a checkpoint, and `model` those of the finished model."""
 
-    def coming(period: int | None) -> int:
-        return total_steps // period - step // period if period else 0
+    def coming(period: int | str | None) -> int:
+        return plan.periods(plan.steps, period or 0) - plan.periods(step, period or 0)
 
-    saves = total_steps - step
+    saves = plan.steps - step
     if not (rules.every_minutes or rules.keeps_best):
         periodic = (rules.every, rules.keep_every, rules.snapshot_every)
-        ends_on_one = any(period and total_steps % period == 0 for period in periodic)
+        ends_on_one = any(plan.ends_period(plan.steps, period or 0) for period in periodic)
         saves = min(saves, sum(map(coming, periodic)) + (not ends_on_one))
     # The oldest goes only when the new one is whole.
     at_once = 2 if rules.keep == "all" else rules.keep + 1 + rules.keeps_best

@@ -23,6 +23,7 @@ from trainer_core.startup.optimizer_groups import GroupState
 from trainer_core.startup.optimizer_trial import traits_of
 from trainer_core.startup.optimizers import make_optimizer, parameter_groups
 from trainer_core.startup.room import check_room
+from trainer_core.timeline.plan import Plan
 
 
 class Setup:
@@ -73,9 +74,9 @@ class Setup:
         trained, per_weight = self.blueprint.trained_weights, 1 + self.optimizer_traits.state_per_weight
         return int(trained * 4 * per_weight + (self.blueprint.saved_weights - trained) * self.spec.dtype.itemsize)
 
-    def check_room(self, folder: Path, step: int, total_steps: int, notice: Callable[[str], None]) -> None:
+    def check_room(self, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]) -> None:
         sizes = self.checkpoint_bytes, 4 * self.blueprint.saved_weights
-        check_room(self.recipe.checkpoint, *sizes, folder, step, total_steps, notice)
+        check_room(self.recipe.checkpoint, *sizes, folder, step, plan, notice)
 
     def compile_if_wanted(self, flops: float, notice: Callable[[str], None]) -> None:
         """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""

@@ -92,11 +92,13 @@ class Plan:
 
     def ends_period(self, step: int, period: int | str) -> bool:
         """Whether a multiple of so many steps, or epochs, is reached in this step."""
+        return self.periods(step, period) > self.periods(step - 1, period)
+
+    def periods(self, steps: int, period: int | str) -> int:
+        """The whole ones in the first steps."""
         if (epochs := epochs_in(period)) is None:
-            return bool(period) and step % int(period) == 0
-        rows = self.rows_of(step)
-        before, after = (int(self.epoch_at(row) / epochs + 1e-12) for row in (rows.start, rows.stop))
-        return after > before
+            return steps // int(period) if period else 0
+        return int(self.epoch_at(self.rows_of(steps).stop) / epochs + 1e-12) if steps else 0
 
     def epoch_at(self, rows: int) -> float:
         if not rows:

@@ -169,20 +169,21 @@ def validation(keys: Keys, patience_key: str) -> None:
 
 
 def saving_and_logging(keys: Keys, keep: int | str, log_every: int) -> None:
-    draft, in_steps = keys.draft, "checkpoint.every counts steps, and is 500 unless it is set"
+    draft = keys.draft
     keys.carry("seed", int, "seed", 42)
     keys.carry("output_dir", Name, "run_dir")
     strategy = keys.take("save_strategy", str | bool, "steps")
     if strategy in ("no", False):
         draft.set("checkpoint.every", 0, "save_strategy; the last step is always saved")
+    elif times := keys.take("saves_per_epoch", NonNegative):
+        draft.set("checkpoint.every", _epochs(1 / times), "saves_per_epoch")
+    elif strategy == "epoch":
+        draft.set("checkpoint.every", "1 epoch", "save_strategy")
     elif strategy != "steps":
-        keys.note("save_strategy", "see checkpoint.keep_best" if strategy == "best" else in_steps)
+        keys.note("save_strategy", "see checkpoint.keep_best")
     elif given := keys.take("save_steps", NonNegative):
-        if steps := _steps(keys, given):
-            draft.set("checkpoint.every", steps, "save_steps")
-        else:
-            keys.note("save_steps", in_steps)
-    keys.drop("save_steps saves_per_epoch", in_steps)
+        draft.set("checkpoint.every", _steps(keys, given) or _epochs(given * draft.get("train.epochs")), "save_steps")
+    keys.drop("save_steps saves_per_epoch", "save_strategy or saves_per_epoch wins")
     keys.carry("save_total_limit", Count, "checkpoint.keep", keep)
     every = keys.take("logging_steps", NonNegative, log_every)
     draft.set("log.every", _steps(keys, every) or 1, "logging_steps, or its default")

@@ -206,7 +206,7 @@ class ChatTemplate:
     def _render(self, messages: list[Message], tools: list[Any] | None, prompting: bool = False) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                list(map(_in_parts, messages)) if self._wants_parts else messages,
+                list(map(in_parts, messages)) if self._wants_parts else messages,
                 tools=tools,
                 chat_template=self._source(bool(tools)),
                 add_generation_prompt=prompting,
@@ -247,7 +247,7 @@ def _next_role(turn: Message, later: Sequence[Message]) -> str:
     return str(later[0]["role"]) if later else "tool" if "tool_calls" in turn else "user"
 
 
-def _in_parts(message: Message) -> Message:
+def in_parts(message: Message) -> Message:
     """As the templates of some vision-language models need it."""
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
