@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from trainer_core.models.weights.shards import Shard, load_shards, shard_state
     from trainer_core.models.weights.slices import Box, Flat, Slice
     from trainer_core.models.weights.source import Source
+    from trainer_core.optimizers.combined import spread_owners
     from trainer_core.plugins.clipping import clip_gradients
     from trainer_core.plugins.ordered_sum import OrderedSum
     from trainer_core.plugins.tensors import Statistics, Tensors
@@ -40,11 +41,13 @@ __all__ = [
     "ParameterGroup", "Positive", "Problem", "Record", "Result", "Run", "RunError", "Shard", "Slice", "Source",
     "Spec", "Statistics", "Stretch", "Task", "Tensors", "Update", "UserError", "World", "clip_gradients",
     "hidden_states", "hookimpl", "load_shards", "materialize", "next_token_loss", "preference_loss", "printable",
-    "reference_of", "row_losses", "shard_state", "text_without_secrets", "warn", "with_places", "write_whole",
+    "reference_of", "row_losses", "shard_state", "spread_owners", "text_without_secrets", "warn", "with_places",
+    "write_whole",
 ]  # fmt: skip
 
 _ON_FIRST_USE = {
     "processes.world": ("World",),
+    "optimizers.combined": ("spread_owners",),
     "plugins.clipping": ("clip_gradients",),
     "plugins.ordered_sum": ("OrderedSum",),
     "plugins.tensors": ("Statistics", "Tensors"),

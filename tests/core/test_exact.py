@@ -140,7 +140,7 @@ def test_a_fingerprint_is_of_every_bit_and_of_no_cut(cuts, place, bit):
         ({"env": "deepspeed"}, "train.exact: DeepSpeed .*--env bmtrain or --env pytorch"),
         (layout_keys("tp"), "train.exact: tensor_parallel"),
         ({"train": {"compile": True}}, "train.compile: .*an exact run has none"),
-        ({"optimizer": {"name": "adafactor"}}, "optimizer.name: .*cannot be exact"),
+        ({"optimizer": {"name": "tests.core.test_nothing_lost:GrowingSteps"}}, "optimizer.name: .*cannot be exact"),
     ],
 )
 def test_what_cannot_be_exact_is_refused(tmp_path, changes, message):

@@ -259,7 +259,7 @@ def test_state_in_param_groups_resumes_exactly_and_is_not_sharded(tiny):
     tiny.fit(stop_at=7, **keys)
     resumed, untouched = tiny.fit(**keys), tiny.fit(run_dir=str(tiny.folder / "other"), **keys)
     assert [record["loss"] for record in resumed] == [record["loss"] for record in untouched]
-    with pytest.raises(UserError, match="needs whole tensors"):
+    with pytest.raises(UserError, match="needs all tensors on one rank"):
         tiny.fit(fresh=True, env="bmtrain", **keys)
 
 

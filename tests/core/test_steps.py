@@ -116,12 +116,6 @@ def test_optimizers_by_name_across_a_resume(tmp_path, keys, make, layout):
     tiny.assert_equals(tiny.plain(make, clip_value=keys.get("clip_value")), tiny.fit())
 
 
-@pytest.mark.parametrize("layout", ["fsdp", "bmtrain3", "deepspeed1"])
-def test_an_optimizer_that_sharding_would_change_is_refused(tmp_path, layout):
-    with pytest.raises(UserError, match=r"optimizer.name: .*whole tensors.*--env pytorch"):
-        Tiny(tmp_path).fit(2, optimizer={"name": "adafactor"}, **layout_keys(layout))
-
-
 def test_frozen_weights_and_rates_by_pattern(tmp_path):
     def make(model):
         model.model.layers[0].requires_grad_(False)

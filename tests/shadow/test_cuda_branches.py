@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.core.test_optimizers import MIXED, plain_mixed
 from tests.finetuning.test_engines import JOBS, assert_export_equals, made
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, merged, records
@@ -56,6 +57,12 @@ def test_an_exact_run(ranks, tmp_path):
     tiny.values["train"]["exact"] = True
     travel(ranks, tiny, ("ddp", "bmtrain3", "fsdp", "bmtrain2-offload"), waits=3)
     tiny.assert_equals(tiny.plain(), records(tiny.run), "bf16")
+
+
+def test_optimizers_that_need_whole_tensors(ranks, tmp_path):
+    tiny = pretraining(tmp_path, "fp32", 4, optimizer=MIXED)
+    travel(ranks, tiny, ("fsdp", "bmtrain3-offload", "deepspeed2", "ddp"))
+    tiny.assert_equals(tiny.plain(plain_mixed), records(tiny.run))
 
 
 def test_offload(ranks, tmp_path):

@@ -62,6 +62,13 @@ class BackendConformance:
         records = case.launch(self._ranks(3))
         case.expect_plain_result(records, f"overflows, then a resume from 2 replicas on 3, {precision}")
 
+    def test_muon_then_a_resume_on_more(self, trial: MakeTrial) -> None:
+        if reason := self._backend().limits().get("whole_tensor_optimizers"):
+            pytest.skip(f"declared: {reason}")
+        case = trial(muon=True, frozen=["layers.1.mlp.up_proj"], spoiled_steps=[2], steps=8)
+        case.launch(self._ranks(2), stop_at=4)
+        case.expect_plain_result(case.launch(self._ranks(3)), "Muon, with a resume from 2 replicas on 3")
+
     def test_a_resume_is_exact_with_dropout(self, trial: MakeTrial) -> None:
         case = trial("fp32" if "fp16" in self._backend().limits() else "fp16", dropout=0.2, steps=10)
         if self.device != "cpu":

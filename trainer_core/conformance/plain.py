@@ -17,6 +17,40 @@ class PlainStep:
     grad_norm: float
 
 
+class PlainMuon(torch.optim.Optimizer):
+    """In fp32, on whole tensors. A tensor of three dimensions is a stack of matrices."""
+
+    def __init__(self, params: Any, lr: float = 1e-3, weight_decay: float = 0.0) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                mean = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+                x = weight.grad.lerp(mean.lerp_(weight.grad, 0.05), 0.95)
+                x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+                for _ in range(5):
+                    gram = x @ x.mT
+                    x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+                weight *= 1 - group["lr"] * group["weight_decay"]
+                weight -= group["lr"] * 0.2 * math.sqrt(max(weight.shape[-2:])) * x
+
+
+class Several(torch.optim.Optimizer):
+    """Optimizers over different parameters, as one."""
+
+    def __init__(self, *optimizers: torch.optim.Optimizer) -> None:
+        super().__init__([{"params": []}], {})
+        self._optimizers = optimizers
+        self.param_groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for optimizer in self._optimizers:
+            optimizer.step()
+            self.state.update(optimizer.state)
+
+
 def plain_step(
     optimizer: torch.optim.Optimizer,
     shares: Iterable[torch.Tensor],

@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from trainer_core.conformance import drill
-from trainer_core.conformance.plain import PlainStep, largest_gaps, plain_step
+from trainer_core.conformance.plain import PlainMuon, PlainStep, Several, largest_gaps, plain_step
 from trainer_core.jobs.trainer import EnvTrainer
 from trainer_core.models.weights.slices import Box
 from trainer_core.plugins.observer import Record
@@ -42,6 +42,7 @@ class Trial:
     frozen: Sequence[str] = ()
     dropout: float = 0.0
     exact: bool = False
+    muon: bool = False
     spoiled_steps: Sequence[int] = ()
     model: Any = field(init=False)
 
@@ -74,7 +75,8 @@ class Trial:
             "data": {"train": "made up", "seq_len": drill.LENGTH},
             "train": train
             | {"exact": self.exact, "precision": self.precision, "loss_scale_window": 7, "hang_timeout": "2m"},
-            "optimizer": {"lr": _LR, "weight_decay": _DECAY, "clip_norm": _CLIP},
+            "optimizer": {"lr": _LR, "weight_decay": _DECAY, "clip_norm": _CLIP}
+            | ({"name": "muon"} if self.muon else {}),
             "schedule": {"name": "constant", "warmup": 3},
             "eval": {"every": 8, "at_start": True},
             "observers": {"console": False, "tensorboard": False},
@@ -120,8 +122,12 @@ class Trial:
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(not any(part in name for part in self.frozen))
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        groups = [{"params": [p], "weight_decay": _DECAY if p.ndim > 1 else 0.0} for p in trained]
-        optimizer, expected = torch.optim.AdamW(groups, betas=(0.9, 0.95)), []
+        hidden = [p for p in self.model.model.layers.parameters() if self.muon and p.requires_grad and p.ndim == 2]
+        groups = [
+            {"params": [p], "weight_decay": _DECAY if p.ndim > 1 else 0.0} for p in trained if p not in set(hidden)
+        ]
+        adam, expected = torch.optim.AdamW(groups, betas=(0.9, 0.95)), []
+        optimizer = Several(adam, PlainMuon(hidden, weight_decay=_DECAY)) if hidden else adam
         for step in range(1, self.steps + 1):
             for group in optimizer.param_groups:
                 group["lr"] = _LR * min(1, step / 3)

@@ -138,8 +138,8 @@ class Verification:
         for whole in with_twin(model):
             forget_output_layer(whole)
         optimizer = setup.spec.make_optimizer(lambda group: map(model.get_parameter, group.names))
-        if type(optimizer) is torch.optim.AdamW:
-            for group in optimizer.param_groups:
+        for group in optimizer.param_groups:
+            if type(optimizer) is torch.optim.AdamW or group.get("fused"):
                 group.update(fused=False, foreach=False)
         datasets = task.datasets()
         plan = make_plan(recipe, datasets, Plan(), Progress())

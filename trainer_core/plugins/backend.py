@@ -55,9 +55,9 @@ class Spec:
     """The names of the model's repeated layers, which share no parameter: the units to shard by."""
     loss_scale: LossScale
     """Multiply the loss by its `value` before the backward pass. The core moves it between steps."""
-    _optimizer: Callable[[list[dict[str, Any]]], torch.optim.Optimizer] = field(repr=False)
+    _optimizer: Callable[..., torch.optim.Optimizer] = field(repr=False)
     own_optimizer: bool = False
-    """Whether the task brings the optimizer. `recipe.optimizer.name` then says nothing about it."""
+    """Whether the task brings the optimizer, or groups differ in theirs. `recipe.optimizer.name` is then no guide."""
     exact: OrderedSum | None = None
     """In an exact run: hand each pass's gradients to it, and never average them. Compute from weights of `dtype`,
     with no autocast, and update with `make_optimizer` and `clip_gradients`."""
@@ -70,9 +70,12 @@ class Spec:
             for g in self.groups
         ]
 
-    def make_optimizer(self, tensors: Callable[[ParameterGroup], Iterable[torch.Tensor]]) -> torch.optim.Optimizer:
-        """The recipe's optimizer, over fp32 tensors."""
-        return self._optimizer(self.param_groups(tensors))
+    def make_optimizer(
+        self, tensors: Callable[[ParameterGroup], Iterable[torch.Tensor]], *, cut: bool = False
+    ) -> torch.optim.Optimizer:
+        """The recipe's optimizer, over fp32 tensors. If they are `cut` or flattened, say so and call `spread_owners`,
+        or else declare the limit `whole_tensor_optimizers`."""
+        return self._optimizer(self.param_groups(tensors), cut=cut)
 
     def set_rate(self, optimizer: torch.optim.Optimizer, lr: float) -> None:
         for group in optimizer.param_groups:
@@ -171,8 +174,13 @@ class Backend(ABC):
     def limits(self) -> Mapping[str, str]:
         """What it cannot do, and why:
 
-        The keys are `fp16`, `bf16`, `whole_tensor_optimizers`, `clip_value`, `compile`, `quantize`."""
+        The keys are `fp16`, `bf16`, `whole_tensor_optimizers`, `coupled_optimizers`, `clip_value`, `compile`,
+        `quantize`. A coupled optimizer needs all the tensors at once, and whole."""
         return {}
+
+    def copies(self, layout: Layout) -> int:
+        """How many ranks hold the same part of a layer's master weights, for an estimate of memory."""
+        return layout.ranks
 
     def memory(self, size: ModelSize, layout: Layout) -> Memory:
         """An estimate for one device. This one is for a whole model with fp32 weights and gradients on each."""

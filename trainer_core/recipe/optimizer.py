@@ -1,13 +1,15 @@
 """The recipe's `optimizer` and `schedule`."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
 
 from trainer_core.recipe.options import FreeKeys, Options
-from trainer_core.recipe.values import Beta, NonNegative, Positive, Rate, Span, Text, Texts
+from trainer_core.recipe.values import Beta, Count, NonNegative, Positive, Rate, Span, Text, Texts
 
 
 class GroupRule(Options):
-    """A rate and decay for the parameters whose names match."""
+    """A rate, a decay and an optimizer for the parameters whose names match."""
 
     match: Texts
     """Patterns of parameter names. A parameter takes the first group that matches it."""
@@ -15,11 +17,34 @@ class GroupRule(Options):
     """Their peak rate, or a share of `optimizer.lr` (`10%`). It follows the schedule in proportion."""
     weight_decay: NonNegative | None = None
     """Their decay, whatever their dimensions."""
+    optimizer: Text | None = None
+    """Their own optimizer, named like `optimizer.name`. `muon` takes every matrix that matches, an embedding too."""
+    args: FreeKeys = {}
+    """That optimizer's arguments, which may include `betas` and `eps`. `optimizer.args` do not apply to it."""
+
+    @model_validator(mode="after")
+    def _args_have_an_optimizer(self) -> Self:
+        if self.args and self.optimizer is None:
+            raise ValueError("args are those of the group's own optimizer; name one, as in optimizer: adamw")
+        return self
+
+
+class MuonArgs(Options):
+    """The `args` of `muon`."""
+
+    momentum: Beta = 0.95
+    nesterov: bool = True
+    ns_steps: Annotated[Count, Field(lt=100)] = 5
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+
+
+def is_muon(name: str) -> bool:
+    return name.lower() == "muon"
 
 
 class Optimizer(Options):
     name: Text = "adamw"
-    """`adamw`, `adam`, `sgd`, `adafactor`, or the import path of a torch optimizer class."""
+    """`adamw`, `adam`, `sgd`, `adafactor`, [`muon`](optimizers.md), or the import path of a torch optimizer class."""
     lr: Positive = 2e-4
     """The peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
@@ -35,7 +60,7 @@ class Optimizer(Options):
     args: FreeKeys = {}
     """Further arguments of the optimizer's class, as in `{momentum: 0.9}`."""
     groups: list[GroupRule] = []
-    """Rates and decay by name pattern."""
+    """Rates, decay and optimizers by name pattern."""
 
 
 class Schedule(Options):
@@ -46,4 +71,6 @@ class Schedule(Options):
     min_lr: Rate = "10%"
     """The last step's rate, or its share of `optimizer.lr`."""
     decay: Span = "10%"
-    """`wsd`: the length of the final linear decay, written like `warmup`."""
+    """`wsd`: the length of the final decay, written like `warmup`."""
+    decay_shape: Literal["linear", "cosine", "1-sqrt"] = "linear"
+    """`wsd`: the shape of that decay."""

@@ -10,6 +10,7 @@ from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Datasets
 from trainer_core.processes.job import Job
 from trainer_core.recipe.changes import covers
+from trainer_core.recipe.optimizer import is_muon
 from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.optimizer_trial import Traits
@@ -102,12 +103,11 @@ def keeps_optimizer_state(
 ) -> bool:
     if (manifest := start.manifest) is None:
         return False
-    before, now = manifest.recipe["optimizer"], job.recipe.optimizer
-    same_kind = before["name"] == now.name or {before["name"], now.name} == {"adam", "adamw"}
-    if same_kind and before["args"].keys() == now.args.keys() and set(trained) <= set(manifest.trained):
+    before, now = manifest.recipe["optimizer"], job.recipe.optimizer.model_dump()
+    if _state_kinds(before) == _state_kinds(now) and set(trained) <= set(manifest.trained):
         if traits.resumable and not (traits.has_group_state and manifest.optimizer_groups is None):
             return True
-        lack = f"{manifest.folder} lacks state that {now.name} keeps outside its `state`"
+        lack = f"{manifest.folder} lacks state that {traits.name} keeps outside its `state`"
         if not start.branching and not covers(job.allow_change, "optimizer.name"):
             fix = "pass --allow-change optimizer.name to go on with its state from zero"
             raise UserError(Problem(f"{lack}, so the run cannot continue as it was; {fix}", "optimizer.name"))
@@ -115,6 +115,20 @@ def keeps_optimizer_state(
         return False
     notice("the optimizer, or the set of weights that train, is not the checkpoint's: its state starts from zero")
     return False
+
+
+def _state_kinds(section: Mapping[str, Any]) -> list[Any]:
+    """What decides the state that each parameter has. A group without an optimizer still hides those after it."""
+
+    def kind(name: str | None, args: Mapping[str, Any]) -> tuple[str | None, set[str]]:
+        if name is not None and is_muon(name):  # its state is the same with any arguments
+            return "muon", set()
+        return "adamw" if name == "adam" else name, args.keys() - {"betas"}
+
+    rules = [(rule["match"], *kind(rule.get("optimizer"), rule.get("args", {}))) for rule in section.get("groups", ())]
+    while rules and rules[-1][1] is None:
+        rules.pop()
+    return [kind(section["name"], section["args"]), *rules]
 
 
 def rate_jump(manifest: Manifest, schedule: Schedule) -> str | None:

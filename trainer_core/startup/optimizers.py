@@ -1,19 +1,14 @@
 """The recipe's optimizer, by name or import path."""
 
 import inspect
-from collections import defaultdict
-from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from torch import nn
 
-from trainer_core.errors import Problem, UserError, choose_from, refuse
-from trainer_core.models.groups import matching, unmatched
-from trainer_core.plugins.backend import ParameterGroup
+from trainer_core.errors import Problem, UserError, choose_from
 from trainer_core.recipe import schema
-from trainer_core.recipe.values import rate_of
+from trainer_core.recipe.optimizer import is_muon
 from trainer_core.startup.exact_adamw import ExactAdamW
 
 # Decay is always decoupled, so adam and adamw are one optimizer.
@@ -41,8 +36,9 @@ def make_optimizer(
 
 
 def unused_keys(section: schema.Optimizer) -> list[str]:
-    """Those that the recipe changes, and the optimizer does not take."""
-    taken = _settings(_find(section.name), section)
+    """Those that the recipe changes, and none of its optimizers takes."""
+    names = [section.name, *(rule.optimizer for rule in section.groups if rule.optimizer)]
+    taken = {key for name in names for key in _settings(_find("adamw" if is_muon(name) else name), section)}
     changed = (key for key in ("betas", "eps") if getattr(section, key) != type(section).model_fields[key].default)
     return [key for key in changed if key not in taken]
 
@@ -63,7 +59,7 @@ def _find(name: str) -> type[torch.optim.Optimizer]:
     if name.lower() in _BY_NAME:
         return _BY_NAME[name.lower()]
     if "." not in name and ":" not in name:
-        fix = f"{choose_from(name, _BY_NAME)}, or give an import path such as torch.optim.RMSprop"
+        fix = f"{choose_from(name, [*_BY_NAME, 'muon'])}, or give an import path such as torch.optim.RMSprop"
         raise UserError(Problem(f"there is no optimizer {name}; {fix.replace('?,', '?')}", "optimizer.name"))
     try:
         found = resolve_name(name)
@@ -79,20 +75,3 @@ def _decay(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for group in optimizer.param_groups:
         if group["decoupled_decay"] and group["params"]:
             torch._foreach_mul_(group["params"], 1 - group["lr"] * group["decoupled_decay"])
-
-
-def parameter_groups(
-    model: nn.Module, optimizer: schema.Optimizer, more_rules: Sequence[schema.GroupRule]
-) -> list[ParameterGroup]:
-    refuse(unmatched(model, [pattern for rule in optimizer.groups for pattern in rule.match], "optimizer.groups"))
-    rules = [(rule, matching(model, rule.match)) for rule in (*optimizer.groups, *more_rules)]
-    members = defaultdict(list)
-    for name, parameter in model.named_parameters():
-        if not parameter.requires_grad:
-            continue
-        lr_scale, decay = 1.0, optimizer.weight_decay if parameter.ndim >= 2 else 0.0
-        if rule := next((rule for rule, matched in rules if parameter in matched), None):
-            lr_scale = lr_scale if rule.lr is None else rate_of(rule.lr, optimizer.lr) / optimizer.lr
-            decay = decay if rule.weight_decay is None else rule.weight_decay
-        members[lr_scale, decay].append(name)
-    return [ParameterGroup(tuple(names), *settings) for settings, names in members.items()]

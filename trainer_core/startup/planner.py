@@ -84,7 +84,7 @@ class Planner:
                     continue
                 needs = {
                     self._layout.precision,
-                    *(() if setup.optimizer_traits.elementwise else ["whole_tensor_optimizers"]),
+                    *setup.optimizers.needs(),
                     *["quantize"] * bool(setup.blueprint.quantized),
                 }
                 if not needs & backend.limits().keys() and not list(
@@ -108,6 +108,7 @@ class Planner:
         ways = backend.ranks_per_replica()
         rows = math.ceil(self._recipe.train.global_batch / (self._layout.ranks // ways))
         sizes = range(rows, 0, -1) if largest_batch or asked == "auto" else [min(int(asked), rows)]
+        gathered = self.setup.optimizers.scratch_bytes(self._layout.ranks, backend.copies(self._layout))
         for micro_batch in sizes:
             size = ModelSize(
                 trained=self.trained,
@@ -121,7 +122,7 @@ class Planner:
             memory = backend.memory(size, self._layout)
             computing = memory.computing + self._expanded + self._activations.peak(micro_batch, every, ways)
             peak = (
-                max(computing, memory.updating + self._activations.scratch(micro_batch))
+                max(computing, memory.updating + max(gathered, self._activations.scratch(micro_batch)))
                 + _OVERHEAD[self._layout.device]
             )
             if self.fits(found := Estimate(env, options, micro_batch, every, int(peak))):

@@ -1,7 +1,6 @@
 """Everything that a recipe turns into short of weights. Built once before launch, as a check, and on each rank."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 
 from trainer_core.errors import Problem, RunError, UserError, refuse
@@ -10,6 +9,7 @@ from trainer_core.models.reference import with_twin
 from trainer_core.models.speed.compiling import Compilable, Compiler, is_worthwhile, missing_tool
 from trainer_core.models.speed.masks import study_masks
 from trainer_core.models.speed.output_layer import compile_output_layer, study_output_layer
+from trainer_core.optimizers.group_state import GroupState
 from trainer_core.plugins.backend import Backend, Layout, Spec
 from trainer_core.plugins.loss_scale import LossScale
 from trainer_core.plugins.ordered_sum import OrderedSum
@@ -18,9 +18,7 @@ from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import GroupRule, Recipe
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.devices import DTYPES
-from trainer_core.startup.optimizer_groups import GroupState
-from trainer_core.startup.optimizer_trial import traits_of
-from trainer_core.startup.optimizers import make_optimizer, parameter_groups
+from trainer_core.startup.optimizer_choice import Optimizers
 from trainer_core.startup.room import check_room
 
 
@@ -30,9 +28,8 @@ class Setup:
         self.backend = registry.backend(recipe)
         self.task = registry.task(recipe)
         self.task.device_type = layout.device
-        make = self.task.make_optimizer or partial(make_optimizer, recipe.optimizer, exact=recipe.train.exact)
-        self.optimizer_traits = traits_of(recipe.optimizer, make)
-        self.group_state = GroupState(make)
+        self.optimizers = Optimizers(recipe, DTYPES[layout.precision], self.task.make_optimizer)
+        self.group_state = GroupState(self.optimizers.make)
         self.blueprint = Blueprint(self.task, registry.hook, continued, DTYPES[layout.precision])
         self.model = model = self.blueprint.model
         offered = registry.hook.trainer_parameter_groups(model=model, recipe=recipe)
@@ -52,14 +49,16 @@ class Setup:
         scaled, first_scale = layout.precision == "fp16", recipe.train.loss_scale
         if scaled and first_scale == type(recipe.train).model_fields["loss_scale"].default:
             first_scale = self.backend.first_loss_scale() or first_scale
+        self.optimizers.assign(model, blocks, self.task.heads, rules)
+        self.optimizer_traits = self.optimizers.traits
         self.spec = Spec(
             recipe,
             DTYPES[layout.precision],
-            parameter_groups(model, recipe.optimizer, rules),
+            self.optimizers.groups,
             blocks,
             LossScale(float(first_scale), recipe.train.loss_scale_window) if scaled else LossScale(),
             self.group_state.make,
-            own_optimizer=self.task.make_optimizer is not None,
+            own_optimizer=self.task.make_optimizer is not None or self.optimizers.differs_by_group,
             exact=OrderedSum() if recipe.train.exact else None,
         )
         refuse([*self._beyond_limits(), *self._against_exactness(), *self.backend.check(model, self.spec, layout)])
@@ -110,9 +109,7 @@ class Setup:
             yield Problem(reason, "train.compile")
         if self.layout.device == "cpu" and (kernel := self.recipe.model.attention) not in (None, "sdpa", "eager"):
             yield Problem(f"{kernel} cannot train on a CPU; use sdpa or eager", "model.attention")
-        needs = {self.layout.precision: "train.precision"}
-        if not self.optimizer_traits.elementwise:
-            needs["whole_tensor_optimizers"] = "optimizer.name"
+        needs = {self.layout.precision: "train.precision"} | self.optimizers.needs()
         if self.recipe.optimizer.clip_value is not None:
             needs["clip_value"] = "optimizer.clip_value"
         if self.blueprint.quantized:
@@ -128,10 +125,7 @@ class Setup:
         if reason := self.backend.why_not_exact():
             able = [f"--env {name}" for name, backend in self._other_backends() if backend.why_not_exact() is None]
             yield Problem(f"{reason}; turn it off" + (f", or use {' or '.join(able)}" if able else ""), "train.exact")
-        if not self.optimizer_traits.bitwise:
-            yield Problem(
-                "its update depends on how a tensor is cut, so it cannot be exact; use adamw", "optimizer.name"
-            )
+        yield from self.optimizers.against_exactness()
         if name := next(
             (name for name, one in self.model.named_modules() if getattr(one, "track_running_stats", False)), None
         ):

@@ -29,7 +29,10 @@ class Schedule:
         if section.name == "constant" or step <= decay_from:
             return peak
         floor, done = rate_of(section.min_lr, peak), (step - decay_from) / (total - decay_from)
-        return _cosine(peak, floor, done) if section.name == "cosine" else floor + (peak - floor) * (1 - done)
+        shape = section.decay_shape if section.name == "wsd" else section.name
+        if shape == "cosine":
+            return _cosine(peak, floor, done)
+        return floor + (peak - floor) * (1 - (math.sqrt(done) if shape == "1-sqrt" else done))
 
 
 def _cosine(start: float, end: float, done: float) -> float:

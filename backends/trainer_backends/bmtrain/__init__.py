@@ -47,7 +47,10 @@ class BMTrain(api.Backend):
         return f"BMTrain {state}; run: {command} bmtrain=={_VERSION}"
 
     def limits(self) -> dict[str, str]:
-        return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which BMTrain flattens and cuts up"}
+        return {"coupled_optimizers": "this optimizer needs all tensors on one rank, and BMTrain cuts them up"}
+
+    def copies(self, layout: api.Layout) -> int:
+        return 1
 
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
         total, half, trained = size.trained + size.frozen, size.itemsize < 4, size.trained / layout.ranks

@@ -26,7 +26,7 @@ class BMTrainEngine(api.Engine):
         is_adamw = optimizer.name.lower() in ("adam", "adamw") and not (optimizer.args or spec.own_optimizer)
         # In fp32 BMTrain's Adam couples the decay, which makes it another optimizer.
         own = is_adamw and spec.dtype != torch.float32 and not spec.exact
-        self._updater = (OwnAdam if own else TorchUpdater)(self._blocks, spec, source, offload)
+        self._updater = (OwnAdam if own else TorchUpdater)(self._blocks, spec, source, world, offload)
         self._sums: dict[nn.Parameter, torch.Tensor] = {}
         self._patch = patch_blocks() if spec.exact else replace_llama_attn_with_bmt()
 

@@ -19,7 +19,7 @@ _SURELY_FP16 = 60_000
 class TorchUpdater:
     """The recipe's optimizer over fp32 master weights."""
 
-    def __init__(self, blocks: Blocks, spec: api.Spec, source: api.Source, offload: bool) -> None:
+    def __init__(self, blocks: Blocks, spec: api.Spec, source: api.Source, world: api.World, offload: bool) -> None:
         self._spec, self._offload = spec, offload
         self._members = {group: blocks.trained(number) for number, group in enumerate(spec.groups)}
         self.storages = [storage for members in self._members.values() for storage in members]
@@ -28,8 +28,11 @@ class TorchUpdater:
             device = torch.device("cpu") if offload else storage.device
             apart = offload or storage.dtype != torch.float32
             self._masters[storage] = torch.zeros_like(storage, dtype=torch.float32, device=device) if apart else storage
-        self._optimizer = spec.make_optimizer(lambda group: map(self._masters.__getitem__, self._members[group]))
+        self._optimizer = spec.make_optimizer(
+            lambda group: map(self._masters.__getitem__, self._members[group]), cut=True
+        )
         self._shards = blocks.shards(self._masters)
+        api.spread_owners(self._shards, self._optimizer, world)
         api.load_shards(self._shards, self._optimizer, source)
         self._publish()
         self.manager = bmt.optim.OptimManager(1.0 if spec.dtype == torch.float16 else None, 2, float("inf"))
@@ -65,8 +68,8 @@ class TorchUpdater:
 class OwnAdam(TorchUpdater):
     """BMTrain's Adam and OptimManager, for half precision. The torch optimizer only carries state in and out."""
 
-    def __init__(self, blocks: Blocks, spec: api.Spec, source: api.Source, offload: bool) -> None:
-        super().__init__(blocks, spec, source, offload)
+    def __init__(self, blocks: Blocks, spec: api.Spec, source: api.Source, world: api.World, offload: bool) -> None:
+        super().__init__(blocks, spec, source, world, offload)
         kind = bmt.optim.AdamOffloadOptimizer if offload else bmt.optim.AdamOptimizer
         settings = spec.recipe.optimizer
         self._adam = kind(spec.param_groups(self._members.__getitem__), betas=settings.betas, eps=settings.eps)

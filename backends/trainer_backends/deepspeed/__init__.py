@@ -48,7 +48,10 @@ class DeepSpeed(api.Backend):
         return config_problems(self.options, spec, layout)
 
     def limits(self) -> dict[str, str]:
-        return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which DeepSpeed flattens and cuts up"}
+        return {"coupled_optimizers": "this optimizer needs all tensors on one rank, and DeepSpeed cuts them up"}
+
+    def copies(self, layout: api.Layout) -> int:
+        return 1
 
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
         from trainer_backends.deepspeed.config import bucket_size

@@ -62,7 +62,7 @@ class DeepSpeedEngine(api.Engine):
 
         api.materialize(model, allocate)
         parameters = dict(model.named_parameters())
-        self._optimizer = spec.make_optimizer(lambda group: (parameters[name] for name in group.names))
+        self._optimizer = spec.make_optimizer(lambda group: (parameters[name] for name in group.names), cut=True)
         if (limit := spec.recipe.optimizer.clip_value) is not None:
             self._optimizer.register_step_pre_hook(partial(_clip_by_value, limit))
         blocks = [model.get_submodule(name) for name in spec.blocks]
@@ -79,6 +79,7 @@ class DeepSpeedEngine(api.Engine):
         self._zero = zero = self._engine.optimizer
         self._engine.gradients = OrderedGradients(model, blocks, zero, cut)
         self._partitions = CutParameters(model, zero, world.rank) if cut else FlatGroups(model, spec, zero)
+        api.spread_owners(self._partitions.shards(), zero.optimizer, world)
         self._partitions.load(source)
 
     def _join(self, world: api.World) -> None:

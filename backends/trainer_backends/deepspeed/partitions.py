@@ -27,6 +27,9 @@ class FlatGroups:
             owner = zero.single_partition_of_fp32_groups[group_of[name]]
             self._shards.append(api.Shard(name, tuple(parameter.shape), region, owner, offset))
 
+    def shards(self) -> list[api.Shard]:
+        return self._shards
+
     def load(self, source: api.Source) -> None:
         api.load_shards(self._shards, self._zero.optimizer, source)
         self._zero.update_lp_params()
@@ -60,6 +63,10 @@ class CutParameters:
             else:
                 self._frozen.append(api.Shard(name, shape, region, parameter.ds_tensor, 0))
 
+    def shards(self) -> list[api.Shard]:
+        """Of the parameters that train."""
+        return [shard for shards in self._sub_groups for shard in shards]
+
     def load(self, source: api.Source) -> None:
         zero = self._zero
         zero._partition_all_parameters()
@@ -84,7 +91,7 @@ class CutParameters:
             zero._release_swap_buffers(number)
 
     def gradients(self) -> Iterator[api.Slice]:
-        for shard in (shard for shards in self._sub_groups for shard in shards):
+        for shard in self.shards():
             padded, _ = self._zero._get_fp32_grad_state_partition(
                 self._parameters[shard.name], release_swap_buffers=True
             )

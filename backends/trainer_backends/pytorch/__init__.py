@@ -45,7 +45,7 @@ class PyTorch(api.Backend):
     def limits(self) -> dict[str, str]:
         limits = {}
         if self.options.tensor_parallel > 1 or self.options.strategy == "fsdp":
-            limits["whole_tensor_optimizers"] = "this optimizer needs whole tensors, which fsdp and tensor_parallel cut"
+            limits["coupled_optimizers"] = "this optimizer needs all tensors on one rank, and these options cut them"
         if self.options.tensor_parallel > 1:
             limits["quantize"] = "tensor_parallel would cut a layer through its 4-bit blocks"
         return limits
@@ -64,6 +64,11 @@ class PyTorch(api.Backend):
             return api.Memory(held + gathered + gradients * size.accumulates, held + gathered + gradients + reducing)
         casts = share * size.itemsize * size.trained if size.itemsize < 4 else 0
         return api.Memory(held + casts + gradients * (size.accumulates or layout.ranks > ways), held + gradients)
+
+    def copies(self, layout: api.Layout) -> int:
+        is_sharded = self.options.strategy == "fsdp"
+        span = self._shard_span(layout.ranks, layout.ranks_per_node) if is_sharded else self.options.tensor_parallel
+        return layout.ranks // span
 
     def why_not_exact(self) -> str | None:
         return "tensor_parallel cuts the sums inside a layer's products" if self.options.tensor_parallel > 1 else None

@@ -36,7 +36,9 @@ class _TorchEngine(api.Engine):
         parameters = dict(self._model.named_parameters())
         self._shards = [api.Shard(name, self._shapes[name], self._boxes[name], p) for name, p in parameters.items()]
         self._trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
-        self._optimizer = self._spec.make_optimizer(lambda group: (parameters[name] for name in group.names))
+        cut = bool(self._split) or isinstance(self, Sharded)
+        self._optimizer = self._spec.make_optimizer(lambda group: (parameters[name] for name in group.names), cut=cut)
+        api.spread_owners(self._shards, self._optimizer, self._world)
         api.load_shards(self._shards, self._optimizer, source)
 
     def step(self, lr: float) -> api.Update:

@@ -5,17 +5,15 @@ from typing import Any
 
 import torch
 
-Make = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
-
 
 class GroupState:
-    def __init__(self, make: Make) -> None:
+    def __init__(self, make: Callable[..., torch.optim.Optimizer]) -> None:
         self._make = make
         self._groups: list[dict[str, Any]] = []
         self._first: list[dict[str, Any]] = []
 
-    def make(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        optimizer = self._make(groups)
+    def make(self, groups: list[dict[str, Any]], **options: bool) -> torch.optim.Optimizer:
+        optimizer = self._make(groups, **options)
         self._groups, self._first = optimizer.param_groups, list(map(numbers_in, optimizer.param_groups))
         return optimizer
 
@@ -30,7 +28,8 @@ class GroupState:
         for number, group in enumerate(self._groups if changed else ()):
             for key, value in changed[min(number, len(changed) - 1)].items():
                 if isinstance(value, list):
-                    value = torch.tensor(value[0], dtype=getattr(torch, value[1]), device=group["params"][0].device)
+                    device = group["params"][0].device if group["params"] else None
+                    value = torch.tensor(value[0], dtype=getattr(torch, value[1]), device=device)
                 group[key] = value
 
 

@@ -1,0 +1,29 @@
+"""The parameters that Muon can update."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from trainer_core.models.experts import stacked_weights
+
+
+def matrices(model: nn.Module) -> set[nn.Parameter]:
+    """And stacks of experts' matrices. A single row is a vector, and so is each row of the experts' biases."""
+    flat = {one for name, one in model.named_parameters() if one.ndim == 2 and not name.endswith("bias")}
+    return {one for one in (*flat, *stacked_weights(model).values()) if min(one.shape[-2:]) > 1}
+
+
+def hidden_matrices(model: nn.Module, blocks: Sequence[str], heads: Sequence[str]) -> set[nn.Parameter]:
+    """Those in the model's layers, if it has a list of them, that are no embedding, output layer or head."""
+    outer = [one for one in model.modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag)]
+    outer += [one for name, one in model.named_modules() if name in heads] + _output_layer(model)
+    inner = {one for name in blocks or [""] for one in model.get_submodule(name).parameters()}
+    return (matrices(model) & inner) - {one for module in outer for one in module.parameters()}
+
+
+def _output_layer(model: Any) -> list[nn.Module]:
+    with suppress(AttributeError, NotImplementedError):
+        return [one for one in [model.get_output_embeddings()] if one is not None]
+    return [one for one in model.modules() if isinstance(one, nn.Linear)][-1:]

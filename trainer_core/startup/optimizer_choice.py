@@ -1,0 +1,204 @@
+"""Which optimizer updates which parameter, and what that asks of an engine."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from trainer_core.errors import Problem, UserError, refuse
+from trainer_core.models.groups import matching, unmatched
+from trainer_core.optimizers.combined import NUMBER, Combined, Group, InPlace, Make, Method
+from trainer_core.optimizers.matrices import hidden_matrices, matrices
+from trainer_core.optimizers.muon import Muon
+from trainer_core.optimizers.owners import ROUND_SIZE, sharing_copies
+from trainer_core.optimizers.whole import OnOwners
+from trainer_core.plugins.backend import ParameterGroup
+from trainer_core.recipe.explain import validated
+from trainer_core.recipe.optimizer import GroupRule, MuonArgs, Optimizer, is_muon
+from trainer_core.recipe.schema import Recipe
+from trainer_core.recipe.values import rate_of
+from trainer_core.startup.optimizer_trial import Traits, traits_of, try_dimensions
+from trainer_core.startup.optimizers import make_optimizer
+
+_MUON = Traits(
+    "muon", elementwise=False, separable=True, state_per_weight=1, resumable=True, has_group_state=False, exact=True
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Choice:
+    section: Optimizer
+    rule_key: str | None
+    """The group that names it."""
+    make: Make | MuonArgs
+    traits: Traits
+
+    @property
+    def key(self) -> str:
+        return f"{self.rule_key}.optimizer" if self.rule_key else "optimizer.name"
+
+
+class Optimizers:
+    def __init__(self, recipe: Recipe, dtype: torch.dtype, own: Make | None) -> None:
+        """Tries the recipe's own optimizer, or the task's, so that a bad one is known before the model is built."""
+        self._recipe, self._dtype = recipe, dtype
+        self._known: list[_Choice] = []
+        section = recipe.optimizer
+        self._usual = _Choice(section, None, own, traits_of(section, own)) if own else self._choice(section, None)
+        self.groups: list[ParameterGroup] = []
+        self._choices: list[_Choice] = []
+        self._shapes: dict[_Choice, list[torch.Size]] = defaultdict(list)
+
+    def assign(self, model: nn.Module, blocks: Sequence[str], heads: Sequence[str], more: Sequence[GroupRule]) -> None:
+        """`more` are the plugins' rules."""
+        section, self._model = self._recipe.optimizer, model
+        refuse(unmatched(model, [pattern for rule in section.groups for pattern in rule.match], "optimizer.groups"))
+        keyed = [(rule, f"optimizer.groups.{number}") for number, rule in enumerate(section.groups)]
+        keyed += [(rule, "plugins") for rule in more]
+        rules = [(rule, matching(model, rule.match), self._named_by(rule, key)) for rule, key in keyed]
+        hidden, every = hidden_matrices(model, blocks, heads), matrices(model)
+        members, asked = defaultdict(list), []
+        for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            lr_scale, decay = 1.0, section.weight_decay if parameter.ndim >= 2 else 0.0
+            rule, named = next(((rule, named) for rule, matched, named in rules if parameter in matched), (None, None))
+            if rule is not None:
+                lr_scale = lr_scale if rule.lr is None else rate_of(rule.lr, section.lr) / section.lr
+                decay = decay if rule.weight_decay is None else rule.weight_decay
+            choice = named or self._usual
+            if isinstance(choice.make, MuonArgs) and parameter not in (every if named else hidden):
+                asked.append(choice)
+                choice = self._choice(section.model_copy(update={"name": "adamw", "args": {}}), None)
+            members[choice, lr_scale, decay].append(name)
+            self._shapes[choice].append(parameter.shape)
+        self.groups = [ParameterGroup(tuple(names), *settings) for (_, *settings), names in members.items()]
+        self._choices = [choice for choice, *_ in members]
+        if idle := next((choice for choice in asked if choice not in self._shapes), None):
+            raise UserError(Problem("muon is for hidden matrices, and none trains here; use adamw", idle.key))
+        for choice, shapes in self._shapes.items():
+            if not (isinstance(choice.make, MuonArgs) or choice.traits.elementwise):
+                with _under(choice.rule_key):
+                    try_dimensions(choice.section, choice.make, {len(shape) for shape in shapes})
+
+    @property
+    def differs_by_group(self) -> bool:
+        return list(self._shapes) != [self._usual]
+
+    @property
+    def traits(self) -> Traits:
+        """Of all of them together."""
+        each = [choice.traits for choice in self._shapes]
+        counts = [sum(shape.numel() for shape in shapes) for shapes in self._shapes.values()]
+        state = sum(one.state_per_weight * count for one, count in zip(each, counts, strict=True)) / max(sum(counts), 1)
+        return Traits(
+            name=" with ".join(dict.fromkeys(one.name for one in each)),
+            elementwise=all(one.elementwise for one in each),
+            separable=all(one.separable for one in each),
+            state_per_weight=state,
+            resumable=all(one.resumable for one in each),
+            has_group_state=any(one.has_group_state for one in each),
+            exact=all(one.exact for one in each),
+        )
+
+    def needs(self) -> dict[str, str]:
+        """The keys of `Backend.limits` that rule them out, each with the recipe key at fault."""
+        needs = {}
+        for choice in self._shapes:
+            if not choice.traits.elementwise:
+                needs["whole_tensor_optimizers"] = choice.key
+            if not choice.traits.separable:
+                needs["coupled_optimizers"] = choice.key
+        return needs
+
+    def against_exactness(self) -> Iterator[Problem]:
+        for choice in self._shapes:
+            if not choice.traits.exact:
+                reason = "how a tensor is cut" if choice.traits.separable else "other tensors or on random numbers"
+                yield Problem(f"its update depends on {reason}, so it cannot be exact; use adamw or muon", choice.key)
+
+    def describe(self) -> str:
+        return ", ".join(
+            f"{choice.section.name} for {sum(shape.numel() for shape in shapes):,} weights"
+            for choice, shapes in self._shapes.items()
+        )
+
+    def scratch_bytes(self, ranks: int, copies: int) -> float:
+        """What a rank needs for whole tensors during an update, when `copies` ranks hold each weight."""
+        peak, is_replicated = 0.0, copies == ranks > 1 and not self._recipe.train.exact
+        for choice, shapes in self._shapes.items():
+            muon = choice.make if isinstance(choice.make, MuonArgs) else None
+            if not muon and (is_replicated or choice.traits.elementwise or not choice.traits.separable):
+                continue
+            largest = max((shape[-2:] if muon else shape).numel() for shape in shapes)
+            taken = max(largest, min(ROUND_SIZE, sum(shape.numel() for shape in shapes) / ranks))
+            # An owner's tensors, what it sends, and what it receives; and then the work on the largest.
+            buffers = taken * (1 + 2 * sharing_copies(copies) * (ranks > 1))
+            if muon:
+                peak = max(peak, self._iterating_in(muon).itemsize * (buffers + 4 * largest))
+            else:
+                peak = max(peak, 4 * (buffers + taken + largest * (2 + choice.traits.state_per_weight)))
+        return peak
+
+    def make(self, groups: list[Group], cut: bool = False) -> torch.optim.Optimizer:
+        """`cut` says that the tensors are not the whole parameters."""
+        name_of = {parameter: name for name, parameter in self._model.named_parameters()}
+        by_choice = defaultdict(list)
+        for number, (choice, group) in enumerate(zip(self._choices, groups, strict=True)):
+            by_choice[choice].append(group | {NUMBER: number})
+        methods: list[Method] = []
+        for choice, own in by_choice.items():
+            if isinstance(choice.make, MuonArgs):
+                methods.append(Muon(own, choice.make, self._iterating_in(choice.make)))
+            elif cut and not choice.traits.elementwise:
+                methods.append(OnOwners(own, choice.make, choice.traits.has_group_state, self._recipe.train.exact))
+            else:
+                if not choice.traits.elementwise and all(p in name_of for group in own for p in group["params"]):
+                    own = [group | {"param_names": [name_of[p] for p in group["params"]]} for group in own]
+                methods.append(InPlace(choice.make(own)))
+        if len(methods) == 1 and isinstance(methods[0], InPlace):
+            return methods[0].optimizer
+        return Combined(methods, [group.names for group in self.groups])
+
+    def _iterating_in(self, args: MuonArgs) -> torch.dtype:
+        in_full = self._dtype == torch.float32 if args.precision == "auto" else args.precision == "fp32"
+        return torch.float32 if in_full else torch.bfloat16
+
+    def _named_by(self, rule: GroupRule, key: str) -> _Choice | None:
+        if rule.optimizer is None:
+            return None
+        # As the recipe's own keys, which is how an exact run's AdamW takes them.
+        is_adam = rule.optimizer.lower() in ("adam", "adamw")
+        lifted = {name: rule.args[name] for name in ("betas", "eps") if is_adam and name in rule.args}
+        args = {name: value for name, value in rule.args.items() if name not in lifted}
+        values = self._recipe.optimizer.model_dump() | lifted | {"name": rule.optimizer, "args": args}
+        return self._choice(validated(Optimizer, values, f"{key}.args"), key)
+
+    def _choice(self, section: Optimizer, rule_key: str | None) -> _Choice:
+        if found := next((choice for choice in self._known if choice.section == section), None):
+            return found
+        with _under(rule_key):
+            if is_muon(section.name):
+                found = _Choice(section, rule_key, validated(MuonArgs, section.args, "optimizer.args"), _MUON)
+            else:
+                make = partial(make_optimizer, section, exact=self._recipe.train.exact)
+                found = _Choice(section, rule_key, make, traits_of(section, make, in_group=rule_key is not None))
+        self._known.append(found)
+        return found
+
+
+@contextmanager
+def _under(rule_key: str | None) -> Iterator[None]:
+    """Reports what is wrong with a group's optimizer against that group."""
+    try:
+        yield
+    except UserError as error:
+        if rule_key is None:
+            raise
+        keys = [(problem.key or "").removeprefix("optimizer.") for problem in error.problems]
+        moved = (f"{rule_key}.{'optimizer' if key == 'name' else key}" for key in keys)
+        raise UserError(*(replace(one, key=key) for one, key in zip(error.problems, moved, strict=True))) from None
