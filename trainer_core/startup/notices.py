@@ -35,8 +35,8 @@ def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str
     for key in unused_keys(recipe.optimizer) if task.make_optimizer is None else ():
         yield f"optimizer.{key} is not used: {recipe.optimizer.name} takes no such number"
     if not traits.resumable:
-        yield f"{recipe.optimizer.name} keeps state where no checkpoint reaches it, so this run cannot be resumed"
+        yield f"{traits.name} keeps state where no checkpoint reaches it, so this run cannot be resumed"
     schedule = recipe.schedule
-    for key, users in {"decay": ("wsd",), "min_lr": ("linear", "cosine", "wsd")}.items():
+    for key, users in {"decay": ("wsd",), "decay_shape": ("wsd",), "min_lr": ("linear", "cosine", "wsd")}.items():
         if schedule.name not in users and getattr(schedule, key) != type(schedule).model_fields[key].default:
             yield f"schedule.{key} is not used by the schedule {schedule.name}"

@@ -45,6 +45,7 @@ def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
         f"model   {type(setup.model).__name__}, {total:,} parameters{share}{held}",
         *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(data)),
         f"length  {plan.steps:,} steps of {rows}, {plan.epoch_at(plan.rows):.3g} epochs",
+        *[f"update  {setup.optimizers.describe()}"] * setup.optimizers.differs_by_group,
         f"engine  {engine}",
         *[f"speed   {', '.join(name for name, is_on in tuning.items() if is_on)}"] * any(tuning.values()),
     ]
