@@ -93,9 +93,9 @@ class EnvTrainer:
             recipe=self.recipe,
             fresh=fresh and not is_restart(),
             start_from=None if start_from is None else Path(start_from),
-            allow_change=_known_keys(allow_change),
+            allow_change=known_keys(allow_change),
             stop_at=stop_at,
-            stop_time=None if stop_after is None else time.time() + _seconds(stop_after),
+            stop_time=None if stop_after is None else time.time() + seconds_until_stop(stop_after),
             plugins=ByValue(self._plugins),
         )
         with job.plugins, located(self.recipe):
@@ -105,8 +105,8 @@ class EnvTrainer:
         return result
 
 
-def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = None) -> Any:
-    """`on_rank` stands in for `run_rank`."""
+def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = None, check_only: bool = False) -> Any:
+    """`on_rank` stands in for `run_rank`. With `check_only` nothing starts, and only a finished run has a result."""
     registry, folder = Registry(job.recipe.plugins, job.plugins.value), RunFolder(job.folder)
     registry.check(job.recipe)
     # Elsewhere the first rank may be opening the folder at this moment, and it makes these checks itself.
@@ -118,11 +118,12 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
     if (manifest := start.own) is not None:
         refuse(refused_changes(manifest.recipe, job.recipe, job.allow_change, registry.task_options))
         if _is_finished(job, folder, manifest):
-            say(
-                f"The run in {folder.path} has finished, at step {manifest.progress.step}; its model is in "
-                f"{folder.path / 'model'}.\nTo go on: give it a greater length, branch with --from {folder.path} "
-                "run_dir=NEW, or start again with --fresh."
-            )
+            if not check_only:
+                say(
+                    f"The run in {folder.path} has finished, at step {manifest.progress.step}; its model is in "
+                    f"{folder.path / 'model'}.\nTo go on: give it a greater length, branch with --from {folder.path} "
+                    "run_dir=NEW, or start again with --fresh."
+                )
             done = manifest.progress
             shipped = (folder.state() or {}).get("model_step", done.step)
             return Result(
@@ -135,10 +136,10 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
     if topology.has_workers and (job.recipe.device == "cpu" or not shutil.which("nvidia-smi")):
         warm_up(registry.backend(job.recipe).preload)
     job = replace(job, recipe=start.pinned(job.recipe))
-    return _launch(job, topology, registry, start, on_rank)
+    return _launch(job, topology, registry, start, on_rank, check_only)
 
 
-def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_rank: Any) -> Any:
+def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_rank: Any, check_only: bool) -> Any:
     from trainer_core.loop.rank import run_rank
     from trainer_core.processes.launcher import launch
     from trainer_core.processes.memory import explaining_out_of_memory
@@ -157,6 +158,8 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
             tell(f"note: train.micro_batch is {job.recipe.train.micro_batch}; {planner.guess_notice}")
     with explaining_out_of_memory():
         preflight(job, registry, layout, start)
+    if check_only:
+        return None
     if layout.device == "cpu" and not topology.has_workers:
         for module in registry.backend(job.recipe).preload:  # an import may change the environment
             import_module(module)
@@ -181,7 +184,7 @@ def _settled(job: Job, **were_auto: object) -> Job:
     return replace(job, recipe=job.recipe.model_copy(update={"train": train}))
 
 
-def _known_keys(keys: Sequence[str]) -> tuple[str, ...]:
+def known_keys(keys: Sequence[str]) -> tuple[str, ...]:
     named = (keys,) if isinstance(keys, str) else tuple(keys)
     known = list(dotted_keys(Recipe))
     leaves = [key for key in known if not any(other.startswith(f"{key}.") for other in known)]
@@ -191,7 +194,7 @@ def _known_keys(keys: Sequence[str]) -> tuple[str, ...]:
     return named
 
 
-def _seconds(duration: str) -> float:
+def seconds_until_stop(duration: str) -> float:
     try:
         return seconds_in(duration)
     except ValueError as error:
