@@ -14,6 +14,7 @@ from trainer_core.errors import RunError, UserError, choose_from
 # Each is a module here with SUMMARY, add_arguments(parser) and run(args) -> exit status.
 COMMANDS = (
     "launch",
+    "sweep",
     "index",
     "merge",
     "inspect",

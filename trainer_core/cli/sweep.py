@@ -1,0 +1,89 @@
+"""`trainer sweep`: a grid of runs, with a table and one report."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from indexed_data.streams import say
+from trainer_core.cli.arguments import target_and_overrides
+from trainer_core.errors import RunError
+from trainer_core.files import write_whole
+
+if TYPE_CHECKING:
+    from trainer_core.jobs.sweep import Sweep
+
+SUMMARY = "Train every combination of some keys' values, or continue that, and compare the runs"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="RECIPE", help="a YAML file")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=A,B,C", help="a key's values; one value alone holds for every point"
+    )
+    parser.add_argument("--env", metavar="NAME", help="the engine: pytorch, bmtrain, deepspeed or a plugin's")
+    parser.add_argument("--nproc", type=int, metavar="N", help="ranks for each run (default: the GPUs, or 1)")
+    parser.add_argument("--stop-after", metavar="3h50m", help="save and stop after this long in all")
+    parser.add_argument(
+        "--allow-change", action="append", default=[], metavar="KEY", help="continue although this key has changed"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from trainer_core.jobs.sweep import Sweep
+    from trainer_core.jobs.trainer import known_keys, seconds_until_stop
+    from trainer_core.processes.topology import find_topology
+
+    stop_time = None if args.stop_after is None else time.time() + seconds_until_stop(args.stop_after)
+    recipe, words = target_and_overrides(args)
+    words += [f"env={args.env}"] if args.env else []
+    sweep = Sweep(recipe, words, find_topology(args.nproc, 1, 0, None, 0), known_keys(args.allow_change))
+    say(f"Checking {len(sweep.points)} points, for {sweep.folder}", flush=True)
+    sweep.check()
+    signal = sweep.run(stop_time)
+    say("\n" + "\n".join(_table(sweep)))
+    _write_report(sweep)
+    statuses = {point.status for point in sweep.points}
+    if statuses - {"finished", "diverged"}:
+        say("The same command goes on with the points that have not finished.")
+    if signal:
+        return 128 + signal
+    return int("failed" in statuses or statuses == {"diverged"})
+
+
+def _table(sweep: Sweep) -> Iterator[str]:
+    """The finished points come first, by their last validation loss."""
+    ranked = []
+    for point in sweep.points:
+        train, valid = point.last_records()
+        losses = [None if point.status == "diverged" else record.get("loss") for record in (train, valid)]
+        score = losses[1] if point.status == "finished" and losses[1] is not None else math.inf
+        figures = [f"{train.get('step', 0):,}", *("-" if loss is None else f"{loss:.4f}" for loss in losses)]
+        ranked.append((score, point, [*point.values.values(), *figures, point.status]))
+    if not sweep.incomparable_keys:
+        ranked.sort(key=lambda row: row[0])
+    rows = [[*sweep.keys, "step", "loss", "valid loss", "status"], *(cells for _, _, cells in ranked)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for cells in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip()
+    score, best, _ = ranked[0]
+    if sweep.incomparable_keys:
+        yield f"\nNot ranked: {' and '.join(sweep.incomparable_keys)} may change what the validation loss measures."
+    elif score < math.inf:
+        yield f"\nLowest validation loss: {best.label}, in {best.job.folder}"
+
+
+def _write_report(sweep: Sweep) -> None:
+    from trainer_core.cli.report_page.page import report_page
+    from trainer_core.storage.run_folder import RunFolder
+
+    if started := [point.job.folder for point in sweep.points if RunFolder(point.job.folder).state() is not None]:
+        path = sweep.folder / "report.html"
+        try:
+            write_whole(path, report_page(started))
+        except OSError as error:
+            raise RunError(f"cannot write {path}: {error.strerror}; make room, and run the sweep again") from None
+        say(f"Wrote {path}")
