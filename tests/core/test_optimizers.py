@@ -122,7 +122,7 @@ def test_bf16_iterations_follow_torch(tmp_path, layout):
     if layout:
         tiny.fit(RANKS.get(layout, 2), stop_at=14, **layout_keys(layout))
     found, plain = tiny.fit(), tiny.plain(torch_muon)
-    assert [record["loss"] for record in found] == pytest.approx(plain.losses, abs=1e-3, rel=0)
+    assert [record["loss"] for record in found] == pytest.approx(plain.losses, abs=2e-4, rel=0)
     assert _distance(tiny, plain) < 0.03
 
 

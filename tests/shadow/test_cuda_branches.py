@@ -1,6 +1,7 @@
 """Every task and engine through its CUDA branches, on two ranks that each hold a stand-in for a GPU."""
 
 import json
+import math
 
 import pytest
 
@@ -59,9 +60,17 @@ def test_an_exact_run(ranks, tmp_path):
     tiny.assert_equals(tiny.plain(), records(tiny.run), "bf16")
 
 
-def test_optimizers_that_need_whole_tensors(ranks, tmp_path):
-    tiny = pretraining(tmp_path, "fp32", 4, optimizer=MIXED)
-    travel(ranks, tiny, ("fsdp", "bmtrain3-offload", "deepspeed2", "ddp"))
+@pytest.mark.parametrize(
+    ("tour", "waits"),
+    [
+        (("fsdp", "bmtrain3", "deepspeed2"), 1),
+        # Offloaded, each piece's copy to or from the host is a wait.
+        pytest.param(("bmtrain3-offload", "deepspeed3-offload", "ddp"), math.inf, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_optimizers_that_need_whole_tensors(ranks, tmp_path, tour, waits):
+    tiny = pretraining(tmp_path, "fp32", 3, optimizer=MIXED)
+    travel(ranks, tiny, tour, waits)
     tiny.assert_equals(tiny.plain(plain_mixed), records(tiny.run))
 
 

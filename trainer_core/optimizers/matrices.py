@@ -26,4 +26,5 @@ def hidden_matrices(model: nn.Module, blocks: Sequence[str], heads: Sequence[str
 def _output_layer(model: Any) -> list[nn.Module]:
     with suppress(AttributeError, NotImplementedError):
         return [one for one in [model.get_output_embeddings()] if one is not None]
-    return [one for one in model.modules() if isinstance(one, nn.Linear)][-1:]
+    linear: list[nn.Module] = [one for one in model.modules() if isinstance(one, nn.Linear)]
+    return linear[-1:]

@@ -147,7 +147,7 @@ class Optimizers:
     def make(self, groups: list[Group], cut: bool = False) -> torch.optim.Optimizer:
         """`cut` says that the tensors are not the whole parameters."""
         name_of = {parameter: name for name, parameter in self._model.named_parameters()}
-        by_choice = defaultdict(list)
+        by_choice: dict[_Choice, list[Group]] = defaultdict(list)
         for number, (choice, group) in enumerate(zip(self._choices, groups, strict=True)):
             by_choice[choice].append(group | {NUMBER: number})
         methods: list[Method] = []
