@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from tests.core.test_exact import DROPPING, TOUR, assert_a_tour_equals_one_rank
+from tests.finetuning.support import Job
 from tests.harness.layouts import LAYOUTS, layout_keys
 from tests.harness.runs import ROOT, TINY, Tiny
 from trainer_core import Recipe, UserError
+from trainer_core.cli import main
 from trainer_core.conformance.plain import PlainMuon, Several
 from trainer_core.models.weights.shards import Shard
 from trainer_core.models.weights.slices import Box
@@ -271,3 +273,12 @@ def test_the_shapes_of_wsd_are_those_of_transformers(shape):
     optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 1.0)
     [theirs] = get_wsd_schedule(optimizer, 4, 10, 20, decay_type=shape, min_lr_ratio=0.1).lr_lambdas
     assert [ours.rate(step) for step in range(4, 21)] == pytest.approx([theirs(step) for step in range(4, 21)])
+
+
+@pytest.mark.exhaustive
+def test_lora_with_muon_across_engines(tmp_path):
+    job = Job(tmp_path, "sft", TINY, model={"lora": {}}, optimizer={"name": "muon"}, train={"steps": 6})
+    job.fit(2, stop_at=3, **layout_keys("deepspeed3"))
+    moved, alone = job.fit(2, **layout_keys("fsdp")), job.fit(run_dir=str(tmp_path / "alone"))
+    assert [record["loss"] for record in moved] == pytest.approx([record["loss"] for record in alone], abs=1e-5, rel=0)
+    assert main(["verify", str(tmp_path / "alone/recipe.yaml"), "--steps=3", "--env=bmtrain"]) == 0
