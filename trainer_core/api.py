@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from trainer_core.models.weights.shards import Shard, load_shards, shard_state
     from trainer_core.models.weights.slices import Box, Flat, Slice
     from trainer_core.models.weights.source import Source
+    from trainer_core.optimizers.combined import spread_owners
     from trainer_core.plugins.clipping import clip_gradients
     from trainer_core.plugins.ordered_sum import OrderedSum
     from trainer_core.plugins.tensors import Statistics, Tensors
@@ -36,84 +37,11 @@ if TYPE_CHECKING:
     from trainer_core.rows.examples.singles import ExampleTask
 
 __all__ = [
-    "API_VERSION",
-    "NO_LABEL",
-    "Backend",
-    "Batch",
-    "BatchSize",
-    "Box",
-    "Caller",
-    "CorpusTask",
-    "Datasets",
-    "Engine",
-    "ExampleTask",
-    "Flat",
-    "Layout",
-    "Memory",
-    "ModelSize",
-    "Observer",
-    "Options",
-    "OrderedSum",
-    "Output",
-    "PairTask",
-    "ParameterGroup",
-    "Positive",
-    "Problem",
-    "Question",
-    "Record",
-    "Result",
-    "Run",
-    "RunError",
-    "Shard",
-    "Slice",
-    "Source",
-    "Spec",
-    "Statistics",
-    "Stretch",
-    "Task",
-    "Tensors",
-    "Update",
-    "UserError",
-    "World",
-    "clip_gradients",
-    "cut_rows",
-    "hidden_states",
-    "hookimpl",
-    "load_shards",
-    "materialize",
-    "next_token_loss",
-    "preference_loss",
-    "printable",
-    "reference_of",
-    "row_losses",
-    "shard_state",
-    "text_without_secrets",
-    "warn",
-    "why_rows_stay_whole",
-    "with_places",
-    "write_whole",
-]
-
-_ON_FIRST_USE = {
-    "processes.world": ("World",),
-    "plugins.clipping": ("clip_gradients",),
-    "plugins.ordered_sum": ("OrderedSum",),
-    "plugins.tensors": ("Statistics", "Tensors"),
-    "models.context_parallel": ("cut_rows", "why_rows_stay_whole"),
-    "models.reference": ("reference_of",),
-    "models.next_token": ("hidden_states", "next_token_loss", "row_losses", "with_places"),
-    "models.weights.meta": ("Caller", "materialize"),
-    "models.weights.shards": ("Shard", "load_shards", "shard_state"),
-    "models.weights.slices": ("Box", "Flat", "Slice"),
-    "models.weights.source": ("Source",),
-    "rows.corpora.task": ("CorpusTask",),
-    "rows.examples.singles": ("ExampleTask",),
-    "rows.examples.pairs": ("PairTask", "preference_loss"),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _ON_FIRST_USE.items():
-        if name in names:
-            return getattr(import_module(f"trainer_core.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "Caller", "CorpusTask", "Datasets", "Engine",
+    "ExampleTask", "Flat", "Layout", "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask",
+    "ParameterGroup", "Positive", "Problem", "Question", "Record", "Result", "Run", "RunError", "Shard", "Slice",
+    "Source", "Spec", "Statistics", "Stretch", "Task", "Tensors", "Update", "UserError", "World", "clip_gradients",
+    "cut_rows", "hidden_states", "hookimpl", "load_shards", "materialize", "next_token_loss", "preference_loss",
+    "printable", "reference_of", "row_losses", "shard_state", "spread_owners", "text_without_secrets", "warn",
+    "why_rows_stay_whole", "with_places", "write_whole",
+]  # fmt: skip

@@ -1,9 +1,11 @@
 """Every task and engine through its CUDA branches, on two ranks that each hold a stand-in for a GPU."""
 
 import json
+import math
 
 import pytest
 
+from tests.core.test_optimizers import MIXED, plain_mixed
 from tests.finetuning.test_engines import JOBS, assert_export_equals, made
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, merged, records
@@ -56,6 +58,20 @@ def test_an_exact_run(ranks, tmp_path):
     tiny.values["train"]["exact"] = True
     travel(ranks, tiny, ("ddp", "bmtrain3", "fsdp", "bmtrain2-offload"), waits=3)
     tiny.assert_equals(tiny.plain(), records(tiny.run), "bf16")
+
+
+@pytest.mark.parametrize(
+    ("tour", "waits"),
+    [
+        (("fsdp", "bmtrain3", "deepspeed2"), 1),
+        # Offloaded, each piece's copy to or from the host is a wait.
+        pytest.param(("bmtrain3-offload", "deepspeed3-offload", "ddp"), math.inf, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_optimizers_that_need_whole_tensors(ranks, tmp_path, tour, waits):
+    tiny = pretraining(tmp_path, "fp32", 3, optimizer=MIXED)
+    travel(ranks, tiny, tour, waits)
+    tiny.assert_equals(tiny.plain(plain_mixed), records(tiny.run))
 
 
 def test_offload(ranks, tmp_path):
