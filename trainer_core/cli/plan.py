@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
+import re
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, load_recipe, parse_size
-from trainer_core.errors import UserError
+from trainer_core.errors import Problem, UserError, choose_from
 from trainer_core.files import size_in_words
+from trainer_core.startup.gpus import GPUS, Gpu, gpu_called
 
 if TYPE_CHECKING:
     from trainer_core.plugins.backend import Layout
+    from trainer_core.plugins.registry import Registry
     from trainer_core.recipe.schema import Recipe
-    from trainer_core.startup.planner import Estimate
+    from trainer_core.startup.absent_data import Plannable
+    from trainer_core.startup.planner import Estimate, Planner
 
-SUMMARY = "Check a recipe, and estimate its steps, checkpoints and memory on each engine"
+SUMMARY = "Check a recipe, and estimate its steps, hours, checkpoints and memory on each engine"
 _GPUS_PER_NODE = 8
+_USUAL_SHARE = 0.4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
     parser.add_argument("--env", metavar="NAME", help="the engine to plan for first")
     parser.add_argument("--nproc", type=int, metavar="N", help="devices in the whole job (default: this machine's)")
+    parser.add_argument("--gpu", metavar="H100", help="plan for this model of GPU, eight to a node, and give the hours")
+    parser.add_argument("--mfu", metavar="40%", help="the share of the GPUs' peak that the hours assume")
     parser.add_argument("--device-memory", metavar="80G", help="plan for GPUs of this size, eight to a node")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -32,70 +41,150 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from trainer_core.plugins.registry import Registry
     from trainer_core.recipe.schema import located
+    from trainer_core.startup.absent_data import checked_but_for_data
 
     recipe = load_recipe(args, [f"env={args.env}"] if args.env else [])
     if args.nproc is not None and args.nproc < 1:
         raise UserError("--nproc must be 1 or more")
+    gpu, share = None if args.gpu is None else _gpu_named(args.gpu), _share(args.mfu)
     room = parse_size(args.device_memory, "--device-memory", 1024) if args.device_memory else None
+    room = room or (gpu.gibibytes * 2**30 if gpu else None)
     with located(recipe):
         registry = Registry(recipe.plugins)
-        registry.check(recipe)
+        known = checked_but_for_data(recipe, registry)
         from trainer_core.startup.planner import Planner
 
-        layout = _layout(recipe, args.nproc, imagined=room is not None)
-        planner = Planner(recipe, registry, layout, room)
+        layout = _layout(recipe, args.nproc) if room is None else _imagined_layout(recipe, args.nproc or 1, gpu)
+        gpu = _gpu_here(layout) if room is None else gpu
+        if args.mfu is not None and gpu is None:
+            raise UserError("--mfu is a share of some GPU's peak; name one, as in --gpu H100")
+        planner = Planner(known.recipe, registry, layout, room, known.stand_in)
     own, best, plan = planner.as_written(), planner.recommended(), planner.plan
     others = list(planner.variants(own.recompute_every))
+    tokens = plan.tokens_before(plan.rows)
+    flops = tokens * planner.tokens_per_row / recipe.data.seq_len * planner.setup.blueprint.flops_per_token()
+    gpu_hours = flops / (gpu.flops * share * 3600) if gpu and layout.precision != "fp32" else None
     facts: dict[str, Any] = {
         "parameters": planner.parameters,
         "trained_parameters": planner.trained,
         "steps": plan.steps,
-        "tokens": plan.rows * recipe.data.seq_len,
-        "epochs": plan.epoch_at(plan.rows),
+        "tokens": tokens,
+        "epochs": None if known.stand_in else plan.epoch_at(plan.rows),
+        "flops": flops,
+        "gpu": gpu and gpu.name,
+        "mfu": gpu_hours and share,
+        "hours": gpu_hours and gpu_hours / layout.ranks,
+        "gpu_hours": gpu_hours,
         "checkpoint_bytes": planner.setup.checkpoint_bytes,
         "device_memory": planner.device_memory,
         "activations_guessed_because": planner.guessed_because,
+        "absent_data": known.absent,
     }
     if args.json:
         memory = {"memory": own.bytes, "layouts": [asdict(found) | {"fits": planner.fits(found)} for found in others]}
         say(json.dumps(facts | asdict(layout) | memory | {"recommended": best and asdict(best)}, indent=2))
         return 0
-    say(f"model       {planner.parameters:,} parameters, of which {planner.trained:,} train")
-    for number, line in enumerate(planner.datasets.summary):
-        say(f"{'' if number else 'data':12}{line}")
-    say(f"length      {plan.steps:,} steps, up to {facts['tokens']:,} tokens, {facts['epochs']:.3g} epochs")
-    say(f"checkpoint  {size_in_words(facts['checkpoint_bytes'])}")
-    devices = f"{layout.ranks} {layout.device} of {size_in_words(planner.device_memory)}"
-    say(f"devices     {devices}, {layout.precision}\n\nEstimated memory on each device:")
+    say("\n".join(_overview(facts, planner, layout)))
+    say("\nEstimated memory on each device:")
     for found in (own, *others):
         name = (
             "as written" if found is own else f"{found.env} " + " ".join(f"{k}={v}" for k, v in found.options.items())
         )
         verdict = "fits" if planner.fits(found) else "too large"
         say(f"  {name.lower():42}{size_in_words(found.bytes):>11}  {verdict:11}micro_batch {found.micro_batch}")
-    if planner.guessed_because:
-        say(f"\nnote: {planner.guess_notice}")
+    for note in _notes(known, planner):
+        say(f"\nnote: {note}")
     if best is None:
         say("\nNothing fits. Add devices, shorten data.seq_len, or train with model.lora.")
     else:
-        say(f"\nRecommended: {'the recipe as written' if best == own else _arguments(best)}")
+        say(f"\nRecommended: {'the recipe as written' if best == own else _arguments(best, recipe, registry)}")
     return 0
 
 
-def _layout(recipe: Recipe, nproc: int | None, imagined: bool) -> Layout:
+def _gpu_named(text: str) -> Gpu:
+    def plain(name: str) -> str:
+        return re.sub(r"[\s_-]", "", name).lower()
+
+    if (found := next((gpu for gpu in GPUS if plain(gpu.name) == plain(text)), None)) is None:
+        advice = choose_from(text, [gpu.name.replace(" ", "-") for gpu in GPUS])
+        raise UserError(f"--gpu: the peak of {text} is not known; {advice}")
+    return found
+
+
+def _share(text: str | None) -> float:
+    try:
+        share = _USUAL_SHARE if text is None else float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        share = math.nan
+    if not 1e-6 <= share <= 1:
+        raise UserError(f"--mfu {text} is no share of the peak; write it as 40% or 0.4")
+    return share
+
+
+def _layout(recipe: Recipe, nproc: int | None) -> Layout:
     from trainer_core.plugins.backend import Layout
     from trainer_core.processes.topology import Topology
     from trainer_core.startup.devices import choose_layout
 
-    if not imagined:
-        here = choose_layout(recipe, Topology())
-        ranks = nproc or here.ranks
-        return Layout(here.device, here.precision, ranks, ranks if here.device == "cpu" else min(ranks, here.ranks))
-    precision = "bf16" if recipe.train.precision == "auto" else recipe.train.precision
-    return Layout("cuda", precision, nproc or 1, min(nproc or 1, _GPUS_PER_NODE))
+    here = choose_layout(recipe, Topology())
+    ranks = nproc or here.ranks
+    return Layout(here.device, here.precision, ranks, ranks if here.device == "cpu" else min(ranks, here.ranks))
 
 
-def _arguments(found: Estimate) -> str:
-    words = [f"--env {found.env}", *(f"backends.{found.env}.{key}={value}" for key, value in found.options.items())]
+def _imagined_layout(recipe: Recipe, ranks: int, gpu: Gpu | None) -> Layout:
+    from trainer_core.plugins.backend import Layout
+
+    precision: str = recipe.train.precision
+    if gpu and not gpu.has_bf16 and precision == "bf16":
+        raise UserError(Problem(f"a {gpu.name} has no bf16; use fp16", "train.precision"))
+    if precision == "auto":
+        precision = "fp16" if gpu and not gpu.has_bf16 else "bf16"
+    return Layout("cuda", precision, ranks, min(ranks, _GPUS_PER_NODE))
+
+
+def _gpu_here(layout: Layout) -> Gpu | None:
+    import torch
+
+    return gpu_called(torch.cuda.get_device_name(0)) if layout.device == "cuda" else None
+
+
+def _overview(facts: dict[str, Any], planner: Planner, layout: Layout) -> Iterator[str]:
+    yield f"model       {planner.parameters:,} parameters, of which {planner.trained:,} train"
+    for number, line in enumerate(planner.datasets.summary):
+        yield f"{'' if number else 'data':12}{line}"
+    epochs = "" if facts["epochs"] is None else f", {facts['epochs']:.3g} epochs"
+    yield f"length      {facts['steps']:,} steps, up to {facts['tokens']:,} tokens{epochs}"
+    yield f"checkpoint  {size_in_words(facts['checkpoint_bytes'])}"
+    devices = f"{layout.ranks} {facts['gpu'] or layout.device} of {size_in_words(planner.device_memory)}"
+    yield f"devices     {devices}, {layout.precision}"
+    if facts["hours"] is not None:
+        time = f"{_rounded(facts['hours'])} hours, or {_rounded(facts['gpu_hours'])} GPU-hours"
+        time += f", at {facts['mfu'] * 100:g}% of the peak"
+    else:
+        time = "the hours need half precision" if facts["gpu"] else "for the hours, add --gpu H100 or another"
+    yield f"compute     {facts['flops']:.2e} FLOPs; {time}"
+
+
+def _rounded(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
+
+
+def _notes(known: Plannable, planner: Planner) -> Iterator[str]:
+    if known.absent:
+        paths = ", ".join(f"{path} ({key})" for key, paths in known.absent.items() for path in paths)
+        unchecked = "the validation data."
+        if known.stand_in:
+            unchecked = "the data's format, tokenizer and size, and so the epochs. Every row is taken to be full."
+        yield f"there is nothing yet at {paths}.\nNot checked: {unchecked}"
+    if planner.guessed_because:
+        yield planner.guess_notice
+
+
+def _arguments(found: Estimate, recipe: Recipe, registry: Registry) -> str:
+    """They also undo the recipe's own choice of layout."""
+    kind, written = registry.find("backends", found.env, "env"), recipe.backends.get(found.env) or {}
+    varied = [key for key in written if any(key in variant for variant in kind.variants)]
+    options = {key: kind.Options.model_fields[key].default for key in varied} | dict(found.options)
+    words = [f"--env {found.env}", *(f"backends.{found.env}.{key}={value}" for key, value in options.items())]
     words += [f"train.micro_batch={found.micro_batch}", f"model.activation_checkpointing={bool(found.recompute_every)}"]
     return f"{' '.join(words).lower()} ({size_in_words(found.bytes)})"

@@ -9,9 +9,7 @@ import torch
 from trainer_core.processes.job import Job
 from trainer_core.processes.memory import peak_memory
 from trainer_core.processes.world import World
-
-# Dense half-precision TFLOP/s, from the makers' data sheets. The first name that matches counts.
-_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125}
+from trainer_core.startup.gpus import gpu_called
 
 
 def usage(world: World, flops_per_s: float, dtype: torch.dtype, waited: float) -> dict[str, float]:
@@ -26,7 +24,7 @@ def usage(world: World, flops_per_s: float, dtype: torch.dtype, waited: float) -
 @cache
 def peak_flops(device: torch.device) -> float:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((peak * 1e12 for model, peak in _PEAKS.items() if model in name), 0.0)
+    return gpu.flops if (gpu := gpu_called(name)) else 0.0
 
 
 @contextmanager

@@ -172,6 +172,10 @@ class Task(ABC):
         """A row for `trainer batch`: its `input_ids`, and `labels` with -100 where there is no loss."""
         return {name: tensor[0].tolist() for name, tensor in self.collate([row]).items()}
 
+    def full_row(self) -> Any:
+        """A made-up row of `data.seq_len` tokens. With it, `trainer plan` works before the data exists."""
+        return None
+
     def questions(self, split: str, most: int) -> Sequence[Question]:
         """For `eval.generate` and `trainer eval --generate`: the first of `valid` or `test`, the same on every rank."""
         raise UserError(

@@ -35,14 +35,15 @@ class Activations:
     guessed_because: str | None = None
     """Why the trial failed, if these come from the model's sizes alone."""
 
-    def peak(self, rows: int, recompute_every: int, ways: int = 1) -> float:
+    def peak(self, rows: float, recompute_every: int, ways: int = 1) -> float:
+        """`ways` ranks divide each layer. Where ranks divide a row's positions, each has a fraction of the `rows`."""
         recomputed = len(range(0, self.blocks, recompute_every)) if recompute_every else 0
         # Tensor parallelism leaves the norms' activations whole, and one more block's worth is in flight.
         block = self.block * (1 + 3 / ways) / 4
         kept = (self.blocks - recomputed + 0.5 + bool(recomputed)) * block + recomputed * self.block_input
         return rows * (kept + self.outside) + self.scratch(rows)
 
-    def scratch(self, rows: int) -> float:
+    def scratch(self, rows: float) -> float:
         return self.fixed + min(rows * self.logits, self.chunk)
 
 

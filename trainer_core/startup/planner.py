@@ -11,6 +11,7 @@ import torch
 from trainer_core.errors import UserError, blaming
 from trainer_core.plugins.backend import Backend, Layout, ModelSize
 from trainer_core.plugins.registry import Registry
+from trainer_core.plugins.task import Datasets
 from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.activations import measure_activations
 from trainer_core.startup.setup import Setup
@@ -33,11 +34,19 @@ class Estimate:
 
 
 class Planner:
-    def __init__(self, recipe: Recipe, registry: Registry, layout: Layout, device_memory: int | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        registry: Registry,
+        layout: Layout,
+        device_memory: int | None = None,
+        stand_in: Datasets | None = None,
+    ) -> None:
+        """`stand_in` takes the place of data that does not exist yet."""
         self._recipe, self._registry, self._layout = recipe, registry, layout
         self.device_memory = device_memory or _memory_here(layout)
         self.setup = setup = Setup(recipe, registry, layout, continued=True)
-        self.datasets = setup.task.datasets()
+        self.datasets = stand_in or setup.task.datasets()
         self.plan = make_plan(recipe, self.datasets, Plan(), Progress())
         with blaming("data.train"):
             count = min(self.plan.rows, 32)
@@ -47,6 +56,7 @@ class Planner:
             batches = [setup.task.collate([rows[number]]) for number in range(min(count, len(rows)))]
         plain = recipe.model_copy(update={"model": recipe.model.model_copy(update={"activation_checkpointing": False})})
         longest = max(batches, key=lambda batch: setup.task.measure(batch).tokens)
+        self.tokens_per_row = sum(setup.task.measure(batch).tokens for batch in batches) / len(batches)
         trial = Setup(plain, registry, layout, continued=True)
         self._activations = measure_activations(trial.task, trial.model, trial.spec, layout.device, longest)
         self.guessed_because = self._activations.guessed_because
@@ -93,19 +103,22 @@ class Planner:
                     yield self._sized(env, options, recompute_every, largest_batch)
 
     def recommended(self) -> Estimate | None:
-        """The recipe's own if it fits. Else the first that does, keeping activations and the optimizer on the device
-        where that can be done."""
+        """The recipe's own if it fits. Else the first that does, keeping the optimizer on the device and then
+        each row on one, where that can be done."""
         if self.fits(own := self.as_written()):
             return own
         fitting = [found for every in (0, 1) for found in self.variants(every, largest_batch=True) if self.fits(found)]
-        return min(fitting, key=lambda found: bool(found.options.get("offload")), default=None)
+        return min(fitting, key=self._slowness, default=None)
+
+    def _slowness(self, found: Estimate) -> tuple[bool, bool]:
+        return bool(found.options.get("offload")), self._backend(found.env, found.options).ranks_per_replica() > 1
 
     def _backend(self, env: str, options: Mapping[str, Any]) -> Backend:
         return self._registry.backend(self._recipe.model_copy(update={"backends": {env: dict(options)}}), env)
 
     def _sized(self, env: str, options: Mapping[str, Any], every: int, largest_batch: bool = False) -> Estimate:
         backend, asked = self._backend(env, options), self._recipe.train.micro_batch
-        ways = backend.ranks_per_replica()
+        ways, parts = backend.ranks_per_replica(), backend.ranks_per_row()
         rows = math.ceil(self._recipe.train.global_batch / (self._layout.ranks // ways))
         sizes = range(rows, 0, -1) if largest_batch or asked == "auto" else [min(int(asked), rows)]
         for micro_batch in sizes:
@@ -119,9 +132,10 @@ class Planner:
                 accumulates=micro_batch < rows,
             )
             memory = backend.memory(size, self._layout)
-            computing = memory.computing + self._expanded + self._activations.peak(micro_batch, every, ways)
+            held = micro_batch / parts
+            computing = memory.computing + self._expanded + self._activations.peak(held, every, ways // parts)
             peak = (
-                max(computing, memory.updating + self._activations.scratch(micro_batch))
+                max(computing, memory.updating + self._activations.scratch(held))
                 + _OVERHEAD[self._layout.device]
             )
             if self.fits(found := Estimate(env, options, micro_batch, every, int(peak))):

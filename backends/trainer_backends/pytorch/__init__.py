@@ -28,7 +28,12 @@ class PyTorchOptions(api.Options):
 class PyTorch(api.Backend):
     Options = PyTorchOptions
     options: PyTorchOptions
-    variants = ({"strategy": "ddp"}, {"strategy": "fsdp", "shard_within": "node"}, {"strategy": "fsdp"})
+    variants = (
+        {"strategy": "ddp"},
+        {"strategy": "fsdp", "shard_within": "node"},
+        {"strategy": "fsdp"},
+        *({"strategy": "fsdp", key: ways} for key in ("tensor_parallel", "context_parallel") for ways in (2, 4, 8)),
+    )
 
     def check(self, model: nn.Module, spec: api.Spec, layout: api.Layout) -> Iterator[api.Problem]:
         from trainer_backends.pytorch.tensor_parallel import plan_faults

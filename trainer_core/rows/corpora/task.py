@@ -71,6 +71,12 @@ class CorpusTask(Task):
     def show(self, row: Any) -> Mapping[str, Any]:
         return {name: array.tolist() for name, array in {**row, "labels": _labels(row)}.items()}
 
+    def full_row(self) -> Any:
+        import numpy as np
+
+        places = np.arange(self.recipe.data.seq_len + 1)
+        return {"input_ids": np.zeros_like(places), "position_ids": places}
+
     @property
     def _vocabulary(self) -> int:
         return int(self.config.get_text_config().vocab_size)

@@ -110,6 +110,14 @@ class ExampleRows(Task):
         }
         return shown if self.kind == "single" else shown | {"p_chosen": row[0].p_chosen}
 
+    def full_row(self) -> Any:
+        from trainer_core.rows.examples.encoder import Example
+        from trainer_core.rows.examples.tokens import Marked
+
+        length = self.recipe.data.seq_len
+        side = Marked.after(length // 2 if self.kind == "encoder-decoder pair" else 1, [0] * length)
+        return [Example((side,) if self.kind == "single" else (side, side))]
+
     @cached_property
     def _tokenizer_folder(self) -> Path:
         from trainer_core.models.tokenizer import files_of

@@ -1,0 +1,88 @@
+"""`trainer plan`: before the data exists, in hours, and over layouts that cut layers or rows."""
+
+import json
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.finetuning.support import Job
+from tests.harness.runs import TINY, Tiny
+from trainer_core import Recipe
+from trainer_core.cli import main
+
+LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 32000}
+LLAMA_7B |= {"num_attention_heads": 32, "num_key_value_heads": 32, "max_position_embeddings": 2**18}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return Tiny(tmp_path_factory.mktemp("plan"))
+
+
+@pytest.fixture
+def planned(capsys):
+    def plan(*words):
+        capsys.readouterr()
+        assert main(["plan", *map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return plan
+
+
+def test_a_plan_without_its_data_is_the_plan_with_it(tiny, planned, capsys):
+    absent = str(tiny.folder / "later" / "web")
+    present, early = planned(tiny.file()), planned(tiny.file(), f"data.train={absent}")
+    assert early == present | {"epochs": None, "absent_data": {"data.train": [absent]}}
+    assert main(["plan", tiny.file(), f"data.train={absent}"]) == 0
+    assert f"nothing yet at {absent} (data.train).\nNot checked: the data's format" in capsys.readouterr().out
+    only_valid = planned(tiny.file(), "data.split=100", f"data.valid={absent}")
+    assert only_valid["epochs"] > 0 and only_valid["absent_data"] == {"data.valid": [absent]}
+
+
+@pytest.mark.parametrize(("task", "sides"), [("sft", 1), ("dpo", 2), ("reward", 2)])
+def test_absent_examples_are_taken_to_fill_their_rows(tmp_path, planned, task, sides):
+    (recipe := tmp_path / "r.yaml").write_text(json.dumps(Job(tmp_path, task, TINY).values))
+    plan = planned(recipe, f"data.train={tmp_path / 'later.jsonl'}", "train.steps=3")
+    assert plan["activations_guessed_because"] is None
+    assert plan["flops"] / plan["tokens"] / sides == pytest.approx(6 * plan["parameters"], rel=0.7)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["data.train=later", "train.epochs=1"], "give train.steps or train.tokens"),
+        (["data.train=later", "model.path=./gone"], "there is no folder gone"),
+        (["--gpu=H10"], "did you mean H100?"),
+        (["--gpu=H100", "--mfu=40"], "write it as 40% or 0.4"),
+        (["--mfu=40%"], "as in --gpu H100"),
+        (["--gpu=V100", "train.precision=bf16"], "a V100 has no bf16"),
+    ],
+)
+def test_what_a_plan_refuses(tiny, capsys, words, message):
+    assert main(["plan", tiny.file(), *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_hours_follow_the_operations_that_torch_counts(tiny, planned):
+    model, ids = tiny.finished_model(tiny.folder / "start"), torch.zeros(7, 16, dtype=torch.long)
+    model.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(ids, labels=ids).loss.backward()
+    plan = planned(tiny.file(), "--gpu=a100", "--mfu=50%", "--nproc=4")
+    # torch also counts the half of attention that is masked.
+    assert plan["flops"] == pytest.approx(20 * counter.get_total_flops(), rel=0.05)
+    assert plan["gpu_hours"] == pytest.approx(plan["flops"] / 156e12 / 3600) == 4 * plan["hours"]
+    assert (plan["device_memory"], plan["precision"]) == (80 * 2**30, "bf16")
+
+
+def test_rows_too_long_for_a_device_are_cut_among_several(tiny, planned, capsys):
+    changes = {"model": {"path": None, "config": TINY | LLAMA_7B}, "data": {"train": "later", "seq_len": 2**18}}
+    file = tiny.file(**changes, backends={"pytorch": {"tensor_parallel": 2}}, train={"micro_batch": 1})
+    assert main(["plan", file, "--gpu=H100", "--nproc=64"]) == 0
+    words = capsys.readouterr().out.splitlines()[-1].split()[3:-2]
+    options = Recipe.load(file, words).backends["pytorch"]
+    assert options["context_parallel"] > 1 and options["tensor_parallel"] == 1
+    plan = planned(file, *words, "--gpu=H100", "--nproc=64")
+    assert plan["recommended"]["bytes"] == plan["memory"] < 72 * 2**30
+    assert {one["options"].get("tensor_parallel") for one in plan["layouts"]} == {None, 2, 4, 8}
