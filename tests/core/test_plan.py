@@ -64,6 +64,14 @@ def test_what_a_plan_refuses(tiny, capsys, words, message):
     assert message in capsys.readouterr().err
 
 
+def test_a_plan_adds_up_its_phases_and_sizes_the_heaviest(tiny, planned):
+    longer = {"train": "later", "seq_len": 512}
+    first, second = (planned(tiny.file(train={"steps": 10}, data=data)) for data in ({}, longer))
+    both = planned(tiny.file(phases=[{"after": "50%", "data": longer}]))
+    assert (both["tokens"], both["flops"]) == tuple(first[key] + second[key] for key in ("tokens", "flops"))
+    assert both["memory"] == second["memory"] and both["absent_data"] == {"phases.0.data.train": ["later"]}
+
+
 def test_hours_follow_the_operations_that_torch_counts(tiny, planned):
     model, ids = tiny.finished_model(tiny.folder / "start"), torch.zeros(7, 16, dtype=torch.long)
     model.set_attn_implementation("eager")

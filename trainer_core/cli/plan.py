@@ -6,8 +6,9 @@ import argparse
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from indexed_data.streams import say
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
     from trainer_core.plugins.backend import Layout
     from trainer_core.plugins.registry import Registry
     from trainer_core.recipe.schema import Recipe
-    from trainer_core.startup.absent_data import Plannable
+    from trainer_core.startup.absent_data import AbsentData
+    from trainer_core.startup.phases import Stage
     from trainer_core.startup.planner import Estimate, Planner
 
 SUMMARY = "Check a recipe, and estimate its steps, hours, checkpoints and memory on each engine"
@@ -40,8 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from trainer_core.plugins.registry import Registry
+    from trainer_core.recipe.phases import heaviest
     from trainer_core.recipe.schema import located
-    from trainer_core.startup.absent_data import checked_but_for_data
+    from trainer_core.startup.absent_data import AbsentData
 
     recipe = load_recipe(args, [f"env={args.env}"] if args.env else [])
     if args.nproc is not None and args.nproc < 1:
@@ -51,25 +54,29 @@ def run(args: argparse.Namespace) -> int:
     room = room or (gpu.gibibytes * 2**30 if gpu else None)
     with located(recipe):
         registry = Registry(recipe.plugins)
-        known = checked_but_for_data(recipe, registry)
+        absent = AbsentData(recipe, registry)
+        from trainer_core.startup.continuing import stages_after
+        from trainer_core.startup.phases import Phases
         from trainer_core.startup.planner import Planner
 
         layout = _layout(recipe, args.nproc) if room is None else _imagined_layout(recipe, args.nproc or 1, gpu)
         gpu = _gpu_here(layout) if room is None else gpu
         if args.mfu is not None and gpu is None:
             raise UserError("--mfu is a share of some GPU's peak; name one, as in --gpu H100")
-        planner = Planner(known.recipe, registry, layout, room, known.stand_in)
-    own, best, plan = planner.as_written(), planner.recommended(), planner.plan
+        planner = Planner(heaviest(recipe), registry, layout, room, absent.datasets)
+        task = registry.task(recipe) if recipe.phases else planner.setup.task
+        first = absent.datasets(task) if recipe.phases else planner.datasets
+        stages = stages_after(registry, Phases(task, first, registry, absent.datasets), None)
+    own, best, plan = planner.as_written(), planner.recommended(), stages[-1].plan
     others = list(planner.variants(own.recompute_every))
-    tokens = plan.tokens_before(plan.rows)
-    flops = tokens * planner.tokens_per_row / recipe.data.seq_len * planner.setup.blueprint.flops_per_token()
+    flops = _flops(stages, planner)
     gpu_hours = flops / (gpu.flops * share * 3600) if gpu and layout.precision != "fp32" else None
     facts: dict[str, Any] = {
         "parameters": planner.parameters,
         "trained_parameters": planner.trained,
         "steps": plan.steps,
-        "tokens": tokens,
-        "epochs": None if known.stand_in else plan.epoch_at(plan.rows),
+        "tokens": plan.tokens_before(plan.rows),
+        "epochs": None if absent.stands_in else plan.epoch_at(plan.rows),
         "flops": flops,
         "gpu": gpu and gpu.name,
         "mfu": gpu_hours and share,
@@ -78,13 +85,13 @@ def run(args: argparse.Namespace) -> int:
         "checkpoint_bytes": planner.setup.checkpoint_bytes,
         "device_memory": planner.device_memory,
         "activations_guessed_because": planner.guessed_because,
-        "absent_data": known.absent,
+        "absent_data": absent.paths,
     }
     if args.json:
         memory = {"memory": own.bytes, "layouts": [asdict(found) | {"fits": planner.fits(found)} for found in others]}
         say(json.dumps(facts | asdict(layout) | memory | {"recommended": best and asdict(best)}, indent=2))
         return 0
-    say("\n".join(_overview(facts, planner, layout)))
+    say("\n".join(_overview(facts, first.summary, planner, layout)))
     say("\nEstimated memory on each device:")
     for found in (own, *others):
         name = (
@@ -92,13 +99,22 @@ def run(args: argparse.Namespace) -> int:
         )
         verdict = "fits" if planner.fits(found) else "too large"
         say(f"  {name.lower():42}{size_in_words(found.bytes):>11}  {verdict:11}micro_batch {found.micro_batch}")
-    for note in _notes(known, planner):
+    for note in _notes(recipe, absent, planner):
         say(f"\nnote: {note}")
     if best is None:
         say("\nNothing fits. Add devices, shorten data.seq_len, or train with model.lora.")
     else:
         say(f"\nRecommended: {'the recipe as written' if best == own else _arguments(best, recipe, registry)}")
     return 0
+
+
+def _flops(stages: Sequence[Stage], planner: Planner) -> float:
+    """As a run counts them for `mfu`."""
+    plan, per_token = stages[-1].plan, planner.setup.blueprint.flops_per_token
+    ends = [*(plan.rows_of(stage.after + 1).start for stage in stages), plan.rows]
+    tokens = [plan.tokens_before(stop) - plan.tokens_before(start) for start, stop in pairwise(ends)]
+    each = (count * per_token(stage.task.recipe.data.seq_len) for count, stage in zip(tokens, stages, strict=True))
+    return planner.fill * sum(each)
 
 
 def _gpu_named(text: str) -> Gpu:
@@ -148,9 +164,9 @@ def _gpu_here(layout: Layout) -> Gpu | None:
     return gpu_called(torch.cuda.get_device_name(0)) if layout.device == "cuda" else None
 
 
-def _overview(facts: dict[str, Any], planner: Planner, layout: Layout) -> Iterator[str]:
+def _overview(facts: dict[str, Any], data: Sequence[str], planner: Planner, layout: Layout) -> Iterator[str]:
     yield f"model       {planner.parameters:,} parameters, of which {planner.trained:,} train"
-    for number, line in enumerate(planner.datasets.summary):
+    for number, line in enumerate(data):
         yield f"{'' if number else 'data':12}{line}"
     epochs = "" if facts["epochs"] is None else f", {facts['epochs']:.3g} epochs"
     yield f"length      {facts['steps']:,} steps, up to {facts['tokens']:,} tokens{epochs}"
@@ -169,11 +185,14 @@ def _rounded(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
 
 
-def _notes(known: Plannable, planner: Planner) -> Iterator[str]:
-    if known.absent:
-        paths = ", ".join(f"{path} ({key})" for key, paths in known.absent.items() for path in paths)
+def _notes(recipe: Recipe, absent: AbsentData, planner: Planner) -> Iterator[str]:
+    if recipe.phases:
+        own = any(phase.train.micro_batch for phase in recipe.phases)
+        yield "memory is for the phase that needs most" + ". A phase's own micro_batch replaces train.micro_batch" * own
+    if absent.paths:
+        paths = ", ".join(f"{path} ({key})" for key, paths in absent.paths.items() for path in paths)
         unchecked = "the validation data."
-        if known.stand_in:
+        if absent.stands_in:
             unchecked = "the data's format, tokenizer and size, and so the epochs. Every row is taken to be full."
         yield f"there is nothing yet at {paths}.\nNot checked: {unchecked}"
     if planner.guessed_because:

@@ -1,11 +1,12 @@
 """A run's phases. Each is planned as if the run had been stopped there, and launched again with its changes."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, partial
+from operator import methodcaller
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.plugins.registry import Registry
@@ -30,9 +31,15 @@ class Stage:
 
 
 class Phases:
-    def __init__(self, task: Task, datasets: Datasets, registry: Registry) -> None:
+    def __init__(
+        self,
+        task: Task,
+        datasets: Datasets,
+        registry: Registry,
+        open_data: Callable[[Task], Datasets] = methodcaller("datasets"),
+    ) -> None:
         self._recipe, self._registry, self._first = task.recipe, registry, (task, datasets)
-        self.opened = cache(self._open)
+        self.opened, self._open_data = cache(self._open), open_data
 
     def number_at(self, plan: Plan, step: int) -> int:
         """The phases that have begun when `step` is taken."""
@@ -65,7 +72,7 @@ class Phases:
         with self._blaming(number - 1):
             task = self._registry.task(in_phase(self._recipe, number))
             task.device_type = self._first[0].device_type
-            return task, task.datasets()
+            return task, self._open_data(task)
 
     @contextmanager
     def _blaming(self, place: int) -> Iterator[None]:

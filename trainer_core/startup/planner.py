@@ -1,8 +1,10 @@
 """Memory for each device, by engine and stage, without loading any weights."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from operator import methodcaller
+from statistics import fmean
 from typing import Any
 
 import psutil
@@ -11,7 +13,7 @@ import torch
 from trainer_core.errors import UserError, blaming
 from trainer_core.plugins.backend import Backend, Layout, ModelSize
 from trainer_core.plugins.registry import Registry
-from trainer_core.plugins.task import Datasets
+from trainer_core.plugins.task import Datasets, Task
 from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.activations import measure_activations
 from trainer_core.startup.setup import Setup
@@ -40,13 +42,12 @@ class Planner:
         registry: Registry,
         layout: Layout,
         device_memory: int | None = None,
-        stand_in: Datasets | None = None,
+        open_data: Callable[[Task], Datasets] = methodcaller("datasets"),
     ) -> None:
-        """`stand_in` takes the place of data that does not exist yet."""
         self._recipe, self._registry, self._layout = recipe, registry, layout
         self.device_memory = device_memory or _memory_here(layout)
         self.setup = setup = Setup(recipe, registry, layout, continued=True)
-        self.datasets = stand_in or setup.task.datasets()
+        self.datasets = open_data(setup.task)
         self.plan = make_plan(recipe, self.datasets, Plan(), Progress())
         with blaming("data.train"):
             count = min(self.plan.rows, 32)
@@ -56,7 +57,8 @@ class Planner:
             batches = [setup.task.collate([rows[number]]) for number in range(min(count, len(rows)))]
         plain = recipe.model_copy(update={"model": recipe.model.model_copy(update={"activation_checkpointing": False})})
         longest = max(batches, key=lambda batch: setup.task.measure(batch).tokens)
-        self.tokens_per_row = sum(setup.task.measure(batch).tokens for batch in batches) / len(batches)
+        self.fill = fmean(setup.task.measure(batch).tokens for batch in batches) / recipe.data.seq_len
+        """A row's tokens over `data.seq_len`. A pair has two sides."""
         trial = Setup(plain, registry, layout, continued=True)
         self._activations = measure_activations(trial.task, trial.model, trial.spec, layout.device, longest)
         self.guessed_because = self._activations.guessed_because
@@ -134,10 +136,7 @@ class Planner:
             memory = backend.memory(size, self._layout)
             held = micro_batch / parts
             computing = memory.computing + self._expanded + self._activations.peak(held, every, ways // parts)
-            peak = (
-                max(computing, memory.updating + self._activations.scratch(held))
-                + _OVERHEAD[self._layout.device]
-            )
+            peak = max(computing, memory.updating + self._activations.scratch(held)) + _OVERHEAD[self._layout.device]
             if self.fits(found := Estimate(env, options, micro_batch, every, int(peak))):
                 break
         return found
