@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--push", metavar="REPO", help="upload it to the Hugging Face hub, with a model card")
     parser.add_argument("--public", action="store_true", help="with --push: anyone may read it (default: private)")
     parser.add_argument("--best", action="store_true", help="the checkpoint with the lowest validation loss")
+    parser.add_argument("--average", type=int, default=1, metavar="N", help="the mean of it and the N - 1 before it")
     parser.add_argument("--merge", action="store_true", help="LoRA: write a whole model, not the adapter")
     parser.add_argument("--base", metavar="PATH", help="with --merge: where the run's starting model is now")
     parser.add_argument(
@@ -54,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
     _settle_format(args)
     if args.base and not args.merge:
         raise UserError("--base names the model to merge into; add --merge")
+    if args.average < 1 or (args.average > 1 and args.best):
+        raise UserError("--average takes a count of the newest checkpoints, 1 or more, and does not go with --best")
     repository = None
     if args.push is not None:
         from trainer_core.storage.hub import Repository
@@ -61,9 +64,19 @@ def run(args: argparse.Namespace) -> int:
         repository = Repository(args.push, args.public)
     with ExitStack() as held:
         manifest = held.enter_context(reading(best_checkpoint(args.source) if args.best else args.source))
+        earlier = _averaged_with(manifest, args, held) if args.average > 1 else []
         output = args.output or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainer-export-")), "model")
-        _export(manifest, args, output, shard_bytes, repository)
+        _export(manifest, earlier, args, output, shard_bytes, repository)
     return 0
+
+
+def _averaged_with(manifest: Manifest, args: argparse.Namespace, held: ExitStack) -> list[Manifest]:
+    from trainer_core.storage.checkpoints.averaging import reading_earlier
+    from trainer_core.storage.checkpoints.export import is_adapter
+
+    if is_adapter(manifest) and not args.merge:
+        raise UserError("--average: the mean of adapters does not give the mean of their models; add --merge")
+    return held.enter_context(reading_earlier(manifest, args.average))
 
 
 def _names_a_file(output: Path) -> bool:
@@ -102,7 +115,12 @@ def _note(text: str) -> None:
 
 
 def _export(
-    manifest: Manifest, args: argparse.Namespace, output: Path, shard_bytes: int, repository: Repository | None
+    manifest: Manifest,
+    earlier: list[Manifest],
+    args: argparse.Namespace,
+    output: Path,
+    shard_bytes: int,
+    repository: Repository | None,
 ) -> None:
     from trainer_core.jobs.export_check import check_export
     from trainer_core.jobs.trained import recipe_of
@@ -119,11 +137,13 @@ def _export(
     try:
         with _staged(output, files) as scratch:
             name = output.name if _names_a_file(output) else "model.gguf"
-            written = _write(manifest, args, precision, scratch / name, shard_bytes)
-            verdict = None if args.no_check else check_export(manifest, written, precision, args.base, _note)
+            written = _write(manifest, earlier, args, precision, scratch / name, shard_bytes)
+            verdict = None if args.no_check else check_export(manifest, written, precision, args.base, _note, earlier)
     except OSError as error:
         raise UserError(f"cannot write {output}: {error}; choose an --output that has room") from None
     what = f"{'the adapter of ' * as_adapter}step {manifest.progress.step}"
+    if earlier:
+        what = f"the mean of steps {', '.join(str(one.progress.step) for one in earlier)} and {manifest.progress.step}"
     how = f"in {precision} ({size_in_words(sum(file.stat().st_size for file in files.values()))})"
     if args.output:
         say(f"Wrote {what} to {output} {how}" + (f", and {files['Modelfile']} for Ollama" if output.is_file() else ""))
@@ -131,12 +151,20 @@ def _export(
         say(verdict, flush=True)
     if repository:
         library = "gguf" if args.format == "gguf" else "peft" if as_adapter else "transformers"
-        card = model_card(manifest, repository.name.partition("/")[2], library, precision)
+        weights = f"{precision}, {what}; the results are those of the last alone" if earlier else precision
+        card = model_card(manifest, repository.name.partition("/")[2], library, weights)
         address = repository.upload({**files, "README.md": card.encode()}, f"Upload {what} in {precision}", _note)
         say(f"Uploaded {what} to {address} {how}, where it is {'public' if args.public else 'private'}")
 
 
-def _write(manifest: Manifest, args: argparse.Namespace, precision: str, gguf_file: Path, shard_bytes: int) -> Path:
+def _write(
+    manifest: Manifest,
+    earlier: list[Manifest],
+    args: argparse.Namespace,
+    precision: str,
+    gguf_file: Path,
+    shard_bytes: int,
+) -> Path:
     """Returns that file, or for safetensors its folder."""
     from trainer_core.startup.devices import DTYPES
     from trainer_core.storage.checkpoints.export import export_model
@@ -144,10 +172,12 @@ def _write(manifest: Manifest, args: argparse.Namespace, precision: str, gguf_fi
     if args.format == "gguf":
         from trainer_core.storage.gguf.export import export_gguf
 
-        export_gguf(manifest, gguf_file, precision, args.base, _note)
+        export_gguf(manifest, gguf_file, precision, args.base, _note, earlier)
         return gguf_file
     folder, dtype = gguf_file.parent, DTYPES[precision]
-    export_model(manifest, folder, dtype, shard_bytes, merge=args.merge, base_path=args.base, notice=_note)
+    export_model(
+        manifest, folder, dtype, shard_bytes, merge=args.merge, base_path=args.base, notice=_note, earlier=earlier
+    )
     return folder
 
 

@@ -46,11 +46,13 @@ class _Expected:
     is_patched: bool
 
 
-def check_export(manifest: Manifest, path: Path, precision: str, base: str | None, notice: Notice) -> str | None:
+def check_export(
+    manifest: Manifest, path: Path, precision: str, base: str | None, notice: Notice, earlier: Sequence[Manifest] = ()
+) -> str | None:
     """`path` is a folder or a GGUF file. Returns what agrees, or None once `notice` has said why nothing is known."""
     try:
         with quiet_transformers():
-            expected = _expected(manifest, base)
+            expected = _expected(manifest, base, earlier)
     except Exception as error:  # a user's task or model may need what only its own script gives it
         cause = (
             error if isinstance(error, UserError | DataError) else f"the trained model does not run ({error!r:.300})"
@@ -74,7 +76,9 @@ class _Differs(Exception):
     pass
 
 
-def _expected(manifest: Manifest, base: str | None) -> _Expected:
+def _expected(manifest: Manifest, base: str | None, earlier: Sequence[Manifest]) -> _Expected:
+    if earlier and (manifest.folder / ASSETS / ADAPTER_CONFIG).is_file():
+        raise UserError("no one adapter gives the mean of several, so there is nothing to compare it with")
     if not (manifest.folder / ASSETS / "config.json").is_file():
         raise UserError("it is not a transformers model")
     trained = Trained(recipe_of(manifest, base), manifest)
@@ -96,7 +100,7 @@ def _expected(manifest: Manifest, base: str | None) -> _Expected:
         ends = [] if task.tokenizer.eos_id is None else [task.tokenizer.eos_id]
         stops = generation_settings(task.recipe.model, task.config, ends)["eos_token_id"]
         source = "a sample text, since the run's rows cannot be read here"
-    model: Any = trained.load()
+    model: Any = trained.load(earlier=earlier)
     outputs = _outputs(model, rows)
     writes = hasattr(model, "can_generate") and model.can_generate()
     if not all(output.isfinite().all() for output in outputs):

@@ -1,7 +1,7 @@
 """A trained model, whole and in this process: as the run computed with it, or as others load its export."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,8 @@ from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.continuing import model_problems
 from trainer_core.startup.loading import ContinuedReader, load_whole
+from trainer_core.storage.checkpoints.averaging import MeanReader
 from trainer_core.storage.checkpoints.manifest import Manifest
-from trainer_core.storage.checkpoints.reader import CheckpointReader
 from trainer_core.storage.start import Start
 
 
@@ -39,8 +39,9 @@ class Trained:
         self.blueprint = Blueprint(self.task, registry.hook, continued=True, dtype=dtype)
         refuse(model_problems(self.blueprint, manifest))
 
-    def load(self, device: str = "cpu") -> nn.Module:
-        reader = ContinuedReader(CheckpointReader(self._manifest, with_optimizer=False), self.blueprint)
+    def load(self, device: str = "cpu", earlier: Sequence[Manifest] = ()) -> nn.Module:
+        """With `earlier` checkpoints, the mean."""
+        reader = ContinuedReader(MeanReader(self._manifest, earlier), self.blueprint)
         return load_whole(self.blueprint, reader, device, self._dtype).eval()
 
 

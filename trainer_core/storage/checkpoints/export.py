@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,24 +16,31 @@ from trainer_core.models.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, B
 from trainer_core.models.weights.conversion import as_in_files, is_converted_on_load
 from trainer_core.models.weights.slices import WEIGHT, Box
 from trainer_core.models.weights.tensor_files import write_tensors
+from trainer_core.storage.checkpoints.averaging import MeanReader, mean_of
 from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
 from trainer_core.storage.checkpoints.merging import MergedWeights
-from trainer_core.storage.checkpoints.reader import CheckpointReader
 
 SHARD_BYTES = 2 * 10**9
 
 
 class Weights:
-    """A checkpoint's, or with `merge` those of its adapter and base together."""
+    """A checkpoint's, or with `merge` those of its adapter and base together. With `earlier` ones, the mean."""
 
-    def __init__(self, manifest: Manifest, *, merge: bool, base_path: str | None) -> None:
+    def __init__(
+        self, manifest: Manifest, *, merge: bool, base_path: str | None, earlier: Sequence[Manifest] = ()
+    ) -> None:
         self.merged = MergedWeights(manifest, base_path) if merge and is_adapter(manifest) else None
         self.shapes = self.merged.shapes if self.merged else manifest.weight_shapes()
-        self._reader = CheckpointReader(manifest)
+        self._reader = MeanReader(manifest, earlier)
+        # The product of two means is not the mean of the products.
+        self._each = [*(MergedWeights(one, base_path) for one in earlier), self.merged] if self.merged else []
 
     def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         shape = self.shapes[name]
-        tensor = self.merged.read(name) if self.merged else self._reader.read(name, WEIGHT, Box.whole(shape))
+        if len(self._each) > 1:
+            tensor = mean_of(one.read(name) for one in self._each)
+        else:
+            tensor = self.merged.read(name) if self.merged else self._reader.read(name, WEIGHT, Box.whole(shape))
         return tensor.reshape(shape).to(dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
 
     def report(self, notice: Callable[[str], None]) -> None:
@@ -60,9 +67,10 @@ def export_model(
     merge: bool = False,
     base_path: str | None = None,
     notice: Callable[[str], None] = lambda _: None,
+    earlier: Sequence[Manifest] = (),
 ) -> None:
     """A LoRA run gives its adapter or, with `merge`, a whole model."""
-    weights = Weights(manifest, merge=merge, base_path=base_path)
+    weights = Weights(manifest, merge=merge, base_path=base_path, earlier=earlier)
     _write(manifest, weights, output, dtype, shard_bytes)
     weights.report(notice)
 

@@ -1,7 +1,7 @@
 """Writes a GGUF file a tensor at a time, and a Modelfile beside it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -28,7 +28,12 @@ _FORMATS = {
 
 
 def export_gguf(
-    manifest: Manifest, file: Path, precision: str, base_path: str | None, notice: Callable[[str], None]
+    manifest: Manifest,
+    file: Path,
+    precision: str,
+    base_path: str | None,
+    notice: Callable[[str], None],
+    earlier: Sequence[Manifest] = (),
 ) -> None:
     """An adapter is merged into its base."""
     assets = manifest.folder / ASSETS
@@ -44,7 +49,7 @@ def export_gguf(
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         decoder.describe(writer)
         add_vocabulary(writer, tokenizer, config.vocab_size, _stops(assets, tokenizer.eos_token_id), notice)
-        weights = Weights(manifest, merge=True, base_path=base_path)
+        weights = Weights(manifest, merge=True, base_path=base_path, earlier=earlier)
         _write_tensors(writer, decoder, weights, kind)
     weights.report(notice)
     file.with_name("Modelfile").write_text(modelfile(file.name, tokenizer, notice), encoding="utf-8")
