@@ -83,6 +83,26 @@ def test_runs_are_overlaid_with_their_differences_and_marks(browser, runs, tmp_p
         assert page.locator(".curve").count() == 6
 
 
+@pytest.mark.parametrize("garbled", ["", '{"step": 21, "loss": 1, "kind": "train", "z_loss": "text"}\n{"ste\n'])
+def test_further_fields_are_charted_and_those_with_a_prefix_together(browser, runs, tmp_path, garbled):
+    folder = shutil.copytree(runs[0], tmp_path / "further")
+    layers = {f"grad_norm/layers.{number}": number + 1 for number in range(12)}
+    lines = [one | layers | {"z_loss": one["step"] / 8, "<b>": 1, "note": "text"} for one in records(folder)]
+    lines += [one | {"f1": 0.5} for one in records(folder, "eval")]
+    scores = {"kind": "benchmark", "split": "benchmark/quiz", "acc": 0.5, "acc/easy": 0.75, "acc/hard": 0.25}
+    lines += [scores | {"step": step} for step in (10, 20)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + garbled)
+    with opened(browser, tmp_path / "report.html", folder) as page:
+        figures = page.locator("figure").all()[len(TITLES) :]
+        counts = {one.locator("h2").text_content(): one.locator(".curve").count() for one in figures}
+        assert counts == {"f1 on valid": 1, "acc on benchmark/quiz": 3, "grad_norm": 12, "z_loss": 1, "<b>": 1}
+        assert figures[1].locator(".legend span").all_text_contents() == ["all", "easy", "hard"]
+        figures[2].locator("circle").nth(20 * 11 + 6).hover(force=True)
+        readings = figures[2].locator(".reading div").all_text_contents()
+        assert readings == [f"further, layers.{number}, step 7: {number + 1}" for number in range(6, 12)]
+        assert page.locator("b").count() == 0
+
+
 def test_a_run_that_is_still_going_or_has_logged_nothing(browser, runs, tmp_path):
     going, empty = (shutil.copytree(runs[0], tmp_path / name) for name in ("going", "empty"))
     lines = (going / "metrics.jsonl").read_text().splitlines(keepends=True)

@@ -1,5 +1,7 @@
 """A run's records as curves, each thinned to what a chart can show."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,17 @@ from indexed_data.streams import tell
 from trainer_core.storage.records import read_records
 
 MOST_POINTS = 600
+_POINTS_AMONG_MANY = 120
 _MOST_MARKS = 200
 _TRAINING = ("loss", "lr", "grad_norm", "tokens_per_s", "peak_memory")
 _SCORES = ("exact_match", "score")
+# They have charts of their own, or only count, or follow from the loss.
+_NOT_FURTHER = {
+    "train": {"step", "tokens", "label_tokens", "epoch", "epoch_loss", "data_wait_s", *_TRAINING},
+    "valid": {"step", "loss", "perplexity", *_SCORES},
+    "eval": {"step", "loss", "perplexity"},
+    "benchmark": {"step"},
+}
 _SCHEMA = pa.schema(
     [("kind", pa.string()), ("split", pa.string()), ("skipped", pa.bool_())]
     + [(name, pa.float64()) for name in ("step", "tokens", *_TRAINING, *_SCORES)]
@@ -26,16 +36,32 @@ Curve = list[list[float]]
 
 def read_curves(folder: Path) -> dict[str, Any]:
     table = _read_table(folder)
-    train, evaluations = (table.filter(pc.field("kind") == kind) for kind in ("train", "eval"))
+    train, evaluations, benchmarks = (table.filter(pc.field("kind") == kind) for kind in ("train", "eval", "benchmark"))
     steps, tokens = _column(train, "step"), np.nan_to_num(_column(train, "tokens"))
 
     def tokens_at(wanted: Any) -> Any:
         return np.interp(wanted, np.r_[0, steps], np.r_[0, tokens])
 
-    splits = {}
+    def further(rows: Any, left_out: set[str], ending: str = "") -> Iterator[list[Any]]:
+        """A title, and a label and a curve for each field. Those that share a prefix before `/` share a chart."""
+        at, charts = _column(rows, "step"), defaultdict(list)
+        for name, column in zip(rows.column_names, rows.columns, strict=True):
+            is_number = pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
+            if is_number and name not in left_out and column.null_count < len(column):
+                charts[name.partition("/")[0]].append(name)
+        along = tokens_at(at)
+        for prefix, names in charts.items():
+            most = MOST_POINTS if len(names) < 4 else _POINTS_AMONG_MANY
+            lines = [[name.partition("/")[2], _thinned(at, along, _column(rows, name), most)] for name in names]
+            yield [prefix + ending, lines]
+
+    splits, more = {}, []
     for split in evaluations["split"].drop_null().unique().to_pylist():
         rows = evaluations.filter(pc.field("split") == split)
         splits[split] = _thinned(_column(rows, "step"), tokens_at(_column(rows, "step")), _column(rows, "loss"))
+        more += further(rows, _NOT_FURTHER["valid" if split == "valid" else "eval"], f" on {split}")
+    for split in benchmarks["split"].drop_null().unique().to_pylist():
+        more += further(benchmarks.filter(pc.field("split") == split), _NOT_FURTHER["benchmark"], f" on {split}")
     skipped = _column(train.filter(pc.field("skipped")), "step")
     validations = evaluations.filter(pc.field("split") == "valid")
     validated = _column(validations, "step")
@@ -50,6 +76,7 @@ def read_curves(folder: Path) -> dict[str, Any]:
         "curves": {name: _thinned(steps, tokens, values) for name, values in columns.items()},
         "splits": splits,
         "scores": {name: _thinned(validated, tokens_at(validated), _column(validations, name)) for name in _SCORES},
+        "further": [*more, *further(train, _NOT_FURTHER["train"])],
         "step": int(steps[-1]) if len(steps) else 0,
         "last_loss": float(losses[-1]) if len(losses) else None,
         "best_valid": float(valid.min()) if len(valid) else None,
@@ -62,25 +89,32 @@ def _read_table(folder: Path) -> Any:
     path = folder / "metrics.jsonl"
     content = path.read_bytes() if path.exists() else b""
     whole_lines = pa.py_buffer(content).slice(0, content.rfind(b"\n") + 1)  # a live run may be writing the last
-    options = pyarrow.json.ParseOptions(explicit_schema=_SCHEMA, unexpected_field_behavior="ignore")
-    with suppress(pa.ArrowInvalid):  # no lines, or one that is no record
+    options = pyarrow.json.ParseOptions(explicit_schema=_SCHEMA, unexpected_field_behavior="infer")
+    with suppress(pa.ArrowInvalid):  # no lines, one that is no record, or a field of two types
         table = pyarrow.json.read_json(pa.BufferReader(whole_lines), parse_options=options)
         if not table["step"].null_count:
             return table
-    return pa.Table.from_pylist(list(read_records(folder, tell)), _SCHEMA)
+    records = [_chartable(record) for record in read_records(folder, tell)]
+    names = dict.fromkeys(name for record in records for name in record if name not in _SCHEMA.names)
+    return pa.Table.from_pylist(records, pa.schema([*_SCHEMA, *((name, pa.float64()) for name in names)]))
+
+
+def _chartable(record: dict[str, Any]) -> dict[str, Any]:
+    numbers = {name: float(v) for name, v in record.items() if type(v) in (int, float) and abs(v) < 1e300}
+    return numbers | {name: record.get(name) for name in ("kind", "split", "skipped")}
 
 
 def _column(table: Any, name: str) -> np.ndarray:
     return np.asarray(table[name].to_numpy(), dtype=float)
 
 
-def _thinned(steps: np.ndarray, tokens: np.ndarray, values: np.ndarray) -> Curve:
+def _thinned(steps: np.ndarray, tokens: np.ndarray, values: np.ndarray, most: int = MOST_POINTS) -> Curve:
     """Neighbouring steps become one point, which keeps their extremes so that no spike is lost."""
     finite = np.isfinite(values) & np.isfinite(steps)
     steps, tokens, values = steps[finite], tokens[finite], values[finite]
     if not len(values):
         return []
-    edges = np.linspace(0, len(values), min(len(values), MOST_POINTS) + 1).round().astype(int)
+    edges = np.linspace(0, len(values), min(len(values), most) + 1).round().astype(int)
     starts, lasts = edges[:-1], edges[1:] - 1
     means = np.add.reduceat(values, starts) / np.diff(edges)
     extremes = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)

@@ -2,7 +2,7 @@
 // Everything from a run reaches the page as a text node, never as markup.
 const { runs, settings } = JSON.parse(document.getElementById("data").textContent);
 const COLOURS = ["#2f6fde", "#e0701a", "#1a9a6c", "#c2438f", "#8059d4", "#a08a00", "#1c9db5", "#d13c3c"];
-const WIDTH = 400, HEIGHT = 210, LEFT = 52, RIGHT = 388, TOP = 8, BOTTOM = 188;
+const WIDTH = 400, HEIGHT = 210, LEFT = 52, RIGHT = 388, TOP = 8, BOTTOM = 188, MOST_READINGS = 6;
 const [STEP, TOKENS, MEAN, LOW, HIGH] = [0, 1, 2, 3, 4];
 const find = (selector) => document.querySelector(selector);
 
@@ -52,24 +52,40 @@ function drawMarks(run, x, along) {
   });
 }
 
-function drawCurve({ run, points }, x, y, along) {
+function drawCurve({ colour, points, label }, x, y, along) {
   const trace = (column) => points.map((point) => `${x.place(point[along]).toFixed(1)},${y.place(point[column]).toFixed(1)}`);
   const dots = points.length > 30 ? [] : points;
   return [
-    svg("polygon", { class: "spread", fill: run.colour, points: [...trace(LOW), ...trace(HIGH).reverse()].join(" ") }),
-    svg("polyline", { class: "curve", stroke: run.colour, points: trace(MEAN).join(" ") }),
-    ...dots.map((point) => svg("circle", { cx: x.place(point[along]), cy: y.place(point[MEAN]), r: 2.2, fill: run.colour })),
+    svg("polygon", { class: "spread", fill: colour, points: [...trace(LOW), ...trace(HIGH).reverse()].join(" ") }),
+    svg("polyline", { class: label ? "curve part" : "curve", stroke: colour, points: trace(MEAN).join(" ") }),
+    ...dots.map((point) => svg("circle", { cx: x.place(point[along]), cy: y.place(point[MEAN]), r: label ? 1.6 : 2.2, fill: colour })),
   ];
 }
 
-function chart(title, pointsOf, floor = []) {
+// With one run in a chart, its parts get colours of their own: many of them, such as layers, along a scale.
+function colourParts(lines) {
+  const parts = lines.filter((line) => line.label), many = parts.length >= COLOURS.length;
+  if (new Set(lines.map((line) => line.run)).size > 1) return [];
+  const spare = COLOURS.filter((colour) => colour !== lines[0].run.colour);
+  parts.forEach((line, number) => {
+    line.colour = many ? `hsl(${260 - (240 * number) / (parts.length - 1)} 65% 48%)` : spare[number];
+  });
+  const key = (line) => html("span", { style: `color: ${line.colour}` }, line.label || "all");
+  return !parts.length ? [] : many ? [key(parts[0]), "to", key(parts.at(-1))] : lines.map(key);
+}
+
+const chart = (title, pointsOf, floor) => chartOfParts(title, (run) => [["", pointsOf(run) ?? []]], floor);
+
+function chartOfParts(title, partsOf, floor = []) {
   const along = find("#by-tokens").checked ? TOKENS : STEP, logarithmic = find("#log-scale").checked;
   const lines = runs
     .filter((run) => run.shown.checked)
-    .map((run) => ({ run, points: (pointsOf(run) ?? []).filter((point) => !logarithmic || point[LOW] > 0) }))
+    .flatMap((run) => partsOf(run).map(([label, points]) =>
+      ({ run, label, colour: run.colour, points: points.filter((point) => !logarithmic || point[LOW] > 0) })))
     .filter((line) => line.points.length);
   const figure = html("figure", {}, html("h2", {}, title));
   if (!lines.length) return filled(figure, {}, [html("p", { class: "key" }, "Nothing recorded yet.")]);
+  const legend = html("div", { class: "key legend" }, ...colourParts(lines));
   const all = lines.flatMap((line) => line.points);
   const ends = lines.map(({ run }) => run.curves.lr.at(-1)?.[along] ?? 0);
   const x = axis([0, ...ends, ...all.map((point) => point[along])], LEFT, RIGHT, false);
@@ -81,20 +97,24 @@ function chart(title, pointsOf, floor = []) {
       svg("text", { x: LEFT - 6, y: y.place(tick) + 4, "text-anchor": "end" }, short(tick)),
     ]),
     ...x.ticks.map((tick) => svg("text", { x: x.place(tick), y: HEIGHT - 6, "text-anchor": "middle" }, short(tick))),
-    ...lines.flatMap((line) => [...drawCurve(line, x, y, along), ...drawMarks(line.run, x, along)]),
+    ...lines.flatMap((line) => drawCurve(line, x, y, along)),
+    ...[...new Set(lines.map((line) => line.run))].flatMap((run) => drawMarks(run, x, along)),
   );
   const reading = html("div", { class: "reading" });
   picture.addEventListener("pointermove", (event) => {
     const box = picture.getBoundingClientRect(), at = ((event.clientX - box.left) / box.width) * WIDTH;
-    reading.replaceChildren(...lines.map(({ run, points }) => {
-      const point = nearest(points, (one) => Math.abs(x.place(one[along]) - at));
+    const height = ((event.clientY - box.top) / box.height) * HEIGHT;
+    const read = lines.map((line) => ({ ...line, point: nearest(line.points, (one) => Math.abs(x.place(one[along]) - at)) }));
+    const distance = ({ point }) => Math.abs(y.place(point[MEAN]) - height);
+    const closest = new Set([...read].sort((a, b) => distance(a) - distance(b)).slice(0, MOST_READINGS));
+    reading.replaceChildren(...read.filter((line) => !line.label || closest.has(line)).map(({ run, label, colour, point }) => {
       const spread = point[LOW] < point[HIGH] ? ` (${short(point[LOW])} to ${short(point[HIGH])})` : "";
-      const text = `${run.name}, step ${point[STEP].toLocaleString("en")}: ${short(point[MEAN], 6)}${spread}`;
-      return html("div", { style: `color: ${run.colour}` }, text);
+      const text = `${run.name}${label && `, ${label}`}, step ${point[STEP].toLocaleString("en")}: ${short(point[MEAN], 6)}${spread}`;
+      return html("div", { style: `color: ${colour}` }, text);
     }));
   });
   picture.addEventListener("pointerleave", () => reading.replaceChildren());
-  return filled(figure, {}, [picture, reading]);
+  return filled(figure, {}, [picture, legend, reading]);
 }
 
 function drawCharts() {
@@ -111,6 +131,8 @@ function drawCharts() {
     chart("Tokens a second", (run) => run.curves.tokens_per_s, [0]),
     chart("Peak memory, GiB", (run) => run.curves.peak_memory.map(inGiB), [0]),
     ...others.map((split) => chart(`Loss on ${split}`, (run) => run.splits[split])),
+    ...[...new Set(runs.flatMap((run) => run.further.map(([title]) => title)))]
+      .map((title) => chartOfParts(title, (run) => run.further.find(([own]) => own === title)?.[1] ?? [])),
   );
 }
 
