@@ -73,6 +73,19 @@ def test_answers_during_training_are_transformers(tmp_path, layout, precision):
     answering.assert_are_transformers(answering.answers_of(job.run, 60), job.run / "model")
 
 
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "bmtrain3", "deepspeed3"])
+def test_benchmark_scores_are_lm_evals(tmp_path, layout):
+    from tests.core import test_benchmarks as benchmarks  # which skips without lm-eval
+
+    tasks = benchmarks.write_tasks(tmp_path / "tasks")
+    tiny = benchmarks.scored_run(tmp_path, tasks, device="cuda", **layout_keys(layout))
+    tiny.fit(train={"precision": "fp32"})
+    benchmarks.assert_same(records(tiny.run, "benchmark")[-1], benchmarks.lm_evals_own(tasks, tiny.run / "model"))
+    tiny.fit(train={"precision": "bf16"}, run_dir=str(tmp_path / "half"))
+    found, expected = (records(run, "benchmark")[-1]["bits_per_byte/texts"] for run in (tmp_path / "half", tiny.run))
+    assert found == pytest.approx(expected, rel=0.05)
+
+
 def test_a_model_chats(tmp_path, monkeypatch, capsys):
     job = answering.job_for(tmp_path, device="cuda", train={"steps": 60})
     job.fit()

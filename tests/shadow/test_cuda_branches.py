@@ -135,6 +135,17 @@ def test_a_checkpoint_is_evaluated_and_answers(ranks, tmp_path):
     assert scores["loss"] == pytest.approx(records(job.run, "eval")[-1]["loss"], abs=1e-5) and "exact_match" in scores
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("layout", ["fsdp", "bmtrain3", "deepspeed3"])
+def test_benchmarks(ranks, tmp_path, layout):
+    from tests.core import test_benchmarks as benchmarks  # which skips without lm-eval
+
+    tasks = benchmarks.write_tasks(tmp_path / "tasks")
+    tiny = benchmarks.scored_run(tmp_path, tasks, device="cuda", **layout_keys(layout))
+    ranks.fit(merged(tiny.values, {"train": SHORT | {"precision": "fp32"}}))
+    benchmarks.assert_same(records(tiny.run, "benchmark")[-1], benchmarks.lm_evals_own(tasks, tiny.run / "model"))
+
+
 PLANTS = {
     "hidden.cpu()": "more than one wait",
     "hidden.sum().item()": "more than one wait",

@@ -1,13 +1,19 @@
-"""`trainer eval`: a checkpoint's loss on the validation and test data, and how many of its answers are right."""
+"""`trainer eval`: a checkpoint's loss on the validation and test data, its answers, and its benchmark scores."""
+
+from __future__ import annotations
 
 import argparse
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, target_and_overrides
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
+
+if TYPE_CHECKING:
+    from trainer_core.recipe.schema import Recipe
 
 SUMMARY = "Evaluate a run's newest checkpoint, or a named one"
 
@@ -19,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--generate", action="store_true", help="also write answers, and score them")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="in an answer (default: the run's, or 256)")
     parser.add_argument("--answers", type=Path, metavar="FILE", help="keep the answers in a new JSONL file")
+    parser.add_argument(
+        "--benchmark", action="append", metavar="NAME", help="score only this lm-eval task or task file; repeatable"
+    )
+    parser.add_argument("--num-fewshot", type=int, metavar="N", help="benchmarks: solved examples before a question")
+    parser.add_argument("--limit", type=int, metavar="N", help="benchmarks: the first N documents of each task")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with a record for each split")
 
 
@@ -35,12 +46,14 @@ def run(args: argparse.Namespace) -> int:
     target, overrides = target_and_overrides(args)
     with reading(Path(target)) as manifest:
         recipe = Recipe.load(manifest.recipe, [*overrides, *([f"env={args.env}"] if args.env else [])])
+        recipe = _with_benchmarks(recipe, args)
 
         from trainer_core.jobs.scoring import score_checkpoint
         from trainer_core.startup.quiz import asked_outside_a_run
 
         generate = asked_outside_a_run(recipe, args.max_new_tokens) if args.generate or args.answers else None
-        records, answers = score_checkpoint(Start(manifest).pinned(recipe), manifest, args.nproc, generate)
+        reads_data = bool(generate or not args.benchmark)
+        records, answers = score_checkpoint(Start(manifest).pinned(recipe), manifest, args.nproc, generate, reads_data)
     if args.answers:
         try:
             write_whole(args.answers, as_lines(answers))
@@ -53,3 +66,18 @@ def run(args: argparse.Namespace) -> int:
 
         say("\n".join(map(eval_line, records)))
     return 0
+
+
+def _with_benchmarks(recipe: Recipe, args: argparse.Namespace) -> Recipe:
+    """One that the recipe lists keeps its options there."""
+    from trainer_core.recipe.schema import Benchmark
+
+    if (args.limit is not None and args.limit < 1) or (args.num_fewshot or 0) < 0 or "" in (args.benchmark or ()):
+        raise UserError("--benchmark takes a name, --limit 1 or more, and --num-fewshot 0 or more")
+    listed = {one.name: one for one in recipe.eval.benchmarks}
+    chosen = [listed.get(name) or Benchmark(name=name) for name in dict.fromkeys(args.benchmark or listed)]
+    changes = {key: value for key in ("limit", "num_fewshot") if (value := getattr(args, key)) is not None}
+    if changes and not chosen:
+        raise UserError("--limit and --num-fewshot are for benchmarks; add --benchmark NAME, or set eval.max_samples")
+    section = recipe.eval.model_copy(update={"benchmarks": [one.model_copy(update=changes) for one in chosen]})
+    return recipe.model_copy(update={"eval": section})

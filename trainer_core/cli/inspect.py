@@ -101,11 +101,16 @@ def _checkpoint_lines(found: dict[str, Any]) -> list[str]:
 
 
 def _run_lines(found: dict[str, Any]) -> list[str]:
+    from trainer_core.observers.console import eval_line
+
     status = "running" if found["live"] else "finished" if found["finished"] else "stopped"
     lines = [f"{found['path']}: {status}, saved at step {found['step']} of {found['total_steps']}"]
     lines += [f"branched from {found['origin']}"] if found["origin"] else []
     lines += [f"launched after step {launch['step']} with {_engine(launch)}" for launch in found["launches"]]
     for split, record in found["last"].items():
+        if "loss" not in record:
+            lines.append(eval_line(record))
+            continue
         loss = "not finite" if record["loss"] is None else f"{record['loss']:.4f}"
         lines.append(f"{split} loss {loss} at step {record['step']}")
     if best := found["best"]:

@@ -1,5 +1,6 @@
 """Evaluating a checkpoint outside its run. Nothing is written."""
 
+import json
 from contextlib import closing
 from functools import partial
 from itertools import chain
@@ -9,10 +10,12 @@ import torch
 from tqdm import tqdm
 
 from indexed_data.streams import tell
-from trainer_core.errors import UserError, refuse
+from trainer_core.errors import RunError, UserError, refuse
 from trainer_core.loop.answering import answer
+from trainer_core.loop.benchmarking import Benchmarks
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.reporter import without_infinities
+from trainer_core.models import generation
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry
@@ -25,30 +28,35 @@ from trainer_core.processes.world import World
 from trainer_core.recipe.schema import Generate, Recipe, located
 from trainer_core.recipe.values import seconds_in
 from trainer_core.rows.examples.singles import ExampleTask
+from trainer_core.startup.absent_data import AbsentData
+from trainer_core.startup.benchmarks.opening import check_benchmarks
 from trainer_core.startup.continuing import model_problems
 from trainer_core.startup.devices import choose_layout
 from trainer_core.startup.loading import ContinuedReader, chosen_kernels, load_engine, load_whole
 from trainer_core.startup.quiz import mean_scores, quizzes, score_fault
 from trainer_core.startup.setup import Setup
-from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
 from trainer_core.storage.checkpoints.reader import CheckpointReader
 
 
 def score_checkpoint(
-    recipe: Recipe, manifest: Manifest, nproc: int | None, generate: Generate | None = None
+    recipe: Recipe, manifest: Manifest, nproc: int | None, generate: Generate | None = None, reads_data: bool = True
 ) -> tuple[list[Record], list[Record]]:
-    """A record for each split and, given `generate`, the answers that the model wrote."""
+    """A record for each split and benchmark and, given `generate`, the answers that the model wrote."""
     topology, registry = Topology(nproc=nproc), Registry(recipe.plugins)
     with located(recipe):
-        registry.check(recipe)
+        absent = AbsentData(recipe, registry)
+        refuse(absent.problems if reads_data else ())
         layout = choose_layout(recipe, topology)
         setup = Setup(recipe, registry, layout, continued=True)
         refuse(model_problems(setup.blueprint, manifest))
-        if not _splits(datasets := setup.task.datasets()):
-            raise UserError("this run has no validation or test data; add data.valid=PATH to the command")
         on_ranks = generate if type(setup.task).answers in (Task.answers, ExampleTask.answers) else None
-        quizzes(setup.task, setup.model, datasets, on_ranks)
-    work = partial(_score, recipe, layout, manifest, on_ranks)
+        if reads_data:
+            if not _splits(datasets := setup.task.datasets()) and (generate or not recipe.eval.benchmarks):
+                raise UserError("this run has no validation or test data; add data.valid=PATH to the command")
+            quizzes(setup.task, setup.model, datasets, on_ranks)
+        check_benchmarks(setup.task, setup.model)
+    work = partial(_score, recipe, layout, manifest, on_ranks, reads_data)
     assignment = Assignment(work, layout.device, seconds_in(recipe.train.hang_timeout), saves_on_signal=False)
     records, written = launch(assignment, topology, layout.ranks_per_node)
     if generate and not on_ranks:
@@ -83,13 +91,26 @@ def _splits(datasets: Datasets) -> dict[str, Rows]:
 
 
 def _score(
-    recipe: Recipe, layout: Layout, manifest: Manifest, generate: Generate | None, world: World, _flag: StopFlag
+    recipe: Recipe,
+    layout: Layout,
+    manifest: Manifest,
+    generate: Generate | None,
+    reads_data: bool,
+    world: World,
+    _flag: StopFlag,
 ) -> tuple[list[Record], dict[str, Any]]:
     setup = Setup(recipe, Registry(recipe.plugins), layout, continued=True)
     engine, world = load_engine(
         setup.backend, setup.blueprint, setup.spec, world, CheckpointReader(manifest, with_optimizer=False)
     )
     with closing(engine), chosen_kernels(world.device, setup.spec):
+        benchmarks = Benchmarks(setup.task, engine, setup.model, world, partial(_exported_stops, manifest))
+        faults: list[str] = []
+        scored = benchmarks.records(manifest.progress.step, faults.append)
+        if fault := world.gather(faults)[0]:
+            raise RunError(fault[0])
+        if not reads_data:
+            return scored, {}
         datasets = setup.task.datasets()
         records: list[Record] = [
             {"kind": "eval", "step": manifest.progress.step, "split": split}
@@ -97,4 +118,11 @@ def _score(
             for split, rows in _splits(datasets).items()
         ]
         asked = quizzes(setup.task, setup.model, datasets, generate)
-        return records, {split: answer(quiz, engine, setup.model, world) for split, quiz in asked.items()}
+        return records + scored, {split: answer(quiz, engine, setup.model, world) for split, quiz in asked.items()}
+
+
+def _exported_stops(manifest: Manifest) -> list[int]:
+    """The task would need its data to find them."""
+    file = manifest.folder / ASSETS / generation.FILE
+    ends = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
+    return [ends] if isinstance(ends, int) else ends or []

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer_core.errors import RunError, refuse
 from trainer_core.files import whole_folder
+from trainer_core.loop.benchmarking import Benchmarks
 from trainer_core.loop.fingerprint import Fingerprinter
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.rolling_back import RollBacks, RolledBack
@@ -146,6 +147,7 @@ class _Rank:
             world=world,
             stages=stages,
             validations={stage.number: validations[phases.validating(stage.number)] for stage in stages},
+            benchmarks=Benchmarks(setup.task, engine, setup.model, world, setup.task.served_stops),
             roll_backs=RollBacks(job, world, saver, self._roll_backs),
             plan=plan,
             schedule=schedule_of(job.recipe, plan),

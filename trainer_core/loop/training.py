@@ -14,6 +14,7 @@ from torch import nn
 
 from trainer_core.errors import Problem, RunError, UserError
 from trainer_core.loop.answering import answer
+from trainer_core.loop.benchmarking import Benchmarks
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.feed import MicroBatch, fed, micro_batches
 from trainer_core.loop.reporter import Reporter
@@ -46,6 +47,7 @@ class Training:
     stages: list[Stage]
     validations: Mapping[int, Validation]
     roll_backs: RollBacks
+    benchmarks: Benchmarks
     plan: Plan
     schedule: Schedule
     progress: Progress
@@ -68,6 +70,7 @@ class Training:
         self._last_good = self.progress
         if self.progress.step == 0 and recipe.eval.at_start:
             self._validate()
+            self.benchmarks.report(0, self.reporter)
         stop, _ = self._agree()
         with closing(fed(self.stepper.task, self._batches())) as batches:
             while not stop and not self.has_finished:
@@ -79,6 +82,8 @@ class Training:
                     self._validate()
                 if self.has_finished:
                     self._evaluate("test")
+                if self.has_finished or self.plan.ends_period(step, recipe.eval.benchmark_period):
+                    self.benchmarks.report(step, self.reporter)
                 stop, overdue = self._agree()
                 overdue &= not self.progress.bad_steps
                 if self.job.saves and (stop or overdue or self.has_finished or self.saver.is_due(self.progress)):

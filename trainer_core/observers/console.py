@@ -96,9 +96,10 @@ class Console(Observer):
 
 
 def eval_line(record: Record) -> str:
-    scores = (
-        f"{name} {_number(v, '.4f')}" for name, v in record.items() if name not in ("kind", "step", "split", "data")
-    )
+    names = [name for name in record if name not in ("kind", "step", "split", "data")]
+    if record["kind"] == "benchmark":  # a group's own scores, if it has any, without those of its many tasks
+        names = [name for name in names if "/" not in name] or names
+    scores = (f"{name} {_number(record[name], '.4f')}" for name in names)
     return f"{record['split']} at step {record['step']}: {'  '.join(scores)}"
 
 

@@ -75,6 +75,16 @@ class World:
         own = torch.frombuffer(bytearray(text.ljust(int(self.max([len(text)])[0]))), dtype=torch.uint8)
         return [json.loads(part.numpy().tobytes()) for part in self._stacked(own)]
 
+    def scatter(self, values: Sequence[Any] | None) -> Any:
+        """This rank's own of the values that the first rank gives, sent as JSON."""
+        texts = [json.dumps(value).encode() for value in values or ()]
+        if self.size == 1:
+            return json.loads(texts[0])
+        own = torch.empty(int(self.max([max(map(len, texts), default=0)])[0]), dtype=torch.uint8)
+        parts = [torch.frombuffer(bytearray(text.ljust(len(own))), dtype=torch.uint8) for text in texts]
+        dist.scatter(own, parts or None, src=0, group=self._group)
+        return json.loads(own.numpy().tobytes())
+
     def _everyones(self, values: Sequence[float]) -> torch.Tensor:
         # For a few numbers, gloo gathers three times as fast as it reduces.
         return self._stacked(torch.tensor(values, dtype=torch.float64))

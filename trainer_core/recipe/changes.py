@@ -23,6 +23,8 @@ _FREE_KEYS = (
         "eval.patience",
         "eval.at_start",
         "eval.generate",
+        "eval.benchmarks",
+        "eval.benchmark_every",
     ),
     *("model.load_at_once", "model.activation_checkpointing"),
     *("train.micro_batch", "train.compile", "train.exact", "train.max_bad_steps", "train.hang_timeout"),

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from indexed_data.errors import DataError
 from indexed_data.prefix import refuse_address
@@ -170,6 +170,25 @@ class Generate(Options):
         return score
 
 
+class Benchmark(Options):
+    name: Text
+    """A task, group or tag of lm-eval, or a `.yaml` file that defines a task or group."""
+    num_fewshot: CountOrZero | None = None
+    """Solved examples before each question. By default the task's own number."""
+    limit: Count | None = None
+    """Score only the first so many documents of each task."""
+    apply_chat_template: bool = False
+    """Ask each question as a chat."""
+    max_length: Count | None = None
+    """The most tokens read at once. By default the model's positions."""
+    batch_size: Count = 8
+    """Answers that a rank writes at once, in a task that generates."""
+
+
+def _by_name(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
 class Eval(Options):
     every: Period = 500
     """Steps between validations, or epochs (`1 epoch`); 0 for none but the one after the last step."""
@@ -181,6 +200,21 @@ class Eval(Options):
     """Validate before the first step too."""
     generate: Generate | None = None
     """Also write answers at each validation, greedily, and score them. `{}` takes the defaults."""
+
+    benchmarks: list[Annotated[Benchmark, BeforeValidator(_by_name, json_schema_input_type=str | Benchmark)]] = []
+    """lm-eval's tasks to score during the run and at its end: names, `.yaml` files, or `{name, limit, ...}`. See
+    [benchmarks](benchmarks.md)."""
+    benchmark_every: Period | None = None
+    """Like `every`, for the benchmarks. By default they go with each validation."""
+
+    @property
+    def benchmark_period(self) -> int | str:
+        return self.every if self.benchmark_every is None else self.benchmark_every
+
+    @field_validator("benchmarks", mode="before")
+    @classmethod
+    def _listed(cls, benchmarks: Any) -> Any:
+        return [benchmarks] if isinstance(benchmarks, str | dict) else benchmarks
 
     @field_validator("generate", mode="before")
     @classmethod

@@ -9,6 +9,7 @@ from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Datasets
 from trainer_core.processes.job import Job
 from trainer_core.startup import continuing
+from trainer_core.startup.benchmarks.opening import check_benchmarks
 from trainer_core.startup.phases import Phases
 from trainer_core.startup.quiz import quizzes
 from trainer_core.startup.setup import Setup
@@ -28,6 +29,7 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Non
     refuse(() if start.manifest else unlearnable_stops(setup.task, setup.blueprint))
     refuse(_needs_validation(job, datasets, start))
     quizzes(setup.task, setup.model, datasets, job.recipe.eval.generate)
+    check_benchmarks(setup.task, setup.model)
     settled_precision(job.recipe.checkpoint.precision, job.recipe.model, "checkpoint.precision")
     stages = continuing.plan_run(job, registry, Phases(setup.task, datasets, registry), start)
     plan = stages[-1].plan

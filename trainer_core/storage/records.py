@@ -16,10 +16,11 @@ _TYPES: dict[str, Any] = {"kind": str, "split": str, "skipped": bool} | dict.fro
 
 
 def record_in(line: bytes) -> dict[str, Any] | None:
-    with suppress(ValueError, KeyError, TypeError, RecursionError):
+    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
         record: dict[str, Any] = json.loads(line)
         typed = all(isinstance(record[name], kind) for name, kind in _TYPES.items() if name in record)
-        if typed and type(record["step"]) is int and 0 <= record["step"] < 2**53 and "loss" in record:
+        whole = "split" in record if record.get("kind") == "benchmark" else "loss" in record
+        if typed and whole and type(record["step"]) is int and 0 <= record["step"] < 2**53:
             return record
     return None
 

@@ -85,6 +85,22 @@ def fused_loss(
     return loss, scoring.normalisers
 
 
+def with_logits_on_demand(
+    model: Any, inputs: Mapping[str, Any], use: Callable[[Callable[[Tensor], Tensor]], Tensor]
+) -> Tensor:
+    """A pass without gradients of a model that `is_fused`. `use` gets a function from flattened positions to logits."""
+    head, squash, found = model.get_output_embeddings(), _SCORINGS[model].squash, []
+
+    def forward(hidden: Tensor) -> Tensor:
+        rows = hidden.flatten(0, -2)
+        found.append(use(lambda places: squash.apply_(type(head).forward(head, rows[places]).float())))
+        return hidden.new_zeros(1, 1, head.out_features)
+
+    with _answering(head, forward):
+        model(**inputs)
+    return found[0]
+
+
 def _is_patched(module: nn.Module) -> bool:
     return bool(module._forward_hooks or "forward" in vars(module))
 
