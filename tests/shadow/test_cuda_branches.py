@@ -146,6 +146,15 @@ def test_benchmarks(ranks, tmp_path, layout):
     benchmarks.assert_same(records(tiny.run, "benchmark")[-1], benchmarks.lm_evals_own(tasks, tiny.run / "model"))
 
 
+@pytest.mark.exhaustive
+def test_answers_during_training(ranks, tmp_path):
+    generate = {"max_new_tokens": 3, "batch_size": 2}
+    job, _ = made(tmp_path, "sft", device="cuda", train=SHORT | {"steps": 4}, eval={"every": 1, "generate": generate})
+    for step, layout in enumerate(("ddp", "fsdp", "bmtrain3", "deepspeed3"), 1):
+        ranks.fit(merged(job.values, layout_keys(layout)), stop_at=step)
+    assert [record["exact_match"] for record in records(job.run, "eval")] == [0] * 4
+
+
 PLANTS = {
     "hidden.cpu()": "more than one wait",
     "hidden.sum().item()": "more than one wait",
