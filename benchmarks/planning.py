@@ -21,6 +21,8 @@ LAYOUTS = {
     "pytorch on 1": ["--env=pytorch", "--nproc=1"],
     "fsdp on 2": ["--env=pytorch", "--nproc=2", "backends.pytorch.strategy=fsdp"],
     "bmtrain ZeRO-3 on 2": ["--env=bmtrain", "--nproc=2"],
+    "tensor-parallel on 2": ["--env=pytorch", "--nproc=2", "backends.pytorch={strategy: fsdp, tensor_parallel: 2}"],
+    "context-parallel on 2": ["--env=pytorch", "--nproc=2", "backends.pytorch={strategy: fsdp, context_parallel: 2}"],
 }
 
 
@@ -28,6 +30,8 @@ def main() -> None:
     print("| Model | Layout | Planned | Measured | Off by |\n|---|---|---|---|---|")
     for model, keys in MODELS.items():
         for layout, flags in LAYOUTS.items():
+            if "parallel" in layout and not model.startswith("Llama"):  # the others' layers or heads do not divide
+                continue
             with tempfile.TemporaryDirectory() as folder:
                 recipe, run = Path(folder, "recipe.yaml"), Path(folder, "run")
                 recipe.write_text(yaml.safe_dump(keys | {"run_dir": str(run)}))

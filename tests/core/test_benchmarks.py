@@ -161,10 +161,10 @@ def test_every_engine_scores_alike(sharded, capsys, layout):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "lm_head"]])
-def test_an_adapter_is_scored_in_chats(tmp_path, tasks, targets):
+@pytest.mark.parametrize("in_full", [[], ["lm_head"]])
+def test_an_adapter_is_scored_in_chats(tmp_path, tasks, in_full):
     benchmarks = [{"name": str(tasks / "all.yaml"), "apply_chat_template": True, "max_length": 100}]
-    model = {"lora": {"rank": 4, "targets": targets}, "chat_template": "plain"}
+    model = {"lora": {"rank": 4, "train_in_full": in_full}, "chat_template": "plain"}
     job = Job(tmp_path, "sft", model=model, eval={"benchmarks": benchmarks}, **layout_keys("fsdp"))
     job.fit(2, optimizer={"lr": 2e-2})
     assert main(["export", str(job.run), "--merge", "--output", str(tmp_path / "merged")]) == 0
@@ -215,7 +215,8 @@ def test_a_bad_name_is_refused(sharded, capsys, name, message):
     assert message in capsys.readouterr().err
 
 
-def test_a_long_row_never_has_its_whole_logits(monkeypatch):
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_long_row_has_its_whole_logits_only_where_the_loss_has(monkeypatch, fused):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     class Watching(TorchFunctionMode):
@@ -228,9 +229,10 @@ def test_a_long_row_never_has_its_whole_logits(monkeypatch):
     monkeypatch.setattr("trainer_core.models.likelihood.rows_in_chunk", lambda *_: 64)
     config = AutoConfig.for_model(**TINY | {"model_type": "gemma2", "head_dim": 8, "final_logit_softcapping": 0.1})
     model, ids, sizes = AutoModelForCausalLM.from_config(config).eval(), torch.randint(257, (301,)).tolist(), []
-    study_output_layer(model)
+    if fused:
+        study_output_layer(model)
     with torch.no_grad():
         expected = -300 * model(torch.tensor([ids]), labels=torch.tensor([ids])).loss.item()
         with Watching():
             [[(found, _)]] = likelihoods(lambda fn: fn(model), [(ids[:-1], [ids[1:]])], torch.device("cpu"))
-    assert found == pytest.approx(expected, rel=1e-6) and max(sizes) == 64 * 257
+    assert found == pytest.approx(expected, rel=1e-6) and max(sizes) == (64 if fused else 300) * 257
