@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch.distributed as dist
+from tqdm import tqdm
 
 from trainer_core.errors import RunError, UserError
 from trainer_core.processes import watchdog
@@ -60,6 +61,7 @@ def main(
     os.environ.update(environment | meeting.environment | seat.variables)
     faulthandler.enable(stacks)
     faulthandler.register(STACK_SIGNAL, stacks)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which `_exit` would leave behind
     share_cores(seat.local_size)
     with catching_signals(at_terminal=False) as flag:
         threading.Thread(target=_follow, args=(launcher, flag), daemon=True).start()
