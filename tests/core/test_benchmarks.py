@@ -186,6 +186,18 @@ def test_benchmarks_change_no_bit_of_a_run_and_a_failing_one_does_not_end_it(tmp
     assert "benchmark/ending at step 3: perplexity" in output
 
 
+def test_a_signal_saves_the_run_without_waiting_for_its_benchmarks(tmp_path, tasks, capsys):
+    (plugin := tmp_path / "preempt.py").write_text(
+        "import signal\nfrom trainer_core import hookimpl\n@hookimpl\ndef trainer_eval_finished():\n"
+        "    signal.raise_signal(signal.SIGTERM)\n"
+    )
+    names = [str(tasks / "writing.yaml"), str(tasks / "ending.yaml")]
+    tiny = Tiny(tmp_path, SHORT, plugins=[str(plugin)], eval={"benchmarks": names, "every": 2})
+    assert main(["launch", tiny.file()]) == 143
+    assert capsys.readouterr().out.count("a signal came") == 1 and not records(tiny.run, "benchmark")
+    assert (tiny.run / "checkpoints" / "step-00000002").is_dir()
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

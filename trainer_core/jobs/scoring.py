@@ -97,14 +97,14 @@ def _score(
     generate: Generate | None,
     reads_data: bool,
     world: World,
-    _flag: StopFlag,
+    flag: StopFlag,
 ) -> tuple[list[Record], dict[str, Any]]:
     setup = Setup(recipe, Registry(recipe.plugins), layout, continued=True)
     engine, world = load_engine(
         setup.backend, setup.blueprint, setup.spec, world, CheckpointReader(manifest, with_optimizer=False)
     )
     with closing(engine), chosen_kernels(world.device, setup.spec):
-        benchmarks = Benchmarks(setup.task, engine, setup.model, world, partial(_exported_stops, manifest))
+        benchmarks = Benchmarks(setup.task, engine, setup.model, world, flag, partial(_exported_stops, manifest))
         faults: list[str] = []
         scored = benchmarks.records(manifest.progress.step, faults.append)
         if fault := world.gather(faults)[0]:

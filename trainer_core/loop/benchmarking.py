@@ -16,6 +16,7 @@ from trainer_core.plugins.backend import Engine
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.task import Task
 from trainer_core.processes import watchdog
+from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.world import World, from_first
 from trainer_core.startup.benchmarks.opening import open_benchmarks, served_tokenizer
 from trainer_core.startup.benchmarks.work import Writing
@@ -23,12 +24,19 @@ from trainer_core.startup.benchmarks.work import Writing
 
 class Benchmarks:
     def __init__(
-        self, task: Task, engine: Engine, model: nn.Module, world: World, stops: Callable[[], Collection[int]]
+        self,
+        task: Task,
+        engine: Engine,
+        model: nn.Module,
+        world: World,
+        flag: StopFlag,
+        stops: Callable[[], Collection[int]],
     ) -> None:
-        self._engine, self._model, self._world = engine, model, world
+        self._engine, self._model, self._world, self._flag = engine, model, world, flag
         self._are_asked = bool(task.recipe.eval.benchmarks)
         self._opened: list[Any] = []
         self._failure: Exception | None = None
+        self._is_signalled = False
         if self._are_asked:
             self._tokenizer, self._stops = served_tokenizer(task), stops()
             from_first(world, lambda: self._opened.extend(open_benchmarks(task, self._tokenizer)))
@@ -57,6 +65,8 @@ class Benchmarks:
                 if self._failure:  # in the middle of a round, so the ranks are out of step
                     raise self._failure from None
                 on_fault(f"no scores at step {step} for {error.problems[0].message}")
+            if self._is_signalled:
+                return
             watchdog.beat()
 
     def _dealt(self, batches: Sequence[Sequence[Any]], writing: Writing | None) -> list[Any]:
@@ -67,9 +77,13 @@ class Benchmarks:
                 shares = [*batches[first : first + world.data_size], *[[]] * world.data_size]
                 orders = [(shares[rank // world.ranks_per_replica], writing) for rank in range(world.size)]
                 results += self._take_part(*world.scatter(orders))
+                if self._is_signalled:
+                    break
         except Exception as error:
             self._failure = error
             raise
+        if self._is_signalled:  # the time that is left is for the checkpoint
+            raise UserError("a signal came; score the checkpoint with `trainer eval`")
         return results
 
     def _take_part(self, rows: Sequence[Any], writing: Writing | None) -> list[Any]:
@@ -81,6 +95,7 @@ class Benchmarks:
         except torch.OutOfMemoryError:
             raise RunError("out of memory in eval.benchmarks; lower that one's max_length or batch_size") from None
         watchdog.beat()
+        self._is_signalled = bool(world.max([self._flag.signal])[0])
         return [one for part in world.gather([] if world.rank % world.ranks_per_replica else own) for one in part]
 
     def _write(self, prompts: Sequence[Sequence[int]], writing: Writing) -> list[list[int]]:

@@ -147,7 +147,7 @@ class _Rank:
             world=world,
             stages=stages,
             validations={stage.number: validations[phases.validating(stage.number)] for stage in stages},
-            benchmarks=Benchmarks(setup.task, engine, setup.model, world, setup.task.served_stops),
+            benchmarks=Benchmarks(setup.task, engine, setup.model, world, flag, setup.task.served_stops),
             roll_backs=RollBacks(job, world, saver, self._roll_backs),
             plan=plan,
             schedule=schedule_of(job.recipe, plan),

@@ -55,7 +55,8 @@ def read_curves(folder: Path) -> dict[str, Any]:
             lines = [[name.partition("/")[2], _thinned(at, along, _column(rows, name), most)] for name in names]
             yield [prefix + ending, lines]
 
-    splits, more = {}, []
+    splits = {}
+    more: list[list[Any]] = []
     for split in evaluations["split"].drop_null().unique().to_pylist():
         rows = evaluations.filter(pc.field("split") == split)
         splits[split] = _thinned(_column(rows, "step"), tokens_at(_column(rows, "step")), _column(rows, "loss"))

@@ -41,7 +41,7 @@ def served_tokenizer(task: Task) -> Any:
     """As transformers opens it from the export."""
     from transformers import AutoTokenizer
 
-    folder = task.tokenizer and files_of(task.tokenizer)
+    folder = None if task.tokenizer is None else files_of(task.tokenizer)
     if folder is None or not (folder / "tokenizer_config.json").is_file():
         raise UserError(Problem("benchmarks need a tokenizer in transformers' format; name one", "model.tokenizer"))
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
