@@ -45,3 +45,27 @@ __all__ = [
     "printable", "reference_of", "row_losses", "shard_state", "spread_owners", "text_without_secrets", "warn",
     "why_rows_stay_whole", "with_places", "write_whole",
 ]  # fmt: skip
+
+_ON_FIRST_USE = {
+    "processes.world": ("World",),
+    "plugins.clipping": ("clip_gradients",),
+    "plugins.ordered_sum": ("OrderedSum",),
+    "plugins.tensors": ("Statistics", "Tensors"),
+    "models.context_parallel": ("cut_rows", "why_rows_stay_whole"),
+    "models.reference": ("reference_of",),
+    "models.next_token": ("hidden_states", "next_token_loss", "row_losses", "with_places"),
+    "models.weights.meta": ("Caller", "materialize"),
+    "models.weights.shards": ("Shard", "load_shards", "shard_state"),
+    "models.weights.slices": ("Box", "Flat", "Slice"),
+    "models.weights.source": ("Source",),
+    "rows.corpora.task": ("CorpusTask",),
+    "rows.examples.singles": ("ExampleTask",),
+    "rows.examples.pairs": ("PairTask", "preference_loss"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _ON_FIRST_USE.items():
+        if name in names:
+            return getattr(import_module(f"trainer_core.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

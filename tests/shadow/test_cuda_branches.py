@@ -152,6 +152,17 @@ def test_a_checkpoint_is_evaluated_and_answers(ranks, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("layout", ["fsdp", "bmtrain3", "deepspeed3"])
+def test_benchmarks(ranks, tmp_path, layout):
+    from tests.core import test_benchmarks as benchmarks  # which skips without lm-eval
+
+    tasks = benchmarks.write_tasks(tmp_path / "tasks")
+    tiny = benchmarks.scored_run(tmp_path, tasks, device="cuda", **layout_keys(layout))
+    ranks.fit(merged(tiny.values, {"train": SHORT | {"precision": "fp32"}}))
+    benchmarks.assert_same(records(tiny.run, "benchmark")[-1], benchmarks.lm_evals_own(tasks, tiny.run / "model"))
+
+
+@pytest.mark.exhaustive
 def test_answers_during_training(ranks, tmp_path):
     generate = {"max_new_tokens": 3, "batch_size": 2}
     job, _ = made(tmp_path, "sft", device="cuda", train=SHORT | {"steps": 4}, eval={"every": 1, "generate": generate})
