@@ -10,6 +10,7 @@ from indexed_data.streams import printable
 from trainer_core.errors import Problem, RunError, UserError
 from trainer_core.files import write_whole
 from trainer_core.models.labels import NO_LABEL, Batch
+from trainer_core.models.teacher import Teacher
 from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
 from trainer_core.plugins.observer import Observer, Record, Result, Run
@@ -21,6 +22,7 @@ from trainer_core.storage.rank_log import warn
 
 if TYPE_CHECKING:
     from trainer_core.models.context_parallel import cut_rows, why_rows_stay_whole
+    from trainer_core.models.distillation import distillation_loss
     from trainer_core.models.next_token import hidden_states, next_token_loss, row_losses, with_places
     from trainer_core.models.reference import reference_of
     from trainer_core.models.weights.meta import Caller, materialize
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from trainer_core.rows.corpora.task import CorpusTask
     from trainer_core.rows.examples.pairs import PairTask, preference_loss
     from trainer_core.rows.examples.singles import ExampleTask
+    from trainer_core.rows.telling import holds_examples
 
 __all__ = [
     "API_VERSION",
@@ -71,13 +74,16 @@ __all__ = [
     "Statistics",
     "Stretch",
     "Task",
+    "Teacher",
     "Tensors",
     "Update",
     "UserError",
     "World",
     "clip_gradients",
     "cut_rows",
+    "distillation_loss",
     "hidden_states",
+    "holds_examples",
     "hookimpl",
     "load_shards",
     "materialize",
@@ -100,12 +106,14 @@ _ON_FIRST_USE = {
     "plugins.ordered_sum": ("OrderedSum",),
     "plugins.tensors": ("Statistics", "Tensors"),
     "models.context_parallel": ("cut_rows", "why_rows_stay_whole"),
+    "models.distillation": ("distillation_loss",),
     "models.reference": ("reference_of",),
     "models.next_token": ("hidden_states", "next_token_loss", "row_losses", "with_places"),
     "models.weights.meta": ("Caller", "materialize"),
     "models.weights.shards": ("Shard", "load_shards", "shard_state"),
     "models.weights.slices": ("Box", "Flat", "Slice"),
     "models.weights.source": ("Source",),
+    "rows.telling": ("holds_examples",),
     "rows.corpora.task": ("CorpusTask",),
     "rows.examples.singles": ("ExampleTask",),
     "rows.examples.pairs": ("PairTask", "preference_loss"),

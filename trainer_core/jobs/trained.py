@@ -34,7 +34,7 @@ class Trained:
         """Reads no weights yet."""
         self._manifest, self._dtype, registry = manifest, dtype, Registry(recipe.plugins)
         self.task = registry.task(recipe)
-        self.task.needs_reference = False  # type: ignore[misc]  # its frozen twin would double the memory
+        self.task.needs_reference, self.task.teacher = False, None  # a frozen model would only take memory
         self.is_patched = bool(registry.hook.trainer_model_built.get_hookimpls())
         self.blueprint = Blueprint(self.task, registry.hook, continued=True, dtype=dtype)
         refuse(model_problems(self.blueprint, manifest))

@@ -9,17 +9,21 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from trainer_core.models.reference import CHILD, with_twin
+
 
 def find_blocks(model: nn.Module) -> list[str]:
-    layers = dict(_list_members(model, ""))
-    declared = getattr(model, "_no_split_modules", None) or ()
-    layers = {name: layer for name, layer in layers.items() if type(layer).__name__ in declared} or layers
+    layers: dict[str, nn.Module] = {}
+    for whole, prefix in zip(with_twin(model), ("", f"{CHILD}."), strict=False):  # a teacher has layers of its own kind
+        own = {prefix + name: layer for name, layer in _list_members(whole, "") if not name.startswith(f"{CHILD}.")}
+        declared = getattr(whole, "_no_split_modules", None) or ()
+        layers |= {name: layer for name, layer in own.items() if type(layer).__name__ in declared} or own
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     return [
         name
         for name, layer in layers.items()
-        if (own := Counter(parameter for _, parameter in layer.named_parameters(remove_duplicate=False)))
-        and all(uses[parameter] == count for parameter, count in own.items())
+        if (held := Counter(parameter for _, parameter in layer.named_parameters(remove_duplicate=False)))
+        and all(uses[parameter] == count for parameter, count in held.items())
     ]
 
 

@@ -19,6 +19,11 @@ _GROUPS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 def why_rows_stay_whole(model: Any, ways: int) -> Iterator[str]:
     """What keeps `cut_rows` from working on this model with so many ranks."""
+    own, *frozen = (list(_why_whole(whole, ways)) for whole in with_twin(model))
+    yield from own or (f"in the teacher, {reason}" for reasons in frozen for reason in reasons)
+
+
+def _why_whole(model: Any, ways: int) -> Iterator[str]:
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         yield "it cuts rows for a next-token loss, and this model has none"
         return

@@ -1,5 +1,7 @@
 """The loss of predicting each next token, for any task that has labels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,7 +34,7 @@ def next_token_loss(model: nn.Module, batch: Batch) -> Tensor:
         squares = sum((part.square().sum() for part in normalisers), loss.new_zeros(()))
         asked.log("z_loss", z_weight * summed(squares, group))
     if asked and routed_layers(model):
-        _weigh_experts(model, batch, asked)
+        weigh_experts(model, batch, asked)
     return summed(loss, group)
 
 
@@ -52,11 +54,17 @@ def hidden_states(model: Any, batch: Batch) -> Tensor:
     return hidden
 
 
-def _losses(model: nn.Module, batch: Batch, each: bool, z_weight: float = 0.0) -> tuple[Tensor, list[Tensor]]:
-    inputs: dict[str, Any] = {name: batch[name] for name in ("input_ids", "position_ids") if name in batch}
-    labels, labelled = batch["labels"].flatten(), batch["labelled"]
+@contextmanager
+def model_inputs(model: nn.Module, batch: Batch) -> Iterator[dict[str, Any]]:
+    """Around a forward pass over this rank's part of the rows."""
+    inputs = {name: batch[name] for name in ("input_ids", "position_ids") if name in batch}
     with faster_attention(model, batch["input_ids"], batch.get("offsets"), group_of(model)) as arguments:
-        inputs |= {"use_cache": False, **arguments}
+        yield {**inputs, "use_cache": False, **arguments}
+
+
+def _losses(model: nn.Module, batch: Batch, each: bool, z_weight: float = 0.0) -> tuple[Tensor, list[Tensor]]:
+    labels, labelled = batch["labels"].flatten(), batch["labelled"]
+    with model_inputs(model, batch) as inputs:
         if is_fused(model):
             return fused_loss(model, labels, labelled, inputs, each, z_weight)
         logits = model(**inputs).logits.flatten(0, 1)
@@ -69,7 +77,7 @@ def _losses(model: nn.Module, batch: Batch, each: bool, z_weight: float = 0.0) -
     return loss + (z_loss - z_loss.detach()), [normalisers.detach()]
 
 
-def _weigh_experts(model: nn.Module, batch: Batch, asked: auxiliary.Auxiliary) -> None:
+def weigh_experts(model: nn.Module, batch: Batch, asked: auxiliary.Auxiliary) -> None:
     """A row counts by its labels, as it does in the loss."""
     labels, group = batch["labels"], group_of(model)
     is_token = torch.ones_like(labels, dtype=torch.bool)

@@ -1,6 +1,6 @@
-"""The starting model, kept frozen inside the one that trains, so that any engine shards both.
+"""The starting model or a teacher, kept frozen inside the one that trains, so that any engine shards both.
 
-Its weights are never saved: each launch reads them from where the run began.
+Its weights are never saved: each launch reads them from where they first came.
 """
 
 import copy
@@ -31,7 +31,7 @@ def keep_whole(model: nn.Module, twin: nn.Module) -> None:
 
 
 def with_twin(model: nn.Module) -> list[nn.Module]:
-    """The model, and its whole frozen twin if it has one."""
+    """The model, and its whole frozen twin or its teacher if it has one."""
     return [model, *(child for name, child in model.named_children() if name == CHILD)]
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from trainer_core.errors import Problem, UserError
 from trainer_core.models import location
 from trainer_core.models.labels import Batch
+from trainer_core.models.teacher import Teacher
 from trainer_core.recipe import options, schema
 from trainer_core.recipe.examples import ExampleKeys
 
@@ -111,8 +112,12 @@ class Task(ABC):
     loss_is_log_perplexity: ClassVar[bool] = False
     heads: ClassVar[Sequence[str]] = ()
     """Modules that published weights may lack. They then start fresh, and under LoRA they train in full."""
-    needs_reference: ClassVar[bool] = False
+    needs_reference: bool = False
     """Keep the starting model for `api.reference_of`. The model's own dropout is then off."""
+    teacher: Teacher | None = None
+    """In place of that: another model, frozen, for `api.distillation_loss`."""
+    uses_dropout: ClassVar[bool] = True
+    """If not, the model's own dropout is off. An adapter's still applies."""
     text_only: ClassVar[bool] = False
     """Whether its batches hold text alone. A model's vision and audio towers are then frozen."""
     length_of: Callable[[Any], int] | None = None

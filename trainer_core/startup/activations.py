@@ -1,16 +1,18 @@
 """How much a forward pass keeps for the backward pass, found by running it on tensors that have no data."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
 from trainer_core.errors import Problem, UserError
+from trainer_core.models.distillation import tile_bytes
 from trainer_core.models.labels import Batch
-from trainer_core.models.reference import with_twin
+from trainer_core.models.reference import is_reference, with_twin
 from trainer_core.models.speed.attention import own_attention
 from trainer_core.models.speed.chunked_loss import rows_in_chunk
 from trainer_core.models.speed.output_layer import forget_output_layer, is_fused
@@ -34,13 +36,15 @@ class Activations:
     chunk: float = 0
     guessed_because: str | None = None
     """Why the trial failed, if these come from the model's sizes alone."""
+    teaching: float = 0
+    """At the height of a teacher's pass, which ends before the student's begins."""
 
     def peak(self, rows: int, recompute_every: int, ways: int = 1) -> float:
         recomputed = len(range(0, self.blocks, recompute_every)) if recompute_every else 0
         # Tensor parallelism leaves the norms' activations whole, and one more block's worth is in flight.
         block = self.block * (1 + 3 / ways) / 4
         kept = (self.blocks - recomputed + 0.5 + bool(recomputed)) * block + recomputed * self.block_input
-        return rows * (kept + self.outside) + self.scratch(rows)
+        return max(rows * (kept + self.outside) + self.scratch(rows), rows * self.teaching)
 
     def scratch(self, rows: int) -> float:
         return self.fixed + min(rows * self.logits, self.chunk)
@@ -49,10 +53,30 @@ class Activations:
 def measure_activations(task: Task, model: Any, spec: Spec, device: str, batch: Batch) -> Activations:
     """`batch` holds one row. The model must not recompute activations, and is used up."""
     size, tokens = spec.dtype.itemsize, max(tensor.numel() for tensor in batch.values())
+    teacher: Any = with_twin(model)[-1]
+    in_chunks = is_fused(teacher)
+    found = _of_one_model(task, model, spec, device, batch, tokens)
+    if task.teacher is None:
+        return found
+    config, student_ids = teacher.config.get_text_config(), model.config.get_text_config().vocab_size
+    width, inner = config.hidden_size, getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    each = config.vocab_size * (4 if size == 4 else 6)
+    kept = tokens * (width * size if in_chunks else config.vocab_size * size)
+    found = replace(found, outside=found.outside + kept, teaching=tokens * (6 * width + 3 * np.max(inner)) * size)
+    if not found.chunk:  # the mixture is then taken of whole logits too
+        return replace(found, outside=found.outside + tokens * (each + 12 * student_ids))
+    each += student_ids * size
+    rows = rows_in_chunk(device, student_ids)
+    return replace(found, logits=tokens * each, chunk=rows * each, fixed=found.fixed + tile_bytes(device))
+
+
+def _of_one_model(task: Task, model: Any, spec: Spec, device: str, batch: Batch, tokens: int) -> Activations:
+    size = spec.dtype.itemsize
     if not hasattr(getattr(model, "config", None), "get_text_config"):
         raise UserError(Problem("memory is estimated for transformers models only; give a number", "train.micro_batch"))
     config = model.config.get_text_config()
-    width, blocks, fused = config.hidden_size, max(len(spec.blocks), 1), is_fused(model)
+    width, fused = config.hidden_size, is_fused(model)
+    blocks = max(sum(not is_reference(name) for name in spec.blocks), 1)
     for whole in with_twin(model):
         forget_output_layer(whole)
     failure = None

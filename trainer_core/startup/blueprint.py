@@ -22,6 +22,7 @@ from trainer_core.models.weights.pretrained import PretrainedWeights
 from trainer_core.models.weights.slices import WEIGHT, Flat, Region, Shape, cut
 from trainer_core.models.weights.source import StateLayout
 from trainer_core.plugins.task import Task
+from trainer_core.startup.held_teacher import HeldTeacher
 from trainer_core.startup.patching import Patching
 
 
@@ -39,7 +40,7 @@ class Blueprint:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
             with parameters_on_meta() as constructed:
-                self.model = task.model().train(not task.needs_reference)
+                self.model = task.model().train(task.uses_dropout and not task.needs_reference)
             # Otherwise a checkpoint holds every weight, so a continued run neither downloads nor needs the first ones.
             readers = self._first_readers(constructed, task) if leans_on_start or not continued else {}
             self.towers = towers_of(self.model) if task.text_only and recipe.model.build_version != 1 else []
@@ -71,8 +72,13 @@ class Blueprint:
                     twin = task.model()
                 hook.trainer_model_built(model=twin, recipe=recipe)
                 reference.keep_whole(self.model, twin)
-        materialize(self.model, lambda _, old: nn.Parameter(old.to("meta", torch.float32), old.requires_grad))
+            if task.teacher and task.needs_reference:
+                raise UserError(Problem("has both a `teacher` and `needs_reference`; it can hold only one", "task"))
+            self.teacher = HeldTeacher(task.teacher, task) if task.teacher else None
         freeze(self.model, recipe.model.freeze)
+        if self.teacher is not None:
+            reference.keep_whole(self.model, self.teacher.model)
+        materialize(self.model, lambda _, old: nn.Parameter(old.to("meta", torch.float32), old.requires_grad))
         self.shapes: dict[str, Shape] = {name: tuple(p.shape) for name, p in self.model.named_parameters()}
         self.trained = [name for name, p in self.model.named_parameters() if p.requires_grad]
         self.held_weights = sum(map(math.prod, self.shapes.values()))
@@ -89,7 +95,14 @@ class Blueprint:
         self.saved_shapes = {name: shapes[name] for name in self._saved(shapes)}
         """What a checkpoint holds. All else is read from the starting weights in every launch."""
         self.saved_weights = sum(map(math.prod, self.saved_shapes.values()))
-        self.base = self._identify_base(task.needs_reference) if leans_on_start else None
+        self._start = self._identify_base(task.needs_reference) if leans_on_start else None
+        if self.teacher is not None and not continued:
+            self.teacher.open()
+
+    @property
+    def base(self) -> dict[str, Any] | None:
+        """Tells the weights that checkpoints leave out from any others."""
+        return self._start if self.teacher is None else (self._start or {}) | {"teacher": self.teacher.identity()}
 
     def _first_readers(self, constructed: dict[nn.Parameter, torch.Tensor], task: Task) -> Readers:
         section, parameters = self._recipe.model, dict(self.model.named_parameters())
@@ -161,23 +174,22 @@ class Blueprint:
 
     def flops_per_token(self) -> float:
         """Forward and backward, with causal attention; recomputed activations do not count."""
-        model = self.model
-        looked_up = sum(
-            m.num_embeddings * m.embedding_dim for m in model.modules() if isinstance(m, torch.nn.Embedding)
-        )
-        config = getattr(model, "config", None)
-        if getattr(config, "tie_word_embeddings", False):
-            looked_up = 0  # the same matrix is also the output layer
-        text = config.get_text_config() if config is not None and has_towers(config) else config
-        attention = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0) * self._recipe.data.seq_len
-        active = self.weights - looked_up - self._idle_weights
-        return float(4 * active + 2 * min(max(self.trained_weights - looked_up, 0), active) + 6 * attention)
+        teacher, length = self.teacher, self._recipe.data.seq_len
+        looked_up = _looked_up(self.model, without=teacher.model if teacher else None)
+        active = self.weights - looked_up - self._idle_weights - (teacher.weights if teacher else 0)
+        trained = min(max(self.trained_weights - looked_up, 0), active)
+        flops = 4 * active + 2 * trained + 6 * _attention(self.model) * length
+        if teacher is not None:  # forward alone
+            flops += 2 * (teacher.active_weights - _looked_up(teacher.model) + _attention(teacher.model) * length)
+        return float(flops)
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """The buffers that are saved with the weights, as they are now."""
         return {name: getattr(module, key) for name, (module, key) in self._buffers.items()}
 
     def read(self, name: str, kind: str, region: Region) -> torch.Tensor:
+        if self.teacher is not None and reference.is_reference(name):
+            return self.teacher.read(reference.original_name(name), region)
         return self._readers[reference.original_name(name)](region)
 
     def optimizer_state(self, name: str) -> StateLayout:
@@ -186,3 +198,18 @@ class Blueprint:
     def release(self) -> None:
         if self._published is not None:
             self._published.release()
+        if self.teacher is not None:
+            self.teacher.release()
+
+
+def _looked_up(model: nn.Module, without: nn.Module | None = None) -> int:
+    if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+        return 0  # the same matrix is also the output layer
+    modules = set(model.modules()) - set(without.modules() if without else ())
+    return sum(one.num_embeddings * one.embedding_dim for one in modules if isinstance(one, nn.Embedding))
+
+
+def _attention(model: nn.Module) -> int:
+    config = getattr(model, "config", None)
+    text = config.get_text_config() if config is not None and has_towers(config) else config
+    return int(getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0))

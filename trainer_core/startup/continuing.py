@@ -80,11 +80,15 @@ def model_problems(blueprint: Blueprint, manifest: Manifest) -> Iterator[Problem
 
 
 def _base_problem(now: Mapping[str, Any] | None, manifest: Manifest) -> Problem | None:
-    """A checkpoint leaves out an adapter's base and a task's reference, so they must be found as they were."""
-    before = manifest.base
-    if now is None:
+    """A checkpoint leaves out an adapter's base and a task's reference or teacher, so they must be found as they were."""
+    before, now = manifest.base or {}, now or {}
+    if (first := before.get("teacher")) and (teacher := now.get("teacher")) and first["weights"] != teacher["weights"]:
+        message = f"these weights are not those that taught {manifest.folder} ({first['path']} at that time)"
+        fix = f"name those, with --allow-change {teacher['key']} if they have moved; or start a new run from an export"
+        return Problem(f"{message}; {fix}", teacher["key"])
+    if "weights" not in now:
         return None
-    if before is None or now["reference"] > before["reference"]:
+    if "weights" not in before or now["reference"] > before["reference"]:
         message = f"this recipe needs the model that it starts from as a folder, and {manifest.folder} is a checkpoint"
         return Problem(f"{message}; write one with `trainer export --merge`, and name it here", "model.path")
     if before["weights"] != now["weights"]:

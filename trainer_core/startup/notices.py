@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer_core.models.generation import generation_settings
+from trainer_core.models.reference import is_reference
 from trainer_core.plugins.task import Task
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.optimizer_trial import Traits
@@ -20,7 +21,10 @@ def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str
         recipe.train.balance_loss or getattr(config, "output_router_logits", False)
     ):
         yield "no balance loss is trained: the config's router_aux_loss_coef is not used; set train.balance_loss"
+    if blueprint.teacher and not blueprint.teacher.is_vocabulary_checked:
+        yield "the teacher or the student has no tokenizer, so their vocabularies were compared by size alone"
     experts = [name for name, shape in blueprint.shapes.items() if "experts" in name and len(shape) == 3]
+    experts = [name for name in experts if not is_reference(name)]
     if adapter and experts and not any("experts" in name.split(".") for name in blueprint.trained):
         yield "no expert is adapted: their weights stay as they are"
     if blueprint.towers:

@@ -8,6 +8,7 @@ from trainer_core.models.speed.masks import takes_spans
 from trainer_core.models.speed.output_layer import is_fused
 from trainer_core.plugins.task import Datasets
 from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.held_teacher import HeldTeacher
 from trainer_core.startup.setup import Setup
 from trainer_core.timeline.plan import Plan
 
@@ -43,8 +44,14 @@ def summarise(setup: Setup, datasets: Datasets, plan: Plan) -> list[str]:
     rows = f"{recipe.train.global_batch} rows of {recipe.data.seq_len} tokens"
     return [
         f"model   {type(setup.model).__name__}, {total:,} parameters{share}{held}",
+        *([_about(setup.blueprint.teacher)] if setup.blueprint.teacher else []),
         *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(data)),
         f"length  {plan.steps:,} steps of {rows}, {plan.epoch_at(plan.rows):.3g} epochs",
         f"engine  {engine}",
         *[f"speed   {', '.join(name for name, is_on in tuning.items() if is_on)}"] * any(tuning.values()),
     ]
+
+
+def _about(teacher: HeldTeacher) -> str:
+    whole = "" if is_fused(teacher.model) else "; its logits are held whole"
+    return f"teacher {type(teacher.model).__name__}, {teacher.weights:,} parameters{whole}"

@@ -13,4 +13,5 @@ def trainer_register_tasks() -> dict[str, str]:
         "sft": "trainer_core.tasks.sft:SupervisedFineTuning",
         "reward": "trainer_core.tasks.reward:Reward",
         "dpo": "trainer_core.tasks.dpo:DirectPreference",
+        "distill": "trainer_core.tasks.distill:Distill",
     }

@@ -1,26 +1,73 @@
-"""Direct preference optimisation, against the model that the run started from."""
+"""Direct preference optimisation and its kin: losses on pairs, with or without the model that the run started from."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field
 
 from trainer_core import api
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
+
+# An answer that the model is sure of would have infinite odds.
+_SUREST = -1e-7
 
 
 class DirectPreferenceOptions(api.Options):
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    """`sigmoid` is DPO's own. `simpo` and `orpo` need no reference model."""
     beta: api.Positive = 0.1
-    """How strongly the model is held to the starting one."""
+    """How strongly the model is held to the starting one. `simpo`: the rewards' scale. `orpo`: the odds term's weight."""
+    gamma: float = Field(0.5, ge=0, allow_inf_nan=False)
+    """`simpo`: the margin by which the chosen answer's reward should lead."""
 
 
 class DirectPreference(api.PairTask):
     Options = DirectPreferenceOptions
-    needs_reference = True
+    uses_dropout = False
+
+    def __init__(self, recipe: Any, options: DirectPreferenceOptions) -> None:
+        super().__init__(recipe, options)
+        self.needs_reference = options.loss in ("sigmoid", "ipo")
+
+    def check(self) -> Iterator[api.Problem]:
+        yield from super().check()
+        if self.options.loss != "simpo" and self.options.gamma != DirectPreferenceOptions().gamma:
+            message = f"is the margin of simpo, and the loss is {self.options.loss}; remove it"
+            yield api.Problem(message, f"tasks.{self.recipe.task}.gamma")
 
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
-        # The loss rests on a small difference of two large sums, which fp32 would round by the batch's width.
+        from torch.nn.functional import logsigmoid
+
+        kind, beta, p_chosen = self.options.loss, self.options.beta, batch["p_chosen"]
+        gains = self._gains(model, batch)
+        if kind == "sigmoid":
+            return api.preference_loss(beta * gains, p_chosen)
+        means = gains / (batch["labels"] != api.NO_LABEL).sum(1)
+
+        def loss_of(better: Tensor, worse: Tensor) -> Tensor:
+            if kind == "ipo":
+                return (better - worse - 1 / (2 * beta)).square()
+            if kind == "simpo":
+                return -logsigmoid(beta * (better - worse) - self.options.gamma)
+            return -better - beta * logsigmoid(_log_odds(better) - _log_odds(worse))
+
+        chosen, rejected = means.chunk(2)
+        losses = p_chosen * loss_of(chosen, rejected) + (1 - p_chosen) * loss_of(rejected, chosen)
+        return api.Output(losses.sum().float(), api.preference_loss(beta * means.detach(), p_chosen).metrics)
+
+    def _gains(self, model: nn.Module, batch: api.Batch) -> Tensor:
+        """Each answer's log-probability, less the reference's if there is one."""
+        if not self.needs_reference:
+            return -api.row_losses(model, batch)
+        # A small difference of two large sums, which fp32 would round by the batch's width.
         with api.reference_of(model) as reference:
             before = api.row_losses(reference, batch)
-        return api.preference_loss(self.options.beta * (before - api.row_losses(model, batch)), batch["p_chosen"])
+        return before - api.row_losses(model, batch)
+
+
+def _log_odds(log_probabilities: Tensor) -> Tensor:
+    return log_probabilities - (-log_probabilities.clamp(max=_SUREST).expm1()).log()

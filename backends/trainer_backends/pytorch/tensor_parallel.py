@@ -30,6 +30,16 @@ _T5_PLAN = {
 
 def plan_faults(model: Any, ways: int) -> list[str]:
     """Why this model cannot be split `ways` ways."""
+    if teacher := _frozen_part(model):
+        return _faults(model, ways) or [f"in the teacher, {fault}" for fault in _faults(teacher, ways)]
+    return _faults(model, ways)
+
+
+def _frozen_part(model: Any) -> Any:
+    return model._modules.get(_REFERENCE[:-1])
+
+
+def _faults(model: Any, ways: int) -> list[str]:
     plan, kind = _plan(model), type(model).__name__
     if not plan:
         return [f"transformers has no tensor-parallel plan for {kind}"]
@@ -58,6 +68,8 @@ def plan_faults(model: Any, ways: int) -> list[str]:
 def split_model(model: Any, group: Any) -> dict[str, api.Box]:
     """Shrink the planned parameters, which have no storage yet. Returns this rank's part of each."""
     boxes, forks = {}, _Forks(group)
+    if frozen := _frozen_part(model):  # a teacher has a plan of its own
+        boxes = {_REFERENCE + name: box for name, box in split_model(frozen, group).items()}
     for parent in {name.rpartition(".")[0] for name, style in _layer_plan(model).items() if style in _BY_COLUMN}:
         holder = model.get_submodule(parent)
         holder.forward = partial(forks.within, holder.forward)
@@ -88,7 +100,7 @@ def _layer_plan(model: Any) -> dict[str, str]:
     published = getattr(model, "_tp_plan", None) or {}
     is_t5 = getattr(getattr(model, "config", None), "model_type", None) in _T5_TYPES
     plan = {}
-    for name, _ in model.named_modules():
+    for name in (name for name, _ in model.named_modules() if not name.startswith(_REFERENCE)):
         pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", f"{name}.".replace(_REFERENCE, "")[:-1])
         if "*" in pattern and (style := _T5_PLAN.get(pattern.rpartition(".")[2]) if is_t5 else published.get(pattern)):
             plan[name] = style

@@ -96,3 +96,5 @@ class Scoring:
     z_weight: float = 0.0
     normalisers: list[Tensor] = field(default_factory=list)
     """With a `z_weight`, each chunk's are added here."""
+    score: Callable[[Tensor, Tensor | None, Tensor, Squash, bool], Scores] | None = None
+    """In place of cross-entropy. It is called as `by_softmax` is."""

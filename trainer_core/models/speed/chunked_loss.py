@@ -18,14 +18,19 @@ def rows_in_chunk(device: str, vocabulary: int) -> int:
     return min(max(256, _LOGITS_AT_ONCE[device] // vocabulary // 256 * 256), 4096)
 
 
+def product_type(weight: Tensor) -> torch.dtype:
+    kind = weight.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    if kind == "cpu" and (dtype == torch.float16 or not torch.cpu._is_avx512_bf16_supported()):
+        return torch.float32  # it would be computed in fp32 anyway
+    return dtype
+
+
 def chunked_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scoring: Scoring, each: bool = False
 ) -> Tensor:
     """The rows' losses in fp32: `each`, or their sum."""
-    kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-    if kind == "cpu" and (dtype == torch.float16 or not torch.cpu._is_avx512_bf16_supported()):
-        dtype = torch.float32  # it would be computed in fp32 anyway
+    kind, dtype = hidden.device.type, product_type(weight)
     needed = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)]
     with torch.autocast(kind, enabled=False):
         loss: Tensor = (_Each if each else _Sum).apply(hidden, weight, bias, labels, _Chunks(scoring, dtype, needed))
@@ -116,6 +121,9 @@ def _score(
     rows: Tensor, weight: Tensor, bias: Tensor | None, wanted: Tensor, scoring: Scoring, training: bool, buffer: Tensor
 ) -> Scores:
     buffer = buffer[: len(rows) * len(weight)]
+    if scoring.score is not None:
+        logits = torch.mm(rows, weight.T, out=buffer.view(len(rows), -1))
+        return scoring.score(logits, bias, wanted, scoring.squash, training)
     if rows.is_cpu and rows.dtype == torch.float32 and scoring.squash.cap is None and not scoring.z_weight:
         # With the vocabulary as their long side, a CPU makes all three products faster.
         # oneDNN cannot write to a buffer that it is given.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer_core.models.speed.chunk_scores import Scoring, Squash, by_fused_softmax
-from trainer_core.models.speed.chunked_loss import chunked_loss
+from trainer_core.models.speed.chunked_loss import chunked_loss, product_type
 from trainer_core.models.speed.compiling import Compiler
 from trainer_core.models.towers import towers_of
 
@@ -59,13 +59,13 @@ def is_fused(model: nn.Module) -> bool:
 
 
 def fused_loss(
-    model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, Any], each: bool, z_weight: float
+    model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, Any], each: bool, z_weight: float, score: Any = None
 ) -> tuple[Tensor, list[Tensor]]:
     """The losses at the flattened positions `kept`, `each` or their sum, for a model that `is_fused`.
 
-    With a `z_weight` their gradient is also that of the z-loss, whose log-sum-exps come second.
+    With a `z_weight` their gradient is also that of the z-loss, whose log-sum-exps come second. `score` is `Scoring`'s.
     """
-    scoring = replace(_SCORINGS[model], z_weight=z_weight, normalisers=[])
+    scoring = replace(_SCORINGS[model], z_weight=z_weight, normalisers=[], score=score)
     head, found = model.get_output_embeddings(), []
 
     # It runs as the layer's forward and leaves as its output, so that an engine's hooks gather the weights for it.
@@ -83,6 +83,27 @@ def fused_loss(
         model(**inputs)
     (loss,) = found
     return loss, scoring.normalisers
+
+
+def logits_on_demand(model: Any, inputs: Mapping[str, Any]) -> Callable[[Tensor], Tensor]:
+    """Runs a model that `is_fused`, without gradients. The result gives its fp32 logits at some flattened positions."""
+    head, squash, found = model.get_output_embeddings(), _SCORINGS[model].squash, []
+
+    # Only while the layer runs is an engine sure to have gathered its weights. The views keep them.
+    def forward(hidden: Tensor) -> Tensor:
+        dtype = product_type(head.weight)
+        found.extend(one if one is None else one.detach().to(dtype) for one in (hidden, head.weight, head.bias))
+        return hidden.new_zeros(1, 1, head.out_features)
+
+    with torch.no_grad(), _answering(head, forward):
+        model(**inputs)
+    hidden, weight, bias = found
+
+    def logits(places: Tensor) -> Tensor:
+        wide = torch.mm(hidden.flatten(0, 1).index_select(0, places), weight.T).float()
+        return squash.apply_(wide if bias is None else wide.add_(bias))
+
+    return logits
 
 
 def _is_patched(module: nn.Module) -> bool:
