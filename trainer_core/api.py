@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from trainer_core.processes.world import World
     from trainer_core.rows.corpora.task import CorpusTask
     from trainer_core.rows.examples.pairs import PairTask, preference_loss
+    from trainer_core.rows.examples.rated import RatedTask
     from trainer_core.rows.examples.singles import ExampleTask
     from trainer_core.rows.telling import holds_examples
 
@@ -63,6 +64,7 @@ __all__ = [
     "Positive",
     "Problem",
     "Question",
+    "RatedTask",
     "Record",
     "Result",
     "Run",
@@ -115,6 +117,7 @@ _ON_FIRST_USE = {
     "models.weights.source": ("Source",),
     "rows.telling": ("holds_examples",),
     "rows.corpora.task": ("CorpusTask",),
+    "rows.examples.rated": ("RatedTask",),
     "rows.examples.singles": ("ExampleTask",),
     "rows.examples.pairs": ("PairTask", "preference_loss"),
 }

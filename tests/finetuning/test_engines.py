@@ -32,7 +32,10 @@ def made(tmp_path, name, **changes):
     """The job, and the same starting model made with transformers and peft."""
     task, config, section = JOBS[name]
     job = Job(tmp_path, task, config, model=section, **changes)
-    has_head = task == "reward" and config is not TINY_T5
+    return job, starting_model(job, section, has_head=task == "reward" and config is not TINY_T5)
+
+
+def starting_model(job, section, has_head=False):
     kind, more = (transformers.AutoModelForSequenceClassification, {"num_labels": 1}) if has_head else (job.kind, {})
     model = kind.from_pretrained(job.start, **more)
     if "lora" in section:
@@ -45,7 +48,7 @@ def made(tmp_path, name, **changes):
         if "lora_A" in key or "score" in key:
             own = "score.weight" if "score" in key else key
             parameter.data = ours.read(own, "weight", Box.whole(tuple(parameter.shape))).view(parameter.shape).clone()
-    return job, model
+    return model
 
 
 def cases():

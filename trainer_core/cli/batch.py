@@ -51,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
     print(f"Step {args.step}: {len(rows)} rows. Tokens that carry loss are shown {start}like this{end}.")
     for row in rows:
         chance = f", p_chosen {row['p_chosen']:g}: chosen, then rejected" if "p_chosen" in row else ""
+        if "desirable" in row:
+            chance = ": " + ", ".join("desirable" if one else "undesirable" for one in row["desirable"])
         print(f"\n--- row {row['row']}{chance} ---")
         print("\n- - -\n".join(_marked(part, tokenizer, start, end) for part in _sequences(row)))
     return 0

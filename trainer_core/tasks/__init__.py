@@ -13,5 +13,6 @@ def trainer_register_tasks() -> dict[str, str]:
         "sft": "trainer_core.tasks.sft:SupervisedFineTuning",
         "reward": "trainer_core.tasks.reward:Reward",
         "dpo": "trainer_core.tasks.dpo:DirectPreference",
+        "kto": "trainer_core.tasks.kto:KahnemanTversky",
         "distill": "trainer_core.tasks.distill:Distill",
     }

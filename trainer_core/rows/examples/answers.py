@@ -19,7 +19,8 @@ def questions_of(task: ExampleRows, split: str, most: int) -> list[Question]:
         parts = task.splits(whole)[split]
     rows = in_turn(parts, most)
     examples = (rows[number][0] for number in range(len(rows)))
-    preferred = (example.sides[example.p_chosen < 0.5] for example in examples)
+    # An undesirable answer has no other side to prefer.
+    preferred = (side for example in examples for side in example.sides[int(example.p_chosen < 0.5) :][:1])
     # Plain text has nothing but its first token before its labels, and asks no question.
     return [_last_turn(side) for side in preferred if side.prompt_length > 1]
 

@@ -16,13 +16,14 @@ from trainer_core.rows.examples.messages import Chat
 from trainer_core.rows.examples.tokenised import Tokenised
 from trainer_core.rows.examples.tokens import Marked, Marker, open_marker
 
-Kind = Literal["single", "pair", "encoder-decoder pair"]
+Kind = Literal["single", "rated", "pair", "encoder-decoder pair"]
 
 
 class Example(NamedTuple):
     sides: tuple[Marked, ...]
     """One sequence, or the chosen and the rejected one."""
     p_chosen: float = 1.0
+    """Of a rated answer: 1 if it is desirable, and else 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,8 +117,12 @@ class Encoder:
         )
 
     def _examples(self, row: Mapping[str, Any], counts: Counter[str], notes: set[str]) -> list[Example]:
-        layouts = self._layouts
-        read = layouts.example(row, notes) if self._settings.kind == "single" else layouts.pair(row, notes)
+        layouts, kind = self._layouts, self._settings.kind
+        read: Chat | Completion | Tokenised | Pair | str | None
+        if kind == "rated":
+            read, desirable = layouts.rated(row, notes) or (None, True)
+        else:
+            read, desirable = layouts.example(row, notes) if kind == "single" else layouts.pair(row, notes), True
         if read is None:
             counts["dropped as marked not to train on"] += 1
             return []
@@ -129,7 +134,7 @@ class Encoder:
         examples = []
         for whole in self._marked(read, notes):
             fitted = self._fitted(whole)
-            examples += self._kept(Example((fitted,)), len(fitted.ids) < len(whole.ids), counts)
+            examples += self._kept(Example((fitted,), float(desirable)), len(fitted.ids) < len(whole.ids), counts)
         return examples
 
     def _kept(self, example: Example, cut: bool, counts: Counter[str]) -> list[Example]:

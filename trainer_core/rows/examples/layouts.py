@@ -8,7 +8,7 @@ from typing import Any
 
 from indexed_data.readers.fields import loosely, pick
 from indexed_data.readers.records import BadRow
-from trainer_core.rows.examples.columns import Watched, is_empty, is_switched_on, unread, unread_beside_ids
+from trainer_core.rows.examples.columns import Watched, as_switch, is_empty, is_switched_on, unread, unread_beside_ids
 from trainer_core.rows.examples.messages import Chat, Message, decoded, read_messages, read_tools, with_call_ids
 from trainer_core.rows.examples.tokenised import TOKEN_FIELDS, Tokenised, read_tokenised
 
@@ -20,6 +20,7 @@ _DOCUMENTS = ("text", "content")
 _TEXT_FIELDS = ("prompt", "response", "instruction", "input", "output", "messages", "system", "tools", "text")
 SFT_FIELDS = (*_TEXT_FIELDS, *TOKEN_FIELDS)
 PAIR_FIELDS = ("prompt", "context", "chosen", "rejected", "p_chosen", "messages", "system", "tools")
+RATED_FIELDS = (*(name for name in _TEXT_FIELDS if name != "text"), "label")
 COLUMNS = tuple(dict.fromkeys((*_TEXT_FIELDS, *PAIR_FIELDS, *_CHATS, *_PROMPTS, *_RESPONSES, *_DOCUMENTS, "input_ids")))
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.]*)\}")
 
@@ -72,6 +73,18 @@ class Layouts:
         row, named = self._named(source, notes)
         made = self._pair(source, row, named)
         return made if self._is_wanted(row, named, made.chosen) else None
+
+    def rated(self, source: Mapping[str, Any], notes: set[str]) -> tuple[Chat | Completion, bool] | None:
+        """An answer, and whether it is desirable. In a chat, the rating is of the last one."""
+        row, named = self._named(source, notes)
+        if (key := _first(row, ("label", "kto_tag"))) is None:
+            raise _unknown(source, "a `label`, true or false, beside its answer", "{label: COLUMN}")
+        desirable = _rating(row, key)
+        row.setdefault("only_last", True)
+        row.read.add("only_last")
+        if isinstance(made := self._example(source, row, named), str):
+            raise _unknown(source, "`prompt` and `completion`, or `messages`", "{prompt: COLUMN, response: COLUMN}")
+        return (made, desirable) if self._is_wanted(row, named, made) else None
 
     def _is_wanted(self, row: _Row, named: set[str], made: object) -> bool:
         if row.notes is None:
@@ -299,6 +312,13 @@ def _chance(value: Any) -> float:
     except (TypeError, ValueError):
         pass
     raise BadRow(f"`p_chosen` is {value!r}. Give a number from 0 to 1, as in 0.8.")
+
+
+def _rating(row: _Row, key: str) -> bool:
+    rating = as_switch(value := row[key])
+    if rating is None and (rating := {"1": True, "0": False}.get(str(value).strip().removesuffix(".0"))) is None:
+        raise BadRow(f"`{key}` is {str(value)[:40]!r}. Give true or false, or 1 or 0.")
+    return rating
 
 
 def _unknown(source: Mapping[str, Any], needed: str, mapping: str | None) -> BadRow:

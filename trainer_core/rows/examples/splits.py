@@ -85,7 +85,7 @@ def _problems(part: Part, skip_bad: bool, vocabulary: int) -> Iterator[Problem]:
 def as_datasets(recipe: Recipe, splits: dict[str, list[Part]], packed: bool, in_pairs: bool) -> Datasets:
     parts, room = splits["train"], recipe.data.seq_len if packed else None
     packings = [Packing(part.store, part.examples, room) for part in parts]
-    # Weights are shares of tokens, or of pairs. The blend deals rows.
+    # Weights are shares of tokens, or of pairs or rated answers. The blend deals rows.
     rates = [
         len(rows) if part.weight is None else part.weight * (1 if in_pairs else len(rows) / part.tokens)
         for part, rows in zip(parts, packings, strict=True)
@@ -173,7 +173,8 @@ def _continued(packings: Sequence[Packing], dealing: Dealing) -> list[ContinuedS
 def _summary(
     recipe: Recipe, splits: dict[str, list[Part]], packings: Sequence[Packing], shares: Sequence[float], in_pairs: bool
 ) -> Iterator[str]:
-    unit, train = "pairs" if in_pairs else "examples", splits["train"]
+    train = splits["train"]
+    unit = "pairs" if train[0].store.settings.kind.endswith("pair") else "examples"
     sizes = (f"{sum(len(part.examples) for part in parts):,} {name}" for name, parts in splits.items() if parts)
     yield f"{unit}: {', '.join(sizes)}"
 

@@ -49,7 +49,7 @@ class Store:
         self.bad_rows: int = facts["bad_rows"]
         self.bad_row_list = folder / _BAD_ROWS
         self._arrays = {name: map_array(folder / f"{name}.bin", dtype) for name, dtype in _FILES.items()}
-        self._sides = 1 if settings.kind == "single" else 2
+        self._sides = 1 if settings.kind in ("single", "rated") else 2
         self._starts = np.concatenate([[0], np.cumsum(self._arrays["lengths"])])
         self.lengths = np.diff(self._starts[:: self._sides])
         """The tokens in each example."""
@@ -73,6 +73,10 @@ class Store:
     def labels_in(self, examples: range) -> int:
         start, stop = self._starts[[examples.start * self._sides, examples.stop * self._sides]]
         return int(np.count_nonzero(self._arrays["in_answer"][start:stop]))
+
+    def chosen_in(self, examples: range) -> int:
+        """Of rated answers, the desirable ones."""
+        return int(np.count_nonzero(self._arrays["p_chosen"][examples.start : examples.stop]))
 
     def bad_row_report(self) -> str:
         places = defaultdict(list)
