@@ -65,7 +65,7 @@ def stand_ins(text):
     shutil.copy(ROOT / "trainer_core/models/plain_chat.jinja", "tiny/chat_template.jinja")
     shutil.copytree("tiny", "NEW")
     shutil.copytree(ROOT / "recipes", "recipes")
-    for name, page in (("chats.jsonl", "sft.md"), ("pairs.jsonl", "reward.md")):
+    for name, page in (("chats.jsonl", "sft.md"), ("pairs.jsonl", "reward.md"), ("ratings.jsonl", "kto.md")):
         Path(name).write_text(blocks((ROOT / "docs" / page).read_text(), "json")[0] * 20)
     for path, field in (("web/a.jsonl.zst", "text"), ("code/a.jsonl", "content")):
         Path(path).parent.mkdir()

@@ -104,6 +104,7 @@ def test_the_loss_and_its_gradient_equal_trls(monkeypatch, family, reverse, temp
     monkeypatch.setattr(chunked_loss, "rows_in_chunk", lambda *_: 16)
     monkeypatch.setitem(distillation._IN_TILE, "cpu", 5 * 257)
     config = TINY | {"model_type": family, "initializer_range": 0.2, "head_dim": 8, "final_logit_softcapping": 3.0}
+    config |= {"logit_scale": 0.5}
     student, teacher, batch = random_model(config, 0), random_model(config | SIZES, 1), some_batch()
     for model, wanted in zip((student, teacher), fused, strict=True):
         if model.lm_head.bias is not None:

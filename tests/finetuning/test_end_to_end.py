@@ -26,7 +26,7 @@ def test_full_size_twins_load(name):
 
 
 @pytest.mark.parametrize("as_shipped", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", [*SMALL, pytest.param("kto", marks=pytest.mark.exhaustive)])
 def test_small_recipes_train_from_any_folder(tmp_path, monkeypatch, name, as_shipped):
     monkeypatch.chdir(tmp_path)
     path, cuts = ROOT / "recipes" / f"{name}.yaml", ["train.steps=2", "eval.at_start=false"]

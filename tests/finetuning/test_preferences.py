@@ -102,6 +102,7 @@ def test_losses_and_gradients_equal_trls(tmp_path, monkeypatch, kind):
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "tokenizer", split_special_tokens=False, pad_token="<pad>")
     tokenizer.bos_token = tokenizer.eos_token
     common = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer}
+    common["eval_dataset"] = common["train_dataset"]  # which it does not shuffle
     settings = {"output_dir": str(tmp_path), "use_cpu": True, "bf16": False, "report_to": [], "beta": 0.3}
     settings |= {"gradient_checkpointing": False, "per_device_train_batch_size": 6}
     model, reference = (random_model(AutoModelForCausalLM, seed) for seed in (1, 0))
@@ -118,7 +119,7 @@ def test_losses_and_gradients_equal_trls(tmp_path, monkeypatch, kind):
         from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
         theirs = ORPOTrainer(copies[0], args=ORPOConfig(**settings), **common)
-    examples = list(theirs.train_dataset)
+    examples = list(theirs.eval_dataset)
     if kind in ("simpo", "orpo"):  # these two add a start token that the tokenizer does not
         examples = [{key: one[1:] if isinstance(one, list) else one for key, one in row.items()} for row in examples]
     inputs = theirs.data_collator(examples)

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.finetuning.test_engines import JOBS, assert_export_equals, made
+from tests.finetuning.test_engines import JOBS, assert_export_equals, made, starting_model
+from tests.gpu.test_preferences_and_teachers import job_for
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, merged, records
 from tests.harness.shadow.ranks import Ranks
@@ -62,6 +63,14 @@ def test_offload(ranks, tmp_path):
     tiny = pretraining(tmp_path, "fp32", 6)
     travel(ranks, tiny, ("bmtrain3-offload", "deepspeed2-offload", "deepspeed3-offload"))
     tiny.assert_equals(tiny.plain(), records(tiny.run))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["orpo", "kto", "distill"])
+def test_preferences_and_teachers(ranks, tmp_path, kind):
+    job = job_for(tmp_path, kind, device="cuda", train={"steps": 4, "precision": "bf16"})
+    travel(ranks, job, ("ddp", "bmtrain3", "deepspeed3", "fsdp"))
+    job.assert_equals_plain_loop(starting_model(job, {}), records(job.run), "bf16")
 
 
 def _fine_tuning_cases():
