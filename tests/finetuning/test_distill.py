@@ -257,7 +257,9 @@ def test_what_cannot_work_is_refused(tmp_path, teacher, damage, changes, message
 def test_a_plan_counts_the_teacher_and_needs_no_weights_of_it(tmp_path):
     job, layout = Distilling(tmp_path, TEACHER | {"intermediate_size": 20000}), Layout("cpu", "fp32", 1, 1)
     (tmp_path / "teacher" / "model.safetensors").unlink()
-    taught, alone = (Planner(Recipe.load(job.values | {"task": name}), Registry(), layout) for name in ("distill", "sft"))
+    taught, alone = (
+        Planner(Recipe.load(job.values | {"task": name}), Registry(), layout) for name in ("distill", "sft")
+    )
     assert taught.guessed_because is None
     assert taught.as_written().bytes - alone.as_written().bytes > 4 * job.teacher.num_parameters()
     blocks = Setup(Recipe.load(job.values), Registry(), layout, continued=True).spec.blocks
@@ -276,4 +278,6 @@ def test_any_micro_batch_and_ranks(tmp_path):
 
 @MORE
 def test_an_exact_run_has_the_same_bits_anywhere(tmp_path):
-    assert_exact_anywhere(Distilling(tmp_path, train={"steps": 4, "exact": True, "precision": "bf16"}, log={"every": 1}))
+    assert_exact_anywhere(
+        Distilling(tmp_path, train={"steps": 4, "exact": True, "precision": "bf16"}, log={"every": 1})
+    )

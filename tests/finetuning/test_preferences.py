@@ -187,7 +187,9 @@ def assert_exact_anywhere(job):
 @MORE
 @pytest.mark.parametrize(("kind", "section"), [("kto", {}), ("orpo", {"lora": {"dropout": 0.1}})])
 def test_an_exact_run_has_the_same_bits_anywhere(tmp_path, kind, section):
-    assert_exact_anywhere(Preferring(tmp_path, kind, model=section, train={"steps": 4, "exact": True}, log={"every": 1}))
+    assert_exact_anywhere(
+        Preferring(tmp_path, kind, model=section, train={"steps": 4, "exact": True}, log={"every": 1})
+    )
 
 
 def test_only_two_losses_hold_a_reference(tmp_path):

@@ -25,7 +25,9 @@ def test_a_run_across_engines_equals_a_plain_loop(tmp_path, kind, section, preci
 
 @pytest.mark.parametrize("kind", ["kto", "distill"])
 def test_an_exact_run_has_the_same_bits_on_another_engine(tmp_path, kind):
-    job = job_for(tmp_path, kind, device="cuda", train={"steps": 4, "precision": "bf16", "exact": True}, log={"every": 1})
+    job = job_for(
+        tmp_path, kind, device="cuda", train={"steps": 4, "precision": "bf16", "exact": True}, log={"every": 1}
+    )
     whole = job.fit(run_dir=str(tmp_path / "whole"))
     job.fit(stop_at=2, **layout_keys("bmtrain3"))
     moved = job.fit(**layout_keys("fsdp"))

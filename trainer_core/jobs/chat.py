@@ -1,7 +1,7 @@
 """A conversation with a trained model, prompted and stopped as it will be when it is served."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ from safetensors import SafetensorError
 
 from trainer_core.errors import UserError
 from trainer_core.jobs.trained import Trained, load_exported, quiet_transformers, recipe_of
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, QUANTIZED
+from trainer_core.models.adapter_files import ADAPTER_CONFIG
 from trainer_core.models.decoding import Decoder, greedy, positions_of, sampling
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.rows.examples.chat_template import in_parts
 from trainer_core.rows.examples.layouts import PLACEHOLDER, Completion
 from trainer_core.rows.examples.messages import Chat
 from trainer_core.rows.examples.tokens import TransformersMarker, open_marker
@@ -33,8 +34,9 @@ class Prompter:
             self._marker = marker = open_marker(folder)
         except (OSError, ValueError) as error:
             raise UserError(f"{folder} has no tokenizer that loads ({error!s:.200})") from None
-        self._theirs: Any = marker.tokenizer if isinstance(marker, TransformersMarker) else None
-        self.text = MistralTokenizer(native).decode if (native := native_file(folder)) else self._theirs.decode
+        self._theirs = marker.tokenizer if isinstance(marker, TransformersMarker) else None
+        decoder: Any = MistralTokenizer(native) if (native := native_file(folder)) else self._theirs
+        self.text = decoder.decode
         self.template = template or ("chat" if marker.has_chat_template else "{prompt}")
         self._arguments, self._first = arguments, [{"role": "system", "content": system}] if system else []
         if self.template == "chat" and not marker.has_chat_template:
@@ -54,12 +56,20 @@ class Prompter:
         try:
             if self._theirs is not None:
                 options = {"add_generation_prompt": True, "return_dict": False, **self._arguments}
+                messages = list(map(in_parts, messages)) if self._wants_parts() else messages
                 return list(self._theirs.apply_chat_template(messages, **options))
             answered = [*messages, {"role": "assistant", "content": "a"}]
             marked = self._marker.chat(Chat(answered, [False] * len(messages) + [True], None))
         except Exception as error:  # a template is a program, and fails as one
             raise UserError(f"the chat template refuses this chat ({error})") from None
         return list(marked.ids[: marked.prompt_length].tolist())
+
+    def _wants_parts(self) -> bool:
+        """Some vision-language templates fail on plain text, or leave it out."""
+        with suppress(Exception):
+            tokenizer: Any = self._theirs
+            return "ZqAsk" not in tokenizer.apply_chat_template([{"role": "user", "content": "ZqAsk"}], tokenize=False)
+        return True
 
 
 class Conversation:
@@ -140,8 +150,8 @@ def _located(source: Path) -> tuple[Path, dict[str, Any]]:
         return source, recipe
     if not _is_export(model := source / "model") or (state and not state["finished"]):
         return source, recipe
-    # From a checkpoint the base stays in four bits, and plugins make their changes.
-    needs_run = (model / QUANTIZED).is_file() or recipe.get("plugins")
+    # From a checkpoint the base is verified and stays in four bits, and plugins make their changes.
+    needs_run = (model / ADAPTER_CONFIG).is_file() or recipe.get("plugins")
     shipped = run.checkpoint((state or {}).get("model_step", -1))
     return shipped if needs_run and shipped.is_dir() else model, recipe
 

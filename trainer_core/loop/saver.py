@@ -28,6 +28,7 @@ from trainer_core.storage.checkpoints.export import export_model
 from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest, describe_file, step_name
 from trainer_core.storage.checkpoints.retention import is_multiple, prune
 from trainer_core.storage.run_folder import RunFolder
+from trainer_core.timeline.plan import Plan
 from trainer_core.timeline.progress import Progress
 
 
@@ -40,12 +41,12 @@ class Saver:
         world: World,
         folder: RunFolder,
         step: int,
-        described: Callable[[], Mapping[str, Any]],
+        described: Callable[[int], Mapping[str, Any]],
         reporter: Reporter,
     ) -> None:
         """`described` gives the fields of a manifest that are not about its tensors and files."""
         self.last_step, self._described, self._reporter = step, described, reporter
-        self._task, self._blueprint, self._engine, self._world, self.folder = task, blueprint, engine, world, folder
+        self.task, self._blueprint, self._engine, self._world, self.folder = task, blueprint, engine, world, folder
         self._rules = task.recipe.checkpoint
         self._writers = for_another_thread(world)
         self._saved_at = time.monotonic()
@@ -55,16 +56,14 @@ class Saver:
         """Of the newest checkpoint, until a step has shown that its weights still train."""
         self._pruning: Future[list[str]] | None = None
 
-    def is_due(self, progress: Progress) -> bool:
+    def is_due(self, progress: Progress, plan: Plan) -> bool:
         rules = self._rules
         is_best = rules.keeps_best and progress.best_step == progress.step
         if is_best or any(is_multiple(progress.step, period) for period in (rules.keep_every, rules.snapshot_every)):
             return True
         # One that falls on a bad step waits for the next good one.
-        return (
-            not progress.bad_steps
-            and bool(rules.every)
-            and progress.step // rules.every > self.last_step // rules.every
+        return not progress.bad_steps and plan.periods(progress.step, rules.every) > plan.periods(
+            self.last_step, rules.every
         )
 
     def is_overdue(self) -> bool:
@@ -91,7 +90,7 @@ class Saver:
             tensors=tensors,
             files={},
             base=blueprint.base,
-            **self._described(),
+            **self._described(progress.step),
         )
         self.last_step, self._saved_at, self._unproven = progress.step, time.monotonic(), progress
         self._thread = threading.Thread(target=self._write, args=(manifest, copies), name="checkpoint", daemon=True)
@@ -115,7 +114,9 @@ class Saver:
         saved, self._unproven = self._unproven, None
         if saved and self._world.rank == 0:
             thread = ThreadPoolExecutor(1, "prune")
-            self._pruning = thread.submit(list, prune(self.folder.checkpoints, self._rules, saved))
+            self._pruning = thread.submit(
+                list, prune(self.folder.checkpoints, self._rules, saved, self.task.recipe.train.spikes)
+            )
             thread.shutdown(wait=False)
 
     def _end_pruning(self) -> None:
@@ -174,7 +175,7 @@ class Saver:
         copies.clear()
         if self._world.rank == 0:
             (scratch / ASSETS).mkdir()
-            self._task.save_assets(self._blueprint.model, scratch / ASSETS)
+            self.task.save_assets(self._blueprint.model, scratch / ASSETS)
             if (adapter := self._blueprint.adapter) is not None:
                 adapter.save_config(scratch / ASSETS)
             paths += [scratch / ASSETS, *(scratch / ASSETS).rglob("*")]
@@ -191,4 +192,4 @@ class Saver:
                 export_model(manifest, scratch)
         self.folder.sync_records()
         publish(manifest.folder, self.folder.checkpoint(step))
-        self.folder.update(saved=True)
+        self.folder.note_saved(step)

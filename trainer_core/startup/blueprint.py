@@ -172,9 +172,9 @@ class Blueprint:
             "tied": {name: first[p] for name, p in every if name != first[p] and first[p] in self.saved_shapes},
         }
 
-    def flops_per_token(self) -> float:
+    def flops_per_token(self, seq_len: int | None = None) -> float:
         """Forward and backward, with causal attention; recomputed activations do not count."""
-        teacher, length = self.teacher, self._recipe.data.seq_len
+        teacher, length = self.teacher, seq_len or self._recipe.data.seq_len
         looked_up = _looked_up(self.model, without=teacher.model if teacher else None)
         active = self.weights - looked_up - self._idle_weights - (teacher.weights if teacher else 0)
         trained = min(max(self.trained_weights - looked_up, 0), active)
