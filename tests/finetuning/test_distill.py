@@ -149,7 +149,7 @@ def test_ids_that_only_the_student_has_are_pushed_down(reverse):
     ("teacher", "section", "kl", "tour", "precision"),
     [
         (TEACHER, {}, "forward", TOUR, "fp32"),
-        (GPT2, LORA, "reverse", ("ddp",), "fp32"),
+        pytest.param(GPT2, LORA, "reverse", ("ddp",), "fp32", marks=MORE),
         pytest.param(TEACHER, LORA, "reverse", OTHER_TOUR, "fp32", marks=MORE),
         pytest.param(TEACHER, {}, "forward", ("cp", "tp", "fsdp+cp"), "fp32", marks=MORE),
         pytest.param(TEACHER, LORA, "forward", (*TOUR, "fsdp"), "bf16", marks=MORE),
@@ -174,7 +174,7 @@ def on_text(folder, **changes):
     return Distilling(folder, **merged({"data": {"train": documents, "seq_len": 16}, "train": {"steps": 2}}, changes))
 
 
-@pytest.mark.parametrize("data", [{}, {"separate_documents": True}])
+@pytest.mark.parametrize("data", [pytest.param({}, marks=MORE), {"separate_documents": True}])
 def test_the_logged_loss_is_an_ordinary_runs(tmp_path, data):
     experts = {"config": FAMILIES["Mixtral"], "train": {"z_loss": 0.1, "balance_loss": 0.1}}
     job = on_text(tmp_path, data=data, eval={"at_start": True}, **experts, tasks={"distill": {"kl_weight": 1e-9}})
@@ -219,6 +219,9 @@ def test_a_resume_takes_a_moved_teacher_and_refuses_another(tmp_path, capsys):
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.hidden_size == 32
 
 
+PACKING_LATER = {"data": {"pack": False}, "phases": [{"after": 2, "data": {"pack": True}}]}
+
+
 def swap_two_tokens(folder):
     described = json.loads((folder / "tokenizer.json").read_bytes())
     ids = described["model"]["vocab"]
@@ -241,6 +244,7 @@ def drop_tokenizer(folder):
         (TEACHER, lambda folder: (folder / "model.safetensors").unlink(), {}, "teacher: cannot read the weights"),
         (TEACHER | {"max_position_embeddings": 32}, None, {}, "data.seq_len: 64 is more than the teacher's 32"),
         (FAMILIES["LFM2"], None, {}, "data.pack: the teacher, a lfm2, is not known to keep"),
+        (FAMILIES["LFM2"], None, PACKING_LATER, "phases.0.data.pack: the teacher"),
         (TEACHER, None, {"model": {"freeze": ["layers.2"]}}, "layers.2 matches no parameter"),
         (GPT2, None, layout_keys("tp"), "in the teacher, transformers has no tensor-parallel plan"),
         (GPT2, None, layout_keys("cp"), "in the teacher, 2 does not divide the model's 3 attention heads"),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trainer_core.errors import Problem, UserError, refuse
+from trainer_core.models.families import separates
 from trainer_core.models.location import check_model, find_tokenizer
 from trainer_core.recipe.model import Model
 
@@ -43,6 +44,13 @@ class Teacher:
             changes = {key: value for key, value in _TRAINING_KEYS.items() if published.get(key)}
             section = self.section.model_copy(update={"config": changes, "attention": recipe.model.attention})
             return build_config(recipe.model_copy(update={"model": section}), None)
+
+    def check_rows(self, recipe: Recipe, joined_by: str | None) -> None:
+        """Refuses rows that are too long for it, or whose parts, which the key `joined_by` asks for, it would mix."""
+        config = self.config_for(recipe)
+        if joined_by and not separates(config):
+            message = f"the teacher, a {config.model_type}, is not known to keep the parts of a row apart"
+            raise UserError(Problem(f"{message}; set this to false", joined_by))
 
     def compare_vocabulary(self, config: Any, student_config: Any, student: Tokenizer | None) -> bool:
         """Refuses a teacher whose ids mean other things. False if there are no two tokenizers to tell that by."""

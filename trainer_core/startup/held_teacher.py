@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer_core.errors import Problem, UserError
 from trainer_core.models.config import causal_model
 from trainer_core.models.experts import idle_expert_weights
-from trainer_core.models.families import separates
 from trainer_core.models.teacher import Teacher
 from trainer_core.models.weights.meta import parameters_on_meta
 from trainer_core.models.weights.pretrained import PretrainedWeights
@@ -22,11 +20,6 @@ class HeldTeacher:
         """Needs its config and tokenizer, and no weights yet."""
         self._teacher, config = teacher, teacher.config_for(task.recipe)
         self.is_vocabulary_checked = teacher.compare_vocabulary(config, task.config, task.tokenizer)
-        joining = {"data.pack": getattr(task, "packs", False)}
-        joining["data.separate_documents"] = task.recipe.data.separate_documents
-        for key in (key for key, is_on in joining.items() if is_on and not separates(config)):
-            message = f"the teacher, a {config.model_type}, is not known to keep the parts of a row apart"
-            raise UserError(Problem(f"{message}; set this to false", key))
         with teacher.blamed(), parameters_on_meta():
             self.model: nn.Module = causal_model(config)
         self._untouched = copy.deepcopy(self.model)  # engines take the other one apart

@@ -21,7 +21,7 @@ class DirectPreferenceOptions(api.Options):
     """`sigmoid` is DPO's own. `simpo` and `orpo` need no reference model."""
     beta: api.Positive = 0.1
     """How strongly the model is held to the starting one. It scales `simpo`'s rewards, and `orpo`'s odds term."""
-    gamma: float = Field(0.5, ge=0, allow_inf_nan=False)
+    gamma: float = Field(default=0.5, ge=0, allow_inf_nan=False)
     """`simpo`: the margin by which the chosen answer's reward should lead."""
 
 

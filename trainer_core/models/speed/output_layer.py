@@ -87,7 +87,8 @@ def fused_loss(
 
 def logits_on_demand(model: Any, inputs: Mapping[str, Any]) -> Callable[[Tensor], Tensor]:
     """Runs a model that `is_fused`, without gradients. The result gives its fp32 logits at some flattened positions."""
-    head, squash, found = model.get_output_embeddings(), _SCORINGS[model].squash, []
+    head, squash = model.get_output_embeddings(), _SCORINGS[model].squash
+    found: list[Any] = []
 
     # Only while the layer runs is an engine sure to have gathered its weights. The views keep them.
     def forward(hidden: Tensor) -> Tensor:

@@ -46,6 +46,9 @@ class CorpusTask(Task):
 
         if self.recipe.data.separate_documents:
             check_separates(self.config)
+        if self.teacher is not None:
+            joined_by = "data.separate_documents" if self.recipe.data.separate_documents else None
+            self.teacher.check_rows(self.recipe, joined_by)
         return open_datasets(self.recipe, self.tokenizer, self._vocabulary)
 
     def collate(self, rows: Sequence[Any]) -> Batch:

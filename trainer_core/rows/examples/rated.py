@@ -91,7 +91,7 @@ def _mismatched(asked: Marked, answered: Marked) -> Marked:
     import numpy as np
 
     prompt, answer = asked.part(slice(asked.prompt_length)), answered.part(slice(answered.prompt_length, None))
-    return asked._make(map(np.concatenate, zip(prompt, answer, strict=True)))
+    return asked._replace(ids=np.r_[prompt.ids, answer.ids], in_answer=np.r_[prompt.in_answer, answer.in_answer])
 
 
 def _in_groups(singles: Datasets, group: int, line: str) -> Datasets:
