@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer_core.models.speed.attention import faster_attention
 from trainer_core.models.speed.chunked_loss import rows_in_chunk
-from trainer_core.models.speed.output_layer import is_fused, with_logits_on_demand
+from trainer_core.models.speed.output_layer import is_fused, logits_on_demand
 
 Row = tuple[Sequence[int], Sequence[Sequence[int]]]
 """The tokens to read, and some endings. An ending of n tokens is what the last n positions should predict."""
@@ -47,6 +47,6 @@ def _scores(input_ids: Tensor, places: Tensor, wanted: Tensor, model: Any) -> Te
     with faster_attention(model, input_ids) as arguments:
         inputs = {"input_ids": input_ids, "use_cache": False, **arguments}
         if is_fused(model):
-            return with_logits_on_demand(model, inputs, by_chunks)
+            return by_chunks(logits_on_demand(model, inputs))
         whole = model(**inputs).logits.flatten(0, 1)
     return by_chunks(lambda some: whole[some].float())
