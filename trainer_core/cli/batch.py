@@ -52,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
     print(f"Step {args.step}: {len(rows)} rows. Tokens that carry loss are shown {start}like this{end}.")
     for row in rows:
         chance = f", p_chosen {row['p_chosen']:g}: chosen, then rejected" if "p_chosen" in row else ""
+        if "desirable" in row:
+            chance = ": " + ", ".join("desirable" if one else "undesirable" for one in row["desirable"])
         origin = f", from {printable(row['corpus'])}" if "corpus" in row else ""
         origin += f", documents {', '.join(map(str, row['documents']))}" if "documents" in row else ""
         print(f"\n--- row {row['row']}{origin}{chance} ---")

@@ -9,6 +9,7 @@ from trainer_core.models.speed.output_layer import is_fused
 from trainer_core.plugins.task import Datasets
 from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.held_teacher import HeldTeacher
 from trainer_core.startup.phases import Stage
 from trainer_core.startup.setup import Setup
 from trainer_core.timeline.plan import Plan
@@ -46,6 +47,7 @@ def summarise(setup: Setup, stages: list[Stage]) -> list[str]:
     rows = _rows_of(now)
     return [
         f"model   {type(setup.model).__name__}, {total:,} parameters{share}{held}",
+        *([_about(setup.blueprint.teacher)] if setup.blueprint.teacher else []),
         *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(data)),
         f"length  {plan.steps:,} steps of {rows}, {plan.epoch_at(plan.rows):.3g} epochs",
         *(f"phase   after step {stage.after:,}: {_changes(recipe, stage)}" for stage in stages[1:]),
@@ -61,3 +63,8 @@ def _rows_of(recipe: Recipe) -> str:
 def _changes(recipe: Recipe, stage: Stage) -> str:
     others = [f"data.{key}" for key in recipe.phases[stage.number - 1].data if key != "seq_len"]
     return _rows_of(stage.task.recipe) + f", another {' and '.join(others)}" * bool(others)
+
+
+def _about(teacher: HeldTeacher) -> str:
+    whole = "" if is_fused(teacher.model) else "; its logits are held whole"
+    return f"teacher {type(teacher.model).__name__}, {teacher.weights:,} parameters{whole}"
