@@ -7,23 +7,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from indexed_data.streams import printable
-from trainer_core.errors import Problem, RunError, UserError
+from trainer_core.errors import Problem, RunError, UserError, how_to_install
 from trainer_core.files import write_whole
 from trainer_core.models.labels import NO_LABEL, Batch
 from trainer_core.models.teacher import Teacher
 from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
 from trainer_core.plugins.observer import Observer, Record, Result, Run
+from trainer_core.plugins.rollout import Rollout, Sample, Sampling, Turn
 from trainer_core.plugins.task import BatchSize, Datasets, Output, Question, Stretch, Task
 from trainer_core.recipe.options import Options
 from trainer_core.recipe.secrets import text_without_secrets
-from trainer_core.recipe.values import Positive
+from trainer_core.recipe.values import Duration, Positive, expand_path, seconds_in
+from trainer_core.seeds import derive_seed
 from trainer_core.storage.rank_log import warn
 
 if TYPE_CHECKING:
     from trainer_core.models.context_parallel import cut_rows, why_rows_stay_whole
     from trainer_core.models.distillation import distillation_loss
-    from trainer_core.models.next_token import hidden_states, next_token_loss, row_losses, with_places
+    from trainer_core.models.exported import exported_weights, load_exported
+    from trainer_core.models.next_token import hidden_states, next_token_loss, row_losses, token_losses, with_places
     from trainer_core.models.reference import reference_of
     from trainer_core.models.weights.meta import Caller, materialize
     from trainer_core.models.weights.shards import Shard, load_shards, shard_state
@@ -32,9 +35,11 @@ if TYPE_CHECKING:
     from trainer_core.plugins.clipping import clip_gradients
     from trainer_core.plugins.ordered_sum import OrderedSum
     from trainer_core.plugins.tensors import Statistics, Tensors
+    from trainer_core.processes.callee import Callee, CallFailed, CallTimedOut, function_in
     from trainer_core.processes.world import World
     from trainer_core.rows.corpora.task import CorpusTask
-    from trainer_core.rows.examples.pairs import PairTask, preference_loss
+    from trainer_core.rows.examples.pairs import PairTask, pair_reader, preference_loss
+    from trainer_core.rows.examples.prompts import Prompt, PromptTask
     from trainer_core.rows.examples.rated import RatedTask
     from trainer_core.rows.examples.singles import ExampleTask
     from trainer_core.rows.telling import holds_examples
@@ -46,9 +51,13 @@ __all__ = [
     "Batch",
     "BatchSize",
     "Box",
+    "CallFailed",
+    "CallTimedOut",
+    "Callee",
     "Caller",
     "CorpusTask",
     "Datasets",
+    "Duration",
     "Engine",
     "ExampleTask",
     "Flat",
@@ -63,12 +72,17 @@ __all__ = [
     "ParameterGroup",
     "Positive",
     "Problem",
+    "Prompt",
+    "PromptTask",
     "Question",
     "RatedTask",
     "Record",
     "Result",
+    "Rollout",
     "Run",
     "RunError",
+    "Sample",
+    "Sampling",
     "Shard",
     "Slice",
     "Source",
@@ -78,24 +92,34 @@ __all__ = [
     "Task",
     "Teacher",
     "Tensors",
+    "Turn",
     "Update",
     "UserError",
     "World",
     "clip_gradients",
     "cut_rows",
+    "derive_seed",
     "distillation_loss",
+    "expand_path",
+    "exported_weights",
+    "function_in",
     "hidden_states",
     "holds_examples",
     "hookimpl",
+    "how_to_install",
+    "load_exported",
     "load_shards",
     "materialize",
     "next_token_loss",
+    "pair_reader",
     "preference_loss",
     "printable",
     "reference_of",
     "row_losses",
+    "seconds_in",
     "shard_state",
     "text_without_secrets",
+    "token_losses",
     "warn",
     "why_rows_stay_whole",
     "with_places",
@@ -110,7 +134,10 @@ _ON_FIRST_USE = {
     "models.context_parallel": ("cut_rows", "why_rows_stay_whole"),
     "models.distillation": ("distillation_loss",),
     "models.reference": ("reference_of",),
-    "models.next_token": ("hidden_states", "next_token_loss", "row_losses", "with_places"),
+    "models.next_token": ("hidden_states", "next_token_loss", "row_losses", "token_losses", "with_places"),
+    "models.exported": ("exported_weights", "load_exported"),
+    "processes.callee": ("Callee", "CallFailed", "CallTimedOut", "function_in"),
+    "rows.examples.prompts": ("Prompt", "PromptTask"),
     "models.weights.meta": ("Caller", "materialize"),
     "models.weights.shards": ("Shard", "load_shards", "shard_state"),
     "models.weights.slices": ("Box", "Flat", "Slice"),
@@ -119,7 +146,7 @@ _ON_FIRST_USE = {
     "rows.corpora.task": ("CorpusTask",),
     "rows.examples.rated": ("RatedTask",),
     "rows.examples.singles": ("ExampleTask",),
-    "rows.examples.pairs": ("PairTask", "preference_loss"),
+    "rows.examples.pairs": ("PairTask", "pair_reader", "preference_loss"),
 }
 
 

@@ -50,7 +50,8 @@ def _verdict(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _details(found: dict[str, Any]) -> Iterator[str]:
-    yield f"\nRows of step {found['step']} with the highest loss:"
+    if found["rows"]:
+        yield f"\nRows of step {found['step']} with the highest loss:"
     for row in found["rows"]:
         text = "" if row["text"] is None else f": {row['text'][:160]!r}{'...' * (len(row['text']) > 160)}"
         yield f"  {_number(row['loss']):>10}  row {row['row']}{f' of {name}' if (name := row['corpus']) else ''}{text}"

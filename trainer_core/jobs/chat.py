@@ -11,9 +11,10 @@ import transformers
 from safetensors import SafetensorError
 
 from trainer_core.errors import UserError
-from trainer_core.jobs.trained import Trained, load_exported, quiet_transformers, recipe_of
+from trainer_core.jobs.trained import Trained, quiet_transformers, recipe_of
 from trainer_core.models.adapter_files import ADAPTER_CONFIG
 from trainer_core.models.decoding import Decoder, greedy, positions_of, sampling
+from trainer_core.models.exported import load_exported
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.rows.examples.chat_template import in_parts
 from trainer_core.rows.examples.layouts import PLACEHOLDER, Completion

@@ -10,7 +10,7 @@ import torch
 
 from indexed_data.readers.records import BadRow
 from trainer_core.errors import UserError
-from trainer_core.jobs.trained import load_exported
+from trainer_core.models.exported import load_exported
 from trainer_core.rows.examples.encoder import Encoder, Settings
 from trainer_core.rows.examples.pairs import pair_batch
 from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, scores_of

@@ -13,6 +13,7 @@ from trainer_core.errors import UserError, refuse
 from trainer_core.loop.answering import answer
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.reporter import without_infinities
+from trainer_core.loop.rolling_out import Halted, Roller
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry
@@ -89,11 +90,20 @@ def _score(
     engine, world = load_engine(
         setup.backend, setup.blueprint, setup.spec, world, CheckpointReader(manifest, with_optimizer=False)
     )
-    with closing(engine), chosen_kernels(world.device, setup.spec):
+    step, roller = manifest.progress.step, Roller(setup, engine, world, manifest.plan.steps)
+
+    def scores(split: str, rows: Rows) -> dict[str, float]:
+        if not setup.task.rolls_out:
+            return evaluate(setup.task, engine, setup.model, world, rows)
+        try:
+            return dict(roller.held_out(setup.task, rows, step, split).metrics)
+        except Halted as halt:
+            raise halt.cause from None
+
+    with closing(engine), closing(setup.task), chosen_kernels(world.device, setup.spec):
         datasets = setup.task.datasets()
         records: list[Record] = [
-            {"kind": "eval", "step": manifest.progress.step, "split": split}
-            | evaluate(setup.task, engine, setup.model, world, rows)
+            {"kind": "eval", "step": step, "split": split} | scores(split, rows)
             for split, rows in _splits(datasets).items()
         ]
         asked = quizzes(setup.task, setup.model, datasets, generate)

@@ -13,6 +13,7 @@ from trainer_core.files import whole_folder
 from trainer_core.loop.fingerprint import Fingerprinter
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.rolling_back import RollBacks, RolledBack
+from trainer_core.loop.rolling_out import Roller
 from trainer_core.loop.saver import Saver
 from trainer_core.loop.step import Stepper
 from trainer_core.loop.training import Training
@@ -136,9 +137,12 @@ class _Rank:
 
         saver = Saver(stages[0].task, setup.blueprint, engine, world, self.folder, progress.step, described, reporter)
         self._cleanup.push(saver.close)
+        for stage in stages:
+            self._cleanup.callback(stage.task.close)
         return Training(
             job=job,
             stepper=Stepper(stages[0].task, engine, world, setup.spec, setup.registry.manager),
+            roller=Roller(setup, engine, world, plan.steps),
             model=setup.model,
             flops_per_token={
                 stage.number: blueprint.flops_per_token(stage.task.recipe.data.seq_len) for stage in stages

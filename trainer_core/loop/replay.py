@@ -49,7 +49,8 @@ def replay_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> dict[
 def _worst_rows(training: Training, step: int) -> list[dict[str, Any]]:
     """Each row alone, with dropout off, under the weights that the step starts from."""
     stage, engine, world, plan = stage_of(training.stages, step), training.stepper.engine, training.world, training.plan
-    task = stage.task
+    if (task := stage.task).rolls_out:  # a row has no loss of its own
+        return []
     numbers, row, own = plan.rows_of(step), training_rows(plan, stage.datasets), {}
     with evaluating(training.model):
         for first in range(0, len(numbers), world.data_size):

@@ -15,14 +15,16 @@ from torch import nn
 from trainer_core.errors import Problem, RunError, UserError
 from trainer_core.loop.answering import answer
 from trainer_core.loop.evaluation import evaluate
-from trainer_core.loop.feed import MicroBatch, fed, micro_batches
+from trainer_core.loop.feed import fed, micro_batches, read_row
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.rolling_back import RollBacks
+from trainer_core.loop.rolling_out import Halted, Roller
 from trainer_core.loop.saver import Saver
 from trainer_core.loop.step import Outcome, Stepper, whole_size
 from trainer_core.loop.usage import profiled, usage
 from trainer_core.loop.validation import Validation
 from trainer_core.plugins.observer import Record
+from trainer_core.plugins.rollout import Rollout
 from trainer_core.processes.job import Job
 from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.world import World
@@ -39,6 +41,7 @@ from trainer_core.timeline.schedule import Schedule
 class Training:
     job: Job
     stepper: Stepper
+    roller: Roller
     model: nn.Module
     flops_per_token: Mapping[int, float]
     """By the stage's number, as are the validations."""
@@ -64,6 +67,13 @@ class Training:
 
     def run(self) -> None:
         """Train to the plan's end or a stop, and leave that step saved."""
+        try:
+            self._run()
+        except Halted as halt:
+            self._save_last_good()
+            raise halt.cause from None
+
+    def _run(self) -> None:
         recipe = self.job.recipe
         self._last_good = self.progress
         if self.progress.step == 0 and recipe.eval.at_start:
@@ -96,14 +106,21 @@ class Training:
 
     def step_once(self) -> None:
         """With none of what follows a step in a run."""
-        with closing(self._batches()) as batches:
-            self._step(batches)
+        try:
+            with closing(self._batches()) as batches:
+                self._step(batches)
+        except Halted as halt:
+            raise halt.cause from None
 
-    def _batches(self) -> Generator[list[MicroBatch], None, None]:
+    def _batches(self) -> Generator[list[Any], None, None]:
+        """This replica's micro-batches of each step; or all its rows, for a task that has yet to roll them out."""
         for stage, steps in groupby(range(self.progress.step + 1, self.plan.steps + 1), partial(stage_of, self.stages)):
             row = training_rows(self.plan, stage.datasets)
-            for step in steps:
-                yield list(micro_batches(stage.task, row, self.plan.rows_of(step), self.world))
+            for numbers in map(self.plan.rows_of, steps):
+                if stage.task.rolls_out:
+                    yield [read_row(stage.task, row, number) for number in numbers]
+                else:
+                    yield list(micro_batches(stage.task, row, numbers, self.world))
 
     @property
     def _stage(self) -> Stage:
@@ -118,7 +135,7 @@ class Training:
         self.saver.wait()
         self.progress, self.stepper, self.saver.task = done, replace(self.stepper, task=stage.task), stage.task
 
-    def _step(self, batches: Iterator[list[MicroBatch]]) -> None:
+    def _step(self, batches: Iterator[list[Any]]) -> None:
         started, step = time.perf_counter(), self.progress.step + 1
         if (stage := stage_of(self.stages, step)) is not self._stage:
             self._enter(stage)
@@ -129,19 +146,28 @@ class Training:
         except UserError as error:
             parts, problems = [], error.problems
         waited = time.perf_counter() - started
-        if (size := whole_size(None if problems else parts, self.world, self.job.recipe.train.exact)) is None:
+        known = None if problems else () if stage.task.rolls_out else parts
+        if (size := whole_size(known, self.world, self.job.recipe.train.exact)) is None:
             self._stop_for_bad_data(problems)
         with profiled(self.job, self.world, step):
             most = spikes.ceilings(self.job.recipe.train.spikes, self.progress)
             is_passed_over = self.roll_backs.passes_over(step)
+            rollout = Rollout(rows=(), size=size)
+            if stage.task.rolls_out and not (is_passed_over or self.job.recipe.train.skips(step)):
+                rollout = self.roller.roll_out(stage.task, parts, self.plan.rows_of(step), step)
+                rows, size = rollout.rows, rollout.size
+                parts = list(micro_batches(stage.task, rows.__getitem__, range(len(rows)), self.world))
             outcome = Outcome(size) if is_passed_over else self.stepper.take(parts, size, step, lr, most)
         self._advance(outcome, lr)
         record = self._record(outcome, time.perf_counter() - started, waited) | scaling
         record |= {name: True for name, is_so in (("spike", outcome.spike), ("passed_over", is_passed_over)) if is_so}
-        record |= self._epoch_mean(outcome) | {name: v for name, v in outcome.added.items() if name not in record}
+        added = outcome.added | dict(rollout.metrics)
+        record |= self._epoch_mean(outcome) | {name: v for name, v in added.items() if name not in record}
         logged = step % self.job.recipe.log.every == 0 or step == self.plan.steps or record["skipped"]
         if (logged := bool(logged or "epoch_loss" in record)) and self.fingerprint:
             record["fingerprint"] = self.fingerprint()
+        if logged:
+            self._keep_answers(rollout, "train")
         self.reporter.step(record, logged)
         if outcome.spike:
             self.roll_backs.consider(self.progress, is_last=step == self.plan.steps)
@@ -212,7 +238,12 @@ class Training:
     def _evaluate(self, split: str) -> Mapping[str, float]:
         if split not in (held := self.validations[self._stage.number]).splits:
             return {}
-        scores = evaluate(held.task, self.stepper.engine, self.model, self.world, held.splits[split])
+        if held.task.rolls_out:
+            rollout = self.roller.held_out(held.task, held.splits[split], self.progress.step, split)
+            scores = dict(rollout.metrics)
+            self._keep_answers(rollout, f"{split}, sampled")
+        else:
+            scores = evaluate(held.task, self.stepper.engine, self.model, self.world, held.splits[split])
         if split in held.quizzes:
             scores |= self._answer(held.quizzes[split])
         record: Record = {
@@ -224,6 +255,10 @@ class Training:
         }
         self.reporter.evaluation(record)
         return scores
+
+    def _keep_answers(self, rollout: Rollout, split: str) -> None:
+        if rollout.answers and self.world.rank == 0:
+            append_answers(self.job.folder, self.progress.step, [{**one, "split": split} for one in rollout.answers])
 
     def _answer(self, quiz: Quiz) -> dict[str, float]:
         answers = answer(quiz, self.stepper.engine, self.model, self.world)

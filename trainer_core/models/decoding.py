@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer_core.models.caches import shrink_cache, spread_cache
+
 # A model takes its cache back under the name by which it gave it, which depends on the family and on transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -59,7 +61,7 @@ class Decoder:
 
     def steps(self, prompts: Sequence[Sequence[int]]) -> Iterator[dict[int, int]]:
         """The next token of each row that has not stopped."""
-        batch, going = _Batch(prompts or [[0]], self.device), list(range(len(prompts)))
+        batch, going = Sequences(prompts or [[0]], self.device), list(range(len(prompts)))
         for _ in range(self.max_new_tokens):
             if not self.on_any_rank(bool(going)):
                 return
@@ -71,7 +73,7 @@ class Decoder:
             going = [row for row in going if tokens[row] not in self.stops]
 
 
-class _Batch:
+class Sequences:
     """Padded on the left. The cache stays here, out of the results that an engine's hooks look through."""
 
     def __init__(self, prompts: Sequence[Sequence[int]], device: torch.device) -> None:
@@ -93,3 +95,15 @@ class _Batch:
     def append(self, tokens: Tensor) -> None:
         self._ids = torch.cat([self._ids, tokens[:, None]], 1)
         self._mask = torch.cat([self._mask, torch.ones_like(tokens[:, None])], 1)
+
+    def spread(self, rows: Tensor, more: int) -> None:
+        """Go on with copies of these rows, for up to `more` tokens."""
+        self._ids, self._mask = self._ids[rows], self._mask[rows]
+        for cache in self._cache.values():
+            spread_cache(cache, rows, more)
+
+    def shrink(self, rows: list[int]) -> None:
+        index = torch.tensor(rows).to(self._ids.device)
+        self._ids, self._mask = self._ids[index], self._mask[index]
+        for cache in self._cache.values():
+            shrink_cache(cache, rows, index.device)

@@ -47,6 +47,18 @@ def row_losses(model: nn.Module, batch: Batch) -> Tensor:
     return summed(by_place.view_as(labels).sum(1, dtype=torch.float64), group)
 
 
+def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0) -> Tensor:
+    """The same for each position, in fp32, and 0 where there is no label. The logits are divided by `temperature`."""
+    group = group_of(model)
+    part = batch if group is None else own_part(batch, group)
+    labels, (losses, _) = part["labels"], _losses(model, part, each=True, temperature=temperature)
+    own = losses.new_zeros(labels.numel()).index_copy(0, part["labelled"], losses).view_as(labels)
+    if group is None:
+        return own
+    around = group.rank() * own.shape[1], (group.size() - 1 - group.rank()) * own.shape[1]
+    return summed(functional.pad(own, around), group)[:, : batch["labels"].shape[1]]
+
+
 def hidden_states(model: Any, batch: Batch) -> Tensor:
     """A decoder's last ones, for rows of one example each."""
     with faster_attention(model, batch["input_ids"]) as arguments:
@@ -62,15 +74,18 @@ def model_inputs(model: nn.Module, batch: Batch) -> Iterator[dict[str, Any]]:
         yield {**inputs, "use_cache": False, **arguments}
 
 
-def _losses(model: nn.Module, batch: Batch, each: bool, z_weight: float = 0.0) -> tuple[Tensor, list[Tensor]]:
+def _losses(
+    model: nn.Module, batch: Batch, each: bool, z_weight: float = 0.0, temperature: float = 1.0
+) -> tuple[Tensor, list[Tensor]]:
     labels, labelled = batch["labels"].flatten(), batch["labelled"]
     with model_inputs(model, batch) as inputs:
         if is_fused(model):
-            return fused_loss(model, labels, labelled, inputs, each, z_weight)
+            return fused_loss(model, labels, labelled, inputs, each, z_weight, temperature=temperature)
         logits = model(**inputs).logits.flatten(0, 1)
     if each or z_weight:
         logits, labels = logits.index_select(0, labelled), labels.index_select(0, labelled)
-    loss = functional.cross_entropy(logits := logits.float(), labels, reduction="none" if each else "sum")
+    logits = logits.float() if temperature == 1 else logits.float() / temperature
+    loss = functional.cross_entropy(logits, labels, reduction="none" if each else "sum")
     if not z_weight:
         return loss, []
     z_loss = z_weight * (normalisers := logits.logsumexp(-1)).square().sum()

@@ -34,6 +34,7 @@ class Console(Observer):
     @hookimpl
     def trainer_step_finished(self, run: Run, record: Record, logged: bool) -> None:
         step, loss = record["step"], f"loss {_number(record['loss'], '.4f')}"
+        loss += f"  reward {_number(record['reward'], '.4f')}" if "reward" in record else ""
         speed = f"{record['tokens_per_s']:,.0f} tokens/s"
         self._first_step = self._first_step or time.monotonic()
         if self._bar is not None:

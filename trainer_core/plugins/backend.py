@@ -125,6 +125,9 @@ class Update:
 class Engine(ABC):
     """One rank's part of a model in training. Every rank makes the same calls in the same order."""
 
+    is_sharded: bool = True
+    """Whether a replica's forward pass needs the other replicas to make theirs."""
+
     @abstractmethod
     def accumulate(self, loss_fn: Callable[[nn.Module], torch.Tensor], last: bool) -> None:
         """Run `loss_fn(model)` and its backward pass. Gradients add over calls and average over replicas."""
@@ -136,6 +139,15 @@ class Engine(ABC):
     @abstractmethod
     def evaluate(self, fn: Callable[[nn.Module], T]) -> T:
         """Return `fn(model)`. The core has turned gradients and dropout off."""
+
+    def evaluate_gathered(self, fn: Callable[[nn.Module], None], blocks: Sequence[str]) -> None:
+        """Optional, if it `is_sharded`. Call `fn(model)` with these blocks and the weights outside all blocks held whole,
+        so that each replica may make any number of forward passes."""
+        raise NotImplementedError
+
+    @property
+    def can_gather(self) -> bool:
+        return type(self).evaluate_gathered is not Engine.evaluate_gathered
 
     @abstractmethod
     def state(self) -> Iterable[Slice]:
@@ -187,6 +199,10 @@ class Backend(ABC):
         """An estimate for one device. This one is for a whole model with fp32 weights and gradients on each."""
         held = 4 * size.trained * (2 + size.state_per_weight) + 4 * size.frozen
         return Memory(held, held)
+
+    def shards_weights(self, layout: Layout) -> bool:
+        """For an estimate: whether `Engine.evaluate_gathered` takes room for another copy of them."""
+        return False
 
     def why_not_exact(self) -> str | None:
         """None claims that its engines honour `spec.exact`, which the conformance kit then tests."""

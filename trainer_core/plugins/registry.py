@@ -107,10 +107,11 @@ class Registry:
         return task
 
     def task_options(self, recipe: Recipe) -> dict[str, Any]:
-        """With their defaults filled in, where the task still knows them."""
+        """With their defaults filled in, where the task still knows them, and without its free keys."""
         written = recipe.tasks.get(recipe.task) or {}
         try:
-            return dict(validated(self.find("tasks", recipe.task, "task").Options, written).model_dump(mode="json"))
+            options = validated(self.find("tasks", recipe.task, "task").Options, written)
+            return dict(options.model_dump(mode="json", exclude=set(options.free_keys)))
         except (UserError, ValueError):
             return dict(written)
 

@@ -13,6 +13,7 @@ from trainer_core.errors import Problem, UserError
 from trainer_core.models import location
 from trainer_core.models.labels import Batch
 from trainer_core.models.teacher import Teacher
+from trainer_core.plugins.rollout import Rollout, Sampling, Turn
 from trainer_core.recipe import options, schema
 from trainer_core.recipe.examples import ExampleKeys
 
@@ -133,6 +134,8 @@ class Task(ABC):
     """Where the batches will go, `cpu` or `cuda`. The core sets it."""
     make_optimizer: Callable[[list[dict[str, Any]]], torch.optim.Optimizer] | None = None
     """Given parameter groups, an optimizer in place of the recipe's. It applies their `weight_decay` its own way."""
+    sampling: Sampling | None = None
+    """If its `roll_out` has answers written: how, for `trainer plan`."""
 
     def __init__(self, recipe: schema.Recipe, options: Any) -> None:
         self.recipe = recipe
@@ -177,6 +180,22 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Output: ...
+
+    def roll_out(self, rows: Sequence[Any], turn: Turn) -> Rollout:
+        """Override it to make, from all of a step's rows and the present weights, the rows to train on. Every rank calls
+        it, before each step that is not skipped and in place of the loss on held-out rows."""
+        raise NotImplementedError
+
+    @property
+    def rolls_out(self) -> bool:
+        return type(self).roll_out is not Task.roll_out
+
+    def held_bytes(self) -> int:
+        """For `trainer plan`: what it keeps on each device outside the engine."""
+        return 0
+
+    def close(self) -> None:  # noqa: B027
+        """End what it has started. A rank calls it last."""
 
     def show(self, row: Any) -> Mapping[str, Any]:
         """A row for `trainer batch`: its `input_ids`, and `labels` with -100 where there is no loss."""

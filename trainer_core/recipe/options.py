@@ -1,6 +1,6 @@
 """The base of every part of a recipe."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
@@ -9,6 +9,8 @@ class Options(BaseModel):
     """A part of a recipe. Unknown keys are refused; a field's docstring describes it."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+    free_keys: ClassVar[tuple[str, ...]] = ()
+    """Of a task: those that change no weight, and so may change when a run is continued."""
 
     @model_validator(mode="before")
     @classmethod

@@ -11,6 +11,7 @@ def trainer_register_tasks() -> dict[str, str]:
     return {
         "pretrain": "trainer_core.tasks.pretrain:Pretrain",
         "sft": "trainer_core.tasks.sft:SupervisedFineTuning",
+        "grpo": "trainer_core.tasks.grpo.task:Grpo",
         "reward": "trainer_core.tasks.reward:Reward",
         "dpo": "trainer_core.tasks.dpo:DirectPreference",
         "kto": "trainer_core.tasks.kto:KahnemanTversky",

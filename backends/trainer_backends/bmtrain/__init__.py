@@ -62,6 +62,9 @@ class BMTrain(api.Backend):
             held += size.itemsize * (total - size.outside_blocks)
         return api.Memory(held + gradients * size.accumulates, held + gradients)
 
+    def shards_weights(self, layout: api.Layout) -> bool:
+        return True
+
     def why_not_exact(self) -> None:
         return None
 

@@ -1,6 +1,6 @@
 """Puts a model's layers into BMTrain's blocks, and the rest of its weights into one more."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -83,6 +83,16 @@ class Blocks:
         for block in reversed(self._layers.values()) if backward else ():
             block.release(2 if block._zero_level == 2 else 0)
         context.exit(backward=backward)
+
+    @contextmanager
+    def held(self, names: Sequence[str]) -> Iterator[None]:
+        """A layer's own hooks leave it alone while it is gathered already."""
+        contexts = [bmt.zero_context.ZeroContext(self._layers[name]) for name in names]
+        for context in contexts:
+            context.enter()
+        yield
+        for context in contexts:
+            context.exit()
 
     def drop_gradients(self) -> None:
         for tensor in (*self._names, *(storage for storage, _ in self._storages())):

@@ -1,6 +1,6 @@
 """The BMTrain engine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -91,6 +91,11 @@ class BMTrainEngine(api.Engine):
         bmt.config["load_stream"].wait_stream(host.cuda.current_stream())
         with self._blocks.gathered(backward=False):
             return fn(self._model)
+
+    def evaluate_gathered(self, fn: Callable[[nn.Module], None], blocks: Sequence[str]) -> None:
+        bmt.config["load_stream"].wait_stream(host.cuda.current_stream())
+        with self._blocks.held(blocks):
+            self.evaluate(fn)
 
     def state(self) -> Iterator[api.Slice]:
         return self._updater.state()

@@ -50,6 +50,9 @@ class DeepSpeed(api.Backend):
     def limits(self) -> dict[str, str]:
         return {"whole_tensor_optimizers": "this optimizer needs whole tensors, which DeepSpeed flattens and cuts up"}
 
+    def shards_weights(self, layout: api.Layout) -> bool:
+        return self.options.zero_stage == 3
+
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
         from trainer_backends.deepspeed.config import bucket_size
 

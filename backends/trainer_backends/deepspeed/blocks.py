@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from deepspeed.runtime.zero import stage3
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
@@ -23,6 +24,21 @@ def gathered_whole(blocks: Sequence[nn.Module]) -> Iterator[None]:
         yield
     finally:
         stage3.z3_leaf_parameter = is_in_leaf
+
+
+@contextmanager
+def held_whole(offload: Any, parameters: list[nn.Parameter]) -> Iterator[None]:
+    """With DeepSpeed's hooks set aside: they would free the weights, and compare the ranks' passes."""
+    offload.partition_all_parameters()
+    handles = [*offload.forward_hooks, *offload.backward_hooks]
+    before = {id(hooks): (hooks, hooks.copy()) for hooks in (handle.hooks_dict_ref() for handle in handles)}
+    for handle in handles:
+        del handle.hooks_dict_ref()[handle.id]
+    with GatheredParameters(parameters):
+        yield
+    for hooks, all_of_them in before.values():
+        hooks.clear()
+        hooks.update(all_of_them)
 
 
 def _not_keeping_weights(block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

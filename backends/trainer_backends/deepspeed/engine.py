@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
 from torch import nn
 
-from trainer_backends.deepspeed.blocks import gathered_whole
+from trainer_backends.deepspeed.blocks import gathered_whole, held_whole
 from trainer_backends.deepspeed.gradients import OrderedGradients
 from trainer_backends.deepspeed.partitions import CutParameters, FlatGroups
 from trainer_core import api
@@ -52,6 +52,7 @@ class DeepSpeedEngine(api.Engine):
         self._spec, self._undo = spec, ExitStack()
         self._join(world)
         cut = config[ZERO_OPTIMIZATION]["stage"] == 3
+        self._model, self.is_sharded = model, cut
         cutter = deepspeed.zero.Init(nn.Module(), config_dict_or_path=config, dtype=spec.dtype) if cut else None
 
         def allocate(_: str, empty: nn.Parameter) -> nn.Parameter:
@@ -135,6 +136,12 @@ class DeepSpeedEngine(api.Engine):
     def evaluate(self, fn: Callable[[nn.Module], T]) -> T:
         result: T = self._engine(fn)
         return result
+
+    def evaluate_gathered(self, fn: Callable[[nn.Module], None], blocks: Sequence[str]) -> None:
+        others = (self._model.get_submodule(name) for name in set(self._spec.blocks).difference(blocks))
+        left_out = {parameter for block in others for parameter in block.parameters()}
+        with held_whole(self._zero.parameter_offload, [p for p in self._model.parameters() if p not in left_out]):
+            fn(self._model)
 
     def state(self) -> Iterator[api.Slice]:
         return self._partitions.state()

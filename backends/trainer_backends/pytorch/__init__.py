@@ -81,6 +81,9 @@ class PyTorch(api.Backend):
         casts = share * size.itemsize * size.trained if size.itemsize < 4 else 0
         return api.Memory(held + casts + gradients * (size.accumulates or layout.ranks > ways), held + gradients)
 
+    def shards_weights(self, layout: api.Layout) -> bool:
+        return self.options.strategy == "fsdp"
+
     def why_not_exact(self) -> str | None:
         if self.options.context_parallel > 1:
             return "context_parallel cuts the sums over a row's positions"

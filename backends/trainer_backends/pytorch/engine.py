@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -72,6 +72,8 @@ class _TorchEngine(api.Engine):
 
 class Replicated(_TorchEngine):
     """fp32 weights under autocast, and DDP between replicas."""
+
+    is_sharded = False
 
     def __init__(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World) -> None:
         super().__init__(model, spec, world, world.ranks_per_replica)
@@ -150,6 +152,18 @@ class Sharded(_TorchEngine):
         for unit in self._units:
             unit.reshard()
         return result
+
+    def evaluate_gathered(self, fn: Callable[[nn.Module], None], blocks: Sequence[str]) -> None:
+        def gathered(model: nn.Module) -> None:
+            units: list[Any] = [model.get_submodule(name) for name in blocks]
+            for unit in units:
+                unit.set_reshard_after_forward(False, recurse=False)
+                unit.unshard()
+            fn(model)
+            for unit in units:
+                unit.set_reshard_after_forward(True, recurse=False)
+
+        self.evaluate(gathered)
 
 
 def _reduce_all(group: Any, reduce: Callable[..., None], *args: Any) -> None:

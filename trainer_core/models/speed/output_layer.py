@@ -59,13 +59,22 @@ def is_fused(model: nn.Module) -> bool:
 
 
 def fused_loss(
-    model: Any, labels: Tensor, kept: Tensor, inputs: Mapping[str, Any], each: bool, z_weight: float, score: Any = None
+    model: Any,
+    labels: Tensor,
+    kept: Tensor,
+    inputs: Mapping[str, Any],
+    each: bool,
+    z_weight: float,
+    score: Any = None,
+    temperature: float = 1.0,
 ) -> tuple[Tensor, list[Tensor]]:
     """The losses at the flattened positions `kept`, `each` or their sum, for a model that `is_fused`.
 
     With a `z_weight` their gradient is also that of the z-loss, whose log-sum-exps come second. `score` is `Scoring`'s.
     """
-    scoring = replace(_SCORINGS[model], z_weight=z_weight, normalisers=[], score=score)
+    own = _SCORINGS[model].squash
+    squash = Squash(own.scale / temperature, own.cap and own.cap / temperature)
+    scoring = replace(_SCORINGS[model], squash=squash, z_weight=z_weight, normalisers=[], score=score)
     head, found = model.get_output_embeddings(), []
 
     # It runs as the layer's forward and leaves as its output, so that an engine's hooks gather the weights for it.

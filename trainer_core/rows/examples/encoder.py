@@ -13,10 +13,11 @@ from indexed_data.readers.records import BadRow
 from trainer_core.rows.examples.columns import SWITCHES
 from trainer_core.rows.examples.layouts import Completion, Layouts, Pair
 from trainer_core.rows.examples.messages import Chat
+from trainer_core.rows.examples.prompt_layouts import PromptLayouts, as_json
 from trainer_core.rows.examples.tokenised import Tokenised
 from trainer_core.rows.examples.tokens import Marked, Marker, open_marker
 
-Kind = Literal["single", "rated", "pair", "encoder-decoder pair"]
+Kind = Literal["single", "rated", "prompt", "pair", "encoder-decoder pair"]
 
 
 class Example(NamedTuple):
@@ -24,6 +25,8 @@ class Example(NamedTuple):
     """One sequence, or the chosen and the rejected one."""
     p_chosen: float = 1.0
     """Of a rated answer: 1 if it is desirable, and else 0."""
+    record: str = ""
+    """Of a prompt, as JSON: its text or messages, and its row's columns. A store puts its place on a line before."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +122,8 @@ class Encoder:
     def _examples(self, row: Mapping[str, Any], counts: Counter[str], notes: set[str]) -> list[Example]:
         layouts, kind = self._layouts, self._settings.kind
         read: Chat | Completion | Tokenised | Pair | str | None
+        if kind == "prompt":
+            return self._prompt(row, counts, notes)
         if kind == "rated":
             read, desirable = layouts.rated(row, notes) or (None, True)
         else:
@@ -136,6 +141,22 @@ class Encoder:
             fitted = self._fitted(whole)
             examples += self._kept(Example((fitted,), float(desirable)), len(fitted.ids) < len(whole.ids), counts)
         return examples
+
+    def _prompt(self, row: Mapping[str, Any], counts: Counter[str], notes: set[str]) -> list[Example]:
+        settings, marker = self._settings, self._marker
+        read = PromptLayouts(**vars(self._layouts)).prompt(row, notes)
+        if isinstance(read, str):
+            ids = marker.plain(read)
+            ids = ids if ids[:1] == marker.start else marker.start + ids
+        else:
+            ids = marker.prompt(replace(read, arguments=settings.template_args | dict(read.arguments)))
+        self._last_tokens |= {marker.end} if isinstance(read, str) else marker.stops
+        fitted = self._fitted(Marked.after(len(ids), ids))
+        if (cut := len(fitted.ids) < len(ids)) and settings.too_long == "drop":
+            counts["dropped as too long"] += 1
+            return []
+        counts["truncated"] += cut
+        return [Example((fitted,), record=as_json(read, row))]
 
     def _kept(self, example: Example, cut: bool, counts: Counter[str]) -> list[Example]:
         if cut and self._settings.too_long == "drop":

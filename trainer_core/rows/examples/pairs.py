@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from indexed_data.errors import DataError
+from indexed_data.readers.records import BadRow
+from trainer_core.errors import UserError
 from trainer_core.models.labels import NO_LABEL, Batch, count_labels
 from trainer_core.plugins.task import BatchSize, Output, Question
 from trainer_core.rows.examples.layouts import PAIR_FIELDS
@@ -78,6 +82,24 @@ def pair_batch(pairs: Sequence[Example], kind: Kind, width_for: Callable[[int], 
         prompts = [side.ids[: side.prompt_length].tolist() for side in sides[: len(pairs)]]
         batch |= {"prompt_ids": filled(prompts), "prompt_lengths": torch.tensor(list(map(len, prompts)))}
     return batch | {"input_ids": filled(ids), "lengths": torch.tensor(list(map(len, ids)))}
+
+
+def pair_reader(folder: Path, settings: Mapping[str, Any]) -> Callable[[Sequence[Mapping[str, Any]]], Batch]:
+    """From rows to a batch, by the tokenizer in a finished model's folder and the settings that it trained with."""
+    from trainer_core.rows.examples.encoder import Encoder, Settings
+
+    encoder = Encoder(Settings(**settings), folder)
+
+    def read(rows: Sequence[Mapping[str, Any]]) -> Batch:
+        try:
+            pairs = [encoder.pair(row) for row in rows]
+        except (BadRow, DataError) as fault:
+            raise UserError(str(fault)) from None
+        if not all(side.in_answer.any() for pair in pairs for side in pair.sides):
+            raise UserError(f"the prompt leaves no room for an answer in {settings['seq_len']} tokens")
+        return pair_batch(pairs, settings["kind"])
+
+    return read
 
 
 def preference_loss(scores: torch.Tensor, p_chosen: torch.Tensor) -> Output:

@@ -174,7 +174,8 @@ def _summary(
     recipe: Recipe, splits: dict[str, list[Part]], packings: Sequence[Packing], shares: Sequence[float], in_pairs: bool
 ) -> Iterator[str]:
     train = splits["train"]
-    unit = "pairs" if train[0].store.settings.kind.endswith("pair") else "examples"
+    kind = train[0].store.settings.kind
+    unit = "pairs" if kind.endswith("pair") else "prompts" if kind == "prompt" else "examples"
     sizes = (f"{sum(len(part.examples) for part in parts):,} {name}" for name, parts in splits.items() if parts)
     yield f"{unit}: {', '.join(sizes)}"
 
@@ -188,7 +189,10 @@ def _summary(
         changes = _changes(part.store) or ", none truncated or dropped"
         yield f"{part.name}: {len(part.store.lengths):,} {unit}{share}{changes}{bad if part.store.bad_rows else ''}"
         if unused := part.store.unused:
-            yield f"{part.name}: not used: {', '.join(unused[:20])}{', and more' * (len(unused) > 20)}"
+            fate = "columns" if kind == "prompt" else "not used"
+            yield f"{part.name}: {fate}: {', '.join(unused[:20])}{', and more' * (len(unused) > 20)}"
+    if kind == "prompt":
+        return
 
     def in_a_row(total: Callable[[Part], int]) -> float:
         return sum(share * total(part) / len(rows) for part, rows, share in zip(train, packings, shares, strict=True))

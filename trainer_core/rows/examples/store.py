@@ -1,5 +1,6 @@
 """A source's examples, tokenised once into the cache and read from there by memory map."""
 
+import hashlib
 import json
 from array import array
 from collections import Counter, defaultdict, deque
@@ -31,6 +32,7 @@ _BATCH_ROWS = 256
 _BATCHES_BEFORE_WORKERS = 32  # workers take seconds to start, which a small file would not win back
 _FILES = {"ids": np.int32, "in_answer": np.bool_, "lengths": np.int64, "rows": np.int64, "p_chosen": np.float64}
 _BAD_ROWS = "bad-rows.txt"
+_RECORDS, _RECORD_STARTS = "records.bin", "record_starts.bin"
 _CAUSES_SHOWN, _PLACES_SHOWN = 20, 10
 
 
@@ -49,7 +51,10 @@ class Store:
         self.bad_rows: int = facts["bad_rows"]
         self.bad_row_list = folder / _BAD_ROWS
         self._arrays = {name: map_array(folder / f"{name}.bin", dtype) for name, dtype in _FILES.items()}
-        self._sides = 1 if settings.kind in ("single", "rated") else 2
+        self._sides = 1 if settings.kind in ("single", "rated", "prompt") else 2
+        self._records = None
+        if settings.kind == "prompt":
+            self._records = map_array(folder / _RECORDS, np.uint8), map_array(folder / _RECORD_STARTS, np.int64)
         self._starts = np.concatenate([[0], np.cumsum(self._arrays["lengths"])])
         self.lengths = np.diff(self._starts[:: self._sides])
         """The tokens in each example."""
@@ -64,7 +69,10 @@ class Store:
     def __getitem__(self, number: int) -> Example:
         spans = (slice(*self._starts[at : at + 2]) for at in range(number * self._sides, (number + 1) * self._sides))
         sides = tuple(Marked(self._arrays["ids"][span], self._arrays["in_answer"][span]) for span in spans)
-        return Example(sides, float(self._arrays["p_chosen"][number]))
+        record = ""
+        if self._records is not None:
+            record = self._records[0][slice(*self._records[1][number : number + 2])].tobytes().decode()
+        return Example(sides, float(self._arrays["p_chosen"][number]), record)
 
     def made_from(self, rows: range) -> range:
         """The examples of some of the source's rows."""
@@ -100,12 +108,17 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
     small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "p_chosen": array("d")}
     stops: set[int] = set()
     source_rows = largest = 0
+    record_starts, of_records = array("q", [0]), hashlib.sha256()
 
     def note_bad(error: DataError) -> None:
         bad.append(" ".join(str(error).splitlines()).replace(": ", "\t", 1))
 
     rows = source.rows(row_version, note_bad, lambda: counts.update(["dropped by data.transform"]))
-    with (folder / "ids.bin").open("wb") as ids, (folder / "in_answer.bin").open("wb") as in_answer:
+    with (
+        (folder / "ids.bin").open("wb") as ids,
+        (folder / "in_answer.bin").open("wb") as in_answer,
+        (folder / _RECORDS).open("wb") as records,
+    ):
         for batch, encoded in _encoded(rows, encoder):
             counts += encoded.counts
             stops |= encoded.stops
@@ -114,6 +127,10 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
             for number, example in encoded.examples:
                 small["rows"].append(source_rows + number)
                 small["p_chosen"].append(example.p_chosen)
+                if example.record:  # its place may differ between machines, and is kept out of the fingerprint
+                    of_records.update(example.record.encode())
+                    records.write(f"{json.dumps(str(batch[number].place))}\n{example.record}".encode())
+                    record_starts.append(records.tell())
                 for side in example.sides:
                     small["lengths"].append(len(side.ids))
                     largest = max(largest, int(side.ids.max()))
@@ -123,7 +140,9 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
     for name, values in small.items():
         (folder / f"{name}.bin").write_bytes(values.tobytes())
     (folder / _BAD_ROWS).write_text("".join(f"{line}\n" for line in bad), "utf-8", "backslashreplace")
-    fingerprint = digest_of([whole_digest(folder / f"{name}.bin") for name in _FILES if name != "rows"])
+    (folder / _RECORD_STARTS).write_bytes(record_starts.tobytes())
+    digests = [whole_digest(folder / f"{name}.bin") for name in _FILES if name != "rows"]
+    fingerprint = digest_of(digests + [of_records.hexdigest()] * (len(record_starts) > 1))
     facts = {"version": _VERSION, "counts": counts, "fingerprint": fingerprint, "source_rows": source_rows}
     facts |= {"largest_id": largest, "bad_rows": len(bad), "stops": sorted(stops)}
     (folder / "facts.json").write_text(json.dumps(facts))

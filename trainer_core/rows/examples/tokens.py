@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -67,6 +68,15 @@ class Marker(ABC):
     def served(self, chat: Chat, notes: set[str]) -> list[Marked]:
         """With nothing missing from the turns that train."""
 
+    @abstractmethod
+    def text_of(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+
+    def prompt(self, chat: Chat) -> list[int]:
+        """What a server would give the model, for it to write the last turn."""
+        marked = self.served(chat, set())[-1]
+        return list(marked.ids[: marked.prompt_length].tolist())
+
     def completion(self, completion: Completion, version: int = 2) -> Marked:
         # Tokenised as one text, as a model meets it. A token that spans the joint belongs to the response.
         ids = self.plain(completion.prompt + completion.response)
@@ -112,6 +122,14 @@ class TransformersMarker(Marker):
     def served(self, chat: Chat, notes: set[str]) -> list[Marked]:
         template = self._templates(json.dumps(chat.arguments, default=str))
         return list(map(self._tokenised, served_texts(template, chat, notes)))
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def prompt(self, chat: Chat) -> list[int]:
+        template = self._templates(json.dumps(chat.arguments, default=str))
+        template.marked(chat)  # it refuses what the template would leave out
+        return self.plain(template.prompt_for(chat, len(chat.messages) - 1))
 
     def _tokenised(self, marked: Text) -> Marked:
         text, spans = marked
@@ -181,6 +199,9 @@ class MistralMarker(Marker):
             if chat.trains[number] and (part := next(left_out(turn, written), None)):
                 raise BadRow(f"this Mistral tokenizer leaves out {part} of message {number + 1}. Remove it.")
         return [marked]
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        return str(self._text.decode([one for one in ids if one < self.vocabulary and not self._text.is_special(one)]))
 
     def _turn_start(self, ids: list[int], after: int, stop: int, content: str) -> int:
         if self._text.version.value == "v1":  # it has no control tokens

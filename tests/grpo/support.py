@@ -1,0 +1,51 @@
+"""Tiny GRPO runs on the `bytes` tokenizer."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+
+from tests.finetuning.support import END, Job, write_rows
+from tests.harness.runs import TINY, merged
+
+REWARDS = str(Path(__file__).with_name("rewards.py"))
+PROMPTS = [
+    {"prompt": f"#{number}# " + "why " * (number % 4), "number": number} | ({"limit": 100} if number % 3 else {})
+    for number in range(10)
+]
+# One id in eight ends an answer, so that their lengths differ.
+STOPS = [END, *range(128, 160)]
+TIMES = ("tokens_per_s", "memory", "data_wait", "mfu")
+
+
+class Grpo(Job):
+    def __init__(self, folder, config=TINY, rows=PROMPTS, grpo=None, **changes):
+        options = {"rewards": [f"{REWARDS}:vowels", {"source": f"{REWARDS}:low_ids", "weight": 0.5}]}
+        own = {
+            "data": {"train": write_rows(folder / "prompts.jsonl", rows)},
+            "train": {"steps": 4, "global_batch": 3, "micro_batch": 5},
+            "tasks": {"grpo": options | {"group": 4, "max_new_tokens": 12} | (grpo or {})},
+        }
+        super().__init__(folder, "grpo", config | {"initializer_range": 0.2}, **merged(own, changes))
+        transformers.GenerationConfig(eos_token_id=STOPS).save_pretrained(self.start)
+
+    def model(self):
+        return self.kind.from_pretrained(self.start)
+
+    def answers(self, run=None):
+        return [json.loads(line) for line in ((run or self.run) / "answers.jsonl").read_text().splitlines()]
+
+
+def with_lengths_by_last_byte(job):
+    """Rewrites the model, so that it stops at once after a prompt that ends with `!`, and never after any other."""
+    model = job.model()
+    with torch.no_grad():
+        embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        embeddings[:, 0], head[:, 0] = -30, 0
+        embeddings[ord("!"), 0], head[STOPS, 0], head[ord("!"), 0] = 30, 10, 10
+    model.save_pretrained(job.start)
+
+
+def without_times(found):
+    return [{name: value for name, value in one.items() if not any(map(name.__contains__, TIMES))} for one in found]

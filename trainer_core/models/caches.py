@@ -1,0 +1,75 @@
+"""Key-value caches that grow in place. transformers' own copies every key and value for each new token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+
+class _Roomy(DynamicLayer):
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, filled: Any, rows: Tensor, more: int) -> None:
+        super().__init__()
+        vars(self).update(vars(filled))
+        length, self._rooms = self.keys.shape[2], []
+        for tensor in (self.keys, self.values):
+            room = tensor.new_empty(len(rows), tensor.shape[1], length + more, tensor.shape[3])
+            room[:, :, :length] = tensor.index_select(0, rows)
+            self._rooms.append(room)
+        self._show(len(rows), length)
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        first = self.keys.shape[2]
+        self._show(len(self.keys), first + keys.shape[2])
+        self.keys[:, :, first:], self.values[:, :, first:] = keys, values
+        return self.keys, self.values
+
+    def move(self, sources: Tensor, targets: Tensor, rows: int) -> None:
+        for tensor in (self.keys, self.values) if len(sources) else ():
+            tensor[targets] = tensor[sources]
+        self._show(rows, self.keys.shape[2])
+
+    def _show(self, rows: int, length: int) -> None:
+        self.keys, self.values = (room[:rows, :, :length] for room in self._rooms)
+
+
+def spread_cache(cache: Any, rows: Tensor, more: int) -> None:
+    """Make row `rows[n]` its row n, with room for `more` tokens."""
+    if not _has_layers(cache):
+        return cache.reorder_cache(rows)
+    for number, layer in enumerate(cache.layers):
+        if type(layer) is DynamicLayer and layer.get_seq_length() and layer.keys.ndim == 4:
+            cache.layers[number] = _Roomy(layer, rows, more)
+        else:
+            layer.reorder_cache(rows)
+
+
+def shrink_cache(cache: Any, rows: list[int], device: torch.device) -> None:
+    """The same for fewer rows. Only those that change places are copied."""
+    moves = [(source, target) for target, source in enumerate(rows) if source != target]
+    index, pairs = torch.tensor(rows).to(device), torch.tensor(moves, dtype=torch.long).view(-1, 2).to(device)
+    if not _has_layers(cache):
+        return cache.reorder_cache(index)
+    for layer in cache.layers:
+        if isinstance(layer, _Roomy):
+            layer.move(pairs[:, 0], pairs[:, 1], len(rows))
+        else:
+            layer.reorder_cache(index)
+
+
+def cache_bytes_per_token(config: Any, itemsize: int) -> int:
+    """As if every layer attended to the whole sequence."""
+    text = config.get_text_config()
+    if not (heads := getattr(text, "num_attention_heads", 0)):
+        return 0
+    width = getattr(text, "head_dim", None) or text.hidden_size // heads
+    both = text.qk_head_dim + text.v_head_dim if hasattr(text, "qk_head_dim") else 2 * width
+    return int(text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * both * itemsize)
+
+
+def _has_layers(cache: Any) -> bool:
+    """A family's own class may keep more beside them."""
+    return type(cache).__name__ == "DynamicCache"

@@ -1,0 +1,45 @@
+"""An exported model, as others load it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, BASE_CONFIG, QUANTIZED
+from trainer_core.models.nf4 import as_quantized
+
+
+def exported_config(folder: Path, trust_remote_code: bool = False) -> Any:
+    place = folder / BASE_CONFIG if (folder / ADAPTER_CONFIG).is_file() else folder
+    return transformers.AutoConfig.from_pretrained(place, trust_remote_code=trust_remote_code)
+
+
+def load_exported(folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False) -> Any:
+    """By transformers, and an adapter by peft. A base that trained in four bits gets those values, expanded."""
+    config = exported_config(folder, trust_remote_code)
+    options: dict[str, Any] = {"config": config, "dtype": dtype}
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
+    if kind is None or (trust_remote_code and hasattr(config, "auto_map")):
+        kind, options = transformers.AutoModelForCausalLM, options | {"trust_remote_code": trust_remote_code}
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return kind.from_pretrained(folder, **options)
+    from peft import PeftModel
+
+    adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    # Sizes differ only where the vocabulary grew, and the adapter holds those weights.
+    options |= {"revision": adapter.get("revision"), "ignore_mismatched_sizes": True}
+    base = kind.from_pretrained(adapter["base_model_name_or_path"], **options)
+    model = PeftModel.from_pretrained(base, str(folder)).get_base_model()
+    quantized = json.loads((folder / QUANTIZED).read_bytes()) if (folder / QUANTIZED).is_file() else []
+    for name, weight in model.named_parameters():
+        if name.replace(".base_layer.", ".") in quantized:
+            weight.data = as_quantized(weight.data).to(weight.dtype)
+    return model.eval()
+
+
+def exported_weights(folder: Path) -> int:
+    """About how many it has. None is read."""
+    with torch.device("meta"):
+        return int(transformers.AutoModel.from_config(exported_config(folder)).num_parameters())

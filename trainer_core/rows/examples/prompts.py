@@ -1,0 +1,120 @@
+"""The base of the tasks whose rows are prompts, to which the model writes the answers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from trainer_core.errors import Problem
+from trainer_core.models.labels import NO_LABEL, Batch, count_labels
+from trainer_core.plugins.rollout import Sampling
+from trainer_core.plugins.task import BatchSize, Question
+from trainer_core.rows.examples.prompt_layouts import PROMPT_FIELDS
+from trainer_core.rows.examples.task import ExampleRows, padded
+
+if TYPE_CHECKING:
+    from trainer_core.rows.examples.encoder import Kind, Settings
+    from trainer_core.rows.examples.tokens import Marker
+
+_SOLUTIONS = ("solution", "answer")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    given: str | list[dict[str, Any]]
+    """Its text, or its messages."""
+    columns: dict[str, Any]
+    """All of its row's."""
+    place: str
+    """Its file and line."""
+
+    @property
+    def solution(self) -> str | None:
+        """The column `solution`, or else `answer`."""
+        return next((str(self.columns[name]) for name in _SOLUTIONS if self.columns.get(name) is not None), None)
+
+
+class PromptTask(ExampleRows):
+    """A subclass sets `sampling` and has a `roll_out`, which reads its rows with `prompt_of`."""
+
+    fields = PROMPT_FIELDS
+    sampling: Sampling
+
+    @property
+    def kind(self) -> Kind:
+        return "prompt"
+
+    @property
+    def settings(self) -> Settings:
+        """A prompt leaves room in `data.seq_len` for the longest answer."""
+        settings = super().settings
+        room = settings.seq_len - self.sampling.max_new_tokens
+        return replace(settings, max_prompt_len=min(room, settings.max_prompt_len or room))
+
+    def check(self) -> Iterator[Problem]:
+        yield from (problem for problem in super().check() if problem.key != "data.train_on_prompt")
+        data, most = self.recipe.data, self.sampling.max_new_tokens
+        unused = {
+            "pack": data.pack is True,
+            "train_on_prompt": data.train_on_prompt,
+            "max_answer_len": data.max_answer_len,
+        }
+        for key in (key for key, is_set in unused.items() if is_set):
+            yield Problem(
+                f"the task {self.recipe.task} writes its own answers, and does not use it; remove it", f"data.{key}"
+            )
+        if data.seq_len < most + 2:
+            fix = f"raise it, or lower tasks.{self.recipe.task}.max_new_tokens"
+            yield Problem(f"{data.seq_len} leaves no room for a prompt before {most} new tokens; {fix}", "data.seq_len")
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """Those that any row has."""
+        return sorted({name for parts in self._splits.values() for part in parts for name in part.store.unused})
+
+    def prompt_of(self, row: Any) -> Prompt:
+        (example,) = row
+        place, _, rest = example.record.partition("\n")
+        return Prompt(example.sides[0].ids.tolist(), *json.loads(rest), place=json.loads(place))  # type: ignore[misc]
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        return self._marker.text_of(ids)
+
+    def batch_of(self, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Batch:
+        """Given prompts and their answers: `input_ids` and `labels`, for `token_losses`, and `lengths`."""
+        import torch
+
+        from trainer_core.models.next_token import with_places
+
+        ids = [[*prompt, *answer[:-1]] for prompt, answer in pairs]
+        labels = [[*[NO_LABEL] * (len(prompt) - 1), *answer] for prompt, answer in pairs]
+        width = self.width_for(max(map(len, ids)))
+        batch = with_places({"input_ids": padded(ids, width), "labels": padded(labels, width, NO_LABEL)})
+        return batch | {"lengths": torch.tensor([len(row) + 1 for row in ids])}
+
+    def measure(self, batch: Batch) -> BatchSize:
+        labelled = count_labels(batch)
+        return BatchSize(labelled, int(batch["lengths"].sum()), labelled)
+
+    def show(self, row: Any) -> Mapping[str, Any]:
+        prompt = self.prompt_of(row)
+        return {"input_ids": prompt.ids, "labels": [NO_LABEL] * len(prompt.ids), "columns": prompt.columns}
+
+    def questions(self, split: str, most: int) -> Sequence[Question]:
+        """Of the rows that have a solution."""
+        from trainer_core.rows.examples.splits import in_turn
+
+        rows = in_turn(self._splits[split], most)
+        prompts = (self.prompt_of(rows[number]) for number in range(len(rows)))
+        return [Question(one.ids, self._marker.plain(one.solution)) for one in prompts if one.solution is not None]
+
+    @cached_property
+    def _marker(self) -> Marker:
+        from trainer_core.rows.examples.tokens import open_marker
+
+        return open_marker(self._tokenizer_folder)

@@ -1,0 +1,238 @@
+"""The three kinds of reward. Each scores a batch of groups, and names the row if it fails."""
+
+from __future__ import annotations
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from trainer_core import api
+from trainer_core.tasks.grpo import calling
+from trainer_core.tasks.grpo.options import RewardOptions
+from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, scores_of
+
+KEY = "tasks.grpo.rewards"
+_OUR_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_SECONDS_FOR_MATH = 30
+_ANSWERS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Group:
+    number: int
+    """The row's."""
+    prompt: api.Prompt
+    samples: Sequence[api.Sample]
+    texts: Sequence[str]
+
+
+@dataclass
+class Scores:
+    rewards: list[float | None]
+    """For each answer of each group. None where the reward does not apply."""
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    extras: dict[str, list[str]] = field(default_factory=dict)
+
+
+def reward_for(options: RewardOptions, task: api.PromptTask, callee: api.Callee, seconds: float) -> Reward:
+    kind = _Function if options.function else _Math if options.source == "math" else _Model
+    return kind(options, task, callee, seconds)
+
+
+class Reward(ABC):
+    def __init__(self, options: RewardOptions, task: api.PromptTask, callee: api.Callee, seconds: float) -> None:
+        self.options, self._task, self._callee, self._seconds = options, task, callee, seconds
+
+    @abstractmethod
+    def check(self) -> Iterator[str]:
+        """Quick faults."""
+
+    def check_against_data(self) -> Iterator[str]:
+        return iter(())
+
+    def held_bytes(self) -> int:
+        return 0
+
+    def scores(self, groups: Sequence[Group], turn: api.Turn) -> Scores:
+        found = self._scores(groups, turn)
+        owners = (group for group in groups for _ in group.samples)
+        for group, reward in zip(owners, found.rewards, strict=True):
+            if reward is not None and not math.isfinite(reward):
+                raise self._fault(f"returned {reward}", [group], turn, "return a number, or None where none applies")
+        return found
+
+    @abstractmethod
+    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> Scores: ...
+
+    def _fault(self, cause: object, groups: Sequence[Group], turn: api.Turn, fix: str) -> api.RunError:
+        places = "; ".join(group.prompt.place for group in groups[:8]) + "; and more" * (len(groups) > 8)
+        when = f"in step {turn.step}" if turn.split == "train" else f"of the {turn.split} split"
+        rows = f"row {groups[0].number}" if len(groups) == 1 else f"{len(groups)} rows"
+        message = f"on {rows} {when} ({places}), the reward {self.options.source} {cause}; {fix}"
+        return api.RunError(api.printable(api.text_without_secrets(message)))
+
+
+class _Function(Reward):
+    def check(self) -> Iterator[str]:
+        if not Path(file := self._named[0]).is_file():
+            yield f"there is no file {file}; check the path"
+
+    def check_against_data(self) -> Iterator[str]:
+        arguments = [*_OUR_ARGUMENTS, *self._columns]
+        try:
+            if fault := self._callee.call(self._seconds, calling.why_not_callable, *self._named, arguments):
+                given = f"it is given {', '.join(arguments)}, all by name, so let it take those or **kwargs"
+                yield f"{self.options.source} cannot be called ({fault}); {given}"
+        except api.CallFailed as failure:
+            yield f"{self.options.source} {failure}"
+
+    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> Scores:
+        try:
+            return self._called(groups, turn)
+        except api.CallFailed as failure:
+            cause, blamed = failure, groups
+        for group in groups if len(groups) > 1 else ():
+            try:
+                self._called([group], turn)
+            except api.CallFailed as failure:
+                cause, blamed = failure, [group]
+                break
+        fix = "fix it" + ", or raise tasks.grpo.reward_timeout" * isinstance(cause, api.CallTimedOut)
+        raise self._fault(cause, blamed, turn, fix)
+
+    def _called(self, groups: Sequence[Group], turn: api.Turn) -> Scores:
+        each = [(group.prompt, *pair) for group in groups for pair in zip(group.samples, group.texts, strict=True)]
+        arguments = {name: [prompt.columns.get(name) for prompt, *_ in each] for name in self._columns}
+        arguments["prompts"] = [prompt.given for prompt, *_ in each]
+        arguments["completions"] = [_completion(prompt, text) for prompt, _, text in each]
+        arguments["completion_ids"] = [sample.ids for _, sample, _ in each]
+        state = SimpleNamespace(global_step=turn.step - (turn.split == "train"), max_steps=turn.steps)
+        seed = api.derive_seed(self._task.recipe.seed, "reward", turn.split, groups[0].number)
+        given = arguments | {"trainer_state": state}
+        return Scores(**self._callee.call(self._seconds, calling.call, *self._named, seed, given))
+
+    @property
+    def _named(self) -> tuple[str, str]:
+        assert self.options.function is not None
+        return self.options.function
+
+    @property
+    def _columns(self) -> list[str]:
+        return [name for name in self._task.columns if name not in ("prompt", "completion", *_OUR_ARGUMENTS)]
+
+
+class _Math(Reward):
+    def check(self) -> Iterator[str]:
+        if find_spec("math_verify") is None:
+            yield f"math needs math-verify; {api.how_to_install('math-verify')}"
+
+    def check_against_data(self) -> Iterator[str]:
+        if not {"solution", "answer"} & set(self._task.columns):
+            yield "math needs the column `solution` or `answer`; add one, as data.transform can"
+
+    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> Scores:
+        rewards: list[float | None] = []
+        for group in groups:
+            try:
+                graded = {text: self._graded(group.prompt, text) for text in dict.fromkeys(group.texts)}
+            except api.CallFailed as failure:
+                raise self._fault(failure, [group], turn, "fix or remove the row") from None
+            rewards += [graded[text] for text in group.texts]
+        return Scores(rewards)
+
+    def _graded(self, prompt: api.Prompt, answer: str) -> float | None:
+        if prompt.solution is None:
+            return None
+        self._callee.call(self._seconds, calling.load_math)
+        try:
+            reward: float = self._callee.call(_SECONDS_FOR_MATH, calling.grade_math, prompt.solution, answer)
+        except api.CallTimedOut:  # a model may write 9^{9^{9^9}}, which is no reason to stop
+            api.warn(f"{prompt.place}: an answer could not be worked out in {_SECONDS_FOR_MATH} s, and scores 0")
+            return 0.0
+        return None if math.isnan(reward) else reward
+
+
+class _Model(Reward):
+    """It is whole on each replica."""
+
+    def check(self) -> Iterator[str]:
+        if not any((self._folder / name).is_file() for name in ("config.json", "adapter_config.json")):
+            yield f"{self.options.source} is not a model's folder; name one, or write file.py:function, or math"
+        elif self._settings is None:
+            config = self._json("config.json") or {}
+            labels = len(config.get("id2label") or [0] * config.get("num_labels", 2))
+            if "ForSequenceClassification" not in str(config.get("architectures")) or labels != 1:
+                yield f"{self._folder} does not give one score; name the `model` folder of a reward run"
+        elif self._settings["version"] > SETTINGS_VERSION:
+            yield f"{self._folder} was written by a newer EnvTrainer; upgrade this one"
+
+    def held_bytes(self) -> int:
+        return api.exported_weights(self._folder) * (4 if self._task.device_type == "cpu" else 2)
+
+    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> Scores:
+        model, rewards = self._model.to(turn.device), []
+        for group in groups:
+            try:
+                for first in range(0, len(group.texts), _ANSWERS_AT_ONCE):
+                    rewards += self._scored(model, group.prompt, group.texts[first : first + _ANSWERS_AT_ONCE])
+            except api.UserError as error:
+                raise self._fault(f"cannot read it ({error})", [group], turn, "fix or remove the row") from None
+        return Scores(list(rewards))
+
+    def _scored(self, model: Any, prompt: api.Prompt, texts: Sequence[str]) -> list[float]:
+        if self._settings is None:
+            return [model(self._as_in_trl(prompt, text).to(model.device)).logits.item() for text in texts]
+        half = (len(texts) + 1) // 2  # it reads pairs, and gives every first side before any second one
+        pairs = zip(texts[:half], [*texts[half:], texts[0]], strict=False)
+        batch = self._reader([{"prompt": prompt.given, "chosen": one, "rejected": other} for one, other in pairs])
+        return scores_of(model, {name: one.to(model.device) for name, one in batch.items()}).tolist()[: len(texts)]
+
+    def _as_in_trl(self, prompt: api.Prompt, answer: str) -> Any:
+        text = prompt.given + _completion(prompt, answer)
+        if not isinstance(text, str):
+            if not self._tokenizer.chat_template:
+                raise api.UserError("it has no chat template")
+            text = self._tokenizer.apply_chat_template(text, tokenize=False)
+        return self._tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
+
+    @property
+    def _folder(self) -> Path:
+        return Path(api.expand_path(self.options.source))
+
+    @cached_property
+    def _settings(self) -> dict[str, Any] | None:
+        return self._json(SETTINGS_FILE)
+
+    def _json(self, name: str) -> Any:
+        return json.loads(file.read_bytes()) if (file := self._folder / name).is_file() else None
+
+    @cached_property
+    def _reader(self) -> Any:
+        settings = {key: value for key, value in (self._settings or {}).items() if key != "version"}
+        if self._task.recipe.data.prompt_template not in (None, "chat"):  # the prompts are in a template already
+            settings["prompt_template"] = "chat" if settings["prompt_template"] == "chat" else None
+        return api.pair_reader(self._folder, settings)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+
+    @cached_property
+    def _model(self) -> Any:
+        import torch
+
+        dtype = torch.float32 if self._task.device_type == "cpu" else torch.bfloat16
+        return api.load_exported(self._folder, dtype).eval()
+
+
+def _completion(prompt: api.Prompt, text: str) -> Any:
+    return text if isinstance(prompt.given, str) else [{"role": "assistant", "content": text}]

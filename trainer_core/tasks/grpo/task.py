@@ -1,0 +1,235 @@
+"""Each step samples a group of answers to each prompt, and moves toward those that score above their group's mean."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from trainer_core import api
+from trainer_core.tasks.grpo.advantages import advantages_of, is_flat, mean, spread
+from trainer_core.tasks.grpo.options import GrpoOptions
+from trainer_core.tasks.grpo.rewards import KEY, Group, reward_for
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_MOST_SHOWN = 32
+
+
+class Answer(NamedTuple):
+    """A row to train on."""
+
+    prompt: Sequence[int]
+    ids: Sequence[int]
+    advantage: float = 0.0
+    share: float = 1.0
+    """What each of its tokens counts for."""
+
+
+class Scored(NamedTuple):
+    """An answer, as the ranks tell each other of it."""
+
+    sample: api.Sample
+    rewards: list[float | None]
+    extras: dict[str, str]
+
+
+class Grpo(api.PromptTask):
+    Options = GrpoOptions
+    options: GrpoOptions
+    uses_dropout = False
+
+    def __init__(self, recipe: Any, options: GrpoOptions) -> None:
+        super().__init__(recipe, options)
+        self.needs_reference = options.beta > 0
+        self.length_of = lambda answer: len(answer.prompt) + len(answer.ids)
+        keys = {"group", "max_new_tokens", "temperature", "answers_at_once", "gather"}
+        self.sampling = api.Sampling(**options.model_dump(include=keys))
+        self._patience = api.seconds_in(recipe.train.hang_timeout)
+        self._seconds = api.seconds_in(options.reward_timeout) if options.reward_timeout else self._patience / 6
+        self._callee = api.Callee()
+        self._rewards = [reward_for(one, self, self._callee, self._seconds) for one in options.rewards]
+        self._has_warned = False
+
+    def check(self) -> Iterator[api.Problem]:
+        yield from super().check()
+        yield from (api.Problem(fault, KEY) for reward in self._rewards for fault in reward.check())
+        if 3 * self._seconds > self._patience:
+            message = "is over a third of train.hang_timeout, which would end the job before it could save; raise that"
+            yield api.Problem(message, "tasks.grpo.reward_timeout")
+
+    def datasets(self) -> api.Datasets:
+        datasets = super().datasets()
+        faults = [api.Problem(fault, KEY) for reward in self._rewards for fault in reward.check_against_data()]
+        self.close()
+        if faults:
+            raise api.UserError(*faults)
+        prompts, options = self.recipe.train.global_batch, self.options
+        line = f"{prompts:,} prompts a step, each with {options.group} answers of up to {options.max_new_tokens} tokens"
+        return replace(datasets, summary=[*datasets.summary, line])
+
+    def held_bytes(self) -> int:
+        return sum(reward.held_bytes() for reward in self._rewards)
+
+    def close(self) -> None:
+        self._callee.close()
+
+    def sample(self, batches: Sequence[Sequence[tuple[Sequence[int], Sequence[int]]]], turn: api.Turn) -> Any:
+        """As `Turn.sample`. A subclass may ask an inference server instead, and send it `turn.weights()` first."""
+        return turn.sample(batches, self.served_stops(), self.sampling)
+
+    def roll_out(self, rows: Sequence[Any], turn: api.Turn) -> api.Rollout:
+        prompts = [self.prompt_of(row) for row in rows]
+        groups, logged = self._answered(prompts, turn)
+        totals = [[self._total(one.rewards) for one in group] for group in groups]
+        self._warn_of_unscored(prompts, totals)
+        advantages = advantages_of(totals, self.options.scale_rewards)
+        answers, size = self._weighed(prompts, groups, advantages)
+        metrics = logged | self._metrics(groups, totals)
+        if turn.split != "train":  # the loss itself is near 0 however good the model is
+            metrics = {"loss": -metrics["reward"]} | metrics
+        shown = (
+            self._shown(prompt, *one)
+            for prompt, *lists in zip(prompts, groups, totals, advantages, strict=True)
+            for one in zip(*lists, strict=True)
+        )
+        most = min(self.options.group, _MOST_SHOWN) if turn.split == "train" else _MOST_SHOWN
+        return api.Rollout(rows=answers, size=size, metrics=metrics, answers=[*islice(shown, most)])
+
+    def collate(self, rows: Sequence[Any]) -> api.Batch:
+        """A prompt's row stands for its longest answer, as in `trainer plan`."""
+        import torch
+
+        longest = [0] * self.options.max_new_tokens
+        answers = [row if isinstance(row, Answer) else Answer(self.prompt_of(row).ids, longest) for row in rows]
+        advantages, shares = torch.tensor([[one.advantage, one.share] for one in answers]).T
+        batch = self.batch_of([(one.prompt, one.ids) for one in answers])
+        return {**batch, "advantages": advantages.contiguous(), "shares": shares.contiguous()}
+
+    def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
+        beta, temperature, metrics = self.options.beta, self.options.temperature, {}
+        if beta:
+            with api.reference_of(model) as reference:
+                before = api.token_losses(reference, batch, temperature)
+        now, is_label = api.token_losses(model, batch, temperature), batch["labels"] != api.NO_LABEL
+        # The answers come from these very weights, so the ratio is 1 and clipping it would change nothing.
+        ratio = (now.detach() - now).exp()
+        each = -batch["advantages"][:, None] * ratio
+        if beta:
+            kl = ((now - before).expm1() - (now - before)) * ratio
+            each, metrics = each + beta * kl, {"kl": kl.detach().sum()}
+        return api.Output((each * is_label * batch["shares"][:, None]).sum(), metrics)
+
+    def _answered(self, prompts: Sequence[api.Prompt], turn: api.Turn) -> tuple[list[list[Scored]], dict[str, float]]:
+        """Each prompt's group, and the means of what the rewards have logged."""
+        count = self.options.group if turn.split == "train" else self.options.eval_group
+        # Held-out answers take the same random numbers at every step, which makes steps easier to compare.
+        when = turn.step if turn.split == "train" else "held out"
+
+        def seeded(place: int) -> tuple[list[int], list[int]]:
+            parts = self.recipe.seed, "answer", when, turn.numbers[place]
+            return prompts[place].ids, [api.derive_seed(*parts, member) for member in range(count)]
+
+        order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place].ids))  # like lengths pad less
+        shares = turn.share(len(prompts), replace(self.sampling, group=count).prompts_at_once)
+        batches = [[order[at] for at in share] for share in shares]
+        written = self.sample([[seeded(place) for place in batch] for batch in batches], turn)
+
+        def score() -> list[Any]:
+            return [self._scored(*pair, prompts, turn) for pair in zip(batches, written, strict=True)]
+
+        groups: list[list[Scored]] = [[] for _ in prompts]
+        logged = defaultdict(list)
+        for answers, metrics in (batch for replica in turn.pooled(score) for batch in replica):
+            for place, sample, *rest in answers:
+                groups[place].append(Scored(api.Sample(*sample), *rest))
+            for name, value in metrics:
+                logged[name].append(value)
+        return groups, {name: mean(values) for name, values in sorted(logged.items())}
+
+    def _scored(
+        self, places: Sequence[int], written: Sequence[Sequence[api.Sample]], prompts: Sequence[Any], turn: api.Turn
+    ) -> tuple[list[Any], list[tuple[str, float]]]:
+        groups = [
+            Group(turn.numbers[place], prompts[place], samples, [self._text(sample) for sample in samples])
+            for place, samples in zip(places, written, strict=True)
+        ]
+        found = [reward.scores(groups, turn) for reward in self._rewards]
+        extras = {name: values for scores in found for name, values in scores.extras.items()}
+        each = ((place, sample) for place, samples in zip(places, written, strict=True) for sample in samples)
+        answers = [
+            [*pair, [one.rewards[at] for one in found], {key: own[at] for key, own in extras.items() if at < len(own)}]
+            for at, pair in enumerate(each)
+        ]
+        return answers, [(name, value) for one in found for name, values in one.metrics.items() for value in values]
+
+    def _text(self, sample: api.Sample) -> str:
+        return self.text_of(sample.ids[:-1] if sample.stopped else sample.ids)
+
+    def _total(self, rewards: Sequence[float | None]) -> float | None:
+        weighed = [
+            one.weight * value for one, value in zip(self.options.rewards, rewards, strict=True) if value is not None
+        ]
+        return sum(weighed) if weighed else None
+
+    def _warn_of_unscored(self, prompts: Sequence[api.Prompt], totals: Sequence[Sequence[float | None]]) -> None:
+        places = [prompt.place for prompt, group in zip(prompts, totals, strict=True) if None in group]
+        if places and not self._has_warned:
+            self._has_warned = True
+            api.warn(
+                f"{places[0]}: no reward applies to an answer. Such answers teach nothing; `unscored` is their share"
+            )
+
+    def _weighed(
+        self, prompts: Sequence[api.Prompt], groups: Sequence[Sequence[Scored]], advantages: Sequence[Sequence[float]]
+    ) -> tuple[list[Answer], api.BatchSize]:
+        options = self.options
+        every = [
+            (Answer(prompt.ids, one.sample.ids, advantage), one.sample.stopped or not options.mask_cut_off)
+            for prompt, *lists in zip(prompts, groups, advantages, strict=True)
+            for one, advantage in zip(*lists, strict=True)
+        ]
+        weight, written = sum(len(one.ids) for one, counts in every if counts), sum(len(one.ids) for one, _ in every)
+
+        def share(answer: Answer) -> float:
+            lengths = {"grpo": len(answer.ids), "dr_grpo": options.max_new_tokens}
+            return weight / (len(every) * lengths[options.loss]) if options.loss in lengths else 1.0
+
+        # With no advantage and no KL term, an answer has no loss and no gradient, and needs no pass.
+        needed = [one._replace(share=share(one)) for one, counts in every if counts and (one.advantage or options.beta)]
+        size = api.BatchSize(weight, written + sum(len(one.prompt) for one, _ in every), written)
+        return needed or [every[0][0]._replace(share=0.0)], size
+
+    def _metrics(
+        self, groups: Sequence[Sequence[Scored]], totals: Sequence[Sequence[float | None]]
+    ) -> dict[str, float]:
+        answers, rewards = [one for group in groups for one in group], [total for group in totals for total in group]
+        tokens = sum(len(one.sample.ids) for one in answers)
+        metrics = {"reward": mean(rewards), "reward_std": spread(rewards)}
+        for number, reward in enumerate(self.options.rewards):
+            metrics[f"reward/{reward.label}"] = mean(one.rewards[number] for one in answers)
+        if len(groups[0]) > 1:
+            metrics["flat_groups"] = mean(map(is_flat, totals))
+        if None in rewards:
+            metrics["unscored"] = rewards.count(None) / len(rewards)
+        return metrics | {
+            "answer_length": tokens / len(answers),
+            "cut_off": mean(not one.sample.stopped for one in answers),
+            "entropy": mean(one.sample.entropy for one in answers) * len(answers) / tokens,
+        }
+
+    def _shown(self, prompt: api.Prompt, one: Scored, total: float | None, advantage: float) -> dict[str, Any]:
+        assert self.tokenizer is not None
+        answer, expected = self._text(one.sample), prompt.solution or ""
+        return one.extras | {
+            "prompt": self.tokenizer.decode(prompt.ids),
+            "expected": expected,
+            "answer": answer,
+            "stopped": one.sample.stopped,
+            "correct": bool(expected) and answer.strip() == expected.strip(),
+            "reward": total,
+            "advantage": advantage,
+        }
