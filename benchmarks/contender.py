@@ -23,6 +23,7 @@ class Contender:
     def __init__(self, name: str, recipe: dict[str, Any], ranks: int) -> None:
         self._name, self._scratch, self._tokens = name, tempfile.TemporaryDirectory(), []
         folder = Path(self._scratch.name)
+        self._counted = "label_tokens" if recipe["task"] == "grpo" and name.startswith("ours") else "tokens"
         file, self._metrics, self._log = folder / "recipe.yaml", folder / "run/metrics.jsonl", folder / "log"
         file.write_text(yaml.safe_dump(recipe | {"run_dir": str(self._metrics.parent)}))
         arguments = ["-m", "benchmarks.peers", name, str(file)]
@@ -79,7 +80,7 @@ class Contender:
             with suppress(FileNotFoundError):
                 if (size := self._metrics.stat().st_size) > self._size:
                     lines, self._size = self._metrics.read_text().split("\n")[:-1], size
-                    self._tokens += [json.loads(line)["tokens"] for line in lines[len(self._tokens) :]]
+                    self._tokens += [json.loads(line)[self._counted] for line in lines[len(self._tokens) :]]
 
     def _tell(self, action: str) -> None:
         for member in self._family:

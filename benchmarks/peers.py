@@ -67,6 +67,32 @@ def trl(recipe: dict[str, Any], kind: str) -> None:
     ).train()
 
 
+def trl_grpo(recipe: dict[str, Any], kind: str) -> None:
+    """With its defaults; or tuned, with our micro-batch and no recomputing. Either writes a step's answers at once."""
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    from benchmarks.rewards import checksum
+
+    lines = map(json.loads, Path(recipe["data"]["train"]).read_text().splitlines())
+    rows = Dataset.from_list([{"prompt": [{"role": "user", "content": row["question"]}]} for row in lines])
+    options, at_once = recipe["tasks"]["grpo"], recipe["train"]["micro_batch"] if kind else 8
+    answers = recipe["train"]["global_batch"] * options["group"]
+    settings = trainer_settings(recipe, tuned=False) | {"gradient_checkpointing": not kind}
+    settings |= {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": answers // at_once}
+    settings |= {"num_generations": options["group"], "max_completion_length": options["max_new_tokens"]}
+
+    class Log(TrainerCallback):
+        written = 0.0
+
+        def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
+            self.written += logs["completions/mean_length"] * answers
+            log_step(recipe, self.written)
+
+    GRPOTrainer(build_model(recipe), checksum, GRPOConfig(**settings), rows, callbacks=[Log()]).train()
+
+
 def bare_loop(recipe: dict[str, Any]) -> None:
     """In fp32, under torchrun."""
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
@@ -147,4 +173,4 @@ def deepspeed(model: Any) -> Any:
 
 if __name__ == "__main__":
     (name, _, kind), keys = sys.argv[1].partition(" "), yaml.safe_load(Path(sys.argv[2]).read_text())
-    bare_loop(keys) if name == "bare" else {"Trainer": trainer, "TRL": trl}[name](keys, kind)
+    bare_loop(keys) if name == "bare" else {"Trainer": trainer, "TRL": trl, "GRPO": trl_grpo}[name](keys, kind)

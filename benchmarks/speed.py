@@ -1,6 +1,7 @@
 """Us and the peers in turns, on equal work: python -m benchmarks.speed [WORK ...] [--rounds N] [--gsm8k FILE]"""
 
 import argparse
+import signal
 import sys
 import time
 from contextlib import ExitStack, closing
@@ -16,6 +17,7 @@ from trainer_core.loop.usage import peak_flops
 from trainer_core.models.speed.allocator import allocating, for_training
 from trainer_core.models.speed.cpu_products import onednn_product
 
+ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 EXACT = "ours train.exact=true"
 EXACT_LAYOUTS = {"fsdp": {"backends": {"pytorch": {"strategy": "fsdp"}}}, "bmtrain": {"env": "bmtrain"}, "ddp": {}}
@@ -52,6 +54,14 @@ def pretraining(model: dict[str, Any], rows: int, length: int, env: str = "pytor
     return {"task": "pretrain", "env": env, "model": model, "data": data, "train": train, "checkpoint": checkpoint}
 
 
+def grpo() -> dict[str, Any]:
+    """Its tokens are the generated ones. The rate is too low to change the answers' lengths."""
+    data = {"train": str(ROOT / "recipes/data/word_problems.jsonl"), "seq_len": 256, "prompt_template": "chat"}
+    options = {"rewards": f"{ROOT / 'benchmarks/rewards.py'}:checksum", "group": 8, "max_new_tokens": 64}
+    own = {"task": "grpo", "data": data, "tasks": {"grpo": options}, "optimizer": {"lr": 1e-6}}
+    return pretraining({"path": f"{SMOL}-Instruct"}, 2, 256, micro_batch=4, compile=False) | own
+
+
 def works(gsm8k: Path | None) -> dict[str, Work]:
     trainers, smol = ("Trainer", "Trainer tuned"), {"path": SMOL}
     small = llama(256, 4, 50257, tie_word_embeddings=True)
@@ -61,6 +71,7 @@ def works(gsm8k: Path | None) -> dict[str, Work]:
         "135M": Work(pretraining(smol, 1, 1024), trainers),
         "start": Work(pretraining(llama(64, 2), 2, 32, compile=False), ("Trainer",), 20, launches=5),
     }
+    found["grpo"] = Work(grpo(), ("GRPO", "GRPO tuned"))
     if gsm8k is not None:
         data = {"train": str(gsm8k), "seq_len": 1024, "fields": {"prompt": "question", "response": "answer"}}
         found["gsm8k"] = Work(
@@ -133,7 +144,7 @@ def rows(name: str, work: Work, timings: dict[str, Timings]) -> list[list[str]]:
     for contender, found in timings.items():
         ratios = [ours / theirs for ours, theirs in zip(timings["ours"].speeds, found.speeds, strict=True)]
         # Unlabelled positions and packed attention are skipped, so the usual count would flatter.
-        used = "" if name == "gsm8k" else f"{median(found.speeds) * flops_per_token(work.recipe) / rate:.0%}"
+        used = "" if name in ("gsm8k", "grpo") else f"{median(found.speeds) * flops_per_token(work.recipe) / rate:.0%}"
         if used and ON_GPU and (peak := peak_flops(torch.device("cuda"))):
             used += f", {median(found.speeds) * flops_per_token(work.recipe) / peak / work.ranks:.1%} of peak"
         cells = [name, contender, _spread(found.speeds, ",.0f"), "" if contender == "ours" else _spread(ratios, ".2f")]
@@ -154,6 +165,8 @@ def main() -> None:
     parser.add_argument("--without", action="append", default=[], metavar="PEER")
     parser.add_argument("--only", action="append", default=[], metavar="PEER")
     args, failed = parser.parse_args(), False
+    for number in (signal.SIGTERM, signal.SIGHUP):  # leave through the `with` that ends the contenders
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     print("| Work | Contender | Tokens/s (quartiles) | Speed-up | Matrix rate used | Peak memory | To step 1 |")
     print("|---" * 7 + "|")
     for name, work in works(args.gsm8k).items():

@@ -18,7 +18,7 @@ tasks:
     group: 8
     max_new_tokens: 2
 
-train: {steps: 30, global_batch: 8, micro_batch: 32}   # 8 prompts a step, and 32 answers in a pass
+train: {steps: 20, global_batch: 8, micro_batch: 32}   # 8 prompts a step, and 32 answers in a pass
 optimizer: {lr: 5e-4, weight_decay: 0}
 schedule: {name: linear, warmup: 2}
-eval: {at_start: true, every: 10}
+eval: {at_start: true, every: 5}

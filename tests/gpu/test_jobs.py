@@ -11,6 +11,7 @@ from tests.finetuning.support import Job
 from tests.finetuning.test_engines import JOBS, made
 from tests.finetuning.test_qlora import QLORA, WIDE
 from tests.finetuning.test_shipping import chat
+from tests.grpo.support import Grpo, assert_same_run, without_times
 from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, TOLERANCES, Tiny, records
@@ -137,3 +138,22 @@ def test_each_family_trains_in_bf16_as_on_a_cpu(tmp_path, family, lora):
     expected = [record["loss"] for record in job.fit(run_dir=str(tmp_path / "cpu"))]
     found = [record["loss"] for record in job.fit(device="cuda", train={"precision": "bf16"})]
     assert found == pytest.approx(expected, abs=TOLERANCES["bf16"][0])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_grpo_across_engines_samples_as_on_a_cpu(tmp_path, precision):
+    """Half precision draws other answers, so only its first step's entropy is compared."""
+    job = Grpo(tmp_path, grpo={"beta": 0.1}, optimizer={"name": "sgd"})
+    expected = job.fit(run_dir=str(tmp_path / "cpu"))
+    for step, layout in enumerate(("bmtrain3", "deepspeed3", "fsdp", "ddp"), 1):
+        found = job.fit(stop_at=step, device="cuda", train={"precision": precision}, **layout_keys(layout))
+    assert found[0]["entropy"] == pytest.approx(expected[0]["entropy"], abs=0.2)
+    assert all(record["grad_norm"] > 0 and not record["skipped"] for record in found)
+    if precision == "fp32":
+        assert_same_run(found, expected)
+
+
+def test_an_exact_grpo_run_has_the_same_bits_on_two_engines(tmp_path):
+    job = Grpo(tmp_path, device="cuda", train={"exact": True, "precision": "bf16"})
+    other = job.fit(run_dir=str(tmp_path / "other"), **layout_keys("bmtrain3"))
+    assert without_times(job.fit()) == without_times(other)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import time
+from pathlib import Path
 
 
 def vowels(completions, **_):
@@ -23,9 +24,9 @@ async def noisy(completions, trainer_state, log_metric, log_extra, **_):
     return [random.random() for _ in completions]
 
 
-def faulty(completions, number, trainer_state, **_):
-    """Fails on one row from the third step on, in the way that the environment names."""
-    fault = os.environ.get("FAULT") if trainer_state.global_step >= 2 and 3 in number else None
+def faulty(completions, number, fault_file, trainer_state, **_):
+    """Fails on one row from the third step on, in the way that a file names."""
+    fault = Path(fault_file[0]).read_text() if trainer_state.global_step >= 2 and 3 in number else None
     if fault == "raises":
         raise KeyError("no such thing")
     if fault == "hangs":

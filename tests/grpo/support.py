@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -16,6 +17,7 @@ PROMPTS = [
 ]
 # One id in eight ends an answer, so that their lengths differ.
 STOPS = [END, *range(128, 160)]
+SAMPLED = ("reward", "reward_std", "answer_length", "cut_off", "tokens", "label_tokens")
 TIMES = ("tokens_per_s", "memory", "data_wait", "mfu")
 
 
@@ -49,3 +51,10 @@ def with_lengths_by_last_byte(job):
 
 def without_times(found):
     return [{name: value for name, value in one.items() if not any(map(name.__contains__, TIMES))} for one in found]
+
+
+def assert_same_run(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert [ours[name] for name in SAMPLED] == [theirs[name] for name in SAMPLED]
+        assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-5)
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)

@@ -1,12 +1,13 @@
 """GRPO on each engine and on several ranks, and stopped and continued."""
 
+import psutil
 import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
 
 from tests.finetuning.test_qlora import QLORA, WIDE
-from tests.grpo.support import REWARDS, Grpo, with_lengths_by_last_byte, without_times
+from tests.grpo.support import REWARDS, Grpo, assert_same_run, with_lengths_by_last_byte, without_times
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import Tiny, merged, records, wait_until
 from trainer_core.cli import main
@@ -14,14 +15,6 @@ from trainer_core.cli import main
 MORE = pytest.mark.exhaustive
 # The longer prompt goes to rank 0, and has the short answers.
 UNEVEN = [{"prompt": "stop at once!", "limit": 100}, {"prompt": "go on", "limit": 100}]
-SAMPLED = ("reward", "reward_std", "answer_length", "cut_off", "tokens", "label_tokens")
-
-
-def assert_same_run(found, expected):
-    for ours, theirs in zip(found, expected, strict=True):
-        assert [ours[name] for name in SAMPLED] == [theirs[name] for name in SAMPLED]
-        assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-5)
-        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +72,7 @@ def test_an_exact_run_that_is_killed_and_moved_has_the_same_bits(tmp_path, preci
         process.wait()
     last = Tiny.last_step(job) + 2
     assert 7 <= last < 58, process.output()
-    wait_until(lambda: not is_locked(job.run), "the ranks to end")
+    wait_until(lambda: not has_processes(job.run), "the ranks to end")
     job.fit(3, stop_at=last, tasks={"grpo": {"gather": False}}, **layout_keys("bmtrain3"))
     moved = job.fit(1, stop_at=last + 1, **layout_keys("bmtrain2"))
     untouched = job.fit(stop_at=last + 1, run_dir=str(tmp_path / "untouched"))
@@ -90,9 +83,7 @@ def test_an_exact_run_that_is_killed_and_moved_has_the_same_bits(tmp_path, preci
     assert main(["replay", str(job.run), f"--step={last}", "--nproc=1"]) == 0
 
 
-def is_locked(folder):
-    import psutil
-
+def has_processes(folder):
     return any(str(folder.parent) in " ".join(one.info["cmdline"] or ()) for one in psutil.process_iter(["cmdline"]))
 
 

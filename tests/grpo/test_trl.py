@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, TrainerCallback
 from tests.grpo import rewards
 from tests.grpo.support import PROMPTS, STOPS, Grpo
 from tests.harness.runs import TINY
+from trainer_core.cli import main
 from trainer_core.tasks.grpo import task
 
 MORE = pytest.mark.exhaustive
@@ -95,7 +96,6 @@ def test_each_steps_loss_and_gradient_are_trls(tmp_path, monkeypatch, options, r
 
 
 def exported(job, step):
-    from trainer_core.cli import main
-
-    assert main(["export", str(job.run), "--output", str(folder := job.folder / f"step-{step}"), "--no-check"]) == 0
+    folder = job.folder / f"step-{step}"
+    assert main(["export", str(job.run), "--output", str(folder), "--no-check"]) == 0
     return load_file(folder / "model.safetensors")

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.finetuning.test_engines import JOBS, assert_export_equals, made
+from tests.grpo.support import Grpo, assert_same_run
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, merged, records
 from tests.harness.shadow.ranks import Ranks
@@ -176,3 +177,13 @@ def test_two_ranks_on_one_gpu_are_refused(ranks, tmp_path):
 
     values = pretraining(tmp_path, "fp32").values
     assert all("ranks 0 and 1 are on the same GPU" in message for message in ranks.call(fit_on_the_same_gpu))
+
+
+@pytest.mark.parametrize("gather", ["auto", pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_grpo(ranks, tmp_path, gather):
+    """It waits for each token."""
+    job = Grpo(tmp_path, grpo={"beta": 0.1, "gather": gather}, train={"precision": "fp32"}, optimizer={"name": "sgd"})
+    expected = job.fit(run_dir=str(tmp_path / "cpu"))
+    job.values["device"] = "cuda"
+    travel(ranks, job, ("ddp", "fsdp", "bmtrain3", "deepspeed3"), waits=80)
+    assert_same_run(records(job.run), expected)

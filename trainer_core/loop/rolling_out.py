@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from trainer_core.errors import Problem, RunError, UserError
 from trainer_core.loop.evaluation import evaluating
 from trainer_core.loop.feed import dealt_share, read_row, share_of
-from trainer_core.models.caches import cache_bytes_per_token
 from trainer_core.models.decoding import Sequences
 from trainer_core.models.reference import is_reference
 from trainer_core.models.sampling import Sampler
@@ -22,6 +21,7 @@ from trainer_core.plugins.task import Rows, Task
 from trainer_core.processes import watchdog
 from trainer_core.processes.world import World
 from trainer_core.startup.setup import Setup
+from trainer_core.startup.writing import gathered_bytes, writing_bytes
 
 T = TypeVar("T")
 _PASSES_BETWEEN_MEETINGS = 64
@@ -118,12 +118,10 @@ class _Turn(Turn):
         if how.gather != "auto":
             return how.gather
         setup, world = self.roller.setup, self.roller.world
-        tokens = (
-            sum(len(seeds) for _, seeds in batch) * (max(len(ids) for ids, _ in batch) + how.max_new_tokens)
-            for batch in batches
+        sizes = ((len(one), sum(len(seeds) for _, seeds in one), max(len(ids) for ids, _ in one)) for one in batches)
+        needed = gathered_bytes(setup) + max(
+            (writing_bytes(setup, *one, how.max_new_tokens) for one in sizes), default=0
         )
-        size = setup.spec.dtype.itemsize
-        needed = size * setup.writing_weights + max(tokens, default=0) * cache_bytes_per_token(setup.task.config, size)
         return not world.max([needed > _USABLE * _free_memory(world)])[0]
 
 

@@ -141,8 +141,8 @@ class Engine(ABC):
         """Return `fn(model)`. The core has turned gradients and dropout off."""
 
     def evaluate_gathered(self, fn: Callable[[nn.Module], None], blocks: Sequence[str]) -> None:
-        """Optional, if it `is_sharded`. Call `fn(model)` with these blocks and the weights outside all blocks held whole,
-        so that each replica may make any number of forward passes."""
+        """Optional, if it `is_sharded`. Call `fn(model)` with these blocks and the weights outside all blocks held
+        whole, so that each replica may make any number of forward passes."""
         raise NotImplementedError
 
     @property

@@ -182,8 +182,8 @@ class Task(ABC):
     def loss(self, model: nn.Module, batch: Batch) -> Output: ...
 
     def roll_out(self, rows: Sequence[Any], turn: Turn) -> Rollout:
-        """Override it to make, from all of a step's rows and the present weights, the rows to train on. Every rank calls
-        it, before each step that is not skipped and in place of the loss on held-out rows."""
+        """Override it to make, from all of a step's rows and the present weights, the rows to train on. Every rank
+        calls it, before each step that is not skipped and in place of the loss on held-out rows."""
         raise NotImplementedError
 
     @property

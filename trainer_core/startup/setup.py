@@ -1,6 +1,5 @@
 """Everything that a recipe turns into short of weights. Built once before launch, as a check, and on each rank."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from trainer_core.errors import Problem, RunError, UserError, refuse
 from trainer_core.models.balance import SCORES, routed_layers, watch_routers
 from trainer_core.models.blocks import find_blocks, recompute_activations
-from trainer_core.models.reference import is_reference, with_twin
+from trainer_core.models.reference import with_twin
 from trainer_core.models.speed.compiling import Compilable, Compiler, is_worthwhile, missing_tool
 from trainer_core.models.speed.masks import study_masks
 from trainer_core.models.speed.output_layer import compile_output_layer, study_output_layer
@@ -74,11 +73,6 @@ class Setup:
     def checkpoint_bytes(self) -> int:
         trained, per_weight = self.blueprint.trained_weights, 1 + self.optimizer_traits.state_per_weight
         return int(trained * 4 * per_weight + (self.blueprint.saved_weights - trained) * self.spec.dtype.itemsize)
-
-    @property
-    def writing_weights(self) -> int:
-        """Elements as an engine holds them, without a frozen twin's."""
-        return sum(math.prod(shape) for name, shape in self.blueprint.shapes.items() if not is_reference(name))
 
     def check_room(self, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]) -> None:
         sizes = self.checkpoint_bytes, 4 * self.blueprint.saved_weights

@@ -29,6 +29,8 @@ def _clipped(text: str) -> str:
 
 def _verdict(answer: dict[str, Any]) -> str:
     parts = ["match" if answer["correct"] else "no match"]
+    if isinstance(reward := answer.get("reward"), float):
+        parts = [f"reward {reward:.4g}"]
     if isinstance(score := answer.get("score"), float) and math.isfinite(score):
         parts.append(f"score {score:.4g}")
     return "\n".join(parts + ["did not stop"] * (answer.get("stopped") is False))
