@@ -16,6 +16,7 @@ from trainer_core.loop.benchmarking import Benchmarks
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.reporter import without_infinities
 from trainer_core.models import generation
+from trainer_core.loop.rolling_out import Halted, Roller
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry
@@ -103,18 +104,27 @@ def _score(
     engine, world = load_engine(
         setup.backend, setup.blueprint, setup.spec, world, CheckpointReader(manifest, with_optimizer=False)
     )
-    with closing(engine), chosen_kernels(world.device, setup.spec):
+    step, roller = manifest.progress.step, Roller(setup, engine, world, manifest.plan.steps)
+
+    def scores(split: str, rows: Rows) -> dict[str, float]:
+        if not setup.task.rolls_out:
+            return evaluate(setup.task, engine, setup.model, world, rows)
+        try:
+            return dict(roller.held_out(setup.task, rows, step, split).metrics)
+        except Halted as halt:
+            raise halt.cause from None
+
+    with closing(engine), closing(setup.task), chosen_kernels(world.device, setup.spec):
         benchmarks = Benchmarks(setup.task, engine, setup.model, world, flag, partial(_exported_stops, manifest))
         faults: list[str] = []
-        scored = benchmarks.records(manifest.progress.step, faults.append)
+        scored = benchmarks.records(step, faults.append)
         if fault := world.gather(faults)[0]:
             raise RunError(fault[0])
         if not reads_data:
             return scored, {}
         datasets = setup.task.datasets()
         records: list[Record] = [
-            {"kind": "eval", "step": manifest.progress.step, "split": split}
-            | evaluate(setup.task, engine, setup.model, world, rows)
+            {"kind": "eval", "step": step, "split": split} | scores(split, rows)
             for split, rows in _splits(datasets).items()
         ]
         asked = quizzes(setup.task, setup.model, datasets, generate)

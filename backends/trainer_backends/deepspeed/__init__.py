@@ -53,6 +53,9 @@ class DeepSpeed(api.Backend):
     def copies(self, layout: api.Layout) -> int:
         return 1
 
+    def shards_weights(self, layout: api.Layout) -> bool:
+        return self.options.zero_stage == 3
+
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
         from trainer_backends.deepspeed.config import bucket_size
 

@@ -91,6 +91,9 @@ class PyTorch(api.Backend):
         span = self._shard_span(layout.ranks, layout.ranks_per_node) if is_sharded else self.options.tensor_parallel
         return layout.ranks // span
 
+    def shards_weights(self, layout: api.Layout) -> bool:
+        return self.options.strategy == "fsdp"
+
     def why_not_exact(self) -> str | None:
         if self.options.context_parallel > 1:
             return "context_parallel cuts the sums over a row's positions"
