@@ -54,5 +54,5 @@ def refuse_address(path: str | Path) -> None:
     """Taken as a path, s3://bucket/run would make a folder `s3:` here, and nothing would reach the bucket."""
     if found := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+):/", str(path)):
         raise DataError(
-            f"{found[1]}:// is an address, and only folders of this machine can be written. Name one, or a mount."
+            f"{found[1]}:// is an address, and this is written to a folder of this machine. Name one, or a mount."
         )

@@ -13,7 +13,16 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 def printable(text: str) -> str:
     """A name or a row must not steer the terminal."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], with_addresses(text))
+
+
+def with_addresses(text: str) -> str:
+    """With the URL in place of each local copy of it, whose path in the cache ends with that URL."""
+    if "/stores/" not in text:
+        return text
+    from indexed_data.cache import default_cache_dir
+
+    return re.sub(rf"{re.escape(str(default_cache_dir().absolute()))}/stores/(process-\w+/)?\w+/s3/", "s3://", text)
 
 
 def say(text: object = "", end: str = "\n", flush: bool = False) -> None:

@@ -77,7 +77,7 @@ def test_two_nodes_go_on_when_one_is_killed_and_returns(tiny, two_hosts, env, vi
 @pytest.mark.exhaustive
 def test_nodes_that_do_not_share_the_run_folder_are_refused(tiny):
     (plugin := tiny.folder / "impatient.py").write_text(
-        "from trainer_core.run_folder import sharing\nsharing._PATIENCE = 2"
+        "from trainer_core.storage import sharing\nsharing._PATIENCE = 2"
     )
     tiny.file(run_dir="run", plugins=[str(plugin)])
     port, nodes = free_port(), []

@@ -35,7 +35,8 @@ COMMANDS = (
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
-        refuse_address(getattr(args, "output", None) or "")
+        if not getattr(args, "writes_to_urls", False):
+            refuse_address(getattr(args, "output", None) or "")
         return int(args.run(args))
     except (UserError, DataError, RunError) as error:
         tell(f"error: {error}")

@@ -44,3 +44,10 @@ def load_recipe(args: argparse.Namespace, more: Sequence[str] = ()) -> Recipe:
 
     path, overrides = target_and_overrides(args)
     return Recipe.load(path, [*overrides, *more])
+
+
+def to_read(place: Path | str) -> Path:
+    """A run folder or a checkpoint, which may be a URL."""
+    from trainer_core.stores.mirror import local_view
+
+    return local_view(place)

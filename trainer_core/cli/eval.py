@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import add_recipe, target_and_overrides
+from trainer_core.cli.arguments import add_recipe, target_and_overrides, to_read
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if args.answers and (args.answers.exists() or not args.answers.parent.is_dir()):
         raise UserError(f"{args.answers} exists, or its folder does not; give --answers a new file")
     target, overrides = target_and_overrides(args)
-    with reading(Path(target)) as manifest:
+    with reading(to_read(target)) as manifest:
         recipe = Recipe.load(manifest.recipe, [*overrides, *([f"env={args.env}"] if args.env else [])])
 
         from trainer_core.jobs.scoring import score_checkpoint

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import parse_size
+from trainer_core.cli.arguments import parse_size, to_read
 from trainer_core.errors import UserError, how_to_install
 from trainer_core.files import publish, scratch_beside, size_in_words, unused_name, whole_folder
 
@@ -59,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
         from trainer_core.storage.hub import Repository
 
         repository = Repository(args.push, args.public)
+    args.source = to_read(args.source)
     with ExitStack() as held:
         manifest = held.enter_context(reading(best_checkpoint(args.source) if args.best else args.source))
         output = args.output or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainer-export-")), "model")

@@ -10,11 +10,13 @@ from indexed_data.prefix import as_prefix, files_of
 from indexed_data.read_options import FORMATS, TEXT_UNITS, ReadOptions
 from indexed_data.sources import find_files
 from indexed_data.streams import say, tell
+from trainer_core.stores.addresses import address_of, is_address, key_of
 
 SUMMARY = "Tokenise JSON, text, CSV, Parquet or Arrow files into a .bin/.idx dataset"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(writes_to_urls=True)
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="files (compressed or not), folders, globs, or - for standard input")
     add("--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
@@ -35,8 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from trainer_core.stores.bucket import bucket
+    from trainer_core.stores.copies import working_path
+
     started = time.monotonic()
     prefix = output_prefix(args.output)
+    if key := is_address(args.output) and key_of(prefix):
+        bucket().list(key)  # a store that cannot be used is found before the work
+        prefix = working_path(key)
     options = ReadOptions(
         args.field, args.text_unit, args.format, args.encoding, args.separator, args.header_line, not args.no_quotes
     )
@@ -57,6 +65,13 @@ def run(args: argparse.Namespace) -> int:
         workers=args.workers,
         say=tell,
     )
+    if key:
+        files_made = [path for path in files_of(prefix) if path.exists()]
+        for path in files_of(Path(key)):  # the index goes first and comes last, so that no mixture looks whole
+            if path.suffix != ".bin":
+                bucket().delete(str(path))
+        for path in sorted(files_made, key=lambda path: path.suffix == ".idx"):
+            bucket().upload(path, key_of(address_of(path)))
     share = "shard {}/{} of ".format(*args.shard) if args.shard else ""
     empty = f", {written.empty_documents:,} empty skipped" if written.empty_documents else ""
     say(

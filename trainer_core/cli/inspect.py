@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from indexed_data.streams import say, tell
+from trainer_core.cli.arguments import to_read
 from trainer_core.errors import UserError
+from trainer_core.stores.addresses import is_address
 
 SUMMARY = "Describe and verify a dataset, a run folder or a checkpoint"
 
@@ -20,9 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from indexed_data.prefix import names_dataset
+    from trainer_core.recipe.values import expand_path
     from trainer_core.storage.checkpoints.finding import is_checkpoint
     from trainer_core.storage.run_folder import RunFolder
 
+    if not any((view := to_read(args.target)).glob("*")) and is_address(args.target):
+        view = Path(expand_path(str(args.target)))  # a dataset's prefix
+    args.target = view
     if is_checkpoint(args.target):
         found = _checkpoint(args.target, args.quick)
         lines, checkpoints = _checkpoint_lines(found), [found]
@@ -64,6 +70,7 @@ def _checkpoint(folder: Path, quick: bool) -> dict[str, Any]:
 
 def _run(path: Path, quick: bool) -> dict[str, Any]:
     from trainer_core.storage.checkpoints.manifest import step_folders
+    from trainer_core.storage.history import kept_share, node_events
     from trainer_core.storage.lock import is_live
     from trainer_core.storage.records import read_records
     from trainer_core.storage.run_folder import RunFolder
@@ -82,6 +89,8 @@ def _run(path: Path, quick: bool) -> dict[str, Any]:
         "total_steps": state["total_steps"],
         "origin": state["origin"],
         "launches": state["launches"],
+        "events": list(node_events(state["launches"])),
+        "kept_share": kept_share(state, best.seconds) if best else None,
         "last": last,
         "best": {"step": best.best_step, "loss": best.best_loss} if best and best.best_step else None,
         "checkpoints": checkpoints,
@@ -105,6 +114,9 @@ def _run_lines(found: dict[str, Any]) -> list[str]:
     lines = [f"{found['path']}: {status}, saved at step {found['step']} of {found['total_steps']}"]
     lines += [f"branched from {found['origin']}"] if found["origin"] else []
     lines += [f"launched after step {launch['step']} with {_engine(launch)}" for launch in found["launches"]]
+    lines += [event["text"] for event in found["events"]]
+    if found["kept_share"] is not None and len(found["launches"]) > 1:
+        lines.append(f"{found['kept_share']:.0%} of the time since the first launch became kept steps")
     for split, record in found["last"].items():
         loss = "not finite" if record["loss"] is None else f"{record['loss']:.4f}"
         lines.append(f"{split} loss {loss} at step {record['step']}")

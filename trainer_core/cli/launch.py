@@ -24,10 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow-change", action="append", default=[], metavar="KEY", help="continue although this key has changed"
     )
     nodes = parser.add_argument_group("several machines")
-    nodes.add_argument("--nnodes", type=int, default=1, metavar="N", help="machines in the job")
+    nodes.add_argument(
+        "--nnodes", default="1", metavar="N|MIN:MAX", help="machines in the job; a range makes it elastic"
+    )
     nodes.add_argument("--node-rank", type=int, default=0, metavar="R", help="this machine's number, from 0")
-    nodes.add_argument("--rendezvous", metavar="HOST:PORT", help="node 0's address and a free port")
+    nodes.add_argument(
+        "--rendezvous", metavar="HOST:PORT", help="node 0's address and a free port; if elastic, this node's"
+    )
     nodes.add_argument("--hostfile", type=Path, metavar="FILE", help="start a node on each listed host, over ssh")
+    nodes.add_argument("--min-nodes", type=int, metavar="N", help="with --hostfile: go on while this many hosts live")
     nodes.add_argument("--max-restarts", type=int, default=0, metavar="N", help="continue after a rank or node dies")
     nodes.add_argument("--follow-stdin", action="store_true", help=argparse.SUPPRESS)
 
@@ -41,9 +46,11 @@ def run(args: argparse.Namespace) -> int:
     if args.follow_stdin:
         hostfile.follow_stdin()
     elif args.hostfile:
-        if args.nnodes != 1 or args.node_rank:
+        if args.nnodes != "1" or args.node_rank:
             raise UserError("--hostfile numbers the nodes itself; leave out --nnodes and --node-rank")
-        return hostfile.run_on_hosts(args.hostfile, args.words, args.rendezvous)
+        return hostfile.run_on_hosts(args.hostfile, args.words, args.rendezvous, least=args.min_nodes)
+    elif args.min_nodes is not None:
+        raise UserError("--min-nodes goes with --hostfile; otherwise write --nnodes MIN:MAX")
     trainer = EnvTrainer(
         recipe,
         nproc=args.nproc,

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from indexed_data.streams import say
+from trainer_core.cli.arguments import to_read
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
 
@@ -21,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     if args.output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output {args.output} is not an HTML file; name one such as report.html")
     # `runs/*` also matches files, such as MLflow's store.
-    page = report_page([path for path in args.runs if not path.is_file()] or args.runs)
+    page = report_page([to_read(path) for path in args.runs if not path.is_file()] or args.runs)
     try:
         args.output.parent.mkdir(parents=True, exist_ok=True)
         write_whole(args.output, page)

@@ -24,6 +24,7 @@ from trainer_core.storage.checkpoints.finding import reading
 from trainer_core.storage.checkpoints.manifest import Manifest, step_folders
 from trainer_core.storage.records import read_records
 from trainer_core.storage.run_folder import RunFolder
+from trainer_core.stores.mirror import local_view
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None)
         )
     earlier = [path for number, path in saved.items() if number < step]
     with ExitStack() as held:
-        source = earlier[-1] if earlier else state["origin"] and Path(state["origin"])
+        source = earlier[-1] if earlier else state["origin"] and local_view(state["origin"])
         start = held.enter_context(reading(source)) if source else None
         after = start.progress.step if start else 0
         legs = _legs(run, state["launches"], after, step)

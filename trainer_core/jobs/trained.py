@@ -15,6 +15,7 @@ from trainer_core.models.adapter_files import ADAPTER_CONFIG, BASE_CONFIG, QUANT
 from trainer_core.models.nf4 import as_quantized
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
+from trainer_core.recipe.values import expand_path
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.continuing import model_problems
 from trainer_core.startup.loading import ContinuedReader, load_whole
@@ -77,7 +78,7 @@ def load_exported(folder: Path, dtype: torch.dtype = torch.float32, trust_remote
     adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     # Sizes differ only where the vocabulary grew, and the adapter holds those weights.
     options |= {"revision": adapter.get("revision"), "ignore_mismatched_sizes": True}
-    base = kind.from_pretrained(adapter["base_model_name_or_path"], **options)
+    base = kind.from_pretrained(expand_path(adapter["base_model_name_or_path"]), **options)
     model = PeftModel.from_pretrained(base, str(folder)).get_base_model()
     quantized = json.loads((folder / QUANTIZED).read_bytes()) if (folder / QUANTIZED).is_file() else []
     for name, weight in model.named_parameters():

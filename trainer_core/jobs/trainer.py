@@ -15,15 +15,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from indexed_data.cache import default_cache_dir
+from indexed_data.digests import digest_of
 from indexed_data.streams import say, tell
-from trainer_core.errors import UserError, choose_from, refuse
+from trainer_core.errors import RunError, UserError, choose_from, refuse
 from trainer_core.jobs.objects.parts import Parts
 from trainer_core.models.location import commits_of
 from trainer_core.plugins.observer import Result
 from trainer_core.plugins.registry import Registry
 from trainer_core.processes.carrying import ByValue
 from trainer_core.processes.forking import warm_up
-from trainer_core.processes.job import Job
+from trainer_core.processes.job import Job, Team
 from trainer_core.processes.topology import Topology, find_topology, is_restart
 from trainer_core.recipe.changes import covers, refused_changes, stored_form
 from trainer_core.recipe.explain import dotted_keys
@@ -32,8 +33,10 @@ from trainer_core.recipe.phases import heaviest
 from trainer_core.recipe.schema import Recipe, located
 from trainer_core.recipe.values import seconds_in
 from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.places import folder_of
 from trainer_core.storage.run_folder import RunFolder
 from trainer_core.storage.start import Start, expected_start
+from trainer_core.stores.addresses import address_of
 
 if TYPE_CHECKING:
     import torch
@@ -62,7 +65,7 @@ class EnvTrainer:
         metrics: Mapping[str, Callable[..., Any]] | None = None,
         plugins: Sequence[object] = (),
         nproc: int | None = None,
-        nnodes: int = 1,
+        nnodes: int | str = 1,
         node_rank: int = 0,
         rendezvous: str | None = None,
         max_restarts: int = 0,
@@ -109,12 +112,17 @@ class EnvTrainer:
 
 def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = None) -> Any:
     """`on_rank` stands in for `run_rank`."""
-    registry, folder = Registry(job.recipe.plugins, job.plugins.value), RunFolder(job.folder)
+    registry = Registry(job.recipe.plugins, job.plugins.value)
     registry.check(job.recipe)
+    if job.fresh and topology.most_nodes:
+        raise UserError("--fresh would make each arriving node start the run again; give run_dir a new place")
+    job, folder = folder_of(job)
+    folder.refresh()
     # Elsewhere the first rank may be opening the folder at this moment, and it makes these checks itself.
     if topology.is_first:
         folder.check(job)
-        folder.check_not_live()
+        if not topology.most_nodes:
+            folder.check_not_live()
     start = expected_start(job)
     job = replace(job, recipe=start.inherited(job.recipe))
     if (manifest := start.own) is not None:
@@ -128,7 +136,11 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
             done = manifest.progress
             shipped = (folder.state() or {}).get("model_step", done.step)
             return Result(
-                folder=folder.path, step=done.step, finished=True, best_step=done.best_step, model_step=shipped
+                folder=Path(address_of(folder.path)),
+                step=done.step,
+                finished=True,
+                best_step=done.best_step,
+                model_step=shipped,
             )
     # Before torch is imported and chooses another, and before any thread reads the environment.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
@@ -162,11 +174,25 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
     if layout.device == "cpu" and not topology.has_workers:
         for module in registry.backend(job.recipe).preload:  # an import may change the environment
             import_module(module)
-    assignment = Assignment(
-        partial(on_rank or run_rank, job, layout), layout.device, seconds_in(job.recipe.train.hang_timeout)
-    )
+
+    def assignment(team: Team | None) -> Assignment:
+        work = partial(on_rank or run_rank, replace(job, team=team), layout)
+        return Assignment(work, layout.device, seconds_in(job.recipe.train.hang_timeout))
+
     agreed = json.dumps([stored_form(job.recipe), job.allow_change, commits_of(job.recipe.model)], sort_keys=True)
-    return launch(assignment, topology, layout.ranks_per_node, agreed)
+    if not topology.most_nodes:
+        return launch(assignment(None), topology, layout.ranks_per_node, agreed)
+    from trainer_core.processes.elastic import Ended, run_elastic
+
+    try:
+        return run_elastic(assignment, topology, layout.ranks_per_node, digest_of(agreed), Path(address_of(job.folder)))
+    except Ended as end:
+        if end.args[0]:
+            raise RunError(f"the job has failed while this node waited: {end.args[0]}") from None
+    job, folder = folder_of(job)
+    folder.refresh()
+    step, state = expected_start(job).progress.step, folder.state() or {}
+    return Result(folder=Path(address_of(folder.path)), step=step, finished=bool(state.get("finished")))
 
 
 def _is_finished(job: Job, folder: RunFolder, manifest: Manifest) -> bool:
@@ -177,7 +203,7 @@ def _is_finished(job: Job, folder: RunFolder, manifest: Manifest) -> bool:
     same_end = (
         ending(before) == ending(job.recipe) and state.get("precision", "fp32") == job.recipe.checkpoint.precision
     )
-    return same_length and same_end and bool(state.get("finished")) and (folder.path / "model").is_dir()
+    return same_length and same_end and bool(state.get("finished")) and folder.has_model
 
 
 def _settled(job: Job, **were_auto: object) -> Job:

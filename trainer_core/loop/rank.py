@@ -31,6 +31,7 @@ from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.world import World, from_first
 from trainer_core.recipe.changes import flattened, refused_changes, stored_form
 from trainer_core.recipe.schema import located
+from trainer_core.recipe.values import seconds_in
 from trainer_core.startup import continuing, environment
 from trainer_core.startup.devices import DTYPES
 from trainer_core.startup.loading import chosen_kernels, load_engine
@@ -42,11 +43,13 @@ from trainer_core.storage.checkpoints.export import export_model
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.checkpoints.reader import CheckpointReader
 from trainer_core.storage.checkpoints.retention import kept_from_pruning
+from trainer_core.storage.places import folder_of
 from trainer_core.storage.rank_log import rank_log
 from trainer_core.storage.records import read_records
-from trainer_core.storage.run_folder import RunFolder
 from trainer_core.storage.sharing import check_shared
 from trainer_core.storage.start import verified_start
+from trainer_core.stores.addresses import address_of
+from trainer_core.stores.bucket import Bucket
 from trainer_core.timeline.schedule import schedule_of
 
 
@@ -63,12 +66,14 @@ def _until_the_end_or_a_roll_back(job: Job, layout: Layout, world: World, flag: 
             training.run()
         except RolledBack as event:
             training.reporter.notice(str(event))
+            from_first(world, training.saver.folder.note_stop)
             return None
         return _finish(training, precision)
 
 
 @contextmanager
 def ready_to_train(job: Job, layout: Layout, world: World, flag: StopFlag) -> Iterator[Training]:
+    Bucket.patience = seconds_in(job.recipe.train.hang_timeout)
     layout = replace(layout, ranks=world.size, ranks_per_node=world.local_size)
     with ExitStack() as cleanup, located(job.recipe), explaining_out_of_memory():
         rank = _Rank(job, layout, world, cleanup)
@@ -81,11 +86,12 @@ def ready_to_train(job: Job, layout: Layout, world: World, flag: StopFlag) -> It
 class _Rank:
     def __init__(self, job: Job, layout: Layout, world: World, cleanup: ExitStack) -> None:
         """Opens the run folder, finds the checkpoint to start from, and builds the model without its weights."""
-        self._job, self._world, self._cleanup = job, world, cleanup
-        self.folder = folder = RunFolder(job.folder)
+        job, folder = folder_of(job)
+        self._job, self._world, self._cleanup, self.folder = job, world, cleanup, folder
         registry = Registry(job.recipe.plugins, job.plugins.value)
         self._reporter = reporter = Reporter(job.recipe, registry, world.rank == 0, cleanup)
         state = from_first(world, lambda: cleanup.enter_context(folder.opened(job, reporter.notice)))
+        folder.refresh()
         check_shared(folder, world, reporter.notice)
         cleanup.enter_context(rank_log(folder.path / "logs", world.rank))
         if state["origin"] and not state["saved"]:
@@ -188,7 +194,7 @@ class _Rank:
             records=partial(read_records, self.folder.path),
         )
         try:
-            from_first(self._world, lambda: self.folder.begin(run, self._environment["machine"]))
+            from_first(self._world, lambda: self.folder.begin(run, self._environment["machine"], self._job.team))
             self._reporter.started(run)
         except OSError as error:
             raise RunError(f"cannot write to {self.folder.path}: {error}; make room, and launch again") from None
@@ -225,6 +231,8 @@ def _finish(training: Training, precision: str) -> Result:
             folder.update(finished=True, model_step=shipped, precision=training.job.recipe.checkpoint.precision)
         except OSError as error:
             raise RunError(f"cannot write {folder.path / 'model'}: {error}; make room, and launch again") from None
+    if world.rank == 0:
+        folder.note_stop()
     training.reporter.finished(result)
     world.barrier()
-    return result
+    return replace(result, folder=Path(address_of(folder.path)))

@@ -1,19 +1,19 @@
 """Saves checkpoints. Training waits only for a copy to host memory; a thread writes it."""
 
+import math
 import shutil
 import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
 from indexed_data.syncing import sync
-from trainer_core.errors import RunError
+from trainer_core.errors import RunError, UserError
 from trainer_core.files import SCRATCH_PREFIX, publish, whole_folder
 from trainer_core.loop.reporter import Reporter
 from trainer_core.models.weights.shards import Shard
@@ -27,6 +27,7 @@ from trainer_core.storage.checkpoints.division import divide, file_of
 from trainer_core.storage.checkpoints.export import export_model
 from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest, describe_file, step_name
 from trainer_core.storage.checkpoints.retention import is_multiple, prune
+from trainer_core.storage.history import best_interval
 from trainer_core.storage.run_folder import RunFolder
 from trainer_core.timeline.plan import Plan
 from trainer_core.timeline.progress import Progress
@@ -50,6 +51,9 @@ class Saver:
         self._rules = task.recipe.checkpoint
         self._writers = for_another_thread(world)
         self._saved_at = time.monotonic()
+        self._cost = 0.0
+        """Seconds for which the last save held training up."""
+        self._mark = ""
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._unproven: Progress | None = None
@@ -62,15 +66,18 @@ class Saver:
         if is_best or any(is_multiple(progress.step, period) for period in (rules.keep_every, rules.snapshot_every)):
             return True
         # One that falls on a bad step waits for the next good one.
-        return not progress.bad_steps and plan.periods(progress.step, rules.every) > plan.periods(
-            self.last_step, rules.every
+        return not progress.bad_steps and plan.periods(progress.step, rules.period) > plan.periods(
+            self.last_step, rules.period
         )
 
     def is_overdue(self) -> bool:
-        minutes = self._rules.every_minutes
-        return minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
+        minutes, waited = self._rules.every_minutes, time.monotonic() - self._saved_at
+        if self._rules.every == "auto" and self._world.rank == 0 and self._thread is None:
+            return waited >= min(best_interval(self.folder.launches, self._cost), 60 * (minutes or math.inf))
+        return minutes is not None and waited >= minutes * 60
 
     def save(self, progress: Progress) -> None:
+        began = time.monotonic()
         self.wait()
         self.poll(progress)
         self._end_pruning()
@@ -79,10 +86,11 @@ class Saver:
         slices = [*self._engine.state(), *(Shard.whole(name, one).slice_of(one) for name, one in buffers.items())]
         left_out = {*blueprint.shapes, *buffers} - blueprint.saved_shapes.keys()
         kept = [part for part in slices if part.name not in left_out]
-        own, tensors = divide(kept, blueprint.saved_shapes, self._world)
-        copies = {key: part.tensor.detach().to("cpu", copy=True).contiguous() for key, part in own.items()}
         # Named anew each time, since a killed job's ranks may write on for a moment.
         token = from_first(self._world, lambda: uuid.uuid4().hex[:8])
+        self._mark = "" if self.folder.is_shared else f"-{token}"
+        own, tensors = divide(kept, blueprint.saved_shapes, self._world, self._mark)
+        copies = {key: part.tensor.detach().to("cpu", copy=True).contiguous() for key, part in own.items()}
         manifest = Manifest(
             folder=self.folder.checkpoints / f"{SCRATCH_PREFIX}{step_name(progress.step)}-{token}",
             progress=progress,
@@ -95,9 +103,11 @@ class Saver:
         self.last_step, self._saved_at, self._unproven = progress.step, time.monotonic(), progress
         self._thread = threading.Thread(target=self._write, args=(manifest, copies), name="checkpoint", daemon=True)
         self._thread.start()
+        self._cost = time.monotonic() - began
         watchdog.beat()
 
     def poll(self, progress: Progress) -> None:
+        self.folder.check_held()
         if self._thread is not None and not self._thread.is_alive():
             self.wait()
         if self._thread is None and self._unproven and progress.updates > self._unproven.updates:
@@ -141,7 +151,7 @@ class Saver:
 
     def _write(self, manifest: Manifest, copies: dict[str, torch.Tensor]) -> None:
         try:
-            for files in self._together(manifest, lambda: self._write_own(manifest.folder, copies)):
+            for files in self._together(manifest, lambda: self._write_own(manifest, copies)):
                 manifest.files.update(files)
             self._together(manifest, lambda: self._commit(manifest) if self._world.rank == 0 else None)
         except BaseException as error:
@@ -155,7 +165,7 @@ class Saver:
         except (OSError, SafetensorError) as error:
             fault = f"{error}. Make room or mend the disk, then launch again"
         except Exception as error:
-            fault = str(error) if isinstance(error, RunError) else repr(error)
+            fault = str(error) if isinstance(error, RunError | UserError) else repr(error)
         results, faults = zip(*self._writers.gather([result, fault]), strict=True)
         if fault := next(filter(None, faults), None):
             shutil.rmtree(manifest.folder, ignore_errors=True)
@@ -163,14 +173,14 @@ class Saver:
             raise RunError(f"cannot save {target}: {fault}; the earlier checkpoints are whole")
         return list(results)
 
-    def _write_own(self, scratch: Path, copies: dict[str, torch.Tensor]) -> dict[str, Any]:
+    def _write_own(self, manifest: Manifest, copies: dict[str, torch.Tensor]) -> dict[str, Any]:
         for key, tensor in copies.items():
             name, kind, _ = key.rsplit(":", 2)
             # Extremes keep a NaN, and need no second tensor. Buffers may hold infinite masks.
             if name in self._blueprint.shapes and not torch.stack(tensor.aminmax()).isfinite().all():
                 raise RunError(f"the {kind} of {name} is not finite. Lower optimizer.lr")
-        scratch.mkdir(parents=True, exist_ok=True)
-        paths = [scratch / file_of(self._world.rank)]
+        (scratch := manifest.folder).mkdir(parents=True, exist_ok=True)
+        paths = [scratch / file_of(self._world.rank, self._mark)]
         write_tensors(copies, paths[0])
         copies.clear()
         if self._world.rank == 0:
@@ -181,10 +191,16 @@ class Saver:
             paths += [scratch / ASSETS, *(scratch / ASSETS).rglob("*")]
         for path in paths:
             sync(path)
-        return {path.relative_to(scratch).as_posix(): describe_file(path) for path in paths if path.is_file()}
+        files = {path.relative_to(scratch).as_posix(): describe_file(path) for path in paths if path.is_file()}
+        self.folder.hand_in(paths[0], manifest.progress.step)
+        if self._world.rank and not self.folder.is_shared:
+            shutil.rmtree(scratch)
+        return files
 
     def _commit(self, manifest: Manifest) -> None:
         step = manifest.progress.step
+        for name in (file_of(rank, self._mark) for rank in range(self._world.size)):
+            self.folder.expect(manifest.folder / name, manifest.files[name]["bytes"], step)
         manifest.write()
         # Before the checkpoint appears: a run that continues from it would never come back to this step.
         if is_multiple(step, self._rules.snapshot_every):

@@ -16,6 +16,7 @@ from trainer_core.errors import Problem, RunError, UserError
 from trainer_core.loop.answering import answer
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.feed import MicroBatch, fed, micro_batches
+from trainer_core.loop.pace import Pace
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.rolling_back import RollBacks
 from trainer_core.loop.saver import Saver
@@ -55,6 +56,10 @@ class Training:
     fingerprint: Callable[[], str] | None
     signal: int = 0
     _last_good: Progress = field(init=False)
+    _pace: Pace = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._pace = Pace(self.world)
 
     @property
     def has_finished(self) -> bool:
@@ -136,7 +141,11 @@ class Training:
             is_passed_over = self.roll_backs.passes_over(step)
             outcome = Outcome(size) if is_passed_over else self.stepper.take(parts, size, step, lr, most)
         self._advance(outcome, lr)
-        record = self._record(outcome, time.perf_counter() - started, waited) | scaling
+        seconds = time.perf_counter() - started
+        self.progress = replace(self.progress, seconds=self.progress.seconds + seconds)
+        record = self._record(outcome, seconds, waited) | scaling
+        if laggard := self._pace.laggard(step, waited / seconds):
+            self.reporter.notice(laggard)
         record |= {name: True for name, is_so in (("spike", outcome.spike), ("passed_over", is_passed_over)) if is_so}
         record |= self._epoch_mean(outcome) | {name: v for name, v in outcome.added.items() if name not in record}
         logged = step % self.job.recipe.log.every == 0 or step == self.plan.steps or record["skipped"]

@@ -27,6 +27,7 @@ from trainer_core.models.weights.slices import Box, Region, Shape, cut
 from trainer_core.recipe.model import Lora, Model
 from trainer_core.recipe.values import expand_path
 from trainer_core.seeds import derive_seed
+from trainer_core.stores.addresses import address_of, is_address
 
 Readers = dict[torch.Tensor, Callable[[Region], torch.Tensor]]
 _PEFT_KEYS = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
@@ -53,7 +54,11 @@ class Adapter:
         self._config = {
             "peft_type": "LORA",
             "task_type": _task_type(model),
-            "base_model_name_or_path": str(base.resolve()) if base.is_dir() else section.path,
+            "base_model_name_or_path": address_of(base)
+            if is_address(address_of(base))
+            else str(base.resolve())
+            if base.is_dir()
+            else section.path,
             "revision": revision_of(section, section.path),
             **{key: first.get(key, False) for key in _shape_of(lora)},
             "lora_dropout": lora.dropout,

@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and plain lines elsewhere."""
 
 import logging
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -78,6 +79,8 @@ class Console(Observer):
             which = f" of step {result.model_step}" * (result.model_step != result.step)
             took = _clock(time.monotonic() - self._started)
             self._say(f"Finished in {took}. The model{which} is in {run.folder / 'model'}")
+        elif result.signal not in (None, *signal.valid_signals()):
+            self._say(f"Saved after step {result.step}, to take in a new node.")
         else:
             self._say(f"Stopped after step {result.step} of {run.total_steps}. Launch the recipe again to continue.")
 

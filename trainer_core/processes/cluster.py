@@ -17,7 +17,8 @@ from trainer_core.processes.supervisor import RankFailure
 from trainer_core.processes.topology import Topology
 
 _SILENCE = 60.0
-_PAUSE = 0.3
+_ELASTIC_SILENCE = 15.0  # to be wrong costs only a new team
+_PAUSE = 0.1
 
 
 @dataclass
@@ -40,8 +41,8 @@ class Cluster:
                 return str(json.loads(self.store.get("failure"))["message"])
             if (beats := self.store.add(f"beats/{neighbour}", 0)) != self._heard[0]:
                 self._heard = (beats, now)
-            elif now - self._heard[1] > _SILENCE and not self.store.check([f"left/{neighbour}"]):
-                return f"node {neighbour} has been silent for {_SILENCE:g} s"
+            elif now - self._heard[1] > _silence(self.topology) and not self.store.check([f"left/{neighbour}"]):
+                return f"node {neighbour} has been silent for {_silence(self.topology):g} s"
         except dist.DistError:
             return "node 0 is gone"
         return None
@@ -58,7 +59,9 @@ class Cluster:
                     error = kinds.get(first["kind"], RankFailure)(first["message"])
             self.store.set(f"left/{node}", "")
             # The store goes with node 0, so the others get a moment to read it.
-            deadline = time.monotonic() + (3 if error else _SILENCE)
+            deadline = time.monotonic() + (
+                (0.3 if self.topology.most_nodes else 3) if error else _silence(self.topology)
+            )
             everyone = [f"left/{other}" for other in range(self.topology.nnodes)]
             while node == 0 and time.monotonic() < deadline and not self.store.check(everyone):
                 time.sleep(_PAUSE)
@@ -70,7 +73,10 @@ def gathered(topology: Topology, nproc: int, digest: str, patience: float) -> It
     """Wait for every node. `digest` stands for what they must agree on."""
     assert topology.rendezvous is not None
     host, port = topology.rendezvous
-    tell(f"Node {topology.node_rank}: waiting for all {topology.nnodes} nodes at {host}:{port}")
+    if topology.most_nodes:
+        patience = _ELASTIC_SILENCE
+    else:
+        tell(f"Node {topology.node_rank}: waiting for all {topology.nnodes} nodes at {host}:{port}")
     cluster, nodes = _meet(topology, {"nproc": nproc, "digest": digest}, time.monotonic() + patience)
     error: Exception | None = None
     try:
@@ -108,6 +114,10 @@ def _meet(topology: Topology, own: dict[str, Any], deadline: float) -> tuple[Clu
                 else:
                     return Cluster(topology, store), [json.loads(store.get(key)) for key in keys]
         time.sleep(_PAUSE)
+    if topology.most_nodes:
+        raise RankFailure(
+            f"node {missing[0]} did not come to {host}:{port}; if that is no address of its, see --rendezvous"
+        )
     raise RunError(
         f"node {missing[0]} did not join at {host}:{port} within train.hang_timeout; "
         "check that it runs, that each node has its own --node-rank, and that the port is open"
@@ -119,8 +129,12 @@ def _open_store(topology: Topology) -> Any:
     host, port = topology.rendezvous
     if topology.node_rank:
         socket.create_connection((host, port), timeout=5).close()  # torch's own retries fill the screen
-        return network.reach_store(host, port, _SILENCE)
+        return network.reach_store(host, port, _silence(topology))
     try:
         return network.host_store(host if network.is_loopback(host) else "", port)
     except OSError as error:
         raise UserError(f"cannot listen on port {port}: {error.strerror}; give --rendezvous another port") from None
+
+
+def _silence(topology: Topology) -> float:
+    return _ELASTIC_SILENCE if topology.most_nodes else _SILENCE

@@ -39,10 +39,16 @@ def read_hosts(path: Path) -> list[tuple[str, int | None]]:
 
 
 def run_on_hosts(
-    path: Path, arguments: Sequence[str], rendezvous: str | None, program: Sequence[str] = ("trainer_core", "launch")
+    path: Path,
+    arguments: Sequence[str],
+    rendezvous: str | None,
+    program: Sequence[str] = ("trainer_core", "launch"),
+    least: int | None = None,
 ) -> int:
     """Run `trainer launch ARGUMENTS` on each host, with this folder and this Python. Returns the exit status."""
     hosts = read_hosts(path)
+    if least is not None and (rendezvous or not 1 <= least <= len(hosts)):
+        raise UserError(f"--min-nodes takes 1 to the {len(hosts)} hosts of {path}, and no --rendezvous")
     rendezvous = rendezvous or f"{hosts[0][0].rpartition('@')[2]}:{20000 + secrets.randbelow(10000)}"
     ssh = [*shlex.split(os.environ.get("ENVTRAINER_SSH", "ssh")), "-T", "-o", "BatchMode=yes"]
     nodes: list[subprocess.Popen[bytes]] = []
@@ -50,7 +56,11 @@ def run_on_hosts(
         with catching_signals(at_terminal=True) as flag:
             for node, (host, slots) in enumerate(hosts):
                 command = [sys.executable, "-m", *program, *arguments, "--follow-stdin"]
-                command += [f"--nnodes={len(hosts)}", f"--node-rank={node}", f"--rendezvous={rendezvous}"]
+                if least is None:
+                    command += [f"--nnodes={len(hosts)}", f"--node-rank={node}", f"--rendezvous={rendezvous}"]
+                else:
+                    own = f"{host.rpartition('@')[2]}:{20000 + secrets.randbelow(10000)}"
+                    command += [f"--nnodes={least}:{len(hosts)}", f"--rendezvous={own}"]
                 command += [f"--nproc={slots}"] if slots else []
                 remote = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(command)}"
                 # In a session of its own, or Ctrl-C would cut the connection before the save.
@@ -63,10 +73,11 @@ def run_on_hosts(
                         with suppress(OSError):
                             assert connection.stdin is not None
                             os.write(connection.stdin.fileno(), f"{flag.signal}\n".encode())
-                if _SSH_FAILED in statuses:
-                    break
-                if any(status in (1, 2, 126, 127) for status in statuses):
-                    deadline = min(deadline, time.monotonic() + _GRACE)
+                if least is None or sum(not status for status in statuses) < least:
+                    if _SSH_FAILED in statuses:
+                        break
+                    if any(status in (1, 2, 126, 127) for status in statuses):
+                        deadline = min(deadline, time.monotonic() + _GRACE)
                 time.sleep(0.1)
     except FileNotFoundError:
         raise UserError(f"--hostfile needs {ssh[0]}; install it, or name a command in ENVTRAINER_SSH") from None
@@ -74,6 +85,8 @@ def run_on_hosts(
         for connection in nodes:
             connection.kill()
             connection.communicate()
+    if least is not None and 0 in statuses:
+        return 0
     if _SSH_FAILED in statuses:
         host = hosts[statuses.index(_SSH_FAILED)][0]
         raise RunError(f"ssh to {host} failed or was cut; check that `ssh {host} true` works with no password")

@@ -6,7 +6,16 @@ from pathlib import Path
 
 from trainer_core.processes.carrying import ByValue
 from trainer_core.recipe.schema import Recipe
-from trainer_core.recipe.values import expand_path
+from trainer_core.recipe.values import filled_in
+
+
+@dataclass(frozen=True)
+class Team:
+    """The nodes of an elastic job, from one change to the next."""
+
+    turn: int
+    nodes: dict[str, str]
+    """Each one's host name, by an id that lasts as long as its command."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +34,11 @@ class Job:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """The same in each restart of one launch, so that `fresh` acts once."""
 
+    team: Team | None = None
+    """In an elastic job."""
+    working_folder: Path | None = None
+    """Where this process has the run, if `run_dir` is a URL."""
+
     @property
     def folder(self) -> Path:
-        return Path(expand_path(self.recipe.run_dir))
+        return self.working_folder or Path(filled_in(self.recipe.run_dir))

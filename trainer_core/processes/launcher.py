@@ -1,7 +1,7 @@
 """Runs some work on every rank, by whichever way the topology calls for."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -28,21 +28,29 @@ def launch(assignment: Assignment, topology: Topology, nproc: int, digest: str =
             return _here(assignment, Seat(), dist.HashStore())
     for restart in count(1):
         try:
-            return _attempt(assignment, topology, nproc, digest)
+            return attempt(assignment, topology, nproc, digest)
         except RankFailure as failure:
             if restart > topology.max_restarts:
                 raise
             tell(f"error: {failure}\nRestart {restart} of {topology.max_restarts}.")
 
 
-def _attempt(assignment: Assignment, topology: Topology, nproc: int, digest: str) -> Any:
+def attempt(
+    assignment: Assignment,
+    topology: Topology,
+    nproc: int,
+    digest: str,
+    trouble: Callable[[], str | None] = lambda: None,
+    stop: Callable[[], int] | None = None,
+) -> Any:
+    """`trouble` and `stop` are those of `supervise`."""
     if topology.nnodes > 1:
         with gathered(topology, nproc, f"{digest}/{topology.nnodes}", assignment.hang_seconds) as (meeting, cluster):
-            return supervise(assignment, meeting, nproc, cluster.trouble)
+            return supervise(assignment, meeting, nproc, lambda: trouble() or cluster.trouble(), stop)
     store = network.host_store(network.LOOPBACK)
     try:
-        settings = network.interface_settings(network.LOOPBACK)
-        return supervise(assignment, network.Meeting(network.LOOPBACK, store.port, 0, nproc, settings), nproc)
+        meeting = network.Meeting(network.LOOPBACK, store.port, 0, nproc, network.interface_settings(network.LOOPBACK))
+        return supervise(assignment, meeting, nproc, trouble, stop)
     finally:
         del store
 

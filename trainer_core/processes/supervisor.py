@@ -62,22 +62,29 @@ class _Rank:
 
 
 def supervise(
-    assignment: worker.Assignment, meeting: Meeting, nproc: int, trouble: Callable[[], str | None] = lambda: None
+    assignment: worker.Assignment,
+    meeting: Meeting,
+    nproc: int,
+    trouble: Callable[[], str | None] = lambda: None,
+    stop: Callable[[], int] | None = None,
 ) -> Any:
-    """The first local rank's result. `trouble` is asked now and then whether another node has failed."""
+    """The first local rank's result. `trouble` is asked now and then whether another node has failed.
+
+    A caller that catches signals itself gives `stop`, for the one to pass on.
+    """
     sys.stdout.flush()
     ranks: list[_Rank] = []
-    with catching_signals(at_terminal=True, enabled=assignment.saves_on_signal) as flag:
+    with catching_signals(at_terminal=True, enabled=assignment.saves_on_signal and stop is None) as flag:
         try:
             for local in range(nproc):
                 ranks.append(_Rank(assignment, Seat(meeting.first_rank + local, meeting.size, local, nproc), meeting))
             elsewhere, told = None, False
             while running := [rank for rank in ranks if not rank.ended]:
-                if flag.signal and not told:
+                if (number := stop() if stop else flag.signal) and not told:
                     told = True
                     for rank in running:
                         with suppress(OSError):
-                            rank.link.send(flag.signal)
+                            rank.link.send(number)
                 wait([rank.link for rank in running], _TICK)
                 for rank in running:
                     rank.poll()

@@ -12,6 +12,8 @@ from trainer_core.errors import UserError
 class Topology:
     nproc: int | None = None
     nnodes: int = 1
+    most_nodes: int | None = None
+    """In an elastic job, where `nnodes` is the least until a team has met."""
     node_rank: int = 0
     rendezvous: tuple[str, int] | None = None
     max_restarts: int = 0
@@ -25,12 +27,24 @@ class Topology:
     @property
     def has_workers(self) -> bool:
         """Whether ranks were asked for that need processes of their own."""
-        return self.given_rank is None and ((self.nproc or 1) * self.nnodes > 1 or self.max_restarts > 0)
+        return self.given_rank is None and (
+            (self.nproc or 1) * self.nnodes > 1 or self.max_restarts > 0 or bool(self.most_nodes)
+        )
 
 
-def find_topology(nproc: int | None, nnodes: int, node_rank: int, rendezvous: str | None, restarts: int) -> Topology:
+def find_topology(
+    nproc: int | None, nnodes: int | str, node_rank: int, rendezvous: str | None, restarts: int
+) -> Topology:
+    if not (counts := re.fullmatch(r"(-?\d+)(?::(\d+))?", str(nnodes))):
+        raise UserError(f"--nnodes {nnodes} is not a number, or MIN:MAX")
+    nnodes, most = int(counts[1]), None if counts[2] is None else int(counts[2])
     if (nproc is not None and nproc < 1) or nnodes < 1 or restarts < 0:
         raise UserError("--nproc and --nnodes must be 1 or more, and --max-restarts 0 or more")
+    if most is not None:
+        if most < nnodes or node_rank:
+            raise UserError("--nnodes MIN:MAX needs MIN up to MAX, and numbers the nodes itself; leave out --node-rank")
+        own = parse_address(rendezvous) if rendezvous else None
+        return Topology(nproc=nproc, nnodes=nnodes, most_nodes=most, rendezvous=own, max_restarts=restarts)
     if not 0 <= node_rank < nnodes:
         raise UserError(f"--node-rank {node_rank} is not one of {nnodes} nodes; number them from 0, and pass --nnodes")
     if nnodes > 1 and rendezvous is None:

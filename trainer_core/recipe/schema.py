@@ -5,11 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
-from indexed_data.errors import DataError
-from indexed_data.prefix import refuse_address
-from trainer_core.errors import locating
+from trainer_core.errors import UserError, locating
 from trainer_core.recipe.data import Data
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.layers import LENGTH_KEYS, read_layers
@@ -30,10 +28,12 @@ from trainer_core.recipe.values import (
     Steps,
     Text,
     Texts,
-    expand_path,
+    filled_in,
+    period,
     rate_of,
     steps_in,
 )
+from trainer_core.stores.addresses import is_address, key_of
 
 MOST_STEPS = 10**10
 R = TypeVar("R", bound="Recipe")
@@ -189,8 +189,9 @@ class Eval(Options):
 
 
 class Checkpoint(Options):
-    every: Period = 500
-    """Steps between checkpoints, or epochs (`1 epoch`); 0 for none but those at a stop and at the end."""
+    every: Annotated[int | str, BeforeValidator(lambda value: value if value == "auto" else period(value))] = 500
+    """Steps between checkpoints, or epochs (`1 epoch`); 0 for none but those at a stop and at the end. `auto` goes by
+    what a save costs and how often the run has failed."""
     every_minutes: Positive | None = None
     """Also save when the last checkpoint is this old."""
     keep: Count | Literal["all"] = 3
@@ -205,6 +206,10 @@ class Checkpoint(Options):
     """Of the weights in `model/`. `base` is that of `model.path`. Checkpoints and snapshots stay in fp32."""
     snapshot_every: Count | None = None
     """Steps between weights-only copies in `snapshots/`, which `from_pretrained` opens."""
+
+    @property
+    def period(self) -> int | str:
+        return 0 if self.every == "auto" else self.every
 
     @property
     def keeps_best(self) -> bool:
@@ -230,7 +235,7 @@ class Recipe(Options):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes GPUs where there are any."""
     run_dir: Text = "runs/run"
-    """The run folder. By default `runs/` and the recipe file's name."""
+    """The run folder, or an `s3://` URL. By default `runs/` and the recipe file's name."""
     seed: Annotated[CountOrZero, Field(lt=2**32)] = 2023
     """Seeds the order of rows, fresh weights and dropout."""
     plugins: Texts = []
@@ -258,8 +263,9 @@ class Recipe(Options):
     @classmethod
     def _is_a_folder(cls, run_dir: str) -> str:
         try:
-            refuse_address(expand_path(run_dir))
-        except DataError as error:
+            if is_address(address := filled_in(run_dir)):
+                key_of(address)
+        except UserError as error:
             raise ValueError(str(error)) from None
         return run_dir
 

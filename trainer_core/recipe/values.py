@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
+from trainer_core.stores.addresses import is_address
+
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -50,7 +52,7 @@ def epochs_in(period: int | str) -> float | None:
     return float(found[1]) if found else None
 
 
-def _period(value: Any) -> Any:
+def period(value: Any) -> Any:
     if epochs_in(value):
         return value
     try:
@@ -114,6 +116,15 @@ def _power_of_two(value: float) -> float:
 
 
 def expand_path(path: str) -> str:
+    """A local path. What a URL names is copied to this node first."""
+    if is_address(path := filled_in(path)):
+        from trainer_core.stores.copies import fetched
+
+        return str(fetched(path))
+    return path
+
+
+def filled_in(path: str) -> str:
     """Fill in `~`, variables, `${PYTHON_STDLIB}` and `${SHIPPED_RECIPES}`. Recipes hold them as typed, to travel."""
     package = Path(__file__).parents[1]
     shipped = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
@@ -127,7 +138,7 @@ CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_count)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Period = Annotated[int | str, BeforeValidator(_period)]
+Period = Annotated[int | str, BeforeValidator(period)]
 Steps = Annotated[int | str, BeforeValidator(_steps)]
 Span = Annotated[int | str, BeforeValidator(_span)]
 Rate = Annotated[float | str, BeforeValidator(_rate)]

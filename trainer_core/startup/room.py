@@ -20,14 +20,14 @@ def check_room(
         return plan.periods(plan.steps, period or 0) - plan.periods(step, period or 0)
 
     saves = plan.steps - step
-    if not (rules.every_minutes or rules.keeps_best):
-        periodic = (rules.every, rules.keep_every, rules.snapshot_every)
+    if not (rules.every == "auto" or rules.every_minutes or rules.keeps_best):
+        periodic = (rules.period, rules.keep_every, rules.snapshot_every)
         ends_on_one = any(plan.ends_period(plan.steps, period or 0) for period in periodic)
         saves = min(saves, sum(map(coming, periodic)) + (not ends_on_one))
     # The oldest goes only when the new one is whole.
     at_once = 2 if rules.keep == "all" else rules.keep + 1 + rules.keeps_best
     needed = min(saves, max(1, at_once - len(step_folders(folder / "checkpoints"))))
-    kept = max(needed, coming(rules.every)) if rules.keep == "all" else min(saves, needed + coming(rules.keep_every))
+    kept = max(needed, coming(rules.period)) if rules.keep == "all" else min(saves, needed + coming(rules.keep_every))
     free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
     room = f"the disk has {size_in_words(free)} free"
     if free < (least := needed * size + model):

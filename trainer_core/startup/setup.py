@@ -23,6 +23,7 @@ from trainer_core.startup.optimizer_groups import GroupState
 from trainer_core.startup.optimizer_trial import traits_of
 from trainer_core.startup.optimizers import make_optimizer, parameter_groups
 from trainer_core.startup.room import check_room
+from trainer_core.stores.addresses import address_of, is_address
 from trainer_core.timeline.plan import Plan
 
 
@@ -76,7 +77,8 @@ class Setup:
 
     def check_room(self, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]) -> None:
         sizes = self.checkpoint_bytes, 4 * self.blueprint.saved_weights
-        check_room(self.recipe.checkpoint, *sizes, folder, step, plan, notice)
+        if not is_address(address_of(folder)):
+            check_room(self.recipe.checkpoint, *sizes, folder, step, plan, notice)
 
     def compile_if_wanted(self, flops: float, notice: Callable[[str], None]) -> None:
         """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainer_core.errors import UserError
+from trainer_core.stores.addresses import address_of, is_address, key_of
+from trainer_core.stores.lease import is_held
 
 FILE = ".lock"
 _PATIENCE = 2.0  # for the ranks of a launcher that has just been killed
@@ -33,6 +35,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def is_live(folder: Path) -> bool:
+    if is_address(address := address_of(folder)):
+        return is_held(key_of(address))
     try:
         with (folder / FILE).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

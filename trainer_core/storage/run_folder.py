@@ -19,12 +19,14 @@ from indexed_data.syncing import sync
 from trainer_core.errors import Problem, UserError
 from trainer_core.files import remove_scratch, unused_name, write_whole
 from trainer_core.plugins.observer import Run
-from trainer_core.processes.job import Job
+from trainer_core.processes.job import Job, Team
 from trainer_core.recipe.changes import stored_form
 from trainer_core.storage import lock
 from trainer_core.storage.checkpoints.finding import named_checkpoint, newest_whole
 from trainer_core.storage.checkpoints.manifest import Manifest, step_folders, step_name
 from trainer_core.storage.records import cut_void_records
+from trainer_core.stores.addresses import address_of, is_address
+from trainer_core.stores.mirror import local_view
 
 VERSION = 1
 _STATE = "run.json"
@@ -36,6 +38,8 @@ class _Launch(BaseModel, strict=True, defer_build=True):
     device: str
     precision: str
     ranks: int
+    time: float = 0.0
+    nodes: dict[str, str] = {}
 
 
 class _RollBack(BaseModel, strict=True, defer_build=True):
@@ -54,9 +58,13 @@ class _State(BaseModel, strict=True, defer_build=True):
     launches: list[_Launch]
     roll_backs: list[_RollBack] = []
     first_saved: int = 0
+    saved_at: float | None = None
 
 
 class RunFolder:
+    is_shared = True
+    """Whether all ranks work in the same folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
@@ -97,6 +105,14 @@ class RunFolder:
         self._written = (self._written or self.state() or _new_state()) | changes
         write_whole(self.path / _STATE, json.dumps(self._written, indent=2) + "\n")
         return self._written
+
+    @property
+    def launches(self) -> list[dict[str, Any]]:
+        return list((self._written or self.update())["launches"])
+
+    @property
+    def has_model(self) -> bool:
+        return (self.path / "model").is_dir()
 
     def newest_manifest(self) -> Manifest | None:
         """The newest that can be read. Its files are not checked."""
@@ -150,7 +166,7 @@ class RunFolder:
                     state = self.update(went_back=_return_of(job), roll_backs=kept)
                     notice(f"the run goes back to step {step}, and what it saved after that is now in {aside}")
                 elif job.start_from and not self._is_own(job.start_from) and not _branched_from(state, job.start_from):
-                    state = self.update(origin=str(named_checkpoint(job.start_from).resolve()))
+                    state = self.update(origin=_whole_name(named_checkpoint(local_view(job.start_from))))
             except OSError as error:
                 raise UserError(Problem(f"cannot prepare {self.path}: {error}; choose another", "run_dir")) from None
             yield state
@@ -177,8 +193,13 @@ class RunFolder:
         return int(step)
 
     def note_saved(self, step: int) -> None:
-        if not (self._written or self.update())["saved"]:
-            self.update(saved=True, first_saved=step)
+        first = {} if (self._written or self.update())["saved"] else {"first_saved": step}
+        self.update(saved=True, saved_at=time.time(), **first)
+
+    def note_stop(self) -> None:
+        """A launch without this note has failed."""
+        *earlier, last = self.launches
+        self.update(launches=[*earlier, last | {"stopped": True}])
 
     def _is_own(self, path: Path) -> bool:
         return path.resolve().parent == self.checkpoints.resolve()
@@ -193,14 +214,29 @@ class RunFolder:
             shutil.move(path, target)
         return aside
 
-    def begin(self, run: Run, machine: dict[str, str]) -> None:
+    def begin(self, run: Run, machine: dict[str, str], team: Team | None) -> None:
         """Note a launch that has passed every check."""
         write_whole(self.path / "recipe.yaml", recipe := yaml.safe_dump(stored_form(run.recipe), sort_keys=False))
         launch = {"time": time.time(), "step": run.start_step, "env": run.recipe.env, **asdict(run.layout)}
-        launches = [*self.update()["launches"], launch | {"machine": machine}]
+        launches = [*self.update()["launches"], launch | {"machine": machine} | ({"nodes": team.nodes} if team else {})]
         write_whole(self.recipe_of_launch(len(launches)), recipe)
         cut_void_records(self.path, run.keeps)
         self.update(launches=launches, total_steps=run.total_steps, finished=False)
+
+    def refresh(self) -> None:
+        """This and the next four have work to do where the run is in a bucket."""
+
+    def flush(self) -> None:
+        pass
+
+    def check_held(self) -> None:
+        pass
+
+    def hand_in(self, file: Path, step: int) -> None:
+        """A rank's file of a checkpoint."""
+
+    def expect(self, file: Path, size: int, step: int) -> None:
+        """One that some rank has handed in."""
 
     def sync_records(self) -> None:
         """So that a power cut cannot keep a checkpoint and lose the records before it."""
@@ -214,7 +250,11 @@ def _new_state() -> dict[str, Any]:
 
 
 def _branched_from(state: dict[str, Any], source: Path) -> bool:
-    return state["origin"] is not None and Path(state["origin"]).is_relative_to(source.resolve())
+    return state["origin"] is not None and Path(state["origin"]).is_relative_to(_whole_name(source))
+
+
+def _whole_name(path: Path) -> str:
+    return address if is_address(address := address_of(path)) else str(path.resolve())
 
 
 def _return_of(job: Job) -> str:

@@ -14,7 +14,7 @@ _PATIENCE = 75.0  # NFS remembers for 60 s that a name was missing
 
 
 def check_shared(folder: RunFolder, world: World, notice: Callable[[str], None]) -> None:
-    if world.size == world.local_size:
+    if world.size == world.local_size or not folder.is_shared:
         return
     marker = folder.path / from_first(world, lambda: f"{SCRATCH_PREFIX}probe-{uuid.uuid4().hex}")
     from_first(world, marker.touch)
@@ -27,5 +27,5 @@ def check_shared(folder: RunFolder, world: World, notice: Callable[[str], None])
         seen = world.gather(marker.exists())
     from_first(world, marker.unlink)
     if not all(seen):
-        message = f"rank {seen.index(False)} does not see rank 0's {folder.path}; put it on a shared file system"
-        raise UserError(Problem(message, "run_dir"))
+        message = f"rank {seen.index(False)} does not see rank 0's {folder.path}"
+        raise UserError(Problem(f"{message}; put it on a shared file system, or in a bucket", "run_dir"))

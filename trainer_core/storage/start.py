@@ -14,7 +14,9 @@ from trainer_core.processes.job import Job
 from trainer_core.recipe.schema import Recipe
 from trainer_core.storage.checkpoints.finding import named_checkpoint, newest_whole, whole_or_refused
 from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.places import folder_of
 from trainer_core.storage.run_folder import RunFolder
+from trainer_core.stores.mirror import local_view
 from trainer_core.timeline.progress import Progress
 
 if TYPE_CHECKING:
@@ -37,7 +39,9 @@ class Start:
     @property
     def progress(self) -> Progress:
         progress = self.manifest.progress if self.manifest else Progress()
-        return replace(progress, best_step=None, best_loss=None, since_best=0) if self.branching else progress
+        return (
+            replace(progress, best_step=None, best_loss=None, since_best=0, seconds=0.0) if self.branching else progress
+        )
 
     def inherited(self, recipe: Recipe) -> Recipe:
         """With what it leaves open as the run had it."""
@@ -64,6 +68,9 @@ class Start:
 
 def expected_start(job: Job) -> Start:
     """For the checks before launch. It changes nothing."""
+    if job.working_folder is None:
+        job, run = folder_of(job)
+        run.refresh()
     run = RunFolder(job.folder)
     if (back := run.back_to(job)) is not None:
         return Start(whole_or_refused(back))
@@ -95,4 +102,4 @@ def _find(
         )
     if (origin := asked or (state["origin"] if state else None)) is None:
         return Start(), {}
-    return Start(whole_or_refused(named_checkpoint(Path(origin)), world, quick=world is None), branching=True), {}
+    return Start(whole_or_refused(named_checkpoint(local_view(origin)), world, quick=world is None), branching=True), {}

@@ -26,6 +26,8 @@ class Progress:
     epoch_loss_sum: float = 0.0
     epoch_weight: float = 0.0
     """Of the steps since an epoch last ended."""
+    seconds: float = field(default=0.0, compare=False)
+    """That these steps took, in this run."""
     recent: list[list[float]] = field(default_factory=list)
     """Under `train.spikes`: the loss and gradient norm of the last updates."""
     first_spike: int | None = None

@@ -22,6 +22,7 @@ from trainer_core.plugins.task import RowsBy
 from trainer_core.processes.world import from_every_rank
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.run_folder import RunFolder
+from trainer_core.stores.mirror import local_view
 
 NAME = "python"
 
@@ -65,7 +66,7 @@ class LivePlugin:
         if self.parts.model is not None and result.step:
             load_weights(
                 self.parts.model,
-                Manifest.read(RunFolder(result.folder).checkpoint(result.model_step or result.step)),
+                Manifest.read(RunFolder(local_view(result.folder)).checkpoint(result.model_step or result.step)),
                 True,
             )
 

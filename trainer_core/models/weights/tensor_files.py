@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from trainer_core.models.weights.slices import Box, Region, Shape, placed_boxes
+from trainer_core.stores.stubs import open_stored, size_of
 
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -44,7 +44,7 @@ class StoredTensor:
     def read(self, first: int, count: int) -> torch.Tensor:
         # Read, not mapped: the disk is then used now, inside this rank's wave, and no page stays resident.
         data = torch.empty(count * self.dtype.itemsize, dtype=torch.uint8)
-        with self.path.open("rb") as file:
+        with open_stored(self.path) as file:
             file.seek(self.start + first * self.dtype.itemsize)
             if file.readinto(data.numpy().data) != len(data):
                 raise OSError(f"{self.path} is cut short")
@@ -53,8 +53,8 @@ class StoredTensor:
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """Raises ValueError if the file is cut or is not safetensors."""
-    with path.open("rb") as file:
-        length, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
+    with open_stored(path) as file:
+        length, size = int.from_bytes(file.read(8), "little"), size_of(path)
         if length > min(size, _LARGEST_HEADER):
             raise ValueError("it is not a safetensors file")
         header = json.loads(file.read(length))

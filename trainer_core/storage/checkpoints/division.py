@@ -11,12 +11,12 @@ from trainer_core.processes.world import World
 from trainer_core.storage.checkpoints.manifest import region_from_json, region_to_json
 
 
-def file_of(rank: int) -> str:
-    return f"rank-{rank:05d}.safetensors"
+def file_of(rank: int, mark: str = "") -> str:
+    return f"rank-{rank:05d}{mark}.safetensors"
 
 
 def divide(
-    slices: Sequence[Slice], shapes: Mapping[str, Shape], world: World
+    slices: Sequence[Slice], shapes: Mapping[str, Shape], world: World, mark: str = ""
 ) -> tuple[dict[str, Slice], dict[str, dict[str, Any]]]:
     """This rank's slices by their keys in its file, and the manifest's `tensors`."""
     offers = [
@@ -39,7 +39,7 @@ def divide(
         loads[writer] += region.numel
         pieces = tensors[name][kind]["pieces"]
         key = f"{name}:{kind}:{len(pieces)}"
-        pieces.append({"file": file_of(writer), "key": key, **region_to_json(region)})
+        pieces.append({"file": file_of(writer, mark), "key": key, **region_to_json(region)})
         if writer == world.rank:
             own[key] = slices[ranks[writer]]
     _check_complete(tensors, shapes)

@@ -10,12 +10,15 @@ from typing import Any, Self
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
 from trainer_core.models.weights.slices import WEIGHT, Box, Flat, Region, Shape
+from trainer_core.stores.bucket import Ranges
+from trainer_core.stores.stubs import open_stored, size_of
 from trainer_core.timeline.plan import Plan
 from trainer_core.timeline.progress import Progress
 
 VERSION = 2
 FILE = "manifest.json"
 ASSETS = "assets"
+_AT_ONCE = 32 << 20  # from a bucket
 _STEP_FOLDER = re.compile(r"step-(\d{8,})")
 
 
@@ -78,7 +81,7 @@ class Manifest:
         """Reads the whole file."""
         path, expected = self.folder / name, self.files[name]
         try:
-            if (size := path.stat().st_size) != expected["bytes"]:
+            if (size := size_of(path)) != expected["bytes"]:
                 return f"{name} has {size:,} of its {expected['bytes']:,} bytes"
             return None if describe_file(path) == expected else f"{name} does not match its checksum"
         except FileNotFoundError:
@@ -88,8 +91,12 @@ class Manifest:
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
+    digest, size = hashlib.sha256(), 0
+    with open_stored(path) as file:
+        while chunk := file.read(_AT_ONCE if isinstance(file, Ranges) else 1 << 20):
+            digest.update(chunk)
+            size += len(chunk)
+    return {"sha256": digest.hexdigest(), "bytes": size}
 
 
 def region_to_json(region: Region) -> dict[str, Any]:
