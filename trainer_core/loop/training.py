@@ -17,6 +17,7 @@ from trainer_core.loop.answering import answer
 from trainer_core.loop.benchmarking import Benchmarks
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.feed import fed, micro_batches, read_row
+from trainer_core.loop.pace import Pace
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.rolling_back import RollBacks
 from trainer_core.loop.rolling_out import Halted, Roller
@@ -60,6 +61,10 @@ class Training:
     fingerprint: Callable[[], str] | None
     signal: int = 0
     _last_good: Progress = field(init=False)
+    _pace: Pace = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._pace = Pace(self.world)
 
     @property
     def has_finished(self) -> bool:
@@ -164,7 +169,11 @@ class Training:
                 parts = list(micro_batches(stage.task, rows.__getitem__, range(len(rows)), self.world))
             outcome = Outcome(size) if is_passed_over else self.stepper.take(parts, size, step, lr, most)
         self._advance(outcome, lr)
-        record = self._record(outcome, time.perf_counter() - started, waited) | scaling
+        seconds = time.perf_counter() - started
+        self.progress = replace(self.progress, seconds=self.progress.seconds + seconds)
+        record = self._record(outcome, seconds, waited) | scaling
+        if laggard := self._pace.laggard(step, waited / seconds):
+            self.reporter.notice(laggard)
         record |= {name: True for name, is_so in (("spike", outcome.spike), ("passed_over", is_passed_over)) if is_so}
         added = outcome.added | dict(rollout.metrics)
         record |= self._epoch_mean(outcome) | {name: v for name, v in added.items() if name not in record}

@@ -9,6 +9,7 @@ import transformers
 
 from trainer_core.models.adapter_files import ADAPTER_CONFIG, BASE_CONFIG, QUANTIZED
 from trainer_core.models.nf4 import as_quantized
+from trainer_core.recipe.values import expand_path
 
 
 def exported_config(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -30,7 +31,7 @@ def load_exported(folder: Path, dtype: torch.dtype = torch.float32, trust_remote
     adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     # Sizes differ only where the vocabulary grew, and the adapter holds those weights.
     options |= {"revision": adapter.get("revision"), "ignore_mismatched_sizes": True}
-    base = kind.from_pretrained(adapter["base_model_name_or_path"], **options)
+    base = kind.from_pretrained(expand_path(adapter["base_model_name_or_path"]), **options)
     model = PeftModel.from_pretrained(base, str(folder)).get_base_model()
     quantized = json.loads((folder / QUANTIZED).read_bytes()) if (folder / QUANTIZED).is_file() else []
     for name, weight in model.named_parameters():
