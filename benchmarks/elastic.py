@@ -172,9 +172,7 @@ def saves(scratch: Path, files: s3fs.S3FileSystem, store: subprocess.Popen, args
         for run_dir in (scratch / f"local{turn}", f"{URL}{turn}"):
             EnvTrainer(keys | {"run_dir": str(run_dir)}).fit()
     local, stored = median(stalls[True]), median(stalls[False])
-    print(
-        f"median of {len(stalls[True])} saves: {local * 1e3:.1f} ms to a folder, and {stored / local:.2f} times that to the bucket"
-    )
+    print(f"median of {len(stalls[True])} saves: {local * 1e3:.1f} ms to a folder, {stored * 1e3:.1f} ms to the bucket")
 
 
 def main() -> None:

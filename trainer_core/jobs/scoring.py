@@ -15,8 +15,8 @@ from trainer_core.loop.answering import answer
 from trainer_core.loop.benchmarking import Benchmarks
 from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.reporter import without_infinities
-from trainer_core.models import generation
 from trainer_core.loop.rolling_out import Halted, Roller
+from trainer_core.models import generation
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry

@@ -10,7 +10,6 @@ from torch import nn
 from trainer_core.errors import refuse
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
-from trainer_core.recipe.values import expand_path
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.continuing import model_problems
 from trainer_core.startup.loading import ContinuedReader, load_whole

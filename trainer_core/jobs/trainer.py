@@ -185,7 +185,8 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
     agreed = json.dumps([stored_form(job.recipe), job.allow_change, commits_of(job.recipe.model)], sort_keys=True)
     if not topology.most_nodes:
         return launch(assignment(None), topology, layout.ranks_per_node, agreed)
-    from trainer_core.processes.elastic import Ended, run_elastic
+    from trainer_core.processes.elastic import run_elastic
+    from trainer_core.processes.gathering import Ended
 
     try:
         return run_elastic(assignment, topology, layout.ranks_per_node, digest_of(agreed), Path(address_of(job.folder)))

@@ -13,7 +13,7 @@ class _Roomy(DynamicLayer):
 
     def __init__(self, filled: Any, rows: Tensor, more: int) -> None:
         super().__init__()
-        vars(self).update(vars(filled))
+        self.__dict__.update(vars(filled))
         length, self._rooms = self.keys.shape[2], []
         for tensor in (self.keys, self.values):
             room = tensor.new_empty(len(rows), tensor.shape[1], length + more, tensor.shape[3])

@@ -45,7 +45,8 @@ class Bucket:
     def list(self, prefix: str) -> dict[str, Entry]:
         """Every key that begins so, over as many pages as it takes."""
         name, _, start = prefix.partition("/")
-        found, more = {}, {}
+        found: dict[str, Entry] = {}
+        more: dict[str, str] = {}
         while True:
             page = self._call("list_objects_v2", prefix, Bucket=name, Prefix=start, **more)
             found |= {f"{name}/{one['Key']}": Entry(one["Size"], one["ETag"]) for one in page.get("Contents", ())}
