@@ -17,6 +17,16 @@ from trainer_core.loop import pace
 from trainer_core.processes.topology import find_topology
 from trainer_core.storage.history import best_interval
 
+HUNGRY = """
+import torch
+from trainer_core import hookimpl
+
+@hookimpl
+def trainer_before_update():
+    if torch.distributed.get_world_size() == 1:
+        torch.empty(1 << 50)
+"""
+
 
 @pytest.mark.exhaustive
 def test_the_first_node_dies_another_arrives_and_one_is_told_to_leave(tmp_path, capsys):
@@ -65,6 +75,22 @@ def test_the_first_node_dies_another_arrives_and_one_is_told_to_leave(tmp_path, 
     found = json.loads(capsys.readouterr().out)
     assert [event["kind"] for event in found["events"]] == ["arrived", "lost", "arrived", "lost"]
     assert 0 < found["kept_share"] < 1
+
+
+@pytest.mark.exhaustive
+def test_a_node_that_lacks_the_memory_alone_waits_for_another(tmp_path):
+    (plugin := tmp_path / "hungry.py").write_text(HUNGRY)
+    tiny, nodes = Tiny(tmp_path, train={"hang_timeout": "5m"}), []
+    tiny.file(plugins=[str(plugin)])
+    try:
+        nodes.append(tiny.start("--nnodes=1:2", f"--rendezvous=127.0.0.1:{free_port()}"))
+        wait_until(lambda: "the job waits for 2" in nodes[0].output() or nodes[0].poll(), "its message", 200)
+        nodes.append(tiny.start("--nnodes=1:2", f"--rendezvous=127.0.0.1:{free_port()}"))
+        assert [node.wait(200) for node in nodes] == [0, 0], [node.output() for node in nodes]
+    finally:
+        for node in nodes:
+            node.kill()
+    tiny.assert_equals(tiny.plain(), records(tiny.run))
 
 
 def test_the_interval_follows_youngs_rule():

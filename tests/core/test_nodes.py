@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.harness.runs import FAULTS, ROOT, Tiny, free_port, records, wait_until
@@ -17,6 +18,15 @@ from tests.test_docs import blocks
 from trainer_core import UserError
 from trainer_core.processes.hostfile import read_hosts
 from trainer_core.processes.topology import find_topology
+
+PACE = """
+import time
+from trainer_core import hookimpl
+
+@hookimpl
+def trainer_before_update():
+    time.sleep(1)
+"""
 
 
 @pytest.fixture
@@ -124,6 +134,39 @@ def test_a_hostfile_over_ssh_saves_on_a_signal(tiny, ssh_command, monkeypatch):
     monkeypatch.delenv("TEST_FAULT")
     alone = tiny.fit(stop_at=2, run_dir=str(tiny.folder / "alone"))
     assert [r["loss"] for r in records(tiny.run)[:2]] == pytest.approx([r["loss"] for r in alone], abs=1e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("way", ["--min-nodes", "torchrun"])
+def test_an_elastic_job_goes_on_without_a_node(tiny, way, request, monkeypatch):
+    (pace := tiny.folder / "pace.py").write_text(PACE)
+    recipe, port = tiny.file(plugins=[str(pace)]), free_port()
+    if way == "torchrun":
+        command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2", "--max-restarts=3"]
+        command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
+        work = ["-m", "trainer_core", "launch", recipe]
+        hosts = [f"--rdzv-conf=is_host={host},last_call_timeout=10,keep_alive_interval=1" for host in (1, 0)]
+        job, other = (subprocess.Popen([*command, host, *work], cwd=tiny.folder) for host in hosts)
+        request.addfinalizer(other.kill)
+    else:
+        monkeypatch.setenv("ENVTRAINER_SSH", request.getfixturevalue("ssh_command"))
+        (tiny.folder / "hosts").write_text("127.0.0.1 slots=1\n" * 2)
+        job = tiny.start("--hostfile", tiny.folder / "hosts", "--min-nodes=1")
+    request.addfinalizer(job.terminate)
+
+    def sizes():
+        return [launch["ranks"] for launch in json.loads((tiny.run / "run.json").read_text())["launches"]]
+
+    wait_until(lambda: tiny.last_step() >= 4 and sizes()[-1] == 2, "a team of two", 300)
+    if way == "torchrun":
+        doomed = [psutil.Process(other.pid), *psutil.Process(other.pid).children(recursive=True)]
+    else:
+        doomed = psutil.Process(job.pid).children()[:1]  # its connection, with which the host's launcher dies
+    for process in doomed:
+        process.kill()
+    assert job.wait(300) == 0
+    assert sizes()[-2:] == [2, 1]
+    tiny.assert_equals(tiny.plain(), records(tiny.run))
 
 
 @pytest.mark.exhaustive

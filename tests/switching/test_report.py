@@ -10,6 +10,7 @@ import pytest
 from tests.harness.runs import Tiny, records
 from trainer_core.cli import main
 from trainer_core.storage import lock
+from trainer_core.storage.run_folder import RunFolder
 
 MARKUP = "<!--<script><img src=x onerror=document.title=1> $data & more"
 TITLES = ["Training loss", "Validation loss", "Learning rate", "Gradient norm", "Tokens a second", "Peak memory, GiB"]
@@ -81,6 +82,36 @@ def test_runs_are_overlaid_with_their_differences_and_marks(browser, runs, tmp_p
         for switch in ("#by-tokens", "#log-scale", "#runs input >> nth=1"):
             page.click(switch)
         assert page.locator(".curve").count() == 6
+
+
+def test_losses_share_a_chart_only_if_they_are_of_the_same_rows(browser, runs, tmp_path):
+    Tiny(tmp_path, eval={"every": 5, "max_samples": 3}).fit(stop_at=5)
+    older = shutil.copytree(runs[0], tmp_path / "older")
+    lines = [{name: value for name, value in one.items() if name != "data"} for one in records(older, "eval")]
+    (older / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    with opened(browser, tmp_path / "report.html", *runs, tmp_path / "run", older) as page:
+        figures = page.locator("figure", has_text="Validation").all()
+        counts = {one.locator("h2").text_content(): one.locator(".curve").count() for one in figures}
+        assert counts == {"Validation loss, set 1": 2, "Validation loss, set 2": 1, "Validation loss, set 3": 1}
+        assert [row[4][-5:] for row in rows_of(page, "#runs")] == ["set 1", "set 1", "set 2", "set 3"]
+
+
+def test_nodes_and_roll_backs_are_marked(browser, runs, tmp_path):
+    folder = shutil.copytree(runs[0], tmp_path / "elastic")
+    state = json.loads((folder / "run.json").read_text())
+    for launch, nodes in zip(state["launches"], ("ab", "b", "bc"), strict=True):
+        launch["nodes"] = {node: f"host-{node}" for node in nodes}
+    state |= {"roll_backs": [{"to": 10, "first": 12, "last": 12}]}
+    state["saved_at"] = state["launches"][0]["time"] + 4 * RunFolder(folder).newest_manifest().progress.seconds
+    (folder / "run.json").write_text(json.dumps(state))
+    with opened(browser, tmp_path / "report.html", folder) as page:
+        assert [row[1] for row in rows_of(page, "#events")] == [
+            "node host-a was lost, and the run went on from step 4 with 1",
+            "node host-c arrived, and the run went on from step 8 with 2",
+            "went back to step 10 after spikes, and passed over 12 to 12",
+            "step 12 skipped",
+        ]
+        assert rows_of(page, "#runs")[0][-1] == "25%"
 
 
 @pytest.mark.parametrize("garbled", ["", '{"step": 21, "loss": 1, "kind": "train", "z_loss": "text"}\n{"ste\n'])

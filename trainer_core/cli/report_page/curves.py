@@ -1,7 +1,7 @@
 """A run's records as curves, each thinned to what a chart can show."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ MOST_POINTS = 600
 _POINTS_AMONG_MANY = 120
 _MOST_MARKS = 200
 _TRAINING = ("loss", "lr", "grad_norm", "tokens_per_s", "peak_memory")
-_SCORES = ("exact_match", "score")
+_SCORES = {"exact_match": "Exact match", "score": "Score of the answers"}
 # They have charts of their own, or only count, or follow from the loss.
 _NOT_FURTHER = {
     "train": {"step", "tokens", "label_tokens", "epoch", "epoch_loss", "data_wait_s", *_TRAINING},
@@ -27,16 +27,26 @@ _NOT_FURTHER = {
     "benchmark": {"step"},
 }
 _SCHEMA = pa.schema(
-    [("kind", pa.string()), ("split", pa.string()), ("skipped", pa.bool_())]
+    [("kind", pa.string()), ("split", pa.string()), ("data", pa.string()), ("skipped", pa.bool_())]
     + [(name, pa.float64()) for name in ("step", "tokens", *_TRAINING, *_SCORES)]
 )
 Curve = list[list[float]]
 """Points of step, tokens, mean, lowest and highest."""
 
 
-def read_curves(folder: Path) -> dict[str, Any]:
-    table = _read_table(folder)
-    train, evaluations, benchmarks = (table.filter(pc.field("kind") == kind) for kind in ("train", "eval", "benchmark"))
+def held_out_sets(table: Any, unnamed: str) -> dict[tuple[str, str], Any]:
+    """The evaluations, by split and the digest of its rows. Those of earlier releases have none."""
+    evaluations, sets = table.filter(pc.field("kind") == "eval"), {}
+    for split in evaluations["split"].drop_null().unique().to_pylist():
+        rows = evaluations.filter(pc.field("split") == split)
+        digests = pc.fill_null_backward(rows["data"]).fill_null(unnamed)
+        sets |= {(split, digest): rows.filter(pc.equal(digests, digest)) for digest in digests.unique().to_pylist()}
+    return sets
+
+
+def curves_of(table: Any, held_out: Mapping[tuple[str, str], Any]) -> dict[str, Any]:
+    """`held_out` is by split and what is added to its titles."""
+    train, benchmarks = (table.filter(pc.field("kind") == kind) for kind in ("train", "benchmark"))
     steps, tokens = _column(train, "step"), np.nan_to_num(_column(train, "tokens"))
 
     def tokens_at(wanted: Any) -> Any:
@@ -55,19 +65,25 @@ def read_curves(folder: Path) -> dict[str, Any]:
             lines = [[name.partition("/")[2], _thinned(at, along, _column(rows, name), most)] for name in names]
             yield [prefix + ending, lines]
 
-    splits = {}
+    def curve(rows: Any, name: str) -> Curve:
+        return _thinned(at := _column(rows, "step"), tokens_at(at), _column(rows, name))
+
+    validations, scores, splits, best = {}, {}, {}, None
     more: list[list[Any]] = []
-    for split in evaluations["split"].drop_null().unique().to_pylist():
-        rows = evaluations.filter(pc.field("split") == split)
-        splits[split] = _thinned(_column(rows, "step"), tokens_at(_column(rows, "step")), _column(rows, "loss"))
-        more += further(rows, _NOT_FURTHER["valid" if split == "valid" else "eval"], f" on {split}")
+    for (split, which), rows in held_out.items():
+        more += further(rows, _NOT_FURTHER["valid" if split == "valid" else "eval"], f" on {split}{which}")
+        if split != "valid":
+            splits[f"Loss on {split}{which}"] = curve(rows, "loss")
+            continue
+        validations[f"Validation loss{which}"] = curve(rows, "loss")
+        scores |= {title + which: found for name, title in _SCORES.items() if (found := curve(rows, name))}
+        if len(finite := (valid := _column(rows, "loss"))[np.isfinite(valid)]):
+            best = [float(finite.min()), which]
     for split in benchmarks["split"].drop_null().unique().to_pylist():
         more += further(benchmarks.filter(pc.field("split") == split), _NOT_FURTHER["benchmark"], f" on {split}")
     skipped = _column(train.filter(pc.field("skipped")), "step")
-    validations = evaluations.filter(pc.field("split") == "valid")
-    validated = _column(validations, "step")
-    losses, valid = _column(train, "loss"), _column(validations, "loss")
-    losses, valid = losses[np.isfinite(losses)], valid[np.isfinite(valid)]
+    losses = _column(train, "loss")
+    losses = losses[np.isfinite(losses)]
     # One mark in each stretch of the run, so that a lone skip is not lost among a burst of them.
     stretches = skipped * _MOST_MARKS // (steps.max() if len(steps) else 1)
     columns = {name: _column(train, name) for name in _TRAINING}
@@ -75,18 +91,19 @@ def read_curves(folder: Path) -> dict[str, Any]:
     columns["tokens_per_s"] = np.where(np.isin(steps, skipped), np.nan, columns["tokens_per_s"])
     return {
         "curves": {name: _thinned(steps, tokens, values) for name, values in columns.items()},
+        "validations": validations,
+        "scores": scores,
         "splits": splits,
-        "scores": {name: _thinned(validated, tokens_at(validated), _column(validations, name)) for name in _SCORES},
         "further": [*more, *further(train, _NOT_FURTHER["train"])],
         "step": int(steps[-1]) if len(steps) else 0,
         "last_loss": float(losses[-1]) if len(losses) else None,
-        "best_valid": float(valid.min()) if len(valid) else None,
+        "best_valid": best,
         "skipped": len(skipped),
         "skipped_steps": skipped[np.unique(stretches, return_index=True)[1]].astype(int).tolist(),
     }
 
 
-def _read_table(folder: Path) -> Any:
+def read_table(folder: Path) -> Any:
     path = folder / "metrics.jsonl"
     content = path.read_bytes() if path.exists() else b""
     whole_lines = pa.py_buffer(content).slice(0, content.rfind(b"\n") + 1)  # a live run may be writing the last
@@ -102,7 +119,8 @@ def _read_table(folder: Path) -> Any:
 
 def _chartable(record: dict[str, Any]) -> dict[str, Any]:
     numbers = {name: float(v) for name, v in record.items() if type(v) in (int, float) and abs(v) < 1e300}
-    return numbers | {name: record.get(name) for name in ("kind", "split", "skipped")}
+    digest = {"data": found if isinstance(found := record.get("data"), str) else None}
+    return numbers | digest | {name: record.get(name) for name in ("kind", "split", "skipped")}
 
 
 def _column(table: Any, name: str) -> np.ndarray:

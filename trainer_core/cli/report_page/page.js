@@ -47,7 +47,12 @@ function drawMarks(run, x, along) {
   return run.marks.map((mark) => {
     const known = run.curves.lr.length ? nearest(run.curves.lr, (point) => Math.abs(point[STEP] - mark.step)) : [1, 0];
     const at = x.place(along === STEP ? mark.step : (known[TOKENS] * mark.step) / known[STEP]);
-    const d = mark.kind === "skip" ? `M${at - 3},${BOTTOM - 8}l6,6m0,-6l-6,6` : `M${at},${TOP}V${BOTTOM}`;
+    const d = {
+      skip: `M${at - 3},${BOTTOM - 8}l6,6m0,-6l-6,6`,
+      lost: `M${at - 3},${TOP}h6l-3,6z`,
+      arrived: `M${at - 3},${TOP + 13}h6l-3,-6z`,
+      back: `M${at + 6},${TOP}v6l-6,-3z`,
+    }[mark.kind] ?? `M${at},${TOP}V${BOTTOM}`;
     return svg("path", { d, class: `mark ${mark.kind}`, stroke: run.colour }, svg("title", {}, `${run.name}: ${mark.text}`));
   });
 }
@@ -118,19 +123,18 @@ function chartOfParts(title, partsOf, floor = []) {
 }
 
 function drawCharts() {
-  const others = [...new Set(runs.flatMap((run) => Object.keys(run.splits)))].filter((split) => split !== "valid");
+  const titles = (kind) => [...new Set(runs.flatMap((run) => Object.keys(run[kind])))];
+  const charts = (kind, floor) => titles(kind).map((title) => chart(title, (run) => run[kind][title], floor));
   const inGiB = (point) => point.map((value, column) => (column < MEAN ? value : value / 2 ** 30));
   find("#charts").replaceChildren(
     chart("Training loss", (run) => run.curves.loss),
-    chart("Validation loss", (run) => run.splits.valid),
-    ...Object.entries({ exact_match: "Exact match", score: "Score of the answers" })
-      .filter(([name]) => runs.some((run) => run.scores[name].length))
-      .map(([name, title]) => chart(title, (run) => run.scores[name], [0])),
+    ...(titles("validations").length ? charts("validations") : [chart("Validation loss", () => [])]),
+    ...charts("scores", [0]),
     chart("Learning rate", (run) => run.curves.lr, [0]),
     chart("Gradient norm", (run) => run.curves.grad_norm, [0]),
     chart("Tokens a second", (run) => run.curves.tokens_per_s, [0]),
     chart("Peak memory, GiB", (run) => run.curves.peak_memory.map(inGiB), [0]),
-    ...others.map((split) => chart(`Loss on ${split}`, (run) => run.splits[split])),
+    ...charts("splits"),
     ...[...new Set(runs.flatMap((run) => run.further.map(([title]) => title)))]
       .map((title) => chartOfParts(title, (run) => run.further.find(([own]) => own === title)?.[1] ?? [])),
   );
@@ -156,13 +160,15 @@ function fillTable(selector, heads, rows) {
   find(`${selector} table`).append(row("th", heads), ...rows.map((cells) => row("td", cells)));
 }
 
-find("#runs").append(row("th", ["Run", "State", "Step", "Last loss", "Best validation", "Skipped", "Engine"]));
+find("#runs").append(row("th", ["Run", "State", "Step", "Last loss", "Best validation", "Skipped", "Engine", "Time kept"]));
 runs.forEach((run, number) => {
   run.colour = COLOURS[number % COLOURS.length];
   run.shown = html("input", { type: "checkbox", checked: "", style: `accent-color: ${run.colour}` });
   const name = html("label", { style: `color: ${run.colour}` }, run.shown, " ", run.name);
   const progress = [run.step, run.total_steps].filter((count) => count !== null).map((count) => count.toLocaleString("en"));
-  const cells = [name, run.status, progress.join(" of "), short(run.last_loss, 5), short(run.best_valid, 5), run.skipped, run.engine];
+  const best = run.best_valid ? short(run.best_valid[0], 5) + run.best_valid[1] : "";
+  const kept = run.kept === null ? "" : `${Math.round(run.kept * 100)}%`;
+  const cells = [name, run.status, progress.join(" of "), short(run.last_loss, 5), best, run.skipped, run.engine, kept];
   find("#runs").append(row("td", cells));
 });
 find("#answers").append(...runs.filter((run) => run.answers.length).map(answersOf));
