@@ -63,6 +63,7 @@ def parts(has_gpu: bool, scratch: Path) -> dict[int, list[Check]]:
                 "The other engines' speed", against("ours env=deepspeed", "ours backends.pytorch.strategy=fsdp"), 400
             ),
         ],
+        4: [Check("Muon's update", ["-m", "benchmarks.muon", *(["--width=2048"] if has_gpu else [])], 300)],
     }
 
 
@@ -94,7 +95,7 @@ def section(number: int, check: Check, verdict: str, printed: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", type=int, choices=(1, 2, 3), action="append", help="adds to the file")
+    parser.add_argument("--part", type=int, choices=(1, 2, 3, 4), action="append", help="adds to the file")
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
     args, failed = parser.parse_args(), False
     listed = shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout

@@ -114,6 +114,17 @@ def test_an_exact_run_stays_exact(tmp_path):
 
 
 @MORE
+@pytest.mark.parametrize(("layout", "ranks", "lora"), [("ddp", 1, None), ("fsdp+cp", 2, None), ("ddp", 1, {"rank": 4})])
+def test_compiling_changes_neither(tmp_path, layout, ranks, lora):
+    train = {"steps": 3, "z_loss": 0.01, "balance_loss": 0.1, "hang_timeout": "20m"}
+    tiny = Tiny(tmp_path, FAMILIES["Mixtral"], train=train, model={"lora": lora})
+    expected = tiny.fit(run_dir=str(tmp_path / "eager"))
+    for ours, theirs in zip(tiny.fit(ranks, train={"compile": True}, **layout_keys(layout)), expected, strict=True):
+        for name in ("loss", "z_loss", "balance_loss", "grad_norm", "expert_load/1"):
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-5)
+
+
+@MORE
 def test_the_balance_loss_evens_a_skewed_start(tmp_path):
     tiny = Tiny(
         tmp_path, FAMILIES["gpt-oss"] | {"num_local_experts": 8}, train={"steps": 120, "micro_batch": 7}, **STEADY

@@ -30,7 +30,7 @@ def on_two_nodes(tiny, *arguments):
 @pytest.mark.parametrize(
     ("layout", "precision"),
     [
-        *((layout, "fp32") for layout in ("ddp", "fsdp", "tp", "bmtrain3", "deepspeed2", "deepspeed3")),
+        *((layout, "fp32") for layout in ("ddp", "fsdp", "tp", "cp", "bmtrain3", "deepspeed2", "deepspeed3")),
         *((layout, "bf16") for layout in ("fsdp", "bmtrain2", "deepspeed1", "deepspeed3-offload")),
         *((layout, "fp16") for layout in ("bmtrain3-offload", "deepspeed2")),
     ],

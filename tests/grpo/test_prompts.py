@@ -28,10 +28,10 @@ def test_each_layout_gives_a_prompt_and_all_its_columns(tmp_path):
         {"prompt": "a" * 30 + "b" * 52},
     ]
     prompts, datasets = opened(tmp_path, rows)
-    assert [bytes(prompt.ids).decode() for prompt in prompts] == [
+    assert ["".join("$" if one == 256 else chr(one) for one in prompt.ids) for prompt in prompts] == [
         "why",
         "### System\nhush\n### User\nwhy\n### Assistant\n",
-        "User\nwhy\n### Assistant\nso<|endoftext|>\n### User\nwhy\n### Assistant\n"[-52:],
+        "### User\nwhy\n### Assistant\nso$\n### User\nwhy\n### Assistant\n"[-52:],
         "b" * 52,
     ]
     assert [one.given for one in prompts[:3]] == ["why", [{"role": "system", "content": "hush"}, ASK], [ASK, TOLD, ASK]]

@@ -98,6 +98,12 @@ def test_axolotls_pairs(config, kind, row, fed):
     assert sides == [f"<system>Be brief.$<user>Hi$<assistant>{answer}" for answer in ("Yo", "No")]
 
 
+def test_llama_factorys_other_preference_losses(fed):
+    config = FACTORY | {"dataset": "pairs", "stage": "dpo", "pref_loss": "simpo", "simpo_gamma": 1.5, "pref_beta": 2}
+    assert len(fed(config | {"cutoff_len": 128})) == 2
+    assert Recipe.load("ours.yaml").tasks["dpo"] == {"loss": "simpo", "gamma": 1.5, "beta": 2}
+
+
 def test_llama_factorys_prompts(fed):
     write_rows("data/own.jsonl", [{"q": "Why?", "a": "So.", "s": "Be brief."}])
     assert fed(FACTORY | {"dataset": "mine, own", "cutoff_len": 128}) == {
@@ -225,7 +231,7 @@ def test_what_cannot_be_known_must_be_filled_in(config, key, converted, tiny, ca
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (AXOLOTL | {"rl": "orpo"}, "rl: a recipe has no task for ORPO"),
+        (AXOLOTL | {"rl": "orpo"}, "rl: orpo is not converted; write a recipe with `tasks.dpo.loss: orpo`"),
         (AXOLOTL | {"neftune_noise_alpha": 5}, "neftune_noise_alpha: a recipe has no noise"),
         (AXOLOTL | {"plugins": ["mine.Plugin"]}, "plugins: a recipe has no counterpart of mine.Plugin"),
         (AXOLOTL | {"optimizer": "schedule_free_adamw"}, "optimizer: a recipe has no optimizer"),
@@ -241,7 +247,7 @@ def test_what_cannot_be_known_must_be_filled_in(config, key, converted, tiny, ca
             "datasets: a recipe has no way to tell Alpaca rows from others",
         ),
         (FACTORY | {"do_train": False}, "do_train: is not true"),
-        (FACTORY | {"stage": "dpo", "dataset": "pairs", "pref_loss": "simpo"}, "pref_loss: a recipe has no simpo"),
+        (FACTORY | {"stage": "dpo", "dataset": "pairs", "pref_loss": "hinge"}, "pref_loss: a recipe has no hinge"),
         (FACTORY | {"stage": "rm", "dataset": "own"}, "dataset.own.ranking: must be true"),
         (FACTORY | {"dataset": "pictures"}, "dataset.pictures.columns.images: a recipe has no images"),
         (FACTORY | {"dataset": "swapped"}, "dataset.swapped.tags.user_tag: a recipe has no way to read `gpt`"),

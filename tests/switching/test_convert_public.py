@@ -19,6 +19,8 @@ CONVERTED = {
     "axolotl/examples/llama-3/instruct-dpo-lora-8b.yml": {"task": "dpo", "data.fields.messages": "conversation"},
     "axolotl/examples/qwen2/adamw-pretrain-fsdp2.yaml": {"task": "pretrain", "train.steps": 305},
     "axolotl/examples/gpt-oss/gpt-oss-20b-fft-deepspeed-zero3.yaml": {"backends.deepspeed.zero_stage": 3},
+    "axolotl/examples/llama-3/qlora-1b-kto.yaml": {"tasks.kto.desirable_weight": 0.2, "train.global_batch": 2},
+    "llama_factory/examples/train_lora/qwen3_lora_kto.yaml": {"tasks.kto.group": 2, "train.global_batch": 8},
     "llama_factory/examples/train_full/qwen3_full_sft.yaml": {"env": "deepspeed", "train.global_batch": 4},
     "llama_factory/examples/train_lora/qwen3_lora_sft.yaml": {"model.lora.rank": 8, "model.lora.alpha": 16},
     "llama_factory/examples/train_lora/qwen3_lora_dpo.yaml": {"task": "dpo", "optimizer.lr": 5e-6},
@@ -28,10 +30,8 @@ CONVERTED = {
     "llama_factory/examples/extras/fsdp_qlora/llama3_lora_sft.yaml": {"model.quantize": "nf4"},
 }
 REFUSED = {
-    "axolotl/examples/llama-3/qlora-1b-kto.yaml": "rl: a recipe has no task for KTO",
     "axolotl/examples/llama-3-vision/lora-11b.yaml": "processor_type: a recipe has no images",
     "axolotl/examples/qwen3/reward-model.yaml": "center_rewards_coefficient: a recipe has no loss term",
-    "llama_factory/examples/train_lora/qwen3_lora_kto.yaml": "stage: a recipe has no task for KTO",
     "llama_factory/examples/train_lora/qwen3vl_lora_sft.yaml": "mllm_demo.columns.images: a recipe has no images",
     "llama_factory/examples/extras/galore/llama3_full_sft.yaml": "use_galore: a recipe has no GaLore",
 }
@@ -46,6 +46,8 @@ def rows_in_place_of_the_hubs(values):
         )
         if values["task"] == "pretrain":
             yield {"text": row["output"] * 4}
+        elif values["task"] == "kto":
+            yield {"prompt": row["instruction"], "completion": row["output"], "label": len(row["output"]) % 2 == 0}
         elif values["task"] == "dpo":
             yield {"conversation": [question], "chosen": answer, "rejected": answer | {"content": "No."}}
         else:
@@ -67,6 +69,7 @@ def test_it_converts_and_plans_with_a_tiny_model(name, convert, capsys):
     if name.startswith("axolotl"):
         Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows_in_place_of_the_hubs(values)))
         changes += ["data.train=rows.jsonl"]
+    capsys.readouterr()  # saving a model imports DeepSpeed, which prints
     assert main(["plan", "ours.yaml", *changes, "--nproc", "2", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["steps"] > 0

@@ -18,7 +18,7 @@ _LACKING = shared.LACKING | {
     "loss term that centres rewards": "center_rewards_coefficient",
     "variant of DPO's loss": "dpo_use_weighting dpo_norm_loss rpo_alpha dpo_loss_weights",
     "EAFT loss": "use_eaft",
-    "distillation": "kd_trainer",
+    "distillation from stored logits, though `task: distill` runs a teacher": "kd_trainer",
     "diffusion loss": "diffusion",
     "quantisation-aware training": "qat use_onebitllms nvfp4_merge_aware",
     "training on GPTQ weights": "gptq",
@@ -60,6 +60,7 @@ _NO_KEY_NEEDED = shared.NO_KEY_NEEDED | {
     shared.LAUNCH: "use_ray ray_* resources_per_worker ddp world_size local_rank",
     "experts are sharded like other weights": "expert_parallel_*",
 }
+_BY_HAND = {name: f"`tasks.dpo.loss: {name}`" for name in ("ipo", "simpo", "orpo")} | {"grpo": "`task: grpo`"}
 _HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab", "lm_eval")
 _PLAIN_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "ForSequenceClassification", "LMHeadModel")
 
@@ -85,18 +86,26 @@ def _task(keys: Keys) -> str:
             keys.note("plugins", "these change speed, memory or reports, and not what is learned")
         else:
             keys.lacks("plugins", f"counterpart of {plugin}")
-    if (method := keys.take("rl", str)) not in (None, "dpo"):
-        keys.lacks("rl", f"task for {method.upper()}", "its tasks are pretrain, sft, reward and dpo")
+    if (method := keys.take("rl", str)) in _BY_HAND:
+        keys.fault("rl", f"{method} is not converted; write a recipe with {_BY_HAND[method]}")
         refuse(keys.problems)  # its datasets would each be refused too
+    elif method not in (None, "dpo", "kto"):
+        keys.lacks("rl", f"task for {method.upper()}", "dpo and kto convert")
+        refuse(keys.problems)
     task, origin = "sft", ""
     if method:
-        task, origin = "dpo", "rl"
+        task, origin = method, "rl"
         trl = keys.inner("trl")
         names = ((keys, "rl_beta"), (keys, "dpo_beta"), (trl, "beta"))
         for holder, name in names:
-            holder.carry(name, Positive, "tasks.dpo.beta")
+            holder.carry(name, Positive, f"tasks.{task}.beta")
         trl.finish()
-        if (losses := keys.take("dpo_loss_type", Texts, ["sigmoid"])) != ["sigmoid"]:
+        if task == "kto":
+            for name in ("desirable_weight", "undesirable_weight"):
+                keys.carry(f"kto_{name}", Positive, f"tasks.kto.{name}")
+        elif (losses := keys.take("dpo_loss_type", Texts, ["sigmoid"])) == ["ipo"]:
+            keys.draft.set("tasks.dpo.loss", "ipo", "dpo_loss_type")
+        elif losses != ["sigmoid"]:
             keys.lacks("dpo_loss_type", f"{' or '.join(losses)} loss")
     elif keys.take("reward_model", bool):
         task, origin = "reward", "reward_model"
@@ -167,7 +176,7 @@ def _adapter_keys(keys: Keys, task: str) -> None:
     if keys.take("peft_init_lora_weights", bool | str, True) is not True:
         keys.lacks("peft_init_lora_weights", "other start for LoRA than peft's default")
     if keys.carry("lora_model_dir", Name, "model.lora.adapter"):
-        if task == "dpo":
+        if task in ("dpo", "kto"):
             draft.comments["model.lora.adapter"] += "; check: the reference model has it too"
         keys.drop("lora_r lora_alpha lora_target_* peft_use_*", "the adapter in lora_model_dir sets it")
     else:
@@ -177,7 +186,7 @@ def _adapter_keys(keys: Keys, task: str) -> None:
         _targets(keys)
         keys.carry("peft_use_dora", bool, "model.lora.dora")
         keys.carry("peft_use_rslora", bool, "model.lora.rslora")
-    shared.lora_dropout(keys, is_off=task in ("dpo", "reward"))
+    shared.lora_dropout(keys, is_off=task in ("dpo", "kto", "reward"))
     keys.carry("lora_modules_to_save", Texts, "model.lora.train_in_full")
 
 

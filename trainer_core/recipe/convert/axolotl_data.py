@@ -11,8 +11,12 @@ from trainer_core.recipe.values import Count, Texts
 
 _FILES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zst")
 _LOADERS = ("json", "csv", "text", "parquet", "arrow")
-# DPO's types `chatml.NAME` and `llama3.NAME`, and the column of each one's prompt.
-_PAIR_PROMPTS = {"icr": "input", "intel": "question", "prompt_pairs": "prompt", "ultra": "prompt", "argilla_chat": None}
+# The types `chatml.NAME` and `llama3.NAME`, and the column of each one's prompt.
+_SHARED_COLUMNS: dict[str, str | None] = {"intel": "question", "prompt_pairs": "prompt", "ultra": "prompt"}
+_PROMPT_COLUMNS = {
+    "dpo": _SHARED_COLUMNS | {"icr": "input", "argilla_chat": None},
+    "kto": _SHARED_COLUMNS | {"argilla": "instruction"},
+}
 _LACKING = {
     "training on one shard of the data": "shards",
     "way to skip the first rows": "skip",
@@ -103,9 +107,9 @@ def _read_as(entry: Keys, source: Source, kind: str | Section | None, task: str)
     elif task == "dpo" and family == "chat_template" and variant in ("", "default", "argilla_chat"):
         _chat(entry, source, messages=None if variant == "argilla_chat" else "messages")
         _renamed(entry, source, "chosen", "rejected")
-    elif task == "dpo" and family in ("chatml", "llama3") and variant in _PAIR_PROMPTS:
+    elif family in ("chatml", "llama3") and variant in _PROMPT_COLUMNS.get(task, ()):
         source.is_chat, source.prompt_template = True, "chat"
-        source.fields |= {"prompt": column} if (column := _PAIR_PROMPTS[variant]) else {}
+        source.fields |= {"prompt": column} if (column := _PROMPT_COLUMNS[task][variant]) else {}
         return family
     elif (kind, task) == ("bradley_terry.chat_template", "reward"):
         source.is_chat, source.prompt_template, source.fields = True, "chat", {"prompt": "input"}

@@ -9,15 +9,14 @@ from trainer_core.recipe.convert.draft import Draft
 from trainer_core.recipe.convert.keys import Keys, Name
 from trainer_core.recipe.convert.llama_factory_data import Names, data_keys
 from trainer_core.recipe.convert.sharding import sharding
-from trainer_core.recipe.values import Count, Positive
+from trainer_core.recipe.values import Count, NonNegative, Positive
 
-_TASKS = {"pt": "pretrain", "sft": "sft", "rm": "reward", "dpo": "dpo"}
+_TASKS = {"pt": "pretrain", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
 _LACKING = shared.LACKING | {
     "GaLore": "use_galore",
     "APOLLO": "use_apollo",
     "BAdam": "use_badam",
     "Adam-mini": "use_adam_mini",
-    "Muon": "use_muon",
     "PiSSA": "pissa_init",
     "DFT loss": "use_dft_loss",
     "ASFT loss": "use_asft_loss",
@@ -60,14 +59,24 @@ def from_llama_factory(values: dict[str, Any], ranks: int | None, file: Path) ->
     if not keys.take("do_train", bool):
         keys.fault("do_train", "is not true, so this config trains nothing; see `trainer export` and `trainer eval`")
     if (stage := keys.take("stage", str, "sft")) not in _TASKS:
-        keys.lacks("stage", f"task for {stage.upper()}", "its tasks are pretrain, sft, reward and dpo")
+        keys.lacks("stage", f"task for {stage.upper()}", f"the stages that convert are {', '.join(_TASKS)}")
+    if keys.take("use_muon", bool):
+        keys.fault("use_muon", shared.MUON)
     refuse(keys.problems)
     keys.refuse(_LACKING)
     keys.draft.set("task", task := _TASKS[stage], "stage")
     if task == "dpo":
         keys.carry("pref_beta", Positive, "tasks.dpo.beta", 0.1)
-        if (loss := keys.take("pref_loss", str, "sigmoid")) != "sigmoid":
-            keys.lacks("pref_loss", f"{loss} loss", "DPO's is sigmoid")
+        if (loss := keys.take("pref_loss", str, "sigmoid")) in ("ipo", "simpo", "orpo"):
+            keys.draft.set("tasks.dpo.loss", loss, "pref_loss")
+        elif loss != "sigmoid":
+            keys.lacks("pref_loss", f"{loss} loss", "choose sigmoid, ipo, simpo or orpo")
+        if loss == "simpo":
+            keys.carry("simpo_gamma", NonNegative, "tasks.dpo.gamma", 0.5)
+    elif task == "kto":
+        keys.carry("pref_beta", Positive, "tasks.kto.beta", 0.1)
+        keys.carry("kto_chosen_weight", Positive, "tasks.kto.desirable_weight")
+        keys.carry("kto_rejected_weight", Positive, "tasks.kto.undesirable_weight")
     model = _model_keys(keys)
     _method_keys(keys, task)
     data_keys(keys, task, model)
@@ -120,8 +129,8 @@ def _lora_keys(keys: Keys, task: str) -> None:
         merge = "merge first, and name the result in model_name_or_path"
         if len(adapters) > 1:
             keys.lacks("adapter_name_or_path", "way to start from several adapters", merge)
-        elif task == "dpo":
-            keys.lacks("adapter_name_or_path", "DPO reference that leaves out the starting adapter", merge)
+        elif task in ("dpo", "kto"):
+            keys.lacks("adapter_name_or_path", f"{task.upper()} reference that leaves out the starting adapter", merge)
         keys.refuse({"adapter in a subfolder": "adapter_folder"})
         keys.draft.set("model.lora.adapter", adapters[0], "adapter_name_or_path")
         keys.drop("lora_rank lora_alpha lora_target use_dora use_rslora", "the adapter sets it")
@@ -132,7 +141,7 @@ def _lora_keys(keys: Keys, task: str) -> None:
         shared.lora_targets(keys, "lora_target", ["all-linear"] if targets == ["all"] else targets)
         keys.carry("use_dora", bool, "model.lora.dora")
         keys.carry("use_rslora", bool, "model.lora.rslora")
-    shared.lora_dropout(keys, is_off=task == "dpo")
+    shared.lora_dropout(keys, is_off=task in ("dpo", "kto"))
     keys.carry("additional_target", Names, "model.lora.train_in_full")
 
 

@@ -84,7 +84,11 @@ def _read_as(entry: Keys, source: Source, task: str) -> tuple[str | None, str | 
         entry.fault("ranking", "must be true for the stages dpo and rm, and for no other; choose another dataset")
     # Once any column is named, the others have no default.
     columns = entry.inner("columns", entry.take("columns", Section, _COLUMNS))
-    columns.refuse({"images, audio or video": "images videos audios", "task for KTO": "kto_tag"})
+    columns.refuse({"images, audio or video": "images videos audios"})
+    if (rating := columns.take("kto_tag", Name)) and task == "kto":
+        source.fields["label"] = rating
+    elif rating or task == "kto":
+        columns.fault("kto_tag", "must be named for the stage kto, and for no other; choose another dataset")
     prompt, query, response, messages = (columns.take(name, Name) for name in _COLUMNS)
     history = columns.take("history", Name)
     if task == "pretrain":
@@ -105,12 +109,12 @@ def _read_as(entry: Keys, source: Source, task: str) -> tuple[str | None, str | 
     else:
         if not (query or history):
             source.fields["prompt"] = prompt or _COLUMNS["prompt"]
-        elif task == "sft":
+        elif task in ("sft", "kto"):
             source.fields["instruction"] = prompt or _COLUMNS["prompt"]
             source.fields |= {"input": query} if query not in (None, "input") else {}
         elif prompt != "instruction" or query not in (None, "input"):
             entry.lacks("columns", "other names for the parts of a pair's prompt", "call them instruction and input")
-        source.fields |= {"response": response} if response and task == "sft" else {}
+        source.fields |= {"response": response} if response and task in ("sft", "kto") else {}
         if history not in (None, "history"):
             columns.lacks("history", "other name for that column", "rename it to history")
     for name in ("system", "tools", "chosen", "rejected"):
@@ -142,7 +146,7 @@ def _mixing(keys: Keys, sources: list[Source], task: str) -> None:
         keys.fault("interleave_probs", f"give one for each of the {len(sources)} datasets")
     for source, share in zip(sources, shares, strict=False):
         source.weight = share
-    unit = "pairs" if task in ("dpo", "reward") else "tokens, not of examples"
+    unit = {"dpo": "pairs", "reward": "pairs", "kto": "examples"}.get(task, "tokens, not of examples")
     keys.note("mix_strategy", f"check: weights are shares of {unit}, and an epoch is as long as all the sources")
 
 

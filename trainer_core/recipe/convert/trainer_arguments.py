@@ -37,6 +37,7 @@ LACKING = {
     "fp8 training": "fp8",
     "options for this optimizer": "optim_args optim_target_modules",
 }
+MUON = "is not converted, since Muon's rates differ by trainer; convert with AdamW, and set optimizer.name: muon"
 _ADAMW = re.compile(r"(paged_|ao_)?adamw(_(torch|hf|apex|bnb|fused|xla|npu|32bit|8bit|4bit|fp8))*")
 _SHAPES = {"linear": "linear", "cosine": "cosine", "cosine_with_min_lr": "cosine"}
 _SHAPES |= {"constant": "constant", "constant_with_warmup": "constant"}
@@ -69,7 +70,7 @@ def lora_targets(keys: Keys, key: str, names: list[str]) -> None:
 
 def lora_dropout(keys: Keys, is_off: bool) -> None:
     if is_off:
-        keys.drop("lora_dropout", "it has no effect there, since the trainer for pairs turns all dropout off")
+        keys.drop("lora_dropout", "it has no effect there, since the trainer for this task turns all dropout off")
     else:
         keys.carry("lora_dropout", Beta, "model.lora.dropout")
 
@@ -82,7 +83,12 @@ def length_and_batch(keys: Keys, epochs_key: str, epochs: float, micro_key: str,
         keys.carry(epochs_key, Positive, "train.epochs", epochs)
     micro, times = keys.take(micro_key, Count, micro), keys.take("gradient_accumulation_steps", Count, 1)
     sizes = f"{micro_key} {micro} x gradient_accumulation_steps {times} x ranks {ranks}; see --ranks"
-    keys.draft.set("train.global_batch", micro * times * ranks, sizes)
+    batch = micro * times * ranks
+    if keys.draft.get("task") == "kto":
+        group = max(micro, 2)
+        keys.draft.set("tasks.kto.group", group, f"{micro_key}, or 2; check: the KL is estimated within each group")
+        batch, micro, sizes = -(-batch // group), 1, f"in groups; {sizes}"
+    keys.draft.set("train.global_batch", batch, sizes)
     keys.draft.set("train.micro_batch", micro, micro_key)
 
 
@@ -90,6 +96,8 @@ def optimizer(keys: Keys, key: str, default_lr: float | None) -> None:
     draft, name = keys.draft, keys.take(key, str, "adamw_torch")
     if name == "sgd":
         draft.set("optimizer.name", "sgd", key)
+    elif name == "muon":
+        keys.fault(key, MUON)
     elif not _ADAMW.fullmatch(name):
         keys.lacks(key, f"optimizer that works as {name} does", "choose adamw_torch")
     elif re.search(r"paged|[48]bit|fp8", name):

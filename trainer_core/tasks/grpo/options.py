@@ -62,7 +62,7 @@ class GrpoOptions(api.Options):
     reward_timeout: api.Duration | None = None
     """How long a function may take over one batch of answers. By default a sixth of `train.hang_timeout`."""
 
-    @field_validator("rewards", mode="before")
+    @field_validator("rewards", mode="before", json_schema_input_type=str | RewardOptions | list[str | RewardOptions])
     @classmethod
     def _one_or_more(cls, rewards: Any) -> Any:
         return [rewards] if isinstance(rewards, str | dict) else rewards
