@@ -140,7 +140,7 @@ def test_a_node_waits_longer_than_nfs_remembers_a_missing_name(tmp_path, monkeyp
     monkeypatch.setattr(sharing, "time", clock)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "exists", lambda _: clock.now > 61)
-        sharing.check_shared(SimpleNamespace(path=tmp_path), world, notes.append)
+        sharing.check_shared(SimpleNamespace(path=tmp_path, is_shared=True), world, notes.append)
     assert len(notes) == 1
 
 

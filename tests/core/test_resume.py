@@ -188,7 +188,7 @@ def test_a_branch_takes_the_optimizer_and_leaves_its_origin(tmp_path):
     tiny.fit(stop_at=6, **branch)
     assert [(r["step"], r["loss"]) for r in tiny.fit(**branch)] == [(r["step"], r["loss"]) for r in trunk[4:]]
     with pytest.raises(UserError, match="set run_dir to a new folder"):
-        tiny.fit(start_from=origin)
+        tiny.fit(start_from=tmp_path / "branch")
     cooled = tiny.fit(run_dir=str(tmp_path / "cooled"), start_from=origin, train={"steps": 6, "global_batch": 3})
     assert [(record["step"], record["lr"], record["tokens"]) for record in cooled] == [(5, 1e-3, 496), (6, 0, 544)]
 

@@ -73,7 +73,7 @@ def _patch_cuda():
     answers |= {"get_device_name": card.name, "get_device_capability": (9, 0), "get_device_properties": card}
     answers |= dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0)
     answers |= dict.fromkeys(("set_device", "manual_seed", "manual_seed_all", "empty_cache", "set_stream"))
-    answers |= {"reset_peak_memory_stats": None, "memory_stats": {}}
+    answers |= {"reset_peak_memory_stats": None, "memory_stats": {}, "mem_get_info": (card.total_memory,) * 2}
     answers |= {"stream": nullcontext(), "device": nullcontext(), "is_bf16_supported": True}
     answers["is_available"] = False  # or libraries would ask the driver
     for name, answer in answers.items():
