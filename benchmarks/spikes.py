@@ -17,7 +17,7 @@ from trainer_core.storage.records import read_records
 RECIPE = Path(__file__).parents[1] / "recipes/llama_pretrain.yaml"
 
 
-def poison(clean: Path, poisoned: Path, recipe: Recipe, steps: range, byte_values: int) -> None:
+def poison(clean: Path, poisoned: Path, recipe: Recipe, steps: range) -> None:
     """Rows are shuffled, so the poison goes wherever those steps will read."""
     data, batch = recipe.data, recipe.train.global_batch
     rows = build_train_valid_test_datasets(clean, data.split, [recipe.train.steps * batch], data.seq_len, recipe.seed)[
@@ -27,33 +27,38 @@ def poison(clean: Path, poisoned: Path, recipe: Recipe, steps: range, byte_value
     for row in range((steps.start - 1) * batch, (steps.stop - 1) * batch):
         for piece in rows.pieces(row):
             start = (piece.ctypes.data - whole.ctypes.data) // whole.itemsize
-            tokens[start : start + len(piece)] = random.integers(byte_values, size=len(piece))
+            tokens[start : start + len(piece)] = random.integers(256, size=len(piece))
     tokens.tofile(files_of(poisoned).bin)
     shutil.copy(files_of(clean).idx, files_of(poisoned).idx)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, nargs=2, default=[321, 327], metavar=("FIRST", "LAST"))
-    parser.add_argument("--noise", action="store_true", help="random bytes, in place of zeros")
+    parser.add_argument(
+        "starts", type=int, nargs="*", default=[101, 361], metavar="STEP", help="where a stretch begins"
+    )
+    parser.add_argument("--length", type=int, default=16, help="of the stretch, in steps")
     args = parser.parse_args()
-    first, last = args.steps
     with tempfile.TemporaryDirectory() as scratch:
-        clean, poisoned = Path(scratch, "clean"), Path(scratch, "poisoned")
+        clean = Path(scratch, "clean")
         keys = ["train.precision=fp32", "checkpoint.every=50", "log.every=1", "observers={console: false}"]
-        recipe = Recipe.load(RECIPE, keys)
+        recipe = Recipe.load(RECIPE, keys := [*keys, "optimizer.lr=2e-3"])
         trainer(["index", expand_path(recipe.data.train), "--output", str(clean), "--tokenizer", "bytes"])
-        poison(clean, poisoned, recipe, range(first, last + 1), 256 if args.noise else 1)
-        print("| Corpus | `train.spikes` | Steps skipped | Validation loss | Over the clean run |\n" + "|---" * 5 + "|")
-        losses = []
-        for number, (corpus, guarded) in enumerate([(clean, False), (poisoned, False), (poisoned, True)]):
-            own = [f"data.train={corpus}", f"train.spikes={guarded}", f"run_dir={scratch}/{number}"]
+
+        def trained(corpus: Path, guarded: bool) -> tuple[float, int]:
+            own = [f"data.train={corpus}", f"train.spikes={guarded}", f"run_dir={corpus}-{guarded}"]
             records = list(read_records(EnvTrainer(Recipe.load(RECIPE, [*keys, *own])).fit().folder))
-            losses.append(records[-1]["loss"])
-            cells = corpus.name, "on" if guarded else "off", sum(record.get("skipped", 0) for record in records)
-            print(
-                f"| {' | '.join(map(str, cells))} | {losses[-1]:.4f} | {losses[-1] / losses[0] - 1:.1%} |", flush=True
-            )
+            return records[-1]["loss"], sum(record.get("skipped", 0) for record in records)
+
+        best, skipped = trained(clean, True)
+        print("| Random bytes in steps | `train.spikes` | Steps skipped | Validation loss | Over the clean run |")
+        print("|---" * 5 + f"|\n| none | on | {skipped} | {best:.4f} | |")
+        for start in args.starts:
+            poison(clean, poisoned := Path(scratch, str(start)), recipe, steps := range(start, start + args.length))
+            for guarded in (False, True):
+                loss, skipped = trained(poisoned, guarded)
+                cells = f"{start} to {steps[-1]}", "on" if guarded else "off", skipped, f"{loss:.4f}"
+                print(f"| {' | '.join(map(str, cells))} | {loss / best - 1:.1%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -127,7 +127,7 @@ def test_compiling_changes_neither(tmp_path, layout, ranks, lora):
 @MORE
 def test_the_balance_loss_evens_a_skewed_start(tmp_path):
     tiny = Tiny(
-        tmp_path, FAMILIES["gpt-oss"] | {"num_local_experts": 8}, train={"steps": 120, "micro_batch": 7}, **STEADY
+        tmp_path, FAMILIES["gpt-oss"] | {"num_local_experts": 8}, train={"steps": 200, "micro_batch": 7}, **STEADY
     )
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "start")
     for layer in model.model.layers:

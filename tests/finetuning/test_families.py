@@ -6,7 +6,7 @@ from functools import partial
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig
 
 from tests.finetuning.support import Job, ids_of, task_of
@@ -125,4 +125,9 @@ def documented():
 )
 def test_the_table(tmp_path, family, feature):
     job = Job(tmp_path, "sft", FAMILIES[family], train={"steps": 5})
+    if family.startswith("Gemma 4"):
+        # It leaves the scaling of attention to these weights. At 1, two plain loops drift apart by the tolerance.
+        weights = load_file(file := job.start / "model.safetensors")
+        weights |= {name: one / len(one) ** 0.5 for name, one in weights.items() if name.endswith("q_norm.weight")}
+        save_file(weights, file, {"format": "pt"})
     assert FEATURES[feature](job) == documented()[family, feature]
