@@ -89,7 +89,8 @@ def test_each_steps_loss_and_gradient_are_trls(tmp_path, monkeypatch, options, r
         same = LOGGED | {"kl": "kl"} if "beta" in options else LOGGED
         for name, theirs_name in (same if "mask_cut_off" in options else same | {"entropy": "entropy"}).items():
             assert ours[name] == pytest.approx(theirs[theirs_name], abs=1e-5), name
-        assert (largest := max(one.abs().max().item() for one in expected.values())) > 1e-3
+        largest = max(one.abs().max().item() for one in expected.values())
+        assert largest > 1e-3
         gap = min(1e-5, largest / 1000)  # unscaled advantages give small gradients
         for name, gradient in expected.items():
             torch.testing.assert_close((before[name] - after[name]) / 0.1, gradient, atol=gap, rtol=0)

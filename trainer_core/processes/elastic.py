@@ -1,5 +1,6 @@
 """One node's life in an elastic job: join a team, work until the team changes, and join the next."""
 
+import re
 import socket
 import threading
 import time
@@ -116,6 +117,8 @@ def _end(board: Board, turn: int, flag: StopFlag, error: str | None) -> None:
 
 
 def _in_short(error: Exception) -> str:
+    if re.search("Connection (closed|reset) by peer", str(error)):
+        return "the connection to a rank was lost"
     lines = str(error).splitlines()
     return lines[0] if len(lines) == 1 else f"{lines[0]} {lines[-1][:200]}"
 
