@@ -2,12 +2,15 @@
 
 import re
 import socket
+import sys
 import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,7 +24,7 @@ from trainer_core.processes.gathering import BEAT, Notes, gather_team
 from trainer_core.processes.job import Team
 from trainer_core.processes.launcher import attempt
 from trainer_core.processes.signals import StopFlag, catching_signals
-from trainer_core.processes.supervisor import RankFailure
+from trainer_core.processes.supervisor import RankFailure, Standbys
 from trainer_core.processes.topology import Topology
 from trainer_core.processes.worker import Assignment
 from trainer_core.stores.addresses import is_address
@@ -30,6 +33,7 @@ from trainer_core.stores.bucket import Bucket, bucket
 REGROUP = 1000
 """In place of a signal's number: save, so that a node can be taken in."""
 _LEAST_RETRIES = 3
+_WARMED = ("trainer_core.", "trainer_backends.", "transformers.models.")
 
 
 def run_elastic(
@@ -41,7 +45,9 @@ def run_elastic(
     host, port = topology.rendezvous or (_own_address(run_dir), 0)
     patience = Bucket.patience = assign(Team(0, {})).hang_seconds
     turn, failed, failures, progress_at = 0, set[str](), 0, time.monotonic()
-    with catching_signals(at_terminal=True) as flag:
+    modules = [name for name in list(sys.modules) if name.startswith(_WARMED)]
+    standbys = Standbys(partial(_warm, modules, is_address(run_dir)))
+    with catching_signals(at_terminal=True) as flag, closing(standbys):
         while True:
             offer = {"name": socket.gethostname(), "host": host, "port": port or _free_port(host), "digest": digest}
             turn, members = gather_team(board, node, offer, turn, sizes, patience, lambda: flag.signal)
@@ -50,7 +56,7 @@ def run_elastic(
             team = Team(turn, {one: theirs["name"] for one, theirs in members.items()})
             watch = _Watch(board, turn, leads=not place, has_room=len(members) < sizes[-1], flag=flag)
             try:
-                result = attempt(assign(team), own, nproc, digest, watch.trouble, watch.stop)
+                result = attempt(assign(team), own, nproc, digest, watch.trouble, watch.stop, standbys)
             except (RunError, UserError) as error:
                 watch.close()
                 failures, failed = failures + 1 if failed == members.keys() else 1, set(members)
@@ -107,6 +113,15 @@ class _Watch:
                         self._board.remove(name)
             if self._closed.wait(BEAT):
                 return
+
+
+def _warm(modules: list[str], uses_store: bool) -> None:
+    """What this launcher needed for its checks, a rank needs too."""
+    for name in modules:
+        with suppress(ImportError):
+            import_module(name)
+    if uses_store:
+        bucket()
 
 
 def _end(board: Board, turn: int, flag: StopFlag, error: str | None) -> None:

@@ -14,10 +14,10 @@ from indexed_data.streams import tell
 from trainer_core.errors import RunError, UserError
 from trainer_core.processes.board import Board
 
-PAUSE = 0.25
+PAUSE, _HASTE = 0.25, 0.05
 BEAT = 1.0
 _SILENT_POLLS = 60  # counted and not timed, so that an absent store is not taken for an absent team
-_SETTLE, _LAST_CALL = 4.0, 0.5
+_SETTLE, _LAST_CALL = 4.0, 0.4
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def gather_team(
                 tell(f"Waiting for more nodes: {len(joined)} of the {sizes.start} that this job needs are here.")
         if time.monotonic() > deadline:
             raise RunError(f"{sizes.start} nodes did not come within train.hang_timeout; start more, or raise it")
-        time.sleep(PAUSE)
+        time.sleep(_HASTE if is_over and not said else PAUSE)
     raise Ended(None)
 
 

@@ -13,7 +13,7 @@ from trainer_core.processes import network, watchdog
 from trainer_core.processes.cluster import gathered
 from trainer_core.processes.cores import share_cores
 from trainer_core.processes.signals import catching_signals
-from trainer_core.processes.supervisor import RankFailure, supervise
+from trainer_core.processes.supervisor import RankFailure, Standbys, supervise
 from trainer_core.processes.topology import Topology
 from trainer_core.processes.worker import Assignment
 from trainer_core.processes.world import NO_TIMEOUT, Seat, joined
@@ -42,15 +42,16 @@ def attempt(
     digest: str,
     trouble: Callable[[], str | None] = lambda: None,
     stop: Callable[[], int] | None = None,
+    standbys: Standbys | None = None,
 ) -> Any:
-    """`trouble` and `stop` are those of `supervise`."""
+    """The last three are those of `supervise`."""
     if topology.nnodes > 1:
         with gathered(topology, nproc, f"{digest}/{topology.nnodes}", assignment.hang_seconds) as (meeting, cluster):
-            return supervise(assignment, meeting, nproc, lambda: trouble() or cluster.trouble(), stop)
+            return supervise(assignment, meeting, nproc, lambda: trouble() or cluster.trouble(), stop, standbys)
     store = network.host_store(network.LOOPBACK)
     try:
         meeting = network.Meeting(network.LOOPBACK, store.port, 0, nproc, network.interface_settings(network.LOOPBACK))
-        return supervise(assignment, meeting, nproc, trouble, stop)
+        return supervise(assignment, meeting, nproc, trouble, stop, standbys)
     finally:
         del store
 

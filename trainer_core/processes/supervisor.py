@@ -22,6 +22,7 @@ from trainer_core.processes.signals import catching_signals
 from trainer_core.processes.world import Seat
 
 _TICK = 0.2
+_HEAD_START = 2.0  # of the ranks over the standbys
 
 
 class RankFailure(RunError):
@@ -29,16 +30,20 @@ class RankFailure(RunError):
 
 
 class _Rank:
-    def __init__(self, assignment: worker.Assignment, seat: Seat, meeting: Meeting) -> None:
-        self.number = seat.rank
+    def __init__(self, device: str, warm: Callable[[], None] | None = None) -> None:
+        self.number = 0
         self.report: worker.Report | None = None
         self.ended = False
         self.stack_file = tempfile.TemporaryFile()  # noqa: SIM115
         self.link, theirs = Pipe()
         files = [Descriptor(number) for number in (1, 2, self.stack_file.fileno())]
         with theirs:
-            arguments = (assignment, seat, meeting, dict(os.environ), theirs, files)
-            self.process = start_process(assignment.device, worker.main, *arguments)
+            self.process = start_process(device, worker.main, theirs, files, warm)
+
+    def assign(self, assignment: worker.Assignment, seat: Seat, meeting: Meeting) -> None:
+        self.number = seat.rank
+        with suppress(ConnectionError):  # `poll` will find it dead
+            self.link.send((assignment, seat, meeting, dict(os.environ)))
 
     @property
     def failed(self) -> bool:
@@ -61,12 +66,34 @@ class _Rank:
         self.stack_file.close()
 
 
+class Standbys:
+    """Processes that make their imports while an attempt runs, and are the ranks of the next."""
+
+    def __init__(self, warm: Callable[[], None]) -> None:
+        self._warm, self._waiting = warm, list[_Rank]()
+
+    def fill(self, device: str, count: int) -> None:
+        self._waiting += [_Rank(device, self._warm) for _ in range(count - len(self._waiting))]
+
+    def take(self) -> _Rank | None:
+        while self._waiting:
+            if (rank := self._waiting.pop()).process.is_alive():
+                return rank
+            rank.close()
+        return None
+
+    def close(self) -> None:
+        while self._waiting:
+            self._waiting.pop().close()
+
+
 def supervise(
     assignment: worker.Assignment,
     meeting: Meeting,
     nproc: int,
     trouble: Callable[[], str | None] = lambda: None,
     stop: Callable[[], int] | None = None,
+    standbys: Standbys | None = None,
 ) -> Any:
     """The first local rank's result. `trouble` is asked now and then whether another node has failed.
 
@@ -76,15 +103,18 @@ def supervise(
     ranks: list[_Rank] = []
     with catching_signals(at_terminal=True, enabled=assignment.saves_on_signal and stop is None) as flag:
         try:
-            for local in range(nproc):
-                ranks.append(_Rank(assignment, Seat(meeting.first_rank + local, meeting.size, local, nproc), meeting))
-            elsewhere, told = None, False
+            ranks += ((standbys and standbys.take()) or _Rank(assignment.device) for _ in range(nproc))
+            for local, rank in enumerate(ranks):
+                rank.assign(assignment, Seat(meeting.first_rank + local, meeting.size, local, nproc), meeting)
+            elsewhere, told, began = None, False, time.monotonic()
             while running := [rank for rank in ranks if not rank.ended]:
                 if (number := stop() if stop else flag.signal) and not told:
                     told = True
                     for rank in running:
                         with suppress(OSError):
                             rank.link.send(number)
+                if standbys and time.monotonic() - began > _HEAD_START:
+                    standbys.fill(assignment.device, nproc)
                 wait([rank.link for rank in running], _TICK)
                 for rank in running:
                     rank.poll()

@@ -46,24 +46,25 @@ class Report:
     traceback: str | None = None
 
 
-def main(
-    assignment: Assignment,
-    seat: Seat,
-    meeting: Meeting,
-    environment: dict[str, str],
-    launcher: Connection,
-    files: list[int],
-) -> None:
+def main(launcher: Connection, files: list[int], warm: Callable[[], None] | None) -> None:
+    """Waits for its work, which for a standby may never come."""
     out, err, stacks = files
     os.dup2(out, 1)
     os.dup2(err, 2)
-    os.environ.clear()
-    os.environ.update(environment | meeting.environment | seat.variables)
-    faulthandler.enable(stacks)
-    faulthandler.register(STACK_SIGNAL, stacks)
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which `_exit` would leave behind
-    share_cores(seat.local_size)
     with catching_signals(at_terminal=False) as flag:
+        if warm is not None:
+            with suppress(Exception):  # the work would meet the same fault, and report it
+                warm()
+        try:
+            assignment, seat, meeting, environment = launcher.recv()
+        except EOFError:
+            os._exit(0)
+        os.environ.clear()
+        os.environ.update(environment | meeting.environment | seat.variables)
+        faulthandler.enable(stacks)
+        faulthandler.register(STACK_SIGNAL, stacks)
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which `_exit` would leave behind
+        share_cores(seat.local_size)
         threading.Thread(target=_follow, args=(launcher, flag), daemon=True).start()
         report = _run(assignment, seat, meeting, flag, stacks)
         # Sent before this rank's connections close, so that the first error is also the first to arrive.

@@ -3,7 +3,7 @@
 import io
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ from trainer_core.errors import RunError, UserError
 T = TypeVar("T")
 _LONGEST_PAUSE = 2.0
 _NOTE_AFTER = 10.0
+_BLOCK = 1 << 18
 
 
 class Entry(NamedTuple):
@@ -128,8 +129,9 @@ def bucket() -> Bucket:
 class Ranges(io.RawIOBase):
     """An object as a file, of which only what is asked for is fetched."""
 
-    def __init__(self, key: str, size: int) -> None:
-        self._key, self._size, self._place = key, size, 0
+    def __init__(self, key: str, size: int, version: object) -> None:
+        """`version` must differ if the object may have changed."""
+        self._key, self._size, self._version, self._place = key, size, version, 0
 
     def readable(self) -> bool:
         return True
@@ -141,6 +143,15 @@ class Ranges(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if (stop := min(self._place + len(view := memoryview(buffer).cast("B")), self._size)) <= self._place:
             return 0
-        content = bucket().read(self._key, self._place, stop)
+        if (within := self._place % _BLOCK) + (count := stop - self._place) <= _BLOCK:
+            content = _block(self._key, self._place - within, self._version)[within : within + count]
+        else:
+            content = bucket().read(self._key, self._place, stop)
         view[: len(content)], self._place = content, self._place + len(content)
         return len(content)
+
+
+@lru_cache(32)
+def _block(key: str, start: int, version: object) -> bytes:
+    """A request costs more than these bytes do, and small tensors lie together."""
+    return bucket().read(key, start, start + _BLOCK)

@@ -28,7 +28,9 @@ class Stub(NamedTuple):
 def open_stored(path: Path) -> Any:
     """A file to read, wherever it is."""
     stub = None if path.exists() else Stub.at(path)
-    return path.open("rb") if stub is None else Ranges(*stub)
+    if stub is None:
+        return path.open("rb")
+    return Ranges(*stub, version=(path, path.with_name(path.name + ENDING).stat().st_mtime_ns))
 
 
 def size_of(path: Path) -> int:

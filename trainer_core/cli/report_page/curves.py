@@ -36,7 +36,7 @@ Curve = list[list[float]]
 
 def held_out_sets(table: Any, unnamed: str) -> dict[tuple[str, str], Any]:
     """The evaluations, by split and the digest of its rows. Those of earlier releases have none."""
-    evaluations, sets = table.filter(pc.field("kind") == "eval"), {}
+    evaluations, sets = table.filter(pc.field("kind") == "eval"), dict[tuple[str, str], Any]()
     for split in evaluations["split"].drop_null().unique().to_pylist():
         rows = evaluations.filter(pc.field("split") == split)
         digests = pc.fill_null_backward(rows["data"]).fill_null(unnamed)
@@ -68,7 +68,7 @@ def curves_of(table: Any, held_out: Mapping[tuple[str, str], Any]) -> dict[str, 
     def curve(rows: Any, name: str) -> Curve:
         return _thinned(at := _column(rows, "step"), tokens_at(at), _column(rows, name))
 
-    validations, scores, splits, best = {}, {}, {}, None
+    validations, scores, splits, best = {}, dict[str, Curve](), {}, None
     more: list[list[Any]] = []
     for (split, which), rows in held_out.items():
         more += further(rows, _NOT_FURTHER["valid" if split == "valid" else "eval"], f" on {split}{which}")
