@@ -79,8 +79,9 @@ def write_recipe(scratch: Path, steps: int, every: int | str) -> Path:
     (scratch / "pace.py").write_text(PLUGIN)
     keys = {"extends": str(RECIPE), "plugins": [str(scratch / "pace.py")], "checkpoint": {"every": every}}
     keys |= {"train": {"steps": steps, "exact": True, "global_batch": 6, "micro_batch": 1, "precision": "fp32"}}
-    keys |= {"model": {"config": {"hidden_size": 32, "intermediate_size": 64}}, "log": {"every": 1}}
+    keys |= {"model": {"config": {"hidden_size": 32, "intermediate_size": 64}}}
     keys |= {"data": {"train": "s3://runs/corpus", "seq_len": 32}, "eval": {"max_samples": 6}}
+    keys |= {} if every == "auto" else {"log": {"every": 1}}  # a fingerprint for each step, to compare
     (scratch / "recipe.yaml").write_text(yaml.safe_dump(keys))
     return scratch / "recipe.yaml"
 

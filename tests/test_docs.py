@@ -80,7 +80,11 @@ def stand_ins(text):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page != PLUGINS and commands(page.read_text())],
+    [
+        pytest.param(page, marks=[pytest.mark.exhaustive] * (page.name == "finetuning-results.md"))
+        for page in PAGES
+        if page != PLUGINS and commands(page.read_text())
+    ],
     ids=lambda p: p.name,
 )
 def test_commands_run(page, tmp_path, monkeypatch):

@@ -41,7 +41,7 @@ def assert_a_tour_equals_one_rank(job, tour, every, **changes):
     return alone
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.exhaustive), "fp16"])
 def test_pretraining_through_every_layout(tmp_path, precision):
     train = {"precision": precision, "loss_scale": 2**19, "loss_scale_window": 2}
     found = assert_a_tour_equals_one_rank(Tiny(tmp_path, DROPPING), TOUR, 4, train=train)

@@ -56,7 +56,7 @@ def test_a_base_with_a_borrowed_template_stops(tmp_path, lora, capsys):
     assert transformers.GenerationConfig.from_pretrained(job.run / "model").eos_token_id == [END, 258]
 
 
-@pytest.mark.parametrize("named", [None, "bytes"])
+@pytest.mark.parametrize("named", [None, pytest.param("bytes", marks=pytest.mark.exhaustive)])
 def test_an_adapters_tokens_and_template_follow_it_into_dpo(tmp_path, named):
     job = chat_job(tmp_path, add_tokens=[*MARKS, "<plan>"], lora={})
     load_tokenizer("bytes").save(job.start)

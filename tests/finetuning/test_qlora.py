@@ -40,7 +40,11 @@ def in_four_bits(job):
 
 
 @pytest.mark.parametrize(
-    ("task", "precision"), [("sft", "fp32"), ("sft", "bf16"), pytest.param("dpo", "fp32", marks=pytest.mark.exhaustive)]
+    ("task", "precision"),
+    [
+        ("sft", "fp32"),
+        *(pytest.param(*one, marks=pytest.mark.exhaustive) for one in (("sft", "bf16"), ("dpo", "fp32"))),
+    ],
 )
 def test_a_run_across_engines_equals_peft_with_bitsandbytes(tmp_path, task, precision, capsys):
     job = Job(tmp_path, task, WIDE, model=QLORA, train={"precision": precision})
