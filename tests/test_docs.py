@@ -23,6 +23,7 @@ from tests.harness.runs import ROOT, TINY, Tiny, records
 from trainer_core.cli import _parse, main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW = ("finetuning-results.md", "exact.md", "engines.md")
 PLUGINS = ROOT / "docs/plugins.md"
 
 
@@ -81,7 +82,7 @@ def stand_ins(text):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.exhaustive] * (page.name == "finetuning-results.md"))
+        pytest.param(page, marks=[pytest.mark.exhaustive] * (page.name in SLOW))
         for page in PAGES
         if page != PLUGINS and commands(page.read_text())
     ],

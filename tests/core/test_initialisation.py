@@ -71,6 +71,7 @@ def test_what_would_do_nothing_is_refused(tmp_path):
         tiny.fit(model={"init": {"scale_outputs": True}, "path": str(tmp_path / "start")})
 
 
+@pytest.mark.exhaustive
 def test_a_class_of_ones_own_opens_without_the_trainer(tmp_path):
     (tmp_path / "mixer.py").write_text(blocks(PAGE, "python")[0])
     keys = {"plugins": [str(tmp_path / "mixer.py")], "train": {"steps": 3}, "eval": {"max_samples": 1}}

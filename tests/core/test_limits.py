@@ -107,6 +107,7 @@ def test_a_model_that_cannot_be_written_gets_one_line(tiny):
     tiny.finished_model()
 
 
+@pytest.mark.exhaustive
 def test_a_blend_of_a_thousand_corpora_needs_few_descriptors_and_its_names_are_only_shown(tiny, capsys):
     blend = [{"path": str(tiny.folder / f"c{n}"), "weight": 1 + n % 3, "name": f"\x1b[31m{n}"} for n in range(1000)]
     for corpus in blend:

@@ -120,6 +120,7 @@ def ssh_command(tmp_path):
     process.wait()
 
 
+@pytest.mark.exhaustive
 def test_a_hostfile_over_ssh_saves_on_a_signal(tiny, ssh_command, monkeypatch):
     monkeypatch.setenv("ENVTRAINER_SSH", ssh_command)
     tiny.values["train"]["steps"] = 2000

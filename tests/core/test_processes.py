@@ -38,7 +38,7 @@ def test_a_signal_to_one_rank_saves_at_the_end_of_the_step(tiny, fault, name, ra
 
 
 @pytest.mark.parametrize(
-    ("ranks", "nohup"), [(2, False), pytest.param(1, False, marks=pytest.mark.exhaustive), (1, True)]
+    ("ranks", "nohup"), [(2, False), *(pytest.param(1, nohup, marks=pytest.mark.exhaustive) for nohup in (False, True))]
 )
 def test_a_closed_terminal_saves_and_stops_the_run_unless_under_nohup(tiny, fault, ranks, nohup):
     fault(pause=0.1)
@@ -79,6 +79,7 @@ def test_a_restart_continues_from_the_last_checkpoint(tiny, fault):
     tiny.assert_equals(tiny.plain(), found)
 
 
+@pytest.mark.exhaustive
 def test_a_closed_pipe_loses_no_run_and_ends_other_commands_quietly(tiny, fault, monkeypatch):
     fault(rank=1, passes=[13], do="SIGKILL", once=True)
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)

@@ -53,6 +53,7 @@ assert any(name.startswith("late_") for name in sys.modules)
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.exhaustive
 def test_no_variable_changes_while_the_ranks_threads_run(tmp_path):
     (tmp_path / "auditor.py").write_text(AUDITOR)
     tiny = Tiny(tmp_path, plugins=[str(tmp_path / "auditor.py")], train={"steps": 1}, observers={"mlflow": {}})

@@ -204,6 +204,7 @@ def test_the_rows_are_told_by_the_data(tmp_path, name, text, changes, kind):
     assert isinstance(task_of(merged(values, changes)), kind)
 
 
+@pytest.mark.exhaustive
 def test_a_resume_takes_a_moved_teacher_and_refuses_another(tmp_path, capsys):
     job = Distilling(tmp_path, train={"steps": 3})
     job.fit(stop_at=1)

@@ -103,7 +103,6 @@ FEATURES = {
 }
 ALWAYS = {
     ("Qwen3.5", "Full"),
-    ("Gemma 4 MoE", "Full"),
     ("gpt-oss", "LoRA"),
     *((family, "Packing") for family in FAMILIES),
 }

@@ -26,7 +26,7 @@ ENGINES = [("fsdp", 2), ("bmtrain3", 2), ("deepspeed3", 2)]
 @pytest.mark.parametrize(
     ("task", "config", "quantize", "tour"),
     [
-        ("dpo", WIDE, None, ALONE),
+        pytest.param("dpo", WIDE, None, ALONE, marks=MORE),
         ("sft", WIDE, "nf4", ALONE),
         ("sft", GPT2, None, ALONE),
         pytest.param("dpo", WIDE, "nf4", ENGINES, marks=MORE),

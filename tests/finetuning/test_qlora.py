@@ -83,6 +83,7 @@ def test_it_is_exact_on_one_two_and_three_ranks_with_blocks_that_end_short(tmp_p
     assert main(["eval", str(job.run), "--generate", "--max-new-tokens=2"]) == 0
 
 
+@pytest.mark.exhaustive
 def test_a_reward_adapter_scores_as_it_trained(tmp_path):
     job = Job(tmp_path, "reward", WIDE, model=QLORA, train={"steps": 2})
     job.fit()

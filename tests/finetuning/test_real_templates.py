@@ -81,7 +81,7 @@ def job(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in MUST_TRAIN)) for name in TEMPLATES]
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "qwen3")) for name in TEMPLATES]
 )
 def test_the_export_writes_the_answer_and_stops_or_the_row_is_refused(job, name):
     must_train = MUST_TRAIN | MUST_TRAIN_TOO

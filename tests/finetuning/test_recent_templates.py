@@ -97,6 +97,7 @@ def test_text_under_a_vision_language_template(name, answer):
     assert tokenizer.decode(marked.ids[marked.in_answer]) == answer.format("a") + answer.format("b")
 
 
+@pytest.mark.exhaustive
 def test_a_processors_template_is_found(tmp_path):
     job = Job(tmp_path, "sft", model={"tokenizer": None}, train={"steps": 1})
     load_tokenizer("bytes").save(job.start)

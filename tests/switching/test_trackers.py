@@ -141,6 +141,7 @@ def mlflow_server(tmp_path):
             os.killpg(server.pid, signal.SIGKILL)
 
 
+@pytest.mark.exhaustive
 def test_a_name_that_an_mlflow_server_refuses_holds_up_nothing(tiny, mlflow_server, monkeypatch, capfd):
     from mlflow import MlflowClient
 
