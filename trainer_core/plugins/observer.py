@@ -50,6 +50,13 @@ class Result:
     """With the lowest validation loss."""
     model_step: int | None = None
     """The step whose weights are in `model/`."""
+    merged: bool = False
+    """Whether `merged/` is written too, because the adapter in `model/` alone would not behave as trained."""
+
+    @property
+    def model(self) -> Path:
+        """The folder to serve, once the run has finished."""
+        return self.folder / ("merged" if self.merged else "model")
 
 
 class Observer:
