@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.plugins.registry import Registry
     from trainer_core.processes.job import Job
     from trainer_core.recipe.schema import located
+    from trainer_core.startup.defaults import with_defaults, with_enough_steps, with_stored
     from trainer_core.storage.start import expected_start
 
     recipe = load_recipe(args)
@@ -40,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
         registry.check(recipe)
         # A run that was made longer, or given new data, has a plan that the recipe alone does not tell.
         found = expected_start(Job(recipe=recipe))
-        task = registry.task(found.pinned(found.inherited(recipe)))
+        recipe = with_defaults(found.pinned(with_stored(recipe, registry, found)), registry, found)
+        task = registry.task(with_enough_steps(recipe, registry, found, registry.task(recipe).datasets()))
         rows = _rows_of(task, registry, found.manifest, args.step)
     tokenizer = task.tokenizer
     if args.json:

@@ -56,9 +56,13 @@ def run(args: argparse.Namespace) -> int:
         registry = Registry(recipe.plugins)
         absent = AbsentData(recipe, registry)
         from trainer_core.startup.continuing import stages_after
+        from trainer_core.startup.defaults import with_defaults, with_enough_steps
         from trainer_core.startup.phases import Phases
         from trainer_core.startup.planner import Planner
+        from trainer_core.storage.start import Start
 
+        recipe = with_defaults(recipe, registry, Start())
+        recipe = with_enough_steps(recipe, registry, Start(), absent.datasets(registry.task(recipe)), absent.datasets)
         layout = _layout(recipe, args.nproc) if room is None else _imagined_layout(recipe, args.nproc or 1, gpu)
         gpu = _gpu_here(layout) if room is None else gpu
         if args.mfu is not None and gpu is None:

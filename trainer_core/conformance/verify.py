@@ -22,11 +22,13 @@ from trainer_core.plugins.registry import Registry
 from trainer_core.processes.memory import reset_peak_memory
 from trainer_core.processes.topology import Topology
 from trainer_core.recipe.schema import Recipe
+from trainer_core.startup.defaults import with_defaults
 from trainer_core.startup.devices import choose_layout
 from trainer_core.startup.loading import load_whole
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.tolerances import TOLERANCES
 from trainer_core.storage.records import read_records
+from trainer_core.storage.start import Start
 from trainer_core.timeline.plan import Plan, make_plan, training_rows
 from trainer_core.timeline.progress import Progress
 from trainer_core.timeline.schedule import schedule_of
@@ -52,7 +54,7 @@ class Verification:
         on_gpus = recipe.device != "cpu" and torch.cuda.is_available()
         self.layout = choose_layout(recipe, Topology(nproc=nproc or (None if on_gpus else 2)))
         self.tolerance = TOLERANCES[self.layout.precision]
-        values = recipe.model_dump(mode="json")
+        values = with_defaults(recipe, Registry(recipe.plugins), Start()).model_dump(mode="json")
         values["plugins"].append(no_dropout.__name__)
         # One step more than is taken, so that nothing is evaluated or exported. The rate climbs to its peak.
         values["train"] |= {"steps": steps + 1, "epochs": None, "tokens": None, "skip_steps": [], "spikes": None}

@@ -86,6 +86,7 @@ def _legs(run: RunFolder, launches: Sequence[Mapping[str, Any]], after: int, ste
             raise UserError(f"{run.path} has lost its recipe.yaml; restore it")
         recipe = load_yaml(read_limited(file), str(file))
         recipe["data"].setdefault("row_version", 1)
+        recipe["data"].setdefault("bos", False)
         recipe["model"].setdefault("build_version", 1)
         passed_over = (f"{one['first']}-{one['last']}" for one in (run.state() or {}).get("roll_backs", ()))
         recipe["train"]["skip_steps"] += passed_over
@@ -114,7 +115,7 @@ def _take_again(
             values: dict[str, Any], folder: RunFolder = folder, leg: _Leg = leg, source: Path | None = source
         ) -> Any:
             recipe = Recipe.load(values | {"run_dir": str(folder.path)}, overrides)
-            job = Job(recipe=recipe, start_from=source, stop_at=leg.last, saves=leg is not legs[-1])
+            job = Job(recipe=recipe, start_from=source, stop_at=leg.last, saves=leg is not legs[-1], as_stored=True)
             return run_job(job, Topology(nproc=nproc), None if job.saves else replay_rank)
 
         try:

@@ -32,6 +32,7 @@ from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.phases import heaviest
 from trainer_core.recipe.schema import Recipe, located
 from trainer_core.recipe.values import seconds_in
+from trainer_core.startup.defaults import with_defaults, with_stored
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.places import folder_of
 from trainer_core.storage.run_folder import RunFolder
@@ -124,7 +125,7 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
         if not topology.most_nodes:
             folder.check_not_live()
     start = expected_start(job)
-    job = replace(job, recipe=start.inherited(job.recipe))
+    job = replace(job, recipe=with_stored(job.recipe, registry, start, job.allow_change))
     if (manifest := start.own) is not None:
         refuse(refused_changes(manifest.recipe, job.recipe, job.allow_change, registry.task_options))
         if folder.back_to(job) is None and _is_finished(job, folder, manifest):
@@ -162,6 +163,8 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
     from trainer_core.startup.preflight import preflight
 
     layout = choose_layout(job.recipe, topology)
+    if not job.as_stored:
+        job = replace(job, recipe=with_defaults(job.recipe, registry, start, job.allow_change))
     job = _settled(job, precision=layout.precision)
     if job.recipe.train.micro_batch == "auto":
         from trainer_core.startup.planner import Planner
@@ -171,7 +174,7 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
         if planner.guessed_because:
             tell(f"note: train.micro_batch is {job.recipe.train.micro_batch}; {planner.guess_notice}")
     with explaining_out_of_memory():
-        preflight(job, registry, layout, start)
+        job = preflight(job, registry, layout, start)
     if check_only:
         return None
     if layout.device == "cpu" and not topology.has_workers:

@@ -49,6 +49,12 @@ def scale_of(config: Mapping[str, Any]) -> float:
     return float(config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]))
 
 
+def defaults(model: Model) -> dict[str, Any]:
+    """The open keys that the adapter to start from decides."""
+    folder = adapter_folder(model)
+    return {"model.quantize": "nf4"} if folder and (folder / QUANTIZED).is_file() else {}
+
+
 class StoredAdapter:
     def __init__(self, model: Model) -> None:
         folder = adapter_folder(model)

@@ -29,6 +29,14 @@ SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 _ROUTERS: WeakKeyDictionary[nn.Module, dict[int, nn.Module]] = WeakKeyDictionary()
 
 
+def defaults(config: Any, is_fresh: bool) -> dict[str, float]:
+    """The balance that a text config asks for. transformers' term is a mean over layers, and `top_k` if even."""
+    coefficient = getattr(config, "router_aux_loss_coef", 0)
+    if not is_fresh or not coefficient or config.model_type not in SCORES:
+        return {}
+    return {"train.balance_loss": coefficient * config.num_experts_per_tok / config.num_hidden_layers}
+
+
 def watch_routers(model: Any) -> None:
     """Call it before an engine wraps the blocks."""
     config = getattr(model, "config", None)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.models import location
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
     from torch import nn
 
     from indexed_data.tokenizer import Tokenizer
+
+Weights = Literal["fresh", "tuned", "adapted"]
+"""What a run trains: weights from their initialiser, trained ones in full, or LoRA adapters."""
+_RATES_WIDTH = 4096
 
 
 class Rows(Protocol):
@@ -81,6 +86,8 @@ class Datasets:
     """The numbers, in that corpus and from 0, of the documents that the row was cut from."""
     typical_rows: Callable[[], Rows] | None = None
     """A few rows to estimate memory by, where `train` would take long."""
+    is_packed: bool = False
+    """Whether a row holds several examples, which `data.pack: false` would give a row each."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,8 @@ class Question:
 class Task(ABC):
     Options: ClassVar[type[options.Options]] = options.Options
     """Its part of the recipe, `tasks.NAME`."""
+    learning_rates: ClassVar[Mapping[Weights, float]] = {"tuned": 2e-5, "adapted": 2e-4}
+    """The defaults of `optimizer.lr` for trained weights, in a model 4,096 wide."""
     loss_is_log_perplexity: ClassVar[bool] = False
     heads: ClassVar[Sequence[str]] = ()
     """Modules that published weights may lack. They then start fresh, and under LoRA they train in full."""
@@ -161,6 +170,23 @@ class Task(ABC):
         for key, about in ExampleKeys.model_fields.items():
             if key != "pack" and getattr(self.recipe.data, key) != about.default:
                 yield Problem(f"the task {self.recipe.task} does not use it; remove it", f"data.{key}")
+
+    def defaults(self, weights: Weights) -> dict[str, Any]:
+        """Values, by dotted key, for the open keys that a new run's recipe leaves out."""
+        from trainer_core.models import adapter_files, balance
+
+        try:
+            config = self.config.get_text_config()
+        except UserError:  # a task that builds its own model needs none, and any other reports this from `model`
+            config = None
+        rate = 2.5e-4 if weights == "fresh" else self.learning_rates[weights]
+        width = self.recipe.model.init.mup_base_width or getattr(config, "hidden_size", _RATES_WIDTH)
+        if weights != "adapted":  # narrower models take larger steps
+            rate *= math.sqrt(_RATES_WIDTH / width)
+        chosen = {"optimizer.lr": float(f"{rate:.1e}"), "optimizer.weight_decay": 0.1 if weights == "fresh" else 0.0}
+        if self.loss_is_log_perplexity and config is not None:
+            chosen |= balance.defaults(config, weights == "fresh")
+        return chosen | adapter_files.defaults(self.recipe.model)
 
     def model(self) -> nn.Module:
         """Construct the model. The core keeps its parameters on the meta device and fills them later."""

@@ -29,6 +29,8 @@ class Job:
     """Seconds since the epoch."""
     saves: bool = True
     """A replay writes no checkpoint."""
+    as_stored: bool = False
+    """Whether the recipe is one that a run stored, to which today's defaults must add nothing."""
     plugins: ByValue = field(default_factory=lambda: ByValue(()))
     """Plugins that are objects in memory, besides those that the recipe names."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)

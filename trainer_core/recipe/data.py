@@ -67,6 +67,8 @@ Sources = Annotated[
 
 
 class Data(ExampleKeys):
+    open_keys = ("pack", "too_long", "prompt_template", "template_args", "bos")
+
     train: Sources
     """An indexed prefix; raw files (a file, folder or glob, or a list of them), which are indexed on first use; or a
     list of `{path, weight}` to blend."""
@@ -80,6 +82,8 @@ class Data(ExampleKeys):
     """Tokens read in each row."""
     separate_documents: bool = False
     """Pretraining: attention and positions restart at each document, whose first token then carries no loss."""
+    bos: bool | None = None
+    """Pretraining on raw files: begin each document with the start token. By default, as the tokenizer does."""
     check_tokenizer: bool = True
     """Refuse data that was indexed with another tokenizer than the model's."""
     text_unit: TextUnit = "file"
@@ -98,7 +102,7 @@ class Data(ExampleKeys):
     """Whether quotes enclose a table's cells. If not, they are ordinary characters."""
     skip_bad: bool = False
     """Leave bad rows out, and list them, in place of stopping."""
-    row_version: Literal[1, 2, 3] | None = None
+    row_version: Literal[1, 2, 3, 4] | None = None
     """The rules by which rows of examples become tokens. A new run takes the newest, and a continued one its own."""
 
     def fields_of(self, corpus: Corpus) -> dict[str, str]:

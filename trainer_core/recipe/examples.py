@@ -21,7 +21,7 @@ class ExampleKeys(Options):
     pack: Literal["auto"] | bool = "auto"
     """`sft`: several examples to a row, each blind to the others. Where the model cannot keep them apart, `auto`
     batches single examples by length. Pretraining rows are always full."""
-    too_long: Literal["truncate", "drop"] = "truncate"
+    too_long: Literal["truncate", "drop"] | None = None
     """What becomes of an example over `seq_len` or either limit below."""
     max_prompt_len: Annotated[Count, Field(ge=2)] | None = None
     """The most tokens before an example's first label. A longer prompt loses its beginning."""

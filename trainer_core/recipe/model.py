@@ -44,6 +44,8 @@ class Init(Options):
 
 
 class Model(Options):
+    open_keys = ("quantize",)
+
     path: Text | None = None
     """A folder or hub name. Without one, `config` is a whole config and the weights are fresh."""
     revision: Text | None = None

@@ -43,16 +43,18 @@ def is_muon(name: str) -> bool:
 
 
 class Optimizer(Options):
+    open_keys = ("lr", "weight_decay")
+
     name: Text = "adamw"
     """`adamw`, `adam`, `sgd`, `adafactor`, [`muon`](optimizers.md), or the import path of a torch optimizer class."""
     lr: Positive = 2e-4
-    """The peak learning rate."""
+    """The peak learning rate. Its [default](defaults.md) depends on the task and the model."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """For optimizers that take them, as is `eps`."""
     eps: Positive = 1e-8
     """Added to Adam's denominator."""
     weight_decay: NonNegative = 0.1
-    """Decoupled decay, for tensors of two or more dimensions."""
+    """Decoupled decay, for tensors of two or more dimensions. By default 0.1 in pretraining and 0 in fine-tuning."""
     clip_norm: NonNegative | None = 1.0
     """The largest norm of the whole gradient. `null` or 0 turns this off."""
     clip_value: Positive | None = None

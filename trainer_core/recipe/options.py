@@ -11,6 +11,8 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
     free_keys: ClassVar[tuple[str, ...]] = ()
     """Of a task: those that change no weight, and so may change when a run is continued."""
+    open_keys: ClassVar[tuple[str, ...]] = ()
+    """Those that `Task.defaults` may choose. If the recipe leaves one out, a continued run keeps what it had."""
 
     @model_validator(mode="before")
     @classmethod

@@ -51,6 +51,8 @@ class Spikes(Options):
 
 
 class Train(Options):
+    open_keys = ("global_batch", "balance_loss")
+
     steps: Annotated[Count, Field(le=MOST_STEPS)] | None = None
     """The run's length in steps. Give one of `steps`, `epochs` and `tokens`."""
     epochs: Positive | None = None
@@ -58,7 +60,7 @@ class Train(Options):
     tokens: Count | None = None
     """The length in tokens (`20B`), rounded up to whole steps."""
     global_batch: Annotated[Count, Field(le=10**7)] = 8
-    """Rows in a step, over all ranks."""
+    """Rows in a step, over all ranks. By default 8, or fewer where that would give the run under 20 steps."""
     micro_batch: Count | Literal["auto"] = 2
     """The most rows in one forward pass, or `auto` for as many as should fit. It changes speed, memory, rounding and
     dropout's masks, and so is fixed in an exact run."""
@@ -75,7 +77,8 @@ class Train(Options):
     z_loss: NonNegative = 0.0
     """The weight of the logits' squared log-sum-exp, often `1e-4`. It is logged apart from `loss`, as is the next."""
     balance_loss: NonNegative = 0.0
-    """Expert models: the weight of each layer's load-balancing loss, taken for each row; often `0.01`."""
+    """Expert models: the weight of each layer's load-balancing loss, taken for each row. By default the balance
+    that the model's config asks for."""
     skip_steps: list[Steps] = []
     """Steps (`7`) and ranges of them (`100-120`) whose rows are passed over, with no update."""
     spikes: Spikes | None = None
@@ -249,6 +252,7 @@ class Recipe(Options):
     """Each observer's options, under its name, or `true` or `false` to turn it on or off."""
 
     _places: dict[str, str] = PrivateAttr(default_factory=dict)
+    _filled: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
 
     @field_validator("run_dir")
     @classmethod
@@ -262,14 +266,21 @@ class Recipe(Options):
 
     @model_validator(mode="after")
     def _decay_goes_down(self) -> Self:
-        if rate_of(self.schedule.min_lr, self.optimizer.lr) > self.optimizer.lr:
-            raise ValueError(f"schedule.min_lr {self.schedule.min_lr} is above optimizer.lr; lower it, or write 10%")
+        if "lr" in self.optimizer.model_fields_set and (fault := min_lr_fault(self)):
+            raise ValueError(fault)
         return self
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Self:
         """Read a YAML file or a mapping, and what it `extends`, then apply `KEY=VALUE` overrides."""
         return _built(cls, *read_layers(source, overrides))
+
+
+def min_lr_fault(recipe: Recipe) -> str | None:
+    lowest, peak = recipe.schedule.min_lr, recipe.optimizer.lr
+    if rate_of(lowest, peak) <= peak:
+        return None
+    return f"schedule.min_lr {lowest} is above optimizer.lr, which is {peak:g}; lower it, or write 10%"
 
 
 def located(recipe: Recipe) -> AbstractContextManager[None]:

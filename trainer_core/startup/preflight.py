@@ -1,6 +1,7 @@
 """The checks that need torch, the model and the data, made before any worker starts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from trainer_core.errors import Problem, refuse
 from trainer_core.models.precision import settled_precision
@@ -10,6 +11,7 @@ from trainer_core.plugins.task import Datasets
 from trainer_core.processes.job import Job
 from trainer_core.startup import continuing
 from trainer_core.startup.benchmarks.opening import check_benchmarks
+from trainer_core.startup.defaults import with_enough_steps
 from trainer_core.startup.phases import Phases
 from trainer_core.startup.quiz import quizzes
 from trainer_core.startup.setup import Setup
@@ -19,13 +21,15 @@ from trainer_core.storage.start import Start
 from trainer_core.timeline.plan import training_rows
 
 
-def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> None:
-    """Also downloads the weights and fills the data caches, once for the whole node."""
+def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job:
+    """Also downloads the weights, fills the data caches, and returns the job with what its data decides."""
     setup, step = Setup(job.recipe, registry, layout, continued=start.manifest is not None), start.progress.step
     if start.manifest is not None:
         refuse(continuing.model_problems(setup.blueprint, start.manifest))
     continuing.keeps_optimizer_state(job, start, setup.blueprint.trained, setup.optimizer_traits, lambda _: None)
     datasets = setup.task.datasets()
+    if (recipe := with_enough_steps(job.recipe, registry, start, datasets)) is not job.recipe:
+        return preflight(replace(job, recipe=recipe), registry, layout, start)
     refuse(() if start.manifest else unlearnable_stops(setup.task, setup.blueprint))
     refuse(_needs_validation(job, datasets, start))
     quizzes(setup.task, setup.model, datasets, job.recipe.eval.generate)
@@ -39,6 +43,7 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Non
             stage.task.collate([row(plan.rows_of(stage.after + 1).start), row(plan.rows_of(last).stop - 1)])
     if job.saves:
         setup.check_room(job.folder, step, plan, notice=lambda _: None)
+    return job
 
 
 def _needs_validation(job: Job, datasets: Datasets, start: Start) -> Iterator[Problem]:

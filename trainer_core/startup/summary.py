@@ -1,12 +1,15 @@
 """The lines that describe a run at its start."""
 
+import json
 import math
+from collections.abc import Iterator
 
 from trainer_core.models.reference import is_reference
 from trainer_core.models.speed.cpu_products import prefers_onednn
 from trainer_core.models.speed.masks import takes_spans
 from trainer_core.models.speed.output_layer import is_fused
 from trainer_core.plugins.task import Datasets
+from trainer_core.recipe.defaults import filled_keys
 from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.held_teacher import HeldTeacher
@@ -51,10 +54,23 @@ def summarise(setup: Setup, stages: list[Stage]) -> list[str]:
         *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(data)),
         f"length  {plan.steps:,} steps of {rows}, {plan.epoch_at(plan.rows):.3g} epochs",
         *[f"update  {setup.optimizers.describe()}"] * setup.optimizers.differs_by_group,
+        *(f"chosen  {line}" for line in filled_in_words(recipe)),
         *(f"phase   after step {stage.after:,}: {_changes(recipe, stage)}" for stage in stages[1:]),
         f"engine  {engine}",
         *[f"speed   {', '.join(name for name, is_on in tuning.items() if is_on)}"] * any(tuning.values()),
     ]
+
+
+def filled_in_words(recipe: Recipe) -> Iterator[str]:
+    """The values that the recipe left open, written as overrides. Those that say nothing are left out."""
+    for reason, values in filled_keys(recipe).items():
+        shown = [
+            f"{key}={json.dumps(value)}"
+            for key, value in values.items()
+            if value not in (None, {}, "auto") and (value or key not in ("train.balance_loss", "data.bos"))
+        ]
+        if shown:
+            yield f"{', '.join(shown)} ({reason})"
 
 
 def _about(teacher: HeldTeacher) -> str:

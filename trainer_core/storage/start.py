@@ -22,7 +22,7 @@ from trainer_core.timeline.progress import Progress
 if TYPE_CHECKING:
     from trainer_core.processes.world import World
 
-_NEWEST_ROW_VERSION = 3
+_NEWEST_ROW_VERSION = 4
 _NEWEST_BUILD_VERSION = 2
 
 

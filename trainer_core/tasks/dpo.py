@@ -17,16 +17,20 @@ _SUREST = -1e-7
 
 
 class DirectPreferenceOptions(api.Options):
+    open_keys = ("beta",)
+
     loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
     """`sigmoid` is DPO's own. `simpo` and `orpo` need no reference model."""
     beta: api.Positive = 0.1
-    """How strongly the model is held to the starting one. It scales `simpo`'s rewards, and `orpo`'s odds term."""
+    """How strongly the model is held to the starting one. It scales `simpo`'s rewards, and `orpo`'s odds term. By
+    default 2 for `simpo`, and 0.1 for the others."""
     gamma: float = Field(default=0.5, ge=0, allow_inf_nan=False)
     """`simpo`: the margin by which the chosen answer's reward should lead."""
 
 
 class DirectPreference(api.PairTask):
     Options = DirectPreferenceOptions
+    learning_rates = {"tuned": 1e-6, "adapted": 2e-5}
     uses_dropout = False
 
     def __init__(self, recipe: Any, options: DirectPreferenceOptions) -> None:
@@ -38,6 +42,11 @@ class DirectPreference(api.PairTask):
         if self.options.loss != "simpo" and self.options.gamma != DirectPreferenceOptions().gamma:
             message = f"is the margin of simpo, and the loss is {self.options.loss}; remove it"
             yield api.Problem(message, f"tasks.{self.recipe.task}.gamma")
+
+    def defaults(self, weights: Any) -> dict[str, Any]:
+        # simpo's rewards are means over tokens, and so far smaller than DPO's sums.
+        beta = 2.0 if self.options.loss == "simpo" else 0.1
+        return super().defaults(weights) | {f"tasks.{self.recipe.task}.beta": beta}
 
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
         from torch.nn.functional import logsigmoid

@@ -26,6 +26,7 @@ class KahnemanTverskyOptions(api.Options):
 
 class KahnemanTversky(api.RatedTask):
     Options = KahnemanTverskyOptions
+    learning_rates = {"tuned": 1e-6, "adapted": 2e-5}
     needs_reference = True
 
     def __init__(self, recipe: Any, options: KahnemanTverskyOptions) -> None:

@@ -22,6 +22,7 @@ SETTINGS_VERSION = 3
 
 
 class Reward(PairTask):
+    learning_rates = {"tuned": 1e-5, "adapted": 1e-4}
     heads = ("score",)
     scores_sequences = True
 

@@ -142,6 +142,7 @@ def as_datasets(recipe: Recipe, splits: dict[str, list[Part]], packed: bool, in_
         makeup=makeup,
         summary_of=summary_of,
         corpus_of=corpus_of([part.name for part in parts]),
+        is_packed=packed,
     )
 
 

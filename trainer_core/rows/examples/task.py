@@ -92,7 +92,7 @@ class ExampleRows(Task):
 
         keys = {"seq_len", "max_prompt_len", "max_answer_len", "too_long", "prompt_template", "fields", "template_args"}
         data = self.recipe.data
-        return Settings(kind=self.kind, row_version=data.row_version or 3, **data.model_dump(include=keys))
+        return Settings(kind=self.kind, row_version=data.row_version or 4, **data.model_dump(include=keys))
 
     def width_for(self, longest: int) -> int:
         """On a GPU, one of eight widths for each doubling: cuDNN's attention builds a plan for every new one."""

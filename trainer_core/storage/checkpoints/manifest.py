@@ -15,7 +15,7 @@ from trainer_core.stores.stubs import open_stored, size_of
 from trainer_core.timeline.plan import Plan
 from trainer_core.timeline.progress import Progress
 
-VERSION = 2
+VERSION = 3
 FILE = "manifest.json"
 ASSETS = "assets"
 _AT_ONCE = 32 << 20  # from a bucket
@@ -66,6 +66,7 @@ class Manifest:
             data["row_version"] = 1
             stored["plan"]["strides"] = [one | {"seq_len": data["seq_len"]} for one in stored["plan"]["strides"]]
         stored["recipe"]["model"].setdefault("build_version", 1)
+        stored["recipe"]["data"].setdefault("bos", False)
         stored |= {"progress": Progress(**stored["progress"]), "plan": Plan.from_json(stored["plan"])}
         return cls(folder=folder, **stored)
 

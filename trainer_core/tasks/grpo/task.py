@@ -40,6 +40,7 @@ class Scored(NamedTuple):
 class Grpo(api.PromptTask):
     Options = GrpoOptions
     options: GrpoOptions
+    learning_rates = {"tuned": 2e-6, "adapted": 5e-5}
     uses_dropout = False
 
     def __init__(self, recipe: Any, options: GrpoOptions) -> None:

@@ -1,0 +1,40 @@
+"""Open keys: those whose default depends on the run, and which a continued run keeps."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trainer_core.recipe.options import Options
+from trainer_core.recipe.schema import Recipe
+
+
+def open_keys(recipe: Recipe, task_options: type[Options]) -> Iterator[str]:
+    for name, section in recipe:
+        if isinstance(section, Options):
+            yield from (f"{name}.{key}" for key in section.open_keys)
+    yield from (f"tasks.{recipe.task}.{key}" for key in task_options.open_keys)
+
+
+def is_left_out(recipe: Recipe, key: str) -> bool:
+    section, _, name = key.rpartition(".")
+    if section.startswith("tasks."):
+        return name not in (recipe.tasks.get(recipe.task) or {})
+    return name not in getattr(recipe, section).model_fields_set
+
+
+def filled(recipe: Recipe, values: Mapping[str, Any], reason: str) -> Recipe:
+    """With these open keys set. The start of the run lists them under `reason`."""
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        if section.startswith("tasks."):
+            options = (recipe.tasks.get(recipe.task) or {}) | {name: value}
+            recipe = recipe.model_copy(update={"tasks": recipe.tasks | {recipe.task: options}})
+        else:
+            recipe = recipe.model_copy(update={section: getattr(recipe, section).model_copy(update={name: value})})
+    if values:
+        recipe._filled = recipe._filled | {reason: dict(values)}
+    return recipe
+
+
+def filled_keys(recipe: Recipe) -> Mapping[str, Mapping[str, Any]]:
+    """What `filled` has set, by reason."""
+    return recipe._filled

@@ -1,0 +1,107 @@
+"""Fills in the open keys that a recipe leaves out: as its run had them, or as its task and its data ask."""
+
+from collections.abc import Callable, Collection
+from operator import methodcaller
+from typing import Any
+
+from trainer_core.errors import Problem, UserError
+from trainer_core.plugins.registry import Registry
+from trainer_core.plugins.task import Datasets, Task, Weights
+from trainer_core.recipe.defaults import filled, is_left_out, open_keys
+from trainer_core.recipe.schema import Recipe, min_lr_fault
+from trainer_core.storage.start import Start
+
+FEWEST_STEPS = 20
+# Their updates have one size, so one rate suits them. SGD's, Adafactor's or Prodigy's is thousands of times larger.
+_LIKE_ADAMW = ("adamw", "adam", "muon", "torch.optim.adamw", "torch.optim.adam")
+_IN_WORDS = {"fresh": "from fresh weights", "tuned": "of trained weights", "adapted": "with LoRA"}
+
+
+def with_stored(recipe: Recipe, registry: Registry, start: Start, allow_change: Collection[str] = ()) -> Recipe:
+    """With the values that the run has had so far, but for keys that may change. Needs no torch."""
+    recipe = start.inherited(recipe)
+    if (stored := _earlier_recipe(recipe, start)) is None:
+        return recipe
+    values = {}
+    for key in _left_out(recipe, registry):
+        *sections, name = key.split(".", 2)
+        holder: Any = stored
+        for section in sections:
+            holder = holder.get(section) or {}
+        if name in holder and key not in allow_change:
+            values[key] = holder[name]
+    return filled(recipe, values, "as the run has had them")
+
+
+def with_defaults(recipe: Recipe, registry: Registry, start: Start, allow_change: Collection[str] = ()) -> Recipe:
+    """After `with_stored`: with the task's defaults for the open keys that are still left out."""
+    keys = _left_out(recipe, registry)
+    if _earlier_recipe(recipe, start) is not None:
+        keys = [key for key in keys if key in allow_change]
+    if not keys:
+        return recipe
+    task, weights = registry.task(recipe), _weights(recipe, start)
+    if "optimizer.lr" in keys and task.make_optimizer is None and recipe.optimizer.name.lower() not in _LIKE_ADAMW:
+        message = f"the default rates are for AdamW and Muon, and would not suit {recipe.optimizer.name}; set one"
+        raise UserError(Problem(message, "optimizer.lr"))
+    defaults = task.defaults(weights)
+    if closed := sorted(defaults.keys() - set(open_keys(recipe, task.Options))):
+        message = f"{recipe.task} gives a default for {closed[0]}, which a continued run would not keep"
+        raise UserError(Problem(f"{message}; a task's own keys belong in `open_keys` of its Options", "task"))
+    values = {key: value for key, value in defaults.items() if key in keys}
+    recipe = filled(recipe, values, f"for {recipe.task} {_IN_WORDS[weights]}")
+    if fault := min_lr_fault(recipe):
+        raise UserError(fault)
+    return recipe
+
+
+def with_enough_steps(
+    recipe: Recipe,
+    registry: Registry,
+    start: Start,
+    datasets: Datasets,
+    open_data: Callable[[Task], Datasets] = methodcaller("datasets"),
+) -> Recipe:
+    """Unpacked and with a smaller batch, where the recipe leaves those open and the run would be a few large steps.
+
+    Returns the same object if nothing changes.
+    """
+    if start.manifest is not None:
+        return recipe
+    train = recipe.train
+    values: dict[str, Any] = {}
+
+    def rows_in_run(data: Datasets) -> int:
+        if train.tokens is not None:
+            return -(-train.tokens // recipe.data.seq_len)
+        return data.rows_in(train.epochs or 1)
+
+    # A run of so many steps is long enough, but no step of it should hold an example twice.
+    wanted = train.global_batch * (1 if train.steps else FEWEST_STEPS)
+    rows = rows_in_run(datasets)
+    if rows < wanted and datasets.is_packed and is_left_out(recipe, "data.pack"):
+        values["data.pack"] = False
+        rows = rows_in_run(open_data(registry.task(filled(recipe, values, ""))))
+    if rows < wanted and not train.steps and is_left_out(recipe, "train.global_batch"):
+        values["train.global_batch"] = max(1, rows // FEWEST_STEPS)
+    return filled(recipe, values, "for so little data")
+
+
+def _left_out(recipe: Recipe, registry: Registry) -> list[str]:
+    options = registry.find("tasks", recipe.task, "task").Options
+    return [key for key in open_keys(recipe, options) if is_left_out(recipe, key)]
+
+
+def _earlier_recipe(recipe: Recipe, start: Start) -> dict[str, Any] | None:
+    """The run's own, or that of a branch's origin if the branch does the same kind of training."""
+    if start.manifest is None:
+        return None
+    stored = start.manifest.recipe
+    is_alike = stored["task"] == recipe.task and (stored["model"]["lora"] is None) == (recipe.model.lora is None)
+    return stored if is_alike or not start.branching else None
+
+
+def _weights(recipe: Recipe, start: Start) -> Weights:
+    if recipe.model.lora is not None:
+        return "adapted"
+    return "fresh" if recipe.model.path is None and not start.branching else "tuned"
