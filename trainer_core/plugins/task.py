@@ -121,6 +121,8 @@ class Task(ABC):
     """Its part of the recipe, `tasks.NAME`."""
     learning_rates: ClassVar[Mapping[Weights, float]] = {"tuned": 2e-5, "adapted": 2e-4}
     """The defaults of `optimizer.lr` for trained weights, in a model 4,096 wide."""
+    pretrains: ClassVar[bool] = False
+    """Whether trained weights keep pretraining's defaults: its weight decay, and an expert model's balance loss."""
     loss_is_log_perplexity: ClassVar[bool] = False
     heads: ClassVar[Sequence[str]] = ()
     """Modules that published weights may lack. They then start fresh, and under LoRA they train in full."""
@@ -145,6 +147,9 @@ class Task(ABC):
     """Given parameter groups, an optimizer in place of the recipe's. It applies their `weight_decay` its own way."""
     sampling: Sampling | None = None
     """If its `roll_out` has answers written: how, for `trainer plan`."""
+    is_correct: Callable[..., bool] | None = None
+    """For `eval.generate`, in place of exact match. It is given the texts `prompt`, `answer` and `expected`, and
+    whether the answer `stopped`, all by name."""
 
     def __init__(self, recipe: schema.Recipe, options: Any) -> None:
         self.recipe = recipe
@@ -183,9 +188,11 @@ class Task(ABC):
         width = self.recipe.model.init.mup_base_width or getattr(config, "hidden_size", _RATES_WIDTH)
         if weights != "adapted":  # narrower models take larger steps
             rate *= math.sqrt(_RATES_WIDTH / width)
-        chosen = {"optimizer.lr": float(f"{rate:.1e}"), "optimizer.weight_decay": 0.1 if weights == "fresh" else 0.0}
+        as_pretraining = weights == "fresh" or self.pretrains
+        decay = 0.1 if as_pretraining and weights != "adapted" else 0.0
+        chosen = {"optimizer.lr": float(f"{rate:.1e}"), "optimizer.weight_decay": decay}
         if self.loss_is_log_perplexity and config is not None:
-            chosen |= balance.defaults(config, weights == "fresh")
+            chosen |= balance.defaults(self.config, as_pretraining)
         return chosen | adapter_files.defaults(self.recipe.model)
 
     def model(self) -> nn.Module:
@@ -245,6 +252,10 @@ class Task(ABC):
     def notices(self) -> Iterable[str]:
         """What the user should read at the start of a run."""
         return ()
+
+    def why_no_gradient(self) -> str:
+        """The cause and its fix, for the error that ends a run in which no step has had a gradient."""
+        return "the loss does not change with the weights that train; check the rows with `trainer batch`, and the loss"
 
     def stop_tokens(self) -> Sequence[int]:
         """The tokens that end the answers which it trains. The finished model stops at them."""

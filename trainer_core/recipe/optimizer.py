@@ -54,7 +54,7 @@ class Optimizer(Options):
     eps: Positive = 1e-8
     """Added to Adam's denominator."""
     weight_decay: NonNegative = 0.1
-    """Decoupled decay, for tensors of two or more dimensions. By default 0.1 in pretraining and 0 in fine-tuning."""
+    """Decoupled decay, for matrices and embeddings. By default 0.1 in pretraining and 0 in fine-tuning."""
     clip_norm: NonNegative | None = 1.0
     """The largest norm of the whole gradient. `null` or 0 turns this off."""
     clip_value: Positive | None = None

@@ -140,7 +140,8 @@ class Benchmark(Options):
     apply_chat_template: bool = False
     """Ask each question as a chat."""
     max_length: Count | None = None
-    """The most tokens read at once. By default the model's positions."""
+    """The most tokens read at once. By default the model's positions; but `data.seq_len` for a rolling perplexity, and
+    for a model that is trained from scratch."""
     batch_size: Count = 8
     """Answers that a rank writes at once, in a task that generates."""
 
@@ -227,7 +228,7 @@ class Recipe(Options):
     env: Text = "pytorch"
     """The backend. `--env` overrides it."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes GPUs where there are any."""
+    """`auto` takes GPUs where there are any, and refuses a GPU that torch cannot use."""
     run_dir: Text = "runs/run"
     """The run folder, or an `s3://` URL. By default `runs/` and the recipe file's name."""
     seed: Annotated[CountOrZero, Field(lt=2**32)] = 2023

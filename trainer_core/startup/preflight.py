@@ -9,6 +9,7 @@ from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Datasets
 from trainer_core.processes.job import Job
+from trainer_core.recipe.schema import Recipe
 from trainer_core.startup import continuing
 from trainer_core.startup.benchmarks.opening import check_benchmarks
 from trainer_core.startup.defaults import with_enough_steps
@@ -31,10 +32,9 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job
     if (recipe := with_enough_steps(job.recipe, registry, start, datasets)) is not job.recipe:
         return preflight(replace(job, recipe=recipe), registry, layout, start)
     refuse(() if start.manifest else unlearnable_stops(setup.task, setup.blueprint))
-    refuse(_needs_validation(job, datasets, start))
-    quizzes(setup.task, setup.model, datasets, job.recipe.eval.generate)
+    check_with_data(setup, datasets)
+    refuse(_best_is_gone(job, start))
     check_benchmarks(setup.task, setup.model)
-    settled_precision(job.recipe.checkpoint.precision, job.recipe.model, "checkpoint.precision")
     stages = continuing.plan_run(job, registry, Phases(setup.task, datasets, registry), start)
     plan = stages[-1].plan
     for stage, last in zip(stages, [*(later.after for later in stages[1:]), plan.steps], strict=True):
@@ -46,14 +46,26 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job
     return job
 
 
-def _needs_validation(job: Job, datasets: Datasets, start: Start) -> Iterator[Problem]:
-    recipe, ships_best = job.recipe, job.recipe.checkpoint.ship == "best"
+def check_with_data(setup: Setup, datasets: Datasets) -> None:
+    """The checks that need neither weights nor a run folder, which `trainer plan` makes too."""
+    recipe = setup.recipe
+    refuse(_needs_validation(recipe, datasets))
+    quizzes(setup.task, setup.model, datasets, recipe.eval.generate)
+    settled_precision(recipe.checkpoint.precision, recipe.model, "checkpoint.precision")
+
+
+def _needs_validation(recipe: Recipe, datasets: Datasets) -> Iterator[Problem]:
+    ships_best = recipe.checkpoint.ship == "best"
     for key, is_set in {"eval.patience": recipe.eval.patience, "checkpoint.ship": ships_best}.items():
         if is_set and not (datasets.valid and len(datasets.valid)):
             yield Problem("goes by the validation loss; set data.valid or data.split", key)
     if recipe.eval.generate and not any(rows and len(rows) for rows in (datasets.valid, datasets.test)):
         yield Problem("answers held-out examples; set data.valid or data.split", "eval.generate")
-    if ships_best and (best := start.progress.best_step) and not RunFolder(job.folder).checkpoint(best).is_dir():
+
+
+def _best_is_gone(job: Job, start: Start) -> Iterator[Problem]:
+    best = start.progress.best_step
+    if job.recipe.checkpoint.ship == "best" and best and not RunFolder(job.folder).checkpoint(best).is_dir():
         yield Problem(
             f"the best step so far, {best}, was not kept; leave this at last, or branch with --from", "checkpoint.ship"
         )

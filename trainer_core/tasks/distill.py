@@ -56,7 +56,7 @@ class Distill(api.Task):
 
 
 class _OnCorpora(Distill, api.CorpusTask):
-    pass
+    pretrains = True
 
 
 class _OnExamples(Distill, api.ExampleTask):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
@@ -14,12 +15,15 @@ if TYPE_CHECKING:
 
 
 class KahnemanTverskyOptions(api.Options):
+    open_keys = ("desirable_weight", "undesirable_weight")
+
     beta: api.Positive = 0.1
     """How strongly the model is held to the starting one."""
-    desirable_weight: api.Positive = 1.0
-    """Multiplies the loss of a desirable answer."""
-    undesirable_weight: api.Positive = 1.0
-    """Multiplies the loss of an undesirable one."""
+    desirable_weight: api.Positive | Literal["auto"] = 1.0
+    """Multiplies the loss of a desirable answer. The default is `auto`: if these are the rarer answers, they weigh as
+    much in all as the others."""
+    undesirable_weight: api.Positive | Literal["auto"] = 1.0
+    """Likewise, for an undesirable one. If the recipe sets one of the two, the other defaults to 1."""
     group: int = Field(4, ge=2, le=1024)
     """The examples that share one estimate of the KL. They are one row, so the batch sizes count groups."""
 
@@ -33,6 +37,33 @@ class KahnemanTversky(api.RatedTask):
         super().__init__(recipe, options)
         self.group = options.group
 
+    def defaults(self, weights: Any) -> dict[str, Any]:
+        chosen, names = super().defaults(weights), self.options.open_keys
+        if self.options.model_fields_set.isdisjoint(names):
+            chosen |= {f"tasks.{self.recipe.task}.{name}": "auto" for name in names}
+        return chosen
+
+    def datasets(self) -> api.Datasets:
+        datasets = super().datasets()
+        line = "a desirable answer weighs {:.3g}, and an undesirable one {:.3g}".format(*self._weights)
+        return replace(datasets, summary=[*datasets.summary, line])
+
+    @cached_property
+    def _weights(self) -> tuple[float, float]:
+        """Of a desirable answer and an undesirable one."""
+        for_good, for_bad = self.options.desirable_weight, self.options.undesirable_weight
+        if "auto" not in (for_good, for_bad):
+            return for_good, for_bad
+        good, bad = self.ratings()
+        if not good or not bad:
+            rating = "desirable" if good else "undesirable"
+            fix = f"check the `label` column. To train on them alone, set tasks.{self.recipe.task}.{rating}_weight=1"
+            raise api.UserError(api.Problem(f"every answer is rated {rating}, and KTO needs both; {fix}", "data.train"))
+        return (
+            max(1.0, bad / good) if for_good == "auto" else for_good,
+            max(1.0, good / bad) if for_bad == "auto" else for_bad,
+        )
+
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
         import torch
 
@@ -44,22 +75,8 @@ class KahnemanTversky(api.RatedTask):
         together = batch["group"][:, None] == batch["group"]
         kl = (drifts.where(together, 0).sum(1) / together.sum(1)).clamp(min=0)
         leads = options.beta * (before - api.row_losses(model, batch) - kl)
-        losses = torch.where(
-            desirable, options.desirable_weight * (-leads).sigmoid(), options.undesirable_weight * leads.sigmoid()
-        )
+        for_good, for_bad = self._weights
+        losses = torch.where(desirable, for_good * (-leads).sigmoid(), for_bad * leads.sigmoid())
         margins = torch.where(desirable, leads, -leads).detach()
         metrics = {"accuracy": (margins.sign() + 1) / 2, "margin": margins, "kl": kl}
         return api.Output(losses.sum().float(), {name: values.sum() for name, values in metrics.items()})
-
-    def notices(self) -> Iterator[str]:
-        yield from super().notices()
-        good, bad = self.ratings()
-        if not good or not bad:
-            yield f"every answer is rated {'desirable' if good else 'undesirable'}; check the `label` column"
-        elif not 0.5 <= (ratio := good * self.options.desirable_weight / (bad * self.options.undesirable_weight)) <= 2:
-            key, weight = ("undesirable", good / bad) if ratio > 1 else ("desirable", bad / good)
-            weight *= self.options.desirable_weight if ratio > 1 else self.options.undesirable_weight
-            yield (
-                f"the desirable answers weigh {ratio:.2g} times the undesirable ones in all; "
-                f"tasks.{self.recipe.task}.{key}_weight={weight:.2g} would even them"
-            )
