@@ -54,6 +54,7 @@ def test_small_recipes_train_from_any_folder(tmp_path, monkeypatch, name, as_shi
 )
 def test_shared_files_train_as_they_are(tmp_path, capsys, file, task, count):
     data = {"train": str(shared_file(f"data/{file}")), "split": "100", "seq_len": 2048, "max_prompt_len": 1024}
+    data["too_long"] = "truncate"
     job = Job(tmp_path, task, model={"chat_template": "plain"}, data=data, train={"steps": 2, "global_batch": 1})
     assert [record["skipped"] for record in job.fit()] == [False, False]
     assert f"{file}: {count}" in capsys.readouterr().out
@@ -63,6 +64,7 @@ def test_generated_answers_are_transformers_and_are_scored(tmp_path, capsys):
     taught = [{"prompt": "ab"[: n % 2 + 1] + "?", "response": f"#### {n % 2}"} for n in range(10)]
     asked = [taught[0], taught[1], taught[1] | {"response": "Thus #### 1"}, taught[0] | {"response": "#### 7"}]
     data = {"split": "100", "valid": write_rows(tmp_path / "valid.jsonl", asked), "seq_len": 12}
+    data["too_long"] = "truncate"
     job = Job(tmp_path, "sft", data=data, train={"steps": 60, "micro_batch": 5}, optimizer={"lr": 1e-2})
     write_rows(tmp_path / "rows.jsonl", taught)
     job.fit()

@@ -64,7 +64,7 @@ def test_pair_layouts(tmp_path):
 @pytest.mark.parametrize(
     ("data", "expected", "counted"),
     [
-        ({"seq_len": 6}, ["ab[c$]", "ab[cdef]"], "1 dropped with no label left, 1 truncated"),
+        ({"seq_len": 6, "too_long": "truncate"}, ["ab[c$]", "ab[cdef]"], "1 dropped with no label left, 1 truncated"),
         ({"seq_len": 6, "too_long": "drop"}, ["ab[c$]"], "2 dropped as too long"),
         ({"max_prompt_len": 3, "max_answer_len": 2}, ["ab[c$]", "ab[cd]", "efg[h$]"], "2 truncated"),
     ],
@@ -78,7 +78,7 @@ def test_long_examples_are_cut_or_dropped_and_counted(tmp_path, data, expected, 
 
 def test_a_pair_that_truncation_makes_identical_is_dropped(tmp_path):
     rows = [{"prompt": "q", "chosen": chosen, "rejected": "aaab"} for chosen in ("aaaa", "b")]
-    task = task_for(tmp_path, rows, "reward", seq_len=4)
+    task = task_for(tmp_path, rows, "reward", seq_len=4, too_long="truncate")
     assert shown(task) == ["q[b$]q[aaa]"]
     assert "rows.jsonl: 1 pairs, 1 dropped with identical answers, 1 truncated" in task.datasets().summary
 
@@ -111,7 +111,7 @@ def test_every_bad_row_is_named_and_can_be_skipped(tmp_path):
         ("sft", ROWS, {"fields": {"respons": "chosen"}}, "did you mean response"),
         ("sft", ROWS, {"prompt_template": "{promt}"}, "`promt`, for data.prompt_template"),
         ("sft", [{"question": "q", "context": "c", "answer": "a"}], {}, "both `question` and `context`"),
-        ("sft", ROWS, {"seq_len": 2}, "gives no example, 30 dropped"),
+        ("sft", ROWS, {"seq_len": 2, "too_long": "truncate"}, "gives no example, 30 dropped"),
         ("sft", ROWS[:2], {"valid": None, "split": "99,1"}, "the valid split gets no example"),
         ("sft", ROWS, {"transform": "nowhere.py:f"}, "there is no file nowhere.py"),
         ("sft", ROWS, {"train": "hf:name"}, "hf:NAME:SPLIT"),

@@ -27,7 +27,7 @@ def test_each_layout_gives_a_prompt_and_all_its_columns(tmp_path):
         {"messages": [ASK, TOLD, ASK, TOLD]},
         {"prompt": "a" * 30 + "b" * 52},
     ]
-    prompts, datasets = opened(tmp_path, rows)
+    prompts, datasets = opened(tmp_path, rows, data={"too_long": "truncate"})
     assert ["".join("$" if one == 256 else chr(one) for one in prompt.ids) for prompt in prompts] == [
         "why",
         "### System\nhush\n### User\nwhy\n### Assistant\n",

@@ -47,6 +47,8 @@ class Run:
         blend = [{"path": f"{self.folder / name}{ending}", "weight": w} for name, w in zip(SIZES, weights, strict=True)]
         model = {"config": TINY | {"vocab_size": 4000, "max_position_embeddings": 8192}, "tokenizer": "bytes"}
         data = {"train": blend, "seq_len": seq_len or (64 if ending else LENGTH)}
+        if ending:
+            data["too_long"] = "truncate"
         train = {"global_batch": batch, **length}
         task = task_of({"task": self.kind, "seed": seed, "model": model, "data": data, "train": train})
         self.datasets = change(task.datasets())

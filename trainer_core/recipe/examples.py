@@ -22,7 +22,8 @@ class ExampleKeys(Options):
     """`sft`: several examples to a row, each blind to the others. Where the model cannot keep them apart, `auto`
     batches single examples by length. Pretraining rows are always full."""
     too_long: Literal["truncate", "drop"] | None = None
-    """What becomes of an example over `seq_len` or either limit below."""
+    """What becomes of an example over `seq_len` or either limit below. If it is not set, examples are truncated,
+    and a `seq_len` that is too short for over 5% of a source's rows is refused."""
     max_prompt_len: Annotated[Count, Field(ge=2)] | None = None
     """The most tokens before an example's first label. A longer prompt loses its beginning."""
     max_answer_len: Count | None = None

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -47,6 +48,10 @@ class Settings:
     """A token that a pair's sides must not end with, since whoever loads the model takes it for padding."""
     scores_last_token: bool = False
     """A pair's sides then end where the chat template ends them, as they will for whoever loads the model."""
+    row_check: str | None = None
+    """Of prompts: `module:function`, which is given a row's columns and returns why the task cannot use it, or None."""
+    row_check_version: str = ""
+    """Changes whenever that function's verdicts may."""
 
 
 @dataclass
@@ -57,12 +62,15 @@ class Encoded:
     counts: Counter[str] = field(default_factory=Counter)
     stops: set[int] = field(default_factory=set)
     """The tokens that end its answers."""
+    needed: list[int] = field(default_factory=list)
+    """For each row that is to be trained on, the `seq_len` that would not cut it; or the length of a whole prompt."""
 
 
 class Encoder:
     def __init__(self, settings: Settings, tokenizer_folder: Path) -> None:
         self._settings, self._folder = settings, tokenizer_folder
         self._last_tokens: set[int] = set()
+        self._needed: list[int] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Encoder, (self._settings, self._folder)
@@ -71,9 +79,12 @@ class Encoder:
         result = Encoded()
         for number, row in rows:
             notes: set[str] = set()
+            self._needed = []
             try:
                 result.examples += [(number, example) for example in self._examples(row, result.counts, notes)]
                 result.counts.update(notes)
+                if self._needed:
+                    result.needed.append(max(self._needed))
             except BadRow as fault:
                 result.bad.append((number, str(fault)))
         result.stops = self._last_tokens & self._marker.stops
@@ -145,12 +156,15 @@ class Encoder:
     def _prompt(self, row: Mapping[str, Any], counts: Counter[str], notes: set[str]) -> list[Example]:
         settings, marker = self._settings, self._marker
         read = PromptLayouts(**vars(self._layouts)).prompt(row, notes)
+        if settings.row_check and (fault := resolve_name(settings.row_check)(row)):
+            raise BadRow(fault)
         if isinstance(read, str):
             ids = marker.plain(read)
             ids = ids if ids[:1] == marker.start else marker.start + ids
         else:
             ids = marker.prompt(replace(read, arguments=settings.template_args | dict(read.arguments)))
         self._last_tokens |= {marker.end} if isinstance(read, str) else marker.stops
+        self._needed.append(len(ids))
         fitted = self._fitted(Marked.after(len(ids), ids))
         if (cut := len(fitted.ids) < len(ids)) and settings.too_long == "drop":
             counts["dropped as too long"] += 1
@@ -196,10 +210,12 @@ class Encoder:
         if settings.max_prompt_len is not None and prompt > settings.max_prompt_len:
             kept = int(whole.ids[:1].tolist() == self._marker.start)
             whole = whole.part(np.r_[:kept, prompt - settings.max_prompt_len + kept : len(whole.ids)])
+        self._needed.append(len(whole.ids))
         return whole.part(slice(settings.seq_len))
 
     def _pieces(self, text: str) -> list[Example]:
         """Plain text is never too long. Its pieces overlap by a token, so that each token is predicted once."""
+        self._needed.append(0)
         ids, size = self._marked(Completion("", text), set())[0].ids.tolist(), self._settings.seq_len
         return [Example((Marked.after(1, ids[at : at + size]),)) for at in range(0, len(ids) - 1, size - 1)]
 
@@ -220,6 +236,7 @@ class Encoder:
                 ids = marker.completion(Completion("", text)).ids[:-1].tolist()
             parts.append([*ids[:room], marker.end])
             cut |= len(ids) > room
+            self._needed.append(min(len(ids) + 1, limit or len(ids) + 1))
         return Marked.after(len(parts[0]), parts[0] + parts[1]), cut
 
 

@@ -14,6 +14,7 @@ from indexed_data.splits import SPLIT_NAMES, parse_split, split_ranges
 from trainer_core.errors import Problem, UserError, blaming, refuse
 from trainer_core.models.location import FOR_MORE_TOKENS
 from trainer_core.plugins.task import Datasets, RowsBy, Stretch
+from trainer_core.recipe.data import Data
 from trainer_core.recipe.schema import Recipe
 from trainer_core.rows.dealing import Dealing, corpus_of, told_apart
 from trainer_core.rows.examples.continued import ContinuedSource
@@ -39,7 +40,8 @@ class Part:
         return int(self.store.lengths[self.examples.start : self.examples.stop].sum())
 
 
-def open_splits(recipe: Recipe, settings: Settings, tokenizer_folder: Path, vocabulary: int) -> dict[str, list[Part]]:
+def open_sources(recipe: Recipe, settings: Settings, tokenizer_folder: Path) -> list[Part]:
+    """Each source whole, those of `data.train` first."""
     data, whole = recipe.data, []
     for key in ("data.train", "data.valid"):
         corpora = data.corpora(key)
@@ -53,6 +55,10 @@ def open_splits(recipe: Recipe, settings: Settings, tokenizer_folder: Path, voca
             with blaming(own_key):
                 store = Store(Source(corpus, data), own, tokenizer_folder)
             whole.append(Part(own_key, corpus.label, corpus.weight, store, range(len(store.lengths))))
+    return whole
+
+
+def split_sources(data: Data, whole: Sequence[Part], vocabulary: int) -> dict[str, list[Part]]:
     refuse(problem for part in whole for problem in _problems(part, data.skip_bad, vocabulary))
     splits: dict[str, list[Part]] = {name: [] for name in SPLIT_NAMES}
     for part in whole:

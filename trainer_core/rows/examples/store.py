@@ -26,7 +26,7 @@ from trainer_core.rows.examples.encoder import Encoded, Encoder, Example, Settin
 from trainer_core.rows.examples.sources import Source
 from trainer_core.rows.examples.tokens import Marked
 
-_VERSION = 2
+_VERSION = 3
 """Grows with the files' layout. A change to the tokens that a row gives needs a new `data.row_version`."""
 _BATCH_ROWS = 256
 _BATCHES_BEFORE_WORKERS = 32  # workers take seconds to start, which a small file would not win back
@@ -49,7 +49,7 @@ class Store:
         self.source_rows: int = facts["source_rows"]
         self.largest_id: int = facts["largest_id"]
         self.bad_rows: int = facts["bad_rows"]
-        self.bad_row_list = folder / _BAD_ROWS
+        self.folder, self.bad_row_list = folder, folder / _BAD_ROWS
         self._arrays = {name: map_array(folder / f"{name}.bin", dtype) for name, dtype in _FILES.items()}
         self._sides = 1 if settings.kind in ("single", "rated", "prompt") else 2
         self._records = None
@@ -60,6 +60,8 @@ class Store:
         """The tokens in each example."""
         self.rows = self._arrays["rows"]
         """The source's row that each example was made from."""
+        self.needed = map_array(folder / "needed.bin", np.int64)
+        """As in `Encoded`."""
         self.settings, self._made_of = settings, (source, tokenizer_folder)
 
     def under(self, settings: Settings) -> "Store":
@@ -105,7 +107,7 @@ class Store:
 def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> None:
     counts: Counter[str] = Counter()
     bad: list[str] = []
-    small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "p_chosen": array("d")}
+    small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "p_chosen": array("d"), "needed": array("q")}
     stops: set[int] = set()
     source_rows = largest = 0
     record_starts, of_records = array("q", [0]), hashlib.sha256()
@@ -122,6 +124,7 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
         for batch, encoded in _encoded(rows, encoder):
             counts += encoded.counts
             stops |= encoded.stops
+            small["needed"].extend(encoded.needed)
             for number, cause in encoded.bad:
                 note_bad(batch[number].place.error(cause))
             for number, example in encoded.examples:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from indexed_data.errors import DataError
-from trainer_core.errors import Problem, UserError, choose_from
+from trainer_core.errors import Problem, UserError, choose_from, refuse
 from trainer_core.models.families import separates
 from trainer_core.models.labels import NO_LABEL
 from trainer_core.models.location import check_model
@@ -79,20 +79,28 @@ class ExampleRows(Task):
 
     @cached_property
     def _splits(self) -> dict[str, list[Part]]:
-        return self.splits(self.settings)
+        from trainer_core.rows.examples.lengths import length_problems
+        from trainer_core.rows.examples.splits import open_sources, split_sources
+
+        data, sources = self.recipe.data, open_sources(self.recipe, self.settings, self._tokenizer_folder)
+        new_tokens = self.sampling.max_new_tokens if self.sampling and self.kind == "prompt" else None
+        refuse(length_problems(data, sources, new_tokens))
+        return split_sources(data, sources, self.config.get_text_config().vocab_size)
 
     def splits(self, settings: Settings) -> dict[str, list[Part]]:
-        from trainer_core.rows.examples.splits import open_splits
+        from trainer_core.rows.examples.splits import open_sources, split_sources
 
-        return open_splits(self.recipe, settings, self._tokenizer_folder, self.config.get_text_config().vocab_size)
+        sources = open_sources(self.recipe, settings, self._tokenizer_folder)
+        return split_sources(self.recipe.data, sources, self.config.get_text_config().vocab_size)
 
     @property
     def settings(self) -> Settings:
         from trainer_core.rows.examples.encoder import Settings
 
-        keys = {"seq_len", "max_prompt_len", "max_answer_len", "too_long", "prompt_template", "fields", "template_args"}
+        keys = {"seq_len", "max_prompt_len", "max_answer_len", "prompt_template", "fields", "template_args"}
         data = self.recipe.data
-        return Settings(kind=self.kind, row_version=data.row_version or 4, **data.model_dump(include=keys))
+        chosen = {"too_long": data.too_long or "truncate", "row_version": data.row_version or 4}
+        return Settings(kind=self.kind, **chosen, **data.model_dump(include=keys))
 
     def width_for(self, longest: int) -> int:
         """On a GPU, one of eight widths for each doubling: cuDNN's attention builds a plan for every new one."""
