@@ -117,7 +117,7 @@ def _score(
     with closing(engine), closing(setup.task), chosen_kernels(world.device, setup.spec):
         benchmarks = Benchmarks(setup.task, engine, setup.model, world, flag, partial(_exported_stops, manifest))
         faults: list[str] = []
-        scored = benchmarks.records(step, faults.append)
+        scored = benchmarks.records(step, manifest.plan, faults.append)
         if fault := world.gather(faults)[0]:
             raise RunError(fault[0])
         if not reads_data:

@@ -28,6 +28,7 @@ def answer(quiz: Quiz, engine: Engine, model: nn.Module, world: World) -> list[d
         stops=quiz.stops,
         max_new_tokens=quiz.options.max_new_tokens,
         on_any_rank=on_any_rank,
+        vocabulary=quiz.vocabulary,
     )
     own = []
     firsts = range(0, len(quiz.batches), world.data_size)

@@ -12,6 +12,7 @@ from trainer_core.loop.evaluation import evaluating
 from trainer_core.loop.reporter import Reporter
 from trainer_core.models.decoding import Decoder
 from trainer_core.models.likelihood import likelihoods
+from trainer_core.models.vocabulary import vocabulary_of
 from trainer_core.plugins.backend import Engine
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.task import Task
@@ -20,6 +21,7 @@ from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.world import World, from_first
 from trainer_core.startup.benchmarks.opening import open_benchmarks, served_tokenizer
 from trainer_core.startup.benchmarks.work import Writing
+from trainer_core.timeline.plan import Plan
 
 
 class Benchmarks:
@@ -39,13 +41,14 @@ class Benchmarks:
         self._is_signalled = False
         if self._are_asked:
             self._tokenizer, self._stops = served_tokenizer(task), stops()
+            self._vocabulary = vocabulary_of(task.tokenizer)
             from_first(world, lambda: self._opened.extend(open_benchmarks(task, self._tokenizer)))
 
-    def report(self, step: int, reporter: Reporter) -> None:
-        for record in self.records(step, reporter.notice):
+    def report(self, step: int, plan: Plan, reporter: Reporter) -> None:
+        for record in self.records(step, plan, reporter.notice):
             reporter.evaluation(record)
 
-    def records(self, step: int, on_fault: Callable[[str], None]) -> list[Record]:
+    def records(self, step: int, plan: Plan, on_fault: Callable[[str], None]) -> list[Record]:
         """Every rank calls it, and the first gets them. A benchmark whose own code fails has none."""
         if not self._are_asked:
             return []
@@ -53,14 +56,16 @@ class Benchmarks:
             while (order := self._world.scatter(None)) is not None:
                 self._take_part(*order)
             return []
-        records = list(self._scored(step, on_fault))
+        trained = max(stride.seq_len for stride in plan.strides if stride.step < max(step, 1))
+        records = list(self._scored(step, trained, on_fault))
         self._world.scatter([None] * self._world.size)
         return records
 
-    def _scored(self, step: int, on_fault: Callable[[str], None]) -> Iterator[Record]:
+    def _scored(self, step: int, trained: int, on_fault: Callable[[str], None]) -> Iterator[Record]:
         for one in self._opened:
             try:
-                yield {"kind": "benchmark", "step": step, "split": f"benchmark/{one.name}", **one.scores(self._dealt)}
+                scores = one.scores(self._dealt, trained)
+                yield {"kind": "benchmark", "step": step, "split": f"benchmark/{one.name}", **scores}
             except UserError as error:
                 if self._failure:  # in the middle of a round, so the ranks are out of step
                     raise self._failure from None
@@ -114,10 +119,12 @@ class Benchmarks:
             stops=(),
             max_new_tokens=writing["max_new_tokens"],
             on_any_rank=on_any_rank,
+            vocabulary=self._vocabulary,
         )
         for tokens in decoder.steps(prompts):
             for row in sorted(going):
-                written[row].append(tokens[row])
+                if tokens[row] not in self._stops:
+                    written[row].append(tokens[row])
                 ending = self._tokenizer.decode(written[row][-window:])
                 if tokens[row] in self._stops or any(text in ending for text in writing["until"]):
                     going.remove(row)

@@ -14,6 +14,7 @@ from trainer_core.loop.feed import dealt_share, read_row, share_of
 from trainer_core.models.decoding import Sequences
 from trainer_core.models.reference import is_reference
 from trainer_core.models.sampling import Sampler
+from trainer_core.models.vocabulary import vocabulary_of
 from trainer_core.models.weights.slices import Slice
 from trainer_core.plugins.backend import Engine
 from trainer_core.plugins.rollout import Rollout, Sample, Sampling, Turn
@@ -64,11 +65,12 @@ class _Turn(Turn):
     def sample(
         self, batches: Sequence[Sequence[tuple[Sequence[int], Sequence[int]]]], stops: Sequence[int], how: Sampling
     ) -> list[list[list[Sample]]]:
-        engine = self.roller.engine
+        engine, tokenizer = self.roller.engine, self.roller.setup.task.tokenizer
+        vocabulary = None if tokenizer is None else vocabulary_of(tokenizer)
 
         def write(run: Callable[[Any], Tensor], in_step: bool) -> list[list[list[Sample]]]:
             pace = _Pace(self.roller.world, run, in_step)
-            settings = {"max_new_tokens": how.max_new_tokens, "temperature": how.temperature}
+            settings = {"max_new_tokens": how.max_new_tokens, "temperature": how.temperature, "vocabulary": vocabulary}
             sampler = Sampler(run=pace.run, device=self.device, stops=set(stops), **settings)  # type: ignore[arg-type]
             written = [sampler.groups(batch) for batch in batches]
             pace.wait_for_the_others()

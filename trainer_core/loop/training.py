@@ -85,7 +85,7 @@ class Training:
         self._last_good = self.progress
         if self.progress.step == 0 and recipe.eval.at_start:
             self._validate()
-            self.benchmarks.report(0, self.reporter)
+            self.benchmarks.report(0, self.plan, self.reporter)
         stop, _ = self._agree()
         with closing(fed(self.stepper.task, self._batches())) as batches:
             while not stop and not self.has_finished:
@@ -98,7 +98,7 @@ class Training:
                 if self.has_finished:
                     self._evaluate("test")
                 if self.has_finished or self.plan.ends_period(step, recipe.eval.benchmark_period):
-                    self.benchmarks.report(step, self.reporter)
+                    self.benchmarks.report(step, self.plan, self.reporter)
                 stop, overdue = self._agree()
                 overdue &= not self.progress.bad_steps
                 if self.job.saves and (

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trainer_core.models.caches import shrink_cache, spread_cache
+from trainer_core.models.vocabulary import Vocabulary
 
 # A model takes its cache back under the name by which it gave it, which depends on the family and on transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -50,6 +51,8 @@ class Decoder:
     """From each row's fp32 logits to its next token."""
     on_any_rank: Callable[[bool], bool] = bool
     """Whether some rank is still writing, given whether this one is."""
+    vocabulary: Vocabulary | None = None
+    """No id outside it is chosen."""
 
     def answers(self, prompts: Sequence[Sequence[int]]) -> list[list[int]]:
         """Each with its stop token, if it came to one. A rank with no prompts must call this too."""
@@ -66,11 +69,15 @@ class Decoder:
             if not self.on_any_rank(bool(going)):
                 return
             with torch.no_grad():
-                chosen = self.choose(self.run(batch.next_logits))
+                chosen = self._chosen(self.run(batch.next_logits))
             batch.append(chosen)
             tokens = chosen.tolist()
             yield {row: tokens[row] for row in going}
             going = [row for row in going if tokens[row] not in self.stops]
+
+    def _chosen(self, logits: Tensor) -> Tensor:
+        ids = self.vocabulary.ids_below(logits.shape[1], self.device) if self.vocabulary else None
+        return self.choose(logits) if ids is None else ids[self.choose(logits.index_select(1, ids))]
 
 
 class Sequences:

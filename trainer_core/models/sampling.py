@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer_core.models.decoding import Sequences
+from trainer_core.models.vocabulary import Vocabulary
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Sampler:
     stops: Collection[int]
     max_new_tokens: int
     temperature: float
+    vocabulary: Vocabulary | None = None
+    """No id outside it is drawn."""
 
     def groups(self, prompts: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[list[Drawing]]:
         """Each prompt is given as its ids and its answers' seeds."""
@@ -41,7 +44,7 @@ class Sampler:
         batch.spread(owners, self.max_new_tokens - 1)
         for count in range(1, self.max_new_tokens + 1):
             chances = torch.tensor([answer.source.random() for answer in going], dtype=torch.float64)
-            tokens, entropies = drawn(logits, chances.to(self.device), self.temperature)
+            tokens, entropies = self._drawn(logits, chances.to(self.device))
             for answer, (token, entropy) in zip(going, torch.stack([tokens, entropies], 1).tolist(), strict=True):
                 answer.ids.append(int(token))
                 answer.entropy += entropy
@@ -54,6 +57,13 @@ class Sampler:
                 going = [going[row] for row in kept]
             logits = self.run(batch.next_logits)
         return groups
+
+    def _drawn(self, logits: Tensor, chances: Tensor) -> tuple[Tensor, Tensor]:
+        ids = self.vocabulary.ids_below(logits.shape[1], self.device) if self.vocabulary else None
+        if ids is None:
+            return drawn(logits, chances, self.temperature)
+        places, entropies = drawn(logits.index_select(1, ids), chances, self.temperature)
+        return ids[places], entropies
 
 
 def drawn(logits: Tensor, chances: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

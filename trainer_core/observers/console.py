@@ -35,7 +35,7 @@ class Console(Observer):
     @hookimpl
     def trainer_step_finished(self, run: Run, record: Record, logged: bool) -> None:
         step, loss = record["step"], f"loss {_number(record['loss'], '.4f')}"
-        loss += f"  reward {_number(record['reward'], '.4f')}" if "reward" in record else ""
+        loss += _rewards(record)
         speed = f"{record['tokens_per_s']:,.0f} tokens/s"
         self._first_step = self._first_step or time.monotonic()
         if self._bar is not None:
@@ -45,7 +45,7 @@ class Console(Observer):
             return
         head = f"step {step:>{len(str(run.total_steps))}}/{run.total_steps}"
         if record["skipped"]:
-            self._say(f"{head}  skipped: {_why_skipped(run, record)}")
+            self._say(f"{head}  skipped: {_why_skipped(run, record)}{_rewards(record)}")
             return
         # From the first step's end, which leaves out compiling and an evaluation at the start.
         left = (time.monotonic() - self._first_step) / max(step - run.start_step - 1, 1) * (run.total_steps - step)
@@ -79,7 +79,7 @@ class Console(Observer):
         if result.finished:
             which = f" of step {result.model_step}" * (result.model_step != result.step)
             took = _clock(time.monotonic() - self._started)
-            self._say(f"Finished in {took}. The model{which} is in {run.folder / 'model'}")
+            self._say(f"Finished in {took}. The model{which} is in {result.model}")
         elif result.signal not in (None, *signal.valid_signals()):
             self._say(f"Saved after step {result.step}, to take in a new node.")
         else:
@@ -105,6 +105,15 @@ def eval_line(record: Record) -> str:
         names = [name for name in names if "/" not in name] or names
     scores = (f"{name} {_number(record[name], '.4f')}" for name in names)
     return f"{record['split']} at step {record['step']}: {'  '.join(scores)}"
+
+
+def _rewards(record: Record) -> str:
+    text = ""
+    if "reward" in record:
+        text += "  reward none" if record["reward"] is None else f"  reward {record['reward']:.4f}"
+    if record.get("flat_groups") is not None:
+        text += f"  flat groups {record['flat_groups']:.0%}"
+    return text
 
 
 def _why_skipped(run: Run, record: Record) -> str:

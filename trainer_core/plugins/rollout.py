@@ -54,6 +54,8 @@ class Rollout:
     """Logged as they are. On held-out rows they are all that is logged, and must have a `loss`."""
     answers: Sequence[Mapping[str, Any]] = ()
     """A few for `answers.jsonl` and the report, each with a `prompt`, an `answer`, `expected` and `correct`."""
+    has_signal: bool = True
+    """False if no row can teach anything. The step then counts as one with no gradient, whatever a regulariser adds."""
 
 
 @dataclass(frozen=True, kw_only=True)

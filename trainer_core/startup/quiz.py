@@ -6,6 +6,7 @@ from typing import Any
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.models.decoding import Decoder, positions_of
+from trainer_core.models.vocabulary import vocabulary_of
 from trainer_core.plugins.task import Datasets, Task
 from trainer_core.recipe.schema import Generate, Recipe
 from trainer_core.startup.grading import SCORE_KEY, is_exact_match, score_function, scored
@@ -18,7 +19,7 @@ class Quiz:
         self.questions = questions = task.questions(split, options.max_samples)
         if task.tokenizer is None or not questions:
             raise UserError(f"the {split} split has no prompts to answer; set data.valid to rows that have")
-        self._text = task.tokenizer.decode
+        self._text, self.vocabulary = task.tokenizer.decode, vocabulary_of(task.tokenizer)
         self.stops = task.served_stops()
         # Like lengths together, and whatever the number of ranks, so that it changes no answer.
         order = sorted(range(len(questions)), key=lambda number: -len(questions[number].prompt))
@@ -47,7 +48,13 @@ class Quiz:
         """By a whole model in this process."""
         most = self.options.max_new_tokens
         written: dict[int, list[int]] = {}
-        decoder = Decoder(run=lambda fn: fn(model), device=model.device, stops=self.stops, max_new_tokens=most)
+        decoder = Decoder(
+            run=lambda fn: fn(model),
+            device=model.device,
+            stops=self.stops,
+            max_new_tokens=most,
+            vocabulary=self.vocabulary,
+        )
         for numbers in self.batches:
             written |= dict(zip(numbers, decoder.answers([self.questions[n].prompt for n in numbers]), strict=True))
         return [self.graded(number, written[number]) for number in sorted(written)]

@@ -32,6 +32,8 @@ class Progress:
     """Under `train.spikes`: the loss and gradient norm of the last updates."""
     first_spike: int | None = None
     """Of those since the last update."""
+    idle_steps: int | None = 0
+    """That had no gradient. None once any step has had one."""
 
     def validated(self, loss: float | None) -> "Progress":
         """After a validation, or with None where there is no data for one."""

@@ -16,6 +16,7 @@ from trainer_core.rows.examples.prompt_layouts import PROMPT_FIELDS
 from trainer_core.rows.examples.task import ExampleRows, padded
 
 if TYPE_CHECKING:
+    from trainer_core.models.vocabulary import Vocabulary
     from trainer_core.rows.examples.encoder import Kind, Settings
     from trainer_core.rows.examples.tokens import Marker
 
@@ -82,8 +83,15 @@ class PromptTask(ExampleRows):
         return Prompt(example.sides[0].ids.tolist(), *json.loads(rest), place=json.loads(place))  # type: ignore[misc]
 
     def text_of(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
-        return self._marker.text_of(ids)
+        """Without start, end and padding tokens. Other special ones, such as `<think>`, stay."""
+        return self.vocabulary.text_of(ids)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        from trainer_core.models.vocabulary import vocabulary_of
+
+        assert self.tokenizer is not None
+        return vocabulary_of(self.tokenizer)
 
     def batch_of(self, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Batch:
         """Given prompts and their answers: `input_ids` and `labels`, for `token_losses`, and `lengths`."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
@@ -10,6 +10,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from trainer_core.errors import UserError
 from trainer_core.models.likelihood import Likelihood
+from trainer_core.models.vocabulary import Vocabulary
 from trainer_core.recipe.schema import Benchmark, Recipe
 from trainer_core.startup.benchmarks.work import Answerer, Writing
 
@@ -18,10 +19,26 @@ _ONLY_FOR_SAMPLING = {"temperature", "top_p", "top_k", "min_p"}
 _AS_IN_GREEDY_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1}
 
 
+class Lengths(NamedTuple):
+    request: int
+    """The most tokens read at once."""
+    window: int
+    """Of a rolling perplexity, which fills every one of its positions."""
+
+
 class Requests(TemplateLM):
-    def __init__(self, recipe: Recipe, options: Benchmark, tokenizer: Any, max_length: int, answer: Answerer) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        options: Benchmark,
+        tokenizer: Any,
+        vocabulary: Vocabulary,
+        lengths: Lengths,
+        answer: Answerer,
+    ) -> None:
         super().__init__()
-        self.tokenizer, self._max_length, self._answer = tokenizer, max_length, answer
+        self.tokenizer, self._vocabulary, self._answer = tokenizer, vocabulary, answer
+        self._max_length, self._window = lengths
         self._recipe, self._options = recipe, options
         self._start = tokenizer.decode(self.prefix_token_id)
         self.cut = 0
@@ -53,7 +70,7 @@ class Requests(TemplateLM):
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
         def windows_of(text: str) -> Iterator[tuple[list[int], list[int]]]:
-            windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self._max_length, 1)
+            windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self._window, 1)
             return map(make_disjoint_window, windows)
 
         texts = [list(windows_of(request.args[0])) for request in requests]
@@ -95,7 +112,7 @@ class Requests(TemplateLM):
             order = sorted(prompts.items(), key=lambda pair: -len(pair[1]))
             batches = [[ids[-room:] for _, ids in order[start : start + size]] for start in range(0, len(order), size)]
             for (number, _), written in zip(order, self._answer(batches, writing), strict=True):
-                text = self.tokenizer.decode(written, skip_special_tokens=True)
+                text = self._vocabulary.text_of(written)
                 texts[number] = postprocess_generated_text(text, writing["until"], None)
         return [texts[number] for number in range(len(requests))]
 
@@ -103,7 +120,8 @@ class Requests(TemplateLM):
         settings: dict[str, Any] = dict(normalize_gen_kwargs(asked))
         until = handle_stop_sequences(settings.pop("until"), self.tokenizer.decode(self.eot_token_id))
         if not 0 < (most := settings.pop("max_gen_toks")) < self._max_length:
-            raise UserError(f"it asks for {most} new tokens, and max_length is {self._max_length}; lower max_gen_toks")
+            fix = "lower max_gen_toks, or set a larger max_length"
+            raise UserError(f"it asks for {most} new tokens, and max_length is {self._max_length}; {fix}")
         for key in sorted(settings.keys() - _ONLY_FOR_SAMPLING):
             if (key, settings[key]) not in _AS_IN_GREEDY_DECODING.items():
                 raise UserError(f"it generates with {key}: {settings[key]}, and ours is greedy; use it on the export")

@@ -15,10 +15,11 @@ from lm_eval.models.utils import resolve_max_length
 
 from indexed_data.streams import tell
 from trainer_core.errors import Problem, UserError
+from trainer_core.models.vocabulary import vocabulary_of
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.schema import Benchmark
 from trainer_core.startup.benchmarks.loading import load_benchmark
-from trainer_core.startup.benchmarks.requests import Requests
+from trainer_core.startup.benchmarks.requests import Lengths, Requests
 from trainer_core.startup.benchmarks.work import Answerer, Writing
 
 _TRIED_DOCUMENTS = 8
@@ -31,11 +32,12 @@ _States = tuple[Any, Any, torch.Tensor]
 class OpenBenchmark:
     def __init__(self, options: Benchmark, task: Task, tokenizer: Any) -> None:
         self._options, self._recipe, self._tokenizer = options, task.recipe, tokenizer
+        self._vocabulary = vocabulary_of(task.tokenizer)
         self._has_told_of_cuts = False
-        positions = resolve_max_length(task.config, tokenizer)
-        self._max_length = options.max_length or positions
+        self._is_from_scratch = task.recipe.model.path is None
+        self._positions = positions = resolve_max_length(task.config, tokenizer)
         with self._blamed(), _generators_at(_seeded_as_by_lm_eval()):
-            if self._max_length > positions:
+            if (options.max_length or 0) > positions:
                 raise UserError(f"max_length is more than the model's {positions} positions; lower it")
             if options.apply_chat_template and not tokenizer.chat_template:
                 raise UserError("the tokenizer has no chat template; remove apply_chat_template")
@@ -50,20 +52,30 @@ class OpenBenchmark:
 
     def try_out(self) -> None:
         """Without a model, for what is wrong with its templates, settings or metrics."""
+        trained = self._recipe.data.seq_len
         try:
-            self._scores(_unknowing, min(self._options.limit or _TRIED_DOCUMENTS, _TRIED_DOCUMENTS))
+            self._scores(_unknowing, trained, min(self._options.limit or _TRIED_DOCUMENTS, _TRIED_DOCUMENTS))
         except Exception:  # some metrics need a document of every kind
-            self.scores(_unknowing)
+            self.scores(_unknowing, trained)
 
-    def scores(self, answer: Answerer) -> dict[str, float]:
-        """Under names such as `acc`, and for the tasks inside a group, `acc/TASK`."""
+    def scores(self, answer: Answerer, trained: int) -> dict[str, float]:
+        """Under names such as `acc`, and for the tasks inside a group, `acc/TASK`. `trained` is the length of the
+        longest rows that the run has had."""
         with self._blamed():
-            return self._scores(answer, self._options.limit)
+            return self._scores(answer, trained, self._options.limit)
 
-    def _scores(self, answer: Answerer, limit: int | None) -> dict[str, float]:
+    def _lengths(self, trained: int) -> Lengths:
+        """A config's positions are only an upper bound. Beyond those that were trained, a model's scores are noise."""
+        if self._options.max_length:
+            return Lengths(request=self._options.max_length, window=self._options.max_length)
+        window = min(trained, self._positions)
+        return Lengths(request=window if self._is_from_scratch else self._positions, window=window)
+
+    def _scores(self, answer: Answerer, trained: int, limit: int | None) -> dict[str, float]:
         for one in self._loaded["tasks"].values():
             one.set_fewshot_seed(DEFAULT_OTHER_SEED)
-        requests = Requests(self._recipe, self._options, self._tokenizer, self._max_length, answer)
+        lengths = self._lengths(trained)
+        requests = Requests(self._recipe, self._options, self._tokenizer, self._vocabulary, lengths, answer)
         with _generators_at(self._states), _without_bars():
             results: Any = evaluate(
                 lm=requests,
@@ -77,7 +89,7 @@ class OpenBenchmark:
         if requests.cut and answer is not _unknowing and not self._has_told_of_cuts:
             self._has_told_of_cuts = True
             tell(
-                f"note: {requests.cut:,} requests of {self.name} exceed {self._max_length} tokens, and lose their start"
+                f"note: {requests.cut:,} requests of {self.name} exceed {lengths.request} tokens, and lose their start"
             )
         by_task = sorted(results["results"].items(), key=lambda pair: pair[0] != self.name)
         return {
