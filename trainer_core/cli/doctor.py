@@ -57,21 +57,18 @@ def _devices() -> Iterator[Finding]:
     import torch
 
     from trainer_core.startup.devices import gpu_count
+    from trainer_core.startup.gpu_faults import are_gpus_hidden, gpu_fault
 
     yield Finding("ok", "cpu", f"{os.cpu_count()} cores, {size_in_words(psutil.virtual_memory().available)} free")
+    if fault := gpu_fault():
+        yield Finding("FAILED", "gpu", fault)
+        return
     for number in range(gpu_count()):
         gpu = torch.cuda.get_device_properties(number)
         yield Finding("ok", f"gpu {number}", f"{gpu.name}, {size_in_words(gpu.total_memory)}")
-    if gpu_count():
-        return
-    if not shutil.which("nvidia-smi"):
-        yield Finding("ok", "gpu", "none; runs use the CPU")
-    elif torch.version.cuda is None:
-        command = f"{sys.executable} -m pip install --force-reinstall torch"
-        yield Finding("missing", "gpu", f"there is a driver, but this torch is built for CPUs; run: {command}")
-    else:
-        text = f"torch needs a driver for CUDA {torch.version.cuda} and sees no GPU; check CUDA_VISIBLE_DEVICES"
-        yield Finding("missing", "gpu", f"{text}, and run: nvidia-smi")
+    if not gpu_count():
+        found = "hidden by CUDA_VISIBLE_DEVICES" if are_gpus_hidden() else "none"
+        yield Finding("ok", "gpu", f"{found}; runs use the CPU")
 
 
 def _room() -> Iterator[Finding]:
@@ -117,13 +114,16 @@ def _try_engine(env: str, observers: dict[str, bool]) -> str:
     from trainer_core.jobs.trainer import EnvTrainer
     from trainer_core.recipe.schema import Recipe
     from trainer_core.startup.devices import gpu_count
+    from trainer_core.startup.gpu_faults import gpu_fault
     from trainer_core.storage.records import read_records
 
-    ranks, device = (1 if gpu_count() == 1 else 2), "GPU" if gpu_count() else "CPU"
+    gpus = 0 if gpu_fault() else gpu_count()
+    ranks, device = (1 if gpus == 1 else 2), "GPU" if gpus else "CPU"
     with tempfile.TemporaryDirectory(prefix="trainer-doctor-") as scratch:
         recipe = {
             "task": "pretrain",
             "env": env,
+            "device": "cuda" if gpus else "cpu",
             "run_dir": scratch,
             "model": {"tokenizer": "bytes", "config": _TINY | {"num_attention_heads": 2}},
             "data": {"train": "${PYTHON_STDLIB}/this.py", "seq_len": 32},

@@ -6,11 +6,16 @@ from trainer_core.errors import Problem, UserError
 from trainer_core.plugins.backend import Layout
 from trainer_core.processes.topology import Topology
 from trainer_core.recipe.schema import Recipe
+from trainer_core.startup.gpu_faults import gpu_fault
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def gpu_count() -> int:
+    """Refuses GPUs that torch cannot use, since the work would otherwise go to the CPU unnoticed."""
+    if fault := gpu_fault():
+        on_cpu = "To use the CPU, set device=cpu in a recipe, or CUDA_VISIBLE_DEVICES= (empty) for any command."
+        raise UserError(Problem(f"{fault}\n{on_cpu}", "device"))
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
