@@ -7,9 +7,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.finetuning.support import Job
+from tests.harness.families import FAMILIES
 from tests.harness.runs import TINY, Tiny
 from trainer_core import Recipe
 from trainer_core.cli import main
+from trainer_core.plugins.backend import Layout
+from trainer_core.plugins.registry import Registry
+from trainer_core.startup.planner import Planner
 
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 32000}
 LLAMA_7B |= {"num_attention_heads": 32, "num_key_value_heads": 32, "max_position_embeddings": 2**18}
@@ -94,3 +98,34 @@ def test_rows_too_long_for_a_device_are_cut_among_several(tiny, planned, capsys)
     plan = planned(file, *words, "--gpu=H100", "--nproc=64")
     assert plan["recommended"]["bytes"] == plan["memory"] < 72 * 2**30
     assert {one["options"].get("tensor_parallel") for one in plan["layouts"]} == {None, 2, 4, 8}
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=[] if name == "Mixtral" else [pytest.mark.exhaustive])
+        for name in ("Mixtral", "Qwen3 MoE", "Qwen3-VL MoE", "Gemma 4 MoE", "gpt-oss", "GLM-4.5")
+    ],
+)
+def test_experts_are_measured_in_every_precision(tmp_path, planned, family):
+    (recipe := tmp_path / "r.yaml").write_text(json.dumps(Job(tmp_path, "sft", FAMILIES[family]).values))
+    for word in ("train.precision=fp32", "train.precision=fp16", "model.config.experts_implementation=eager"):
+        assert planned(recipe, word)["activations_guessed_because"] is None
+
+
+def test_an_automatic_micro_batch_counts_what_fp32_experts_really_keep(tmp_path, capsys):
+    tiny = Tiny(tmp_path, FAMILIES["Mixtral"] | {"intermediate_size": 1024}, train={"micro_batch": "auto"})
+    tiny.fit(stop_at=1)
+    assert "rough guess" not in capsys.readouterr().err
+    model, kept = tiny.finished_model(tmp_path / "start").train(), {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model.model(torch.arange(16)[None])
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    real = sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
+    found = Planner(tiny.recipe(), Registry(), Layout("cpu", "fp32", 1, 1))._activations
+    assert found.block * found.blocks == pytest.approx(real, rel=0.05)

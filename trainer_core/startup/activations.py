@@ -1,5 +1,6 @@
 """How much a forward pass keeps for the backward pass, found by running it on tensors that have no data."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,9 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.models.distillation import tile_bytes
+from trainer_core.models.experts import stacked_weights
 from trainer_core.models.labels import Batch
 from trainer_core.models.reference import is_reference, with_twin
 from trainer_core.models.speed.attention import own_attention
@@ -82,8 +85,10 @@ def _of_one_model(task: Task, model: Any, spec: Spec, device: str, batch: Batch,
         forget_output_layer(whole)
     failure = None
     try:
+        if stacked_weights(model) and config._experts_implementation == "eager":
+            model.set_experts_implementation("grouped_mm")  # which keeps about as much, and does not look at its data
         inside, outside, logits = _kept_bytes(task, model, spec, batch, config.vocab_size)
-    except Exception as error:  # the model looks at its data, as a mixture of experts does
+    except Exception as error:  # the model looks at its data
         failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
         inside, outside, logits = (
             blocks * tokens * width * 20 * size,
@@ -100,6 +105,15 @@ def _of_one_model(task: Task, model: Any, spec: Spec, device: str, batch: Batch,
     return Activations(inside / blocks, tokens * width * size, outside, blocks, gradient, *chunked, failure)
 
 
+class _GroupedProducts(TorchDispatchMode):
+    """torch multiplies grouped experts in any precision, but fakes that product in bf16 alone."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is torch.ops.aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])
+        return operator(*args, **(kwargs or {}))
+
+
 def _kept_bytes(task: Task, model: nn.Module, spec: Spec, batch: Batch, vocabulary: int) -> tuple[int, int, int]:
     """Inside the blocks, outside them, and in logits."""
     kept: dict[int, tuple[str, torch.UntypedStorage]] = {}
@@ -113,7 +127,11 @@ def _kept_bytes(task: Task, model: nn.Module, spec: Spec, batch: Batch, vocabula
             kept.setdefault(storage._cdata, ("logits" if is_logits else place[-1], storage))
         return tensor
 
-    with FakeTensorMode(allow_non_fake_inputs=True) as mode, own_attention(), ExitStack() as hooks:
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, _GroupedProducts(), own_attention(), ExitStack() as hooks:
+        # torch logs a traceback before it raises an error, which the caller reports in one line.
+        log = logging.getLogger(FakeTensorMode.__module__)
+        hooks.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
         materialize(model, lambda _, p: nn.Parameter(torch.empty(p.shape, dtype=spec.dtype), p.requires_grad))
         kept.update({p.untyped_storage()._cdata: ("weights", p.untyped_storage()) for p in model.parameters()})
         for block in map(model.get_submodule, spec.blocks):
