@@ -10,6 +10,7 @@ from indexed_data.errors import DataError
 from indexed_data.prefix import refuse_address
 from indexed_data.streams import settle_streams, tell
 from trainer_core.errors import RunError, UserError, choose_from
+from trainer_core.recipe.flags import Parser
 
 # Each is a module here with SUMMARY, add_arguments(parser) and run(args) -> exit status.
 COMMANDS = (
@@ -53,11 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="trainer", description="Train language models from one recipe.")
+    parser = Parser(prog="trainer", description="Train language models from one recipe.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
         module = import_module(f"{__name__}.{name}")
-        command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False)
+        command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         module.add_arguments(command)
         command.set_defaults(run=module.run, words=argv[1:])
     if argv and argv[0] in COMMANDS:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainer_core.errors import UserError
+from trainer_core.errors import Problem, UserError
 
 if TYPE_CHECKING:
     from trainer_core.recipe.schema import Recipe
@@ -23,14 +23,32 @@ def is_override(word: str) -> bool:
     return bool(re.match(r"[\w.-]+=", word)) and not Path(word[:200]).exists()
 
 
-def target_and_overrides(args: argparse.Namespace) -> tuple[str, list[str]]:
-    """Overrides may also come before the path."""
+def target_and_overrides(args: argparse.Namespace, more: Sequence[str] = ()) -> tuple[str, list[str]]:
+    """Overrides may also come before the path. `more` are those that flags stand for."""
     words = [args.target, *args.overrides]
     target = next((word for word in words if not is_override(word)), None)
     if target is None:
         raise UserError("name a recipe file or a run folder, besides the KEY=VALUE overrides")
     words.remove(target)
-    return target, words
+    _refuse_undone([*words, *more])
+    return target, [*words, *more]
+
+
+def env_override(args: argparse.Namespace) -> list[str]:
+    return [f"env={args.env}"] if args.env else []
+
+
+def _refuse_undone(overrides: Sequence[str]) -> None:
+    """An override may refine an earlier one, as `model.lora.rank=8` does `model.lora={}`, but not replace it."""
+    given: dict[str, str] = {}
+    for override in overrides:
+        key, _, value = override.partition("=")
+        if given.get(key, value) != value:
+            raise UserError(Problem("is given twice with different values; keep one", key))
+        for earlier in given:
+            if earlier.startswith(f"{key}."):
+                raise UserError(Problem(f"would be lost, since {key} is set after it; swap the two", earlier))
+        given[key] = value
 
 
 def parse_size(text: str, flag: str, base: int) -> int:
@@ -42,8 +60,8 @@ def parse_size(text: str, flag: str, base: int) -> int:
 def load_recipe(args: argparse.Namespace, more: Sequence[str] = ()) -> Recipe:
     from trainer_core.recipe.schema import Recipe
 
-    path, overrides = target_and_overrides(args)
-    return Recipe.load(path, [*overrides, *more])
+    path, overrides = target_and_overrides(args, more)
+    return Recipe.load(path, overrides)
 
 
 def to_read(place: Path | str) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import add_recipe, target_and_overrides, to_read
+from trainer_core.cli.arguments import add_recipe, env_override, target_and_overrides, to_read
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
 
@@ -43,9 +43,9 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--max-new-tokens must be 1 or more")
     if args.answers and (args.answers.exists() or not args.answers.parent.is_dir()):
         raise UserError(f"{args.answers} exists, or its folder does not; give --answers a new file")
-    target, overrides = target_and_overrides(args)
+    target, overrides = target_and_overrides(args, env_override(args))
     with reading(to_read(target)) as manifest:
-        recipe = Recipe.load(manifest.recipe, [*overrides, *([f"env={args.env}"] if args.env else [])])
+        recipe = Recipe.load(manifest.recipe, overrides)
         recipe = _with_benchmarks(recipe, args)
 
         from trainer_core.jobs.scoring import score_checkpoint

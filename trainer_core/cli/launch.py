@@ -4,7 +4,7 @@ import argparse
 import gc
 from pathlib import Path
 
-from trainer_core.cli.arguments import add_recipe, load_recipe
+from trainer_core.cli.arguments import add_recipe, env_override, load_recipe
 from trainer_core.errors import UserError
 
 SUMMARY = "Train from a recipe, or continue its run"
@@ -24,10 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow-change", action="append", default=[], metavar="KEY", help="continue although this key has changed"
     )
     nodes = parser.add_argument_group("several machines")
-    nodes.add_argument(
-        "--nnodes", default="1", metavar="N|MIN:MAX", help="machines in the job; a range makes it elastic"
-    )
-    nodes.add_argument("--node-rank", type=int, default=0, metavar="R", help="this machine's number, from 0")
+    nodes.add_argument("--nnodes", metavar="N|MIN:MAX", help="machines in the job; a range makes it elastic")
+    nodes.add_argument("--node-rank", type=int, metavar="R", help="this machine's number, from 0")
     nodes.add_argument(
         "--rendezvous", metavar="HOST:PORT", help="node 0's address and a free port; if elastic, this node's"
     )
@@ -42,20 +40,23 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.jobs.trainer import EnvTrainer
     from trainer_core.processes import hostfile
 
-    recipe = load_recipe(args, [f"env={args.env}"] if args.env else [])
+    recipe = load_recipe(args, env_override(args))
     if args.follow_stdin:
         hostfile.follow_stdin()
     elif args.hostfile:
-        if args.nnodes != "1" or args.node_rank:
+        if args.nnodes is not None or args.node_rank is not None:
             raise UserError("--hostfile numbers the nodes itself; leave out --nnodes and --node-rank")
+        for host, slots in hostfile.read_hosts(args.hostfile):
+            if args.nproc is not None and slots not in (None, args.nproc):
+                raise UserError(f"--nproc is {args.nproc}, and {args.hostfile} gives {host} {slots} slots; keep one")
         return hostfile.run_on_hosts(args.hostfile, args.words, args.rendezvous, least=args.min_nodes)
     elif args.min_nodes is not None:
         raise UserError("--min-nodes goes with --hostfile; otherwise write --nnodes MIN:MAX")
     trainer = EnvTrainer(
         recipe,
         nproc=args.nproc,
-        nnodes=args.nnodes,
-        node_rank=args.node_rank,
+        nnodes="1" if args.nnodes is None else args.nnodes,
+        node_rank=args.node_rank or 0,
         rendezvous=args.rendezvous,
         max_restarts=args.max_restarts,
     )

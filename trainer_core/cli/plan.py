@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import add_recipe, load_recipe, parse_size
+from trainer_core.cli.arguments import add_recipe, env_override, load_recipe, parse_size
 from trainer_core.errors import Problem, UserError, choose_from
 from trainer_core.files import size_in_words
 from trainer_core.startup.gpus import GPUS, Gpu, gpu_called
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", metavar="NAME", help="the engine to plan for first")
     parser.add_argument("--nproc", type=int, metavar="N", help="devices in the whole job (default: this machine's)")
     parser.add_argument("--gpu", metavar="H100", help="plan for this model of GPU, eight to a node, and give the hours")
-    parser.add_argument("--mfu", metavar="40%", help="the share of the GPUs' peak that the hours assume")
+    parser.add_argument("--mfu", metavar="SHARE", help="of the GPUs' peak, which the hours assume (default: 40%%)")
     parser.add_argument("--device-memory", metavar="80G", help="plan for GPUs of this size, eight to a node")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.recipe.schema import located
     from trainer_core.startup.absent_data import AbsentData
 
-    recipe = load_recipe(args, [f"env={args.env}"] if args.env else [])
+    recipe = load_recipe(args, env_override(args))
     if args.nproc is not None and args.nproc < 1:
         raise UserError("--nproc must be 1 or more")
     gpu, share = None if args.gpu is None else _gpu_named(args.gpu), _share(args.mfu)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import add_recipe, target_and_overrides, to_read
+from trainer_core.cli.arguments import add_recipe, env_override, target_and_overrides, to_read
 
 SUMMARY = "Take a run's steps again up to one, check their bits, and show that step's worst rows and gradients"
 
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from trainer_core.jobs.replay import replay
 
-    target, overrides = target_and_overrides(args)
-    found = replay(to_read(target), args.step, [*overrides, *([f"env={args.env}"] if args.env else [])], args.nproc)
+    target, overrides = target_and_overrides(args, env_override(args))
+    found = replay(to_read(target), args.step, overrides, args.nproc)
     say(json.dumps(found) if args.json else "\n".join([*_verdict(found), *_details(found)]))
     return int(found["exact"] and not found["matches"])
 

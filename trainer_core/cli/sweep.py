@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import target_and_overrides
+from trainer_core.cli.arguments import env_override, target_and_overrides
 from trainer_core.errors import RunError
 from trainer_core.files import write_whole
 
@@ -38,8 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.processes.topology import find_topology
 
     stop_time = None if args.stop_after is None else time.time() + seconds_until_stop(args.stop_after)
-    recipe, words = target_and_overrides(args)
-    words += [f"env={args.env}"] if args.env else []
+    recipe, words = target_and_overrides(args, env_override(args))
     sweep = Sweep(recipe, words, find_topology(args.nproc, 1, 0, None, 0), known_keys(args.allow_change))
     say(f"Checking {len(sweep.points)} points, for {sweep.folder}", flush=True)
     sweep.check()

@@ -14,6 +14,7 @@ from trainer_core.recipe.convert.flagai_flags import Flags, as_list
 from trainer_core.recipe.convert.flagai_training import is_changed
 from trainer_core.recipe.convert.reading import read_config
 from trainer_core.recipe.explain import validated
+from trainer_core.recipe.flags import Parser
 
 declared: set[str] = set()
 """Flags that the script has added for itself."""
@@ -28,7 +29,7 @@ class Arguments(argparse.Namespace):
 
 class EnvArgs:
     def __init__(self, **defaults: Any) -> None:
-        self.parser = argparse.ArgumentParser(allow_abbrev=False, conflict_handler="resolve")
+        self.parser = Parser(conflict_handler="resolve")
         own = {name: copy.copy(field.default) for name, field in Flags.model_fields.items()}
         for name, default in (own | defaults).items():
             # FlagAI's own flags get their types together, later.
@@ -62,6 +63,8 @@ class EnvArgs:
         is_switch = kind is bool or isinstance(default, bool)
         reader = boolean if is_switch else as_list if kind is list else str if kind is type(None) else kind
         bare: dict[str, Any] = {"nargs": "?", "const": True} if is_switch else {}
+        if name == "not_call_launch":  # each rank gets it after the script's own arguments, and there it must win
+            bare["action"] = "store"
         self.parser.add_argument(f"--{name}", default=default, type=reader, help=about, **bare)
 
 
