@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from filelock import FileLock
 
-from indexed_data.digests import sampled_digest
+from indexed_data.digests import digest_of, sampled_digest
 from indexed_data.errors import DataError
+from indexed_data.sources import state_of
 from indexed_data.syncing import sync
 
 _MANIFEST = "manifest.json"
@@ -22,8 +23,17 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envtrainer"
 
 
-def cached_folder(kind: str, key: str, fill: Callable[[Path], None], cache_dir: Path | None = None) -> Path:
-    """Return the folder for `key`. If it is absent or damaged, `fill` first writes its files into an empty one."""
+def cached_folder(
+    kind: str,
+    key: str,
+    fill: Callable[[Path], None],
+    cache_dir: Path | None = None,
+    depends_on: Callable[[], Iterable[Path]] = tuple,
+) -> Path:
+    """Return the folder for `key`. If it is absent or damaged, `fill` first writes its files into an empty one.
+
+    `depends_on` is asked after `fill` for the files that it turned out to read. A change to one makes the folder stale.
+    """
     root = Path(cache_dir or default_cache_dir()).absolute()
     folder = root / kind / key
     if _is_whole(folder):
@@ -32,7 +42,7 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], None], cache_dir: 
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f"{key}.lock")):
             if not _is_whole(folder):
-                _build(folder, fill)
+                _build(folder, fill, depends_on)
     except OSError as error:
         raise DataError(
             f"Cannot write to the cache in {root}: {error}. Set ENVTRAINER_CACHE to a writable folder with free space."
@@ -40,7 +50,7 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], None], cache_dir: 
     return folder
 
 
-def _build(folder: Path, fill: Callable[[Path], None]) -> None:
+def _build(folder: Path, fill: Callable[[Path], None], depends_on: Callable[[], Iterable[Path]]) -> None:
     staging = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(staging, ignore_errors=True)  # left by a builder that was killed
     staging.mkdir()
@@ -49,7 +59,7 @@ def _build(folder: Path, fill: Callable[[Path], None]) -> None:
         for path in _files(staging):
             # Only samples of large files are checked later, so a power cut must not leave holes in them.
             sync(path)
-        (staging / _MANIFEST).write_text(json.dumps(_manifest(staging)))
+        (staging / _MANIFEST).write_text(json.dumps(_manifest(staging, depends_on())))
         shutil.rmtree(folder, ignore_errors=True)
         staging.rename(folder)
     finally:
@@ -58,17 +68,28 @@ def _build(folder: Path, fill: Callable[[Path], None]) -> None:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        return json.loads((folder / _MANIFEST).read_bytes()) == _manifest(folder)
-    except (OSError, ValueError):
+        stored = json.loads((folder / _MANIFEST).read_bytes())
+        return stored == _manifest(folder, map(Path, stored.get("inputs", ())))
+    except (OSError, ValueError, AttributeError, TypeError):
         return False
 
 
-def _manifest(folder: Path) -> dict[str, object]:
+def _manifest(folder: Path, inputs: Iterable[Path]) -> dict[str, object]:
     digests = {}
     for path in _files(folder):
         with path.open("rb") as file:
             digests[path.relative_to(folder).as_posix()] = sampled_digest(file)
-    return {"version": _VERSION, "files": digests}
+    manifest = {"version": _VERSION, "files": digests}
+    states = {str(path): _state(path) for path in inputs}
+    return manifest | {"inputs": states} if states else manifest
+
+
+def _state(path: Path) -> str | None:
+    """None for a file that is absent or cannot be read, which is a state too."""
+    try:
+        return digest_of(state_of([path]))
+    except DataError:
+        return None
 
 
 def _files(folder: Path) -> list[Path]:

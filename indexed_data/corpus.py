@@ -36,6 +36,8 @@ def open_corpus(
     paths: str | Sequence[str],
     tokenizer: Callable[[], Tokenizer],
     *,
+    bos: bool | None = None,
+    marks_once: bool = True,
     skip_bad: bool = False,
     cache_dir: Path | None = None,
     **reading: Any,
@@ -53,7 +55,8 @@ def open_corpus(
     indexed = [pattern for pattern in patterns if names_dataset(pattern)]
     if not indexed:
         options = ReadOptions(**reading)
-        return IndexedDataset(_index_once(find_files(patterns), tokenizer(), options, skip_bad, cache_dir))
+        settings = {"bos": bos, "marks_once": marks_once, "skip_bad": skip_bad}
+        return IndexedDataset(_index_once(find_files(patterns), tokenizer(), options, settings, cache_dir))
     if len(patterns) > 1:
         raise DataError(
             f"{indexed[0]} is an indexed dataset, which cannot be listed with other data. "
@@ -63,7 +66,7 @@ def open_corpus(
 
 
 def _index_once(
-    files: list[Path], tokenizer: Tokenizer, options: ReadOptions, skip_bad: bool, cache_dir: Path | None
+    files: list[Path], tokenizer: Tokenizer, options: ReadOptions, settings: dict[str, Any], cache_dir: Path | None
 ) -> Path:
     from indexed_data.cache import cached_folder
     from indexed_data.indexing.indexer import TOKENS_VERSION, index_files
@@ -71,11 +74,12 @@ def _index_once(
     state = state_of(files)
 
     def fill(folder: Path) -> None:
-        index_files(files, folder / "corpus", tokenizer, options, skip_bad=skip_bad, resumable=False)
+        index_files(files, folder / "corpus", tokenizer, options, resumable=False, **settings)
         if state_of(files) != state:
             raise DataError(
                 f"{files[0]} or a file listed with it changed while being indexed. Try again when it is done."
             )
 
-    key = digest_of(TOKENS_VERSION, state, tokenizer.cache_key, tokenizer.eos_id, asdict(options), skip_bad)
+    marks = [tokenizer.bos_id, tokenizer.eos_id, tokenizer.adds_bos]
+    key = digest_of(TOKENS_VERSION, state, tokenizer.cache_key, marks, asdict(options), settings)
     return cached_folder("corpora", key, fill, cache_dir) / "corpus"

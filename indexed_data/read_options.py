@@ -12,13 +12,18 @@ TEXT_UNITS = ("file", "line", "paragraph")
 
 @dataclass(frozen=True)
 class ReadOptions:
-    field: str = "text"
+    field: str | tuple[str, ...] = "text"  # several make one document together
     text_unit: str = "file"
     format: str | None = None
     encoding: str | None = None
     separator: str | None = None
     header_line: int | None = None
     quotes: bool = True
+    decode_json: bool = True  # read Arrow's JSON and map columns as objects
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.field,) if isinstance(self.field, str) else self.field
 
     def __post_init__(self) -> None:
         if self.text_unit not in TEXT_UNITS:

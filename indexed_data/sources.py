@@ -110,7 +110,7 @@ def nothing_found(pattern: str) -> DataError:
         problem = f"No file matches {pattern}."
     else:
         problem = f"{pattern or 'An empty path'} is not a file, a folder or the prefix of a .bin and .idx."
-    if nearest := _nearest_existing(path):
+    if nearest := nearest_existing(path):
         return DataError(f"{problem} Did you mean {nearest}?")
     return DataError(f"{problem} Check the path; a relative one starts at {Path.cwd()}.")
 
@@ -137,7 +137,7 @@ def _files_under(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
-def _nearest_existing(path: Path) -> Path | None:
+def nearest_existing(path: Path) -> Path | None:
     """`path` with its first missing part replaced by the most similar name there."""
     missing = next((part for part in [*reversed(path.parents), path] if not part.exists()), None)
     if missing is None or any(character in missing.name for character in "*?["):

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from indexed_data.errors import DataError
 from indexed_data.idx_format import token_type
-from indexed_data.readers.fields import text_of
+from indexed_data.readers.fields import document_of
 from indexed_data.readers.records import BadRow, Content
 from indexed_data.readers.source_file import fields_of
 from indexed_data.tokenizer import Tokenizer
+
+_NO_IDS = np.empty(0, np.int32)
 
 
 class Encoded(NamedTuple):
@@ -24,33 +27,66 @@ class Encoded(NamedTuple):
 @dataclass(frozen=True)
 class Encoder:
     tokenizer: Tokenizer
-    field: str
+    fields: tuple[str, ...]
     bos_id: int | None
     eos_id: int | None
+    marks_once: bool  # a text that has its start or end token already gets no second one
 
     def __call__(self, contents: Sequence[Content]) -> Encoded:
         texts, faults = [], []
         for position, content in enumerate(contents):
             try:
-                text = text_of(fields_of(content), self.field)
+                text = document_of(fields_of(content), self.fields)
             except BadRow as fault:
                 faults.append((position, str(fault)))
             else:
-                if text and not text.isspace():
-                    texts.append(text)
+                if text:
+                    texts.append(self._trimmed(text))
         try:
-            documents = [ids for ids in self.tokenizer.encode_batch(texts) if len(ids)]
+            documents = [self._marked(ids) for ids in self.tokenizer.encode_batch(texts) if len(ids)]
         except Exception as error:  # `tokenizers` raises nothing narrower
             raise DataError(
                 f"The tokenizer {self.tokenizer.name} failed on the text ({error!r}). Check that it is complete."
             ) from error
-        before, after = (np.array([] if mark is None else [mark], np.int32) for mark in (self.bos_id, self.eos_id))
-        tokens = np.concatenate([before[:0], *(piece for ids in documents for piece in (before, ids, after))])
+        tokens = np.concatenate([_NO_IDS, *(piece for pieces in documents for piece in pieces)])
         if tokens.size and not 0 <= tokens.min() <= tokens.max() < self.tokenizer.vocab_size:
             raise DataError(
                 f"The tokenizer {self.tokenizer.name} gave ids from {tokens.min()} to {tokens.max()}, outside its own "
                 f"vocabulary of {self.tokenizer.vocab_size:,}. Check that its files belong together."
             )
-        lengths = np.array([len(before) + len(ids) + len(after) for ids in documents], "<i4")
+        lengths = np.array([len(before) + len(ids) + len(after) for before, ids, after in documents], "<i4")
         empty = len(contents) - len(faults) - len(documents)
         return Encoded(tokens.astype(token_type(self.tokenizer.vocab_size)), lengths, empty, faults)
+
+    def _marked(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        before, after = self._marks
+        if self.marks_once and int(ids[0]) == self.bos_id:
+            before = _NO_IDS
+        if self.marks_once and int(ids[-1]) == self.eos_id:
+            after = _NO_IDS
+        return before, ids, after
+
+    def _trimmed(self, text: str) -> str:
+        """Without white space outside its own start and end tokens, such as a file's last line feed."""
+        start, end = self._spellings
+        if start and text[0].isspace() and text.lstrip().startswith(start):
+            text = text.lstrip()
+        if end and text[-1].isspace() and text.rstrip().endswith(end):
+            text = text.rstrip()
+        return text
+
+    @cached_property
+    def _marks(self) -> list[np.ndarray]:
+        return [_NO_IDS if mark is None else np.array([mark], np.int32) for mark in (self.bos_id, self.eos_id)]
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        """Of the two tokens, where a text can hold them."""
+
+        def spelling(mark: int | None) -> str:
+            if mark is None or not self.marks_once:
+                return ""
+            text = self.tokenizer.decode([mark])
+            return text if mark in self.tokenizer.encode_batch([text])[0] else ""
+
+        return [spelling(self.bos_id), spelling(self.eos_id)]

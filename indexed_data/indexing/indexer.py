@@ -21,10 +21,10 @@ from indexed_data.prefix import files_of
 from indexed_data.read_options import ReadOptions, setting
 from indexed_data.readers.formats import check_name
 from indexed_data.sources import name_of
-from indexed_data.tokenizer import Tokenizer
+from indexed_data.tokenizer import Tokenizer, wants_bos
 
 # Raise it whenever the same files and settings would give other tokens.
-TOKENS_VERSION = 2
+TOKENS_VERSION = 3
 # With --skip-bad, a mistyped field would otherwise be found out only at the end of the corpus.
 _MOST_BAD_ROWS_AT_START = 10_000
 
@@ -35,22 +35,30 @@ def index_files(
     tokenizer: Tokenizer,
     options: ReadOptions,
     *,
-    bos: bool = False,
+    bos: bool | None = None,
     eos: bool = True,
+    marks_once: bool = True,
     skip_bad: bool = False,
     shard: tuple[int, int] | None = None,
     workers: int | None = None,
     resumable: bool = True,
     say: Callable[[str], object] = lambda note: None,
 ) -> Description:
-    """Write the documents of `files` as a dataset at `prefix`. After a failure, what was there is unchanged."""
-    encoder = _encoder(tokenizer, options.field, bos, eos)
+    """Write the documents of `files` as a dataset at `prefix`. After a failure, what was there is unchanged.
+
+    With `bos` None, documents start as the tokenizer starts a text.
+    """
+    if bos is None:
+        bos = wants_bos(tokenizer, follows_eos=eos)
+    encoder = _encoder(tokenizer, options.fields, bos, eos, marks_once)
     if not options.format:
         for path in files:
             check_name(path)
     whole = [whole_file(path) for path in files]
     parts = share_of(whole, *shard) if shard else whole
-    settings = digest_of(TOKENS_VERSION, tokenizer.cache_key, encoder.bos_id, encoder.eos_id, asdict(options))
+    settings = digest_of(
+        TOKENS_VERSION, tokenizer.cache_key, encoder.bos_id, encoder.eos_id, marks_once, asdict(options)
+    )
     # Nodes may mount the corpus in different places, or hold their own copies.
     job = digest_of(TOKENS_VERSION, tokenizer.fingerprint, asdict(options), [(f.path.name, f.size) for f in whole])
     share = Shard(*shard, job) if shard else None
@@ -97,15 +105,15 @@ def index_files(
     return description
 
 
-def _encoder(tokenizer: Tokenizer, field: str, bos: bool, eos: bool) -> Encoder:
+def _encoder(tokenizer: Tokenizer, fields: tuple[str, ...], bos: bool, eos: bool, marks_once: bool) -> Encoder:
     if bos and tokenizer.bos_id is None:
-        raise DataError(f"The tokenizer {tokenizer.name} has no start token. Leave out --bos.")
+        raise DataError(f"The tokenizer {tokenizer.name} has no start token. Leave out {setting('bos')}.")
     if eos and tokenizer.eos_id is None:
         raise DataError(
             f"The tokenizer {tokenizer.name} has no end token to close documents with. "
             "Set its eos_token, or run `trainer index` with --no-eos."
         )
-    return Encoder(tokenizer, field, tokenizer.bos_id if bos else None, tokenizer.eos_id if eos else None)
+    return Encoder(tokenizer, fields, tokenizer.bos_id if bos else None, tokenizer.eos_id if eos else None, marks_once)
 
 
 def _fill(

@@ -88,7 +88,7 @@ def _check_tokenizers(datasets: Sequence[IndexedDataset]) -> None:
         if (other.bos_id, other.eos_id) != (first.bos_id, first.eos_id):
             raise DataError(
                 f"{first_prefix} and {prefix} mark their documents with different start or end tokens. "
-                "Index them with the same --bos and --no-eos."
+                "Index them alike, with the same choice of --bos or --no-bos, and of --no-eos."
             )
 
 

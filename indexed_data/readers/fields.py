@@ -1,7 +1,7 @@
 """Taking a field, and the text in it, out of a row."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from indexed_data.read_options import setting
@@ -42,6 +42,15 @@ def pick(row: Mapping[str, Any], field: str) -> Any:
     raise missing_field(field, row)
 
 
+def document_of(row: Mapping[str, Any], fields: Sequence[str]) -> str:
+    """The fields' texts in order, with a blank line between them. Blank ones are left out."""
+    texts = (text_of(row, field) for field in fields)
+    document = "\n\n".join(text for text in texts if text and not text.isspace())
+    if len(document) > records.MAX_ROW_CHARACTERS:
+        raise too_long()
+    return document
+
+
 def text_of(row: Mapping[str, Any], field: str) -> str:
     """A null is empty text: that is how an empty cell comes out of most tools."""
     text = pick(row, field)
@@ -53,8 +62,6 @@ def text_of(row: Mapping[str, Any], field: str) -> str:
         inner = _field_names({field: text})[1:]
         fix = f"Name a field inside it, such as {inner[-1]!r}." if inner else "Fix or remove the row."
         raise BadRow(f"the field {field!r} holds {str(text)[:40]}, not a string. {fix}")
-    if len(text) > records.MAX_ROW_CHARACTERS:
-        raise too_long()
     check_characters(text)
     return text
 

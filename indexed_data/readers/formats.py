@@ -58,7 +58,7 @@ def detect_format(stream: Stream, options: ReadOptions) -> str:
     if named in ("json", "jsonl") or (named is None and _JSON_ROWS.match(text)):
         spread = _ARRAY_OR_INDENTED.match(text) or (named == "json" and _UNFINISHED_FIRST_LINE.match(text))
         return "json" if spread else "jsonl"
-    if named is None and _starts_with_header(text, options.field):
+    if named is None and _starts_with_header(text, options.fields[0]):
         return "csv"
     return named or "text"
 

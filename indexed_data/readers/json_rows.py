@@ -34,7 +34,7 @@ def parse_line(line: str) -> dict[str, Any]:
         raise too_deep() from None
     except ValueError:
         raise BadRow(_HUGE_NUMBER) from None
-    if fault := _fault_of(row):
+    if fault := fault_of(row):
         raise fault
     return row
 
@@ -107,7 +107,7 @@ class _Cursor:
             if not isinstance(row, int | float) or end < len(self._buffer) - 2 or not self._read_more():
                 line = self._line
                 self._move_to(end)
-                return line, _fault_of(row) or row
+                return line, fault_of(row) or row
 
     def _move_to(self, position: int) -> None:
         self._line += self._buffer.count("\n", self._at, position)
@@ -122,7 +122,7 @@ class _Cursor:
         return bool(more)
 
 
-def _fault_of(row: object) -> BadRow | None:
+def fault_of(row: object) -> BadRow | None:
     if not isinstance(row, dict):
         kind = "an array" if isinstance(row, list) else "a bare value"
         return BadRow(f'the row is {kind}, not an object. Write it as in {{"text": "..."}}.')

@@ -10,7 +10,11 @@ from indexed_data.readers.streams import numbered_lines
 
 
 def text_records(text: TextIO, options: ReadOptions) -> Records:
-    return {"file": _whole, "line": _lines, "paragraph": _paragraphs}[options.text_unit](text, options.field)
+    first, *others = options.fields
+    cut = {"file": _whole, "line": _lines, "paragraph": _paragraphs}[options.text_unit]
+    for number, content in cut(text, first):
+        # Plain text has no fields, so it is the whole document however many are asked for.
+        yield number, dict.fromkeys(others) | content if others and isinstance(content, dict) else content
 
 
 def _whole(text: TextIO, field: str) -> Records:

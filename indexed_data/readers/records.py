@@ -16,6 +16,10 @@ class BadRow(Exception):
     """One row cannot be used, but the rows after it can. Its text is the cause and the fix, without the place."""
 
 
+class ExactObject(dict[str, Any]):
+    """An object from Arrow whose nulls are its own. A struct's may stand for keys that only other rows have."""
+
+
 # A row's fields; or a line of JSON, left for a worker process to parse; or why there is no row.
 Content = dict[str, Any] | str | BadRow
 # Each comes with the number of its first line or, where a format has no lines, its own.

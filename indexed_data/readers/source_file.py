@@ -29,19 +29,20 @@ class SourceFile:
         return by_line and not self._stream.packed and self._stream.encoding in ("utf-8", "utf-8-sig")
 
     def records(self, columns: Sequence[str] | None = None) -> Records:
-        """With no `columns`, only `options.field` is sure to be read. Otherwise they help to find a table's header."""
+        """With no `columns`, only `options.fields` are sure to be read. Otherwise they help find a table's header."""
         stream, options = self._stream, self._options
         if self.unit == "row":
             from indexed_data.readers.columnar import columnar_records  # pyarrow is slow to import
 
-            return columnar_records(stream, self.format, options.field if columns is None else None, self._advance)
+            fields = options.fields if columns is None else None
+            return columnar_records(stream, self.format, fields, options.decode_json, self._advance)
         if self.format == "jsonl":
             return line_records(stream.text())
         if self.format == "json":
             return stream_records(stream.text(), stream.path)
         if self.format == "text":
             return text_records(stream.text(), options)
-        names = [options.field] if columns is None else columns
+        names = options.fields if columns is None else columns
         return table_records(stream.text(newline=""), stream.path, options, names, tabs=self.format == "tsv")
 
 

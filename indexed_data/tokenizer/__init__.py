@@ -6,8 +6,13 @@ from indexed_data.tokenizer.base import Tokenizer
 from indexed_data.tokenizer.byte_level import ByteTokenizer
 from indexed_data.tokenizer.pretrained import PretrainedTokenizer
 
-__all__ = ["Tokenizer", "load_tokenizer"]
+__all__ = ["Tokenizer", "load_tokenizer", "wants_bos"]
 
 
 def load_tokenizer(name: str, cache_dir: Path | None = None, revision: str | None = None) -> Tokenizer:
     return ByteTokenizer() if name == ByteTokenizer.name else PretrainedTokenizer(name, cache_dir, revision)
+
+
+def wants_bos(tokenizer: Tokenizer, follows_eos: bool) -> bool:
+    """Whether documents get a start token by default. Where it is also the end token, one stands between two."""
+    return tokenizer.adds_bos and not (follows_eos and tokenizer.bos_id == tokenizer.eos_id)

@@ -21,6 +21,7 @@ class ByteTokenizer:
     vocab_size = _END_ID + 1
     bos_id: int | None = _END_ID
     eos_id: int | None = _END_ID
+    adds_bos = False
 
     def __init__(self) -> None:
         self.fingerprint = self.cache_key = fingerprint_of(_vocabulary(), PROBE.encode())

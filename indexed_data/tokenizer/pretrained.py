@@ -22,7 +22,7 @@ from indexed_data.errors import DataError
 from indexed_data.tokenizer import resolve
 from indexed_data.tokenizer.location import Location, locate
 
-_VERSION = 1
+_VERSION = 2
 
 
 class PretrainedTokenizer:
@@ -35,6 +35,7 @@ class PretrainedTokenizer:
         self.vocab_size: int = facts["vocab_size"]
         self.bos_id: int | None = facts["bos_id"]
         self.eos_id: int | None = facts["eos_id"]
+        self.adds_bos: bool = facts["adds_bos"]
         self.fingerprint: str = facts["fingerprint"]
         self.cache_key: str = facts["pipeline_digest"] or key
         self._needs_transformers = facts["pipeline_digest"] is None

@@ -33,11 +33,18 @@ def write_resolved(source: str, revision: str | None, folder: Path) -> None:
         "vocab_size": max(len(tokenizer), max(vocabulary.values()) + 1),
         "bos_id": tokenizer.bos_token_id,
         "eos_id": tokenizer.eos_token_id,
+        "adds_bos": _adds_bos(tokenizer),
         "fingerprint": fingerprint_of(vocabulary, probe_ids),
         "split_special_tokens": split_special_tokens,
         "pipeline_digest": digest_of(json.loads(pipeline), split_special_tokens) if pipeline else None,
     }
     (folder / FACTS).write_text(json.dumps(facts))
+
+
+def _adds_bos(tokenizer: Any) -> bool:
+    # An unknown word may have the start token's id by itself.
+    bare, marked = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (False, True))
+    return bool(marked[: len(bare) + 1] == [tokenizer.bos_token_id, *bare])
 
 
 def _pipeline_of(tokenizer: Any) -> str | None:

@@ -75,3 +75,18 @@ def random_texts(seed: int, count: int) -> list[str]:
     random = np.random.default_rng(seed)
     words = ["the", "of", "naïve", "中文", "🙂", '"quoted"', "a,b", "x;y", "tab\there", "two\nlines", "back\\slash"]
     return [f"{number} " + " ".join(random.choice(words, random.integers(1, 30))) for number in range(count)]
+
+
+def save_word_tokenizer(folder: Path, start: str = "<s>", adds: bool = True) -> str:
+    """Its ids are <s>, </s>, anything else, a and b. A line feed is a word too."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    vocabulary = {word: number for number, word in enumerate(["<s>", "</s>", "?", "a", "b"])}
+    pipeline = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
+    pipeline.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
+    if adds:
+        marks = [(start, vocabulary[start])]
+        pipeline.post_processor = tokenizers.processors.TemplateProcessing(single=f"{start} $A", special_tokens=marks)
+    PreTrainedTokenizerFast(tokenizer_object=pipeline, bos_token=start, eos_token="</s>").save_pretrained(folder)
+    return str(folder)

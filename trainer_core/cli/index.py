@@ -21,9 +21,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("inputs", nargs="+", metavar="INPUT", help="files (compressed or not), folders, globs, or - for standard input")
     add("--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
     add("--tokenizer", required=True, metavar="NAME", help="a folder, a hub name, or `bytes`")
-    add("--field", default="text", help="the field or column with the text; dots lead into objects (default: text)")
+    add(
+        "--field",
+        action="append",
+        help="the field or column with the text (default: text). Dots lead into objects. "
+        "Repeat it to join several into one document, with a blank line between them",
+    )
     add("--text-unit", choices=TEXT_UNITS, default="file", help="what one document of plain text is (default: file)")
-    add("--bos", action="store_true", help="put the tokenizer's start token before each document")
+    add(
+        "--bos",
+        action=argparse.BooleanOptionalAction,
+        help="put the start token before each document (default: as the tokenizer does)",
+    )
     add("--no-eos", action="store_true", help="do not put its end token after each document")
     add("--skip-bad", action="store_true", help="leave bad rows out, and list them in PREFIX.bad-rows.jsonl")
     add("--workers", type=_positive, metavar="N", help="tokenizer processes (default: one for each core)")
@@ -45,8 +54,9 @@ def run(args: argparse.Namespace) -> int:
     if key := is_address(args.output) and key_of(prefix):
         bucket().list(key)  # a store that cannot be used is found before the work
         prefix = working_path(key)
+    fields = tuple(args.field or ["text"])
     options = ReadOptions(
-        args.field, args.text_unit, args.format, args.encoding, args.separator, args.header_line, not args.no_quotes
+        fields, args.text_unit, args.format, args.encoding, args.separator, args.header_line, not args.no_quotes
     )
     files = find_files(args.inputs, exclude=files_of(prefix))
 

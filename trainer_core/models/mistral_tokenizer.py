@@ -29,6 +29,8 @@ def native_file(place: Path) -> Path | None:
 
 
 class MistralTokenizer:
+    adds_bos = True
+
     def __init__(self, file: Path) -> None:
         try:
             library = version("mistral-common")

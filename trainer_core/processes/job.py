@@ -33,6 +33,8 @@ class Job:
     """Whether the recipe is one that a run stored, to which today's defaults must add nothing."""
     plugins: ByValue = field(default_factory=lambda: ByValue(()))
     """Plugins that are objects in memory, besides those that the recipe names."""
+    code: dict[str, str] = field(default_factory=dict)
+    """Digests of the user's code, taken once in the launcher, by the names that messages use."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """The same in each restart of one launch, so that `fresh` acts once."""
 

@@ -9,6 +9,7 @@ from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator,
 from indexed_data.errors import DataError
 from indexed_data.read_options import ReadOptions
 from indexed_data.splits import parse_split
+from trainer_core.errors import Problem, UserError
 from trainer_core.recipe.examples import ExampleKeys, PromptTemplate
 from trainer_core.recipe.options import Options
 from trainer_core.recipe.values import Count, NonNegative, Text, Texts
@@ -66,6 +67,21 @@ Sources = Annotated[
 ]
 
 
+def _split_meant_by(text: str) -> str | None:
+    """How to write a lone number such as 0.1, 10, 10% or 90. None for any other text, and for 100."""
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        return None
+    if number == 100:
+        return None
+    percent = number * 100 if number < 1 and not text.endswith("%") else number
+    held_out = min(percent, 100 - percent) if 0 < percent < 100 else 10
+    return (
+        f'write "{100 - held_out:.10g},{held_out:.10g}" to validate on {held_out:.10g}%, or 100 to train on everything'
+    )
+
+
 class Data(ExampleKeys):
     open_keys = ("pack", "too_long", "prompt_template", "template_args", "bos")
 
@@ -75,7 +91,9 @@ class Data(ExampleKeys):
     valid: Sources | None = None
     """Validation data, in the same forms. Or cut it from `train` with `split`."""
     split: str = "100"
-    """Shares of documents for training, validation and test: `"90,10"` or `"98,1,1"`."""
+    """Shares of documents for training, validation and test: `"90,10"` or `"98,1,1"`. `100` holds nothing out."""
+    max_rows: Count | None = None
+    """Use only the first rows of each corpus, or in pretraining its first documents. `split` cuts what is left."""
     split_rounding: Literal["flagai", "megatron"] = "flagai"
     """Whose rounding places the split's ends and sizes a blend's corpora."""
     seq_len: Annotated[Count, Field(le=10**8)] = 1024
@@ -83,7 +101,8 @@ class Data(ExampleKeys):
     separate_documents: bool = False
     """Pretraining: attention and positions restart at each document, whose first token then carries no loss."""
     bos: bool | None = None
-    """Pretraining on raw files: begin each document with the start token. By default, as the tokenizer does."""
+    """Pretraining: begin each document with the start token. By default, as the tokenizer does, or as the recipe's
+    indexed datasets do."""
     check_tokenizer: bool = True
     """Refuse data that was indexed with another tokenizer than the model's."""
     text_unit: TextUnit = "file"
@@ -105,6 +124,17 @@ class Data(ExampleKeys):
     row_version: Literal[1, 2, 3, 4] | None = None
     """The rules by which rows of examples become tokens. A new run takes the newest, and a continued one its own."""
 
+    @property
+    def has_older_rows(self) -> bool:
+        """Whether this is a run from before row version 4, which goes on reading what it has read."""
+        return self.row_version is not None and self.row_version < 4
+
+    def check_split(self) -> None:
+        """Refuse a lone number, which would hold nothing out. This is no validator, since stored runs may have one."""
+        if not self.has_older_rows and (spelling := _split_meant_by(self.split)):
+            message = f"{self.split} is one share, which would leave no validation data; {spelling}"
+            raise UserError(Problem(message, "data.split"))
+
     def fields_of(self, corpus: Corpus) -> dict[str, str]:
         return self.fields if corpus.own_fields is None else corpus.own_fields
 
@@ -119,6 +149,7 @@ class Data(ExampleKeys):
         own = {
             "field": self.fields_of(corpus).get("text", "text"),
             "text_unit": corpus.text_unit or self.text_unit,
+            "decode_json": not self.has_older_rows,
         }
         return own | self.model_dump(include={"format", "encoding", "separator", "header_line", "quotes"})
 
@@ -172,7 +203,8 @@ class Data(ExampleKeys):
         try:
             shares = parse_split(text)
         except DataError as error:
-            raise ValueError(str(error)) from None
+            spelling = _split_meant_by(text)
+            raise ValueError(f"{text} is one share; {spelling}" if spelling else str(error)) from None
         if not shares[0]:
             raise ValueError(f'"{text}" leaves nothing to train on; write it as in "90,10"')
         return text

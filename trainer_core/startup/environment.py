@@ -11,6 +11,8 @@ from trainer_core.models.location import commits_of
 from trainer_core.plugins.backend import Backend
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Task
+from trainer_core.processes.job import Job
+from trainer_core.startup.user_code import code_of_model
 
 Environment = dict[str, dict[str, str]]
 
@@ -35,11 +37,21 @@ def environment_of(registry: Registry, task: Task, backend: Backend, model: obje
     return {"commits": commits_of(recipe.model), "libraries": libraries, "code": code}
 
 
+def describe(job: Job, model: object) -> Environment:
+    recipe, libraries = job.recipe, {}
+    optimizer_package = recipe.optimizer.name.replace(":", ".").partition(".")[0]
+    for name in (*_LIBRARIES, recipe.env, optimizer_package, *["peft"] * (recipe.model.lora is not None)):
+        with suppress(PackageNotFoundError):
+            libraries[name] = version(name)
+    code = job.code | code_of_model(model) if recipe.model.trust_remote_code else job.code
+    return {"commits": commits_of(recipe.model), "libraries": libraries, "user_code": code}
+
+
 def changes(before: Mapping[str, Mapping[str, str]], now: Environment, exact: bool) -> Iterator[str]:
     def differing(kind: str) -> list[str]:
-        return [name for name, value in now[kind].items() if before.get(kind, {}).get(name, value) != value]
+        return [name for name, value in now.get(kind, {}).items() if before.get(kind, {}).get(name, value) != value]
 
-    if edited := differing("code"):
+    if edited := differing("code") + differing("user_code"):
         yield f"the code of {' and '.join(edited)} has changed since the checkpoint, so the run may differ from here on"
     if names := differing("libraries"):
         listed = ", ".join(f"{name} {before['libraries'][name]} is now {now['libraries'][name]}" for name in names)

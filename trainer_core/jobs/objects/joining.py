@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from trainer_core.errors import Problem, UserError, locating, refuse
 from trainer_core.jobs.objects.batches import collated
@@ -20,6 +20,7 @@ from trainer_core.jobs.objects.order import Shuffled
 from trainer_core.jobs.objects.parts import Parts
 from trainer_core.jobs.objects.task import NAME, LiveOptions, LivePlugin
 from trainer_core.jobs.objects.weighing import choose_weight
+from trainer_core.plugins.code_objects import digest_of_class, digest_of_object
 from trainer_core.processes.world import from_every_rank
 from trainer_core.recipe.changes import covers, flattened
 from trainer_core.recipe.explain import validated
@@ -30,6 +31,7 @@ def join(source: Any, parts: Parts) -> tuple[Recipe, LivePlugin]:
     _check_parts(parts)
     optimizer = None if parts.optimizer is None else OwnOptimizer.of(parts.optimizer, parts.model)
     data = parts.train_data
+    code = _code_of(parts)  # before any of it has run
     with _repeatable():
         samples = [collated(parts, [data[index]]) for index in (0, len(data) // 2, len(data) - 1)]
         weigh, about_loss = choose_weight(parts)
@@ -47,6 +49,7 @@ def join(source: Any, parts: Parts) -> tuple[Recipe, LivePlugin]:
         metrics=Metrics(parts.metrics),
         fingerprint=f"{order.rows_per_epoch}/{'+'.join(digests)}",
         summary=[f"{type(data).__name__}: {order.rows_per_epoch:,} rows an epoch{valid}", about_loss],
+        code_digests=code,
     )
 
 
@@ -57,6 +60,20 @@ def check_dataset(data: Any, name: str) -> None:
         raise UserError(f"{name} is of type {type(data).__name__}; pass a list, or a dataset with a length and indices")
     if not hasattr(data, "__len__") or not len(data):
         raise UserError(f"{name} has no rows, or no __len__; pass a dataset that has both")
+
+
+def _code_of(parts: Parts) -> dict[str, str]:
+    """All that decides the weights. Validation and metrics do not."""
+    data = parts.train_data
+    rows = data.tensors if isinstance(data, TensorDataset) else data
+    # Any other dataset holds paths and caches, and reading its rows may be slow.
+    in_memory = isinstance(rows, list | tuple | torch.Tensor | np.ndarray)
+    of_data = digest_of_object(rows) if in_memory else digest_of_class(data)
+    given = {"the model": parts.model, "the loss": parts.loss, "collate": parts.collate, "weight": parts.weight}
+    return {name: digest_of_object(part) for name, part in given.items()} | {
+        "the optimizer": digest_of_class(parts.optimizer),
+        "train_data": "+".join(from_every_rank(of_data)) if parts.ranks_differ else of_data,
+    }
 
 
 def _check_parts(parts: Parts) -> None:

@@ -18,7 +18,7 @@ from trainer_core.jobs.objects.order import Epochs, Order
 from trainer_core.jobs.objects.parts import Parts
 from trainer_core.jobs.objects.weighing import Weigh
 from trainer_core.plugins.observer import Result
-from trainer_core.plugins.task import RowsBy
+from trainer_core.plugins.task import RowsBy, Weights
 from trainer_core.processes.world import from_every_rank
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.run_folder import RunFolder
@@ -47,6 +47,7 @@ class LivePlugin:
     metrics: Metrics
     fingerprint: str
     summary: Sequence[str]
+    code_digests: Mapping[str, str]
     _compared: bool = False
 
     @hookimpl
@@ -101,6 +102,15 @@ class LiveTask(Task):
 
     def check(self) -> Iterable[Problem]:
         return super().check() if self.live.parts.model is None else ()
+
+    def defaults(self, weights: Weights) -> dict[str, Any]:
+        """The recipe names no weights for a model that was passed, so the model itself tells whether it is trained."""
+        model = self.live.parts.model
+        if getattr(model, "peft_config", None):
+            weights = "adapted"
+        elif getattr(model, "name_or_path", None):
+            weights = "tuned"
+        return super().defaults(weights)
 
     def model(self) -> nn.Module:
         if (original := self.live.parts.model) is None:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from indexed_data.blends import shares_of
 from indexed_data.corpus import open_corpus
 from indexed_data.dataset import IndexedDataset
+from indexed_data.description import read_description
+from indexed_data.prefix import as_prefix, files_of, names_dataset
 from indexed_data.splits import split_ranges
-from indexed_data.tokenizer import Tokenizer
+from indexed_data.tokenizer import Tokenizer, wants_bos
 from trainer_core.errors import Problem, UserError, blaming
 from trainer_core.models.location import FOR_MORE_TOKENS
 from trainer_core.recipe.data import Corpus, Data
@@ -27,16 +29,44 @@ def open_corpora(data: Data, key: str, tokenizer: Tokenizer | None, vocabulary: 
     corpora = data.corpora(key)
     if not corpora:
         return []
-    datasets, weights = [], []
+    data.check_split()
+    datasets, weights, bos = [], [], starts_documents(data, tokenizer)
     for own_key, corpus in corpora.items():
         with blaming(own_key):
-            dataset = _open(data, corpus, tokenizer)
+            dataset = _open(data, corpus, tokenizer, bos)
             _check_ids(dataset, corpus.path[0], own_key, tokenizer, vocabulary)
         datasets.append(dataset)
         weights.append(corpus.weight or _size(dataset, data, key))
     with blaming(key):
         shares = shares_of(weights, data.split_rounding)
     return list(map(Opened, corpora, (corpus.label for corpus in corpora.values()), shares, datasets))
+
+
+def starts_documents(data: Data, tokenizer: Tokenizer | None) -> bool:
+    """`data.bos`. If that is unset, raw files follow the first indexed dataset beside them, or else the tokenizer."""
+    if data.bos is not None or data.has_older_rows:
+        return bool(data.bos)
+    for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
+        if names_dataset(path := expand_path(corpus.path[0])):
+            with blaming(key):
+                described = read_description(files_of(as_prefix(path)).description)
+            if described is not None:
+                return described.bos_id is not None
+    return tokenizer is not None and wants_bos(tokenizer, follows_eos=not data.separate_documents)
+
+
+def check_start_tokens(corpora: Sequence[Opened], data: Data, tokenizer: Tokenizer | None) -> None:
+    """Otherwise the start token would tell the model which corpus a document is from."""
+    if data.has_older_rows:
+        return
+    wanted = starts_documents(data, tokenizer)
+    for corpus in corpora:
+        described = corpus.dataset.description
+        if described is not None and (described.bos_id is not None) != wanted:
+            theirs, ours, flag = ("without", "have one", "--bos") if wanted else ("with", "have none", "--no-bos")
+            message = f"{corpus.dataset.prefix} was indexed {theirs} a start token, and this run's documents {ours}"
+            fix = f"index it again with {flag}, or set data.check_tokenizer=false to take it as it is"
+            raise UserError(Problem(f"{message} (data.bos is {str(wanted).lower()}); {fix}", corpus.key))
 
 
 def check_tokenizers(corpora: Sequence[Opened], tokenizer: Tokenizer | None) -> None:
@@ -52,13 +82,18 @@ def check_tokenizers(corpora: Sequence[Opened], tokenizer: Tokenizer | None) -> 
             raise UserError(Problem(f"{message}, and {expected[1]}, which gives other ids; {fix}", corpus.key))
 
 
+def documents_in_use(dataset: IndexedDataset, data: Data) -> int:
+    return min(len(dataset), data.max_rows or len(dataset))
+
+
 def _size(dataset: IndexedDataset, data: Data, key: str) -> int:
     """Never 0, so that an empty corpus is refused for being that, and not for its weight."""
     split = data.split if key == "data.train" else "100"
-    return max(dataset.tokens_in(split_ranges(split, len(dataset), data.split_rounding)[0]), 1)
+    documents = split_ranges(split, documents_in_use(dataset, data), data.split_rounding)[0]
+    return max(dataset.tokens_in(documents), 1)
 
 
-def _open(data: Data, corpus: Corpus, tokenizer: Tokenizer | None) -> IndexedDataset:
+def _open(data: Data, corpus: Corpus, tokenizer: Tokenizer | None, bos: bool) -> IndexedDataset:
     def needed_tokenizer() -> Tokenizer:
         if tokenizer is None:
             message = f"{corpus.path[0]} is raw text; name a tokenizer for it, such as bytes"
@@ -66,7 +101,10 @@ def _open(data: Data, corpus: Corpus, tokenizer: Tokenizer | None) -> IndexedDat
         return tokenizer
 
     paths = [expand_path(path) for path in corpus.path]
-    return open_corpus(paths, needed_tokenizer, skip_bad=data.skip_bad, **data.reading(corpus))
+    once = not data.has_older_rows
+    return open_corpus(
+        paths, needed_tokenizer, bos=bos, marks_once=once, skip_bad=data.skip_bad, **data.reading(corpus)
+    )
 
 
 def _check_ids(dataset: IndexedDataset, path: str, key: str, tokenizer: Tokenizer | None, vocabulary: int) -> None:

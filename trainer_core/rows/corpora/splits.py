@@ -19,7 +19,13 @@ from trainer_core.plugins.task import Datasets, Rows, RowsBy, Stretch
 from trainer_core.recipe.data import Data
 from trainer_core.recipe.schema import Recipe
 from trainer_core.rows.corpora.continued import ContinuedBlend
-from trainer_core.rows.corpora.opening import Opened, check_tokenizers, open_corpora
+from trainer_core.rows.corpora.opening import (
+    Opened,
+    check_start_tokens,
+    check_tokenizers,
+    documents_in_use,
+    open_corpora,
+)
 from trainer_core.rows.dealing import corpus_of, told_apart
 
 
@@ -46,6 +52,7 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int) 
     train, valid = (open_corpora(data, key, tokenizer, vocabulary) for key in ("data.train", "data.valid"))
     if data.check_tokenizer:
         check_tokenizers([*train, *valid], tokenizer)
+        check_start_tokens([*train, *valid], data, tokenizer)
     splits = _splits(data, train, valid)
     tokens = sum(part.tokens for part in splits["train"])
 
@@ -85,13 +92,13 @@ def _splits(data: Data, train: Sequence[Opened], valid: Sequence[Opened]) -> dic
     splits: dict[str, list[_Part]] = {name: [] for name in SPLIT_NAMES}
     shares = parse_split(data.split)
     for corpus in train:
-        ranges = split_ranges(data.split, len(corpus.dataset), data.split_rounding)
+        ranges = split_ranges(data.split, documents_in_use(corpus.dataset, data), data.split_rounding)
         for name, share, documents in zip(SPLIT_NAMES, shares, ranges, strict=True):
             if share:
                 splits[name].append(_Part(corpus, name, documents))
                 _check_size(splits[name][-1], data, "data.split" if shares[0] < 1 else corpus.key)
     for corpus in valid:
-        splits["valid"].append(_Part(corpus, "valid", range(len(corpus.dataset))))
+        splits["valid"].append(_Part(corpus, "valid", range(documents_in_use(corpus.dataset, data))))
         _check_size(splits["valid"][-1], data, corpus.key)
     return splits
 

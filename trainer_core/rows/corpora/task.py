@@ -10,7 +10,7 @@ from indexed_data.errors import DataError
 from trainer_core.errors import Problem, UserError
 from trainer_core.models.families import check_separates
 from trainer_core.models.labels import NO_LABEL, Batch, count_labels
-from trainer_core.plugins.task import BatchSize, Datasets, Task
+from trainer_core.plugins.task import BatchSize, Datasets, Task, Weights
 from trainer_core.recipe.values import expand_path
 
 if TYPE_CHECKING:
@@ -40,6 +40,11 @@ class CorpusTask(Task):
                 yield Problem("pretraining reads one field; write {text: COLUMN}", key)
         if data.train_on_prompt:
             yield Problem("pretraining has no prompts, and trains on every token; remove it", "data.train_on_prompt")
+
+    def defaults(self, weights: Weights) -> dict[str, Any]:
+        from trainer_core.rows.corpora.opening import starts_documents
+
+        return super().defaults(weights) | {"data.bos": starts_documents(self.recipe.data, self.tokenizer)}
 
     def datasets(self) -> Datasets:
         from trainer_core.rows.corpora.splits import open_datasets

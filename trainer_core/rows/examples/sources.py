@@ -1,25 +1,26 @@
 """Where rows come from: files, or a Hugging Face dataset, through the user's transform. Checks need no torch."""
 
 import re
-import runpy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
-from functools import cached_property
+from dataclasses import asdict, replace
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from indexed_data.digests import whole_digest
 from indexed_data.errors import DataError
 from indexed_data.prefix import names_dataset
 from indexed_data.readers import Place, ReadOptions, Row, read_rows
 from indexed_data.readers.fields import loosely
+from indexed_data.readers.records import BadRow, ExactObject
 from indexed_data.sources import find_files, matching_files, nothing_found, state_of
-from trainer_core.errors import Problem, UserError, choose_from, how_to_install
+from trainer_core.errors import how_to_install
 from trainer_core.recipe.data import Corpus, Data
 from trainer_core.recipe.values import expand_path
-from trainer_core.rows.examples.columns import Watched, without_nulls
+from trainer_core.rows.examples.columns import Watched
 from trainer_core.rows.examples.layouts import COLUMNS, PLACEHOLDER
+from trainer_core.rows.examples.transform import Transform
+from trainer_core.rows.examples.transform import transform_parts as transform_parts
 
 _DATASET = "hf:"
 
@@ -40,17 +41,15 @@ def check_source(path: str) -> None:
         raise nothing_found(path)
 
 
-def transform_parts(transform: str) -> tuple[Path, str]:
-    file, _, function = transform.rpartition(":")
-    return Path(expand_path(file)), function
-
-
 class Source:
     """One corpus's rows."""
 
     def __init__(self, corpus: Corpus, data: Data) -> None:
+        data.check_split()
         named = (data.fields if corpus.fields is None else corpus.fields).values()
-        self._transform, self._columns = data.transform, (*named, *COLUMNS)
+        self._transform = Transform(data.transform) if data.transform else None
+        self._max_rows = data.max_rows
+        self._columns = (*named, *COLUMNS)
         template = corpus.prompt_template or data.prompt_template or ""
         paths = [*named, *PLACEHOLDER.findall(template), corpus.field or ""]
         self._picked_from = {loosely(path.partition(".")[0]) for path in paths if "." in path}
@@ -60,27 +59,35 @@ class Source:
 
     def identity(self) -> list[Any]:
         """Changes whenever the rows could."""
-        transform = self._transform and [self._transform, whole_digest(transform_parts(self._transform)[0])]
+        transform = self._transform and self._transform.identity()
         datasets = {name: dataset._fingerprint for name, dataset in self._datasets.items()}
-        return [list(map(str, self._files)), state_of(self._files), datasets, asdict(self._options), transform]
+        files = [list(map(str, self._files)), state_of(self._files)]
+        return [*files, datasets, asdict(self._options), transform, self._max_rows]
+
+    def files_read(self) -> set[Path]:
+        """Once the rows have been read: the further files that they came from."""
+        return self._transform.files_read() if self._transform else set()
 
     def rows(
         self, version: int, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
     ) -> Iterator[Row]:
-        for row in self._transformed(on_bad, on_dropped):
+        for row in self._transformed(version, on_bad, on_dropped):
             if version > 1 and row.place.unit == "row":  # of Parquet or Arrow
                 own = (item for item in row.fields.items() if loosely(str(item[0])) not in self._picked_from)
-                row.fields.update({name: without_nulls(value) for name, value in own})
+                row.fields.update({name: _without_nulls(value) for name, value in own})
             yield row
 
-    def _transformed(self, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]) -> Iterator[Row]:
-        for row in self._read(on_bad):
+    def _transformed(
+        self, version: int, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
+    ) -> Iterator[Row]:
+        for row in islice(self._read(version > 3, on_bad), self._max_rows):
             if self._transform is None:
                 yield row
                 continue
-            function, given = self._function, Watched(row.fields)
+            self._transform.load()
+            given = Watched(row.fields)
             try:
-                made = function(given)
+                made = self._transform(given)
             except Exception as error:
                 on_bad(row.place.error(f"data.transform raised {error!r}. Fix it, or return None for such rows."))
                 continue
@@ -95,23 +102,43 @@ class Source:
                     own = (name for name in given.read if fields.get(name) is row.fields.get(name))
                     yield Row(Watched(fields, own), row.place)
 
-    def _read(self, on_bad: Callable[[DataError], object]) -> Iterator[Row]:
+    def _read(self, decode_json: bool, on_bad: Callable[[DataError], object]) -> Iterator[Row]:
+        options = replace(self._options, decode_json=decode_json)
         for path in self._files:
-            yield from read_rows(path, self._options, columns=self._columns, on_bad=on_bad)
+            yield from read_rows(path, options, columns=self._columns, on_bad=on_bad)
         for name, dataset in self._datasets.items():
-            yield from (Row(fields, Place(Path(name), number, "row")) for number, fields in enumerate(dataset, 1))
+            for number, fields in enumerate(_rows_of(dataset) if decode_json else dataset, 1):
+                place = Place(Path(name), number, "row")
+                if isinstance(fields, BadRow):
+                    on_bad(place.error(fields))
+                else:
+                    yield Row(fields, place)
 
-    @cached_property
-    def _function(self) -> Any:
-        file, name = transform_parts(str(self._transform))
-        try:
-            defined = runpy.run_path(str(file))
-        except Exception as error:
-            raise UserError(Problem(f"cannot load {file}: {error!r}; fix it", "data.transform")) from None
-        functions = [key for key, value in defined.items() if callable(value)]
-        if name not in functions:
-            raise UserError(Problem(f"{file} has no function {name}; {choose_from(name, functions)}", "data.transform"))
-        return defined[name]
+
+def _rows_of(dataset: Any) -> Iterator[dict[str, Any] | BadRow]:
+    """JSON columns are decoded here, since the parser of `datasets` reads 0.3 as 0.30000000000000004."""
+    from indexed_data.readers.arrow_values import decoded, decoders_for
+
+    decoders = decoders_for(dataset.features.arrow_schema)
+    if not decoders:
+        yield from dataset
+        return
+    names = dataset.column_names
+    others = iter(dataset.remove_columns(list(decoders)))
+    for batch in dataset.select_columns(list(decoders)).with_format("arrow").iter(128):
+        for stored in batch.to_pylist():
+            row = next(others, {}) | stored
+            yield decoded(decoders, {name: row[name] for name in names})
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every struct in a column all the keys that any of them has."""
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    if isinstance(value, dict):
+        keeps_nulls = isinstance(value, ExactObject)
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None or keeps_nulls}
+    return value
 
 
 def _dataset_parts(path: str) -> tuple[str, str | None, str]:

@@ -1,0 +1,59 @@
+"""Arrow's values as JSON would give them. It holds JSON as text, and a map as a list of pairs."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pyarrow
+
+from indexed_data.readers.json_rows import fault_of
+from indexed_data.readers.records import BadRow, ExactObject, too_deep
+
+Decode = Callable[[Any], Any]
+
+
+def decoders_for(fields: Any) -> dict[str, Decode]:
+    """For each field of a schema or struct that holds JSON or a map at some depth."""
+    found = {field.name: _decoder(field) for field in fields}
+    return {name: decode for name, decode in found.items() if decode}
+
+
+def decoded(decoders: dict[str, Decode], row: dict[str, Any]) -> dict[str, Any] | BadRow:
+    try:
+        result = _struct(decoders, row)
+    except RecursionError:
+        return too_deep()
+    except ValueError as error:
+        return BadRow(f"a JSON column does not hold valid JSON ({str(error)[:80]}). Fix or remove the row.")
+    return fault_of(result) or result
+
+
+def _decoder(field: Any) -> Decode | None:
+    kind = field.type
+    # Before version 19, pyarrow leaves the extension's name in the field's metadata.
+    in_metadata = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+    decode: Decode
+    if getattr(kind, "extension_name", in_metadata) == "arrow.json":
+        decode = partial(json.loads, object_hook=ExactObject)
+    elif pyarrow.types.is_map(kind):
+        decode = partial(_map, _decoder(kind.item_field))
+    elif pyarrow.types.is_struct(kind) and (members := decoders_for(kind)):
+        decode = partial(_struct, members)
+    elif hasattr(kind, "value_field") and (item := _decoder(kind.value_field)):
+        decode = partial(_list, item)
+    else:
+        return None
+    return lambda value: None if value is None else decode(value)
+
+
+def _struct(decoders: dict[str, Decode], members: dict[str, Any]) -> dict[str, Any]:
+    return {name: decoders[name](value) if name in decoders else value for name, value in members.items()}
+
+
+def _list(decode: Decode, items: list[Any]) -> list[Any]:
+    return [decode(item) for item in items]
+
+
+def _map(decode: Decode | None, pairs: list[tuple[Any, Any]]) -> ExactObject:
+    return ExactObject({str(key): decode(value) if decode else value for key, value in pairs})
