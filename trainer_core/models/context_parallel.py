@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from trainer_core.models.labels import NO_LABEL, Batch
 from trainer_core.models.reference import with_twin
+from trainer_core.models.rotary import example_lengths
 from trainer_core.models.speed.masks import reads_no_masks
 
 _GROUPS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
@@ -34,8 +35,6 @@ def _why_whole(model: Any, ways: int) -> Iterator[str]:
         yield f"{ways} does not divide the model's {config.num_attention_heads} attention heads"
     elif getattr(config, "attention_dropout", 0) or getattr(config, "attn_pdrop", 0):
         yield "dropout in attention needs a length x length tensor; set it to 0 in model.config"
-    elif any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
-        yield "this model's rotary frequencies depend on the longest position that a rank sees"
 
 
 def cut_rows(model: nn.Module, group: Any) -> None:
@@ -56,6 +55,7 @@ def own_part(batch: Batch, group: Any) -> dict[str, Tensor]:
     positions = batch.get("position_ids", torch.arange(length, device=batch["labels"].device).expand(rows, -1))
     part = {"input_ids": own_columns(batch["input_ids"], group), "position_ids": own_columns(positions, group)}
     part["labels"] = own_columns(batch["labels"], group, NO_LABEL)
+    part["example_lengths"] = own_columns(example_lengths(batch), group)
     part["labelled"] = (part["labels"].flatten() != NO_LABEL).nonzero().flatten()
     if (offsets := batch.get("offsets")) is not None:  # the padding joins each row's last example
         part["offsets"] = offsets + offsets // length * (-length % ways)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer_core.models.rotary import own_frequencies
 from trainer_core.models.speed.attention import faster_attention
 from trainer_core.models.speed.chunked_loss import rows_in_chunk
 from trainer_core.models.speed.output_layer import is_fused, logits_on_demand
@@ -27,13 +28,14 @@ def likelihoods(
     ends = [(number * width + len(ids), ending) for number, (ids, endings) in enumerate(read) for ending in endings]
     places = [place for end, ending in ends for place in range(end - len(ending), end)]
     wanted = [token for _, ending in ends for token in ending]
-    found = run(partial(_scores, *(torch.tensor(values).to(device) for values in (padded, places, wanted))))
+    lengths = [[len(ids)] for ids, _ in read]
+    found = run(partial(_scores, *(torch.tensor(values).to(device) for values in (padded, lengths, places, wanted))))
     parts = iter(found.cpu().double().split([len(ending) for _, ending in ends]))
     each = [[next(parts) for _ in endings] for _, endings in rows]
     return [[(part[:, 0].sum().item(), bool(part[:, 1].all())) for part in row] for row in each]
 
 
-def _scores(input_ids: Tensor, places: Tensor, wanted: Tensor, model: Any) -> Tensor:
+def _scores(input_ids: Tensor, lengths: Tensor, places: Tensor, wanted: Tensor, model: Any) -> Tensor:
     """Two columns: each wanted token's log-probability, and whether it is the likeliest."""
 
     def by_chunks(logits_at: Callable[[Tensor], Tensor]) -> Tensor:
@@ -44,7 +46,7 @@ def _scores(input_ids: Tensor, places: Tensor, wanted: Tensor, model: Any) -> Te
             chunks.append(torch.stack([chances, (logits.argmax(-1) == tokens).float()], 1))
         return torch.cat(chunks)
 
-    with faster_attention(model, input_ids) as arguments:
+    with faster_attention(model, input_ids) as arguments, own_frequencies(model, lambda: lengths):
         inputs = {"input_ids": input_ids, "use_cache": False, **arguments}
         if is_fused(model):
             return by_chunks(logits_on_demand(model, inputs))

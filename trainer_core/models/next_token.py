@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from trainer_core.models import auxiliary
 from trainer_core.models.balance import balance_of_rows, routed_layers, routing_sums
 from trainer_core.models.context_parallel import group_of, own_columns, own_part, summed
 from trainer_core.models.labels import NO_LABEL, Batch
+from trainer_core.models.rotary import example_lengths, own_frequencies
 from trainer_core.models.speed.attention import faster_attention
+from trainer_core.models.speed.chunk_scores import by_softmax_among
 from trainer_core.models.speed.output_layer import fused_loss, is_fused
 
 
@@ -47,11 +50,14 @@ def row_losses(model: nn.Module, batch: Batch) -> Tensor:
     return summed(by_place.view_as(labels).sum(1, dtype=torch.float64), group)
 
 
-def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0) -> Tensor:
-    """The same for each position, in fp32, and 0 where there is no label. The logits are divided by `temperature`."""
+def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0, among: Tensor | None = None) -> Tensor:
+    """The same for each position, in fp32, and 0 where there is no label. The logits are divided by `temperature`.
+
+    With `among`, ids in order, no other id has any probability.
+    """
     group = group_of(model)
     part = batch if group is None else own_part(batch, group)
-    labels, (losses, _) = part["labels"], _losses(model, part, each=True, temperature=temperature)
+    labels, (losses, _) = part["labels"], _losses(model, part, each=True, temperature=temperature, among=among)
     own = losses.new_zeros(labels.numel()).index_copy(0, part["labelled"], losses).view_as(labels)
     if group is None:
         return own
@@ -61,7 +67,8 @@ def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0) -> Te
 
 def hidden_states(model: Any, batch: Batch) -> Tensor:
     """A decoder's last ones, for rows of one example each."""
-    with faster_attention(model, batch["input_ids"]) as arguments:
+    lengths = partial(example_lengths, batch)
+    with faster_attention(model, batch["input_ids"]) as arguments, own_frequencies(model, lengths):
         hidden: Tensor = model.base_model(input_ids=batch["input_ids"], use_cache=False, **arguments).last_hidden_state
     return hidden
 
@@ -70,20 +77,31 @@ def hidden_states(model: Any, batch: Batch) -> Tensor:
 def model_inputs(model: nn.Module, batch: Batch) -> Iterator[dict[str, Any]]:
     """Around a forward pass over this rank's part of the rows."""
     inputs = {name: batch[name] for name in ("input_ids", "position_ids") if name in batch}
-    with faster_attention(model, batch["input_ids"], batch.get("offsets"), group_of(model)) as arguments:
+    with (
+        faster_attention(model, batch["input_ids"], batch.get("offsets"), group_of(model)) as arguments,
+        own_frequencies(model, partial(example_lengths, batch)),
+    ):
         yield {**inputs, "use_cache": False, **arguments}
 
 
 def _losses(
-    model: nn.Module, batch: Batch, each: bool, z_weight: float = 0.0, temperature: float = 1.0
+    model: nn.Module,
+    batch: Batch,
+    each: bool,
+    z_weight: float = 0.0,
+    temperature: float = 1.0,
+    among: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
     labels, labelled = batch["labels"].flatten(), batch["labelled"]
     with model_inputs(model, batch) as inputs:
         if is_fused(model):
-            return fused_loss(model, labels, labelled, inputs, each, z_weight, temperature=temperature)
+            score = None if among is None else partial(by_softmax_among, among)
+            return fused_loss(model, labels, labelled, inputs, each, z_weight, score, temperature)
         logits = model(**inputs).logits.flatten(0, 1)
     if each or z_weight:
         logits, labels = logits.index_select(0, labelled), labels.index_select(0, labelled)
+    if among is not None:
+        logits, labels = logits.index_select(1, among), torch.searchsorted(among, labels)
     logits = logits.float() if temperature == 1 else logits.float() / temperature
     loss = functional.cross_entropy(logits, labels, reduction="none" if each else "sum")
     if not z_weight:

@@ -55,6 +55,17 @@ def by_softmax(
     return Scores(-picked, gradient.to(logits.dtype).scatter_(1, wanted, at_label.to(logits.dtype)), None, normalisers)
 
 
+def by_softmax_among(
+    ids: Tensor, logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool
+) -> Scores:
+    """As if the layer had only the rows `ids`, which are in order and include the labels."""
+    own_bias = None if bias is None else bias.index_select(0, ids)
+    scores = by_softmax(logits.index_select(1, ids), own_bias, torch.searchsorted(ids, wanted), squash, training)
+    if scores.gradient is None:
+        return scores
+    return scores._replace(gradient=logits.zero_().index_copy_(1, ids, scores.gradient))
+
+
 def by_fused_softmax(
     logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool, z_weight: float = 0.0
 ) -> Scores:
