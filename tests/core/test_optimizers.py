@@ -16,7 +16,7 @@ from trainer_core.conformance.plain import PlainMuon, Several
 from trainer_core.models.weights.shards import Shard
 from trainer_core.models.weights.slices import Box
 from trainer_core.optimizers import owners
-from trainer_core.optimizers.matrices import hidden_matrices
+from trainer_core.optimizers.matrices import hidden_parameters, matrices
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
 from trainer_core.startup.planner import Planner
@@ -210,7 +210,7 @@ def test_embeddings_heads_and_output_layers_are_not_hidden():
     reward = _setup(_recipe(task="reward", optimizer={"name": "muon"}))
     assert reward.optimizers.describe() == f"adamw for {257 * 32 + 5 * 32 + 32:,} weights, muon for 15,360 weights"
     own = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 5), nn.Linear(5, 9))
-    assert hidden_matrices(own, [], ["1"]) == {own[2].weight}
+    assert matrices(own, {}) & hidden_parameters(own, [], ["1"]) == {own[2].weight}
 
 
 @pytest.mark.parametrize(

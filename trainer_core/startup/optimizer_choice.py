@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 from trainer_core.errors import Problem, UserError, refuse
+from trainer_core.models.fused import Parts, fused_tensors
 from trainer_core.models.groups import matching, unmatched
+from trainer_core.optimizers.apart import make_apart
 from trainer_core.optimizers.combined import NUMBER, Combined, Group, InPlace, Make, Method
-from trainer_core.optimizers.matrices import hidden_matrices, matrices
+from trainer_core.optimizers.matrices import hidden_parameters, matrices
 from trainer_core.optimizers.muon import Muon
 from trainer_core.optimizers.owners import ROUND_SIZE, sharing_copies
 from trainer_core.optimizers.whole import OnOwners
@@ -49,6 +51,8 @@ class Optimizers:
         self._known: list[_Choice] = []
         section = recipe.optimizer
         self._usual = _Choice(section, None, own, traits_of(section, own)) if own else self._choice(section, None)
+        self._own = own
+        self._fused: dict[str, Parts] = {}
         self.groups: list[ParameterGroup] = []
         self._choices: list[_Choice] = []
         self._shapes: dict[_Choice, list[torch.Size]] = defaultdict(list)
@@ -60,12 +64,18 @@ class Optimizers:
         keyed = [(rule, f"optimizer.groups.{number}") for number, rule in enumerate(section.groups)]
         keyed += [(rule, "plugins") for rule in more]
         rules = [(rule, matching(model, rule.match), self._named_by(rule, key)) for rule, key in keyed]
-        hidden, every = hidden_matrices(model, blocks, heads), matrices(model)
-        members, asked = defaultdict(list), []
+        fused = {} if self._recipe.model.build_version in (1, 2) else fused_tensors(model)
+        every = matrices(model, fused)
+        hidden = every & hidden_parameters(model, blocks, heads)
+        members, asked, dimensions = defaultdict(list), [], defaultdict(set)
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:
                 continue
-            lr_scale, decay = 1.0, section.weight_decay if parameter.ndim >= 2 else 0.0
+            ndim = parameter.ndim
+            if parameter in fused:
+                self._fused[name] = fused[parameter]
+                ndim = 1 if fused[parameter].are_vectors else 2
+            lr_scale, decay = 1.0, section.weight_decay if ndim >= 2 else 0.0
             rule, named = next(((rule, named) for rule, matched, named in rules if parameter in matched), (None, None))
             if rule is not None:
                 lr_scale = lr_scale if rule.lr is None else rate_of(rule.lr, section.lr) / section.lr
@@ -76,14 +86,19 @@ class Optimizers:
                 choice = self._choice(section.model_copy(update={"name": "adamw", "args": {}}), None)
             members[choice, lr_scale, decay].append(name)
             self._shapes[choice].append(parameter.shape)
+            dimensions[choice].add(ndim if self._takes_parts(choice) else parameter.ndim)
         self.groups = [ParameterGroup(tuple(names), *settings) for (_, *settings), names in members.items()]
         self._choices = [choice for choice, *_ in members]
         if idle := next((choice for choice in asked if choice not in self._shapes), None):
             raise UserError(Problem("muon is for hidden matrices, and none trains here; use adamw", idle.key))
-        for choice, shapes in self._shapes.items():
+        for choice, counts in dimensions.items():
             if not (isinstance(choice.make, MuonArgs) or choice.traits.elementwise):
                 with _under(choice.rule_key):
-                    try_dimensions(choice.section, choice.make, {len(shape) for shape in shapes})
+                    try_dimensions(choice.section, choice.make, counts)
+
+    def _takes_parts(self, choice: _Choice) -> bool:
+        """An optimizer that the user has made gets the model's own tensors, as it would in their loop."""
+        return choice.traits.separable and not choice.traits.elementwise and choice.make is not self._own
 
     @property
     def differs_by_group(self) -> bool:
@@ -146,20 +161,25 @@ class Optimizers:
 
     def make(self, groups: list[Group], cut: bool = False) -> torch.optim.Optimizer:
         """`cut` says that the tensors are not the whole parameters."""
-        name_of = {parameter: name for name, parameter in self._model.named_parameters()}
+        name_of: dict[torch.Tensor, str] = {parameter: name for name, parameter in self._model.named_parameters()}
+        for given, group in zip(groups, self.groups, strict=True):
+            if not cut and len(given["params"]) == len(group.names):  # they may be an engine's copies
+                name_of = dict(zip(given["params"], group.names, strict=True)) | name_of
         by_choice: dict[_Choice, list[Group]] = defaultdict(list)
         for number, (choice, group) in enumerate(zip(self._choices, groups, strict=True)):
             by_choice[choice].append(group | {NUMBER: number})
         methods: list[Method] = []
         for choice, own in by_choice.items():
             if isinstance(choice.make, MuonArgs):
-                methods.append(Muon(own, choice.make, self._iterating_in(choice.make)))
-            elif cut and not choice.traits.elementwise:
-                methods.append(OnOwners(own, choice.make, choice.traits.has_group_state, self._recipe.train.exact))
+                methods.append(Muon(own, choice.make, self._iterating_in(choice.make), self._fused, name_of))
+                continue
+            make = partial(make_apart, choice.make, self._fused) if self._takes_parts(choice) else choice.make
+            if cut and not choice.traits.elementwise:
+                methods.append(OnOwners(own, make, choice.traits.has_group_state, self._recipe.train.exact))
             else:
                 if not choice.traits.elementwise and all(p in name_of for group in own for p in group["params"]):
                     own = [group | {"param_names": [name_of[p] for p in group["params"]]} for group in own]
-                methods.append(InPlace(choice.make(own)))
+                methods.append(InPlace(make(own)))
         if len(methods) == 1 and isinstance(methods[0], InPlace):
             return methods[0].optimizer
         return Combined(methods, [group.names for group in self.groups])
