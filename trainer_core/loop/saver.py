@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from indexed_data.syncing import sync
 from trainer_core.errors import RunError, UserError
 from trainer_core.files import SCRATCH_PREFIX, publish, whole_folder
+from trainer_core.loop.buffers import refuse_differing
 from trainer_core.loop.reporter import Reporter
 from trainer_core.models.weights.shards import Shard
 from trainer_core.models.weights.tensor_files import write_tensors
@@ -59,6 +60,7 @@ class Saver:
         self._unproven: Progress | None = None
         """Of the newest checkpoint, until a step has shown that its weights still train."""
         self._pruning: Future[list[str]] | None = None
+        self._has_compared_buffers = False
 
     def is_due(self, progress: Progress, plan: Plan) -> bool:
         rules = self._rules
@@ -79,6 +81,7 @@ class Saver:
     def save(self, progress: Progress) -> None:
         began = time.monotonic()
         self.wait()
+        self._compare_buffers()
         self.poll(progress)
         self._end_pruning()
         blueprint = self._blueprint
@@ -108,10 +111,18 @@ class Saver:
 
     def poll(self, progress: Progress) -> None:
         self.folder.check_held()
+        if not self._has_compared_buffers:  # after a launch's first step, so that no more work is lost
+            self._compare_buffers()
         if self._thread is not None and not self._thread.is_alive():
             self.wait()
         if self._thread is None and self._unproven and progress.updates > self._unproven.updates:
             self._start_pruning()
+
+    def _compare_buffers(self) -> None:
+        """A checkpoint holds one rank's. A run that began before this check goes on."""
+        self._has_compared_buffers = True
+        if self.task.recipe.model.build_version not in (1, 2):
+            refuse_differing(self._blueprint.buffers(), self._world)
 
     def finish(self, is_sound: bool) -> None:
         """A run that is not sound keeps all its checkpoints."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -10,6 +11,7 @@ from pluggy import PluginManager
 from torch import nn
 
 from trainer_core.errors import Problem, RunError, UserError
+from trainer_core.loop.buffers import SharedBatchNorm
 from trainer_core.loop.feed import MicroBatch
 from trainer_core.loop.layer_norms import LayerNorms
 from trainer_core.loop.randomness import seed_generators
@@ -64,9 +66,11 @@ class Stepper:
         train, load = task.recipe.train, ExpertLoad(world)
         # Engines average over replicas, but for the ordered sum.
         share = (1 if exact else world.data_size) / size.weight
+        shares_statistics = self.spec.has_batch_norm and world.data_size > 1
 
         def loss_of(part: MicroBatch, model: nn.Module) -> torch.Tensor:
-            with collecting(train.z_loss, train.balance_loss) as auxiliary:
+            statistics = SharedBatchNorm(world, part.dummy) if shares_statistics else nullcontext()
+            with collecting(train.z_loss, train.balance_loss) as auxiliary, statistics:
                 output = task.loss(model, batch := part.on(world.device))
             _check_computed(auxiliary, task)
             loss, logged = (

@@ -39,10 +39,10 @@ class ExpertLoad:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._layers: Sequence[int] = ()
+        self._layers: Sequence[str] = ()
         self._counts: list[torch.Tensor] = []
 
-    def add(self, found: Sequence[torch.Tensor], layers: Sequence[int], counts: bool) -> None:
+    def add(self, found: Sequence[torch.Tensor], layers: Sequence[str], counts: bool) -> None:
         self._layers = layers
         self._counts += [one.double() * counts for one in found]
 

@@ -15,6 +15,24 @@ SEPARATING_MODELS = (
 )
 
 
+def why_rows_mix(config: Any) -> Problem | None:
+    """For a model in which a row's loss depends on its padding or its neighbours, which no input of ours prevents."""
+    kind = config.model_type
+    sees_ahead = (kind == "xlnet" and config.attn_type != "uni") or (
+        kind == "bert-generation" and not config.is_decoder
+    )
+    if sees_ahead or kind in ("cpmant", "prophetnet"):
+        cause = f"a {kind} model's prediction at a position depends on the positions after it, padding included"
+        return Problem(f"{cause}; choose a causal language model", "model")
+    if kind == "doge" and config.is_moe:
+        cause = "Doge's experts route each token by the scores of others, in later positions and other rows"
+        return Problem(f"{cause}, so the loss would depend on the batch; set it to false", "model.config.is_moe")
+    if kind == "nllb-moe":
+        cause = "NLLB-MoE's experts drop tokens by the load of the whole micro-batch"
+        return Problem(f"{cause}, so a row's loss would depend on its neighbours; choose another model", "model")
+    return None
+
+
 def separates(config: Any) -> bool:
     return config.model_type in SEPARATING_MODELS and config._attn_implementation in (None, "sdpa", "eager")
 

@@ -70,6 +70,8 @@ class Spec:
     ceiling: NormCeiling = field(default_factory=NormCeiling)
     """Under `train.spikes` the core moves it between steps. A gradient whose norm is above its `value` is not
     applied; `clip_gradients` sees to that."""
+    has_batch_norm: bool = False
+    """The core then joins the statistics of all ranks, with collectives in the forward and the backward pass."""
 
     def param_groups(self, tensors: Callable[[ParameterGroup], Iterable[torch.Tensor]]) -> list[dict[str, Any]]:
         """The groups as torch optimizers take them, over the tensors that this rank updates for each."""

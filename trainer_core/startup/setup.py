@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainer_core.errors import Problem, RunError, UserError, refuse
-from trainer_core.models.balance import SCORES, routed_layers, watch_routers
+from trainer_core.models.balance import routed_layers, watch_routers
 from trainer_core.models.blocks import find_blocks, recompute_activations
+from trainer_core.models.families import why_rows_mix
 from trainer_core.models.reference import with_twin
+from trainer_core.models.rotary import rotaries_by_length
 from trainer_core.models.speed.compiling import Compilable, Compiler, is_worthwhile, missing_tool
 from trainer_core.models.speed.masks import study_masks
 from trainer_core.models.speed.output_layer import compile_output_layer, study_output_layer
@@ -17,6 +19,7 @@ from trainer_core.plugins.ordered_sum import OrderedSum
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import GroupRule, Recipe
+from trainer_core.startup.batch_norm import batch_norm_problems, batch_norms
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.devices import DTYPES
 from trainer_core.startup.optimizer_choice import Optimizers
@@ -56,6 +59,7 @@ class Setup:
             first_scale = self.backend.first_loss_scale() or first_scale
         self.optimizers.assign(model, blocks, self.task.heads, rules)
         self.optimizer_traits = self.optimizers.traits
+        self._batch_norms = [] if recipe.model.build_version in (1, 2) else batch_norms(model, self.blueprint.towers)
         self.spec = Spec(
             recipe,
             DTYPES[layout.precision],
@@ -65,8 +69,9 @@ class Setup:
             self.group_state.make,
             own_optimizer=self.task.make_optimizer is not None or self.optimizers.differs_by_group,
             exact=OrderedSum() if recipe.train.exact else None,
+            has_batch_norm=bool(self._batch_norms),
         )
-        refuse(self._against_auxiliary_losses())
+        refuse([*self._against_auxiliary_losses(), *self._against_independent_rows(blocks)])
         refuse([*self._beyond_limits(), *self._against_exactness(), *self.backend.check(model, self.spec, layout)])
 
     @property
@@ -136,9 +141,30 @@ class Setup:
                 )
         if train.balance_loss and self.task.loss_is_log_perplexity and not routed_layers(self.model):
             yield Problem(
-                f"is for the routers of {', '.join(sorted(SCORES))}, and this model has none; remove it",
+                "is for the routers that docs/pretraining.md lists, and this model has none; remove it",
                 "train.balance_loss",
             )
+        asked = self.recipe.model.config
+        asks_for_balance = (asked.get("text_config") or asked).get("output_router_logits")
+        if asks_for_balance and not self.task.loss_is_log_perplexity:
+            message = f"asks for a balance loss, which the task {self.recipe.task} does not train; remove it"
+            yield Problem(message, "model.config.output_router_logits")
+
+    def _against_independent_rows(self, blocks: list[str]) -> Iterator[Problem]:
+        """What would let the layout change the model. A run that began before these checks goes on."""
+        recipe = self.recipe
+        if recipe.model.activation_checkpointing:
+            inside = tuple(f"{name}." for name in blocks)
+            if name := next((name for name in rotaries_by_length(self.model) if name.startswith(inside)), None):
+                message = f"{name} would be computed again without its examples' lengths; turn it off"
+                yield Problem(message, "model.activation_checkpointing")
+        if recipe.model.build_version in (1, 2):
+            return
+        for whole in with_twin(self.model) if self.task.text_only else ():
+            if hasattr(getattr(whole, "config", None), "model_type") and (problem := why_rows_mix(whole.config)):
+                yield problem
+        replicas = self.layout.ranks // self.backend.ranks_per_replica()
+        yield from batch_norm_problems(self._batch_norms, recipe, replicas)
 
     def _against_exactness(self) -> Iterator[Problem]:
         if not self.recipe.train.exact:
