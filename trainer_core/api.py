@@ -20,6 +20,7 @@ from trainer_core.recipe.options import Options
 from trainer_core.recipe.secrets import text_without_secrets
 from trainer_core.recipe.values import Duration, Positive, expand_path, seconds_in
 from trainer_core.seeds import derive_seed
+from trainer_core.startup.grading import answer_part, boxed, is_exact_match
 from trainer_core.storage.rank_log import warn
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from trainer_core.processes.world import World
     from trainer_core.rows.corpora.task import CorpusTask
     from trainer_core.rows.examples.pairs import PairTask, pair_reader, preference_loss
-    from trainer_core.rows.examples.prompts import Prompt, PromptTask
+    from trainer_core.rows.examples.prompts import Prompt, PromptTask, expected_answer
     from trainer_core.rows.examples.rated import RatedTask
     from trainer_core.rows.examples.singles import ExampleTask
     from trainer_core.rows.telling import holds_examples
@@ -51,11 +52,11 @@ __all__ = [
     "Options", "OrderedSum", "Output", "PairTask", "ParameterGroup", "Positive", "Problem", "Prompt", "PromptTask",
     "Question", "RatedTask", "Record", "Result", "Rollout", "Run", "RunError", "Sample", "Sampling", "Shard", "Slice",
     "Source", "Spec", "Statistics", "Stretch", "Task", "Teacher", "Tensors", "Turn", "Update", "UserError", "World",
-    "clip_gradients", "cut_rows", "derive_seed", "distillation_loss", "expand_path", "exported_weights", "function_in",
-    "hidden_states", "holds_examples", "hookimpl", "how_to_install", "load_exported", "load_shards", "materialize",
-    "next_token_loss", "pair_reader", "preference_loss", "printable", "reference_of", "row_losses", "seconds_in",
-    "shard_state", "spread_owners", "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole",
-    "with_places", "write_whole",
+    "answer_part", "boxed", "clip_gradients", "cut_rows", "derive_seed", "distillation_loss", "expand_path",
+    "expected_answer", "exported_weights", "function_in", "hidden_states", "holds_examples", "hookimpl",
+    "how_to_install", "is_exact_match", "load_exported", "load_shards", "materialize", "next_token_loss", "pair_reader",
+    "preference_loss", "printable", "reference_of", "row_losses", "seconds_in", "shard_state", "spread_owners",
+    "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole", "with_places", "write_whole",
 ]  # fmt: skip
 
 _ON_FIRST_USE = {
@@ -76,7 +77,7 @@ _ON_FIRST_USE = {
     "processes.world": ("World",),
     "rows.corpora.task": ("CorpusTask",),
     "rows.examples.pairs": ("PairTask", "pair_reader", "preference_loss"),
-    "rows.examples.prompts": ("Prompt", "PromptTask"),
+    "rows.examples.prompts": ("Prompt", "PromptTask", "expected_answer"),
     "rows.examples.rated": ("RatedTask",),
     "rows.examples.singles": ("ExampleTask",),
     "rows.telling": ("holds_examples",),

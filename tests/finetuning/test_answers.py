@@ -176,6 +176,15 @@ def test_questions_are_whole_where_training_cuts_them(tmp_path):
     assert expected == [row["response"] for row in TAUGHT[24:28]]
 
 
+def test_exact_match_compares_what_is_marked_as_final():
+    assert is_exact_match("<think>5?</think><answer>72</answer>", "72")
+    assert is_exact_match("It is \\boxed{72}.", "72")
+    assert is_exact_match("So \\boxed{x+1}", "We add, and get $\\boxed{x + 1}$.")
+    assert is_exact_match("Hm. <answer>Paris</answer>", "I recall it. <answer> Paris </answer>")
+    assert not is_exact_match("\\boxed{5} or \\boxed{72}", "72")
+    assert not is_exact_match("<answer>72", "72", stopped=False)
+
+
 def test_exact_match_looks_past_reasoning():
     final = "<|channel|>final<|message|>"
     assert is_exact_match("<think>#### 3</think>\n\n#### 4", "<think>So.</think> #### 4")

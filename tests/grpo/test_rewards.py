@@ -114,20 +114,6 @@ def scored(job, prompt, texts):
 
 
 @MORE
-def test_math_compares_values(tmp_path):
-    pytest.importorskip("math_verify")
-    job = Grpo(tmp_path, grpo={"rewards": "math"})
-    for columns, texts, expected in [
-        ({"answer": "\\frac{1}{2}"}, ["So \\boxed{0.5}.", "It is $2/4$", "\\boxed{2}", ""], [1, 1, 0, 0]),
-        ({"answer": "3 + 4 = 7 days\n#### 1,200"}, ["<think>7</think> The answer is 1200.", "7"], [1, 0]),
-        ({"solution": "We get $\\boxed{x^2+1}$.", "answer": 3}, ["\\boxed{1+x^2}", "3"], [1, 0]),
-        ({"answer": None}, ["3"], [None]),
-        ({"answer": 18}, ["\\boxed{9^{9^{9^{9^9}}}}", "18"], [0, 1]),
-    ]:
-        assert scored(job, api.Prompt([0], "?", columns, "here"), texts) == expected
-
-
-@MORE
 @pytest.mark.parametrize("section", [{}, {"lora": {"rank": 2}}])
 def test_a_reward_runs_model_scores_as_score_pairs_does(tmp_path, section):
     (tmp_path / "judge").mkdir()

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from trainer_core.errors import Problem, RunError, UserError
+from trainer_core.loop import idling
 from trainer_core.loop.answering import answer
 from trainer_core.loop.benchmarking import Benchmarks
 from trainer_core.loop.evaluation import evaluate
@@ -83,6 +84,7 @@ class Training:
     def _run(self) -> None:
         recipe = self.job.recipe
         self._last_good = self.progress
+        self._check_learning()  # a shorter length may have ended it
         if self.progress.step == 0 and recipe.eval.at_start:
             self._validate()
             self.benchmarks.report(0, self.plan, self.reporter)
@@ -91,11 +93,13 @@ class Training:
             while not stop and not self.has_finished:
                 self._step(batches)
                 step = self.progress.step
+                self._check_learning()
                 if step == self.plan.steps:
                     self._check_last_step()
                 if step == self.plan.steps or self.plan.ends_period(step, recipe.eval.every):
                     self._validate()
                 if self.has_finished:
+                    self._check_learning()  # eval.patience may have ended it
                     self._evaluate("test")
                 if self.has_finished or self.plan.ends_period(step, recipe.eval.benchmark_period):
                     self.benchmarks.report(step, self.plan, self.reporter)
@@ -162,13 +166,15 @@ class Training:
         with profiled(self.job, self.world, step):
             most = spikes.ceilings(self.job.recipe.train.spikes, self.progress)
             is_passed_over = self.roll_backs.passes_over(step)
-            rollout = Rollout(rows=(), size=size)
-            if stage.task.rolls_out and not (is_passed_over or self.job.recipe.train.skips(step)):
+            rollout, is_tried = Rollout(rows=(), size=size), not (is_passed_over or self.job.recipe.train.skips(step))
+            if stage.task.rolls_out and is_tried:
                 rollout = self.roller.roll_out(stage.task, parts, self.plan.rows_of(step), step)
                 rows, size = rollout.rows, rollout.size
                 parts = list(micro_batches(stage.task, rows.__getitem__, range(len(rows)), self.world))
             outcome = Outcome(size) if is_passed_over else self.stepper.take(parts, size, step, lr, most)
         self._advance(outcome, lr)
+        if is_tried:
+            self.progress = idling.counted(self.progress, outcome, rollout.has_signal)
         seconds = time.perf_counter() - started
         self.progress = replace(self.progress, seconds=self.progress.seconds + seconds)
         record = self._record(outcome, seconds, waited) | scaling
@@ -315,6 +321,11 @@ class Training:
             f"--step {first}`; then list the steps in train.skip_steps{precision}, or lower optimizer.lr. If those "
             "weights are ruined already, branch from an earlier checkpoint with --from"
         )
+
+    def _check_learning(self) -> None:
+        if fault := idling.idle_fault(self.progress, self.has_finished, self.stepper.task):
+            self.saver.finish(is_sound=False)
+            raise fault
 
     def _check_last_step(self) -> None:
         if not self.progress.updates:

@@ -22,6 +22,8 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from trainer_core.errors import choose_from
 from trainer_core.processes import watchdog
 from trainer_core.processes.signals import STOP_SIGNALS
@@ -43,12 +45,15 @@ class Callee:
     def __init__(self) -> None:
         self._link: Connection | None = None
 
-    def call(self, seconds: float, function: Callable[..., Any], *args: Any) -> Any:
-        """`function` must be one that can be imported. It may get a user's from `function_in`."""
+    def call(self, seconds: float, function: Callable[..., Any], *args: Any, cpu_time: bool = False) -> Any:
+        """`function` must be one that can be imported. It may get a user's from `function_in`.
+
+        With `cpu_time`, only the seconds in which the process computes count, however long it waits for a core.
+        """
         link = self._link or self._start()
         try:
             link.send_bytes(pickle.dumps((function, args)))
-            if not link.poll(seconds):
+            if not (self._answers_in_cpu_time(link, seconds) if cpu_time else link.poll(seconds)):
                 self.close()
                 raise CallTimedOut(f"did not return within {seconds:g} s")
             fault, result = link.recv()
@@ -68,6 +73,17 @@ class Callee:
             self._link.close()
             self._link = None
             self._end()
+
+    def _answers_in_cpu_time(self, link: Connection, seconds: float) -> bool:
+        process = psutil.Process(self._process.pid)
+        start = used = sum(process.cpu_times()[:2])
+        while not link.poll(0.1):
+            before, used = used, sum(process.cpu_times()[:2])
+            if used - start > seconds:
+                return False
+            if used > before:
+                watchdog.beat()
+        return True
 
     def _start(self) -> Connection:
         self._link, theirs = Pipe()

@@ -1,4 +1,4 @@
-"""Whether a written answer is the expected one, and the score that a user's function gives it."""
+"""A text's final answer, whether it is the expected one, and the score that a user's function gives it."""
 
 import math
 import re
@@ -12,34 +12,86 @@ from trainer_core.recipe.values import expand_path
 
 SCORE_KEY = "eval.generate.score"
 _FINAL_NUMBER = re.compile(r"####\s*(-?[\d.,]*\d)")
-# What opens reasoning, and what the answer then follows: Qwen's and DeepSeek's, gpt-oss's, and Gemma 4's.
+# What opens reasoning, and what the answer then follows: Qwen's and DeepSeek's, gpt-oss's, Gemma 4's and Mistral's.
 _REASONING = {
     "<think>": "</think>",
     "<|channel|>analysis": "<|channel|>final<|message|>",
     "<|channel>thought": "<channel|>",
+    "[THINK]": "[/THINK]",
 }
+_ANSWER_OPENINGS = ("<answer>", "\\boxed{", "####")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\]]|\\q?quad|\\text\{|\}|and|or|\b[a-z]\s*=)*")
 
 
 def past_reasoning(text: str, prompt: str = "") -> str | None:
     """None if the reasoning never ends. Some prompts open it themselves."""
     for opening, closing in _REASONING.items():
-        if closing in text:
-            return text.rpartition(closing)[2]
-        if opening in text or prompt.rstrip().endswith(opening):
+        _, closed, rest = text.rpartition(closing)
+        if opening in rest or (not closed and _leaves_open(prompt, opening, closing)):
             return None
+        if closed:
+            return rest
     return text
 
 
-def is_exact_match(answer: str, expected: str, prompt: str = "") -> bool:
-    """GSM8K's rule where the expected answer has `#### NUMBER`: that number, commas aside. Otherwise the whole text."""
-    if (final := past_reasoning(expected, prompt)) is None:  # it only mentions a tag
-        return answer.strip() == expected.strip()
-    if (given := past_reasoning(answer, prompt)) is None:
+def _leaves_open(prompt: str, opening: str, closing: str) -> bool:
+    """An instruction may mention the tag, but then in a sentence, and not at the start of a line or a turn."""
+    before, opened, after = prompt.rpartition(opening)
+    if not opened or closing in after:
         return False
-    if (wanted := _FINAL_NUMBER.search(final)) is None:
-        return given.strip() == final.strip()
-    found = _FINAL_NUMBER.search(given)
-    return found is not None and found[1].replace(",", "") == wanted[1].replace(",", "")
+    return not after.strip() or before.rstrip(" ").endswith(("\n", ">", "]", "Assistant:"))
+
+
+def answer_part(text: str, prompt: str = "", stopped: bool = True) -> str | None:
+    """What follows the reasoning, and of that the last `<answer>`, if there is one. None if the text ends too soon."""
+    part = past_reasoning(text, prompt)
+    if part is None:
+        return None
+    if part == text:  # a prefilled turn may have begun the answer
+        part = next((opening for opening in _ANSWER_OPENINGS if prompt.rstrip().endswith(opening)), "") + part
+    _, opened, inside = part.rpartition("<answer>")
+    inside, closed, _ = inside.partition("</answer>")
+    if opened and not closed and not stopped:
+        return None
+    return inside
+
+
+def boxed(text: str) -> str | None:
+    """What the last box holds: None if there is none, and nothing if it is not closed. Boxes side by side make a
+    list, so that `\\boxed{5} or \\boxed{7}` is neither of the two."""
+    contents: list[str] = []
+    end = 0
+    while box := _BOX.search(text, end):
+        if not _BETWEEN_BOXES.fullmatch(text, end, box.start()):
+            contents = []
+        depth = 1
+        for brace in _BRACE.finditer(text, box.end()):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if not depth:
+                contents.append(text[box.end() : brace.start()].strip())
+                end = brace.end()
+                break
+        else:
+            return ""
+    return ", ".join(dict.fromkeys(contents)) if contents else None
+
+
+def is_exact_match(answer: str, expected: str, prompt: str = "", stopped: bool = True) -> bool:
+    """Compares what the expected text marks as final, with `#### NUMBER` as in GSM8K or a box, or else all of it."""
+    final = answer_part(expected, prompt)
+    if final is None:  # it only mentions a tag
+        return answer.strip() == expected.strip()
+    given = answer_part(answer, prompt, stopped)
+    if given is None:
+        return False
+    if wanted := _FINAL_NUMBER.search(final):
+        found = _FINAL_NUMBER.search(given)
+        return found is not None and found[1].replace(",", "") == wanted[1].replace(",", "")
+    if box := boxed(final):
+        return box.replace(" ", "") == (boxed(given) or "").replace(" ", "")
+    return final.strip() in (given.strip(), boxed(given))
 
 
 def score_function(named: str) -> Callable[..., Any]:

@@ -32,7 +32,9 @@ class Quiz:
                 "or leave out the longest rows"
             )
         self._score = score_function(options.score) if options.score else None
-        if fault := self.graded(order[0], [*longest.expected]).get("fault"):
+        self._is_correct = task.is_correct or is_exact_match
+        prompt, expected = self._text(longest.prompt), self._text(longest.expected)
+        if self._score and (fault := scored(self._score, prompt, expected, expected).get("fault")):
             message = f"given an expected answer, it {fault}; it must take prompt, answer and expected"
             raise UserError(Problem(f"{message}, and return a number", SCORE_KEY))
 
@@ -41,7 +43,7 @@ class Quiz:
         prompt, expected = self._text(question.prompt), self._text(question.expected)
         answer = self._text(written[:-1] if stopped else written)
         texts = {"prompt": prompt, "expected": expected, "answer": answer}
-        verdict = {"stopped": stopped, "correct": is_exact_match(**texts)}
+        verdict = {"stopped": stopped, "correct": self._is_correct(**texts, stopped=stopped)}
         return {"split": self.split, **texts, **verdict, **(scored(self._score, **texts) if self._score else {})}
 
     def answered_by(self, model: Any) -> list[dict[str, Any]]:

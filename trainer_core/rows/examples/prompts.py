@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +21,21 @@ if TYPE_CHECKING:
     from trainer_core.rows.examples.encoder import Kind, Settings
     from trainer_core.rows.examples.tokens import Marker
 
-_SOLUTIONS = ("solution", "answer")
+
+def expected_answer(columns: Mapping[str, Any]) -> str | None:
+    """The column `answer`, or else `solution`, which beside an answer is the working."""
+    return _as_text(columns.get("answer")) or _as_text(columns.get("solution")) or None
+
+
+def _as_text(value: Any) -> str:
+    """Tables give an empty cell as NaN, and some sets give their answers in a list."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list):
+        return ", ".join(map(_as_text, value))
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return str(value) if str(value).strip() else ""
 
 
 @dataclass(frozen=True)
@@ -32,11 +47,13 @@ class Prompt:
     """All of its row's."""
     place: str
     """Its file and line."""
+    unframed: str | None = None
+    """Its text without `data.prompt_template` around it, where that is text."""
 
     @property
     def solution(self) -> str | None:
-        """The column `solution`, or else `answer`."""
-        return next((str(self.columns[name]) for name in _SOLUTIONS if self.columns.get(name) is not None), None)
+        """The column `answer`, or else `solution`."""
+        return expected_answer(self.columns)
 
 
 class PromptTask(ExampleRows):
@@ -80,7 +97,8 @@ class PromptTask(ExampleRows):
     def prompt_of(self, row: Any) -> Prompt:
         (example,) = row
         place, _, rest = example.record.partition("\n")
-        return Prompt(example.sides[0].ids.tolist(), *json.loads(rest), place=json.loads(place))  # type: ignore[misc]
+        given, columns, *unframed = json.loads(rest)
+        return Prompt(example.sides[0].ids.tolist(), given, columns, json.loads(place), *unframed)
 
     def text_of(self, ids: Sequence[int]) -> str:
         """Without start, end and padding tokens. Other special ones, such as `<think>`, stay."""

@@ -1,14 +1,10 @@
 """What runs in the reward functions' own process."""
 
 import inspect
-import math
-import re
 from collections import defaultdict
 from typing import Any
 
 from trainer_core import api
-
-_WORD = re.compile(r"(?<![\\\w{])[A-Za-z]{3,}\s")
 
 
 def why_not_callable(file: str, name: str, arguments: list[str]) -> str | None:
@@ -38,21 +34,3 @@ def call(file: str, name: str, seed: int, arguments: dict[str, Any]) -> dict[str
     if len(rewards) != (count := len(arguments["completions"])):
         raise api.CallFailed(f"returned {len(rewards)} rewards for {count} answers")
     return {"rewards": rewards, "metrics": dict(metrics), "extras": extras}
-
-
-def load_math() -> None:
-    import logging
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-    grade_math("1", "1")
-
-
-def grade_math(solution: str, answer: str) -> float:
-    """NaN if the solution has no answer that can be read."""
-    from math_verify import parse, verify
-
-    solution = solution.rpartition("####")[2].strip()  # GSM8K's
-    is_bare = "$" not in solution and "\\boxed" not in solution and not _WORD.search(solution)
-    if not (wanted := parse(f"${solution}$" if is_bare else solution)):
-        return math.nan
-    return float(verify(wanted, parse(answer.rpartition("</think>")[2])))

@@ -26,6 +26,10 @@ class RewardOptions(api.Options):
         return (api.expand_path(file), name) if file.endswith(".py") else None
 
     @property
+    def is_math(self) -> bool:
+        return self.source == "math"
+
+    @property
     def label(self) -> str:
         if self.name or self.function:
             return self.name or self.source.rpartition(":")[2]

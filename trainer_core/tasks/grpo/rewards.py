@@ -6,7 +6,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,13 +14,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from trainer_core import api
-from trainer_core.tasks.grpo import calling
+from trainer_core.tasks.grpo import calling, maths
 from trainer_core.tasks.grpo.options import RewardOptions
 from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, scores_of
 
 KEY = "tasks.grpo.rewards"
 _OUR_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-_SECONDS_FOR_MATH = 30
 _ANSWERS_AT_ONCE = 8
 
 
@@ -31,6 +30,8 @@ class Group:
     prompt: api.Prompt
     samples: Sequence[api.Sample]
     texts: Sequence[str]
+    asked: str = ""
+    """The prompt as the model read it, which may have begun the reasoning or the answer."""
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Scores:
 
 
 def reward_for(options: RewardOptions, task: api.PromptTask, callee: api.Callee, seconds: float) -> Reward:
-    kind = _Function if options.function else _Math if options.source == "math" else _Model
+    kind = _Function if options.function else _Math if options.is_math else _Model
     return kind(options, task, callee, seconds)
 
 
@@ -135,28 +136,18 @@ class _Math(Reward):
 
     def check_against_data(self) -> Iterator[str]:
         if not {"solution", "answer"} & set(self._task.columns):
-            yield "math needs the column `solution` or `answer`; add one, as data.transform can"
+            yield "math needs the column `answer` or `solution`; add one, as data.transform can"
 
     def _scores(self, groups: Sequence[Group], turn: api.Turn) -> Scores:
         rewards: list[float | None] = []
         for group in groups:
+            expected, answers = group.prompt.solution or "", zip(group.texts, group.samples, strict=True)
             try:
-                graded = {text: self._graded(group.prompt, text) for text in dict.fromkeys(group.texts)}
+                verdicts = [maths.grade(expected, text, group.asked, sample.stopped) for text, sample in answers]
             except api.CallFailed as failure:
                 raise self._fault(failure, [group], turn, "fix or remove the row") from None
-            rewards += [graded[text] for text in group.texts]
+            rewards += [None if verdict is None else float(verdict) for verdict in verdicts]
         return Scores(rewards)
-
-    def _graded(self, prompt: api.Prompt, answer: str) -> float | None:
-        if prompt.solution is None:
-            return None
-        self._callee.call(self._seconds, calling.load_math)
-        try:
-            reward: float = self._callee.call(_SECONDS_FOR_MATH, calling.grade_math, prompt.solution, answer)
-        except api.CallTimedOut:  # a model may write 9^{9^{9^9}}, which is no reason to stop
-            api.warn(f"{prompt.place}: an answer could not be worked out in {_SECONDS_FOR_MATH} s, and scores 0")
-            return 0.0
-        return None if math.isnan(reward) else reward
 
 
 class _Model(Reward):
@@ -187,6 +178,9 @@ class _Model(Reward):
         return Scores(list(rewards))
 
     def _scored(self, model: Any, prompt: api.Prompt, texts: Sequence[str]) -> list[float]:
+        if not isinstance(prompt.given, str) and prompt.given[-1]["role"] == "assistant":  # the texts continue it
+            texts = [prompt.given[-1]["content"] + text for text in texts]
+            prompt = replace(prompt, given=prompt.given[:-1])
         if self._settings is None:
             return [model(self._as_in_trl(prompt, text).to(model.device)).logits.item() for text in texts]
         half = (len(texts) + 1) // 2  # it reads pairs, and gives every first side before any second one

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer_core import api
+from trainer_core.tasks.grpo import maths
 from trainer_core.tasks.grpo.advantages import advantages_of, is_flat, mean, spread
+from trainer_core.tasks.grpo.causes import RewardsSeen
 from trainer_core.tasks.grpo.options import GrpoOptions
 from trainer_core.tasks.grpo.rewards import KEY, Group, reward_for
 
@@ -53,7 +56,18 @@ class Grpo(api.PromptTask):
         self._seconds = api.seconds_in(options.reward_timeout) if options.reward_timeout else self._patience / 6
         self._callee = api.Callee()
         self._rewards = [reward_for(one, self, self._callee, self._seconds) for one in options.rewards]
-        self._has_warned = False
+        self._has_warned, self._seen = False, RewardsSeen()
+        if any(reward.is_math for reward in options.rewards):
+            self.is_correct = maths.is_correct
+
+    @property
+    def settings(self) -> Any:
+        """A row that `math` cannot grade teaches nothing, unless another reward applies to it."""
+        settings = super().settings
+        if settings.row_version < 4 or {one.source for one in self.options.rewards if one.weight} != {"math"}:
+            return settings
+        check = f"{maths.__name__}:{maths.why_ungradable.__name__}"
+        return replace(settings, row_check=check, row_check_version=maths.grader_version())
 
     def check(self) -> Iterator[api.Problem]:
         yield from super().check()
@@ -63,9 +77,9 @@ class Grpo(api.PromptTask):
             yield api.Problem(message, "tasks.grpo.reward_timeout")
 
     def datasets(self) -> api.Datasets:
-        datasets = super().datasets()
-        faults = [api.Problem(fault, KEY) for reward in self._rewards for fault in reward.check_against_data()]
-        self.close()
+        with closing(self):
+            datasets = super().datasets()
+            faults = [api.Problem(fault, KEY) for reward in self._rewards for fault in reward.check_against_data()]
         if faults:
             raise api.UserError(*faults)
         prompts, options = self.recipe.train.global_batch, self.options
@@ -77,6 +91,10 @@ class Grpo(api.PromptTask):
 
     def close(self) -> None:
         self._callee.close()
+        maths.close_grader()
+
+    def why_no_gradient(self) -> str:
+        return self._seen.cause(self.options) or super().why_no_gradient()
 
     def sample(self, batches: Sequence[Sequence[tuple[Sequence[int], Sequence[int]]]], turn: api.Turn) -> Any:
         """As `Turn.sample`. A subclass may ask an inference server instead, and send it `turn.weights()` first."""
@@ -92,13 +110,19 @@ class Grpo(api.PromptTask):
         metrics = logged | self._metrics(groups, totals)
         if turn.split != "train":  # the loss itself is near 0 however good the model is
             metrics = {"loss": -metrics["reward"]} | metrics
+        else:
+            self._seen.add(totals, any(one.sample.stopped for group in groups for one in group))
         shown = (
             self._shown(prompt, *one)
             for prompt, *lists in zip(prompts, groups, totals, advantages, strict=True)
             for one in zip(*lists, strict=True)
         )
         most = min(self.options.group, _MOST_SHOWN) if turn.split == "train" else _MOST_SHOWN
-        return api.Rollout(rows=answers, size=size, metrics=metrics, answers=[*islice(shown, most)])
+        # With no advantage, only the KL term is left, and it pulls toward the model that the run started from.
+        has_signal = any(one.advantage for one in answers if one.share)
+        return api.Rollout(
+            rows=answers, size=size, metrics=metrics, answers=[*islice(shown, most)], has_signal=has_signal
+        )
 
     def collate(self, rows: Sequence[Any]) -> api.Batch:
         """A prompt's row stands for its longest answer, as in `trainer plan`."""
@@ -155,7 +179,9 @@ class Grpo(api.PromptTask):
         self, places: Sequence[int], written: Sequence[Sequence[api.Sample]], prompts: Sequence[Any], turn: api.Turn
     ) -> tuple[list[Any], list[tuple[str, float]]]:
         groups = [
-            Group(turn.numbers[place], prompts[place], samples, [self._text(sample) for sample in samples])
+            Group(
+                turn.numbers[place], prompts[place], samples, [*map(self._text, samples)], self._asked(prompts[place])
+            )
             for place, samples in zip(places, written, strict=True)
         ]
         found = [reward.scores(groups, turn) for reward in self._rewards]
@@ -169,6 +195,10 @@ class Grpo(api.PromptTask):
 
     def _text(self, sample: api.Sample) -> str:
         return self.text_of(sample.ids[:-1] if sample.stopped else sample.ids)
+
+    def _asked(self, prompt: api.Prompt) -> str:
+        assert self.tokenizer is not None
+        return self.tokenizer.decode(prompt.ids)
 
     def _total(self, rewards: Sequence[float | None]) -> float | None:
         weighed = [
@@ -223,14 +253,17 @@ class Grpo(api.PromptTask):
         }
 
     def _shown(self, prompt: api.Prompt, one: Scored, total: float | None, advantage: float) -> dict[str, Any]:
-        assert self.tokenizer is not None
-        answer, expected = self._text(one.sample), prompt.solution or ""
+        asked, answer, expected = self._asked(prompt), self._text(one.sample), prompt.solution or ""
+        by_math = [value for reward, value in zip(self.options.rewards, one.rewards, strict=True) if reward.is_math]
+        is_correct = (
+            by_math[0] if by_math else expected and api.is_exact_match(answer, expected, asked, one.sample.stopped)
+        )
         return one.extras | {
-            "prompt": self.tokenizer.decode(prompt.ids),
+            "prompt": asked,
             "expected": expected,
             "answer": answer,
             "stopped": one.sample.stopped,
-            "correct": bool(expected) and answer.strip() == expected.strip(),
+            "correct": bool(is_correct),
             "reward": total,
             "advantage": advantage,
         }
