@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainer_core import api
 from trainer_core.api import Batch, Output, PairTask, Problem, UserError, preference_loss
+from trainer_core.tasks.reward_padding import settle_padding
 
 if TYPE_CHECKING:
     import torch
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 SETTINGS_FILE = "reward.json"
-SETTINGS_VERSION = 3
+SETTINGS_VERSION = 4
 
 
 class Reward(PairTask):
@@ -47,11 +47,6 @@ class Reward(PairTask):
     def loss(self, model: nn.Module, batch: Batch) -> Output:
         return preference_loss(scores_of(model, batch), batch["p_chosen"])
 
-    def notices(self) -> Iterator[str]:
-        yield from super().notices()
-        if len(set(self._prompt_templates)) > 1:
-            yield "the sources differ in their prompt templates, and score_pairs will apply the first one's"
-
     @property
     def _prompt_templates(self) -> list[str | None]:
         data = self.recipe.data
@@ -61,10 +56,9 @@ class Reward(PairTask):
         super().save_assets(model, folder)
         settings: dict[str, Any] = asdict(self.settings) | {"fields": {}, "prompt_template": self._prompt_templates[0]}
         (folder / SETTINGS_FILE).write_text(json.dumps({"version": SETTINGS_VERSION, **settings}, indent=2) + "\n")
-        config = json.loads((folder / "config.json").read_bytes())
-        if self.kind == "pair" and self.tokenizer and config.get("pad_token_id") == self.tokenizer.eos_id:
-            # transformers would take the end token for padding, and score the token before it.
-            (folder / "config.json").write_text(json.dumps(config | {"pad_token_id": None}, indent=2) + "\n")
+        if self.kind == "pair":
+            ends = {*self.stop_tokens(), self.tokenizer.eos_id if self.tokenizer else None}
+            settle_padding(folder, self.settings.unscored_end, ends)
 
 
 def model_class(config: Any) -> Any:
