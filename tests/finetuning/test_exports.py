@@ -46,10 +46,10 @@ def give_tokenizer(job, added):
 
 
 @pytest.mark.parametrize("lora", [None, {}])
-def test_a_base_with_a_borrowed_template_stops(tmp_path, lora, capsys):
+def test_a_base_with_a_borrowed_template_stops(tmp_path, lora):
     job = chat_job(tmp_path, add_tokens=MARKS, lora=lora)
     job.fit(train={"steps": 40}, optimizer={"lr": 1e-2})
-    assert ("peft asks the base" in capsys.readouterr().out) == (lora is not None)
+    assert (job.run / "merged").is_dir() == (lora is not None)
     assert main(["export", str(job.run), "--merge", "--output", str(tmp_path / "out")]) == 0
     written = transformers.pipeline("text-generation", tmp_path / "out")([ASK], do_sample=False, max_new_tokens=30)
     assert written[0]["generated_text"][-1]["content"] == "Blue."

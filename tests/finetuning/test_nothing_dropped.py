@@ -150,5 +150,4 @@ def test_an_expert_model_is_told_what_does_not_train(tmp_path, capsys):
     experts = TINY | {"model_type": "mixtral", "num_local_experts": 2, "router_aux_loss_coef": 0.02}
     Job(tmp_path, "sft", experts, model={"lora": {"targets": ["self_attn"]}}, train={"steps": 1}).fit()
     output = capsys.readouterr().out
-    assert "note: no balance loss" in output
     assert "note: no expert is adapted" in output

@@ -32,7 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--public", action="store_true", help="with --push: anyone may read it (default: private)")
     parser.add_argument("--best", action="store_true", help="the checkpoint with the lowest validation loss")
     parser.add_argument("--average", type=int, default=1, metavar="N", help="the mean of it and the N - 1 before it")
-    parser.add_argument("--merge", action="store_true", help="LoRA: write a whole model, not the adapter")
+    parser.add_argument(
+        "--merge",
+        action=argparse.BooleanOptionalAction,
+        help="LoRA: write a whole model, or the adapter alone (default: the adapter, with a whole model in "
+        "DIR/merged if peft would not serve the adapter as it was trained)",
+    )
     parser.add_argument("--base", metavar="PATH", help="with --merge: where the run's starting model is now")
     parser.add_argument(
         "--format", choices=("safetensors", "gguf"), default="safetensors", help="gguf is for llama.cpp and Ollama"
@@ -67,8 +72,25 @@ def run(args: argparse.Namespace) -> int:
         manifest = held.enter_context(reading(best_checkpoint(args.source) if args.best else args.source))
         earlier = _averaged_with(manifest, args, held) if args.average > 1 else []
         output = args.output or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainer-export-")), "model")
+        reason = _why_merge_too(manifest) if args.merge is None else None
+        if reason and repository:
+            raise UserError(f"{reason}; add --merge to upload a whole model, or --no-merge for the adapter")
         _export(manifest, earlier, args, output, shard_bytes, repository)
+        if reason:
+            _note(f"{reason}, so a merged model follows. Serve that one")
+            args.merge = True
+            _export(manifest, earlier, args, output / "merged", shard_bytes, None)
     return 0
+
+
+def _why_merge_too(manifest: Manifest) -> str | None:
+    from trainer_core.storage.checkpoints.export import why_merge
+
+    try:
+        return why_merge(manifest)
+    except UserError as error:
+        _note(f"the adapter is not compared with its base: {error}")
+        return None
 
 
 def _averaged_with(manifest: Manifest, args: argparse.Namespace, held: ExitStack) -> list[Manifest]:
@@ -108,7 +130,10 @@ def _settle_format(args: argparse.Namespace) -> None:
     if is_gguf and find_spec("gguf") is None:
         raise UserError(f"--format gguf needs the gguf package; {how_to_install('gguf')}")
     args.precision = args.quantize or args.precision or ("fp16" if is_gguf else "fp32")
-    args.merge |= is_gguf
+    if is_gguf and args.merge is False:
+        raise UserError("--format gguf writes a whole model; remove --no-merge")
+    if is_gguf:
+        args.merge = True
 
 
 def _note(text: str) -> None:
@@ -142,7 +167,7 @@ def _export(
             verdict = None if args.no_check else check_export(manifest, written, precision, args.base, _note, earlier)
     except OSError as error:
         raise UserError(f"cannot write {output}: {error}; choose an --output that has room") from None
-    what = f"{'the adapter of ' * as_adapter}step {manifest.progress.step}"
+    what = f"the adapter of step {manifest.progress.step}" if as_adapter else f"step {manifest.progress.step}"
     if earlier:
         what = f"the mean of steps {', '.join(str(one.progress.step) for one in earlier)} and {manifest.progress.step}"
     how = f"in {precision} ({size_in_words(sum(file.stat().st_size for file in files.values()))})"
@@ -177,7 +202,7 @@ def _write(
         return gguf_file
     folder, dtype = gguf_file.parent, DTYPES[precision]
     export_model(
-        manifest, folder, dtype, shard_bytes, merge=args.merge, base_path=args.base, notice=_note, earlier=earlier
+        manifest, folder, dtype, shard_bytes, merge=bool(args.merge), base_path=args.base, notice=_note, earlier=earlier
     )
     return folder
 

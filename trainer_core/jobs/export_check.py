@@ -24,6 +24,7 @@ from trainer_core.models.exported import load_exported
 from trainer_core.models.generation import generation_settings
 from trainer_core.models.location import is_mistral_folder, model_folder
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.models.prompt_format import stored_format
 from trainer_core.plugins.task import Task
 from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
 
@@ -65,7 +66,7 @@ def check_export(
     try:
         with quiet_transformers():
             compare = _compare_gguf if path.is_file() else _compare_folder
-            return compare(expected, path, manifest.folder / ASSETS, precision, notice)
+            return compare(expected, path, manifest.folder / ASSETS, precision)
     except Exception as error:  # a reader fails in its own ways
         fault = str(error) if isinstance(error, _Differs) else f"it cannot be loaded and run ({error!r:.300})"
     if expected.is_patched:
@@ -157,7 +158,7 @@ def _in_words(expected: _Expected, reader: str, parts: list[str]) -> str:
     return f"Loaded back with {reader}: the trained model's {listed}, on {expected.source}"
 
 
-def _compare_folder(expected: _Expected, folder: Path, _assets: Path, precision: str, notice: Notice) -> str:
+def _compare_folder(expected: _Expected, folder: Path, assets: Path, precision: str) -> str:
     parts, is_adapter = [], (folder / ADAPTER_CONFIG).is_file()
     if (tokenizer := expected.task.tokenizer) is not None:
         texts = [tokenizer.decode(row) for row in expected.rows]
@@ -169,22 +170,17 @@ def _compare_folder(expected: _Expected, folder: Path, _assets: Path, precision:
         if found != [ids.tolist() for ids in tokenizer.encode_batch(texts)]:
             raise _Differs("its tokenizer gives other ids")
         parts.append("token ids")
+    if stored_format(folder) != stored_format(assets):
+        raise _Differs("it has another prompt format")
     model = load_exported(folder, trust_remote_code=expected.task.recipe.model.trust_remote_code)
     if expected.stops:
         settings = transformers.GenerationConfig.from_pretrained(folder) if is_adapter else model.generation_config
         parts += _stops_agree(expected, settings.eos_token_id)
-    if is_adapter:
-        try:
-            _stops_agree(expected, model.generation_config.eos_token_id if expected.stops else None)
-        except _Differs:
-            notice(
-                "peft takes stop tokens from the base, which lacks one; pass this folder's GenerationConfig, or merge"
-            )
     parts.append(_logits_agree(expected, model, precision))
     return _in_words(expected, "peft" if is_adapter else "transformers", parts)
 
 
-def _compare_gguf(expected: _Expected, file: Path, assets: Path, precision: str, _notice: Notice) -> str:
+def _compare_gguf(expected: _Expected, file: Path, assets: Path, precision: str) -> str:
     import gguf
 
     def field(name: str) -> Any:

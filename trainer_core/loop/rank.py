@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer_core.errors import RunError, refuse
-from trainer_core.files import whole_folder
 from trainer_core.loop.benchmarking import Benchmarks
 from trainer_core.loop.fingerprint import Fingerprinter
+from trainer_core.loop.finishing import write_models
 from trainer_core.loop.reporter import Reporter
 from trainer_core.loop.rolling_back import RollBacks, RolledBack
 from trainer_core.loop.rolling_out import Roller
@@ -35,14 +35,11 @@ from trainer_core.recipe.changes import flattened, refused_changes, stored_form
 from trainer_core.recipe.schema import located
 from trainer_core.recipe.values import seconds_in
 from trainer_core.startup import continuing, environment
-from trainer_core.startup.devices import DTYPES
 from trainer_core.startup.loading import chosen_kernels, load_engine
 from trainer_core.startup.notices import notices_of
 from trainer_core.startup.phases import Phases, stage_of
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.summary import counts_of, summarise
-from trainer_core.storage.checkpoints.export import export_model
-from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.checkpoints.reader import CheckpointReader
 from trainer_core.storage.checkpoints.retention import kept_from_pruning
 from trainer_core.storage.places import folder_of
@@ -106,7 +103,7 @@ class _Rank:
         # A model's constructor computes too, as for rotary frequencies.
         with deterministic_kernels(world.device) if job.recipe.train.exact else nullcontext():
             self.setup = setup = Setup(job.recipe, registry, layout, continued=self._start.manifest is not None)
-        self._environment = environment.environment_of(registry, setup.task, setup.backend, setup.model)
+        self._environment = environment.describe(job, setup.model)
         self._environment["machine"] = machine(world.device)
 
     def prepare(self, flag: StopFlag) -> Training:
@@ -200,7 +197,7 @@ class _Rank:
             records=partial(read_records, self.folder.path),
         )
         try:
-            from_first(self._world, lambda: self.folder.begin(run, self._environment["machine"], self._job.team))
+            from_first(self._world, lambda: self.folder.begin(run, self._environment, self._job.team))
             self._reporter.started(run)
         except OSError as error:
             raise RunError(f"cannot write to {self.folder.path}: {error}; make room, and launch again") from None
@@ -230,13 +227,8 @@ def _finish(training: Training, precision: str) -> Result:
         model_step=shipped if finished else None,
     )
     watchdog.stop()  # the other ranks have only to wait, for as long as the model takes to write
-    if finished and world.rank == 0:
-        try:
-            with whole_folder(folder.path / "model") as scratch:
-                export_model(Manifest.read(folder.checkpoint(shipped)), scratch, DTYPES[precision])
-            folder.update(finished=True, model_step=shipped, precision=training.job.recipe.checkpoint.precision)
-        except OSError as error:
-            raise RunError(f"cannot write {folder.path / 'model'}: {error}; make room, and launch again") from None
+    if finished:
+        result = replace(result, merged=from_first(world, lambda: write_models(training, shipped, precision)))
     if world.rank == 0:
         folder.note_stop()
     training.reporter.finished(result)

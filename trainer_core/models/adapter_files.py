@@ -2,14 +2,16 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from indexed_data.digests import whole_digest
-from trainer_core.errors import Problem, UserError
+from trainer_core.errors import Problem, UserError, how_to_install
 from trainer_core.models.location import ADAPTER_FILES, adapter_folder
 from trainer_core.models.weights.slices import Box, Region
 from trainer_core.models.weights.tensor_files import list_tensors, read_region
@@ -20,6 +22,8 @@ BASE_CONFIG = "base_config.json"
 """Not `config.json`, by which transformers would take the folder for a whole model."""
 QUANTIZED = "base_in_nf4.json"
 """The names of the base's weights that training held in four bits."""
+BASE_WEIGHTS = "base_weights.json"
+"""Holds the `digest` that tells the base's weights from others."""
 DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
 MAGNITUDE = ".lora_magnitude_vector.default.weight"
 """DoRA's."""
@@ -52,7 +56,26 @@ def scale_of(config: Mapping[str, Any]) -> float:
 def defaults(model: Model) -> dict[str, Any]:
     """The open keys that the adapter to start from decides."""
     folder = adapter_folder(model)
-    return {"model.quantize": "nf4"} if folder and (folder / QUANTIZED).is_file() else {}
+    if folder is None or not ((folder / QUANTIZED).is_file() or _says_nf4(folder)):
+        return {}
+    if find_spec("bitsandbytes") is None:
+        message = f"the adapter in {folder} was trained on a 4-bit base, which needs the bitsandbytes package"
+        raise UserError(Problem(f"{message}; {how_to_install('bitsandbytes')}", _KEY))
+    return {"model.quantize": "nf4"}
+
+
+def _says_nf4(folder: Path) -> bool:
+    """peft's config does not say. Axolotl saves the base's config beside it, and older peft listed it in the card."""
+    files = [file for file in (folder / "config.json", folder / "README.md") if file.is_file()]
+    text = "".join(file.read_text("utf-8", "replace") for file in files)
+    return bool(re.search(r'load_in_4bit"?: [Tt]rue', text) and re.search(r'bnb_4bit_quant_type"?: "?nf4', text))
+
+
+def base_config_file(model: Model) -> Path | None:
+    """The config that the adapter to start from was trained with, if it has one."""
+    folder = adapter_folder(model)
+    files = () if folder is None else (folder / BASE_CONFIG, folder / "config.json")
+    return next((file for file in files if file.is_file()), None)
 
 
 class StoredAdapter:

@@ -1,7 +1,6 @@
 """The transformers config that a recipe describes, and the causal model of a config."""
 
 import copy
-import inspect
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,8 +20,10 @@ from transformers import (
 
 from indexed_data.tokenizer import Tokenizer
 from trainer_core.errors import Problem, UserError, nearest, refuse
-from trainer_core.models.adapter_files import StoredAdapter
-from trainer_core.models.location import is_mistral_folder, model_folder
+from trainer_core.models import config_changes
+from trainer_core.models.adapter_files import StoredAdapter, base_config_file
+from trainer_core.models.config_changes import construct
+from trainer_core.models.location import is_mistral_folder, model_folder, trained_config_of
 from trainer_core.models.repository_code import carry_own_class, copy_code, own_config_class
 from trainer_core.models.towers import copy_processor, has_towers
 from trainer_core.models.weights.mistral_weights import config_of
@@ -30,48 +31,81 @@ from trainer_core.models.weights.quantized_files import format_problems
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.schema import Recipe
 
-# Configs take these without listing them.
-_UNLISTED_KEYS = (
-    *("model_type", "attn_implementation", "experts_implementation", "num_labels", "tie_word_embeddings"),
-    *("rope_theta", "rope_scaling", "partial_rotary_factor", "head_dim", "pad_token_id"),
-)
-
 
 def build_config(recipe: Recipe, tokenizer: Tokenizer | None) -> Any:
-    published = published_config(recipe.model)
-    changes = copy.deepcopy(recipe.model.config)
-    kind = changes.get("model_type", published.get("model_type"))
-    own_class = own_config_class(recipe.model, published, kind in CONFIG_MAPPING)
+    section = recipe.model
+    published = published_config(section)
+    config_class = _class_of(section, published)
+    if quantization := published.pop("quantization_config", None):  # its tensors are expanded as they are read
+        refuse(format_problems(quantization, section.lora is not None))
+    if section.path is None:
+        refuse(config_changes.unknown_keys(config_class, section.config, {}))
+        values = _of_tokenizer(tokenizer) | config_changes.by_own_names(config_class, section.config)
+    else:
+        values = _changed(section, config_class, published)
+    if section.attention:
+        values = values | {"attn_implementation": section.attention}
+    config = construct(config_class, values)
+    if tokenizer is not None:
+        text = config.get_text_config()
+        if section.add_tokens or section.special_tokens or _adapter_has_rows_for(section, tokenizer):
+            text.vocab_size = max(text.vocab_size, tokenizer.vocab_size)
+        # Not the pad token, which would become the embeddings' `padding_idx` and stop that row from training.
+        if "bos_token" in section.special_tokens:
+            text.bos_token_id = tokenizer.bos_id
+        if "eos_token" in section.special_tokens:
+            text.eos_token_id = tokenizer.eos_id
+    refuse(_untrainable(config, recipe))
+    return config
+
+
+def _class_of(section: Model, published: dict[str, Any]) -> Any:
+    kind = section.config.get("model_type", published.get("model_type"))
+    own_class = own_config_class(section, published, kind in CONFIG_MAPPING)
     if own_class is None and kind not in CONFIG_MAPPING:
         guess = nearest(str(kind), CONFIG_MAPPING.keys())
         fix = f"did you mean {guess}?" if guess else "upgrade transformers, or choose a model that it has"
-        key = "model.config.model_type" if "model_type" in changes else "model.path"
+        key = "model.config.model_type" if "model_type" in section.config else "model.path"
         raise UserError(Problem(f"transformers has no model type {kind}; {fix}", key))
-    config_class = own_class or CONFIG_MAPPING[kind]
-    refuse(_unknown_keys(config_class, changes, published))
-    if quantization := published.pop("quantization_config", None):  # its tensors are expanded as they are read
-        refuse(format_problems(quantization, recipe.model.lora is not None))
-    for key in changes.keys() & published.keys() & config_class.sub_configs.keys():
-        if isinstance(changes[key], dict) and isinstance(inner := published[key], dict):
-            if inner.get("model_type") in CONFIG_MAPPING:
-                refuse(_unknown_keys(CONFIG_MAPPING[inner["model_type"]], changes[key], inner, f"{key}."))
-            changes[key] = inner | changes[key]
-    if recipe.model.attention:
-        changes["attn_implementation"] = recipe.model.attention
-    changes = {config_class.attribute_map.get(key, key): value for key, value in changes.items()}
-    if "rope_theta" in changes and isinstance(published.get("rope_parameters"), dict):
-        published["rope_parameters"]["rope_theta"] = changes.pop("rope_theta")
-    if not published and tokenizer is not None:
-        published = {"vocab_size": tokenizer.vocab_size, "pad_token_id": None}
-        published |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    return own_class or CONFIG_MAPPING[kind]
+
+
+def _of_tokenizer(tokenizer: Tokenizer | None) -> dict[str, Any]:
+    if tokenizer is None:
+        return {}
+    ids = {"pad_token_id": None, "bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    return {"vocab_size": tokenizer.vocab_size, **ids}
+
+
+def _changed(section: Model, config_class: Any, published: dict[str, Any]) -> dict[str, Any]:
+    """With the changes that the adapter to start from was trained with, and then with the recipe's."""
+    brought = {}
+    if (file := base_config_file(section)) is not None:
+        brought = config_changes.without_head(changes_in(section, file))
+    if (trained := trained_config_of(section)) is not None and (brought or section.config):
+        return config_changes.as_trained(config_class, published, brought | section.config, trained)
+    if brought:
+        published = config_changes.overlaid(construct(config_class, published), published, brought)
+    return config_changes.with_changes(config_class, published, section.config)
+
+
+def changes_in(section: Model, file: Path) -> dict[str, Any]:
+    """How a saved config differs from that of `model.path`, whichever transformers wrote each."""
+    published, saved = published_config(section), read_json(file, "model.lora.adapter")
+    config_class = _class_of(section, published)
+    if saved.get("model_type") not in (config_class.model_type, published.get("model_type")):
+        message = (
+            f"the adapter in {file.parent} is for a {saved.get('model_type')}; name the model that it was trained on"
+        )
+        raise UserError(Problem(message, "model.path"))
+    return config_changes.differences(construct(config_class, published), construct(config_class, saved))
+
+
+def read_json(file: Path, key: str) -> dict[str, Any]:
     try:
-        config = config_class(**{key: value for key, value in (published | changes).items() if key != "model_type"})
-    except Exception as error:
-        raise UserError(Problem(" ".join(str(error).split()), "model.config")) from None
-    if tokenizer is not None and (recipe.model.add_tokens or _adapter_has_rows_for(recipe.model, tokenizer)):
-        config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, tokenizer.vocab_size)
-    refuse(_untrainable(config, recipe))
-    return config
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(Problem(f"cannot read {file}: {error}; copy it again", key)) from None
 
 
 def _adapter_has_rows_for(model: Model, tokenizer: Tokenizer) -> bool:
@@ -94,29 +128,11 @@ def published_config(model: Model) -> dict[str, Any]:
         raise UserError(Problem(f"cannot read {path}: {error}; copy the model again", "model.path")) from None
 
 
-def _unknown_keys(
-    config_class: Any, changes: dict[str, Any], published: dict[str, Any], under: str = ""
-) -> Iterator[Problem]:
-    # transformers keeps any key without a word, so a slip would train a model of the default size.
-    known = {name for base in config_class.__mro__ for name in inspect.signature(base.__init__).parameters}
-    known |= {*config_class.attribute_map, *published, *_UNLISTED_KEYS}
-    for key in changes:
-        if key not in known:
-            guess = nearest(key, known)
-            fix = f"did you mean {guess}?" if guess else f"see transformers' {config_class.__name__}"
-            yield Problem(f"a {config_class.model_type} config has no such key; {fix}", f"model.config.{under}{key}")
-
-
 def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
     text = config.get_text_config()
     if getattr(config, "quantization_config", None):
         yield Problem(
             "is not used here; remove it. For a 4-bit base, set model.quantize", "model.config.quantization_config"
-        )
-    if getattr(text, "output_router_logits", False):
-        yield Problem(
-            "its balancing loss depends on how rows are batched; set this to false, and use train.balance_loss",
-            "model.config.output_router_logits",
         )
     if (
         getattr(text, "hidden_size_per_layer_input", 0)
@@ -140,16 +156,19 @@ def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
 
 
 def causal_model(config: Any, keeps_towers: bool = True) -> nn.Module:
-    kind = type(config)
+    kind, config = type(config), copy.deepcopy(config)
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        # transformers' term depends on how rows are batched, so `train.balance_loss` takes its place.
+        config.get_text_config().output_router_logits = False
     if hasattr(kind, "own_model_class"):
-        return kind.own_model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
+        return kind.own_model_class._from_config(config, dtype=torch.float32)
     sees_ahead = kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     sees_images = keeps_towers and has_towers(config) and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if not sees_images and (kind not in MODEL_FOR_CAUSAL_LM_MAPPING or sees_ahead):
         raise UserError(Problem(f"{config.model_type} is not a causal language model; choose one that is", "model"))
     try:
         maker = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
-        model: nn.Module = maker.from_config(copy.deepcopy(config), dtype=torch.float32)
+        model: nn.Module = maker.from_config(config, dtype=torch.float32)
     except (ValueError, ImportError, KeyError, AssertionError) as error:
         key = "model.attention" if config._attn_implementation and "att" in str(error).lower() else "model.config"
         raise UserError(Problem(f"transformers cannot build this model: {error}", key)) from None

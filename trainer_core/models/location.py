@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from indexed_data.errors import DataError
 from trainer_core.errors import Problem, UserError, blaming, how_to_install
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.values import expand_path
+from trainer_core.stores.stubs import open_stored
 
 if TYPE_CHECKING:
     from indexed_data.tokenizer import Tokenizer
@@ -48,15 +50,53 @@ def pinned(model: Model, known: Mapping[str, str] | None) -> Model:
     """With a commit for each hub name: a `known` one, in a continued run, or else the newest."""
     copy = model.model_copy()
     copy._commits = {}
-    for name in set(_named(model).values()) - {"bytes", "plain"}:
-        if Path(expand_path(name)).exists():
+    # The adapter first, since it knows its base's commit.
+    for name in dict.fromkeys(reversed(_named(model).values())):
+        if name in ("bytes", "plain") or Path(expand_path(name)).exists():
             continue
         from indexed_data.tokenizer.location import hub_commit
 
         key, asked = _with_revision(model, name)
+        if name == model.path and asked is None and key not in (known or {}):
+            asked = _adapters_revision(copy)
         with suppress(DataError):  # whatever needs the files says what is wrong
             copy._commits[key] = (known or {}).get(key) or hub_commit(name, asked, prefer_cached=known is not None)
     return copy
+
+
+def _adapters_revision(model: Model) -> str | None:
+    with suppress(UserError, OSError, ValueError):  # whatever reads the adapter says what is wrong
+        if (folder := adapter_folder(model)) is not None:
+            config = dict(json.loads((folder / ADAPTER_FILES[0]).read_bytes()))
+            return config.get("revision") if config.get("base_model_name_or_path") == model.path else None
+    return None
+
+
+def with_trained_config(model: Model, stored: Mapping[str, Any], file: Path) -> Model:
+    """For a continued run, whose recipe had the section `stored`, and whose checkpoint has the config `file`."""
+    if model.path is None or stored["config"] != model.config or not (model.config or model.lora):
+        return model
+    copy = model.model_copy()
+    with suppress(FileNotFoundError, ValueError), open_stored(file) as opened:  # damage is reported with the checkpoint
+        copy._trained_config = json.loads(opened.read())
+    return copy
+
+
+def trained_config_of(model: Model) -> dict[str, Any] | None:
+    return model._trained_config
+
+
+def is_at_hand(name: str, revision: str | None) -> bool:
+    """Whether a model's weights can be read with no download."""
+    from huggingface_hub import snapshot_download
+
+    folder = Path(name)
+    if not folder.is_dir():
+        try:
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns="*.json", local_files_only=True))
+        except (OSError, ValueError):
+            return False
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
 
 
 def commits_of(model: Model) -> dict[str, str]:
@@ -128,7 +168,7 @@ def find_tokenizer(model: Model, follow_adapter: bool = True, follow_processor: 
     """None for a model that comes without one; it can still train on indexed data."""
     from trainer_core.models.tokenizer import changed, extends
 
-    is_changed = bool(model.chat_template or model.add_tokens)
+    is_changed = bool(model.chat_template or model.add_tokens or model.special_tokens)
     with blaming("model.tokenizer"):
         name = model.tokenizer or model.path
         tokenizer = None if name is None else _tokenizer_at(model, name, is_changed, bool(model.tokenizer))
@@ -137,11 +177,13 @@ def find_tokenizer(model: Model, follow_adapter: bool = True, follow_processor: 
     if follow_adapter and model.lora and model.lora.adapter:
         with blaming("model.lora.adapter"):
             theirs = _tokenizer_at(model, model.lora.adapter, is_changed, False, adapter_folder(model))
-        if theirs and (not model.tokenizer or not tokenizer or extends(theirs, tokenizer)):
+        if theirs and (not model.tokenizer or not tokenizer or extends(theirs, tokenizer, model.build_version)):
             tokenizer = theirs
     if tokenizer is None and is_changed:
         raise UserError(
-            Problem("model.chat_template and model.add_tokens change a tokenizer; name one", "model.tokenizer")
+            Problem(
+                "model.chat_template, add_tokens and special_tokens change a tokenizer; name one", "model.tokenizer"
+            )
         )
     with blaming("model.tokenizer"):
         return changed(tokenizer, model) if tokenizer and is_changed else tokenizer
@@ -154,7 +196,9 @@ def _with_processors_template(model: Model, name: str, tokenizer: Tokenizer) -> 
     file = (model_folder(model, name) if name == model.path else Path(expand_path(name))) / PROCESSOR_TEMPLATE
     if not file.is_file() or isinstance(tokenizer, MistralTokenizer):
         return tokenizer
-    return changed(tokenizer, model.model_copy(update={"chat_template": str(file), "add_tokens": []}))
+    return changed(
+        tokenizer, model.model_copy(update={"chat_template": str(file), "add_tokens": [], "special_tokens": {}})
+    )
 
 
 def _tokenizer_at(
@@ -166,7 +210,9 @@ def _tokenizer_at(
     place = place or (Path(expand_path(name)) if named else model_folder(model, name))
     if (native := native_file(place)) is not None and not (is_changed and (place / "tokenizer.json").is_file()):
         if is_changed:
-            key = "model.chat_template" if model.chat_template else "model.add_tokens"
+            key = next(
+                f"model.{one}" for one in ("chat_template", "add_tokens", "special_tokens") if getattr(model, one)
+            )
             raise UserError(Problem(f"{native} fixes its tokens and chat format; remove this key", key))
         return MistralTokenizer(native)
     if not named and not any((place / file).exists() for file in _TOKENIZER_FILES):

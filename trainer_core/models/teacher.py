@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trainer_core.recipe.schema import Recipe
 
 # They only matter to a model that trains, and there they are refused.
-_TRAINING_KEYS = {"output_router_logits": False, "layerdrop": 0.0}
+_TRAINING_KEYS = {"layerdrop": 0.0}
 
 
 @dataclass(frozen=True)

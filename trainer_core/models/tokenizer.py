@@ -36,11 +36,15 @@ def start_token(tokenizer: Any) -> list[int]:
     return start if tokenizer("a")["input_ids"][:1] == start else []
 
 
-def extends(tokenizer: Tokenizer, other: Tokenizer) -> bool:
-    """Whether it is the other one with more tokens, or with a chat template where that has none."""
+def extends(tokenizer: Tokenizer, other: Tokenizer, build_version: int | None) -> bool:
+    """Whether it is the other one with more tokens, or with another chat template or other special tokens."""
     own, theirs = (one.encode_batch([PROBE])[0].tolist() for one in (tokenizer, other))
-    gains_template = [(files_of(one) / "chat_template.jinja").exists() for one in (tokenizer, other)] == [True, False]
-    return own == theirs and tokenizer.vocab_size + gains_template > other.vocab_size
+    if own != theirs or tokenizer.vocab_size < other.vocab_size:
+        return False
+    has, other_has = ((files_of(one) / "chat_template.jinja").exists() for one in (tokenizer, other))
+    if tokenizer.vocab_size > other.vocab_size or has != other_has:
+        return tokenizer.vocab_size > other.vocab_size or has
+    return build_version not in (1, 2)
 
 
 def changed(tokenizer: Tokenizer, section: Model) -> Tokenizer:
@@ -53,6 +57,13 @@ def changed(tokenizer: Tokenizer, section: Model) -> Tokenizer:
         # A template and added tokens are text, in which special tokens must be found.
         made = AutoTokenizer.from_pretrained(original, split_special_tokens=False)
         made.add_tokens(section.add_tokens, special_tokens=True)
+        for role, token in section.special_tokens.items():
+            if section.lora is not None and token not in made.get_vocab():
+                if role == "pad_token":  # training needs none, and the base would have no row for it
+                    continue
+                fix = "name it in model.add_tokens too, which trains the embeddings, or choose a token that it has"
+                raise UserError(Problem(f"the tokenizer has no {token}; {fix}", f"model.special_tokens.{role}"))
+            made.add_special_tokens({role: token})
         if isinstance(source, Path):
             made.chat_template = AutoTokenizer.from_pretrained(source).chat_template
             if not made.chat_template:
@@ -64,7 +75,8 @@ def changed(tokenizer: Tokenizer, section: Model) -> Tokenizer:
         made.save_pretrained(folder)
 
     template = source.name if isinstance(source, Path) else source
-    key = digest_of(_VERSION, original.name, section.add_tokens, template, version("transformers"))
+    roles = [section.special_tokens, section.lora is None] if section.special_tokens else []
+    key = digest_of(_VERSION, original.name, section.add_tokens, template, version("transformers"), *roles)
     result = load_tokenizer(str(cached_folder("changed-tokenizers", key, fill)))
     result.name = tokenizer.name
     return result

@@ -33,7 +33,8 @@ class Lora(Options):
     train_in_full: Texts = []
     """Patterns of modules that train whole, and are saved with the adapter."""
     adapter: Text | None = None
-    """A peft adapter to start from: a folder or hub name. It sets the keys above but `dropout` and `train_in_full`."""
+    """A peft adapter to start from: a folder or hub name. It sets the keys above but `dropout` and `train_in_full`,
+    and brings its base's quantisation, revision, config and tokenizer."""
 
 
 class Init(Options):
@@ -51,8 +52,8 @@ class Model(Options):
     revision: Text | None = None
     """A branch, tag or commit of the hub model at `path`. A run stays with the commit that it started from."""
     config: FreeKeys = {}
-    """Changes to the transformers config. A whole config needs `model_type`; its vocabulary defaults to the
-    tokenizer's."""
+    """Changes to the transformers config, at any depth. What they do not name stays as it is. A whole config needs
+    `model_type`; its vocabulary defaults to the tokenizer's."""
     init: Init = Field(default_factory=Init)
     """Changes to fresh weights."""
     tokenizer: Text | None = None
@@ -75,12 +76,19 @@ class Model(Options):
     """In place of the tokenizer's own: a `.jinja` file, a tokenizer whose template to take, or the built-in `plain`."""
     add_tokens: Texts = []
     """Special tokens to add to the vocabulary. The embeddings grow, and train under LoRA too."""
-    build_version: Literal[1, 2] | None = None
-    """The rules by which the model is built: since 2, towers are kept and frozen, and LoRA reaches fused experts. A
-    new run takes the newest, and a continued one its own."""
+    special_tokens: dict[Literal["bos_token", "eos_token", "pad_token", "unk_token"], Text] = {}
+    """The tokens that play these roles, as in `{eos_token: <|im_end|>}`. A new one is added to the vocabulary. Under
+    LoRA that takes `add_tokens` too, without which a new pad token is left out."""
+    build_version: Literal[1, 2, 3] | None = None
+    """The rules by which the model is built. Since 2, towers are kept and frozen, and LoRA reaches fused experts. Since
+    3, the matrices in a fused tensor are updated apart, batch norm is the same on any number of ranks, and an adapter's
+    tokenizer wins over `tokenizer` if it is a changed copy of it. A new run takes the newest, and a continued one its
+    own."""
 
     _commits: dict[str, str] = PrivateAttr(default_factory=dict)
     """For each hub repository of a launch, as `name@revision`."""
+    _trained_config: dict[str, Any] | None = PrivateAttr(default=None)
+    """In a continued run: the transformers config in its checkpoint."""
 
     @field_validator("config")
     @classmethod

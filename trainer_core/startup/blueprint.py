@@ -11,6 +11,7 @@ from torch import nn
 from indexed_data.digests import digest_of
 from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.models import reference
+from trainer_core.models.adapter_base import other_base
 from trainer_core.models.experts import idle_expert_weights
 from trainer_core.models.groups import freeze
 from trainer_core.models.lora import Adapter, Readers
@@ -37,6 +38,7 @@ class Blueprint:
         self.lost_changes: list[Problem] = []
         """A plugin's. A run that began with them goes on."""
         leans_on_start = recipe.model.lora is not None or task.needs_reference
+        refuse(() if continued else other_base(recipe.model))  # a checkpoint knows its own base
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
             with parameters_on_meta() as constructed:
@@ -111,9 +113,10 @@ class Blueprint:
             return {p: partial(fresh.read, name) for name, p in parameters.items() if p.is_meta}
         heads = [name for name in parameters if name.rpartition(".")[0] in task.heads]
         added = []
-        if section.add_tokens and task.tokenizer and self._recipe.data.row_version != 1:
-            added = [int(ids[-1]) for ids in task.tokenizer.encode_batch(section.add_tokens)]
-        may_grow = bool(section.add_tokens or (section.lora and section.lora.adapter))
+        tokens = section.add_tokens if section.lora else [*section.add_tokens, *section.special_tokens.values()]
+        if tokens and task.tokenizer and self._recipe.data.row_version != 1:
+            added = [int(ids[-1]) for ids in task.tokenizer.encode_batch(tokens)]
+        may_grow = bool(tokens or (section.lora and section.lora.adapter))
         self._published = published = PretrainedWeights(self.model, section, heads, may_grow, added)
         tensors = reversed(self.model.state_dict(keep_vars=True).items())  # so that a tied weight's first name wins
         readers: Readers = {tensor: partial(published.read, name) for name, tensor in tensors if published.has(name)}

@@ -1,48 +1,62 @@
-"""What a user might expect of a recipe, and does not get."""
+"""What a user might expect of a recipe, and does not get: a refusal if it changes the result, and else a notice."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from trainer_core.models.generation import generation_settings
+from trainer_core.errors import Problem
+from trainer_core.models.experts import stacked_weights
+from trainer_core.models.groups import matching
 from trainer_core.models.reference import is_reference
 from trainer_core.plugins.task import Task
+from trainer_core.recipe.values import rate_of
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.optimizer_trial import Traits
 from trainer_core.startup.optimizers import unused_keys
 
 
 def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str]:
-    model: Any = blueprint.model
-    recipe, adapter = task.recipe, blueprint.adapter
     yield from task.notices()
     yield from map(str, blueprint.lost_changes)
-    config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
-    if getattr(config, "router_aux_loss_coef", 0) and not (
-        recipe.train.balance_loss or getattr(config, "output_router_logits", False)
-    ):
-        yield "no balance loss is trained: the config's router_aux_loss_coef is not used; set train.balance_loss"
     if blueprint.teacher and not blueprint.teacher.is_vocabulary_checked:
         yield "the teacher or the student has no tokenizer, so their vocabularies were compared by size alone"
     experts = [name for name, shape in blueprint.shapes.items() if "experts" in name and len(shape) == 3]
     experts = [name for name in experts if not is_reference(name)]
-    if adapter and experts and not any("experts" in name.split(".") for name in blueprint.trained):
+    if blueprint.adapter and experts and not any("experts" in name.split(".") for name in blueprint.trained):
         yield "no expert is adapted: their weights stay as they are"
     if blueprint.towers:
         yield f"the rows are text, so {' and '.join(blueprint.towers)} stay as they are"
     if blueprint.quantized and experts:
         yield "the experts' weights are not linear layers, and are not quantised"
-    if adapter and config and model.can_generate():
-        theirs = generation_settings(recipe.model, model.config, (), with_adapter=False)["eos_token_id"]
-        if set(task.stop_tokens()) - set(theirs):
-            yield (
-                "answers end with a token at which the base does not stop, and peft asks the base. Serve a merged "
-                "export, or pass generation_config=GenerationConfig.from_pretrained(ADAPTER) to generate"
-            )
-    for key in unused_keys(recipe.optimizer) if task.make_optimizer is None else ():
-        yield f"optimizer.{key} is not used: {recipe.optimizer.name} takes no such number"
     if not traits.resumable:
         yield f"{traits.name} keeps state where no checkpoint reaches it, so this run cannot be resumed"
-    schedule = recipe.schedule
-    for key, users in {"decay": ("wsd",), "decay_shape": ("wsd",), "min_lr": ("linear", "cosine", "wsd")}.items():
-        if schedule.name not in users and getattr(schedule, key) != type(schedule).model_fields[key].default:
-            yield f"schedule.{key} is not used by the schedule {schedule.name}"
+
+
+def idle_keys(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
+    """Keys that ask for training which would not take place. Only a new run is refused for them."""
+    optimizer, schedule = task.recipe.optimizer, task.recipe.schedule
+    for key in unused_keys(optimizer) if task.make_optimizer is None else ():
+        fix = "remove it, and give the optimizer's own arguments in optimizer.args"
+        yield Problem(f"{optimizer.name} takes no such number; {fix}", f"optimizer.{key}")
+    unused = [] if schedule.name == "wsd" else ["decay", "decay_shape"]
+    if schedule.name == "one_cycle" and rate_of(schedule.min_lr, optimizer.lr):  # it ends all but at zero
+        unused.append("min_lr")
+    for key in unused:
+        if getattr(schedule, key) != type(schedule).model_fields[key].default:
+            fix = "remove it, or set schedule.name to wsd"
+            yield Problem(f"the schedule {schedule.name} does not use it; {fix}", f"schedule.{key}")
+    yield from _experts_left_out(task, blueprint)
+
+
+def _experts_left_out(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
+    """Fused experts that `targets` seems to name, and does not reach."""
+    lora = task.recipe.model.lora
+    if lora is None or lora.adapter is not None or task.recipe.model.build_version == 1:
+        return
+    fused = {name: one for name, one in stacked_weights(blueprint.model).items() if not is_reference(name)}
+    if fused and lora.dora and "all-linear" in lora.targets:
+        fix = "turn model.lora.dora off, or name the other layers, as in [self_attn]"
+        yield Problem(f"all-linear has the experts, and peft has no DoRA for them; {fix}", "model.lora.targets")
+    halves = [name for name in ("gate_proj", "up_proj") if name in lora.targets]
+    joined = {one for name, one in fused.items() if name.endswith(".gate_up_proj")}
+    if halves and joined and "all-linear" not in lora.targets and not joined & matching(blueprint.model, lora.targets):
+        fix = f"add gate_up_proj, or leave the experts out by a longer name, as in mlp.{halves[0]}"
+        yield Problem(f"the experts hold their {halves[0]} in gate_up_proj; {fix}", "model.lora.targets")

@@ -12,9 +12,16 @@ from trainer_core.timeline.plan import Plan
 
 
 def check_room(
-    rules: Checkpoint, size: int, model: int, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]
+    rules: Checkpoint,
+    size: int,
+    model: int,
+    folder: Path,
+    step: int,
+    plan: Plan,
+    notice: Callable[[str], None],
+    merged: int = 0,
 ) -> None:
-    """`size` is the bytes of a checkpoint, and `model` those of the finished model."""
+    """`size` is the bytes of a checkpoint, `model` those of the finished model, and `merged` of a merged one."""
 
     def coming(period: int | str | None) -> int:
         return plan.periods(plan.steps, period or 0) - plan.periods(step, period or 0)
@@ -33,5 +40,11 @@ def check_room(
     if free < (least := needed * size + model):
         need = f"{needed} checkpoints of {size_in_words(size)} and the model need {size_in_words(least)}"
         raise UserError(Problem(f"{need}, and {room}; make room, lower checkpoint.keep or change disks", "run_dir"))
-    if free < (in_all := kept * size + (1 + coming(rules.snapshot_every)) * model):
+    if free < least + merged and not (folder / "merged").is_dir():  # an earlier one goes first
+        need = (
+            f"the checkpoints and the adapter need {size_in_words(least)}, and a merged model {size_in_words(merged)}"
+        )
+        fix = "make room, or set checkpoint.precision=bf16 or checkpoint.merge=false"
+        raise UserError(Problem(f"{need}, but {room}; {fix}", "run_dir"))
+    if free < (in_all := kept * size + (1 + coming(rules.snapshot_every)) * model + merged):
         notice(f"all that this run keeps will take {size_in_words(in_all)}, and {room}")

@@ -40,9 +40,8 @@ class StoredRunFolder(RunFolder):
         self._mirror = mirror
         self._lease: Lease | None = None
 
-    @property
-    def has_model(self) -> bool:
-        return bool(bucket().list(f"{self._mirror.key}/model/"))
+    def _has_folder(self, name: str) -> bool:
+        return bool(bucket().list(f"{self._mirror.key}/{name}/"))
 
     def refresh(self) -> None:
         if self._lease is None:

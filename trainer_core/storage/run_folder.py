@@ -30,6 +30,7 @@ from trainer_core.stores.mirror import local_view
 
 VERSION = 1
 _STATE = "run.json"
+MODELS = ("model", "merged")
 
 
 class _Launch(BaseModel, strict=True, defer_build=True):
@@ -112,7 +113,11 @@ class RunFolder:
 
     @property
     def has_model(self) -> bool:
-        return (self.path / "model").is_dir()
+        """With the merged one, if the run wrote that too."""
+        return all(map(self._has_folder, MODELS if (self.state() or {}).get("merged") else MODELS[:1]))
+
+    def _has_folder(self, name: str) -> bool:
+        return (self.path / name).is_dir()
 
     def newest_manifest(self) -> Manifest | None:
         """The newest that can be read. Its files are not checked."""
@@ -206,7 +211,7 @@ class RunFolder:
 
     def _set_aside(self, step: int, aside: Path) -> Path:
         self.update(finished=False)
-        later = [*self.path.glob("model")]
+        later = [path for name in MODELS for path in self.path.glob(name)]
         for parent in (self.path / "snapshots", self.checkpoints):
             later += [path for number, path in reversed(step_folders(parent).items()) if number > step]
         for path in later:
@@ -214,11 +219,12 @@ class RunFolder:
             shutil.move(path, target)
         return aside
 
-    def begin(self, run: Run, machine: dict[str, str], team: Team | None) -> None:
+    def begin(self, run: Run, environment: dict[str, dict[str, str]], team: Team | None) -> None:
         """Note a launch that has passed every check."""
         write_whole(self.path / "recipe.yaml", recipe := yaml.safe_dump(stored_form(run.recipe), sort_keys=False))
         launch = {"time": time.time(), "step": run.start_step, "env": run.recipe.env, **asdict(run.layout)}
-        launches = [*self.update()["launches"], launch | {"machine": machine} | ({"nodes": team.nodes} if team else {})]
+        launch |= {"machine": environment["machine"], "code": environment["user_code"]}
+        launches = [*self.update()["launches"], launch | ({"nodes": team.nodes} if team else {})]
         write_whole(self.recipe_of_launch(len(launches)), recipe)
         cut_void_records(self.path, run.keeps)
         self.update(launches=launches, total_steps=run.total_steps, finished=False)

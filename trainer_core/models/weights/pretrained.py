@@ -99,17 +99,7 @@ class PretrainedWeights:
         return cut(values, region)
 
     def digest(self) -> str:
-        """Tells these weights from others by samples of each tensor, wherever they lie and however they are sharded."""
-        digest = hashlib.sha256()
-        for name, stored in sorted(self._files.items()):
-            size = math.prod(stored.shape)
-            digest.update(f"{name}{stored.shape}".encode())
-            for start in range(0, size, max(_SAMPLE, size // 3)):
-                digest.update(stored.read(start, min(_SAMPLE, size - start)).float().numpy().tobytes())
-        for path in [] if self._files else sorted(self._folder.glob("pytorch_model*.bin")):
-            with path.open("rb") as file:
-                digest.update(sampled_digest(file).encode())
-        return digest.hexdigest()[:32]
+        return _digest(self._folder, self._files)
 
     def _grows(self, stored: Shape, shape: Shape) -> bool:
         return shape[:1] == (self._vocabulary,) and stored[1:] == shape[1:] and stored[:1] < shape[:1]
@@ -136,6 +126,24 @@ class PretrainedWeights:
         more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
         message = f"the weights in {self._folder} lack {missing[0]}{more}; check that model.config fits them"
         return Problem(message, "model.path")
+
+
+def weights_digest(section: Model) -> str:
+    return _digest(*_find_files(section))
+
+
+def _digest(folder: Path, files: dict[str, StoredTensor]) -> str:
+    """Tells these weights from others by samples of each tensor, wherever they lie and however they are sharded."""
+    digest = hashlib.sha256()
+    for name, stored in sorted(files.items()):
+        size = math.prod(stored.shape)
+        digest.update(f"{name}{stored.shape}".encode())
+        for start in range(0, size, max(_SAMPLE, size // 3)):
+            digest.update(stored.read(start, min(_SAMPLE, size - start)).float().numpy().tobytes())
+    for path in [] if files else sorted(folder.glob("pytorch_model*.bin")):
+        with path.open("rb") as file:
+            digest.update(sampled_digest(file).encode())
+    return digest.hexdigest()[:32]
 
 
 def _with_added_tokens(table: torch.Tensor, size: int, added: list[int]) -> torch.Tensor:

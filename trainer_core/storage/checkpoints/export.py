@@ -12,13 +12,21 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, QUANTIZED, stored_name
+from trainer_core.models.adapter_base import lost_under_peft
+from trainer_core.models.adapter_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE_CONFIG,
+    BASE_WEIGHTS,
+    QUANTIZED,
+    stored_name,
+)
 from trainer_core.models.weights.conversion import as_in_files, is_converted_on_load
 from trainer_core.models.weights.slices import WEIGHT, Box
 from trainer_core.models.weights.tensor_files import write_tensors
 from trainer_core.storage.checkpoints.averaging import MeanReader, mean_of
 from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
-from trainer_core.storage.checkpoints.merging import MergedWeights
+from trainer_core.storage.checkpoints.merging import MergedWeights, base_of
 
 SHARD_BYTES = 2 * 10**9
 
@@ -83,6 +91,7 @@ def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtyp
         # peft holds each module that trained in full apart, tied or not.
         sources = {name: name for name in shapes} | (manifest.base or {})["tied"]
         write_tensors({stored_name(name): weight(own) for name, own in sources.items()}, output / ADAPTER_WEIGHTS)
+        (output / BASE_WEIGHTS).write_text(json.dumps({"digest": (manifest.base or {})["weights"]}) + "\n")
         if quantized := (manifest.base or {}).get("quantized"):
             (output / QUANTIZED).write_text(json.dumps(quantized, indent=2) + "\n")
         if (output / "config.json").is_file():
@@ -106,6 +115,15 @@ def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtyp
 
 def is_adapter(manifest: Manifest) -> bool:
     return (manifest.folder / ASSETS / ADAPTER_CONFIG).is_file()
+
+
+def why_merge(manifest: Manifest, base_path: str | None = None) -> str | None:
+    """Says so if the checkpoint is of an adapter that needs a merged model beside it."""
+    if not is_adapter(manifest):
+        return None
+    is_quantized = bool((manifest.base or {}).get("quantized"))
+    reasons = lost_under_peft(manifest.folder / ASSETS, base_of(manifest, base_path), is_quantized)
+    return f"the adapter alone would not behave as trained under peft, as {' and '.join(reasons)}" if reasons else None
 
 
 def _shards(sizes: dict[str, int], most: int) -> dict[str, list[str]]:

@@ -1,6 +1,8 @@
 """A LoRA checkpoint's adapter added into the weights of its base."""
 
 import json
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 import transformers
@@ -16,6 +18,30 @@ from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
 from trainer_core.storage.checkpoints.reader import CheckpointReader
 
 
+def base_of(manifest: Manifest, path: str | None) -> Model:
+    """The model that the adapter was trained on: where it was then, or at `path`."""
+    adapter, own = json.loads((manifest.folder / ASSETS / ADAPTER_CONFIG).read_bytes()), manifest.recipe["model"]
+    return Model(
+        path=path or adapter["base_model_name_or_path"],
+        revision=None if path else adapter.get("revision"),
+        trust_remote_code=own.get("trust_remote_code", False),
+        config={key: value for key, value in own["config"].items() if key == "model_type"},
+    )
+
+
+def _empty_model(assets: Path, trusted: bool) -> Any:
+    saved = json.loads((assets / "config.json").read_bytes())
+    kind = getattr(transformers, saved["architectures"][0], None)
+    has_own_code = trusted and "auto_map" in saved
+    if kind is None and not has_own_code:
+        raise UserError(f"{saved['architectures'][0]} is a plugin's class, which only its run builds; use the adapter")
+    config = transformers.AutoConfig.from_pretrained(assets, trust_remote_code=has_own_code)
+    with torch.device("meta"):
+        if has_own_code and "AutoModelForCausalLM" in saved["auto_map"]:
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True)
+        return cast(Any, kind)(config)
+
+
 class MergedWeights:
     def __init__(self, manifest: Manifest, base_path: str | None) -> None:
         assert manifest.base is not None
@@ -25,9 +51,8 @@ class MergedWeights:
         self._quantized = set(manifest.base.get("quantized", ()))
         self.squares = torch.zeros(2, dtype=torch.float64)
         """Of the quantisation's error and of the original weights, in what has been read."""
-        config = transformers.AutoConfig.from_pretrained(assets / "config.json")
-        with torch.device("meta"):
-            model = getattr(transformers, config.architectures[0])(config)
+        section = base_of(manifest, base_path)
+        model = _empty_model(assets, section.trust_remote_code)
         self._model, self._experts = model, wrappers_of(model, self._adapter.get("target_parameters") or ())
         every = model.state_dict(keep_vars=True)
         first_names = {tensor: name for name, tensor in reversed(every.items())}
@@ -35,11 +60,9 @@ class MergedWeights:
         if added := [
             name for name in self._own if name not in self.shapes and not name.endswith((DOWN, UP, MAGNITUDE))
         ]:
-            raise UserError(f"{added[0]} is a plugin's, and has no place in the base; export without --merge")
-        path = base_path or self._adapter["base_model_name_or_path"]
-        fix = "give the model that the run started from as --base"
+            raise UserError(f"{added[0]} is a plugin's, and has no place in the base; use the adapter")
+        path, fix = section.path, "give the model that the run started from as --base"
         try:
-            section = Model(path=path, revision=None if base_path else self._adapter.get("revision"))
             self._base = PretrainedWeights(model, section, self._own, may_grow=True)
         except UserError as error:
             raise UserError(Problem(f"cannot open the base {path}: {error.problems[0].message}. Or {fix}")) from None

@@ -1,0 +1,43 @@
+"""Writes a finished run's `model/` and, where its adapter alone would not behave as trained, `merged/`."""
+
+import shutil
+
+from trainer_core.errors import RunError, UserError
+from trainer_core.files import scratch_beside, unused_name, whole_folder
+from trainer_core.loop.training import Training
+from trainer_core.startup.devices import DTYPES
+from trainer_core.storage.checkpoints.export import export_model, why_merge
+from trainer_core.storage.checkpoints.manifest import Manifest
+
+
+def write_models(training: Training, step: int, precision: str) -> bool:
+    """Returns whether there is a merged one."""
+    folder, rules = training.saver.folder, training.job.recipe.checkpoint
+    try:
+        if (earlier := folder.path / "merged").is_dir() and folder.update().get("merged"):
+            shutil.rmtree(earlier.rename(scratch_beside(earlier)))  # it must never lie beside a newer adapter
+        manifest = Manifest.read(folder.checkpoint(step))
+        with whole_folder(folder.path / "model") as scratch:
+            export_model(manifest, scratch, DTYPES[precision])
+        merged = _write_merged(training, manifest, precision)
+        folder.update(finished=True, model_step=step, precision=rules.precision, merged=merged)
+    except OSError as error:
+        raise RunError(f"cannot write the model to {folder.path}: {error}; make room, and launch again") from None
+    return merged
+
+
+def _write_merged(training: Training, manifest: Manifest, precision: str) -> bool:
+    run, notice = training.saver.folder.path, training.reporter.notice
+    try:
+        if (reason := why_merge(manifest)) is None:
+            return False
+        notice(f"{reason}. The adapter is in {run / 'model'}, and is now merged into its base")
+        # A folder of this name that no run wrote is the user's own export.
+        if (run / "merged").exists():
+            notice(f"what was in {run / 'merged'} is now in {(run / 'merged').rename(unused_name(run / 'merged.old'))}")
+        with whole_folder(run / "merged") as scratch:
+            export_model(manifest, scratch, DTYPES[precision], merge=True)
+    except UserError as error:  # the base has gone, or a plugin has added to it: launching again would not help
+        notice(f"no merged model is written: {error}")
+        return False
+    return True
