@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tests.finetuning.support import Job, write_rows
+from tests.grpo.support import PADDED, always_writing
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, records
 from trainer_core.cli import main
@@ -120,7 +121,8 @@ def tasks(tmp_path_factory):
 
 def scored_run(folder, tasks, config=SHORT, **changes):
     evaluation = {"benchmarks": [{"name": str(tasks / "all.yaml"), "batch_size": 4}], "benchmark_every": 25}
-    return Tiny(folder, config, eval=evaluation, optimizer={"lr": 1e-2}, train={"steps": 40}, **changes)
+    train = {"steps": 40, "global_batch": 2}
+    return Tiny(folder, config, eval=evaluation, data={"seq_len": 64}, optimizer={"lr": 1e-2}, train=train, **changes)
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +172,32 @@ def test_an_adapter_is_scored_in_chats(tmp_path, tasks, in_full):
     assert main(["export", str(job.run), "--merge", "--output", str(tmp_path / "merged")]) == 0
     expected = lm_evals_own(tasks, tmp_path / "merged", model={"max_length": 100}, apply_chat_template=True)
     assert_same(records(job.run, "benchmark")[-1], expected)
+
+
+@pytest.mark.parametrize("from_scratch", [False, True])
+def test_no_position_is_read_that_was_never_trained(tmp_path, tasks, capsys, from_scratch):
+    names = ["texts", "ending"]
+    evaluation = {"benchmarks": [str(tasks / f"{name}.yaml") for name in names], "benchmark_every": 2}
+    model = {"path": None, "config": SHORT} if from_scratch else {}
+    phases = [{"after": 2, "data": {"seq_len": 24}}]
+    tiny = Tiny(tmp_path, SHORT, model=model, eval=evaluation, train={"steps": 4}, phases=phases)
+    for step, length in ((2, 16), (4, 24)):
+        tiny.fit(stop_at=step)
+        export = tmp_path / f"step-{step}"
+        assert main(["export", str(tiny.run), "--output", str(export), "--no-check"]) == 0
+        lengths = [length, length if from_scratch else 64]
+        for record, name, most in zip(records(tiny.run, "benchmark")[-2:], names, lengths, strict=True):
+            assert_same(record, lm_evals_own(tasks, export, name, model={"max_length": most}))
+    again = evaluated(capsys, tiny.run, "--benchmark", tasks / "texts.yaml")["benchmark/texts"]
+    assert_same(again, scores_in(records(tiny.run, "benchmark")[-2]))
+
+
+def test_a_benchmark_is_given_added_tokens_and_no_id_without_a_token(tmp_path, tasks):
+    keys = {"model": {"add_tokens": ["<think>"]}, "eval": {"benchmarks": [str(tasks / "writing.yaml")]}}
+    job = Job(tmp_path, "sft", PADDED, train={"steps": 1}, **keys)
+    always_writing(job, 300, 257)
+    job.fit()
+    assert records(job.run, "benchmark")[0]["length"] == len("<think>") * 12
 
 
 def test_benchmarks_change_no_bit_of_a_run_and_a_failing_one_does_not_end_it(tmp_path, tasks, capsys):

@@ -17,6 +17,7 @@ PROMPTS = [
 ]
 # One id in eight ends an answer, so that their lengths differ.
 STOPS = [END, *range(128, 160)]
+PADDED = TINY | {"vocab_size": 320}
 SAMPLED = ("reward", "reward_std", "answer_length", "cut_off", "tokens", "label_tokens")
 TIMES = ("tokens_per_s", "memory", "data_wait", "mfu")
 
@@ -46,6 +47,17 @@ def with_lengths_by_last_byte(job):
         embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
         embeddings[:, 0], head[:, 0] = -30, 0
         embeddings[ord("!"), 0], head[STOPS, 0], head[ord("!"), 0] = 30, 10, 10
+    model.save_pretrained(job.start)
+
+
+def always_writing(job, *tokens):
+    """Rewrites the model, so that it prefers these ids to all others, and each to those after it."""
+    model = job.kind.from_pretrained(job.start)
+    with torch.no_grad():
+        model.get_input_embeddings().weight[:, 0] = 30
+        model.get_output_embeddings().weight[:, 0] = 0
+        for place, token in enumerate(reversed(tokens), 1):
+            model.get_output_embeddings().weight[token, 0] = 10 * place
     model.save_pretrained(job.start)
 
 

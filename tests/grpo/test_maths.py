@@ -6,9 +6,8 @@ import threading
 
 import pytest
 
-from tests.grpo.support import Grpo
+from tests.grpo.support import Grpo, always_writing
 from tests.grpo.test_rewards import reward_processes, scored
-from tests.grpo.test_vocabulary import always_writing
 from tests.harness.runs import records, shared_file
 from trainer_core import UserError, api
 from trainer_core.cli import main

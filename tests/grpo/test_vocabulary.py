@@ -2,31 +2,17 @@
 
 import json
 
+import pytest
 import torch
 
 from indexed_data.tokenizer.byte_level import ByteTokenizer
-from tests.finetuning.support import END
-from tests.grpo.support import Grpo
-from tests.harness.runs import TINY
+from tests.finetuning.support import END, Job
+from tests.grpo.support import PADDED, Grpo, always_writing, assert_same_run
+from tests.harness.layouts import layout_keys
 from trainer_core.models.decoding import Decoder
 from trainer_core.models.vocabulary import Vocabulary
 
-PADDED = TINY | {"vocab_size": 320}
-
-
-def always_writing(job, *tokens):
-    """Rewrites the model, so that it prefers these ids to all others, and each to those after it."""
-    model = job.kind.from_pretrained(job.start)
-    with torch.no_grad():
-        model.get_input_embeddings().weight[:, 0] = 30
-        model.get_output_embeddings().weight[:, 0] = 0
-        for place, token in enumerate(reversed(tokens), 1):
-            model.get_output_embeddings().weight[token, 0] = 10 * place
-    model.save_pretrained(job.start)
-
-
-def answers_of(job):
-    return [json.loads(line)["answer"] for line in (job.run / "answers.jsonl").read_text().splitlines()]
+MORE = pytest.mark.exhaustive
 
 
 def test_grpo_and_eval_generate_write_only_tokens_and_keep_added_ones(tmp_path):
@@ -41,7 +27,7 @@ def test_grpo_and_eval_generate_write_only_tokens_and_keep_added_ones(tmp_path):
     always_writing(job, 300, 257)
     job.values["tasks"]["grpo"]["temperature"] = 5.0  # some chance of another token, for a gradient
     assert job.fit()[0]["tags"] == 3
-    assert set(answers_of(job)) == {"<think>" * 3}
+    assert {one["answer"] for one in job.answers()} == {"<think>" * 3}
 
 
 def test_a_gap_between_ids_is_no_token(tmp_path):
@@ -54,3 +40,37 @@ def test_a_gap_between_ids_is_no_token(tmp_path):
     decoder = Decoder(run=lambda _: logits, device=logits.device, stops=(), max_new_tokens=2, vocabulary=vocabulary)
     assert decoder.answers([[1]]) == [list(b"cc")]
     assert vocabulary.text_of([*b"abc", END]) == "ac"
+
+
+def test_chat_writes_only_tokens_and_keeps_added_ones(tmp_path):
+    from trainer_core.jobs.chat import Conversation
+
+    job = Job(tmp_path, "sft", PADDED, model={"add_tokens": ["<think>"]}, train={"steps": 1})
+    always_writing(job, 300, 257)
+    job.fit()
+    conversation = Conversation(job.run, None, None, False)
+    assert ["".join(conversation.reply("why", 2, temperature)) for temperature in (0, 1)] == ["<think>" * 2] * 2
+
+    # The tags are the export's own now, and stay in a run that starts from it.
+    (tmp_path / "own.py").write_text("tags = lambda completions, **_: [text.count('<think>') for text in completions]")
+    (tmp_path / "next").mkdir()
+    options = {"rewards": f"{tmp_path}/own.py:tags", "max_new_tokens": 2}
+    following = Grpo(tmp_path / "next", grpo=options, model={"path": str(job.run / "model"), "tokenizer": None})
+    assert following.fit(stop_at=1)[0]["reward"] == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "layout"),
+    [
+        ({}, None),
+        pytest.param({"model_type": "gemma2", "head_dim": 8, "final_logit_softcapping": 3.0}, None, marks=MORE),
+        *(pytest.param({}, layout, marks=MORE) for layout in ("fsdp", "tp", "bmtrain3", "deepspeed3")),
+    ],
+)
+def test_a_padded_model_trains_as_it_does_without_its_padding(tmp_path, config, layout):
+    job = Grpo(tmp_path, PADDED | config, grpo={"beta": 0.1}, train={"steps": 2}, optimizer={"name": "sgd"})
+    found = job.fit(2, **layout_keys(layout)) if layout else job.fit()
+    model = job.model()
+    model.resize_token_embeddings(257)
+    model.save_pretrained(job.start)
+    assert_same_run(found, job.fit(run_dir=str(tmp_path / "unpadded")))

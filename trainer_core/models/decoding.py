@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trainer_core.models.caches import shrink_cache, spread_cache
+from trainer_core.models.rotary import own_frequencies, switching_lengths
 from trainer_core.models.vocabulary import Vocabulary
 
 # A model takes its cache back under the name by which it gave it, which depends on the family and on transformers.
@@ -90,11 +91,16 @@ class Sequences:
         self._cache: dict[str, Any] = {}
 
     def next_logits(self, model: Any) -> Tensor:
+        switches = switching_lengths(model) if self._cache else set()
+        if switches and switches & set((self._mask.sum(1) - 1).tolist()):
+            self._cache = {}  # a row has just outgrown its rotary frequencies, and so its cached keys
         new = slice(-1 if self._cache else 0, None)
         offered = {"position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)[:, new], "logits_to_keep": 1}
         taken = inspect.signature(type(model).forward).parameters
         inputs = {name: value for name, value in offered.items() if name in taken}
-        output = model(input_ids=self._ids[:, new], attention_mask=self._mask, use_cache=True, **inputs, **self._cache)
+        inputs |= {"input_ids": self._ids[:, new], "attention_mask": self._mask, "use_cache": True}
+        with own_frequencies(model, lambda: self._mask.sum(1, keepdim=True)):
+            output = model(**inputs, **self._cache)
         self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
         logits: Tensor = output.logits[:, -1].float()
         return logits

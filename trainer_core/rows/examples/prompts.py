@@ -119,6 +119,8 @@ class PromptTask(ExampleRows):
 
         ids = [[*prompt, *answer[:-1]] for prompt, answer in pairs]
         labels = [[*[NO_LABEL] * (len(prompt) - 1), *answer] for prompt, answer in pairs]
+        vocabulary = self.vocabulary  # an inference server may have sampled ids outside it
+        labels = [[token if token in vocabulary else NO_LABEL for token in row] for row in labels]
         width = self.width_for(max(map(len, ids)))
         batch = with_places({"input_ids": padded(ids, width), "labels": padded(labels, width, NO_LABEL)})
         return batch | {"lengths": torch.tensor([len(row) + 1 for row in ids])}

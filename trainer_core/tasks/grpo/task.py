@@ -136,10 +136,12 @@ class Grpo(api.PromptTask):
 
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
         beta, temperature, metrics = self.options.beta, self.options.temperature, {}
+        # The distribution that the answers were drawn from, in which ids with no token have no share.
+        among = self.vocabulary.ids_below(self.config.get_text_config().vocab_size, batch["labels"].device)
         if beta:
             with api.reference_of(model) as reference:
-                before = api.token_losses(reference, batch, temperature)
-        now, is_label = api.token_losses(model, batch, temperature), batch["labels"] != api.NO_LABEL
+                before = api.token_losses(reference, batch, temperature, among)
+        now, is_label = api.token_losses(model, batch, temperature, among), batch["labels"] != api.NO_LABEL
         # The answers come from these very weights, so the ratio is 1 and clipping it would change nothing.
         ratio = (now.detach() - now).exp()
         each = -batch["advantages"][:, None] * ratio
