@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, metavar="RUN_DIR|CHECKPOINT|FOLDER")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument(
-        "--prompt-template", metavar="TEXT", help="`chat`, or text around {prompt} (default: the run's, or else chat)"
+        "--prompt-template", metavar="TEXT", help="`chat`, or text around {prompt} (default: as the model was trained)"
     )
     parser.add_argument("--max-new-tokens", type=int, default=1024, metavar="N", help="in an answer (default: 1024)")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, which is greedy)")

@@ -16,8 +16,9 @@ from trainer_core.models.adapter_files import ADAPTER_CONFIG
 from trainer_core.models.decoding import Decoder, greedy, positions_of, sampling
 from trainer_core.models.exported import load_exported
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.models.prompt_format import PromptFormat, stored_format
+from trainer_core.models.vocabulary import Vocabulary
 from trainer_core.rows.examples.chat_template import in_parts
-from trainer_core.rows.examples.layouts import PLACEHOLDER, Completion
 from trainer_core.rows.examples.messages import Chat
 from trainer_core.rows.examples.tokens import TransformersMarker, open_marker
 from trainer_core.startup.devices import gpu_count
@@ -42,17 +43,14 @@ class Prompter:
         self._arguments, self._first = arguments, [{"role": "system", "content": system}] if system else []
         if self.template == "chat" and not marker.has_chat_template:
             raise UserError("this model has no chat template; give --prompt-template text such as 'Q: {prompt}\\nA:'")
-        if self.template != "chat" and len(set(PLACEHOLDER.findall(self.template))) != 1:
+        if not PromptFormat(self.template).takes_one_message:
             raise UserError(f"{self.template!r} must have one place for a message; give --prompt-template '{{prompt}}'")
         if self.template != "chat" and system:
             raise UserError("--system needs a chat template; write that text into --prompt-template")
 
     def ids(self, turns: list[dict[str, str]]) -> list[int]:
         if self.template != "chat":
-            prompt = PLACEHOLDER.sub(lambda _: turns[-1]["content"], self.template)
-            # In training, a last space belongs to the answer if the tokenizer joins the two.
-            marked = self._marker.completion(Completion(prompt, "a" * prompt.endswith(" ")))
-            return list(marked.ids[: marked.prompt_length].tolist())
+            return self._marker.text_prompt(PromptFormat(self.template).around(turns[-1]["content"]))
         messages = [*self._first, *turns]
         try:
             if self._theirs is not None:
@@ -91,10 +89,11 @@ class Conversation:
                 load = lambda: Trained(recipe_of(manifest), manifest, dtype).load()  # noqa: E731
             if not (folder / "generation_config.json").is_file():
                 raise UserError(f"{self.source} is not a model that writes text: it has no generation_config.json")
-            data = recipe.get("data", {})
-            self.prompter = Prompter(
-                folder, template or data.get("prompt_template"), data.get("template_args", {}), system
-            )
+            arguments: dict[str, Any] = {}
+            if (trained := stored_format(folder, recipe)) is not None:
+                template, arguments = template or trained.prompt_template, dict(trained.template_args)
+            self.prompter = Prompter(folder, template, arguments, system)
+            self._vocabulary = Vocabulary(folder)
             stops = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
             self._stops, self._model = stops if isinstance(stops, list) else [stops], load().to(self.device)
         self._generator = torch.Generator(self.device)
@@ -115,6 +114,7 @@ class Conversation:
             run=lambda fn: fn(self._model),
             device=self.device,
             stops=self._stops,
+            vocabulary=self._vocabulary,
             max_new_tokens=min(max_new_tokens, positions - len(prompt)) if positions else max_new_tokens,
             choose=sampling(temperature, self._generator) if temperature else greedy,
         )

@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 
-from indexed_data.readers.records import BadRow
 from trainer_core.errors import UserError
 from trainer_core.models.exported import load_exported
-from trainer_core.rows.examples.encoder import Encoder, Settings
-from trainer_core.rows.examples.pairs import pair_batch
+from trainer_core.rows.examples.pairs import pair_batch, pair_encoder
 from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, scores_of
 
 
@@ -28,20 +26,15 @@ def score_pairs(
     stored = json.loads((folder / SETTINGS_FILE).read_bytes())
     if stored.pop("version") > SETTINGS_VERSION:
         raise UserError(f"{folder} was written by a newer EnvTrainer; upgrade this one")
-    settings = Settings(**stored)
-    encoder, pairs = Encoder(settings, folder), []
+    encode, pairs = pair_encoder(folder, stored), []
     for number, row in enumerate(rows, 1):
         try:
-            pairs.append(encoder.pair(row))
-        except BadRow as fault:
+            pairs.append(encode(row))
+        except UserError as fault:
             raise UserError(f"row {number}: {fault}") from None
-        if not all(side.in_answer.any() for side in pairs[-1].sides):
-            raise UserError(
-                f"row {number}: the prompt leaves no room for an answer in {settings.seq_len} tokens; cut it"
-            )
     model, scores = load_exported(folder).to(device).eval(), []
     for start in range(0, len(pairs), batch_size):
-        batch = pair_batch(pairs[start : start + batch_size], settings.kind)
+        batch = pair_batch(pairs[start : start + batch_size], stored["kind"])
         with torch.no_grad():
             found = scores_of(model, {name: tensor.to(device) for name, tensor in batch.items()})
         scores += [(chosen, rejected) for chosen, rejected in found.view(2, -1).T.tolist()]

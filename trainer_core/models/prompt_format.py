@@ -56,12 +56,13 @@ class PromptFormat:
                 text += message["content"] + ("\n\n" if number < len(messages) else "")
         return text
 
-    def check_usable(self, tokenizer: Any) -> None:
-        """That `render` can work."""
+    def fault_with(self, tokenizer: Any) -> str | None:
+        """Why `render` cannot work."""
         if self.is_chat and not tokenizer.chat_template:
-            raise UserError("the tokenizer has no chat template")
+            return "the tokenizer has no chat template"
         if not self.takes_one_message:
-            raise UserError(f"the model's prompts are {self.prompt_template!r}, which one message cannot fill")
+            return f"the model's prompts are {self.prompt_template!r}, which one message cannot fill"
+        return None
 
     def served_parts(self, tokenizer: Any) -> list[str]:
         """Of a text format: what a server writes before, between and after the places of a message."""
@@ -78,7 +79,8 @@ class PromptFormat:
         if not tokenizer.chat_template:
             return None
         # Jinja drops the line break after a tag, which would otherwise be the template's own.
-        settings = "".join(f"{{% set {name} = {value!r} %}}\n" for name, value in self.template_args.items())
+        named = (item for item in self.template_args.items() if item[0].isidentifier())
+        settings = "".join(f"{{% set {name} = {value!r} %}}\n" for name, value in named)
         return settings + str(tokenizer.get_chat_template())
 
 

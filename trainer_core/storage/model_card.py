@@ -8,10 +8,11 @@ from typing import Any
 
 import yaml
 
+from trainer_core.models.prompt_format import stored_format
 from trainer_core.recipe.changes import covers, flattened
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.secrets import text_without_secrets
-from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
 from trainer_core.storage.records import read_records
 
 _SETTINGS = (
@@ -43,6 +44,7 @@ def model_card(manifest: Manifest, name: str, library: str, precision: str) -> s
         "Task": _code(recipe.task),
         "Training data": _listed(paths["train"]),
         "Validation data": _listed(paths["valid"]),
+        "Prompt format": _prompt_format(manifest),
         "Checkpoint": f"step {done.step:,} of {manifest.plan.steps:,}, after {done.tokens:,} tokens",
         "Weights": precision + ", a LoRA adapter" * (library == "peft"),
     }
@@ -56,6 +58,18 @@ def model_card(manifest: Manifest, name: str, library: str, precision: str) -> s
     return text_without_secrets(
         "\n".join([*lines, "## Settings", "", *_table(("Key", "Value"), [*_settings(manifest)])])
     )
+
+
+def _prompt_format(manifest: Manifest) -> str | None:
+    if (trained := stored_format(manifest.folder / ASSETS, manifest.recipe)) is None:
+        return None
+    if not trained.is_chat:
+        return f"{_code(json.dumps(trained.prompt_template, ensure_ascii=False))}, as plain text with no chat template"
+    # As among the settings, text is left out, since it may be private.
+    plain = (
+        f"{name}={value}" if isinstance(value, int | float) else name for name, value in trained.template_args.items()
+    )
+    return "the chat template" + "".join(f", with {_code(argument)}" for argument in plain)
 
 
 def _hub_dataset(path: str) -> re.Match[str] | None:

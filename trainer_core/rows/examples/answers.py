@@ -1,6 +1,5 @@
 """Each held-out example's last answer, as a question to put to the model."""
 
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +9,15 @@ from trainer_core.rows.examples.splits import in_turn
 from trainer_core.rows.examples.task import ExampleRows
 from trainer_core.rows.examples.tokens import Marked
 
+_LONGEST = 2**16
+
 
 def questions_of(task: ExampleRows, split: str, most: int) -> list[Question]:
     parts = task._splits[split]
     # Whole examples: one that was cut may have lost its final answer.
     if any(count for part in parts for count in part.store.counts.values()):
-        whole = replace(task.settings, seq_len=sys.maxsize, max_prompt_len=None, max_answer_len=None)
+        longest = max(_LONGEST, task.settings.seq_len)
+        whole = replace(task.settings, seq_len=longest, too_long="drop", max_prompt_len=None, max_answer_len=None)
         parts = task.splits(whole)[split]
     rows = in_turn(parts, most)
     examples = (rows[number][0] for number in range(len(rows)))

@@ -77,6 +77,17 @@ class ChatTemplate:
         """What a server would give the model, for it to write that turn."""
         return self._render(chat.messages[:turn], chat.tools, prompting=True) + self._header
 
+    def prefilled(self, chat: Chat) -> str:
+        """The chat's text as far as its prefill, which starts its last turn."""
+        if self.knows_think_tags and chat.prefill.lstrip().startswith("<think>"):
+            # Such templates rewrite the reasoning in a message, and some open it in their prompts.
+            prompt = self.prompt_for(chat, len(chat.messages) - 1)
+            if prompt.rstrip().endswith("<think>"):
+                return prompt + chat.prefill.lstrip().removeprefix("<think>").lstrip()
+            return prompt + chat.prefill
+        messages = [*chat.messages[:-1], chat.messages[-1] | {"content": chat.prefill}]
+        return self._render(messages, chat.tools, continuing=True)
+
     @cached_property
     def reasoning_key(self) -> str | None:
         """The key of a message that the template takes its reasoning from."""
@@ -203,19 +214,22 @@ class ChatTemplate:
         source = self._tokenizer.get_chat_template(tools=_TOOLS if with_tools else None)
         return _TODAY.sub(lambda found: repr(_FIXED_DAY.strftime(found[2])), source)
 
-    def _render(self, messages: list[Message], tools: list[Any] | None, prompting: bool = False) -> str:
+    def _render(
+        self, messages: list[Message], tools: list[Any] | None, prompting: bool = False, continuing: bool = False
+    ) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 list(map(in_parts, messages)) if self._wants_parts else messages,
                 tools=tools,
                 chat_template=self._source(bool(tools)),
                 add_generation_prompt=prompting,
+                continue_final_message=continuing,
                 tokenize=False,
                 **self._arguments,
             )
         except Exception as error:  # a template is a program, and fails as one
             raise BadRow(f"the chat template refuses this chat ({error}). Change the chat or the template.") from None
-        if self.added_ends and not prompting and messages[-1]["role"] == "assistant":
+        if self.added_ends and not (prompting or continuing) and messages[-1]["role"] == "assistant":
             return text.rstrip() + self.added_ends.get(_next_role(messages[-1], []), "")
         return text
 

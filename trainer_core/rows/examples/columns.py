@@ -26,6 +26,10 @@ _PART_OF_A_PROMPT = ("input", "history")
 SWITCHES = ("label", "kto_tag", "train", "weight")
 
 
+class OnlyForChats(BadRow):
+    """The row would be a good one, if its prompt were made a chat."""
+
+
 class Watched(dict[str, Any]):
     """A row that knows which of its columns have been read."""
 
@@ -94,14 +98,6 @@ def _unused(row: Watched, reasons: Mapping[str, str]) -> set[str]:
     names = [name for name, value in row.items() if name not in row.read and not is_empty(value)]
     if refused := [name for name in names if name in reasons]:
         fix = "Use the column in data.prompt_template, or remove it, as data.transform can."
-        raise BadRow(f"the row has `{refused[0]}`, and {reasons[refused[0]]}. {fix}")
+        fault = OnlyForChats if refused[0] in _ONLY_FOR_CHATS else BadRow
+        raise fault(f"the row has `{refused[0]}`, and {reasons[refused[0]]}. {fix}")
     return {UNUSED + name[:40] for name in names}
-
-
-def without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column all the keys that any of them has."""
-    if isinstance(value, list):
-        return list(map(without_nulls, value))
-    if isinstance(value, dict):
-        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return value

@@ -32,6 +32,13 @@ class Chat:
     tools: list[Any] | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
+    prefill: str = ""
+    """The start of the first turn that trains, which the prompt gives."""
+
+    @property
+    def first_trained(self) -> int:
+        """Or the last message, if none trains."""
+        return self.trains.index(True) if any(self.trains) else len(self.trains) - 1
 
 
 def decoded(value: Any, what: str) -> Any:

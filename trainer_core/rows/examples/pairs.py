@@ -11,6 +11,7 @@ from indexed_data.errors import DataError
 from indexed_data.readers.records import BadRow
 from trainer_core.errors import UserError
 from trainer_core.models.labels import NO_LABEL, Batch, count_labels
+from trainer_core.models.prompt_format import BARE, CHAT, PLACEHOLDER, stored_format
 from trainer_core.plugins.task import BatchSize, Output, Question
 from trainer_core.rows.examples.layouts import PAIR_FIELDS
 from trainer_core.rows.examples.task import ExampleRows, next_labels, padded
@@ -84,20 +85,39 @@ def pair_batch(pairs: Sequence[Example], kind: Kind, width_for: Callable[[int], 
     return batch | {"input_ids": filled(ids), "lengths": torch.tensor(list(map(len, ids)))}
 
 
-def pair_reader(folder: Path, settings: Mapping[str, Any]) -> Callable[[Sequence[Mapping[str, Any]]], Batch]:
-    """From rows to a batch, by the tokenizer in a finished model's folder and the settings that it trained with."""
+def pair_encoder(folder: Path, stored: Mapping[str, Any]) -> Callable[..., Example]:
+    """From a row to a pair, by a finished model's tokenizer, format and limits. A second argument has further columns,
+    for a template that names them."""
     from trainer_core.rows.examples.encoder import Encoder, Settings
 
-    encoder = Encoder(Settings(**settings), folder)
+    settings, trained = replace(Settings(**stored), too_long="truncate"), stored_format(folder)
+    if trained is not None and trained.is_chat:
+        template = settings.prompt_template or CHAT
+        settings = replace(settings, prompt_template=template, template_args=dict(trained.template_args))
+    elif trained is not None and trained.prompt_template != BARE:
+        settings = replace(settings, prompt_template=trained.prompt_template)
+    encoder, as_text = Encoder(settings, folder), trained is not None and not trained.is_chat
+    named = {name.partition(".")[0] for name in PLACEHOLDER.findall(settings.prompt_template or "")}
 
-    def read(rows: Sequence[Mapping[str, Any]]) -> Batch:
+    def encode(row: Mapping[str, Any], columns: Mapping[str, Any] | None = None) -> Example:
+        further = {name: value for name, value in (columns or {}).items() if name in named}
         try:
-            pairs = [encoder.pair(row) for row in rows]
+            pair = encoder.pair({**further, **row}, as_text)
         except (BadRow, DataError) as fault:
             raise UserError(str(fault)) from None
-        if not all(side.in_answer.any() for pair in pairs for side in pair.sides):
-            raise UserError(f"the prompt leaves no room for an answer in {settings['seq_len']} tokens")
-        return pair_batch(pairs, settings["kind"])
+        if not all(side.in_answer.any() for side in pair.sides):
+            raise UserError(f"the prompt leaves no room for an answer in {settings.seq_len} tokens; cut it")
+        return pair
+
+    return encode
+
+
+def pair_reader(folder: Path, settings: Mapping[str, Any]) -> Callable[..., Batch]:
+    """As `pair_encoder`, from rows to a batch."""
+    encode = pair_encoder(folder, settings)
+
+    def read(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Any] | None = None) -> Batch:
+        return pair_batch([encode(row, columns) for row in rows], settings["kind"])
 
     return read
 

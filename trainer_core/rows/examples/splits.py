@@ -13,6 +13,7 @@ from indexed_data.digests import digest_of
 from indexed_data.splits import SPLIT_NAMES, parse_split, split_ranges
 from trainer_core.errors import Problem, UserError, blaming, refuse
 from trainer_core.models.location import FOR_MORE_TOKENS
+from trainer_core.models.prompt_format import CHAT
 from trainer_core.plugins.task import Datasets, RowsBy, Stretch
 from trainer_core.recipe.data import Data
 from trainer_core.recipe.schema import Recipe
@@ -34,6 +35,7 @@ class Part:
     weight: float | None
     store: Store
     examples: range
+    became_chats: bool = False
 
     @property
     def tokens(self) -> int:
@@ -55,7 +57,24 @@ def open_sources(recipe: Recipe, settings: Settings, tokenizer_folder: Path) -> 
             with blaming(own_key):
                 store = Store(Source(corpus, data), own, tokenizer_folder)
             whole.append(Part(own_key, corpus.label, corpus.weight, store, range(len(store.lengths))))
+    if settings.row_version > 3 and has_chats(whole):
+        return list(map(_as_chats, whole))
     return whole
+
+
+def has_chats(sources: Sequence[Part]) -> bool:
+    """Whether any row to train on is one."""
+    return any(part.store.templates[CHAT] for part in sources if part.key.startswith("data.train"))
+
+
+def _as_chats(part: Part) -> Part:
+    """One model is served in one format, so beside chats, prompts that have no template become chats too."""
+    store = part.store
+    if store.settings.prompt_template is not None or store.templates.keys() <= {CHAT}:
+        return part
+    with blaming(part.key):
+        store = store.under(replace(store.settings, prompt_template=CHAT))
+    return replace(part, store=store, examples=range(len(store.lengths)), became_chats=True)
 
 
 def split_sources(data: Data, whole: Sequence[Part], vocabulary: int) -> dict[str, list[Part]]:
@@ -195,6 +214,8 @@ def _summary(
         bad = f"; bad rows left out: {part.store.bad_rows:,}, listed in {part.store.bad_row_list}"
         changes = _changes(part.store) or ", none truncated or dropped"
         yield f"{part.name}: {len(part.store.lengths):,} {unit}{share}{changes}{bad if part.store.bad_rows else ''}"
+        if part.became_chats:
+            yield f"{part.name}: its prompts become chats, since other rows are chats"
         if unused := part.store.unused:
             fate = "columns" if kind == "prompt" else "not used"
             yield f"{part.name}: {fate}: {', '.join(unused[:20])}{', and more' * (len(unused) > 20)}"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -23,12 +24,13 @@ from indexed_data.memory_maps import map_array
 from indexed_data.readers import Row
 from trainer_core.rows.examples.columns import UNUSED
 from trainer_core.rows.examples.encoder import Encoded, Encoder, Example, Settings
+from trainer_core.rows.examples.huge import size_of
 from trainer_core.rows.examples.sources import Source
 from trainer_core.rows.examples.tokens import Marked
 
-_VERSION = 3
+_VERSION = 4
 """Grows with the files' layout. A change to the tokens that a row gives needs a new `data.row_version`."""
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 2**23
 _BATCHES_BEFORE_WORKERS = 32  # workers take seconds to start, which a small file would not win back
 _FILES = {"ids": np.int32, "in_answer": np.bool_, "lengths": np.int64, "rows": np.int64, "p_chosen": np.float64}
 _BAD_ROWS = "bad-rows.txt"
@@ -40,10 +42,13 @@ class Store:
     def __init__(self, source: Source, settings: Settings, tokenizer_folder: Path) -> None:
         key = digest_of(_VERSION, source.identity(), asdict(settings), tokenizer_folder.name, version("transformers"))
         encoder = Encoder(settings, tokenizer_folder)
-        folder = cached_folder("examples", key, lambda folder: _fill(folder, source, encoder, settings.row_version))
+        fill = partial(_fill, source=source, encoder=encoder, row_version=settings.row_version)
+        folder = cached_folder("examples", key, fill, depends_on=source.files_read)
         facts = json.loads((folder / "facts.json").read_bytes())
         self.counts = {what: count for what, count in facts["counts"].items() if not what.startswith(UNUSED)}
         self.unused = sorted(what.removeprefix(UNUSED) for what in facts["counts"] if what.startswith(UNUSED))
+        self.templates, self.arguments = Counter[str](facts["templates"]), Counter[str](facts["arguments"])
+        """As in `Encoded`."""
         self.stops: list[int] = facts["stops"]
         self.fingerprint: str = facts["fingerprint"]
         self.source_rows: int = facts["source_rows"]
@@ -105,7 +110,7 @@ class Store:
 
 
 def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> None:
-    counts: Counter[str] = Counter()
+    counts, templates, arguments = Counter[str](), Counter[str](), Counter[str]()
     bad: list[str] = []
     small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "p_chosen": array("d"), "needed": array("q")}
     stops: set[int] = set()
@@ -123,6 +128,8 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
     ):
         for batch, encoded in _encoded(rows, encoder):
             counts += encoded.counts
+            templates.update(encoded.templates)
+            arguments.update(encoded.arguments)
             stops |= encoded.stops
             small["needed"].extend(encoded.needed)
             for number, cause in encoded.bad:
@@ -148,12 +155,23 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
     fingerprint = digest_of(digests + [of_records.hexdigest()] * (len(record_starts) > 1))
     facts = {"version": _VERSION, "counts": counts, "fingerprint": fingerprint, "source_rows": source_rows}
     facts |= {"largest_id": largest, "bad_rows": len(bad), "stops": sorted(stops)}
+    facts |= {"templates": templates, "arguments": arguments}
     (folder / "facts.json").write_text(json.dumps(facts))
+
+
+def _batch(rows: Iterator[Row]) -> list[Row]:
+    batch, size = [], 0
+    for row in islice(rows, _BATCH_ROWS):
+        batch.append(row)
+        size += size_of(row.fields)
+        if size > _BATCH_CHARACTERS:
+            break
+    return batch
 
 
 def _encoded(rows: Iterator[Row], encoder: Encoder) -> Iterator[tuple[list[Row], Encoded]]:
     """Batches in order, each with its result."""
-    batches = iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
+    batches = iter(lambda: _batch(rows), [])
 
     def numbered(batch: list[Row]) -> list[tuple[int, dict[str, Any]]]:
         return [(number, row.fields) for number, row in enumerate(batch)]

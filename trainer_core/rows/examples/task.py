@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,8 +16,11 @@ from trainer_core.errors import Problem, UserError, choose_from, refuse
 from trainer_core.models.families import separates
 from trainer_core.models.labels import NO_LABEL
 from trainer_core.models.location import check_model
-from trainer_core.plugins.task import Datasets, Task
-from trainer_core.rows.examples.sources import check_source, transform_parts
+from trainer_core.models.prompt_format import BARE, CHAT, PromptFormat, starting_format
+from trainer_core.plugins.task import Datasets, Task, Weights
+from trainer_core.recipe.defaults import is_left_out
+from trainer_core.rows.examples.sources import check_source
+from trainer_core.rows.examples.transform import transform_parts
 
 if TYPE_CHECKING:
     import torch
@@ -57,10 +64,52 @@ class ExampleRows(Task):
             yield Problem(f"{self.recipe.task} compares answers; remove it, or use task: sft", "data.train_on_prompt")
         if data.transform and not (file := transform_parts(data.transform)[0]).is_file():
             yield Problem(f"there is no file {file}; check the path", "data.transform")
+        if data.bos or (data.bos is False and data.row_version is None):  # a stored run has it false
+            yield Problem(
+                "is for pretraining; examples start as their tokenizer or template says. Remove it", "data.bos"
+            )
         if data.seq_len < 2:
             yield Problem("an example needs two tokens or more; raise it", "data.seq_len")
         if self.recipe.train.tokens is not None:
             yield Problem("rows of examples differ in length; give train.steps or train.epochs", "train.tokens")
+
+    def defaults(self, weights: Weights) -> dict[str, Any]:
+        """With the format that the starting model was trained on."""
+        chosen, trained = super().defaults(weights), starting_format(self.recipe.model)
+        if trained is None:
+            return chosen
+        if trained.template_args:
+            chosen["data.template_args"] = dict(trained.template_args)
+        if is_left_out(self.recipe, "data.prompt_template") and (template := self._template_after(trained)):
+            chosen["data.prompt_template"] = template
+        return chosen
+
+    def _template_after(self, trained: PromptFormat) -> str | None:
+        from trainer_core.rows.examples.splits import has_chats, open_sources
+        from trainer_core.rows.examples.tokens import open_marker
+
+        if trained.is_chat:
+            can_chat = self.kind == "encoder-decoder pair" or open_marker(self._tokenizer_folder).has_chat_template
+            return CHAT if can_chat else None
+        if trained.prompt_template == BARE:  # which needs no key
+            return None
+        with suppress(UserError):  # `datasets` reports it, and `trainer plan` does without the data
+            settings = replace(self.settings, prompt_template=trained.prompt_template)
+            if has_chats(open_sources(self.recipe, settings, self._tokenizer_folder)):
+                return None
+        return trained.prompt_template
+
+    def prompt_format(self) -> PromptFormat | None:
+        """Chats if any row is one, and else the commonest template. Plain text and token ids have none."""
+        stores = [part.store for part in self._splits["train"]]
+        templates = sum((store.templates for store in stores), Counter[str]())
+        if not templates:
+            return super().prompt_format()
+        if not templates[CHAT]:
+            return PromptFormat(templates.most_common(1)[0][0])
+        arguments = sum((store.arguments for store in stores), Counter[str]())
+        of_every_chat = dict(json.loads(item) for item, count in arguments.items() if count == templates[CHAT])
+        return PromptFormat(CHAT, self.recipe.data.template_args | of_every_chat)
 
     def datasets(self) -> Datasets:
         from trainer_core.rows.examples.splits import as_datasets

@@ -1,9 +1,10 @@
 """Text and chats as token ids, each marked with whether it carries loss."""
 
 import json
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +48,9 @@ class Marker(ABC):
     added_ends: frozenset[int] = frozenset()
     """Those of them that close a chat only because we add them."""
 
+    markers = re.compile("(?!)")
+    """Finds the chat template's special tokens in a text, each with the role that follows it, as one group."""
+
     @cached_property
     def all_stops(self) -> set[int]:
         """With those of the chat template, even if no chat is met."""
@@ -68,13 +72,14 @@ class Marker(ABC):
     def served(self, chat: Chat, notes: set[str]) -> list[Marked]:
         """With nothing missing from the turns that train."""
 
-    @abstractmethod
-    def text_of(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
-
     def prompt(self, chat: Chat) -> list[int]:
         """What a server would give the model, for it to write the last turn."""
         marked = self.served(chat, set())[-1]
+        return [*marked.ids[: marked.prompt_length].tolist(), *(self.plain(chat.prefill) if chat.prefill else ())]
+
+    def text_prompt(self, prompt: str) -> list[int]:
+        """As before a response. A last space belongs to that, if the tokenizer joins the two."""
+        marked = self.completion(Completion(prompt, "a" if prompt.endswith(" ") else ""))
         return list(marked.ids[: marked.prompt_length].tolist())
 
     def completion(self, completion: Completion, version: int = 2) -> Marked:
@@ -102,6 +107,10 @@ class TransformersMarker(Marker):
         self.start, self.end = start_token(tokenizer), tokenizer.eos_token_id
         self.has_chat_template, self.stops = bool(tokenizer.chat_template), {self.end}
         self._templates = lru_cache(maxsize=64)(self._template)
+        source, ends = str(tokenizer.chat_template), (tokenizer.bos_token, tokenizer.eos_token)
+        added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
+        used = sorted({tokenizer.eos_token, *(one for one in added if one in source or one in ends)}, key=len)
+        self.markers = re.compile(rf"((?:{'|'.join(map(re.escape, used[::-1]))})(?:\w{{0,12}}\n+)?)")
 
     @cached_property
     def all_stops(self) -> set[int]:
@@ -123,13 +132,13 @@ class TransformersMarker(Marker):
         template = self._templates(json.dumps(chat.arguments, default=str))
         return list(map(self._tokenised, served_texts(template, chat, notes)))
 
-    def text_of(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
-
     def prompt(self, chat: Chat) -> list[int]:
         template = self._templates(json.dumps(chat.arguments, default=str))
-        template.marked(chat)  # it refuses what the template would leave out
-        return self.plain(template.prompt_for(chat, len(chat.messages) - 1))
+        answered = replace(chat, messages=[*chat.messages[:-1], {"role": "assistant", "content": "?"}])
+        template.marked(answered)  # it refuses what the template would leave out
+        return self.plain(
+            template.prefilled(chat) if chat.prefill else template.prompt_for(chat, len(chat.messages) - 1)
+        )
 
     def _tokenised(self, marked: Text) -> Marked:
         text, spans = marked
@@ -199,9 +208,6 @@ class MistralMarker(Marker):
             if chat.trains[number] and (part := next(left_out(turn, written), None)):
                 raise BadRow(f"this Mistral tokenizer leaves out {part} of message {number + 1}. Remove it.")
         return [marked]
-
-    def text_of(self, ids: Sequence[int]) -> str:
-        return str(self._text.decode([one for one in ids if one < self.vocabulary and not self._text.is_special(one)]))
 
     def _turn_start(self, ids: list[int], after: int, stop: int, content: str) -> int:
         if self._text.version.value == "v1":  # it has no control tokens

@@ -12,6 +12,7 @@ import transformers
 from gguf import GGMLQuantizationType as Kind
 
 from trainer_core.errors import UserError
+from trainer_core.models.prompt_format import PromptFormat, stored_format
 from trainer_core.models.weights.slices import Shape
 from trainer_core.storage.checkpoints.export import Weights
 from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
@@ -44,15 +45,19 @@ def export_gguf(
         transformers.AutoTokenizer.from_pretrained(assets),
     )
     decoder, (kind, file_type) = Decoder(config), _FORMATS[precision]
+    trained = stored_format(assets, manifest.recipe) or PromptFormat()
+    if not trained.takes_one_message:
+        notice(f"the model's prompts join several columns, so write each message as {trained.prompt_template!r}")
+    template = trained.as_jinja(tokenizer)
     with closing(gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[decoder.architecture])) as writer:
         writer.add_file_type(file_type)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         decoder.describe(writer)
-        add_vocabulary(writer, tokenizer, config.vocab_size, _stops(assets, tokenizer.eos_token_id), notice)
+        add_vocabulary(writer, tokenizer, template, config.vocab_size, _stops(assets, tokenizer.eos_token_id), notice)
         weights = Weights(manifest, merge=True, base_path=base_path, earlier=earlier)
         _write_tensors(writer, decoder, weights, kind)
     weights.report(notice)
-    file.with_name("Modelfile").write_text(modelfile(file.name, tokenizer, notice), encoding="utf-8")
+    file.with_name("Modelfile").write_text(modelfile(file.name, tokenizer, trained, notice), encoding="utf-8")
 
 
 def _stops(assets: Path, end: int | None) -> list[int]:

@@ -32,8 +32,14 @@ def _steps(step: dict[str, Any] | None) -> tuple[str, ...]:
 
 
 def add_vocabulary(
-    writer: gguf.GGUFWriter, tokenizer: Any, rows: int, stops: list[int], notice: Callable[[str], None]
+    writer: gguf.GGUFWriter,
+    tokenizer: Any,
+    template: str | None,
+    rows: int,
+    stops: list[int],
+    notice: Callable[[str], None],
 ) -> None:
+    """`template` is the chat template to serve with."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise unsupported("a tokenizer without tokenizer.json")
     whole = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -61,16 +67,18 @@ def add_vocabulary(
     if tokenizer.bos_token_id is not None:
         writer.add_bos_token_id(tokenizer.bos_token_id)
     _add_stops(writer, stops)
-    writer.add_add_bos_token(starts_with_bos(tokenizer))
+    writer.add_add_bos_token(starts_with_bos(tokenizer, template))
     writer.add_add_eos_token(False)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.get_chat_template())
+    if template:
+        writer.add_chat_template(template)
 
 
-def starts_with_bos(tokenizer: Any) -> bool:
+def starts_with_bos(tokenizer: Any, template: str | None) -> bool:
     """llama.cpp adds it to a chat as to any text, where transformers leaves that to the template."""
-    if tokenizer.chat_template:
-        ids = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], return_dict=False)
+    if template:
+        ids = tokenizer.apply_chat_template(
+            [{"role": "user", "content": "a"}], chat_template=template, return_dict=False
+        )
     else:
         ids = tokenizer.encode("a")
     return bool(ids[0] == tokenizer.bos_token_id and tokenizer.encode("a")[0] == tokenizer.bos_token_id)
