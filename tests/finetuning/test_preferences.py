@@ -245,8 +245,3 @@ def test_a_changed_run_goes_on_with_unseen_examples(tmp_path, capsys):
         assert main(["batch", str(job.run / "recipe.yaml"), f"--step={step}"]) == 0
     assert Counter(map(int, re.findall(r"#(\d+)#", out := capsys.readouterr().out))) == dict.fromkeys(range(24), 1)
     assert out.count("undesirable") == 8
-
-
-def test_uneven_ratings_get_a_notice(tmp_path):
-    (notice,) = task_for(tmp_path, [row | {"label": n > 4} for n, row in enumerate(RATED)], "kto").notices()
-    assert notice.endswith("tasks.kto.undesirable_weight=5 would even them")

@@ -1,4 +1,4 @@
-"""Datasets and run folders that a released commit stored open and continue. `make.py` wrote them."""
+"""Datasets and run folders that a released commit stored open and continue. `make_5a900d8.py` wrote them."""
 
 import json
 import shutil

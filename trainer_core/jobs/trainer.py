@@ -32,7 +32,7 @@ from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.phases import heaviest
 from trainer_core.recipe.schema import Recipe, located
 from trainer_core.recipe.values import seconds_in
-from trainer_core.startup.defaults import with_defaults, with_stored
+from trainer_core.startup.defaults import reopened_keys, with_defaults, with_stored
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.places import folder_of
 from trainer_core.storage.run_folder import RunFolder
@@ -125,6 +125,7 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
         if not topology.most_nodes:
             folder.check_not_live()
     start = expected_start(job)
+    job = replace(job, allow_change=(*job.allow_change, *reopened_keys(job.recipe, registry, start)))
     job = replace(job, recipe=with_stored(job.recipe, registry, start, job.allow_change))
     if (manifest := start.own) is not None:
         refuse(refused_changes(manifest.recipe, job.recipe, job.allow_change, registry.task_options))

@@ -184,7 +184,7 @@ class Task(ABC):
             config = self.config.get_text_config()
         except UserError:  # a task that builds its own model needs none, and any other reports this from `model`
             config = None
-        rate = 2.5e-4 if weights == "fresh" else self.learning_rates[weights]
+        rate = 3e-4 if weights == "fresh" else self.learning_rates[weights]
         width = self.recipe.model.init.mup_base_width or getattr(config, "hidden_size", _RATES_WIDTH)
         if weights != "adapted":  # narrower models take larger steps
             rate *= math.sqrt(_RATES_WIDTH / width)

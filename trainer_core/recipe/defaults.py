@@ -7,11 +7,21 @@ from trainer_core.recipe.options import Options
 from trainer_core.recipe.schema import Recipe
 
 
+def sections_of(recipe: Recipe, task_options: type[Options]) -> dict[str, type[Options]]:
+    sections = {name: type(section) for name, section in recipe if isinstance(section, Options)}
+    return sections | {f"tasks.{recipe.task}": task_options}
+
+
 def open_keys(recipe: Recipe, task_options: type[Options]) -> Iterator[str]:
-    for name, section in recipe:
-        if isinstance(section, Options):
-            yield from (f"{name}.{key}" for key in section.open_keys)
-    yield from (f"tasks.{recipe.task}.{key}" for key in task_options.open_keys)
+    for name, section in sections_of(recipe, task_options).items():
+        yield from (f"{name}.{key}" for key in section.open_keys)
+
+
+def section_in(stored: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    """Of a recipe as plain values: `optimizer`, or `tasks.NAME`."""
+    for part in name.split(".", 1):
+        stored = stored.get(part) or {}
+    return stored
 
 
 def is_left_out(recipe: Recipe, key: str) -> bool:

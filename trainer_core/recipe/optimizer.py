@@ -44,6 +44,7 @@ def is_muon(name: str) -> bool:
 
 class Optimizer(Options):
     open_keys = ("lr", "weight_decay")
+    kind_key = "name"
 
     name: Text = "adamw"
     """`adamw`, `adam`, `sgd`, `adafactor`, [`muon`](optimizers.md), or the import path of a torch optimizer class."""

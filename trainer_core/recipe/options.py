@@ -13,6 +13,8 @@ class Options(BaseModel):
     """Of a task: those that change no weight, and so may change when a run is continued."""
     open_keys: ClassVar[tuple[str, ...]] = ()
     """Those that `Task.defaults` may choose. If the recipe leaves one out, a continued run keeps what it had."""
+    kind_key: ClassVar[str | None] = None
+    """The key that the open ones are chosen for, such as a loss's name. If it changes, they are chosen anew."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,13 +1,13 @@
 """Fills in the open keys that a recipe leaves out: as its run had them, or as its task and its data ask."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from operator import methodcaller
 from typing import Any
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Datasets, Task, Weights
-from trainer_core.recipe.defaults import filled, is_left_out, open_keys
+from trainer_core.recipe.defaults import filled, is_left_out, open_keys, section_in, sections_of
 from trainer_core.recipe.schema import Recipe, min_lr_fault
 from trainer_core.storage.start import Start
 
@@ -17,6 +17,21 @@ _LIKE_ADAMW = ("adamw", "adam", "muon", "torch.optim.adamw", "torch.optim.adam")
 _IN_WORDS = {"fresh": "from fresh weights", "tuned": "of trained weights", "adapted": "with LoRA"}
 
 
+def reopened_keys(recipe: Recipe, registry: Registry, start: Start) -> Iterator[str]:
+    """The keys left out whose stored values were chosen for another optimizer, or another kind of loss."""
+    if (stored := _earlier_recipe(recipe, start)) is None:
+        return
+    now, left_out = recipe.model_dump(mode="json"), _left_out(recipe, registry)
+    for name, section in sections_of(recipe, registry.find("tasks", recipe.task, "task").Options).items():
+        if section.kind_key is None:
+            continue
+        default = section.model_fields[section.kind_key].default
+        if section_in(stored, name).get(section.kind_key, default) != section_in(now, name).get(
+            section.kind_key, default
+        ):
+            yield from (key for key in left_out if key.rpartition(".")[0] == name)
+
+
 def with_stored(recipe: Recipe, registry: Registry, start: Start, allow_change: Collection[str] = ()) -> Recipe:
     """With the values that the run has had so far, but for keys that may change. Needs no torch."""
     recipe = start.inherited(recipe)
@@ -24,12 +39,9 @@ def with_stored(recipe: Recipe, registry: Registry, start: Start, allow_change: 
         return recipe
     values = {}
     for key in _left_out(recipe, registry):
-        *sections, name = key.split(".", 2)
-        holder: Any = stored
-        for section in sections:
-            holder = holder.get(section) or {}
-        if name in holder and key not in allow_change:
-            values[key] = holder[name]
+        section, _, name = key.rpartition(".")
+        if name in section_in(stored, section) and key not in allow_change:
+            values[key] = section_in(stored, section)[name]
     return filled(recipe, values, "as the run has had them")
 
 

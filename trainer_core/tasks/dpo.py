@@ -18,6 +18,7 @@ _SUREST = -1e-7
 
 class DirectPreferenceOptions(api.Options):
     open_keys = ("beta",)
+    kind_key = "loss"
 
     loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
     """`sigmoid` is DPO's own. `simpo` and `orpo` need no reference model."""

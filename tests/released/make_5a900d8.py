@@ -1,14 +1,10 @@
-"""Writes the fixtures of a released commit: `python make.py FOLDER`, with that commit first on PYTHONPATH.
+"""Writes the fixtures of 5a900d8: a blend that was made longer, and chats with turns that should not train."""
 
-Each run is stopped part of the way. `NAME.json` holds the losses with which that commit goes on to its end.
-"""
-
-import json
 import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
+
+from making import stop_part_way, trainer, write_rows
 
 MODEL = """model:
   tokenizer: bytes
@@ -29,14 +25,6 @@ train: {steps: 8, global_batch: 2}
 """
 
 
-def trainer(*words):
-    subprocess.run([sys.executable, "-P", "-m", "trainer_core", *words], check=True)
-
-
-def write_rows(name, rows):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
 def chat(number):
     ask = {"role": "user", "content": f"Count {number}"}
     wrong, right = ({"role": "assistant", "content": text} for text in ("No idea.", "ha" * (number % 5 + 1)))
@@ -54,14 +42,8 @@ def main():
     Path("blend.yaml").write_text(BLEND + MODEL)
     Path("chats.yaml").write_text(CHATS + MODEL)
     trainer("launch", "blend.yaml", "train.steps=4")  # and then made longer, which gives its plan a second part
-    for name, stop in (("blend", "6"), ("chats", "3")):
-        trainer("launch", f"{name}.yaml", "--stop-at", stop)
-        shutil.copytree(f"runs/{name}", "stopped", ignore=shutil.ignore_patterns("logs", "model", ".lock"))
-        trainer("launch", f"{name}.yaml")
-        records = map(json.loads, Path(f"runs/{name}/metrics.jsonl").read_text().splitlines())
-        Path(f"{name}.json").write_text(json.dumps([record["loss"] for record in records]) + "\n")
-        shutil.rmtree(f"runs/{name}")
-        Path("stopped").rename(f"runs/{name}")
+    stop_part_way("blend", 6)
+    stop_part_way("chats", 3)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,31 @@
+"""A run that 97faaf1 started keeps that commit's defaults. `make_97faaf1.py` wrote the fixtures."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.harness.runs import records
+from trainer_core.cli import main
+
+NAMES = ["experts", "packed", "simpo", "ratings"]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("97faaf1"), tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_run_goes_on_as_that_commit_would_have(name):
+    assert main(["launch", f"{name}.yaml", "--stop-at", "3"]) == main(["launch", f"{name}.yaml"]) == 0
+    expected = json.loads(Path(f"{name}.json").read_text())
+    assert len(expected) > 4
+    assert [record["loss"] for record in records(f"runs/{name}")] == pytest.approx(expected, abs=1e-5, rel=0)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_its_first_steps_replay(name, capsys):
+    assert main(["replay", f"runs/{name}", "--step", "2"]) == 0
+    print(capsys.readouterr().out)
