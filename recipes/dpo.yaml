@@ -11,6 +11,7 @@ data:
   prompt_template: chat
   split: "80,20"
   seq_len: 128
+  too_long: truncate
 
 tasks:
   dpo: {beta: 0.1}

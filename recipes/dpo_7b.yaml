@@ -9,6 +9,7 @@ data:
   train: hf:HuggingFaceH4/ultrafeedback_binarized:train_prefs
   valid: hf:HuggingFaceH4/ultrafeedback_binarized:test_prefs
   seq_len: 1024
+  too_long: truncate
   max_prompt_len: 512
 
 tasks:

@@ -11,6 +11,7 @@ data:
   train: ${SHIPPED_RECIPES}/data/largest_digit.jsonl
   split: "80,20"
   seq_len: 32
+  too_long: truncate
 
 tasks:
   grpo:

@@ -11,6 +11,7 @@ data:
   prompt_template: chat
   split: "75,25"
   seq_len: 128
+  too_long: truncate
 
 tasks:
   kto: {beta: 0.1, group: 4}

@@ -12,6 +12,7 @@ data:
   prompt_template: "Question: {prompt}\nAnswer: "
   split: "80,20"
   seq_len: 128
+  too_long: truncate
 
 train: {epochs: 3, global_batch: 2, micro_batch: 2}
 optimizer: {lr: 1e-4}

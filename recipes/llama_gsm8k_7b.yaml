@@ -12,6 +12,7 @@ data:
   fields: {prompt: question, response: answer}
   prompt_template: "Question: {prompt}\nAnswer: "
   seq_len: 640
+  too_long: truncate
   pack: false
 
 train: {epochs: 7, global_batch: 48, micro_batch: 6}

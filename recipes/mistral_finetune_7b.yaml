@@ -8,6 +8,7 @@ model:
 data:
   train: ${SHIPPED_RECIPES}/data/word_problems.jsonl
   seq_len: 32   # raise it to fit your examples
+  too_long: truncate
   pack: false
 
 train: {epochs: 3, global_batch: 2, micro_batch: 2}

@@ -12,6 +12,7 @@ data:
   train: ${SHIPPED_RECIPES}/data/chats.jsonl
   split: "80,20"
   seq_len: 128
+  too_long: truncate
 
 train: {steps: 10, global_batch: 2, micro_batch: 2}
 optimizer: {lr: 1e-3}

@@ -11,6 +11,7 @@ model:
 data:
   train: ${SHIPPED_RECIPES}/data/chats.jsonl   # or [{path: chats.jsonl, weight: 3}, {path: text.jsonl, weight: 1}]
   seq_len: 32768
+  too_long: truncate
 
 train: {steps: 300, global_batch: 8, micro_batch: 1, precision: bf16}
 optimizer: {lr: 6e-5, weight_decay: 0.1}

@@ -11,6 +11,7 @@ data:
   train: ${SHIPPED_RECIPES}/data/reading_pairs.jsonl
   split: "80,20"
   seq_len: 64
+  too_long: truncate
 
 train: {epochs: 1, global_batch: 32, micro_batch: 16}
 optimizer: {lr: 1.5e-3}

@@ -9,6 +9,7 @@ data:
   train: ${SHIPPED_RECIPES}/data/pairs.jsonl   # or hf:NAME:train, with data.transform to filter and map its rows
   split: "90,10"
   seq_len: 512
+  too_long: truncate
 
 train: {epochs: 1, global_batch: 64, micro_batch: 8, precision: bf16}
 optimizer: {lr: 1e-5, clip_norm: 1.0}

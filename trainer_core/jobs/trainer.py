@@ -32,6 +32,7 @@ from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.phases import heaviest
 from trainer_core.recipe.schema import Recipe, located
 from trainer_core.recipe.values import seconds_in
+from trainer_core.startup import user_code
 from trainer_core.startup.defaults import reopened_keys, with_defaults, with_stored
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.places import folder_of
@@ -127,24 +128,27 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
     start = expected_start(job)
     job = replace(job, allow_change=(*job.allow_change, *reopened_keys(job.recipe, registry, start)))
     job = replace(job, recipe=with_stored(job.recipe, registry, start, job.allow_change))
+    job = replace(job, code=user_code.code_of(job.recipe, registry))
     if (manifest := start.own) is not None:
         refuse(refused_changes(manifest.recipe, job.recipe, job.allow_change, registry.task_options))
         if folder.back_to(job) is None and _is_finished(job, folder, manifest):
-            if not check_only:
-                say(
-                    f"The run in {folder.path} has finished, at step {manifest.progress.step}; its model is in "
-                    f"{folder.path / 'model'}.\nTo go on: give it a greater length, branch with --from {folder.path} "
-                    "run_dir=NEW, or start again with --fresh."
-                )
-            done = manifest.progress
-            shipped = (folder.state() or {}).get("model_step", done.step)
-            return Result(
-                folder=Path(address_of(folder.path)),
+            user_code.check_still_its_result(job, registry, manifest)
+            done, state = manifest.progress, folder.state() or {}
+            result = Result(
+                folder=folder.path,
                 step=done.step,
                 finished=True,
                 best_step=done.best_step,
-                model_step=shipped,
+                model_step=state.get("model_step", done.step),
+                merged=bool(state.get("merged")),
             )
+            if not check_only:
+                say(
+                    f"The run in {folder.path} has finished, at step {done.step}; its model is in {result.model}.\n"
+                    f"To go on: give it a greater length, branch with --from {folder.path} run_dir=NEW, or start "
+                    "again with --fresh."
+                )
+            return replace(result, folder=Path(address_of(folder.path)))
     # Before torch is imported and chooses another, and before any thread reads the environment.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
     if job.recipe.train.exact:
@@ -200,7 +204,8 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
     job, folder = folder_of(job)
     folder.refresh()
     step, state = expected_start(job).progress.step, folder.state() or {}
-    return Result(folder=Path(address_of(folder.path)), step=step, finished=bool(state.get("finished")))
+    finished, merged = bool(state.get("finished")), bool(state.get("merged"))
+    return Result(folder=Path(address_of(folder.path)), step=step, finished=finished, merged=merged)
 
 
 def _is_finished(job: Job, folder: RunFolder, manifest: Manifest) -> bool:
@@ -221,7 +226,7 @@ def _settled(job: Job, **were_auto: object) -> Job:
 
 def known_keys(keys: Sequence[str]) -> tuple[str, ...]:
     named = (keys,) if isinstance(keys, str) else tuple(keys)
-    known = list(dotted_keys(Recipe))
+    known = [*dotted_keys(Recipe), user_code.ALLOW_KEY]
     leaves = [key for key in known if not any(other.startswith(f"{key}.") for other in known)]
     for key in named:
         if key not in known and not covers(leaves, key):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from indexed_data.tokenizer import Tokenizer
+    from trainer_core.models.prompt_format import PromptFormat
 
 Weights = Literal["fresh", "tuned", "adapted"]
 """What a run trains: weights from their initialiser, trained ones in full, or LoRA adapters."""
@@ -181,7 +182,7 @@ class Task(ABC):
         from trainer_core.models import adapter_files, balance
 
         try:
-            config = self.config.get_text_config()
+            config = self.config.get_text_config() if hasattr(self.config, "get_text_config") else None
         except UserError:  # a task that builds its own model needs none, and any other reports this from `model`
             config = None
         rate = 3e-4 if weights == "fresh" else self.learning_rates[weights]
@@ -257,6 +258,12 @@ class Task(ABC):
         """The cause and its fix, for the error that ends a run in which no step has had a gradient."""
         return "the loss does not change with the weights that train; check the rows with `trainer batch`, and the loss"
 
+    def prompt_format(self) -> PromptFormat | None:
+        """How the finished model is to be prompted. By default, as the model that the run starts from."""
+        from trainer_core.models.prompt_format import starting_format
+
+        return starting_format(self.recipe.model)
+
     def stop_tokens(self) -> Sequence[int]:
         """The tokens that end the answers which it trains. The finished model stops at them."""
         return ()
@@ -282,3 +289,5 @@ class Task(ABC):
             save_generation_settings(self.recipe.model, model.config, self._served_stops(), folder)
         if self.tokenizer is not None:
             self.tokenizer.save(folder)
+        if (prompt_format := self.prompt_format()) is not None:
+            prompt_format.save(folder)

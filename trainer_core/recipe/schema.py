@@ -199,6 +199,8 @@ class Checkpoint(Options):
     """The checkpoint that becomes `model/`. `best` has the lowest validation loss, and implies `keep_best`."""
     precision: Literal["fp32", "bf16", "fp16", "base"] = "fp32"
     """Of the weights in `model/`. `base` is that of `model.path`. Checkpoints and snapshots stay in fp32."""
+    merge: bool = True
+    """LoRA: also write `merged/`, a whole model, if the adapter alone would not behave as trained under peft."""
     snapshot_every: Count | None = None
     """Steps between weights-only copies in `snapshots/`, which `from_pretrained` opens."""
 

@@ -13,6 +13,7 @@ from trainer_core.recipe.schema import Recipe
 from trainer_core.startup import continuing
 from trainer_core.startup.benchmarks.opening import check_benchmarks
 from trainer_core.startup.defaults import with_enough_steps
+from trainer_core.startup.notices import idle_keys
 from trainer_core.startup.phases import Phases
 from trainer_core.startup.quiz import quizzes
 from trainer_core.startup.setup import Setup
@@ -28,6 +29,7 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job
     if start.manifest is not None:
         refuse(continuing.model_problems(setup.blueprint, start.manifest))
     continuing.keeps_optimizer_state(job, start, setup.blueprint.trained, setup.optimizer_traits, lambda _: None)
+    refuse(() if start.manifest or job.as_stored else idle_keys(setup.task, setup.blueprint))
     datasets = setup.task.datasets()
     if (recipe := with_enough_steps(job.recipe, registry, start, datasets)) is not job.recipe:
         return preflight(replace(job, recipe=recipe), registry, layout, start)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from trainer_core.errors import UserError
 from trainer_core.files import unused_name
-from trainer_core.models.location import pinned
+from trainer_core.models.location import pinned, with_trained_config
 from trainer_core.processes.job import Job
 from trainer_core.recipe.schema import Recipe
 from trainer_core.storage.checkpoints.finding import named_checkpoint, newest_whole, whole_or_refused
-from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
 from trainer_core.storage.places import folder_of
 from trainer_core.storage.run_folder import RunFolder
 from trainer_core.stores.mirror import local_view
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from trainer_core.processes.world import World
 
 _NEWEST_ROW_VERSION = 4
-_NEWEST_BUILD_VERSION = 2
+_NEWEST_BUILD_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Start:
     @property
     def progress(self) -> Progress:
         progress = self.manifest.progress if self.manifest else Progress()
-        return (
-            replace(progress, best_step=None, best_loss=None, since_best=0, seconds=0.0) if self.branching else progress
-        )
+        if not self.branching:
+            return progress
+        return replace(progress, best_step=None, best_loss=None, since_best=0, seconds=0.0, idle_steps=0)
 
     def inherited(self, recipe: Recipe) -> Recipe:
         """With what it leaves open as the run had it."""
@@ -61,9 +61,13 @@ class Start:
         return recipe.model_copy(update={"model": model, "data": data, "train": train})
 
     def pinned(self, recipe: Recipe) -> Recipe:
-        """With a commit for each hub name. This may ask the hub."""
+        """With a commit for each hub name, and the config that the run has trained with. This may ask the hub."""
         known = self.manifest.environment.get("commits", {}) if self.manifest else None
-        return recipe.model_copy(update={"model": pinned(recipe.model, known)})
+        model = pinned(recipe.model, known)
+        if self.manifest is not None:
+            config = self.manifest.folder / ASSETS / "config.json"
+            model = with_trained_config(model, self.manifest.recipe["model"], config)
+        return recipe.model_copy(update={"model": model})
 
 
 def expected_start(job: Job) -> Start:

@@ -67,6 +67,7 @@ class Manifest:
             stored["plan"]["strides"] = [one | {"seq_len": data["seq_len"]} for one in stored["plan"]["strides"]]
         stored["recipe"]["model"].setdefault("build_version", 1)
         stored["recipe"]["data"].setdefault("bos", False)
+        stored["progress"].setdefault("idle_steps", None if stored["progress"]["updates"] else 0)
         stored |= {"progress": Progress(**stored["progress"]), "plan": Plan.from_json(stored["plan"])}
         return cls(folder=folder, **stored)
 
