@@ -12,8 +12,9 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from tests.harness.runs import ROOT, records
-from trainer_core import EnvTrainer, UserError, hookimpl
+from tests.harness.runs import ROOT, TINY, records
+from trainer_core import EnvTrainer, Recipe, UserError, hookimpl
+from trainer_core.api import Task
 
 STEPS, BATCH = 6, 5
 
@@ -195,3 +196,46 @@ def test_under_torchrun_ranks_whose_models_differ_are_refused(tmp_path):
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     done = subprocess.run([*torchrun, "script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode and "the ranks' models have different weights" in done.stderr
+
+
+def test_a_weight_that_is_not_what_the_loss_is_a_mean_over_is_refused(tmp_path):
+    objects = {"model": make_model(), "train_data": make_rows(13), "collate": collate, "loss": loss}
+    with pytest.raises(UserError, match="by your weight, but it is a mean over labels after the first"):
+        EnvTrainer(recipe(tmp_path), weight=lambda batch: len(batch["ids"]), **objects)
+
+
+def test_a_rows_rotary_frequencies_do_not_follow_its_neighbours_length(tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    factors = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "original_max_position_embeddings": 6}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0} | factors
+    config = AutoConfig.for_model(**TINY, rope_parameters=rope, max_position_embeddings=24, initializer_range=0.3)
+    model, rows = AutoModelForCausalLM.from_config(config), [torch.arange(1, 1 + size) for size in (5, 9, 4, 10, 3)]
+    total = sum(model(row[None], labels=row[None]).loss.item() * (len(row) - 1) for row in rows)
+
+    def padded(rows):
+        ids = pad_sequence(rows, True)
+        return {"input_ids": ids, "attention_mask": ids.sign(), "labels": pad_sequence(rows, True, -100)}
+
+    EnvTrainer(recipe(tmp_path), model=model, train_data=rows, collate=padded).fit(stop_at=1)
+    assert records(tmp_path)[0]["loss"] == pytest.approx(total / sum(len(row) - 1 for row in rows), abs=1e-5, rel=0)
+
+
+def test_a_trained_model_gets_the_defaults_for_trained_weights(tiny):
+    import peft
+
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(256, (BATCH, 8))]
+
+    def chosen(name, model):
+        EnvTrainer(recipe(tiny.folder / name), model=model, train_data=rows).fit(stop_at=1)
+        optimizer = Recipe.load(tiny.folder / name / "recipe.yaml").optimizer
+        return optimizer.lr, optimizer.weight_decay
+
+    tuned = tiny.finished_model(tiny.folder / "start")
+    tuned_rate, tuned_decay = chosen("tuned", tuned)
+    tuned.name_or_path = ""
+    fresh_rate, fresh_decay = chosen("fresh", tuned)
+    assert (tuned_decay, fresh_decay) == (0, 0.1)
+    assert tuned_rate < fresh_rate / 5
+    adapted = peft.get_peft_model(tuned, peft.LoraConfig(task_type="CAUSAL_LM"))
+    assert chosen("adapted", adapted) == (Task.learning_rates["adapted"], 0)

@@ -21,6 +21,8 @@ from trainer_core.plugins.code_files import is_installed, is_known_by_version
 _DEEPEST = 40
 _MOST_ITEMS = 10_000
 _MOST_NUMBERS = 1 << 20
+# Saving a model, generating with it or moving it sets these in its config.
+_SET_BY_USE = {"architectures", "dtype", "use_cache", "transformers_version", "_attn_implementation_internal"}
 _COLLECTING = {"append", "extend", "add", "update", "setdefault", "pop", "popleft", "clear", "add_", "copy_"}
 
 
@@ -80,7 +82,9 @@ class _Walk:
 
     def _parts(self, thing: Any) -> object:
         if isinstance(thing, list | tuple):
-            return [len(thing), *map(self.digest, thing[:: len(thing) // _MOST_ITEMS + 1])]
+            sample = thing[:: len(thing) // _MOST_ITEMS + 1]
+            is_plain = set(map(type, sample)) <= {int, float, str}  # such as token ids, of which there are millions
+            return [len(thing), sample if is_plain else list(map(self.digest, sample))]
         if isinstance(thing, set | frozenset):
             return sorted(map(self.digest, thing))
         if isinstance(thing, dict):
@@ -147,7 +151,9 @@ class _Walk:
     def _instance(self, thing: Any) -> object:
         kind, held = type(thing), dict(getattr(thing, "__dict__", {}))
         inner = [held.get("_modules"), held.get("__wrapped__")]  # a torch module's layers, and a decorated function
-        if is_users(kind.__module__) or isinstance(thing, SimpleNamespace) or kind.__module__ == "argparse":
+        if hasattr(kind, "model_type") and hasattr(kind, "to_diff_dict"):  # a transformers config
+            settings = self._entries(held, _SET_BY_USE)
+        elif is_users(kind.__module__) or isinstance(thing, SimpleNamespace) or kind.__module__ == "argparse":
             # Underscores and `training` are how torch keeps a module's weights, hooks and mode.
             is_module = "_modules" in held
             names = {name for name in held if not (is_module and (name.startswith("_") or name == "training"))}

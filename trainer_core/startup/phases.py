@@ -8,9 +8,11 @@ from fractions import Fraction
 from functools import cache, partial
 from operator import methodcaller
 
+from indexed_data.splits import parse_split
 from trainer_core.errors import Problem, UserError
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Datasets, Task
+from trainer_core.recipe.data import Data
 from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.values import epochs_in, span_steps
 from trainer_core.timeline.plan import Plan, make_plan
@@ -72,7 +74,9 @@ class Phases:
         with self._blaming(number - 1):
             task = self._registry.task(in_phase(self._recipe, number))
             task.device_type = self._first[0].device_type
-            return task, self._open_data(task)
+            datasets = self._open_data(task)
+            _check_held_out(in_phase(self._recipe, self.validating(number)).data, task.recipe.data)
+            return task, datasets
 
     @contextmanager
     def _blaming(self, place: int) -> Iterator[None]:
@@ -95,6 +99,17 @@ class Phases:
         if train.tokens is not None:
             return plan.tokens_before(rows) >= share * train.tokens
         return plan.epoch_at(rows) >= share * (train.epochs or 0) - 1e-12
+
+
+def _check_held_out(validating: Data, training: Data) -> None:
+    """Validation stays as it was, so a phase must not train on the rows that were cut off for it."""
+    share, held_out, _ = parse_split(validating.split)
+    if training.has_older_rows or not held_out or parse_split(training.split)[0] <= share:
+        return
+    before, now = ({tuple(one.path) for one in data.corpora("data.train").values()} for data in (validating, training))
+    if before & now:
+        message = f'would train on rows that "{validating.split}" holds out, and that the run goes on validating on'
+        raise UserError(Problem(f"{message}; remove it, or give this phase its own data.valid", "data.split"))
 
 
 def stage_of(stages: list[Stage], step: int) -> Stage:

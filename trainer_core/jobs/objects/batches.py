@@ -1,6 +1,7 @@
 """A user's batch, which may be a tensor, a tuple or a mapping, and may hold more than tensors."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from torch.utils.data import default_collate
 
 from trainer_core.errors import UserError
 from trainer_core.jobs.objects.parts import Parts
+from trainer_core.models.rotary import own_frequencies
 
 
 @dataclass(frozen=True)
@@ -61,15 +63,20 @@ def collated(parts: Parts, rows: Sequence[Any]) -> Parcel:
     return Parcel(dict(batch) if isinstance(batch, Mapping) else batch, len(rows))
 
 
+def _output(parts: Parts, model: Any, batch: Any) -> Any:
+    if parts.loss is not None:
+        return parts.loss(model, batch)
+    if isinstance(batch, dict):
+        return model(**{key: value for key, value in batch.items() if key not in parts.side_keys})
+    return model(*batch) if isinstance(batch, list | tuple) else model(batch)
+
+
 def forward(parts: Parts, model: Any, parcel: Parcel) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The batch's mean loss, and the logits if they came with it."""
-    batch = parcel.batch
-    if parts.loss is not None:
-        output = parts.loss(model, batch)
-    elif isinstance(batch, dict):
-        output = model(**{key: value for key, value in batch.items() if key not in parts.side_keys})
-    else:
-        output = model(*batch) if isinstance(batch, list | tuple) else model(batch)
+    mask = parcel.entry("attention_mask")
+    has_lengths = isinstance(mask, torch.Tensor) and mask.ndim == 2
+    with own_frequencies(model, lambda: mask.sum(1, keepdim=True)) if has_lengths else nullcontext():
+        output = _output(parts, model, parcel.batch)
 
     def member(name: str) -> Any:
         return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)

@@ -52,7 +52,8 @@ def choose_weight(parts: Parts) -> tuple[Weigh, str]:
     for theirs in from_every_rank(gaps) if parts.ranks_differ else ():
         gaps = {name: max(gap, theirs[name]) for name, gap in gaps.items()}
     best = min(gaps, key=gaps.__getitem__)
-    if gaps[best] <= (1e-5 if all(p.dtype.itemsize >= 4 for p in parts.model.parameters()) else 1e-2):
+    tolerance = 1e-5 if all(p.dtype.itemsize >= 4 for p in parts.model.parameters()) else 1e-2
+    if gaps[best] <= tolerance:
         return counts[best], f"the loss is a mean over {best}"
     fault = f"the loss of {len(tried)} rows together, {losses[0]:.6g}, is not the mean of their own losses"
     if parts.weight is None and not parts.takes_any_loss:
@@ -60,6 +61,10 @@ def choose_weight(parts: Parts) -> tuple[Weigh, str]:
             f"{fault}, counted by {' or by '.join(counts)}; return a mean that leaves padding out, "
             "and pass weight=fn(batch), the number of terms in it"
         )
+    # A loss that draws random numbers, or compares rows, fits no count. If one does fit, the given weight is wrong.
+    for name, count in _possible_counts(singles[0]).items() if parts.weight else ():
+        if _gap(losses, [count(parcel) for parcel in parcels]) <= tolerance:
+            raise UserError(f"{fault} by your weight, but it is a mean over {name}; leave weight out, or mend it")
     return counts[best], f"WARNING: {fault}, so it depends on the micro-batch and the ranks; it is weighed by {best}"
 
 
