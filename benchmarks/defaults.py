@@ -24,7 +24,7 @@ from trainer_core import EnvTrainer
 MODEL, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 RECIPES = Path(__file__).parents[1] / "recipes"
 TASKS = ("sft", "dpo", "kto", "reward", "grpo", "distill")
-TRAIN, HELD_OUT = 40, 24
+TRAIN, HELD_OUT = 20, 12
 HARM, LEAST_SHARE = 0.05, 1 / 3
 OPTIONS = {
     "distill": {"teacher": TEACHER},
@@ -39,10 +39,11 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def rows_for(task: str, data: Path) -> list[list[Row]]:
-    """For each question, its rows. A person's solution is the good answer, and a model's wrong one the bad."""
+    """In TRAIN + HELD_OUT groups. A person's solution is the good answer, and a model's wrong one the bad."""
     if task == "grpo":
         rows = read_rows(RECIPES / "data/largest_digit.jsonl")
-        return [[row] for row in random.Random(0).sample(rows, TRAIN + HELD_OUT)]
+        rows = random.Random(0).sample(rows, 2 * (TRAIN + HELD_OUT))
+        return [rows[at : at + 2] for at in range(0, len(rows), 2)]
     solutions = {row["question"]: row["answer"] for row in read_rows(data / "gsm8k_test.jsonl")}
     pairs = read_rows(data / "gsm8k_pairs.jsonl")
     triples = [(f"{row['prompt']}\n", solutions[row["prompt"]], row["rejected"]) for row in pairs]
@@ -107,7 +108,7 @@ def trained(task: str, lora: bool, rate: float | None, data: Path, work: Path) -
 def sweep(task: str, lora: bool, data: Path, work: Path, untouched: float) -> Iterator[tuple[float, float, float]]:
     """Each rate, its gain on the held-out rows and its rise in perplexity, beginning with the default.
 
-    Rates go up in threes until one harms or gains less than the last. If the first did, they go down likewise.
+    Rates go up in fours until one harms or gains less than the last. If the first did, they go down likewise.
     """
     first = trained(task, lora, None, data, work)
 
@@ -116,7 +117,7 @@ def sweep(task: str, lora: bool, data: Path, work: Path, untouched: float) -> It
         return result["rate"], first["losses"][0] - result["losses"][-1], rise
 
     yield (best := scored(first))
-    for factor in (3, 1 / 3):
+    for factor in (4, 1 / 4):
         while True:
             yield (found := scored(trained(task, lora, float(f"{best[0] * factor:.1e}"), data, work)))
             if found[1] <= best[1] or found[2] >= HARM:
