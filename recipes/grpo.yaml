@@ -11,7 +11,7 @@ data:
   train: ${SHIPPED_RECIPES}/data/largest_digit.jsonl
   split: "80,20"
   seq_len: 32
-  too_long: truncate
+  too_long: truncate   # without this line, a seq_len that cuts over 5% of the rows is refused
 
 tasks:
   grpo:

@@ -11,7 +11,7 @@ data:
   prompt_template: chat
   split: "75,25"
   seq_len: 128
-  too_long: truncate
+  too_long: truncate   # without this line, a seq_len that cuts over 5% of the rows is refused
 
 tasks:
   kto: {beta: 0.1, group: 4}

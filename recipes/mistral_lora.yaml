@@ -12,7 +12,7 @@ data:
   train: ${SHIPPED_RECIPES}/data/chats.jsonl
   split: "80,20"
   seq_len: 128
-  too_long: truncate
+  too_long: truncate   # without this line, a seq_len that cuts over 5% of the rows is refused
 
 train: {steps: 10, global_batch: 2, micro_batch: 2}
 optimizer: {lr: 1e-3}

@@ -11,8 +11,8 @@ data:
   train: ${SHIPPED_RECIPES}/data/reading_pairs.jsonl
   split: "80,20"
   seq_len: 64
-  too_long: truncate
+  too_long: truncate   # without this line, a seq_len that cuts over 5% of the rows is refused
 
 train: {epochs: 1, global_batch: 32, micro_batch: 16}
-optimizer: {lr: 1.5e-3}
+optimizer: {lr: 1.5e-3, weight_decay: 0.1}
 eval: {at_start: true, max_samples: 400}

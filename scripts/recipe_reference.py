@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.explain import section_of
+from trainer_core.recipe.options import Options
 from trainer_core.recipe.schema import Recipe
 
 INTRODUCTION = """\
@@ -23,14 +24,13 @@ A recipe needs `task`, `model`, `data.train` and a length. An unknown key is ref
 - Other relative paths start at the working directory. Paths may hold `~`, environment variables and `${PYTHON_STDLIB}`.
 - A recipe has at most 4 MiB, 32 levels and 200,000 values, with its aliases written out. A run has at most
   10¹⁰ steps, and a model at most 65,536 hidden features, 4,096 layers and 2²⁴ tokens.
-- `run_dir` is a folder, never an address.
 - Counts may be written as `500k` or `20B`.
 - A pattern of parameter names is a glob over any run of a name's dotted parts: `embed_tokens`, `layers.0`, `*.bias`,
   `*norm*`. One that matches nothing is refused.
 """
 
 
-def tables(schema: type[BaseModel], under: str) -> Iterator[str]:
+def tables(schema: type[Options], under: str) -> Iterator[str]:
     sections, rows = {}, []
     for name, field in schema.model_fields.items():
         key = f"{under}.{name}".lstrip(".")
@@ -38,6 +38,8 @@ def tables(schema: type[BaseModel], under: str) -> Iterator[str]:
             sections[key] = section
         if field.description:
             default = "required" if field.is_required() else f"`{_shown(field.get_default(call_default_factory=True))}`"
+            if name in schema.open_keys:
+                default = "[chosen](defaults.md)"
             rows.append(f"| `{name}` | {default} | {' '.join(field.description.split())} |")
     if rows:
         yield "\n".join(

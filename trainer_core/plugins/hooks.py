@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from trainer_core.recipe.schema import Recipe
 
 PROJECT = "envtrainer"
-API_VERSION = 3
+API_VERSION = 4
 """Grows when the plugin API gains something. A plugin that sets `REQUIRES_API` above it is not loaded."""
 
 hookimpl = pluggy.HookimplMarker(PROJECT)

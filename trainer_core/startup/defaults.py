@@ -14,7 +14,7 @@ from trainer_core.storage.start import Start
 FEWEST_STEPS = 20
 # Their updates have one size, so one rate suits them. SGD's, Adafactor's or Prodigy's is thousands of times larger.
 _LIKE_ADAMW = ("adamw", "adam", "muon", "torch.optim.adamw", "torch.optim.adam")
-_IN_WORDS = {"fresh": "from fresh weights", "tuned": "of trained weights", "adapted": "with LoRA"}
+_IN_WORDS = {"fresh": "training fresh weights", "tuned": "training all weights", "adapted": "training LoRA adapters"}
 
 
 def reopened_keys(recipe: Recipe, registry: Registry, start: Start) -> Iterator[str]:
@@ -42,7 +42,7 @@ def with_stored(recipe: Recipe, registry: Registry, start: Start, allow_change: 
         section, _, name = key.rpartition(".")
         if name in section_in(stored, section) and key not in allow_change:
             values[key] = section_in(stored, section)[name]
-    return filled(recipe, values, "as the run has had them")
+    return filled(recipe, values, "kept from the checkpoint")
 
 
 def with_defaults(recipe: Recipe, registry: Registry, start: Start, allow_change: Collection[str] = ()) -> Recipe:
@@ -61,7 +61,7 @@ def with_defaults(recipe: Recipe, registry: Registry, start: Start, allow_change
         message = f"{recipe.task} gives a default for {closed[0]}, which a continued run would not keep"
         raise UserError(Problem(f"{message}; a task's own keys belong in `open_keys` of its Options", "task"))
     values = {key: value for key, value in defaults.items() if key in keys}
-    recipe = filled(recipe, values, f"for {recipe.task} {_IN_WORDS[weights]}")
+    recipe = filled(recipe, values, f"defaults for {recipe.task}, {_IN_WORDS[weights]}")
     if fault := min_lr_fault(recipe):
         raise UserError(fault)
     return recipe
@@ -96,7 +96,7 @@ def with_enough_steps(
         rows = rows_in_run(open_data(registry.task(filled(recipe, values, ""))))
     if rows < wanted and not train.steps and is_left_out(recipe, "train.global_batch"):
         values["train.global_batch"] = max(1, rows // FEWEST_STEPS)
-    return filled(recipe, values, "for so little data")
+    return filled(recipe, values, "because there is little data")
 
 
 def _left_out(recipe: Recipe, registry: Registry) -> list[str]:
