@@ -3,6 +3,7 @@
 import pytest
 
 from tests.finetuning.support import ROWS, Job, write_rows
+from tests.grpo import support
 from tests.grpo.support import Grpo, with_lengths_by_last_byte
 from tests.harness.runs import records
 from trainer_core import RunError
@@ -64,3 +65,19 @@ def test_any_task_with_no_gradient_fails(tmp_path):
     with pytest.raises(RunError, match="no gradient in 2 steps"):
         job.fit()
     assert not (job.run / "model").exists()
+
+
+def test_held_out_rows_with_no_reward_are_not_taken_for_divergence(tmp_path):
+    valid = write_rows(tmp_path / "valid.jsonl", [{"prompt": "no limit"}])
+    options = {"rewards": f"{support.REWARDS}:low_ids"}
+    job = Grpo(tmp_path, grpo=options, data={"split": "100", "valid": valid}, train={"steps": 2})
+    job.fit()
+    assert records(job.run, "eval")[-1]["unscored"] == 1 and (job.run / "model").is_dir()
+
+
+def test_a_run_goes_on_with_a_mended_reward(tmp_path, capsys):
+    job = job_for(tmp_path, "one", train={"steps": 2})
+    job.fit(stop_at=1)
+    (tmp_path / "own.py").write_text(REWARDS + "one = varied")
+    assert [record["flat_groups"] for record in job.fit()] == [1, 0]
+    assert "own.py:one has changed" in capsys.readouterr().out and (job.run / "model").is_dir()

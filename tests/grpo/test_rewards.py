@@ -138,5 +138,9 @@ def test_any_classifier_with_one_label_is_a_reward(tmp_path):
     job = Grpo(tmp_path, grpo={"rewards": str(tmp_path / "judge")})
     expected = [model(torch.tensor([[*f"why{text}".encode()]])).logits.item() for text in (" so", "")]
     assert scored(job, api.Prompt([0], "why", {}, "here"), [" so", ""]) == pytest.approx(expected)
+    (tmp_path / "judge/chat_template.jinja").write_text("{% for turn in messages %}[{{ turn.content }}]{% endfor %}")
+    prefilled = [{"role": "user", "content": "why"}, {"role": "assistant", "content": "just"}]
+    expected = [model(torch.tensor([[*b"[why][just so]"]])).logits.item()]
+    assert scored(job, api.Prompt([0], prefilled, {}, "here"), [" so"]) == pytest.approx(expected)
     with pytest.raises(UserError, match="does not give one score"):
         job.fit(tasks={"grpo": {"rewards": str(job.start)}})

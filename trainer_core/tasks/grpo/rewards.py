@@ -185,7 +185,9 @@ class _Model(Reward):
             return [model(self._as_in_trl(prompt, text).to(model.device)).logits.item() for text in texts]
         half = (len(texts) + 1) // 2  # it reads pairs, and gives every first side before any second one
         pairs = zip(texts[:half], [*texts[half:], texts[0]], strict=False)
-        batch = self._reader([{"prompt": prompt.given, "chosen": one, "rejected": other} for one, other in pairs])
+        asked = prompt.unframed or prompt.given  # it puts its own template around it
+        rows = [{"prompt": asked, "chosen": one, "rejected": other} for one, other in pairs]
+        batch = self._reader(rows, prompt.columns)
         return scores_of(model, {name: one.to(model.device) for name, one in batch.items()}).tolist()[: len(texts)]
 
     def _as_in_trl(self, prompt: api.Prompt, answer: str) -> Any:
@@ -210,8 +212,6 @@ class _Model(Reward):
     @cached_property
     def _reader(self) -> Any:
         settings = {key: value for key, value in (self._settings or {}).items() if key != "version"}
-        if self._task.recipe.data.prompt_template not in (None, "chat"):  # the prompts are in a template already
-            settings["prompt_template"] = "chat" if settings["prompt_template"] == "chat" else None
         return api.pair_reader(self._folder, settings)
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -107,9 +108,10 @@ class Grpo(api.PromptTask):
         self._warn_of_unscored(prompts, totals)
         advantages = advantages_of(totals, self.options.scale_rewards)
         answers, size = self._weighed(prompts, groups, advantages)
-        metrics = logged | self._metrics(groups, totals)
+        metrics: dict[str, Any] = logged | self._metrics(groups, totals)
         if turn.split != "train":  # the loss itself is near 0 however good the model is
-            metrics = {"loss": -metrics["reward"]} | metrics
+            is_scored = not math.isnan(metrics["reward"])  # a NaN would be taken for a run that has diverged
+            metrics = {"loss": -metrics["reward"] if is_scored else None} | metrics
         else:
             self._seen.add(totals, any(one.sample.stopped for group in groups for one in group))
         shown = (
