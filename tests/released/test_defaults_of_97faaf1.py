@@ -27,5 +27,15 @@ def test_a_run_goes_on_as_that_commit_would_have(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_its_first_steps_replay(name, capsys):
-    assert main(["replay", f"runs/{name}", "--step", "2"]) == 0
-    print(capsys.readouterr().out)
+    assert main(["replay", f"runs/{name}", "--step", "2", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert found["compared"] == [1, 2]
+    assert found["matches"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_its_stored_recipe_launches_and_its_checkpoint_exports(name):
+    assert main(["launch", f"runs/{name}/recipe.yaml", "--stop-at", "3"]) == 0
+    expected = json.loads(Path(f"{name}.json").read_text())[:3]
+    assert [record["loss"] for record in records(f"runs/{name}")] == pytest.approx(expected, abs=1e-5, rel=0)
+    assert main(["export", f"runs/{name}/checkpoints/step-00000003", "--output", "exported"]) == 0

@@ -12,6 +12,7 @@ from trainer_core.errors import UserError
 from trainer_core.jobs.trainer import run_job
 from trainer_core.loop.replay import replay_rank
 from trainer_core.loop.reporter import without_infinities
+from trainer_core.models.location import with_trained_config
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry
 from trainer_core.processes.job import Job
@@ -21,7 +22,7 @@ from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.yaml_files import load_yaml, read_limited
 from trainer_core.startup.tolerances import TOLERANCES
 from trainer_core.storage.checkpoints.finding import reading
-from trainer_core.storage.checkpoints.manifest import Manifest, step_folders
+from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest, step_folders
 from trainer_core.storage.records import read_records
 from trainer_core.storage.run_folder import RunFolder
 from trainer_core.stores.mirror import local_view
@@ -115,6 +116,10 @@ def _take_again(
             values: dict[str, Any], folder: RunFolder = folder, leg: _Leg = leg, source: Path | None = source
         ) -> Any:
             recipe = Recipe.load(values | {"run_dir": str(folder.path)}, overrides)
+            if known is not None:  # a replay from the first step has no checkpoint to tell the config
+                config = known.folder / ASSETS / "config.json"
+                model = with_trained_config(recipe.model, known.recipe["model"], config)
+                recipe = recipe.model_copy(update={"model": model})
             job = Job(recipe=recipe, start_from=source, stop_at=leg.last, saves=leg is not legs[-1], as_stored=True)
             return run_job(job, Topology(nproc=nproc), None if job.saves else replay_rank)
 

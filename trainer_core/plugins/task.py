@@ -174,7 +174,9 @@ class Task(ABC):
         """Quick checks, such as for missing files, made before torch is imported."""
         yield from location.check_model(self.recipe.model)
         for key, about in ExampleKeys.model_fields.items():
-            if key != "pack" and getattr(self.recipe.data, key) != about.default:
+            # A stored recipe has these two whatever its task, and for full rows both are true.
+            value = getattr(self.recipe.data, key)
+            if key != "pack" and (key, value) != ("too_long", "truncate") and value != about.default:
                 yield Problem(f"the task {self.recipe.task} does not use it; remove it", f"data.{key}")
 
     def defaults(self, weights: Weights) -> dict[str, Any]:
