@@ -5,11 +5,12 @@ from typing import Any
 
 
 class Parser(argparse.ArgumentParser):
-    """A flag that names no `action` is refused when it is repeated with another value."""
+    """A flag that names no `action` is refused when it is repeated with another value, and so is `--x --no-x`."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**{"allow_abbrev": False} | options)
+        super().__init__(allow_abbrev=False, **options)
         self.register("action", None, _StoreOnce)
+        self.register("action", argparse.BooleanOptionalAction, _SwitchOnce)
 
 
 class _StoreOnce(argparse.Action):
@@ -21,3 +22,8 @@ class _StoreOnce(argparse.Action):
             raise argparse.ArgumentError(self, "takes one value, and was given twice with different ones; keep one")
         self._stored_in = namespace
         setattr(namespace, self.dest, values)
+
+
+class _SwitchOnce(_StoreOnce, argparse.BooleanOptionalAction):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        super().__call__(parser, namespace, not str(flag).startswith("--no-"), flag)
