@@ -129,3 +129,24 @@ def test_an_automatic_micro_batch_counts_what_fp32_experts_really_keep(tmp_path,
     real = sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
     found = Planner(tiny.recipe(), Registry(), Layout("cpu", "fp32", 1, 1))._activations
     assert found.block * found.blocks == pytest.approx(real, rel=0.05)
+
+
+@pytest.mark.parametrize("task", ["pretrain", "sft"])
+def test_a_mistyped_path_is_refused_and_an_absent_one_is_not_recommended(tiny, task, capsys):
+    folder, file = tiny.folder / task, tiny.file(task=task)
+    folder.mkdir()
+    for name in ("train.jsonl", "part1.jsonl"):
+        (folder / name).write_text((tiny.folder / "corpus.jsonl").read_text())
+    for slip in (folder / "trian.jsonl", folder / "train.json", tiny.folder / f"{task}s" / "train.jsonl"):
+        assert main(["plan", file, f"data.train={slip}"]) == 2
+        assert f"Did you mean {folder / 'train.jsonl'}?" in capsys.readouterr().err
+    in_use = ["data.split=100", f"data.train={folder / 'train.jsonl'}", f"data.valid={folder / 'trainv.jsonl'}"]
+    for words in ([f"data.train={folder / 'part2.jsonl'}"], [f"data.train={folder / 'train'}"], in_use):
+        assert main(["plan", file, *words]) == 0
+        printed = capsys.readouterr().out
+        assert "A launch would be refused until" in printed and "Recommended" not in printed
+
+
+def test_a_plan_refuses_an_evaluation_that_a_launch_would(tiny, capsys):
+    assert main(["plan", tiny.file(), "data.split=100", "eval.patience=2"]) == 2
+    assert "eval.patience: goes by the validation loss" in capsys.readouterr().err

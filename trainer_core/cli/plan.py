@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, env_override, load_recipe, parse_size
-from trainer_core.errors import Problem, UserError, choose_from
+from trainer_core.errors import Problem, UserError, choose_from, refuse
 from trainer_core.files import size_in_words
 from trainer_core.startup.gpus import GPUS, Gpu, gpu_called
 
@@ -55,10 +55,12 @@ def run(args: argparse.Namespace) -> int:
     with located(recipe):
         registry = Registry(recipe.plugins)
         absent = AbsentData(recipe, registry)
+        refuse(absent.mistyped())
         from trainer_core.startup.continuing import stages_after
         from trainer_core.startup.defaults import with_defaults, with_enough_steps
         from trainer_core.startup.phases import Phases
         from trainer_core.startup.planner import Planner
+        from trainer_core.startup.preflight import check_with_data
         from trainer_core.storage.start import Start
 
         recipe = with_defaults(recipe, registry, Start())
@@ -68,6 +70,8 @@ def run(args: argparse.Namespace) -> int:
         if args.mfu is not None and gpu is None:
             raise UserError("--mfu is a share of some GPU's peak; name one, as in --gpu H100")
         planner = Planner(heaviest(recipe), registry, layout, room, absent.datasets)
+        if not absent.paths:
+            check_with_data(planner.setup, planner.datasets)
         task = registry.task(recipe) if recipe.phases else planner.setup.task
         first = absent.datasets(task) if recipe.phases else planner.datasets
         stages = stages_after(registry, Phases(task, first, registry, absent.datasets), None)
@@ -107,8 +111,15 @@ def run(args: argparse.Namespace) -> int:
         say(f"\nnote: {note}")
     if best is None:
         say("\nNothing fits. Add devices, shorten data.seq_len, or train with model.lora.")
+        return 0
+    choice = "the recipe as written" if best == own else _arguments(best, recipe, registry)
+    if absent.paths:
+        say("\nA launch would be refused until the data is there:")
+        for problem in absent.problems:
+            say(f"  {problem}")
+        say(f"Afterwards: {choice}")
     else:
-        say(f"\nRecommended: {'the recipe as written' if best == own else _arguments(best, recipe, registry)}")
+        say(f"\nRecommended: {choice}")
     return 0
 
 

@@ -1,10 +1,15 @@
 """Working with a recipe whose data is not here, or not yet."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from difflib import SequenceMatcher
+from pathlib import Path
 
 from indexed_data.corpus import check_exists
 from indexed_data.errors import DataError
+from indexed_data.sources import nearest_existing
 from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Datasets, RowsBy, Task
@@ -28,12 +33,23 @@ class AbsentData:
         except UserError as error:
             self.problems = error.problems
         phases = [in_phase(recipe, number) for number in range(len(recipe.phases) + 1)] if self.problems else []
-        named = {path for one in phases for key in ("data.train", "data.valid") for path in _paths(one, key)}
-        by_fault = {_fault_of(path): path for path in named}
+        self._named = {path for one in phases for key in ("data.train", "data.valid") for path in _paths(one, key)}
+        by_fault = {_fault_of(path): path for path in self._named}
         if any(problem.message not in by_fault for problem in self.problems):
             refuse(self.problems)
         for problem in self.problems:
             self.paths[str(problem.key)].append(by_fault[problem.message])
+
+    def mistyped(self) -> Iterator[Problem]:
+        """The absent paths that are a slip away from data that is there, and that the recipe does not use."""
+        in_use = {Path(expand_path(path)) for path in self._named}
+        for key, paths in self.paths.items():
+            for path in paths:
+                given = Path(expand_path(path))
+                near = nearest_existing(given)
+                if near and near not in in_use and _is_slip(str(given), str(near)) and not _fault_of(str(near)):
+                    fix = "To plan for data that is yet to be made, give a name that is less like that one."
+                    yield Problem(f"{_fault_of(path)} {fix}", key)
 
     def datasets(self, task: Task) -> Datasets:
         """The task's own, or full rows without end."""
@@ -59,6 +75,14 @@ class AbsentData:
 
 def _paths(recipe: Recipe, key: str) -> list[str]:
     return [path for corpus in recipe.data.corpora(key).values() for path in corpus.path]
+
+
+def _is_slip(given: str, near: str) -> bool:
+    """Up to two characters differ. Names that differ in their digits are a series, as part1 and part2 are."""
+    if re.sub(r"\d", "", given) == re.sub(r"\d", "", near):
+        return False
+    shared = sum(block.size for block in SequenceMatcher(None, given, near, autojunk=False).get_matching_blocks())
+    return max(len(given), len(near)) - shared <= 2
 
 
 def _fault_of(path: str) -> str | None:
