@@ -180,8 +180,8 @@ def test_left_out_keys_take_trainers_defaults_and_the_rates_are_its_own(converte
         ),
         (
             FACTORY | {"dataset": "hub", "max_samples": 9, "lora_rank": 4, "lora_target": "q_proj, v_proj"},
-            {"data.train": "hf:a/b:en:train[:9]", "data.fields.messages": "turns", "model.lora.alpha": 8}
-            | {"model.lora.targets": ["q_proj", "v_proj"], "model.activation_checkpointing": True},
+            {"data.train": "hf:a/b:en:train", "data.fields.messages": "turns", "model.lora.alpha": 8}
+            | {"model.lora.targets": ["q_proj", "v_proj"], "model.activation_checkpointing": True, "data.max_rows": 9},
             "",
         ),
         (
@@ -189,7 +189,7 @@ def test_left_out_keys_take_trainers_defaults_and_the_rates_are_its_own(converte
             | {"lr_scheduler_type": "constant", "warmup_ratio": 0.1, "max_samples": 9, "quantization_bit": 8}
             | {"neat_packing": True, "train_on_prompt": True, "val_size": 0.1, "eval_strategy": "epoch"},
             {"schedule.warmup": 0, "data.pack": True, "data.train_on_prompt": True, "eval.every": "1 epoch"},
-            "quantization_bit max_samples warmup_ratio",
+            "quantization_bit warmup_ratio",
         ),
         (
             FACTORY | {"stage": "dpo", "dataset": "pairs", "pref_beta": 0.3, "lora_dropout": 0.1},
@@ -215,6 +215,7 @@ def chat(**keys):
         (FACTORY | {"template": "llama3", "model_name_or_path": "a/Llama-2-7b"}, "model.chat_template"),
         (AXOLOTL | LORA | {"lora_target_modules": "layers.[0-3].*"}, "model.lora.targets"),
         (AXOLOTL | {"val_set_size": 100}, "data.split"),
+        (AXOLOTL | {"excess_length_strategy": "raise"}, "data.too_long"),
         (AXOLOTL | {"deepspeed": "absent/zero3.json"}, "backends.deepspeed.zero_stage"),
         (AXOLOTL | {"test_datasets": [{"path": "s3://a/b", "type": "alpaca"}]}, "data.valid"),
         (FACTORY | {"finetuning_type": "freeze"}, "model.freeze"),
@@ -233,6 +234,10 @@ def test_what_cannot_be_known_must_be_filled_in(config, key, converted, tiny, ca
     [
         (AXOLOTL | {"rl": "orpo"}, "rl: orpo is not converted; write a recipe with `tasks.dpo.loss: orpo`"),
         (AXOLOTL | {"neftune_noise_alpha": 5}, "neftune_noise_alpha: a recipe has no noise"),
+        (AXOLOTL | {"noisy_embedding_alpha": 5}, "noisy_embedding_alpha: a recipe has no noise"),
+        (AXOLOTL | {"dataset_exact_deduplication": True}, "dataset_exact_deduplication: a recipe has no way"),
+        (AXOLOTL | {"min_sample_len": 9}, "min_sample_len: a recipe has no way"),
+        (AXOLOTL | chat(revision="abc"), "datasets.0.revision: a recipe has no way"),
         (AXOLOTL | {"plugins": ["mine.Plugin"]}, "plugins: a recipe has no counterpart of mine.Plugin"),
         (AXOLOTL | {"optimizer": "schedule_free_adamw"}, "optimizer: a recipe has no optimizer"),
         (AXOLOTL | {"micro_batch_size": 0}, "micro_batch_size: should be greater than or equal to 1"),

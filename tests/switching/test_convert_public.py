@@ -66,6 +66,8 @@ def test_it_converts_and_plans_with_a_tiny_model(name, convert, capsys):
     else:
         changes += [f"model.config={json.dumps(config)}"]
     changes += ["model.chat_template=plain"] * (values["task"] != "pretrain")
+    if end := values.get("model.special_tokens.eos_token"):
+        changes += [f"model.add_tokens={end}"]  # which the real tokenizer has
     if name.startswith("axolotl"):
         Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows_in_place_of_the_hubs(values)))
         changes += ["data.train=rows.jsonl"]

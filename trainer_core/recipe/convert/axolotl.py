@@ -35,6 +35,8 @@ _LACKING = shared.LACKING | {
     "training in the order of the rows": "curriculum_sampling",
     "training on one shard of the data": "dataset_shard_num",
     "trainer class of its own": "trainer_cls",
+    "way to leave out repeated rows, but for data.transform": "dataset_exact_deduplication",
+    "way to leave out short rows, but for data.transform": "min_sample_len",
 }
 _NO_KEY_NEEDED = shared.NO_KEY_NEEDED | {
     shared.FLASH: "flash_attention sdp_attention xformers_attention sage_attention flash_optimum sdpa_varlen",
@@ -51,8 +53,6 @@ _NO_KEY_NEEDED = shared.NO_KEY_NEEDED | {
     "rows are packed by a rule of our own, and padded only as needed": "*sample_packing* pad_to_* *multipack*",
     "the chat template shows which token ends a turn": "eot_tokens",
     "rows are always shuffled": shared.NO_KEY_NEEDED["rows are always shuffled"] + " shuffle_*",
-    "repeated rows all train; remove them first": "dataset_exact_deduplication",
-    "short rows train too; data.transform can drop them": "min_sample_len",
     "the embeddings keep their size": "resize_token_embeddings_to_32x",
     "a run stops for losses that are not finite; see train.max_bad_steps": "loss_watchdog_*",
     "TensorBoard is always on": "use_tensorboard",
@@ -71,6 +71,7 @@ def from_axolotl(values: dict[str, Any], ranks: int | None, file: Path) -> Draft
     task = _task(keys)
     model = _model_keys(keys)
     _adapter_keys(keys, task)
+    _token_keys(keys)
     data_keys(keys, task, model)
     _training_keys(keys, ranks)
     sharding(keys)
@@ -96,13 +97,13 @@ def _task(keys: Keys) -> str:
     if method:
         task, origin = method, "rl"
         trl = keys.inner("trl")
-        names = ((keys, "rl_beta"), (keys, "dpo_beta"), (trl, "beta"))
-        for holder, name in names:
+        keys.draft.set(f"tasks.{task}.beta", 0.1, "TRL's default")
+        for holder, name in ((keys, "dpo_beta"), (keys, "rl_beta"), (trl, "beta")):  # the last one wins
             holder.carry(name, Positive, f"tasks.{task}.beta")
         trl.finish()
         if task == "kto":
             for name in ("desirable_weight", "undesirable_weight"):
-                keys.carry(f"kto_{name}", Positive, f"tasks.kto.{name}")
+                keys.carry(f"kto_{name}", Positive, f"tasks.kto.{name}", 1.0)
         elif (losses := keys.take("dpo_loss_type", Texts, ["sigmoid"])) == ["ipo"]:
             keys.draft.set("tasks.dpo.loss", "ipo", "dpo_loss_type")
         elif losses != ["sigmoid"]:
@@ -145,12 +146,21 @@ def _model_keys(keys: Keys) -> str:
     keys.drop("attn_implementation", shared.FLASH)
     if trained := keys.take("unfrozen_parameters", Texts):
         draft.ask("model.freeze", f"patterns for all but unfrozen_parameters: {', '.join(trained)}")
-    special = keys.inner("special_tokens")
-    if added := [*keys.take("tokens", Texts, []), *special.take("additional_special_tokens", Texts, [])]:
-        draft.set("model.add_tokens", added, "tokens and additional_special_tokens; all become special tokens")
-    own = "check: the tokenizer's own is used; if that is another, name a changed copy in model.tokenizer"
-    special.finish({"no pad token is needed": "pad_token", own: "*"})
     return model
+
+
+def _token_keys(keys: Keys) -> None:
+    draft, special = keys.draft, keys.inner("special_tokens")
+    roles = {role: special.take(role, Name) for role in ("bos_token", "eos_token", "pad_token", "unk_token")}
+    roles = {role: token for role, token in roles.items() if token}
+    if roles:
+        draft.set("model.special_tokens", roles, "special_tokens")
+    added = [*keys.take("tokens", Texts, []), *special.take("additional_special_tokens", Texts, [])]
+    if {"embed_tokens", "lm_head"} <= set(draft.get("model.lora.train_in_full") or ()):
+        added += roles.values()  # under an adapter, only then may they be new
+    if added:
+        draft.set("model.add_tokens", list(dict.fromkeys(added)), "tokens and special_tokens; all become special")
+    special.finish()
 
 
 def _adapter_keys(keys: Keys, task: str) -> None:
@@ -175,7 +185,8 @@ def _adapter_keys(keys: Keys, task: str) -> None:
         options.finish({"the scales stay in fp32": "bnb_4bit_use_double_quant"})
     if keys.take("peft_init_lora_weights", bool | str, True) is not True:
         keys.lacks("peft_init_lora_weights", "other start for LoRA than peft's default")
-    if keys.carry("lora_model_dir", Name, "model.lora.adapter"):
+    if adapter := keys.take("lora_model_dir", Name):
+        shared.starting_adapter(keys, "lora_model_dir", adapter)
         if task in ("dpo", "kto"):
             draft.comments["model.lora.adapter"] += "; check: the reference model has it too"
         keys.drop("lora_r lora_alpha lora_target_* peft_use_*", "the adapter in lora_model_dir sets it")
@@ -223,14 +234,22 @@ def _training_keys(keys: Keys, ranks: int | None) -> None:
     if keys.peek("batch_size") and not keys.peek("gradient_accumulation_steps"):
         keys.fault("batch_size", "give gradient_accumulation_steps in its place, as Axolotl advises")
     keys.drop("batch_size", "micro_batch_size and gradient_accumulation_steps give the batch")
-    shared.length_and_batch(keys, "num_epochs", 1, "micro_batch_size", 1, max(ranks // sharing_rows, 1))
+    epochs = shared.length_and_batch(keys, "num_epochs", 1, "micro_batch_size", 1, max(ranks // sharing_rows, 1))
     _precision(keys)
     shared.optimizer(keys, "optimizer", None)
-    shared.schedule(keys, "lr_scheduler", "cosine", "3%", "Axolotl's default, which also stops at 100 steps")
+    shared.balance(keys)
+    steps = draft.get("train.steps")
+    if steps:
+        shared.schedule(keys, "lr_scheduler", "cosine", min(int(0.03 * steps), 100), "Axolotl's default")
+    else:
+        shared.schedule(keys, "lr_scheduler", "cosine", "3%", "Axolotl's default; write 100 for over 3,333 steps")
+    if draft.get("schedule.warmup") == 1:
+        draft.set("schedule.warmup", 2, "Axolotl makes a warm-up of one step two")
     if draft.get("schedule.name") == "cosine" and (floor := keys.take("cosine_min_lr_ratio", shared.Share)):
         draft.set("schedule.min_lr", percent(floor), "cosine_min_lr_ratio")
-    shared.saving_and_logging(keys, keep=4, log_every=10)
-    shared.validation(keys, "early_stopping_patience")
+    shared.seed_and_logging(keys, log_every=min(max(steps // 200, 1), 10) if steps else 10)
+    shared.saving(keys, "epoch", 4, epochs)
+    shared.validation(keys, "early_stopping_patience", None, epochs)
     if draft.get("eval.every"):
         draft.set("eval.at_start", True, "as in Axolotl")
     if draft.get("eval.patience"):
@@ -238,9 +257,13 @@ def _training_keys(keys: Keys, ranks: int | None) -> None:
 
 
 def _precision(keys: Keys) -> None:
-    bf16 = keys.take("bf16", bool | Literal["auto"], "auto")
-    asked = {"fp32": keys.take("float32", bool), "bf16": keys.take("bfloat16", bool) or bf16 is True}
-    asked |= {"auto": bf16 == "auto", "fp16": any([keys.take("fp16", bool), keys.take("float16", bool)])}
+    bf16, fp16 = keys.take("bf16", bool | Literal["auto"], "auto"), keys.take("fp16", bool)
+    asked = {  # in order of precedence
+        "fp32": keys.take("float32", bool),
+        "bf16": keys.take("bfloat16", bool) or bf16 is True,
+        "auto": bf16 == "auto" and not fp16,
+        "fp16": keys.take("float16", bool) or fp16,
+    }
     keys.draft.set("train.precision", next((name for name, on in asked.items() if on), "fp32"), "bf16 and fp16")
 
 

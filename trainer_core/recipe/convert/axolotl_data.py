@@ -23,10 +23,10 @@ _LACKING = {
     "way to drop system messages, but for data.transform": "drop_system_message",
     "loss on parts of a message": "message_field_training_detail",
     "distillation": "logprobs_field",
+    "way to read an earlier revision of a dataset, but for a local copy": "revision",
 }
 _NO_KEY_NEEDED = {
     "formats are told by names and first bytes; see data.format": "ds_type",
-    "the hub's newest rows are read": "revision",
     "a dataset's own code is never run": "trust_remote_code",
     "reasoning is given to the chat template in the form that it takes": "split_thinking template_thinking_key",
 }
@@ -43,6 +43,8 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
         given, sources = keys.take(key, list[Section] | str, []), []
         for number, values in enumerate([{"path": given}] if isinstance(given, str) else given):
             entry = keys.inner(f"{key}.{number}", values)
+            if entry.peek("revision") == "main":
+                entry.drop("revision", "it is the default")
             entry.refuse(_LACKING)
             source, kind = _located(entry, split, task), entry.take("type", str | Section)
             own = (entry.take("chat_template", str), entry.take("chat_template_jinja", str))
@@ -65,15 +67,18 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
     if task == "pretrain":
         apart = keys.take("sample_packing", bool, False) and keys.take("pretrain_multipack_attn", bool, True)
         draft.set("data.separate_documents", apart, "sample_packing and pretrain_multipack_attn; rows are always full")
+        draft.set("data.bos", None, "as the tokenizer does")
         keys.drop("train_on_inputs", "every token of a document trains")
         return
     if task == "sft":
         keys.carry("sample_packing", bool, "data.pack", False)
         if keys.take("train_on_inputs", bool):
             draft.set("data.train_on_prompt", True, "train_on_inputs")
-    if (long := keys.take("excess_length_strategy", Literal["drop", "truncate", "raise"], "drop")) == "raise":
-        keys.note("excess_length_strategy", "long rows are dropped and counted; they do not stop the run")
-    draft.set("data.too_long", "truncate" if long == "truncate" else "drop", "excess_length_strategy, or its default")
+    long = keys.take("excess_length_strategy", Literal["drop", "truncate", "raise"], "drop")
+    if long == "raise":
+        draft.ask("data.too_long", "drop or truncate, since no setting stops the run at one long row", "")
+    else:
+        draft.set("data.too_long", long, "excess_length_strategy, or its default")
 
 
 def _located(entry: Keys, default_split: str, task: str) -> Source:
@@ -98,8 +103,10 @@ def _read_as(entry: Keys, source: Source, kind: str | Section | None, task: str)
     family, _, variant = kind.partition(".") if isinstance(kind, str) else ("", "", "")
     if (kind in ("completion", "pretrain") and task in ("sft", "pretrain")) or (kind is None and task == "pretrain"):
         source.fields["text"] = entry.take("field", Name) or entry.take("text_column", Name, "text")
+    elif (kind, task) == (None, "sft"):
+        pass  # token ids
     elif kind is None or (kind, task) in (("alpaca", "sft"), ("passthrough.default", "dpo")):
-        pass  # token ids, rows for the transform, or a prompt and two answers as they are
+        source.prompt_template = "{prompt}"  # never a chat, whatever the model or the other sources are
     elif isinstance(kind, dict) and task in ("sft", "dpo"):
         (_own_format if task == "sft" else _own_pair_format)(entry.inner("type", kind), source)
     elif (kind, task) == ("chat_template", "sft"):
@@ -182,8 +189,8 @@ def _template_keys(keys: Keys, used: set[Template], default: Template, model: st
         keys.lacks("datasets", "chat template for each dataset", "give them all the same")
     if keys.take("default_system_message", str):
         keys.lacks("default_system_message", "default system message", "write it into the rows or the template")
-    if arguments := keys.take("chat_template_kwargs", Section):
-        keys.draft.set("data.template_args", without_secrets(arguments), "chat_template_kwargs")
+    arguments = keys.take("chat_template_kwargs", Section, {})
+    keys.draft.set("data.template_args", without_secrets(arguments), "chat_template_kwargs, or its default")
     name, jinja = used.pop()
     if jinja and "{" not in jinja:
         keys.draft.set("model.chat_template", jinja, "chat_template_jinja")

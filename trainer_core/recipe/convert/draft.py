@@ -34,6 +34,9 @@ class Draft:
         """Left empty, so that the recipe is refused until it is filled in. `unfilled` is for where null would pass."""
         self.set(key, unfilled, f"{_FILL}: {what}")
 
+    def validate_on_every_row(self) -> None:
+        self.set("eval.max_samples", 10**9, "all the validation rows")
+
     def text(self, heading: str) -> str:
         lines = [_comment(heading)]
         if open_keys := [key for key, comment in self.comments.items() if comment.startswith(_FILL)]:

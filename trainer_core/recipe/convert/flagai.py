@@ -36,6 +36,8 @@ def from_flagai(config: dict[str, Any], ranks: int | None) -> Draft:
     draft.comments["train.global_batch"] += "; see --ranks"
     if "fp16" not in config:
         draft.set("train.precision", "auto", "the config leaves fp16 to its script")
+    draft.set("train.balance_loss", 0, "FlagAI has none")
+    draft.validate_on_every_row()
     _model_keys(flags, draft)
     _data_keys(flags, draft)
     unused = {name: why for why, names in _NO_KEY_NEEDED.items() for name in names.split()}
@@ -81,8 +83,10 @@ def _data_keys(flags: Flags, draft: Draft) -> None:
             if name := getattr(flags, flag):
                 draft.set(key, str(PurePath(flags.enable_sft_dataset_dir or "", name)), f"{flag}; check the path")
         draft.set("data.pack", False, "one example to a row, as in FlagAI")
+        draft.set("data.too_long", "truncate", "check: FlagAI's scripts cut a long example")
     else:
         draft.set("task", "pretrain", "or sft, for chats and prompts")
         draft.ask("data.train", "the script's data_prefix, or raw text files")
         draft.set("data.split", "100", "check: the script's splits_string")
+        draft.set("data.bos", None, "as the data was indexed, or as the tokenizer does")
     draft.set("data.seq_len", 1024, "check: the script sets it")

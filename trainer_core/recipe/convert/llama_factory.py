@@ -27,7 +27,7 @@ _LACKING = shared.LACKING | {
     "mixture of depths": "mixture_of_depths",
     "shifted attention": "shift_attn",
     "way to start a token from its description": "new_special_tokens_config",
-    "such key, though model.config can do the same": "rope_scaling moe_aux_loss_coef",
+    "such key, though model.config can do the same": "rope_scaling",
     "way to merge an adapter first, but for `trainer export --merge`": "create_new_adapter",
     "Megatron engine": "use_mca use_megatron_bridge use_hyper_parallel *_model_parallel_size",
     "KTransformers engine": "use_kt",
@@ -75,8 +75,8 @@ def from_llama_factory(values: dict[str, Any], ranks: int | None, file: Path) ->
             keys.carry("simpo_gamma", NonNegative, "tasks.dpo.gamma", 0.5)
     elif task == "kto":
         keys.carry("pref_beta", Positive, "tasks.kto.beta", 0.1)
-        keys.carry("kto_chosen_weight", Positive, "tasks.kto.desirable_weight")
-        keys.carry("kto_rejected_weight", Positive, "tasks.kto.undesirable_weight")
+        keys.carry("kto_chosen_weight", Positive, "tasks.kto.desirable_weight", 1.0)
+        keys.carry("kto_rejected_weight", Positive, "tasks.kto.undesirable_weight", 1.0)
     model = _model_keys(keys)
     _method_keys(keys, task)
     data_keys(keys, task, model)
@@ -98,6 +98,14 @@ def _model_keys(keys: Keys) -> str:
         keys.take("flash_attn", str)
         draft.set("model.attention", kernel, "flash_attn")
     keys.drop("flash_attn", shared.FLASH)
+    if coefficient := keys.take("moe_aux_loss_coef", NonNegative):
+        if draft.get("task") not in ("pretrain", "sft"):
+            keys.lacks("moe_aux_loss_coef", "balance loss in this stage")
+        elif draft.get("model.path"):
+            balance = {"output_router_logits": True, "router_aux_loss_coef": coefficient}
+            draft.set("model.config", balance, "moe_aux_loss_coef")
+        else:
+            keys.lacks("moe_aux_loss_coef", "such key for fresh weights", "remove it, and set train.balance_loss")
     if added := [*keys.take("add_tokens", Names, []), *keys.take("add_special_tokens", Names, [])]:
         draft.set("model.add_tokens", added, "add_tokens and add_special_tokens; all become special tokens")
     return model
@@ -132,7 +140,7 @@ def _lora_keys(keys: Keys, task: str) -> None:
         elif task in ("dpo", "kto"):
             keys.lacks("adapter_name_or_path", f"{task.upper()} reference that leaves out the starting adapter", merge)
         keys.refuse({"adapter in a subfolder": "adapter_folder"})
-        keys.draft.set("model.lora.adapter", adapters[0], "adapter_name_or_path")
+        shared.starting_adapter(keys, "adapter_name_or_path", adapters[0])
         keys.drop("lora_rank lora_alpha lora_target use_dora use_rslora", "the adapter sets it")
     else:
         rank = keys.carry("lora_rank", Count, "model.lora.rank", 8)
@@ -161,13 +169,15 @@ def _quantization_keys(keys: Keys) -> None:
 
 
 def _training_keys(keys: Keys, ranks: int) -> None:
-    shared.length_and_batch(keys, "num_train_epochs", 3, "per_device_train_batch_size", 8, ranks)
+    epochs = shared.length_and_batch(keys, "num_train_epochs", 3, "per_device_train_batch_size", 8, ranks)
     asked = {"fp16": keys.take("fp16", bool), "bf16": keys.take("bf16", bool) or keys.peek("pure_bf16")}
     keys.draft.set("train.precision", next((name for name, on in asked.items() if on), "fp32"), "bf16 and fp16")
     shared.optimizer(keys, "optim", 5e-5)
     shared.schedule(keys, "lr_scheduler_type", "linear", 0, "Trainer's default")
-    shared.saving_and_logging(keys, keep="all", log_every=500)
-    shared.validation(keys, "early_stopping_steps")
+    shared.balance(keys)
+    shared.seed_and_logging(keys, log_every=500)
+    shared.saving(keys, "steps", "all", epochs)
+    shared.validation(keys, "early_stopping_steps", "no", epochs)
 
 
 def _tracker_keys(keys: Keys) -> None:

@@ -27,7 +27,7 @@ _TAGS |= {"observation_tag": "tool", "function_tag": "call", "system_tag": "syst
 def data_keys(keys: Keys, task: str, model: str) -> None:
     folder = keys.take("dataset_dir", Name, "data")
     file = keys.find(str(Path(folder, _INFO)))
-    known, most = _read(keys, file) if file else None, keys.take("max_samples", Count)
+    known = _read(keys, file) if file else None
     splits, inputs = {}, set[tuple[str | None, str | None]]()
     for ours, key in (("data.train", "dataset"), ("data.valid", "eval_dataset")):
         sources = []
@@ -41,16 +41,15 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
                 continue
             else:
                 entry = keys.inner(f"{key}.{name}", known[name])
-                source = _located(entry, name, file.parent, most, task)
+                source = _located(entry, name, file.parent, task)
                 inputs.add(_read_as(entry, source, task))
                 entry.finish({"the Hugging Face hub or local files are read": "*_url *file_name"})
-            if most and not str(source.path).endswith(f"[:{most}]"):
-                keys.note("max_samples", f"check: files are read whole, so shorten any with more than {most:,} rows")
             sources.append(source)
         splits[ours] = (key, sources)
     _mixing(keys, splits["data.train"][1], task)
     write_sources(keys, splits)
     _joining(keys, inputs)
+    keys.carry("max_samples", Count, "data.max_rows")
     held_out(keys, "val_size", "the last rows of each source, where LLaMA-Factory draws them at random")
     keys.carry("cutoff_len", Count, "data.seq_len", 2048)
     _row_keys(keys, task, model)
@@ -64,11 +63,11 @@ def _read(keys: Keys, file: Path) -> Section | None:
         return None
 
 
-def _located(entry: Keys, name: str, folder: Path, most: int | None, task: str) -> Source:
+def _located(entry: Keys, name: str, folder: Path, task: str) -> Source:
     entry.refuse({"way to draw a sample of rows, but for a blend's weights": "num_samples"})
     hub, subset, split = entry.take("hf_hub_url", str), entry.take("subset", Name), entry.take("split", str, "train")
     if hub and task != "pretrain" and not entry.peek("folder"):
-        return Source(hub_path(hub, subset, f"{split}[:{most}]" if most and "[" not in split else split))
+        return Source(hub_path(hub, subset, split))
     elsewhere = hub or any(map(entry.peek, ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")))
     if elsewhere or not (file := entry.take("file_name", Name)):
         return Source(wanted=f"local files of {name}")
@@ -155,6 +154,7 @@ def _row_keys(keys: Keys, task: str, model: str) -> None:
     if task == "pretrain":
         if not keys.take("packing", bool, True):
             keys.lacks("packing", "pretraining with one document to a row", "use task sft, which takes `text` rows")
+        draft.set("data.bos", False, "LLaMA-Factory joins documents with end tokens alone")
         keys.drop("template", "documents have no template")
         return
     draft.set("data.too_long", "truncate", "a long example loses its end, where LLaMA-Factory cuts prompt and answer")
@@ -165,7 +165,9 @@ def _row_keys(keys: Keys, task: str, model: str) -> None:
             draft.set("data.train_on_prompt", True, "train_on_prompt")
     if name := keys.take("template", Name):
         named_template(keys, "template", name, model, "name a .jinja file, or a model that has the template")
-    if (thinks := keys.take("enable_thinking", bool)) is not None:
-        draft.set("data.template_args", {"enable_thinking": thinks}, "enable_thinking")
-        if not thinks:
-            keys.note("enable_thinking", "check: it goes to the template, but reasoning is not removed from the rows")
+    # Only LLaMA-Factory's reasoning templates read the switch, and the others of their families end in _nothink.
+    thinks = keys.take("enable_thinking", bool, None if not name or name.endswith("_nothink") else True)
+    arguments = {} if thinks is None else {"enable_thinking": thinks}
+    draft.set("data.template_args", arguments, "enable_thinking, or its default")
+    if thinks is False:
+        keys.note("enable_thinking", "check: it goes to the template, but reasoning is not removed from the rows")

@@ -92,6 +92,7 @@ def from_mistral(values: dict[str, Any], ranks: int | None) -> Draft:
     draft.set("train.steps", config.max_steps, "max_steps")
     draft.set("train.global_batch", config.batch_size * config.num_microbatches * ranks, sizes)
     draft.set("train.micro_batch", config.batch_size, "batch_size")
+    draft.set("train.balance_loss", 0, "mistral-finetune has none")
     draft.set("optimizer.lr", config.optim.lr)
     draft.set("optimizer.betas", [0.9, 0.95], "fixed in mistral-finetune")
     draft.set("optimizer.weight_decay", config.optim.weight_decay)
@@ -134,12 +135,20 @@ def _data_keys(config: Config, draft: Draft) -> None:
     else:
         draft.ask("data.train", "a .jsonl file or folder, or a list of {path, weight}")
     draft.set("data.seq_len", config.seq_len)
+    if draft.get("task") == "pretrain":
+        draft.set("data.bos", True, "as in mistral-finetune")
+        draft.set("data.separate_documents", True, "as in mistral-finetune")
+    else:
+        draft.set("data.pack", True, "as in mistral-finetune")
+        draft.set("data.too_long", "truncate", "where mistral-finetune carries the rest over into the next row")
+        draft.set("data.template_args", {}, "mistral-finetune has none")
     if config.no_eval:
         given = {"eval_freq": config.eval_freq, "data.eval_instruct_data": data.eval_instruct_data}
         draft.dropped |= {name: "no_eval is true" for name, value in given.items() if value}
     else:
         draft.set("data.valid", _blend(valid) if valid else None, "data.eval_instruct_data; may stay empty")
         draft.set("eval.every", config.eval_freq, "eval_freq")
+        draft.validate_on_every_row()
 
 
 def _sources(text: str, key: str) -> list[tuple[str, float]]:

@@ -32,7 +32,7 @@ NO_KEY_NEEDED = {
     "there are observers for TensorBoard, W&B and MLflow": "*swanlab* *comet* *trackio* *otel*",
 }
 LACKING = {
-    "noise on embeddings (NEFTune)": "neftune_noise_alpha",
+    "noise on embeddings (NEFTune)": "neftune_noise_alpha noisy_embedding_alpha",
     "label smoothing": "label_smoothing_factor dpo_label_smoothing",
     "fp8 training": "fp8",
     "options for this optimizer": "optim_args optim_target_modules",
@@ -68,6 +68,22 @@ def lora_targets(keys: Keys, key: str, names: list[str]) -> None:
     keys.draft.set("model.lora.targets", names, key + experts)
 
 
+def starting_adapter(keys: Keys, key: str, name: str) -> None:
+    keys.draft.set("model.lora.adapter", name, key)
+    if not keys.draft.get("model.quantize"):
+        keys.draft.set("model.quantize", None, "the config decides this, and not the adapter")
+
+
+def balance(keys: Keys) -> None:
+    """Trainer adds the routers' loss only under `output_router_logits`. We always add it in pretraining."""
+    draft = keys.draft
+    pretrains = draft.get("task") == "pretrain" or (draft.get("task") == "sft" and "path" not in draft.values["model"])
+    changes = draft.get("model.config") or {}
+    inner = changes.get("text_config")
+    if pretrains and not (inner if isinstance(inner, dict) else changes).get("output_router_logits"):
+        draft.set("train.balance_loss", 0, "for experts; remove it if the model's config sets output_router_logits")
+
+
 def lora_dropout(keys: Keys, is_off: bool) -> None:
     if is_off:
         keys.drop("lora_dropout", "it has no effect there, since the trainer for this task turns all dropout off")
@@ -75,12 +91,15 @@ def lora_dropout(keys: Keys, is_off: bool) -> None:
         keys.carry("lora_dropout", Beta, "model.lora.dropout")
 
 
-def length_and_batch(keys: Keys, epochs_key: str, epochs: float, micro_key: str, micro: int, ranks: int) -> None:
+def length_and_batch(keys: Keys, epochs_key: str, epochs: float, micro_key: str, micro: int, ranks: int) -> float:
+    """Returns the config's number of epochs, even if max_steps wins."""
     if (steps := keys.take("max_steps", int, 0)) > 0:
         keys.draft.set("train.steps", steps, "max_steps")
-        keys.drop(epochs_key, "max_steps wins")
+        if keys.peek(epochs_key) is not None:
+            keys.note(epochs_key, "max_steps wins")
+        epochs = keys.take(epochs_key, NonNegative) or epochs
     else:
-        keys.carry(epochs_key, Positive, "train.epochs", epochs)
+        epochs = keys.carry(epochs_key, Positive, "train.epochs", epochs)
     micro, times = keys.take(micro_key, Count, micro), keys.take("gradient_accumulation_steps", Count, 1)
     sizes = f"{micro_key} {micro} x gradient_accumulation_steps {times} x ranks {ranks}; see --ranks"
     batch = micro * times * ranks
@@ -90,6 +109,7 @@ def length_and_batch(keys: Keys, epochs_key: str, epochs: float, micro_key: str,
         batch, micro, sizes = -(-batch // group), 1, f"in groups; {sizes}"
     keys.draft.set("train.global_batch", batch, sizes)
     keys.draft.set("train.micro_batch", micro, micro_key)
+    return epochs
 
 
 def optimizer(keys: Keys, key: str, default_lr: float | None) -> None:
@@ -149,21 +169,26 @@ def held_out(keys: Keys, key: str, how: str) -> None:
         keys.draft.set("data.split", f"{percent(1 - size)[:-1]},{percent(size)[:-1]}", f"{key}; {how}")
 
 
-def validation(keys: Keys, patience_key: str) -> None:
+def validation(keys: Keys, patience_key: str, default_strategy: str | None, epochs: float) -> None:
+    """Without a `default_strategy`, a period alone turns validation on."""
     draft = keys.draft
     if not {"valid", "split"} & draft.values["data"].keys():
         names = "eval_steps eval_strategy evaluation_strategy evals_per_epoch eval_on_start load_best_model_at_end"
         keys.drop(f"{names} {patience_key} metric_for_best_model", "there is no validation data")
         return
-    strategy = keys.take("eval_strategy", str | bool, keys.take("evaluation_strategy", str | bool))
+    draft.validate_on_every_row()
+    strategy = keys.take("eval_strategy", str | bool, keys.take("evaluation_strategy", str | bool, default_strategy))
     if times := keys.take("evals_per_epoch", NonNegative):
-        draft.set("eval.every", _epochs(1 / times), "evals_per_epoch")
+        draft.set("eval.every", _part_of_epoch(keys, times, epochs), "evals_per_epoch")
         keys.drop("eval_steps", "evals_per_epoch wins")
+    elif strategy in ("no", False):
+        draft.set("eval.every", 0, "eval_strategy, or its default; the last step is always validated")
+        keys.drop("eval_steps", "it has no effect without `eval_strategy: steps`")
     elif strategy == "epoch":
         draft.set("eval.every", "1 epoch", "eval_strategy")
         keys.drop("eval_steps", "eval_strategy is epoch")
     elif steps := keys.take("eval_steps", NonNegative):
-        draft.set("eval.every", _steps(keys, steps) or _epochs(steps * draft.get("train.epochs")), "eval_steps")
+        draft.set("eval.every", _period(keys, steps), "eval_steps")
     elif strategy == "steps":
         draft.set("eval.every", draft.get("log.every"), "Trainer validates as often as it logs")
     else:
@@ -176,25 +201,31 @@ def validation(keys: Keys, patience_key: str) -> None:
         keys.lacks("metric_for_best_model", "best step but that of the lowest validation loss")
 
 
-def saving_and_logging(keys: Keys, keep: int | str, log_every: int) -> None:
-    draft = keys.draft
+def seed_and_logging(keys: Keys, log_every: int) -> None:
     keys.carry("seed", int, "seed", 42)
     keys.carry("output_dir", Name, "run_dir")
-    strategy = keys.take("save_strategy", str | bool, "steps")
-    if strategy in ("no", False):
-        draft.set("checkpoint.every", 0, "save_strategy; the last step is always saved")
-    elif times := keys.take("saves_per_epoch", NonNegative):
-        draft.set("checkpoint.every", _epochs(1 / times), "saves_per_epoch")
-    elif strategy == "epoch":
-        draft.set("checkpoint.every", "1 epoch", "save_strategy")
-    elif strategy != "steps":
-        keys.note("save_strategy", "see checkpoint.keep_best")
-    elif given := keys.take("save_steps", NonNegative):
-        draft.set("checkpoint.every", _steps(keys, given) or _epochs(given * draft.get("train.epochs")), "save_steps")
-    keys.drop("save_steps saves_per_epoch", "save_strategy or saves_per_epoch wins")
-    keys.carry("save_total_limit", Count, "checkpoint.keep", keep)
     every = keys.take("logging_steps", NonNegative, log_every)
-    draft.set("log.every", _steps(keys, every) or 1, "logging_steps, or its default")
+    keys.draft.set("log.every", _steps(keys, every) or 1, "logging_steps, or its default")
+
+
+def saving(keys: Keys, default_strategy: str, keep: int | str, epochs: float) -> None:
+    draft = keys.draft
+    strategy = keys.take("save_strategy", str | bool, "steps" if keys.peek("save_steps") else default_strategy)
+    if times := keys.take("saves_per_epoch", NonNegative):
+        draft.set("checkpoint.every", _part_of_epoch(keys, times, epochs), "saves_per_epoch")
+    elif strategy == "steps":
+        steps = keys.take("save_steps", NonNegative, 500)
+        draft.set("checkpoint.every", _period(keys, steps) if steps else 0, "save_steps, or its default")
+    elif strategy == "epoch":
+        draft.set("checkpoint.every", "1 epoch", "save_strategy, or its default")
+    elif strategy in ("no", False, "best"):
+        draft.set("checkpoint.every", 0, "save_strategy; the last step is always saved")
+        if strategy == "best":
+            draft.set("checkpoint.keep_best", True, "save_strategy")
+    else:
+        keys.fault("save_strategy", "should be no, steps, epoch or best")
+    keys.drop("save_steps", "save_strategy or saves_per_epoch wins")
+    keys.carry("save_total_limit", Count, "checkpoint.keep", keep)
 
 
 def wandb(keys: Keys, options: dict[str, str | None], offline: bool, origin: str) -> None:
@@ -214,6 +245,17 @@ def _steps(keys: Keys, period: float) -> int | None:
     if period >= 1:
         return int(period)
     return math.ceil(period * total) if (total := keys.draft.get("train.steps")) else None
+
+
+def _period(keys: Keys, steps: float) -> int | str:
+    return _steps(keys, steps) or _epochs(steps * keys.draft.get("train.epochs"))
+
+
+def _part_of_epoch(keys: Keys, times: float, epochs: float) -> int | str:
+    """Axolotl takes it for a share of the run, so under max_steps an epoch is max_steps / num_epochs."""
+    if total := keys.draft.get("train.steps"):
+        return math.ceil(total / (times * epochs))
+    return _epochs(1 / times)
 
 
 def _epochs(count: float) -> str:
