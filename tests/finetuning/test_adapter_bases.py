@@ -17,6 +17,7 @@ from trainer_core import EnvTrainer, Recipe
 from trainer_core.cli import main
 from trainer_core.errors import UserError
 from trainer_core.models import location
+from trainer_core.models.exported import load_exported
 from trainer_core.recipe.model import Model
 
 SHARP = TINY | {"initializer_range": 0.2}
@@ -71,8 +72,13 @@ def test_our_adapter_knows_its_base_wherever_that_lies(tmp_path):
     other = other_weights(job)
     job.start.rename(tmp_path / "moved")
     shutil.copytree(other, job.start)
-    with pytest.raises(UserError, match=r"model\.path: these are not the weights that the adapter"):
-        go_on(job, job.run / "model")
+    with pytest.raises(UserError, match="are not those that the adapter"):
+        load_exported(job.run / "model")
+    alone = shutil.copytree(job.run / "model", tmp_path / "alone")
+    (job.run / "model" / "base_weights.json").unlink()  # as earlier releases wrote it: its run still knows
+    for adapter in (alone, job.run / "model"):
+        with pytest.raises(UserError, match=r"model\.path: these are not the weights that the adapter"):
+            go_on(job, adapter)
     found = go_on(job, job.run / "model", path=str(tmp_path / "moved"))
     assert found == pytest.approx(records(job.run, "eval")[-1]["loss"], abs=1e-5)
 

@@ -1,56 +1,20 @@
-"""An adapter and its base: whether these are the weights that it was trained on, and whether peft would rebuild it."""
+"""What of a trained model is lost when peft puts its adapter on the published base."""
 
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from trainer_core.errors import Problem, UserError
 from trainer_core.models import generation
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, BASE_WEIGHTS, StoredAdapter
-from trainer_core.models.config import changes_in, published_config, read_json
-from trainer_core.models.location import is_at_hand, is_mistral_folder, model_folder
-from trainer_core.models.weights.pretrained import weights_digest
+from trainer_core.models.adapter_files import ADAPTER_CONFIG
+from trainer_core.models.config import changes_in, published_config
+from trainer_core.models.location import is_mistral_folder, model_folder
 from trainer_core.recipe.model import Model
 from trainer_core.stores.addresses import is_address
 
 # A served model computes the same whatever these are.
 _ONLY_IN_TRAINING = re.compile(r"dropout|pdrop|layerdrop|jitter|initializer_|use_cache|_loss_coef|output_router_logits")
-
-
-def other_base(section: Model) -> Iterator[Problem]:
-    """On other weights of the same shapes, an adapter loads without a word and is worth nothing."""
-    if section.lora is None or section.lora.adapter is None:
-        return
-    start = StoredAdapter(section)
-    name, revision = start.config.get("base_model_name_or_path"), start.config.get("revision")
-    trained_on = f"{name} at {revision}" if revision else name
-    if (expected := _digest_of_base(start, name, revision)) is not None:
-        if expected != weights_digest(section):
-            message = f"these are not the weights that the adapter in {start.folder} was trained on ({trained_on})"
-            yield Problem(f"{message}; name those, or remove model.lora.adapter", "model.path")
-    elif name and _last_part(name) != _last_part(str(section.path)):
-        message = f"the adapter in {start.folder} was trained on {trained_on}, which is not here to compare with"
-        fix = f"name that, or if this is a copy of it, set base_model_name_or_path in its {ADAPTER_CONFIG} to this"
-        yield Problem(f"{message}; {fix}", "model.path")
-
-
-def _digest_of_base(start: StoredAdapter, name: str | None, revision: str | None) -> str | None:
-    """peft's own adapters have only their base's name, and a base is not downloaded just to be compared."""
-    if (start.folder / BASE_WEIGHTS).is_file():
-        return read_json(start.folder / BASE_WEIGHTS, "model.lora.adapter").get("digest")
-    if name and is_at_hand(name, revision):
-        with suppress(UserError):
-            return weights_digest(Model(path=name, revision=revision))
-    return None
-
-
-def _last_part(name: str) -> str:
-    """Mirrors and local copies keep it. In the hub's cache, it comes before the commit."""
-    cached = re.search(r"models--[^/]+--([^/]+)/snapshots/", name)
-    return (cached[1] if cached else PurePosixPath(name).name).lower()
 
 
 def lost_under_peft(assets: Path, section: Model, is_quantized: bool) -> list[str]:

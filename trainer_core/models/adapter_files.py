@@ -71,6 +71,16 @@ def _says_nf4(folder: Path) -> bool:
     return bool(re.search(r'load_in_4bit"?: [Tt]rue', text) and re.search(r'bnb_4bit_quant_type"?: "?nf4', text))
 
 
+def digest_of_base(folder: Path) -> str | None:
+    """None for an adapter that does not say, as peft's own do not."""
+    if not (file := folder / BASE_WEIGHTS).is_file():
+        return None
+    try:
+        return str(json.loads(file.read_bytes())["digest"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"cannot read {file} ({error!r}); copy the adapter again") from None
+
+
 def base_config_file(model: Model) -> Path | None:
     """The config that the adapter to start from was trained with, if it has one."""
     folder = adapter_folder(model)

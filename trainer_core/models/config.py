@@ -91,7 +91,11 @@ def _changed(section: Model, config_class: Any, published: dict[str, Any]) -> di
 
 def changes_in(section: Model, file: Path) -> dict[str, Any]:
     """How a saved config differs from that of `model.path`, whichever transformers wrote each."""
-    published, saved = published_config(section), read_json(file, "model.lora.adapter")
+    try:
+        saved = dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(Problem(f"cannot read {file}: {error}; copy it again", "model.lora.adapter")) from None
+    published = published_config(section)
     config_class = _class_of(section, published)
     if saved.get("model_type") not in (config_class.model_type, published.get("model_type")):
         message = (
@@ -99,13 +103,6 @@ def changes_in(section: Model, file: Path) -> dict[str, Any]:
         )
         raise UserError(Problem(message, "model.path"))
     return config_changes.differences(construct(config_class, published), construct(config_class, saved))
-
-
-def read_json(file: Path, key: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(Problem(f"cannot read {file}: {error}; copy it again", key)) from None
 
 
 def _adapter_has_rows_for(model: Model, tokenizer: Tokenizer) -> bool:

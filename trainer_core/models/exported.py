@@ -7,8 +7,11 @@ from typing import Any
 import torch
 import transformers
 
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, BASE_CONFIG, QUANTIZED
+from trainer_core.errors import UserError
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, BASE_CONFIG, QUANTIZED, digest_of_base
 from trainer_core.models.nf4 import as_quantized
+from trainer_core.models.weights.pretrained import weights_digest
+from trainer_core.recipe.model import Model
 from trainer_core.recipe.values import expand_path
 
 
@@ -29,9 +32,13 @@ def load_exported(folder: Path, dtype: torch.dtype = torch.float32, trust_remote
     from peft import PeftModel
 
     adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    name, expected = adapter["base_model_name_or_path"], digest_of_base(folder)
+    if expected is not None and expected != weights_digest(Model(path=name, revision=adapter.get("revision"))):
+        message = f"the weights in {name} are not those that the adapter in {folder} was trained on"
+        raise UserError(f"{message}; put those back, or name them as base_model_name_or_path in its {ADAPTER_CONFIG}")
     # Sizes differ only where the vocabulary grew, and the adapter holds those weights.
     options |= {"revision": adapter.get("revision"), "ignore_mismatched_sizes": True}
-    base = kind.from_pretrained(expand_path(adapter["base_model_name_or_path"]), **options)
+    base = kind.from_pretrained(expand_path(name), **options)
     model = PeftModel.from_pretrained(base, str(folder)).get_base_model()
     quantized = json.loads((folder / QUANTIZED).read_bytes()) if (folder / QUANTIZED).is_file() else []
     for name, weight in model.named_parameters():

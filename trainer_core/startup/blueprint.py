@@ -11,7 +11,6 @@ from torch import nn
 from indexed_data.digests import digest_of
 from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.models import reference
-from trainer_core.models.adapter_base import other_base
 from trainer_core.models.experts import idle_expert_weights
 from trainer_core.models.groups import freeze
 from trainer_core.models.lora import Adapter, Readers
@@ -23,6 +22,7 @@ from trainer_core.models.weights.pretrained import PretrainedWeights
 from trainer_core.models.weights.slices import WEIGHT, Flat, Region, Shape, cut
 from trainer_core.models.weights.source import StateLayout
 from trainer_core.plugins.task import Task
+from trainer_core.startup.adapter_origin import other_base
 from trainer_core.startup.held_teacher import HeldTeacher
 from trainer_core.startup.patching import Patching
 

@@ -1,0 +1,55 @@
+"""Whether `model.path` has the weights that the adapter to start from was trained on."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from trainer_core.errors import Problem, UserError
+from trainer_core.models.adapter_files import ADAPTER_CONFIG, StoredAdapter, digest_of_base
+from trainer_core.models.location import is_at_hand, revision_of
+from trainer_core.models.weights.pretrained import weights_digest
+from trainer_core.recipe.model import Model
+from trainer_core.storage.run_folder import RunFolder
+
+
+def other_base(section: Model) -> Iterator[Problem]:
+    """On other weights of the same shapes, an adapter loads without a word and is worth nothing."""
+    if section.lora is None or section.lora.adapter is None:
+        return
+    start = StoredAdapter(section)
+    name, revision = start.config.get("base_model_name_or_path"), start.config.get("revision")
+    trained_on = f"{name} at {revision}" if revision else name
+    if (expected := _known_digest(start, name, revision)) is not None:
+        if expected != weights_digest(section):
+            message = f"these are not the weights that the adapter in {start.folder} was trained on ({trained_on})"
+            yield Problem(f"{message}; name those, or remove model.lora.adapter", "model.path")
+    elif (
+        name == section.path
+        and section.revision
+        and revision not in (None, section.revision, revision_of(section, name))
+    ):
+        yield Problem(f"the adapter in {start.folder} was trained on {trained_on}; remove this", "model.revision")
+    elif name and _last_part(name) != _last_part(str(section.path)):
+        message = f"the adapter in {start.folder} was trained on {trained_on}, which is not here to compare with"
+        fix = f"name that, or if this is a copy of it, set base_model_name_or_path in its {ADAPTER_CONFIG} to this"
+        yield Problem(f"{message}; {fix}", "model.path")
+
+
+def _known_digest(start: StoredAdapter, name: str | None, revision: str | None) -> str | None:
+    """From the adapter, from its run, or from the base that it names, which is not downloaded just to be compared."""
+    if (own := digest_of_base(start.folder)) is not None:
+        return own
+    manifest = RunFolder(start.folder.parent).newest_manifest() if start.folder.name == "model" else None
+    if manifest is not None and "weights" in (manifest.base or {}):
+        return str((manifest.base or {})["weights"])
+    if name and is_at_hand(name, revision):
+        with suppress(UserError):
+            return weights_digest(Model(path=name, revision=revision))
+    return None
+
+
+def _last_part(name: str) -> str:
+    """Mirrors and local copies keep it. In the hub's cache, it comes before the commit."""
+    cached = re.search(r"models--[^/]+--([^/]+)/snapshots/", name)
+    return (cached[1] if cached else PurePosixPath(name).name).lower()
