@@ -24,7 +24,7 @@ from trainer_core.models.exported import load_exported
 from trainer_core.models.generation import generation_settings
 from trainer_core.models.location import is_mistral_folder, model_folder
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
-from trainer_core.models.prompt_format import stored_format
+from trainer_core.models.prompt_format import PromptFormat, stored_format
 from trainer_core.plugins.task import Task
 from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
 
@@ -190,7 +190,8 @@ def _compare_gguf(expected: _Expected, file: Path, assets: Path, precision: str)
     tokens = field("tokenizer.ggml.tokens")
     if wrong := [text for text, number in tokenizer.get_vocab().items() if tokens[number] != text]:
         raise _Differs(f"the token {wrong[0]!r} has another id")
-    if field("tokenizer.chat_template") != (tokenizer.get_chat_template() if tokenizer.chat_template else None):
+    trained = stored_format(assets, expected.task.recipe.model_dump()) or PromptFormat()
+    if field("tokenizer.chat_template") != trained.as_jinja(tokenizer):
         raise _Differs("it has another chat template")
     stops = _stops_agree(expected, [field(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")])
     # transformers does not read all of a file's settings, such as Llama 3's rotary factors.

@@ -31,6 +31,9 @@ def _write_merged(training: Training, manifest: Manifest, precision: str) -> boo
     try:
         if (reason := why_merge(manifest)) is None:
             return False
+        if not training.job.recipe.checkpoint.merge:
+            notice(f"{reason}; `trainer export --merge` writes a model that does")
+            return False
         notice(f"{reason}. The adapter is in {run / 'model'}, and is now merged into its base")
         # A folder of this name that no run wrote is the user's own export.
         if (run / "merged").exists():

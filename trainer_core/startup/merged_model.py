@@ -12,7 +12,7 @@ from trainer_core.startup.devices import DTYPES
 
 def merged_bytes(task: Task, blueprint: Blueprint) -> int:
     """Zero if the adapter alone will do."""
-    if blueprint.adapter is None:
+    if blueprint.adapter is None or not task.recipe.checkpoint.merge:
         return 0
     with tempfile.TemporaryDirectory() as scratch:
         task.save_assets(blueprint.model, Path(scratch))
