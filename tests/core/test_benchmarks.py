@@ -167,7 +167,8 @@ def test_every_engine_scores_alike(sharded, capsys, layout):
 def test_an_adapter_is_scored_in_chats(tmp_path, tasks, in_full):
     benchmarks = [{"name": str(tasks / "all.yaml"), "apply_chat_template": True, "max_length": 100}]
     model = {"lora": {"rank": 4, "train_in_full": in_full}, "chat_template": "plain"}
-    job = Job(tmp_path, "sft", model=model, eval={"benchmarks": benchmarks}, **layout_keys("fsdp"))
+    data = {"prompt_template": "chat", "seq_len": 100}
+    job = Job(tmp_path, "sft", model=model, data=data, eval={"benchmarks": benchmarks}, **layout_keys("fsdp"))
     job.fit(2, optimizer={"lr": 2e-2})
     assert main(["export", str(job.run), "--merge", "--output", str(tmp_path / "merged")]) == 0
     expected = lm_evals_own(tasks, tmp_path / "merged", model={"max_length": 100}, apply_chat_template=True)
@@ -190,6 +191,20 @@ def test_no_position_is_read_that_was_never_trained(tmp_path, tasks, capsys, fro
             assert_same(record, lm_evals_own(tasks, export, name, model={"max_length": most}))
     again = evaluated(capsys, tiny.run, "--benchmark", tasks / "texts.yaml")["benchmark/texts"]
     assert_same(again, scores_in(records(tiny.run, "benchmark")[-2]))
+
+
+def test_a_benchmark_asks_in_the_template_that_was_trained(tmp_path, tasks, capsys):
+    text = (tasks / "writing.yaml").read_text()
+    framed = shutil.copytree(tasks, tmp_path / "tasks")
+    (framed / "writing.yaml").write_text(text.replace("'{{q}}'", "'Q: {{q}} A:'"))
+    benchmark = {"name": str(tasks / "writing.yaml"), "apply_chat_template": True}
+    keys = {"data": {"prompt_template": "Q: {prompt} A:"}, "eval": {"benchmarks": [benchmark]}, "train": {"steps": 1}}
+    job = Job(tmp_path, "sft", TINY | {"initializer_range": 0.2}, **keys)
+    job.fit()
+    expected = lm_evals_own(framed, job.run / "model", "writing")
+    assert_same(records(job.run, "benchmark")[0], expected)
+    found = evaluated(capsys, job.run, "--benchmark", benchmark["name"], "data.train=gone")
+    assert_same(found["benchmark/writing"], expected)
 
 
 def test_a_benchmark_is_given_added_tokens_and_no_id_without_a_token(tmp_path, tasks):

@@ -56,7 +56,7 @@ def score_checkpoint(
             if not _splits(datasets := setup.task.datasets()) and (generate or not recipe.eval.benchmarks):
                 raise UserError("this run has no validation or test data; add data.valid=PATH to the command")
             quizzes(setup.task, setup.model, datasets, on_ranks)
-        check_benchmarks(setup.task, setup.model)
+        check_benchmarks(setup.task, setup.model, manifest)
     work = partial(_score, recipe, layout, manifest, on_ranks, reads_data)
     assignment = Assignment(work, layout.device, seconds_in(recipe.train.hang_timeout), saves_on_signal=False)
     records, written = launch(assignment, topology, layout.ranks_per_node)
@@ -115,7 +115,8 @@ def _score(
             raise halt.cause from None
 
     with closing(engine), closing(setup.task), chosen_kernels(world.device, setup.spec):
-        benchmarks = Benchmarks(setup.task, engine, setup.model, world, flag, partial(_exported_stops, manifest))
+        stops = partial(_exported_stops, manifest)
+        benchmarks = Benchmarks(setup.task, engine, setup.model, world, flag, stops, manifest)
         faults: list[str] = []
         scored = benchmarks.records(step, manifest.plan, faults.append)
         if fault := world.gather(faults)[0]:

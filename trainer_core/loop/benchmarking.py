@@ -21,6 +21,7 @@ from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.world import World, from_first
 from trainer_core.startup.benchmarks.opening import open_benchmarks, served_tokenizer
 from trainer_core.startup.benchmarks.work import Writing
+from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.timeline.plan import Plan
 
 
@@ -33,6 +34,7 @@ class Benchmarks:
         world: World,
         flag: StopFlag,
         stops: Callable[[], Collection[int]],
+        checkpoint: Manifest | None = None,
     ) -> None:
         self._engine, self._model, self._world, self._flag = engine, model, world, flag
         self._are_asked = bool(task.recipe.eval.benchmarks)
@@ -42,7 +44,7 @@ class Benchmarks:
         if self._are_asked:
             self._tokenizer, self._stops = served_tokenizer(task), stops()
             self._vocabulary = vocabulary_of(task.tokenizer)
-            from_first(world, lambda: self._opened.extend(open_benchmarks(task, self._tokenizer)))
+            from_first(world, lambda: self._opened.extend(open_benchmarks(task, self._tokenizer, checkpoint)))
 
     def report(self, step: int, plan: Plan, reporter: Reporter) -> None:
         for record in self.records(step, plan, reporter.notice):

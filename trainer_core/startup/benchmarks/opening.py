@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from trainer_core.errors import Problem, UserError, how_to_install
+from trainer_core.models.prompt_format import PromptFormat, stored_format
 from trainer_core.models.tokenizer import files_of
 from trainer_core.plugins.task import Task
+from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
 
 if TYPE_CHECKING:
     from trainer_core.startup.benchmarks.suite import OpenBenchmark
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
 _KEY = "eval.benchmarks"
 
 
-def check_benchmarks(task: Task, model: Any) -> None:
+def check_benchmarks(task: Task, model: Any, checkpoint: Manifest | None = None) -> None:
     """The model needs no weights. This also downloads their data."""
     if not task.recipe.eval.benchmarks:
         return
@@ -23,7 +26,7 @@ def check_benchmarks(task: Task, model: Any) -> None:
         raise UserError(Problem(f"benchmarks need the lm-eval package; {how_to_install('lm-eval')}", _KEY))
     if not (hasattr(model, "can_generate") and model.can_generate()) or model.config.is_encoder_decoder:
         raise UserError(Problem("benchmarks are for transformers' causal language models; remove them", _KEY))
-    opened = open_benchmarks(task, served_tokenizer(task))
+    opened = open_benchmarks(task, served_tokenizer(task), checkpoint)
     names = [one.name for one in opened]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UserError(Problem(f"{twice[0]} is listed twice, and its scores would share a name; keep one", _KEY))
@@ -31,10 +34,20 @@ def check_benchmarks(task: Task, model: Any) -> None:
         one.try_out()
 
 
-def open_benchmarks(task: Task, tokenizer: Any) -> list[OpenBenchmark]:
+def open_benchmarks(task: Task, tokenizer: Any, checkpoint: Manifest | None = None) -> list[OpenBenchmark]:
     from trainer_core.startup.benchmarks.suite import OpenBenchmark
 
-    return [OpenBenchmark(options, task, tokenizer) for options in task.recipe.eval.benchmarks]
+    listed = task.recipe.eval.benchmarks
+    asks_chats = any(options.apply_chat_template for options in listed)
+    prompt_format = _trained_format(task, checkpoint) if asks_chats else PromptFormat()
+    return [OpenBenchmark(options, task, tokenizer, prompt_format) for options in listed]
+
+
+def _trained_format(task: Task, checkpoint: Manifest | None) -> PromptFormat:
+    """A checkpoint has it stored. The task would need its data, which `trainer eval` may lack."""
+    found = task.prompt_format() if checkpoint is None else stored_format(checkpoint.folder / ASSETS, checkpoint.recipe)
+    found = found or PromptFormat()
+    return replace(found, template_args={**found.template_args, **task.recipe.data.template_args})
 
 
 def served_tokenizer(task: Task) -> Any:

@@ -10,6 +10,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from trainer_core.errors import UserError
 from trainer_core.models.likelihood import Likelihood
+from trainer_core.models.prompt_format import PromptFormat, without_answers_space
 from trainer_core.models.vocabulary import Vocabulary
 from trainer_core.recipe.schema import Benchmark, Recipe
 from trainer_core.startup.benchmarks.work import Answerer, Writing
@@ -33,13 +34,14 @@ class Requests(TemplateLM):
         options: Benchmark,
         tokenizer: Any,
         vocabulary: Vocabulary,
+        prompt_format: PromptFormat,
         lengths: Lengths,
         answer: Answerer,
     ) -> None:
         super().__init__()
         self.tokenizer, self._vocabulary, self._answer = tokenizer, vocabulary, answer
         self._max_length, self._window = lengths
-        self._recipe, self._options = recipe, options
+        self._recipe, self._options, self._format = recipe, options, prompt_format
         self._start = tokenizer.decode(self.prefix_token_id)
         self.cut = 0
         """Requests that were too long, and lost their first tokens."""
@@ -57,9 +59,7 @@ class Requests(TemplateLM):
         return "own"  # for a cache of requests, which is off
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
-        arguments = {**self._recipe.data.template_args, **ending}
-        return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **arguments))
+        return self._format.render(self.tokenizer, chat_history, add_generation_prompt)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         adds = not string.startswith(self._start) if add_special_tokens is None else add_special_tokens
@@ -107,7 +107,7 @@ class Requests(TemplateLM):
         for numbers in alike.values():
             writing, size = self._writing(requests[numbers[0]].args[1]), self._options.batch_size
             room = self._max_length - writing["max_new_tokens"]
-            prompts = {n: self.tok_encode(requests[n].args[0]) or [self.prefix_token_id] for n in numbers}
+            prompts = {n: self._prompt(requests[n].args[0]) for n in numbers}
             self.cut += sum(len(ids) > room for ids in prompts.values())
             order = sorted(prompts.items(), key=lambda pair: -len(pair[1]))
             batches = [[ids[-room:] for _, ids in order[start : start + size]] for start in range(0, len(order), size)]
@@ -115,6 +115,11 @@ class Requests(TemplateLM):
                 text = self._vocabulary.text_of(written)
                 texts[number] = postprocess_generated_text(text, writing["until"], None)
         return [texts[number] for number in range(len(requests))]
+
+    def _prompt(self, text: str) -> list[int]:
+        if not self._format.is_chat:
+            text = without_answers_space(self.tokenizer, text)
+        return self.tok_encode(text) or [self.prefix_token_id]
 
     def _writing(self, asked: dict[str, Any]) -> Writing:
         settings: dict[str, Any] = dict(normalize_gen_kwargs(asked))

@@ -15,6 +15,7 @@ from lm_eval.models.utils import resolve_max_length
 
 from indexed_data.streams import tell
 from trainer_core.errors import Problem, UserError
+from trainer_core.models.prompt_format import PromptFormat
 from trainer_core.models.vocabulary import vocabulary_of
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.schema import Benchmark
@@ -30,17 +31,17 @@ _States = tuple[Any, Any, torch.Tensor]
 
 
 class OpenBenchmark:
-    def __init__(self, options: Benchmark, task: Task, tokenizer: Any) -> None:
+    def __init__(self, options: Benchmark, task: Task, tokenizer: Any, prompt_format: PromptFormat) -> None:
         self._options, self._recipe, self._tokenizer = options, task.recipe, tokenizer
-        self._vocabulary = vocabulary_of(task.tokenizer)
+        self._vocabulary, self._format = vocabulary_of(task.tokenizer), prompt_format
         self._has_told_of_cuts = False
         self._is_from_scratch = task.recipe.model.path is None
         self._positions = positions = resolve_max_length(task.config, tokenizer)
         with self._blamed(), _generators_at(_seeded_as_by_lm_eval()):
             if (options.max_length or 0) > positions:
                 raise UserError(f"max_length is more than the model's {positions} positions; lower it")
-            if options.apply_chat_template and not tokenizer.chat_template:
-                raise UserError("the tokenizer has no chat template; remove apply_chat_template")
+            if options.apply_chat_template and (fault := prompt_format.fault_with(tokenizer)):
+                raise UserError(f"{fault}; remove apply_chat_template")
             self.name, self._loaded = load_benchmark(options.name)
             self._states = _states()
             for name, one in self._loaded["tasks"].items():
@@ -75,7 +76,9 @@ class OpenBenchmark:
         for one in self._loaded["tasks"].values():
             one.set_fewshot_seed(DEFAULT_OTHER_SEED)
         lengths = self._lengths(trained)
-        requests = Requests(self._recipe, self._options, self._tokenizer, self._vocabulary, lengths, answer)
+        requests = Requests(
+            self._recipe, self._options, self._tokenizer, self._vocabulary, self._format, lengths, answer
+        )
         with _generators_at(self._states), _without_bars():
             results: Any = evaluate(
                 lm=requests,
