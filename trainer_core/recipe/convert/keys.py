@@ -43,10 +43,14 @@ class Keys:
 
     def carry(self, key: str, kind: Any, ours: str, default: Any = None) -> Any:
         """Under another name, with its meaning unchanged."""
-        origin = key if key in self._left else f"the default of {key}"
+        origin = self.origin(key)
         if (value := self.take(key, kind, default)) is not None:
             self.draft.set(ours, value, origin)
         return value
+
+    def origin(self, key: str) -> str:
+        """For a comment. Ask before taking the key."""
+        return key if key in self._left else f"the default of {key}"
 
     def note(self, key: str, why: str) -> None:
         self.draft.dropped[self._under + key] = why

@@ -204,8 +204,8 @@ def validation(keys: Keys, patience_key: str, default_strategy: str | None, epoc
 def seed_and_logging(keys: Keys, log_every: int) -> None:
     keys.carry("seed", int, "seed", 42)
     keys.carry("output_dir", Name, "run_dir")
-    every = keys.take("logging_steps", NonNegative, log_every)
-    keys.draft.set("log.every", _steps(keys, every) or 1, "logging_steps, or its default")
+    origin, every = keys.origin("logging_steps"), keys.take("logging_steps", NonNegative, log_every)
+    keys.draft.set("log.every", _steps(keys, every) or 1, origin)
 
 
 def saving(keys: Keys, default_strategy: str, keep: int | str, epochs: float) -> None:
@@ -214,8 +214,8 @@ def saving(keys: Keys, default_strategy: str, keep: int | str, epochs: float) ->
     if times := keys.take("saves_per_epoch", NonNegative):
         draft.set("checkpoint.every", _part_of_epoch(keys, times, epochs), "saves_per_epoch")
     elif strategy == "steps":
-        steps = keys.take("save_steps", NonNegative, 500)
-        draft.set("checkpoint.every", _period(keys, steps) if steps else 0, "save_steps, or its default")
+        origin, steps = keys.origin("save_steps"), keys.take("save_steps", NonNegative, 500)
+        draft.set("checkpoint.every", _period(keys, steps) if steps else 0, origin)
     elif strategy == "epoch":
         draft.set("checkpoint.every", "1 epoch", "save_strategy, or its default")
     elif strategy in ("no", False, "best"):
