@@ -1,40 +1,16 @@
 """What a run rests on besides its recipe and data: code, libraries and hub commits."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
-from indexed_data.digests import digest_of, whole_digest
 from trainer_core.models.location import commits_of
-from trainer_core.plugins.backend import Backend
-from trainer_core.plugins.registry import Registry
-from trainer_core.plugins.task import Task
 from trainer_core.processes.job import Job
 from trainer_core.startup.user_code import code_of_model
 
 Environment = dict[str, dict[str, str]]
 
 _LIBRARIES = ("envtrainer", "torch", "transformers", "tokenizers", "numpy")
-_KNOWN_BY_VERSION = ("trainer_core", "trainer_backends", "transformers", "torch", "__main__")
-
-
-def environment_of(registry: Registry, task: Task, backend: Backend, model: object) -> Environment:
-    recipe, libraries, code = task.recipe, {}, {}
-    optimizer_package = recipe.optimizer.name.replace(":", ".").partition(".")[0]
-    for name in (*_LIBRARIES, recipe.env, optimizer_package, *["peft"] * (recipe.model.lora is not None)):
-        with suppress(PackageNotFoundError):
-            libraries[name] = version(name)
-    owners = {"the task": task, "the model": model, "the backend": backend}
-    modules = {f"the plugin {name}": inspect.getmodule(one) for name, one in registry.manager.list_name_plugin()}
-    for name, module in (modules | {name: inspect.getmodule(type(one)) for name, one in owners.items()}).items():
-        if module and getattr(module, "__file__", None) and module.__name__.partition(".")[0] not in _KNOWN_BY_VERSION:
-            file = Path(str(module.__file__))
-            files = sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else [file]
-            with suppress(OSError):
-                code[name] = digest_of(list(map(whole_digest, files)))
-    return {"commits": commits_of(recipe.model), "libraries": libraries, "code": code}
 
 
 def describe(job: Job, model: object) -> Environment:
@@ -49,9 +25,9 @@ def describe(job: Job, model: object) -> Environment:
 
 def changes(before: Mapping[str, Mapping[str, str]], now: Environment, exact: bool) -> Iterator[str]:
     def differing(kind: str) -> list[str]:
-        return [name for name, value in now.get(kind, {}).items() if before.get(kind, {}).get(name, value) != value]
+        return [name for name, value in now[kind].items() if before.get(kind, {}).get(name, value) != value]
 
-    if edited := differing("code") + differing("user_code"):
+    if edited := differing("user_code"):
         yield f"the code of {' and '.join(edited)} has changed since the checkpoint, so the run may differ from here on"
     if names := differing("libraries"):
         listed = ", ".join(f"{name} {before['libraries'][name]} is now {now['libraries'][name]}" for name in names)

@@ -37,7 +37,8 @@ def code_of(recipe: Recipe, registry: Registry) -> dict[str, str]:
         module = name.partition(":")[0] if ":" in name else name.rpartition(".")[0]
         if file := local_module(module):
             files[f"the optimizer {name}"] = file
-    code, objects = {}, []
+    code: dict[str, str] = {}
+    objects = []
     for name, plugin in registry.manager.list_name_plugin():
         trains = any(hook.name in _TRAINING_HOOKS for hook in registry.manager.get_hookcallers(plugin) or ())
         if isinstance(plugin, ModuleType):

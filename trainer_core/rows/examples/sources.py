@@ -20,7 +20,6 @@ from trainer_core.recipe.values import expand_path
 from trainer_core.rows.examples.columns import Watched
 from trainer_core.rows.examples.layouts import COLUMNS, PLACEHOLDER
 from trainer_core.rows.examples.transform import Transform
-from trainer_core.rows.examples.transform import transform_parts as transform_parts
 
 _DATASET = "hf:"
 
