@@ -21,11 +21,15 @@ from tests.finetuning.test_gguf import (
     tokenizer_in,
 )
 from tests.finetuning.test_long_prompts import PLAIN, said, written
+from tests.finetuning.test_nothing_dropped import trained_text, under
+from tests.finetuning.test_recent_templates import tokenizer_with
 from tests.grpo.support import REWARDS
 from trainer_core import Recipe, UserError, score_pairs
 from trainer_core.jobs.chat import Conversation
+from trainer_core.models.prompt_format import PromptFormat
 from trainer_core.plugins.registry import Registry
 from trainer_core.startup.defaults import with_defaults
+from trainer_core.storage.gguf.modelfile import modelfile
 from trainer_core.storage.model_card import model_card
 from trainer_core.storage.run_folder import RunFolder
 from trainer_core.storage.start import Start
@@ -66,9 +70,9 @@ def test_our_readers_prompt_an_export_as_it_trained(trained, tmp_path):
     template = gguf.GGUFReader(packed / "model.gguf").fields["tokenizer.chat_template"].contents()
     options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
     assert tokenizer.apply_chat_template(said("why"), **options) == prompt
-    modelfile = (packed / "Modelfile").read_text()
-    assert all(json.dumps(part) in modelfile for part in prompt.split("why"))
-    assert ("im_start" in modelfile) == ("im_start" in prompt)
+    for_ollama = (packed / "Modelfile").read_text()
+    assert all(json.dumps(part) in for_ollama for part in prompt.split("why"))
+    assert ("im_start" in for_ollama) == ("im_start" in prompt)
     card = model_card(RunFolder(job.run).newest_manifest(), "name", "transformers", "fp32")
     assert ("with `calm=True`" if "Calm" in prompt else "as plain text with no chat template") in card
 
@@ -162,3 +166,22 @@ def test_a_reward_model_reads_text_and_chats_in_its_own_format(tmp_path, prompt,
     expected = [model(torch.tensor([one])).logits.item() for one in ids]
     for scores in score_pairs(job.run / "model", [{"prompt": asked} | answers for asked in ("why", said("why"))]):
         assert scores == pytest.approx(expected, abs=1e-6)
+
+
+def test_an_answer_without_reasoning_trains_after_the_tag_that_its_prompt_opens(tmp_path):
+    task = task_for(tmp_path, [CHAT], model=under("deepseek_r1_distill"))
+    prompt = tokenizer_with("deepseek_r1_distill").apply_chat_template(
+        said("q"), tokenize=False, add_generation_prompt=True
+    )
+    [answer] = trained_text(task)
+    assert prompt.endswith("<think>\n") and answer.startswith("\n</think>\n\na<")
+    assert first_text(task) == prompt + answer
+
+
+def test_a_modelfile_keeps_the_markers_of_an_irregular_chat_template(tmp_path):
+    tokenizer, notices = AutoTokenizer.from_pretrained(tokenizer_in(tmp_path, "gpt2")), []
+    tokenizer.chat_template = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHATML
+    assert json.dumps("<|im_start|>user\n") in modelfile("a.gguf", tokenizer, PromptFormat(), notices.append)
+    tokenizer.chat_template = "{{ messages | length }}" + CHATML
+    assert json.dumps("1<|im_start|>user\n") in modelfile("a.gguf", tokenizer, PromptFormat(), notices.append)
+    assert len(notices) == 1 and "keeps no earlier turns" in notices[0]

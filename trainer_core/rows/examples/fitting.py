@@ -122,7 +122,9 @@ class Fitter:
             made = [marker.completion(example, version)]
         else:
             chat = self._with_arguments(example)
-            made = marker.served(chat, notes) if version > 1 else [marker.chat(chat)]
+            # A reward model reads finished chats, and a prefill takes the place of a prompt's end.
+            as_prompted = self._keeps_form and not self._settings.scores_last_token and not chat.prefill
+            made = marker.served(chat, notes, as_prompted) if version > 1 else [marker.chat(chat)]
             if chat.prefill and any(chat.trains):
                 given = marker.prompt(each_turn(chat)[0])
                 made[0].in_answer[: shared_length(given, made[0].ids.tolist())] = False

@@ -18,7 +18,8 @@ Text = tuple[str, list[tuple[int, int]]]
 _OPEN, _CLOSE = "<think>", "</think>"
 
 
-def served_texts(template: ChatTemplate, chat: Chat, notes: set[str]) -> list[Text]:
+def served_texts(template: ChatTemplate, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Text]:
+    """`as_prompted` puts a text's last turn after what the template's prompts end with, such as `<think>`."""
     turns = [_apart(message) if template.knows_think_tags else message for message in chat.messages]
     given = replace(chat, messages=[_for_template(template, turn) for turn in turns])
     trained = [number for number, trains in enumerate(chat.trains) if trains]
@@ -44,9 +45,21 @@ def served_texts(template: ChatTemplate, chat: Chat, notes: set[str]) -> list[Te
     for number, written in zip(trained, (one[slice(*span)] for one, own in texts for span in own), strict=True):
         if sum(written.count(stop) - str(turns[number]).count(stop) for stop in template.stops) > 1:
             raise BadRow(f"the chat template puts a stop token inside message {number + 1}. {ADVICE}")
+    if spans and as_prompted and template.prompt_only:
+        texts = [_after_prompt(template, given, *one) for one in zip(texts, trained[-len(texts) :], strict=True)]
     if spans and not texts[-1][0].endswith(template.prompt_only, 0, texts[-1][1][-1][0]):
         notes.add(f"whose last turn lacks the {template.prompt_only.strip()} that the template's prompts end with")
     return texts
+
+
+def _after_prompt(template: ChatTemplate, chat: Chat, marked: Text, number: int) -> Text:
+    text, (*earlier, (start, stop)) = marked
+    prompt, written = text[:start] + template.prompt_only, text[start:stop]
+    if text.endswith(template.prompt_only, 0, start) or _OPEN in written or prompt != template.prompt_for(chat, number):
+        return marked
+    if prompt.rstrip().endswith(_OPEN) and _CLOSE not in written:
+        written = f"\n{_CLOSE}\n\n{written}"
+    return prompt + written + text[stop:], [*earlier, (len(prompt), len(prompt) + len(written))]
 
 
 def left_out(turn: Message, written: str) -> Iterator[str]:

@@ -69,8 +69,8 @@ class Marker(ABC):
         """As the template writes it, whatever that leaves out."""
 
     @abstractmethod
-    def served(self, chat: Chat, notes: set[str]) -> list[Marked]:
-        """With nothing missing from the turns that train."""
+    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Marked]:
+        """With nothing missing from the turns that train. `as_prompted` is as in `served_texts`."""
 
     def prompt(self, chat: Chat) -> list[int]:
         """What a server would give the model, for it to write the last turn."""
@@ -128,9 +128,9 @@ class TransformersMarker(Marker):
     def chat(self, chat: Chat) -> Marked:
         return self._tokenised(self._templates(json.dumps(chat.arguments, default=str)).marked(chat))
 
-    def served(self, chat: Chat, notes: set[str]) -> list[Marked]:
+    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Marked]:
         template = self._templates(json.dumps(chat.arguments, default=str))
-        return list(map(self._tokenised, served_texts(template, chat, notes)))
+        return list(map(self._tokenised, served_texts(template, chat, notes, as_prompted)))
 
     def prompt(self, chat: Chat) -> list[int]:
         template = self._templates(json.dumps(chat.arguments, default=str))
@@ -197,7 +197,7 @@ class MistralMarker(Marker):
                 in_answer[self._turn_start(ids, after, stop, message["content"]) : stop] = True
         return Marked(np.array(ids, np.int32), in_answer)
 
-    def served(self, chat: Chat, notes: set[str]) -> list[Marked]:
+    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Marked]:
         if chat.arguments:
             raise BadRow(
                 f"Mistral's own tokenizers have no template to take `{next(iter(chat.arguments))}`. Remove it."

@@ -57,7 +57,8 @@ def export_gguf(
         weights = Weights(manifest, merge=True, base_path=base_path, earlier=earlier)
         _write_tensors(writer, decoder, weights, kind)
     weights.report(notice)
-    file.with_name("Modelfile").write_text(modelfile(file.name, tokenizer, trained, notice), encoding="utf-8")
+    if (text := modelfile(file.name, tokenizer, trained, notice)) is not None:
+        file.with_name("Modelfile").write_text(text, encoding="utf-8")
 
 
 def _stops(assets: Path, end: int | None) -> list[int]:
