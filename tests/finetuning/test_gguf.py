@@ -66,7 +66,8 @@ def tokenizer_in(folder, splitter):
 def trained(folder, family, **model):
     config, splitter = FAMILIES[family]
     model |= {"tokenizer": tokenizer_in(folder / "tokenizer", splitter), "add_tokens": ["<plan>"]}
-    job = Job(folder, "sft", SHAPE | config | {"eos_token_id": 0}, model=model, train={"steps": 2})
+    data = {"prompt_template": "chat", "seq_len": 128}
+    job = Job(folder, "sft", SHAPE | config | {"eos_token_id": 0}, model=model, data=data, train={"steps": 2})
     job.fit()
     return job
 

@@ -247,7 +247,9 @@ def test_a_chat_is_the_one_that_transformers_has(lora, tmp_path, monkeypatch, ca
         turns.append({"role": "assistant", "content": tokenizer.decode(written).removesuffix("<|endoftext|>")})
         answers.append(escaped(turns[-1]["content"]) + "\n")
     for source in (lora.run, merged, lora.run / "checkpoints/step-00000002"):
-        found = chat(monkeypatch, capsys, "why é\n\nso\n/reset\nwhy é", source, "--system=Be brief.")
+        found = chat(
+            monkeypatch, capsys, "why é\n\nso\n/reset\nwhy é", source, "--system=Be brief.", "--prompt-template=chat"
+        )
         assert found == "".join([*answers, answers[0]])
 
 
