@@ -163,3 +163,15 @@ def test_a_url_that_cannot_be_used_is_refused(store, tmp_path, changes, message)
     store.pipe("runs/taken/notes.txt", b"mine")
     with pytest.raises(UserError, match=message):
         Tiny(tmp_path).fit(**changes)
+
+
+@MORE
+def test_a_merged_model_goes_to_the_bucket_with_its_adapter(store, tmp_path):
+    model = {"lora": {}, "config": {"rms_norm_eps": 0.01}}
+    tiny, url = Tiny(tmp_path, model=model, train={"steps": 2}), "s3://runs/merging"
+    assert fit(tiny, url, 2).merged
+    weights = store.cat(f"{url}/merged/model.safetensors")
+    store.rm(f"{url}/merged", recursive=True)
+    assert fit(tiny, url).merged
+    assert store.cat(f"{url}/merged/model.safetensors") == weights
+    assert tiny.finished_model(copied(store, f"{url}/merged", tmp_path / "copy")).config.rms_norm_eps == 0.01
