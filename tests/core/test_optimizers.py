@@ -24,7 +24,6 @@ from trainer_core.startup.setup import Setup
 from trainer_core.timeline.schedule import Schedule
 
 RANKS = {"hybrid": 4, "ddp+tp": 4, "fsdp+tp": 4, "tp": 2}
-MIXTRAL = TINY | {"model_type": "mixtral", "num_local_experts": 4}
 
 
 class ByRows(torch.optim.Optimizer):
@@ -76,11 +75,6 @@ def plain_mixed(model):
     )
 
 
-def plain_muon(model):
-    take = _taker(model)
-    return Several(PlainMuon(take("_proj", "mlp.gate"), 2e-3, 0.1), _adamw(take("")))
-
-
 def torch_muon(model):
     take = _taker(model)
     return Several(torch.optim.Muon(take("_proj"), 2e-3, 0.1, adjust_lr_fn="match_rms_adamw"), _adamw(take("")))
@@ -102,11 +96,6 @@ def toured(tiny, layouts, every):
 def test_an_optimizer_for_each_group_through_the_layouts(tmp_path, tour):
     tiny = Tiny(tmp_path, optimizer=MIXED, train={"steps": 2 * len(tour)})
     tiny.assert_equals(tiny.plain(plain_mixed), toured(tiny, tour, 2))
-
-
-def test_experts_are_orthogonalised_one_by_one(tmp_path):
-    tiny = Tiny(tmp_path, MIXTRAL, optimizer={"name": "muon"}, train={"steps": 6})
-    tiny.assert_equals(tiny.plain(plain_muon), toured(tiny, ("bmtrain2", "fsdp"), 3))
 
 
 def _distance(tiny, plain):

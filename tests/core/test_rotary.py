@@ -6,11 +6,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.finetuning.support import Job
+from tests.finetuning.support import ROWS, Job, write_rows
 from tests.harness.families import FAMILIES, tiny_model
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY
-from trainer_core import api
+from trainer_core import UserError, api
+from trainer_core.models.decoding import Sequences
 from trainer_core.models.likelihood import likelihoods
 
 MORE = pytest.mark.exhaustive
@@ -77,6 +78,22 @@ def test_packed_rows(kind):
     assert api.next_token_loss(model, batch).item() == pytest.approx(expected, abs=2e-4)
 
 
+@pytest.mark.parametrize("kind", ["longrope", "by layer", "PhiMoE"])
+def test_generation_in_a_batch_and_past_the_switch(kind):
+    model, _ = model_and_rows(kind)
+    unused, rows = copy.deepcopy(model), [torch.randint(1, 256, (length,)) for length in (30, SWITCH - 2, 5)]
+    batch = Sequences([ids.tolist() for ids in rows], torch.device("cpu"))
+    for step in range(6):
+        with torch.no_grad():
+            logits = batch.next_logits(model)
+        expected = torch.stack([logits_alone(unused, ids)[-1] for ids in rows])
+        torch.testing.assert_close(logits, expected, atol=1e-5, rtol=0)
+        if not step:  # as GRPO's sampler does
+            batch.spread(torch.arange(3), 6)
+        batch.append(tokens := logits.argmax(-1))
+        rows = [torch.cat([ids, token[None]]) for ids, token in zip(rows, tokens, strict=True)]
+
+
 @pytest.mark.parametrize(
     ("task", "pack", "tour"),
     [
@@ -94,19 +111,42 @@ def test_a_run_equals_a_loop_over_single_examples(tmp_path, task, pack, tour):
     job.assert_equals_plain_loop(AutoModelForCausalLM.from_pretrained(job.start), found)
 
 
-@pytest.mark.parametrize("task", ["reward", pytest.param("distill", marks=MORE), pytest.param("kto", marks=MORE)])
+def test_a_reward_models_hidden_states():
+    model, rows = model_and_rows("longrope")
+    hidden = api.hidden_states(model, _batch(rows) | {"lengths": torch.tensor(LENGTHS)})
+    for row, ids in zip(hidden, rows, strict=True):
+        torch.testing.assert_close(row[: len(ids)], model.model(ids[None]).last_hidden_state[0], atol=1e-5, rtol=0)
+
+
+@MORE
+@pytest.mark.parametrize("task", ["reward", "distill", "kto"])
 def test_the_micro_batch_changes_no_other_task(tmp_path, task):
     job = Job(tmp_path, task, LONGROPE, train={"steps": 2})
     if task == "distill":
         torch.manual_seed(1)
         tiny_model(LONGROPE).save_pretrained(tmp_path / "teacher")
         job.values["tasks"] = {"distill": {"teacher": str(tmp_path / "teacher")}}
+        job.values["data"]["pack"] = False
+    if task == "kto":
+        rows = [
+            {"prompt": row["prompt"], "response": row["response"], "label": n % 2 == 0} for n, row in enumerate(ROWS)
+        ]
+        write_rows(tmp_path / "rows.jsonl", rows)
     alone, together = (job.fit(train={"micro_batch": n}, run_dir=str(tmp_path / str(n))) for n in (1, 5))
-    if task == "reward":  # a pair is padded to its longer answer in any micro-batch
-        model = tiny_model(LONGROPE).eval()
-        rows = model_and_rows("longrope")[1]
-        hidden = api.hidden_states(model, _batch(rows) | {"lengths": torch.tensor(LENGTHS)})
-        for row, ids in zip(hidden, rows, strict=True):
-            torch.testing.assert_close(row[: len(ids)], model.model(ids[None]).last_hidden_state[0], atol=1e-5, rtol=0)
     for name in ("loss", "grad_norm"):
         assert [one[name] for one in together] == pytest.approx([one[name] for one in alone], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (TINY | {"model_type": "doge", "is_moe": True, "num_experts": 16}, "model.config.is_moe: .*other rows"),
+        (
+            {"model_type": "xlnet", "vocab_size": 257, "d_model": 32, "n_head": 4, "n_layer": 1, "d_inner": 32},
+            "model: .*padding included",
+        ),
+    ],
+)
+def test_a_model_whose_rows_cannot_be_kept_apart_is_refused(tmp_path, config, message):
+    with pytest.raises(UserError, match=message):
+        Job(tmp_path, "sft", config, data={"pack": False}).fit()

@@ -68,7 +68,7 @@ def _family_cases():
 
 @pytest.mark.parametrize(("family", "layout"), list(_family_cases()))
 def test_other_families_with_recomputed_activations(tmp_path, family, layout):
-    tiny = Tiny(tmp_path, {"model_type": family, **FAMILIES[family]}, train={"global_batch": 3})
+    tiny = Tiny(tmp_path, {"model_type": family, **FAMILIES[family]}, train={"global_batch": 3, "balance_loss": 0})
     found = tiny.fit(2, model={"activation_checkpointing": True}, **layout_keys(layout))
     tiny.assert_equals(tiny.plain(), found)
 

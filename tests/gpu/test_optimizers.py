@@ -3,6 +3,7 @@
 import pytest
 
 from tests.core.test_exact import DROPPING, assert_a_tour_equals_one_rank
+from tests.core.test_fused import FUSED, HeldApart
 from tests.core.test_optimizers import MIXED, plain_mixed, torch_muon
 from tests.gpu.test_exact import TOUR
 from tests.gpu.test_two_ranks import on_two_nodes
@@ -27,6 +28,15 @@ def test_tensors_reach_their_owners_over_nccl(tmp_path, layout):
     tiny.file(device="cuda", **layout_keys(layout))
     assert "2 GPU ranks" in on_two_nodes(tiny, "--stop-at=10")
     tiny.assert_equals(tiny.plain(plain_mixed), tiny.fit())
+
+
+@pytest.mark.parametrize(("name", "precision"), [("muon", "bf16"), ("muon", "fp32"), ("adafactor", "fp32")])
+def test_fused_tensors_are_updated_apart(tmp_path, name, precision):
+    (config, cuts), train = FUSED["Phi-3"], {"steps": 6, "precision": precision}
+    tiny = Tiny(tmp_path, config, device="cuda", optimizer={"name": name}, train=train)
+    for number, layout in enumerate(("ddp", "bmtrain3-offload", "fsdp"), 1):
+        found = tiny.fit(stop_at=2 * number, **layout_keys(layout))
+    tiny.assert_equals(tiny.plain(lambda model: HeldApart(model, cuts, name)), found, precision)
 
 
 def test_an_exact_run_with_muon(tmp_path):

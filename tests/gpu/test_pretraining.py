@@ -1,8 +1,11 @@
-"""Auxiliary losses, phases and spikes, on one GPU."""
+"""Auxiliary losses, phases, spikes and rotary frequencies, on one GPU."""
 
 import pytest
+from transformers import AutoModelForCausalLM
 
+from tests.core.test_rotary import LONGROPE
 from tests.core.test_spikes import _harmless_afterwards, harmed  # noqa: F401
+from tests.finetuning.support import Job
 from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TOLERANCES, Tiny
@@ -23,6 +26,12 @@ def test_auxiliary_losses_through_phases_are_as_on_a_cpu(tmp_path, layout, preci
     for name in ("loss", "z_loss", "balance_loss"):
         wanted = [record[name] for record in expected]
         assert [record[name] for record in found] == pytest.approx(wanted, abs=TOLERANCES[precision][0])
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_gpus_padded_widths_do_not_choose_the_rotary_frequencies(tmp_path, pack):
+    job = Job(tmp_path, "sft", LONGROPE, device="cuda", train={"steps": 4, "precision": "fp32"}, data={"pack": pack})
+    job.assert_equals_plain_loop(AutoModelForCausalLM.from_pretrained(job.start), job.fit())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -135,7 +135,7 @@ def _check_computed(auxiliary: Auxiliary, task: Task) -> None:
     for name, weight in {"z_loss": auxiliary.z_weight, "balance_loss": auxiliary.balance_weight}.items():
         if weight and name not in auxiliary.logged:
             raise UserError(
-                Problem(f"the task {task.recipe.task} does not call next_token_loss; remove it", f"train.{name}")
+                Problem(f"the task {task.recipe.task} does not call next_token_loss; set it to 0", f"train.{name}")
             )
 
 

@@ -53,7 +53,8 @@ class Apart(torch.optim.Optimizer):
                 for given, parameter in zip((one for stack in own for one in stack), parameters, strict=True):
                     given.copy_(parameter)
                 for (block, _), stack in zip(parts.blocks(tensor), own, strict=True):
-                    block.copy_(stack.view(block.shape))
+                    if stack.data_ptr() != block.data_ptr():
+                        block.copy_(stack.view(block.shape))
             self._take_back(tensor)
         for outer, inner in zip(self.param_groups, self._inner.param_groups, strict=True):
             outer.update(_settings(inner))

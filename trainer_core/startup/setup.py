@@ -22,6 +22,7 @@ from trainer_core.recipe.schema import GroupRule, Recipe
 from trainer_core.startup.batch_norm import batch_norm_problems, batch_norms
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.devices import DTYPES
+from trainer_core.startup.merged_model import merged_bytes
 from trainer_core.startup.optimizer_choice import Optimizers
 from trainer_core.startup.room import check_room
 from trainer_core.stores.addresses import address_of, is_address
@@ -82,7 +83,8 @@ class Setup:
     def check_room(self, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]) -> None:
         sizes = self.checkpoint_bytes, 4 * self.blueprint.saved_weights
         if not is_address(address_of(folder)):
-            check_room(self.recipe.checkpoint, *sizes, folder, step, plan, notice)
+            merged = merged_bytes(self.task, self.blueprint)
+            check_room(self.recipe.checkpoint, *sizes, folder, step, plan, notice, merged)
 
     def compile_if_wanted(self, flops: float, notice: Callable[[str], None]) -> None:
         """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""

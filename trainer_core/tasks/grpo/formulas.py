@@ -21,7 +21,7 @@ _SPACE = r"(?:\s|\\[,;:! ]|~)"
 _POWER = r"(?:\^\{?-?\d\}?|[²³])?"
 _SHORT_UNIT = r"(?:[cmk]m|[km]g|m[lL]|ft|lbs?|oz|mph|hrs?)"
 _UNIT = re.compile(
-    rf"(?<=[\d}})\]%π]|(?<=\\p)i|(?<=\\cir)c)(?:{_SPACE}*{_TEXT}(?P<text>[a-zA-Z\s./~^\d]*[a-zA-Z][a-zA-Z\s./~^\d]*)\}}"
+    rf"(?<=[\d}})\]%π]|(?<=\\p)i|(?<=\\cir)c)(?:{_SPACE}*{_TEXT}(?P<text>[\s~/]*[a-zA-Z][a-zA-Z\s./~^\d]*)\}}"
     rf"|\s*{_SHORT_UNIT}|\s+(?P<words>(?:[a-zA-Z]{{3,}}|[mgL]|in|sq\.?)(?:[ /][a-zA-Z]+){{0,3}})){_POWER}$"
 )
 _NO_UNIT = re.compile(r"\s*(?:[ap]\.?m\b|[ie]\s*$|(?:or|and|not|percent|pi|sqrt)\b)|.*\b(?:not|or)\b", re.IGNORECASE)
