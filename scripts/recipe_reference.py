@@ -19,6 +19,7 @@ INTRODUCTION = """\
 A recipe needs `task`, `model`, `data.train` and a length. An unknown key is refused, with the nearest right one.
 
 - `KEY=VALUE` on the command line overrides a dotted key: `optimizer.lr=1e-4`, `model.freeze=[embed_tokens]`.
+- A key or a flag that is given twice with different values is refused.
 - `extends: other.yaml` starts from another recipe, found beside this one. Sections merge and lists are replaced. A new
   length replaces the old one, `model.path` replaces a model built from scratch, and `run_dir` is not inherited.
 - Other relative paths start at the working directory. Paths may hold `~`, environment variables and `${PYTHON_STDLIB}`.
