@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from tests.finetuning.support import Job
 from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
-from tests.harness.runs import TINY, Tiny
+from tests.harness.runs import TINY, Tiny, records
 from trainer_core import EnvTrainer, UserError, hookimpl
 from trainer_core.conformance.plain import bits_of
 from trainer_core.models.speed.chunk_scores import Scoring, Squash, by_fused_softmax, by_softmax
@@ -97,7 +97,7 @@ def test_padding_and_an_unfused_output_layer_change_neither(tmp_path):
     padded = job.fit(train={"micro_batch": 5}, data={"pack": False}, run_dir=str(tmp_path / "padded"))
     job.values["train"]["micro_batch"], job.values["data"]["pack"] = 1, False
     EnvTrainer(job.values, plugins=[Unfuses()]).fit()
-    for ours, alone in zip(padded, job.fit(), strict=True):
+    for ours, alone in zip(padded, records(job.run), strict=True):
         for name in ("z_loss", "balance_loss", "grad_norm", "expert_load/1"):
             assert ours[name] == pytest.approx(alone[name], rel=1e-5)
 
@@ -151,7 +151,7 @@ def test_a_plugins_named_loss_is_trained_on_and_logged(tmp_path):
     with pytest.raises(UserError, match="returns a loss called lr"):
         EnvTrainer(tiny.recipe(), plugins=[Doubles("lr")]).fit()
     EnvTrainer(tiny.recipe(), plugins=[Doubles("second_loss")]).fit()
-    [doubled], [plain] = tiny.fit(), tiny.fit(fresh=True)
+    [doubled], [plain] = records(tiny.run), tiny.fit(fresh=True)
     assert doubled["second_loss"] == doubled["loss"] == plain["loss"]
     assert doubled["grad_norm"] == pytest.approx(2 * plain["grad_norm"])
 

@@ -61,7 +61,9 @@ def their_term(model, ids):
     return coefficient * torch.stack([function((one.flatten(0, -2),), one.shape[-1], top_k) for one in routed]).mean()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.exhaustive] * (kind == "glm5_next")) for kind in KINDS]
+)
 def test_the_default_is_transformers_term(kind):
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")

@@ -36,7 +36,7 @@ def test_rows_that_are_honoured(tmp_path):
         ({"messages": [ASK | {"content": [{"type": "text", "content": "q"}]}, ANSWER]}, f"{CHAT}[a$]\n"),
         ({"messages": [ASK, ANSWER, ASK], "response": "b"}, f"{CHAT}[a$]\n{CHAT}[b$]\n"),
         ({"messages": [ASK, ANSWER], "functions": [{"name": "f"}]}, f'### Tools\n{{"name": "f"}}\n{CHAT}[a$]\n'),
-        (PAIR | {"label": True, "weight": 1, "images": []}, "q[a$]"),
+        (PAIR | {"label": True, "weight": 1, "images": []}, f"{CHAT}[a$]\n"),
     ]
     off = [PAIR | {"label": False}, PAIR | {"label": "FALSE"}, PAIR | {"kto_tag": False}, PAIR | {"weight": 0}]
     task = task_for(tmp_path, [*(row for row, _ in cases), *off], model=PLAIN)

@@ -95,7 +95,7 @@ def test_an_export_that_differs_is_not_kept(lora, tmp_path, monkeypatch, capsys,
     monkeypatch.setattr(export, "_write", write)
     assert exporting(lora, "--output", tmp_path / "out", *flags) == 1
     assert message in capsys.readouterr().err and not any(tmp_path.iterdir())
-    assert exporting(lora, "--output", tmp_path / "out", "--no-check", *flags) == 0
+    assert exporting(lora, "--output", tmp_path / "out", "--no-check", *(flags or ["--no-merge"])) == 0
 
 
 def test_a_gguf_file_with_weights_out_of_order_is_not_kept(lora, tmp_path, monkeypatch):
@@ -243,7 +243,9 @@ def test_a_chat_is_the_one_that_transformers_has(lora, tmp_path, monkeypatch, ca
     for message in ("why é", "so"):
         turns.append({"role": "user", "content": message})
         asked = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-        written = model.generate(**asked, max_new_tokens=12, do_sample=False)[0, asked["input_ids"].shape[1] :]
+        without_token = list(range(len(tokenizer), model.config.vocab_size))
+        written = model.generate(**asked, max_new_tokens=12, do_sample=False, suppress_tokens=without_token)
+        written = written[0, asked["input_ids"].shape[1] :]
         turns.append({"role": "assistant", "content": tokenizer.decode(written).removesuffix("<|endoftext|>")})
         answers.append(escaped(turns[-1]["content"]) + "\n")
     for source in (lora.run, merged, lora.run / "checkpoints/step-00000002"):

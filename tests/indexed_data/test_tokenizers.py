@@ -43,8 +43,11 @@ def check(index, tmp_path, monkeypatch):
         written = IndexedDataset(index(write_jsonl(tmp_path / "a.jsonl", texts), *flags, tokenizer=name))
         start = [theirs.bos_token_id] if "--bos" in flags else []
         end = [] if "--no-eos" in flags else [theirs.eos_token_id]
-        expected = theirs(texts, add_special_tokens=False)["input_ids"]
-        assert [ids.tolist() for ids in written] == [[*start, *ids, *end] for ids in expected if ids]
+        trimmed = [text.lstrip() if start and text.lstrip().startswith(theirs.bos_token) else text for text in texts]
+        trimmed = [text.rstrip() if end and text.rstrip().endswith(theirs.eos_token) else text for text in trimmed]
+        expected = theirs(trimmed, add_special_tokens=False)["input_ids"]
+        marked = [[*start * (ids[:1] != start), *ids, *end * (ids[-1:] != end)] for ids in expected if ids]
+        assert [ids.tolist() for ids in written] == marked
         return written
 
     return run

@@ -22,7 +22,7 @@ def write_models(training: Training, step: int, precision: str) -> bool:
         merged = _write_merged(training, manifest, precision)
         folder.update(finished=True, model_step=step, precision=rules.precision, merged=merged)
     except OSError as error:
-        raise RunError(f"cannot write the model to {folder.path}: {error}; make room, and launch again") from None
+        raise RunError(f"cannot write {folder.path / 'model'}: {error}; make room, and launch again") from None
     return merged
 
 

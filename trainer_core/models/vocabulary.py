@@ -6,6 +6,7 @@ Output layers are often padded beyond the tokenizer, and some tokenizers have ga
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,6 +44,10 @@ class Vocabulary:
         return None if len(ids) == width else torch.tensor(ids).to(device)
 
 
-@lru_cache(maxsize=2)
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+    return _remembered(tokenizer)
+
+
+@lru_cache(maxsize=2)
+def _remembered(tokenizer: Any) -> Vocabulary:
     return Vocabulary(files_of(tokenizer))

@@ -195,7 +195,7 @@ def _numbers(array: Any) -> object:
     is_tensor = hasattr(array, "requires_grad")
     if is_tensor and (array.requires_grad or array.is_meta or array.is_sparse or type(array).__name__ == "Parameter"):
         return list(array.shape)
-    flat = (array if is_tensor else np.asarray(array)).reshape(-1)
+    flat: Any = (array if is_tensor else np.asarray(array)).reshape(-1)
     sample = flat[:: len(flat) // _MOST_NUMBERS + 1]
     if is_tensor:
         sample = (sample.cpu().double() if sample.is_floating_point() else sample.cpu()).numpy()

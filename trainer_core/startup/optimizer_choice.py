@@ -166,8 +166,8 @@ class Optimizers:
             if not cut and len(given["params"]) == len(group.names):  # they may be an engine's copies
                 name_of = dict(zip(given["params"], group.names, strict=True)) | name_of
         by_choice: dict[_Choice, list[Group]] = defaultdict(list)
-        for number, (choice, group) in enumerate(zip(self._choices, groups, strict=True)):
-            by_choice[choice].append(group | {NUMBER: number})
+        for number, (choice, given) in enumerate(zip(self._choices, groups, strict=True)):
+            by_choice[choice].append(given | {NUMBER: number})
         methods: list[Method] = []
         for choice, own in by_choice.items():
             if isinstance(choice.make, MuonArgs):

@@ -148,7 +148,7 @@ class ExampleRows(Task):
 
         keys = {"seq_len", "max_prompt_len", "max_answer_len", "prompt_template", "fields", "template_args"}
         data = self.recipe.data
-        chosen = {"too_long": data.too_long or "truncate", "row_version": data.row_version or 4}
+        chosen: dict[str, Any] = {"too_long": data.too_long or "truncate", "row_version": data.row_version or 4}
         return Settings(kind=self.kind, **chosen, **data.model_dump(include=keys))
 
     def width_for(self, longest: int) -> int:
