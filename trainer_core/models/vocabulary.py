@@ -44,8 +44,10 @@ class Vocabulary:
         return None if len(ids) == width else torch.tensor(ids).to(device)
 
 
-def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
-    return _remembered(tokenizer)
+def vocabulary_of(tokenizer: Tokenizer | None) -> Vocabulary:
+    assert tokenizer is not None
+    key: Any = tokenizer  # by identity, which its protocol does not promise
+    return _remembered(key)
 
 
 @lru_cache(maxsize=2)
