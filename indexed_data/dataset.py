@@ -93,6 +93,13 @@ class IndexedDataset:
         """Which items other tools group into one document. Sampling ignores this."""
         return self._index.boundaries
 
+    def token_starts(self, documents: np.ndarray) -> np.ndarray:
+        return self._index.byte_starts[documents] // self.tokens.itemsize
+
+    def span(self, start: int, stop: int) -> np.ndarray:
+        """Tokens of one document, by their places among all the tokens."""
+        return self.tokens[start:stop]
+
     def tokens_in(self, documents: range) -> int:
         return self._index.token_start(documents.stop) - self._index.token_start(documents.start)
 

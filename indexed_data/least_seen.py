@@ -47,7 +47,8 @@ class LeastSeenSamples:
 
     def __init__(self, dataset: IndexedDataset, readings: Sequence[Reading]) -> None:
         self._dataset, self._seq_len = dataset, readings[-1].seq_len
-        epochs = sum(reading.taken * reading.seq_len for reading in readings) // max(len(dataset.tokens), 1) + 1
+        tokens = max(dataset.tokens_in(range(len(dataset))), 1)
+        epochs = sum(reading.taken * reading.seq_len for reading in readings) // tokens + 1
         size = epochs * len(dataset) + sum(reading.taken for reading in readings)
 
         def fill(folder: Path) -> None:
@@ -65,7 +66,7 @@ class LeastSeenSamples:
 
     def pieces(self, item: int) -> list[np.ndarray]:
         self._dataset.check_unchanged()
-        return [self._dataset.tokens[start:stop] for start, stop in self._spans(item)]
+        return [self._dataset.span(start, stop) for start, stop in self._spans(item)]
 
     def documents(self, item: int) -> list[int]:
         return [

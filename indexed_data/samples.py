@@ -71,10 +71,11 @@ class SampleDataset:
         return pieces
 
     def documents(self, item: int) -> list[int]:
-        """The numbers of those documents."""
+        """The numbers of those documents, but for empty ones."""
         doc_idx, sample_idx, shuffle_idx = self.mappings
         sample = int(shuffle_idx[item])
-        return list(doc_idx[sample_idx[sample, 0] : sample_idx[sample + 1, 0] + 1].tolist())
+        numbers = doc_idx[sample_idx[sample, 0] : sample_idx[sample + 1, 0] + 1]
+        return list(numbers[self.dataset.lengths[numbers] > 0].tolist())
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # A loader's worker process shares the cached mappings, instead of being sent a copy.

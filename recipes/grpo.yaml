@@ -9,7 +9,7 @@ model:
 
 data:
   train: ${SHIPPED_RECIPES}/data/largest_digit.jsonl
-  split: "80,20"
+  valid: ${SHIPPED_RECIPES}/data/largest_digit_valid.jsonl   # sets of digits that never train, in any order
   seq_len: 32
   too_long: truncate   # without this line, a seq_len that cuts over 5% of the rows is refused
 

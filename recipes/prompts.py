@@ -2,7 +2,14 @@
 
 from typing import Any
 
+from trainer_core.api import Framed
+
 Row = dict[str, Any]
+_PREAMBLE = (
+    "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
+    "\n\n### Instruction:\n"
+)
+_RESPONSE = "\n\n### Response:\n"
 
 
 def alpaca(row: Row) -> Row | None:
@@ -11,16 +18,12 @@ def alpaca(row: Row) -> Row | None:
         return row
     if row["output"] in (None, ""):
         return None
-    given = row.get("input")
-    context = ", paired with an input that provides further context" if given else ""
-    parts = [
-        f"Below is an instruction that describes a task{context}. "
-        "Write a response that appropriately completes the request.",
-        f"### Instruction:\n{row['instruction']}",
-        *([f"### Input:\n{given}"] if given else []),
-        "### Response:\n",
-    ]
-    return {"prompt": "\n\n".join(parts), "response": row["output"]}
+    parts = [_PREAMBLE.format(""), str(row["instruction"]), _RESPONSE]
+    template = "".join([parts[0], "{prompt}", _RESPONSE])
+    if row.get("input"):
+        preamble = _PREAMBLE.format(", paired with an input that provides further context")
+        parts = [preamble, parts[1], "\n\n### Input:\n", str(row["input"]), _RESPONSE]
+    return {"prompt": Framed(parts, template), "response": row["output"]}
 
 
 def input_on_next_line(row: Row) -> Row:

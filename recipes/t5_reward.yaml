@@ -9,7 +9,7 @@ model:
 
 data:
   train: ${SHIPPED_RECIPES}/data/reading_pairs.jsonl
-  split: "80,20"
+  valid: ${SHIPPED_RECIPES}/data/reading_pairs_valid.jsonl   # the last 400 of those, which are left out of training
   seq_len: 64
   too_long: truncate   # without this line, a seq_len that cuts over 5% of the rows is refused
 

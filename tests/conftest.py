@@ -50,5 +50,24 @@ def as_in_a_run():
         yield
 
 
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """An S3 server with a bucket `runs`."""
+    import s3fs
+
+    from tests.harness.store import running_store
+    from trainer_core.stores.bucket import bucket
+
+    flaky = tmp_path_factory.mktemp("store") / "flaky"
+    with running_store(flaky) as (server, variables), pytest.MonkeyPatch.context() as patch:
+        for name, value in (variables | {"ENVTRAINER_LEASE_SECONDS": "3"}).items():
+            patch.setenv(name, value)
+        bucket.cache_clear()
+        files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+        files.server, files.flaky = server, flaky
+        yield files
+        bucket.cache_clear()
+
+
 def pytest_configure():
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -67,7 +67,8 @@ def stand_ins(text):
     shutil.copytree("tiny", "NEW")
     shutil.copytree(ROOT / "recipes", "recipes")
     for name, page in (("chats.jsonl", "sft.md"), ("pairs.jsonl", "reward.md"), ("ratings.jsonl", "kto.md")):
-        Path(name).write_text(blocks((ROOT / "docs" / page).read_text(), "json")[0] * 20)
+        rows = blocks((ROOT / "docs" / page).read_text(), "json")[0]
+        Path(name).write_text("".join(rows.replace('?"', f'? ({number})"') for number in range(20)))
     for path, field in (("web/a.jsonl.zst", "text"), ("code/a.jsonl", "content")):
         Path(path).parent.mkdir()
         with pyarrow.output_stream(path) as file:

@@ -12,10 +12,11 @@ from trainer_core.files import write_whole
 from trainer_core.models.labels import NO_LABEL, Batch
 from trainer_core.models.teacher import Teacher
 from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
+from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Stretch
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
 from trainer_core.plugins.observer import Observer, Record, Result, Run
 from trainer_core.plugins.rollout import Rollout, Sample, Sampling, Turn
-from trainer_core.plugins.task import BatchSize, Datasets, Output, Question, Stretch, Task
+from trainer_core.plugins.task import BatchSize, Output, Question, Task
 from trainer_core.recipe.options import Options
 from trainer_core.recipe.secrets import text_without_secrets
 from trainer_core.recipe.values import Duration, Positive, expand_path, seconds_in
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from trainer_core.processes.callee import Callee, CallFailed, CallTimedOut, function_in
     from trainer_core.processes.world import World
     from trainer_core.rows.corpora.task import CorpusTask
+    from trainer_core.rows.examples.framed import Framed
     from trainer_core.rows.examples.pairs import PairTask, pair_reader, preference_loss
     from trainer_core.rows.examples.prompts import Prompt, PromptTask, expected_answer
     from trainer_core.rows.examples.rated import RatedTask
@@ -48,15 +50,16 @@ if TYPE_CHECKING:
 
 __all__ = [
     "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut", "Callee", "Caller",
-    "CorpusTask", "Datasets", "Duration", "Engine", "ExampleTask", "Flat", "Layout", "Memory", "ModelSize", "Observer",
-    "Options", "OrderedSum", "Output", "PairTask", "ParameterGroup", "Positive", "Problem", "Prompt", "PromptTask",
-    "Question", "RatedTask", "Record", "Result", "Rollout", "Run", "RunError", "Sample", "Sampling", "Shard", "Slice",
-    "Source", "Spec", "Statistics", "Stretch", "Task", "Teacher", "Tensors", "Turn", "Update", "UserError", "World",
-    "answer_part", "boxed", "clip_gradients", "cut_rows", "derive_seed", "distillation_loss", "expand_path",
-    "expected_answer", "exported_weights", "function_in", "hidden_states", "holds_examples", "hookimpl",
-    "how_to_install", "is_exact_match", "load_exported", "load_shards", "materialize", "next_token_loss", "pair_reader",
-    "preference_loss", "printable", "reference_of", "row_losses", "seconds_in", "shard_state", "spread_owners",
-    "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole", "with_places", "write_whole",
+    "CorpusTask", "DataSource", "Datasets", "Duration", "Earlier", "Engine", "ExampleTask", "Flat", "Framed", "Layout",
+    "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask", "ParameterGroup", "Positive",
+    "Problem", "Prompt", "PromptTask", "Question", "RatedTask", "Record", "Result", "Rollout", "Run", "RunError",
+    "Sample", "Sampling", "Shard", "Slice", "Source", "Spec", "Statistics", "Stretch", "Task", "Teacher", "Tensors",
+    "Turn", "Update", "UserError", "World", "answer_part", "boxed", "clip_gradients", "cut_rows", "derive_seed",
+    "distillation_loss", "expand_path", "expected_answer", "exported_weights", "function_in", "hidden_states",
+    "holds_examples", "hookimpl", "how_to_install", "is_exact_match", "load_exported", "load_shards", "materialize",
+    "next_token_loss", "pair_reader", "preference_loss", "printable", "reference_of", "row_losses", "seconds_in",
+    "shard_state", "spread_owners", "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole",
+    "with_places", "write_whole",
 ]  # fmt: skip
 
 _ON_FIRST_USE = {
@@ -76,6 +79,7 @@ _ON_FIRST_USE = {
     "processes.callee": ("Callee", "CallFailed", "CallTimedOut", "function_in"),
     "processes.world": ("World",),
     "rows.corpora.task": ("CorpusTask",),
+    "rows.examples.framed": ("Framed",),
     "rows.examples.pairs": ("PairTask", "pair_reader", "preference_loss"),
     "rows.examples.prompts": ("Prompt", "PromptTask", "expected_answer"),
     "rows.examples.rated": ("RatedTask",),

@@ -48,6 +48,16 @@ def whole_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def move_into(folder: Path, target: Path) -> None:
+    """If a move that was cut short has left some files in `target`, the others join them."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if target.exists():
+        shutil.copytree(folder, target, copy_function=shutil.move, dirs_exist_ok=True)
+        shutil.rmtree(folder)
+    else:
+        shutil.move(folder, target)
+
+
 def remove_scratch(folder: Path) -> None:
     """Remove what a killed process left half-written."""
     for path in folder.glob(f"{SCRATCH_PREFIX}*"):

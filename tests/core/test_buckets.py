@@ -6,32 +6,16 @@ import signal
 import threading
 
 import pytest
-import s3fs
 
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import FAULTS, Tiny, records, wait_until
-from tests.harness.store import running_store
 from trainer_core import EnvTrainer, UserError
 from trainer_core.cli import main
 from trainer_core.conformance.plain import bits_of
 from trainer_core.errors import RunError
-from trainer_core.stores.bucket import bucket
 from trainer_core.stores.lease import Lease
 
 MORE = pytest.mark.exhaustive
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    flaky = tmp_path_factory.mktemp("store") / "flaky"
-    with running_store(flaky) as (server, variables), pytest.MonkeyPatch.context() as patch:
-        for name, value in (variables | {"ENVTRAINER_LEASE_SECONDS": "3"}).items():
-            patch.setenv(name, value)
-        bucket.cache_clear()
-        files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
-        files.server, files.flaky = server, flaky
-        yield files
-        bucket.cache_clear()
 
 
 def fit(tiny, url, nproc=1, stop_at=None, start_from=None, allow_change=(), **changes):

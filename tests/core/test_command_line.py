@@ -62,7 +62,7 @@ def test_switches_that_undo_each_other_are_refused(command):
             with pytest.raises(SystemExit, match="2"):
                 _parse([command, *required_words(command, action), *flags])
             alone = [_parse([command, *required_words(command, action), flag, flag]) for flag in flags]
-            assert {getattr(found, action.dest) for found in alone} == {True, False}
+            assert len({getattr(found, action.dest) for found in alone}) == len(flags)
 
 
 @pytest.mark.parametrize("command", ["launch", "sweep", "plan", "batch --step=1", "replay --step=1", "eval", "verify"])

@@ -15,7 +15,7 @@ from trainer_core.cli import main
 from trainer_core.conformance.plain import bits_of
 from trainer_core.loop import pace
 from trainer_core.processes.topology import find_topology
-from trainer_core.storage.history import best_interval
+from trainer_core.storage.launches import best_interval
 
 HUNGRY = """
 import torch

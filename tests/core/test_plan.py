@@ -37,7 +37,7 @@ def planned(capsys):
 def test_a_plan_without_its_data_is_the_plan_with_it(tiny, planned, capsys):
     absent = str(tiny.folder / "later" / "web")
     present, early = planned(tiny.file()), planned(tiny.file(), f"data.train={absent}")
-    assert early == present | {"epochs": None, "absent_data": {"data.train": [absent]}}
+    assert early == present | {"epochs": None, "sources": [], "absent_data": {"data.train": [absent]}}
     assert main(["plan", tiny.file(), f"data.train={absent}"]) == 0
     assert f"nothing yet at {absent} (data.train).\nNot checked: the data's format" in capsys.readouterr().out
     only_valid = planned(tiny.file(), "data.split=100", f"data.valid={absent}")

@@ -202,3 +202,20 @@ def test_an_edited_score_is_announced_and_leaves_a_finished_run_alone(tmp_path, 
     assert "the code of eval.generate.score has changed" in capsys.readouterr().out
     write(tmp_path, own="def score(**_): return 3")
     assert len(job.fit()) == 2
+
+
+@pytest.mark.parametrize("key", ["model.path", "model.lora.adapter", "tasks.distill.teacher"])
+def test_a_finished_run_is_refused_when_the_model_that_it_was_made_from_is_trained_again(tmp_path, key):
+    first = Job(tmp_path, "sft", train={"steps": 1}, model={"lora": {} if "lora" in key else None})
+    first.fit()
+    made = str(first.run / "model")
+    keys = {
+        "model.path": {"model": {"path": made}},
+        "model.lora.adapter": {"model": {"lora": {"adapter": made}}},
+        "tasks.distill.teacher": {"task": "distill", "tasks": {"distill": {"teacher": made}}},
+    }[key] | {"run_dir": str(tmp_path / "second")}
+    assert first.fit(**keys) == first.fit(**keys)
+    first.fit(train={"steps": 2})
+    with pytest.raises(UserError, match=f"{key}: .*not the weights that it was made from"):
+        first.fit(**keys)
+    first.fit(allow_change=[key], **keys)

@@ -78,4 +78,3 @@ def test_values_hold_commas_within_brackets_and_quotes_and_folders_stay_inside(t
     assert len(folders) == 4
     assert {folder.parent for folder in folders} == {tiny.folder / "run-sweep"}
     assert {point.job.folder for point in Sweep(tiny.file(), words[::-1], Topology()).points} == folders
-    assert sweep.incomparable_keys == ["data.train"]

@@ -1,6 +1,7 @@
 """Tiny fine-tuning runs on the `bytes` tokenizer, and plain loops that they must equal."""
 
 import copy
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -32,6 +33,16 @@ ROWS = [
     }
     for number in range(30)
 ]
+
+
+def held_out(rows):
+    """The fifth of them that `split: "80,20"` takes. Stored runs rest on this hash of the prompt."""
+
+    def hashed(row):
+        text = json.dumps([{"content": row["prompt"], "role": "user"}])
+        return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+    return sorted(rows, key=hashed)[: len(rows) // 5]
 
 
 def write_rows(path, rows):
@@ -136,7 +147,7 @@ class Job:
             assert record["grad_norm"] == pytest.approx(norm.item(), rel=norm_gap), record
             optimizer.step()
             optimizer.zero_grad()
-        valid = self.loss(model, reference, ROWS[24:]).item()
+        valid = self.loss(model, reference, held_out(ROWS)).item()
         assert records(self.run, "eval")[-1]["loss"] == pytest.approx(valid, abs=loss_gap, rel=0)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from tests.finetuning.support import ROWS, Job, ids_of
+from tests.finetuning.support import ROWS, Job, held_out, ids_of
 from tests.finetuning.test_exports import CHATML, MARKS, chat_job
 from tests.harness.families import FAMILIES
 from tests.harness.runs import TINY, records
@@ -43,16 +43,19 @@ def test_the_next_run_and_the_merged_model_have_the_trained_loss(tmp_path, built
     job = Job(tmp_path, "sft", SHARP, model={"lora": {"train_in_full": ["norm"]}, **built}, train=SHORT)
     result = EnvTrainer(Recipe.load(job.values)).fit()
     trained = pytest.approx(records(job.run, "eval")[-1]["loss"], abs=1e-5)
-    assert job.loss(peft.AutoPeftModelForCausalLM.from_pretrained(job.run / "model"), None, ROWS[24:]).item() != trained
+    assert (
+        job.loss(peft.AutoPeftModelForCausalLM.from_pretrained(job.run / "model"), None, held_out(ROWS)).item()
+        != trained
+    )
     assert result.model == job.run / "merged"
-    assert job.loss(AutoModelForCausalLM.from_pretrained(result.model), None, ROWS[24:]).item() == trained
+    assert job.loss(AutoModelForCausalLM.from_pretrained(result.model), None, held_out(ROWS)).item() == trained
 
     (job.run / "model" / "base_weights.json").unlink()  # as earlier releases wrote it
     assert go_on(job, job.run / "model") == trained
     job.fit(run_dir=str(tmp_path / "next"), eval={"at_start": True})
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "next" / "merged")
     last = records(tmp_path / "next", "eval")[-1]["loss"]
-    assert job.loss(merged, None, ROWS[24:]).item() == pytest.approx(last, abs=1e-5)
+    assert job.loss(merged, None, held_out(ROWS)).item() == pytest.approx(last, abs=1e-5)
 
 
 def test_an_adapters_template_wins_over_that_of_the_tokenizer_which_it_changed(tmp_path):
@@ -115,7 +118,7 @@ def test_an_adapter_brings_its_bases_commit(tmp_path, monkeypatch):
 def test_the_merged_model_follows_its_run(tmp_path, capsys):
     job = Job(tmp_path, "sft", model={"lora": {}, **CHANGED}, train=SHORT, checkpoint={"every": 1})
     job.fit()
-    assert f"The model is in {job.run / 'merged'}" in capsys.readouterr().out
+    assert f"The model of step 2 is in {job.run / 'merged'}" in capsys.readouterr().out
     weights = job.run / "merged" / "model.safetensors"
     first = weights.read_bytes()
     assert EnvTrainer(Recipe.load(job.values)).fit().model == job.run / "merged"

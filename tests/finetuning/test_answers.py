@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
-from tests.finetuning.support import END, ROWS, Job, task_of, write_rows
+from tests.finetuning.support import END, ROWS, Job, held_out, task_of, write_rows
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, records
 from trainer_core import UserError
@@ -54,7 +54,7 @@ def generated(model, ids):
 
 def assert_are_transformers(answers, folder):
     model = AutoModelForCausalLM.from_pretrained(folder)
-    assert [answer["prompt"] for answer in answers] == [row["prompt"] for row in TAUGHT[24:]]
+    assert [answer["prompt"] for answer in answers] == [row["prompt"] for row in held_out(TAUGHT)]
     for answer in answers:
         right = generated(model, list(answer["prompt"].encode()))
         text = bytes(token for token in right if token != END).decode(errors="replace")
@@ -115,7 +115,9 @@ def test_dpo_keeps_each_answer_once_after_a_crash(tmp_path, capsys, ranks, first
     job.fit(ranks, **layout_keys(then))
     assert [answer["step"] for answer in answers_of(job.run)] == [1] * 6 + [2] * 6 + [3] * 6
     last = answers_of(job.run, 3)
-    assert [one["expected"] for one in last] == [r["chosen" if r["p_chosen"] > 0.5 else "rejected"] for r in ROWS[24:]]
+    assert [one["expected"] for one in last] == [
+        r["chosen" if r["p_chosen"] > 0.5 else "rejected"] for r in held_out(TAUGHT)
+    ]
     assert_are_transformers(last, job.run / "model")
     score = sum(len(one["answer"] + one["expected"]) for one in last) / 6
     assert records(job.run, "eval")[-1]["score"] == pytest.approx(score)
@@ -173,7 +175,7 @@ def test_questions_are_whole_where_training_cuts_them(tmp_path):
     values = job_for(tmp_path).values
     values["data"]["max_answer_len"] = 3
     expected = [bytes(question.expected).decode() for question in task_of(values).questions("valid", 4)]
-    assert expected == [row["response"] for row in TAUGHT[24:28]]
+    assert expected == [row["response"] for row in held_out(TAUGHT)[:4]]
 
 
 def test_exact_match_compares_what_is_marked_as_final():

@@ -9,6 +9,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.finetuning.support import ROWS, Job, log_probability, write_rows
+from tests.harness.families import FAMILIES
 from tests.harness.runs import ROOT, TINY, Tiny, hub_model, records
 from trainer_core import EnvTrainer, UserError
 from trainer_core.cli import main
@@ -184,3 +185,12 @@ def test_dpo_of_all_weights_leaves_the_chosen_answers_likely(tmp_path):
 
     assert records(tmp_path / "run")[-1]["loss"] < 0.6
     assert perplexity(tmp_path / "run/model") < 1.05 * perplexity(name)
+
+
+def test_what_the_defaults_cannot_suit_is_refused(tmp_path):
+    job = Job(tmp_path, "sft", FAMILIES["Mixtral"])
+    del job.values["optimizer"]
+    with pytest.raises(UserError, match=r"optimizer\.groups\.0\.lr: .*would not suit sgd"):
+        job.fit(optimizer={"groups": [{"match": "embed_tokens", "optimizer": "sgd"}]})
+    with pytest.raises(UserError, match="router_aux_loss_coef: this run has no balance loss"):
+        job.fit(model={"config": {"router_aux_loss_coef": 0.5}})

@@ -11,7 +11,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from indexed_data.tokenizer import load_tokenizer
-from tests.finetuning.support import ROWS, Job, ids_of, task_of, write_rows
+from tests.finetuning.support import ROWS, Job, held_out, ids_of, task_of, write_rows
 from tests.finetuning.test_engines import LORA, OTHER_TOUR, TOUR, starting_model
 from tests.finetuning.test_preferences import assert_exact_anywhere, assert_same_gradients
 from tests.harness.families import FAMILIES, class_for
@@ -76,7 +76,7 @@ class Distilling(Job):
             assert record["grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(trained, 1).item(), rel=norm_gap)
             optimizer.step()
             optimizer.zero_grad()
-        check(records(self.run, "eval")[-1], ROWS[24:])
+        check(records(self.run, "eval")[-1], held_out(ROWS))
 
 
 def some_batch():

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.finetuning.support import ROWS, Job, log_probability, shown, task_for, task_of, write_rows
+from tests.finetuning.support import ROWS, Job, held_out, log_probability, shown, task_for, task_of, write_rows
 from tests.finetuning.test_engines import LORA, OTHER_TOUR, TOUR, starting_model
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, merged
@@ -243,5 +243,7 @@ def test_a_changed_run_goes_on_with_unseen_examples(tmp_path, capsys):
     capsys.readouterr()
     for step in range(1, 5):
         assert main(["batch", str(job.run / "recipe.yaml"), f"--step={step}"]) == 0
-    assert Counter(map(int, re.findall(r"#(\d+)#", out := capsys.readouterr().out))) == dict.fromkeys(range(24), 1)
-    assert out.count("undesirable") == 8
+    assert Counter(map(int, re.findall(r"#(\d+)#", out := capsys.readouterr().out))) == {
+        number: 1 for number, row in enumerate(ROWS) if row not in held_out(ROWS)
+    }
+    assert out.count("undesirable") == sum(not row["label"] for row in RATED if row not in held_out(RATED))

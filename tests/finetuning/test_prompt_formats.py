@@ -24,7 +24,9 @@ from tests.finetuning.test_long_prompts import PLAIN, said, written
 from tests.finetuning.test_nothing_dropped import trained_text, under
 from tests.finetuning.test_recent_templates import tokenizer_with
 from tests.grpo.support import REWARDS
+from tests.harness.runs import hub_model
 from trainer_core import Recipe, UserError, score_pairs
+from trainer_core.cli import main
 from trainer_core.jobs.chat import Conversation
 from trainer_core.models.prompt_format import PromptFormat
 from trainer_core.plugins.registry import Registry
@@ -185,3 +187,48 @@ def test_a_modelfile_keeps_the_markers_of_an_irregular_chat_template(tmp_path):
     tokenizer.chat_template = "{{ messages | length }}" + CHATML
     assert json.dumps("1<|im_start|>user\n") in modelfile("a.gguf", tokenizer, PromptFormat(), notices.append)
     assert len(notices) == 1 and "keeps no earlier turns" in notices[0]
+
+
+def test_a_last_space_that_a_server_leaves_out_is_learnt_before_a_number_too(tmp_path):
+    model = {"tokenizer": hub_model("HuggingFaceTB/SmolLM2-135M-Instruct", ("*.json", "*.txt"))}
+    rows = [{"prompt": "q", "response": answer} for answer in ("46", "so")]
+    task = task_for(tmp_path, rows, model=model, prompt_template="{prompt}\nAnswer: ")
+    assert trained_text(task) == [" 46<|im_end|>", " so<|im_end|>"]
+
+
+def test_a_converted_alpaca_format_is_the_one_that_is_stored(tmp_path):
+    rows = [{"instruction": "Add.", "input": given, "output": "3"} for given in ("", "1 2")]
+    task = task_for(tmp_path, rows, transform="${SHIPPED_RECIPES}/prompts.py:alpaca", prompt_template="{prompt}")
+    assert task.prompt_format().around("Add.") + "[3$]" == shown(task)[0]
+    assert shown(task)[0].startswith("Below is an instruction that describes a task. Write")
+
+
+@pytest.mark.parametrize("how", ["phase", "phase first", "by hand", "another task"])
+def test_one_run_keeps_one_format_whatever_data_follows(tmp_path, capsys, how):
+    chats, bare = (write_rows(tmp_path / f"{name}.jsonl", [row]) for name, row in (("chats", CHAT), ("bare", PAIR)))
+    first, later = (bare, chats) if how == "phase first" else (chats, bare)
+    job = Job(tmp_path, "sft", model=PLAIN, data={"train": first, "split": "100"}, train={"steps": 2})
+    if how.startswith("phase"):
+        job.fit(phases=[{"after": 1, "data": {"train": later}}])
+    elif how == "by hand":
+        job.fit(stop_at=1)
+        job.fit(data={"train": later}, allow_change=["data.train"])
+    else:
+        job.fit(run_dir=str(tmp_path / "parent"), train={"steps": 1})
+        pairs = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "q", "chosen": "a", "rejected": "b"}] * 5)
+        keys = {"task": "dpo", "tasks": {"dpo": {"loss": "simpo"}}, "train": {"steps": None, "epochs": 1}}
+        assert len(job.fit(start_from=tmp_path / "parent", data={"train": pairs}, **keys)) == 1
+    assert json.loads((job.run / "model/prompt_format.json").read_text())["prompt_template"] == "chat"
+    for step in "12":
+        capsys.readouterr()
+        assert main(["batch", str(job.run / "recipe.yaml"), "--step", step]) == 0
+        assert "### User" in capsys.readouterr().out
+
+
+def test_a_prompt_for_grpo_keeps_a_last_space_of_its_own(tmp_path):
+    model = {"tokenizer": hub_model("HuggingFaceTB/SmolLM2-135M-Instruct", ("*.json", "*.txt"))}
+    values = task_for(tmp_path, [{"prompt": "It is ", "response": "8"}], model=model).recipe.model_dump(
+        exclude_unset=True
+    )
+    task = with_its_defaults(values | {"task": "grpo", "tasks": {"grpo": {"rewards": f"{REWARDS}:vowels"}}})
+    assert first_text(task) == "It is "

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig
 
-from tests.finetuning.support import ROWS, Job, ids_of, write_rows
+from tests.finetuning.support import ROWS, Job, held_out, ids_of, write_rows
 from tests.harness.layouts import LAYOUTS, layout_keys
 from tests.harness.runs import TINY, TOLERANCES, records
 from trainer_core import UserError, score_pairs
@@ -87,7 +87,7 @@ def test_it_is_exact_on_one_two_and_three_ranks_with_blocks_that_end_short(tmp_p
 def test_a_reward_adapter_scores_as_it_trained(tmp_path):
     job = Job(tmp_path, "reward", WIDE, model=QLORA, train={"steps": 2})
     job.fit()
-    chosen = [first for first, _ in score_pairs(job.run / "model", ROWS[24:])]
+    chosen = [first for first, _ in score_pairs(job.run / "model", held_out(ROWS))]
     assert sum(chosen) / 6 == pytest.approx(records(job.run, "eval")[-1]["chosen_reward"], abs=1e-5)
 
 

@@ -13,10 +13,13 @@ from hypothesis import strategies as st
 from indexed_data.idx_format import write_index
 from tests.finetuning.support import ROWS, Job, task_of, write_rows
 from tests.harness.runs import TINY, Tiny, merged
+from trainer_core.api import Earlier
 from trainer_core.cli import main
 from trainer_core.loop.feed import share_of
+from trainer_core.timeline.history import History, Period
 from trainer_core.timeline.plan import Plan, make_plan, training_rows
 from trainer_core.timeline.progress import Progress
+from trainer_core.timeline.totals import totals_of
 
 SIZES = {"web": 2400, "code": 1600}
 FIRST = {"web": 0, "code": 2400}
@@ -41,6 +44,7 @@ class Run:
 
     def __init__(self, folder, task="pretrain"):
         self.folder, self.kind, self.plan, self.done, self.rows = folder, task, Plan(), Progress(), []
+        self.earlier, self.periods = Earlier(), []
 
     def go(self, weights=(1, 0), share=1.0, ranks=1, batch=4, seq_len=None, seed=1, change=lambda data: data, **length):
         ending = "" if self.kind == "pretrain" else ".jsonl"
@@ -51,7 +55,10 @@ class Run:
             data["too_long"] = "truncate"
         train = {"global_batch": batch, **length}
         task = task_of({"task": self.kind, "seed": seed, "model": model, "data": data, "train": train})
+        task.earlier = self.earlier
         self.datasets = change(task.datasets())
+        sources = list(map(asdict, self.datasets.sources))
+        self.periods.append(Period(after=self.done.step, cause="change", recipe={}, phase=0, data="", sources=sources))
         plan = make_plan(task.recipe, self.datasets, self.plan, self.done)
         self.plan = plan = Plan.from_json(json.loads(json.dumps(asdict(plan))))
         row, stop = training_rows(plan, self.datasets), self.done.step + int((plan.steps - self.done.step) * share)
@@ -129,12 +136,14 @@ def test_random_changes_keep_the_corpora_evenly_seen(folder, task, changes):
     rows = run.plan.epoch_at(run.done.rows)
     if task == "pretrain":
         assert rows == pytest.approx(sum(run.seen(name).sum() for name in SIZES) / sum(SIZES.values()), rel=1e-3)
-        for name, shown in re.findall(r"(web|code) .* (\S+)$", run.summary(), re.M):
-            assert float(shown) == pytest.approx(run.seen(name).mean(), rel=1e-2, abs=1e-3)
     else:
         assert rows == pytest.approx(len(run.rows) / run.datasets.rows_in(1), rel=1e-3)
-        for name, shown in re.findall(r"(web|code).jsonl: the run ends after (\S+)", run.summary()):
-            assert run.seen(name).min() <= float(shown) <= run.seen(name).max()
+    for total in totals_of(History(tuple(run.periods)), run.plan)[0]:
+        seen = run.seen(total.name.removesuffix(".jsonl"))
+        if task == "pretrain":  # each change may deal a corpus one row more or fewer than its share
+            assert total.epochs == pytest.approx(seen.mean(), abs=len(changes) * LENGTH / len(seen))
+        else:
+            assert seen.min() - 0.1 <= total.epochs <= seen.max() + 0.1
 
 
 def unchanged_variance(epochs):

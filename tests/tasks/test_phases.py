@@ -42,7 +42,7 @@ def test_phases_are_the_same_changes_made_by_hand(tmp_path, capsys):
         [record["data"] for record in records(run, "eval") if record["split"] == "valid"]
         for run in (tiny.run, hand["run_dir"])
     ]
-    assert len(set(sets[0])) == 1 and sets[0][:3] == sets[1][:3] and sets[0][3] != sets[1][3]
+    assert len(set(sets[0])) == 1 and sets[0] == sets[1]
     assert main(["replay", str(tiny.run), "--step=9"]) == 0
 
     texts = {name: (tmp_path / f"{name}.jsonl").read_text().splitlines() for name in ("corpus", "letters")}

@@ -99,12 +99,6 @@ def test_a_lone_share_is_refused_in_a_phase_and_goes_on_in_an_older_run(tmp_path
     assert EnvTrainer(pretraining(tmp_path, "bytes", split=0.1)).fit().finished
 
 
-def test_a_phase_may_not_train_on_the_rows_that_validate_it(tmp_path):
-    values = pretraining(tmp_path, "bytes", split="80,20")
-    with pytest.raises(UserError, match=r"phases.0.data.split: would train on rows"):
-        EnvTrainer(values | {"phases": [{"after": 1, "data": {"split": 100}}]}).fit()
-
-
 def test_json_columns_give_the_rows_that_jsonl_gives(tmp_path):
     datasets = pytest.importorskip("datasets")
     call = {"type": "function", "function": {"name": "f", "arguments": {"x": 0.3, "y": None}}}

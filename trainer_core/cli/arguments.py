@@ -64,6 +64,13 @@ def load_recipe(args: argparse.Namespace, more: Sequence[str] = ()) -> Recipe:
     return Recipe.load(path, overrides)
 
 
+def add_which(parser: argparse.ArgumentParser) -> None:
+    choice = parser.add_mutually_exclusive_group()
+    for name, what in (("last", "the newest checkpoint"), ("best", "the checkpoint with the lowest validation loss")):
+        text = f"take {what}, whatever checkpoint.ship says"
+        choice.add_argument(f"--{name}", dest="which", action="store_const", const=name, help=text)
+
+
 def to_read(place: Path | str) -> Path:
     """A run folder or a checkpoint, which may be a URL."""
     from trainer_core.stores.mirror import local_view

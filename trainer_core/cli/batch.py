@@ -15,9 +15,12 @@ from trainer_core.errors import UserError
 
 if TYPE_CHECKING:
     from indexed_data.tokenizer import Tokenizer
+    from trainer_core.plugins.datasets import Datasets
     from trainer_core.plugins.registry import Registry
     from trainer_core.plugins.task import Task
-    from trainer_core.storage.checkpoints.manifest import Manifest
+    from trainer_core.recipe.schema import Recipe
+    from trainer_core.storage.start import Start
+    from trainer_core.timeline.plan import Plan
 
 SUMMARY = "Show the rows of one step, and the tokens that carry loss"
 
@@ -42,9 +45,10 @@ def run(args: argparse.Namespace) -> int:
         # A run that was made longer, or given new data, has a plan that the recipe alone does not tell.
         found = expected_start(Job(recipe=recipe))
         recipe = with_defaults(found.pinned(with_stored(recipe, registry, found)), registry, found)
-        task = registry.task(with_enough_steps(recipe, registry, found, registry.task(recipe).datasets()))
-        rows = _rows_of(task, registry, found.manifest, args.step)
-    tokenizer = task.tokenizer
+        if not found.history.periods:
+            recipe = with_enough_steps(recipe, registry, found, registry.task(recipe).datasets())
+        rows = _rows_of(recipe, registry, found, args.step)
+    tokenizer = registry.task(recipe).tokenizer
     if args.json:
         for row in rows if tokenizer else ():
             row["text"] = tokenizer.decode(row["input_ids"]) if tokenizer else None
@@ -63,22 +67,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _rows_of(task: Task, registry: Registry, manifest: Manifest | None, step: int) -> list[dict[str, Any]]:
-    from trainer_core.startup.continuing import stages_after
-    from trainer_core.startup.phases import Phases
+def _rows_of(recipe: Recipe, registry: Registry, start: Start, step: int) -> list[dict[str, Any]]:
     from trainer_core.timeline.plan import data_identity, training_rows
 
-    recipe, phases = task.recipe, Phases(task, task.datasets(), registry)
-    is_past = manifest is not None and step <= manifest.progress.step
-    plan = manifest.plan if manifest and is_past else stages_after(registry, phases, manifest)[-1].plan
-    if not 1 <= step <= plan.steps:
-        raise UserError(f"--step {step} is not in this run; give one from 1 to {plan.steps}")
-    task, datasets = phases.opened(phases.number_at(plan, step))
+    is_past = 1 <= step <= start.step
+    task, datasets, plan = (_past if is_past else _coming)(recipe, registry, start, step)
     numbers, row = plan.rows_of(step), training_rows(plan, datasets)
-    if plan.segment_of(numbers.start).data != data_identity(recipe, datasets):
+    if plan.segment_of(numbers.start).data != data_identity(task.recipe, datasets):
         raise UserError(
-            f"step {step} of the run in {recipe.run_dir} read other data than this recipe names; "
-            "name that data, or set run_dir to a new folder to see a new run's step"
+            f"step {step} of the run in {recipe.run_dir} read data that has changed since; "
+            "put that back, or set run_dir to a new folder to see a new run's step"
         )
 
     def origin(number: int) -> dict[str, Any]:
@@ -87,6 +85,31 @@ def _rows_of(task: Task, registry: Registry, manifest: Manifest | None, step: in
         return {name: find(stretches, number - segment.start) for name, find in finders.items() if find and stretches}
 
     return [{"row": number, **origin(number), **task.show(row(number))} for number in numbers]
+
+
+def _past(recipe: Recipe, registry: Registry, start: Start, step: int) -> tuple[Task, Datasets, Plan]:
+    from trainer_core.recipe.changes import as_it_was
+    from trainer_core.startup.opening import Opener
+
+    assert start.manifest is not None
+    period = start.history.at(step)
+    task = registry.task(start.pinned(as_it_was(period.recipe, recipe, registry.task_options)))
+    opener = Opener(task, registry, start.manifest.arrays())
+    return *opener.training(period.phase, period.held_out), start.manifest.plan
+
+
+def _coming(recipe: Recipe, registry: Registry, start: Start, step: int) -> tuple[Task, Datasets, Plan]:
+    from trainer_core.startup.course import Course, recipe_in_force, stage_of
+
+    now, ahead = recipe_in_force(recipe, registry, start)
+    course = Course(registry.task(now), registry, start, ahead)
+    if course.until is not None and step > course.until:
+        message = f"the run has gone back, and plans the rows after step {course.until} when it is there again"
+        raise UserError(f"{message}; give a --step up to that one")
+    if not 1 <= step <= course.plan.steps:
+        raise UserError(f"--step {step} is not in this run; give one from 1 to {course.plan.steps}")
+    stage = stage_of(course.stages, step)
+    return stage.task, stage.datasets, course.plan
 
 
 def _sequences(row: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from indexed_data.streams import say, tell
+from trainer_core.cli.arguments import add_which
 from trainer_core.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ SUMMARY = "Talk to a run's model, a checkpoint or an export; each line of input 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, metavar="RUN_DIR|CHECKPOINT|FOLDER")
+    add_which(parser)
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument(
         "--prompt-template", metavar="TEXT", help="`chat`, or text around {prompt} (default: as the model was trained)"
@@ -42,10 +44,11 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.jobs.chat import Conversation
 
     template = args.prompt_template and args.prompt_template.replace("\\n", "\n")
-    conversation = Conversation(args.source, template, args.system, args.trust_remote_code)
+    conversation = Conversation(args.source, template, args.system, args.trust_remote_code, args.which)
     template, is_live = conversation.prompter.template, sys.stdin.isatty()
     how = "its chat template" if template == "chat" else f"{template!r}, one message at a time"
-    tell(f"Talking to {conversation.source} through {how}." + " /reset starts anew, and Ctrl-D ends." * is_live)
+    step = "" if conversation.step is None else f", the model of step {conversation.step},"
+    tell(f"Talking to {conversation.source}{step} through {how}." + " /reset starts anew, and Ctrl-D ends." * is_live)
     for message in filter(str.strip, _messages(is_live)):
         try:
             _answer(conversation, message, args)

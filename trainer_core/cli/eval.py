@@ -7,19 +7,20 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from indexed_data.streams import say
-from trainer_core.cli.arguments import add_recipe, env_override, target_and_overrides, to_read
+from indexed_data.streams import say, tell
+from trainer_core.cli.arguments import add_recipe, add_which, env_override, target_and_overrides, to_read
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
 
 if TYPE_CHECKING:
     from trainer_core.recipe.schema import Recipe
 
-SUMMARY = "Evaluate a run's newest checkpoint, or a named one"
+SUMMARY = "Evaluate a run's model, or a named checkpoint"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser, "RUN_DIR|CHECKPOINT", "evaluated under its own recipe")
+    add_which(parser)
     parser.add_argument("--env", metavar="NAME", help="the engine (default: the run's)")
     parser.add_argument("--nproc", type=int, metavar="N", help="ranks (default: this machine's GPUs, or 1)")
     parser.add_argument("--generate", action="store_true", help="also write answers, and score them")
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from trainer_core.recipe.schema import Recipe
     from trainer_core.storage.answers import as_lines
-    from trainer_core.storage.checkpoints.finding import reading
+    from trainer_core.storage.checkpoints.choosing import reading_model
     from trainer_core.storage.start import Start
 
     if args.max_new_tokens is not None and args.max_new_tokens < 1:
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if args.answers and (args.answers.exists() or not args.answers.parent.is_dir()):
         raise UserError(f"{args.answers} exists, or its folder does not; give --answers a new file")
     target, overrides = target_and_overrides(args, env_override(args))
-    with reading(to_read(target)) as manifest:
+    with reading_model(to_read(target), args.which, lambda text: tell(f"note: {text}")) as manifest:
         recipe = Recipe.load(manifest.recipe, overrides)
         recipe = _with_benchmarks(recipe, args)
 

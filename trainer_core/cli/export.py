@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import parse_size, to_read
+from trainer_core.cli.arguments import add_which, parse_size, to_read
 from trainer_core.errors import UserError, how_to_install
 from trainer_core.files import publish, scratch_beside, size_in_words, unused_name, whole_folder
 
@@ -25,13 +25,13 @@ SUMMARY = "Write or upload a checkpoint's model as safetensors, with its config 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", type=Path, metavar="RUN_DIR|CHECKPOINT", help="a run's newest checkpoint, or this one"
+        "source", type=Path, metavar="RUN_DIR|CHECKPOINT", help="the checkpoint that a run ships, or this one"
     )
     parser.add_argument("--output", type=Path, metavar="DIR|FILE.gguf", help="a new or empty folder, or a new file")
     parser.add_argument("--push", metavar="REPO", help="upload it to the Hugging Face hub, with a model card")
     parser.add_argument("--public", action="store_true", help="with --push: anyone may read it (default: private)")
-    parser.add_argument("--best", action="store_true", help="the checkpoint with the lowest validation loss")
-    parser.add_argument("--average", type=int, default=1, metavar="N", help="the mean of it and the N - 1 before it")
+    add_which(parser)
+    parser.add_argument("--average", type=int, default=1, metavar="N", help="the mean of the newest N checkpoints")
     parser.add_argument(
         "--merge",
         action=argparse.BooleanOptionalAction,
@@ -53,14 +53,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.storage.checkpoints.finding import best_checkpoint, reading
+    from trainer_core.storage.checkpoints.choosing import reading_model
 
     shard_bytes = parse_size("2GB" if args.shard_size is None else args.shard_size, "--shard-size", 1000)
     _check_destination(args)
     _settle_format(args)
     if args.base and not args.merge:
         raise UserError("--base names the model to merge into; add --merge")
-    if args.average < 1 or (args.average > 1 and args.best):
+    if args.average < 1 or (args.average > 1 and args.which == "best"):
         raise UserError("--average takes a count of the newest checkpoints, 1 or more, and does not go with --best")
     repository = None
     if args.push is not None:
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         repository = Repository(args.push, args.public)
     args.source = to_read(args.source)
     with ExitStack() as held:
-        manifest = held.enter_context(reading(best_checkpoint(args.source) if args.best else args.source))
+        manifest = held.enter_context(reading_model(args.source, "last" if args.average > 1 else args.which, _note))
         earlier = _averaged_with(manifest, args, held) if args.average > 1 else []
         output = args.output or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainer-export-")), "model")
         reason = _why_merge_too(manifest) if args.merge is None else None

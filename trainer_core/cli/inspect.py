@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -69,15 +70,14 @@ def _checkpoint(folder: Path, quick: bool) -> dict[str, Any]:
 
 
 def _run(path: Path, quick: bool) -> dict[str, Any]:
-    from trainer_core.storage.checkpoints.manifest import step_folders
-    from trainer_core.storage.history import kept_share, node_events
+    from trainer_core.storage.launches import kept_share, node_events
     from trainer_core.storage.lock import is_live
     from trainer_core.storage.records import read_records
     from trainer_core.storage.run_folder import RunFolder
 
     folder = RunFolder(path)
     state = folder.state() or {}
-    described = [_checkpoint(found, quick) for found in step_folders(folder.checkpoints).values()]
+    described = [_checkpoint(found, quick) for found in folder.standing().values()]
     checkpoints = [found for found in described if Path(found["path"]).exists()]  # a live run may have pruned one
     best = (newest := folder.newest_manifest()) and newest.progress
     last = {record.get("split", "train"): record for record in read_records(path, tell)}
@@ -89,6 +89,9 @@ def _run(path: Path, quick: bool) -> dict[str, Any]:
         "total_steps": state["total_steps"],
         "origin": state["origin"],
         "launches": state["launches"],
+        "periods": list(_periods(state)),
+        "roll_backs": state["roll_backs"],
+        "model_step": state.get("model_step") if folder.has_model else None,
         "events": list(node_events(state["launches"])),
         "kept_share": kept_share(state, best.seconds) if best else None,
         "last": last,
@@ -96,6 +99,20 @@ def _run(path: Path, quick: bool) -> dict[str, Any]:
         "checkpoints": checkpoints,
         "set_aside": sorted(map(str, folder.checkpoints.glob("damaged/*"))),
     }
+
+
+def _periods(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each with the keys that differ from those of the one before."""
+    from trainer_core.recipe.changes import deciding_keys, stored_form
+    from trainer_core.timeline.history import History
+
+    before = None
+    for period in History.from_json(state).periods:
+        now = deciding_keys(stored_form(period.in_force()))
+        changes = {key: value for key, value in now.items() if before and before.get(key) != value}
+        validation = period.held_out and period.held_out.digest
+        yield {"after": period.after, "cause": period.cause, "changes": changes, "validation": validation}
+        before = now
 
 
 def _checkpoint_lines(found: dict[str, Any]) -> list[str]:
@@ -116,6 +133,11 @@ def _run_lines(found: dict[str, Any]) -> list[str]:
     lines = [f"{found['path']}: {status}, saved at step {found['step']} of {found['total_steps']}"]
     lines += [f"branched from {found['origin']}"] if found["origin"] else []
     lines += [f"launched after step {launch['step']} with {_engine(launch)}" for launch in found["launches"]]
+    for period in (one for one in found["periods"] if one["cause"] != "start"):
+        changes = ", ".join(f"{key}={json.dumps(value)}" for key, value in period["changes"].items())
+        lines.append(f"{period['cause']} after step {period['after']}: {changes or 'the same keys'}")
+    for one in found["roll_backs"]:
+        lines.append(f"went back to step {one['to']} after spikes, passing over steps {one['first']} to {one['last']}")
     lines += [event["text"] for event in found["events"]]
     if found["kept_share"] is not None and len(found["launches"]) > 1:
         lines.append(f"{found['kept_share']:.0%} of the time since the first launch became kept steps")
@@ -128,6 +150,10 @@ def _run_lines(found: dict[str, Any]) -> list[str]:
     if best := found["best"]:
         kept = [one["path"] for one in found["checkpoints"] if one.get("step") == best["step"]]
         lines.append(f"best valid loss {best['loss']:.4f} at step {best['step']}: {next(iter(kept), 'not kept')}")
+    if found["model_step"] is not None:
+        lines.append(
+            f"model/ holds step {found['model_step']}{'' if found['finished'] else ', from before the run went on'}"
+        )
     lines += [line for checkpoint in found["checkpoints"] for line in _checkpoint_lines(checkpoint)]
     return lines + [f"{path}: set aside as damaged" for path in found["set_aside"]]
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from trainer_core.plugins.registry import Registry
     from trainer_core.recipe.schema import Recipe
     from trainer_core.startup.absent_data import AbsentData
-    from trainer_core.startup.phases import Stage
+    from trainer_core.startup.course import Stage
     from trainer_core.startup.planner import Estimate, Planner
 
 SUMMARY = "Check a recipe, and estimate its steps, hours, checkpoints and memory on each engine"
@@ -56,12 +56,13 @@ def run(args: argparse.Namespace) -> int:
         registry = Registry(recipe.plugins)
         absent = AbsentData(recipe, registry)
         refuse(absent.mistyped())
-        from trainer_core.startup.continuing import stages_after
+        from trainer_core.startup.course import Course
         from trainer_core.startup.defaults import with_defaults, with_enough_steps
-        from trainer_core.startup.phases import Phases
         from trainer_core.startup.planner import Planner
         from trainer_core.startup.preflight import check_with_data
+        from trainer_core.startup.summary import data_lines
         from trainer_core.storage.start import Start
+        from trainer_core.timeline.totals import totals_of
 
         recipe = with_defaults(recipe, registry, Start())
         recipe = with_enough_steps(recipe, registry, Start(), absent.datasets(registry.task(recipe)), absent.datasets)
@@ -70,11 +71,11 @@ def run(args: argparse.Namespace) -> int:
         if args.mfu is not None and gpu is None:
             raise UserError("--mfu is a share of some GPU's peak; name one, as in --gpu H100")
         planner = Planner(heaviest(recipe), registry, layout, room, absent.datasets)
-        if not absent.paths:
-            check_with_data(planner.setup, planner.datasets)
         task = registry.task(recipe) if recipe.phases else planner.setup.task
-        first = absent.datasets(task) if recipe.phases else planner.datasets
-        stages = stages_after(registry, Phases(task, first, registry, absent.datasets), None)
+        course = Course(task, registry, Start(), open_data=absent.datasets)
+        if not absent.paths:
+            check_with_data(planner.setup, course.first.validation)
+        stages = course.stages
     own, best, plan = planner.as_written(), planner.recommended(), stages[-1].plan
     others = list(planner.variants(own.recompute_every))
     flops = _flops(stages, planner)
@@ -85,6 +86,7 @@ def run(args: argparse.Namespace) -> int:
         "steps": plan.steps,
         "tokens": plan.tokens_before(plan.rows),
         "epochs": None if absent.stands_in else plan.epoch_at(plan.rows),
+        "sources": [asdict(total) for total in totals_of(course.history, plan)[0]],
         "flops": flops,
         "gpu": gpu and gpu.name,
         "mfu": gpu_hours and share,
@@ -99,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
         memory = {"memory": own.bytes, "layouts": [asdict(found) | {"fits": planner.fits(found)} for found in others]}
         say(json.dumps(facts | asdict(layout) | memory | {"recommended": best and asdict(best)}, indent=2))
         return 0
-    say("\n".join(_overview(facts, first.summary, planner, layout)))
+    say("\n".join(_overview(facts, list(data_lines(course)), planner, layout)))
     say("\nEstimated memory on each device:")
     for found in (own, *others):
         name = (

@@ -54,23 +54,23 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _table(sweep: Sweep) -> Iterator[str]:
-    """The finished points come first, by their last validation loss."""
-    ranked = []
+    """The finished points come first, by the validation loss of their model."""
+    ranked, reason = [], sweep.why_not_ranked()
     for point in sweep.points:
-        train, valid = point.last_records()
+        train, valid = point.last_records()[0], point.model_record()
         losses = [None if point.status == "diverged" else record.get("loss") for record in (train, valid)]
         score = losses[1] if point.status == "finished" and losses[1] is not None else math.inf
         figures = [f"{train.get('step', 0):,}", *("-" if loss is None else f"{loss:.4f}" for loss in losses)]
         ranked.append((score, point, [*point.values.values(), *figures, point.status]))
-    if not sweep.incomparable_keys:
+    if not reason:
         ranked.sort(key=lambda row: row[0])
     rows = [[*sweep.keys, "step", "loss", "valid loss", "status"], *(cells for _, _, cells in ranked)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for cells in rows:
         yield "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip()
     score, best, _ = ranked[0]
-    if sweep.incomparable_keys:
-        yield f"\nNot ranked: {' and '.join(sweep.incomparable_keys)} may change what the validation loss measures."
+    if reason:
+        yield f"\nNot ranked: {reason}."
     elif score < math.inf:
         yield f"\nLowest validation loss: {best.label}, in {best.job.folder}"
 

@@ -10,11 +10,12 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
+from indexed_data.streams import tell
 from trainer_core.errors import UserError
-from trainer_core.jobs.trained import Trained, quiet_transformers, recipe_of
+from trainer_core.jobs.trained import Trained, recipe_of
 from trainer_core.models.adapter_files import ADAPTER_CONFIG
 from trainer_core.models.decoding import Decoder, greedy, positions_of, sampling
-from trainer_core.models.exported import load_exported
+from trainer_core.models.exported import load_exported, quiet_transformers
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.models.prompt_format import PromptFormat, stored_format
 from trainer_core.models.vocabulary import Vocabulary
@@ -23,9 +24,9 @@ from trainer_core.rows.examples.messages import Chat
 from trainer_core.rows.examples.tokens import TransformersMarker, open_marker
 from trainer_core.startup.devices import gpu_count
 from trainer_core.startup.grading import past_reasoning
-from trainer_core.storage.checkpoints.finding import reading
+from trainer_core.storage.checkpoints.choosing import Which, reading_model
 from trainer_core.storage.checkpoints.manifest import ASSETS
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.storage.run_folder import MODELS, RunFolder
 
 
 class Prompter:
@@ -72,19 +73,27 @@ class Prompter:
 
 
 class Conversation:
-    def __init__(self, source: Path, template: str | None, system: str | None, trust_remote_code: bool) -> None:
-        """A finished run answers with `model/`, and any other with its newest checkpoint."""
+    def __init__(
+        self,
+        source: Path,
+        template: str | None,
+        system: str | None,
+        trust_remote_code: bool,
+        which: Which | None = None,
+    ) -> None:
+        """A finished run answers with `model/`, and any other with the checkpoint that it would ship."""
         self.device = torch.device("cuda" if gpu_count() else "cpu")
         halves = self.device.type == "cuda" and torch.cuda.get_device_capability(0)[0] >= 8
         dtype, self._turns = torch.bfloat16 if halves else torch.float32, list[dict[str, str]]()
-        self.source, recipe = _located(source)
+        self.source, recipe, self.step = _located(source, which)
         with ExitStack() as held:
             held.enter_context(quiet_transformers())
             if _is_export(folder := self.source):
                 trusted = trust_remote_code or bool(recipe.get("model", {}).get("trust_remote_code"))
                 load: Any = partial(_load, folder, dtype, trusted)
             else:
-                manifest = held.enter_context(reading(self.source))
+                manifest = held.enter_context(reading_model(self.source, which, lambda text: tell(f"note: {text}")))
+                self.step = manifest.progress.step
                 self.source, folder, recipe = manifest.folder, manifest.folder / ASSETS, manifest.recipe
                 load = lambda: Trained(recipe_of(manifest), manifest, dtype).load()  # noqa: E731
             if not (folder / "generation_config.json").is_file():
@@ -140,21 +149,25 @@ def _is_export(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
 
 
-def _located(source: Path) -> tuple[Path, dict[str, Any]]:
-    """An export and the recipe of its run, if it lies in one; or else what names a checkpoint."""
+def _located(source: Path, which: Which | None) -> tuple[Path, dict[str, Any], int | None]:
+    """An export, with its run's recipe and its step if it lies in one; or else what names a checkpoint."""
     if source.suffix == ".gguf" or (source / "model.gguf").is_file():
         raise UserError(f"{source} is for llama.cpp and Ollama; name the run folder, or a safetensors export")
     run = RunFolder(source.resolve().parent if _is_export(source) else source)
     state = run.state() if (run.path / "checkpoints").is_dir() else None
     recipe = newest.recipe if state and (newest := run.newest_manifest()) else {}
+    step = (state or {}).get("model_step")
     if _is_export(source):
-        return source, recipe
-    if not _is_export(model := source / "model") or (state and not state["finished"]):
-        return source, recipe
+        if which:
+            raise UserError(
+                f"--{which} chooses among a run's checkpoints, and {source} is a model; name the run folder"
+            )
+        return source, recipe, step if source.resolve().name in MODELS else None
+    if which or not _is_export(model := source / "model") or (state and not state["finished"]):
+        return source, recipe, None
     # From a checkpoint the base is verified and stays in four bits, and plugins make their changes.
     needs_run = (model / ADAPTER_CONFIG).is_file() or recipe.get("plugins")
-    shipped = run.checkpoint((state or {}).get("model_step", -1))
-    return shipped if needs_run and shipped.is_dir() else model, recipe
+    return source if needs_run and step and run.checkpoint(step).is_dir() else model, recipe, step
 
 
 def _load(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:

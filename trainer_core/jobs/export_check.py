@@ -18,9 +18,9 @@ from indexed_data.errors import DataError
 from indexed_data.tokenizer.base import PROBE
 from trainer_core.errors import RunError, UserError
 from trainer_core.files import size_in_words
-from trainer_core.jobs.trained import Trained, quiet_transformers, recipe_of
+from trainer_core.jobs.trained import Trained, recipe_of
 from trainer_core.models.adapter_files import ADAPTER_CONFIG
-from trainer_core.models.exported import load_exported
+from trainer_core.models.exported import load_exported, quiet_transformers
 from trainer_core.models.generation import generation_settings
 from trainer_core.models.location import is_mistral_folder, model_folder
 from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file

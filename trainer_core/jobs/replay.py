@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,15 @@ from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry
 from trainer_core.processes.job import Job
 from trainer_core.processes.topology import Topology
-from trainer_core.recipe.changes import deciding_keys
+from trainer_core.recipe.changes import LENGTHS
 from trainer_core.recipe.schema import Recipe
-from trainer_core.recipe.yaml_files import load_yaml, read_limited
 from trainer_core.startup.tolerances import TOLERANCES
 from trainer_core.storage.checkpoints.finding import reading
-from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest, step_folders
+from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
 from trainer_core.storage.records import read_records
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.storage.run_folder import RunFolder, history_up_to
 from trainer_core.stores.mirror import local_view
+from trainer_core.timeline.history import History
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class _Leg:
     recipe: dict[str, Any]
     last: int
     machine: Mapping[str, str] | None
+    holds_out: bool
 
 
 def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None) -> dict[str, Any]:
@@ -42,9 +43,10 @@ def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None)
     if (state := run.state()) is None:
         raise UserError(f"{folder} holds no run; name the run_dir of a recipe that was launched")
     recorded = {record["step"]: record for record in read_records(folder) if record.get("kind") == "train"}
-    saved = step_folders(run.checkpoints)
-    first = min((launch["step"] for launch in state["launches"]), default=0) if state["origin"] else 0
-    if not first < step <= (last := max([0, *recorded, *saved])):
+    saved, history = run.standing(), History.from_json(state)
+    if not history.periods:
+        raise UserError(f"the run in {folder} has saved nothing that says how it trained; launch it again first")
+    if not (first := history.first_step) < step <= (last := max([0, *recorded, *saved])):
         raise UserError(
             f"--step {step} is not among the steps that this run has taken; give one from {first + 1} to {last}"
         )
@@ -53,11 +55,15 @@ def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None)
         source = earlier[-1] if earlier else state["origin"] and local_view(state["origin"])
         start = held.enter_context(reading(source)) if source else None
         after = start.progress.step if start else 0
-        legs = _legs(run, state["launches"], after, step)
-        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainer-replay-")))
-        details, replayed, machines = _take_again(
-            legs, start or run.newest_manifest(), source, scratch, overrides, nproc
-        )
+        legs = _legs(history, state["launches"], after, step)
+        scratch = RunFolder(Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainer-replay-"))))
+        past = history_up_to(start, state).periods if start and earlier else ()
+        scratch.update(**replace(history, periods=past).to_json())
+        if earlier:
+            scratch.checkpoints.mkdir()
+            scratch.checkpoint(after).symlink_to(earlier[-1].resolve())
+        origin, known = None if earlier else source, start or run.newest_manifest()
+        details, replayed, machines = _take_again(legs, known, origin, scratch, overrides, nproc)
     pairs = [(recorded[number], again) for number, again in replayed.items() if number in recorded]
     reason = _why_not_bits(legs, pairs, machines)
     differs = next((then for then, now in pairs if not _agree(then, now, legs[-1], by_bits=reason is None)), None)
@@ -75,52 +81,50 @@ def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None)
     }
 
 
-def _legs(run: RunFolder, launches: Sequence[Mapping[str, Any]], after: int, step: int) -> list[_Leg]:
+def _legs(history: History, launches: Sequence[Mapping[str, Any]], after: int, step: int) -> list[_Leg]:
     """A launch's steps stand up to the first one that a later launch took again."""
     legs: list[_Leg] = []
-    for number, launch in reversed(list(enumerate(launches or [{"step": 0}], 1))):
-        if launch["step"] >= step:
-            continue
-        # Folders of earlier releases have the last launch's recipe alone.
-        file = next((path for path in (run.recipe_of_launch(number), run.path / "recipe.yaml") if path.is_file()), None)
-        if file is None:
-            raise UserError(f"{run.path} has lost its recipe.yaml; restore it")
-        recipe = load_yaml(read_limited(file), str(file))
-        recipe["data"].setdefault("row_version", 1)
-        recipe["data"].setdefault("bos", False)
-        recipe["model"].setdefault("build_version", 1)
-        passed_over = (f"{one['first']}-{one['last']}" for one in (run.state() or {}).get("roll_backs", ()))
-        recipe["train"]["skip_steps"] += passed_over
-        leg = _Leg(recipe, step, launch.get("machine"))
-        if not legs or (deciding_keys(recipe), leg.machine) != (deciding_keys(legs[0].recipe), legs[0].machine):
-            legs.insert(0, leg)
-        if (step := launch["step"]) <= after:
-            break
+    for launch in reversed([{"step": 0}, *launches]):
+        while step > max(launch["step"], after):
+            period = history.at(step)
+            train = period.recipe["train"] | (
+                {"micro_batch": launch["micro_batch"]} if launch.get("micro_batch") else {}
+            )
+            leg = _Leg(period.recipe | {"train": train}, step, launch.get("machine"), period.held_out is not None)
+            if not legs or replace(leg, last=legs[0].last) != legs[0]:
+                legs.insert(0, leg)
+            step = max(launch["step"], period.after)
     return legs
 
 
 def _take_again(
     legs: Sequence[_Leg],
     known: Manifest | None,
-    source: Path | None,
-    scratch: Path,
+    origin: Path | None,
+    folder: RunFolder,
     overrides: Sequence[str],
     nproc: int | None,
 ) -> tuple[dict[str, Any], dict[int, Record], list[Mapping[str, str]]]:
-    replayed: dict[int, Record] = {}
+    """Each leg is a launch of the run in `folder`, with whatever changes it has."""
     machines = []
-    for number, leg in enumerate(legs):
-        values, folder = _quiet(leg.recipe, known), RunFolder(scratch / str(number))
+    for leg in legs:
+        values = _quiet(leg.recipe, known)
 
-        def launch(
-            values: dict[str, Any], folder: RunFolder = folder, leg: _Leg = leg, source: Path | None = source
-        ) -> Any:
+        def launch(values: dict[str, Any], leg: _Leg = leg) -> Any:
             recipe = Recipe.load(values | {"run_dir": str(folder.path)}, overrides)
             if known is not None:  # a replay from the first step has no checkpoint to tell the config
                 config = known.folder / ASSETS / "config.json"
                 model = with_trained_config(recipe.model, known.recipe["model"], config)
                 recipe = recipe.model_copy(update={"model": model})
-            job = Job(recipe=recipe, start_from=source, stop_at=leg.last, saves=leg is not legs[-1], as_stored=True)
+            job = Job(
+                recipe=recipe,
+                start_from=origin,
+                allow_change=(*Recipe.model_fields, *LENGTHS, "optimizer.name"),
+                stop_at=leg.last,
+                saves=leg is not legs[-1],
+                as_stored=True,
+                holds_out=leg.holds_out,
+            )
             return run_job(job, Topology(nproc=nproc), None if job.saves else replay_rank)
 
         try:
@@ -129,9 +133,10 @@ def _take_again(
             if not all((problem.key or "").startswith("backends.") for problem in error.problems):
                 raise
             details = launch(values | {"backends": {}})
-        replayed |= {record["step"]: record for record in read_records(folder.path) if record["kind"] == "train"}
         machines.append((folder.state() or {})["launches"][-1]["machine"])
-        source = folder.checkpoint(leg.last)
+    replayed: dict[int, Record] = {
+        record["step"]: record for record in read_records(folder.path) if record["kind"] == "train"
+    }
     return details, replayed, machines
 
 
@@ -140,11 +145,12 @@ def _quiet(recipe: dict[str, Any], known: Manifest | None) -> dict[str, Any]:
     observers = {name: name == "metrics" for name in Registry(recipe["plugins"]).names("observers")}
     model, commits = recipe["model"], known.environment.get("commits", {}) if known else {}
     revision = commits.get(f"{model['path']}@{model.get('revision') or 'main'}", model.get("revision"))
+    spikes = recipe["train"].get("spikes")
     return recipe | {
         "model": model | {"revision": revision},
-        "train": recipe["train"] | {"max_bad_steps": 10**9},
+        "train": recipe["train"] | {"max_bad_steps": 10**9, "spikes": spikes and spikes | {"roll_back": False}},
         "eval": {"every": 0, "max_samples": 1},
-        "checkpoint": {"every": 0},
+        "checkpoint": {"every": 0, "keep": "all"},
         "log": {},
         "observers": observers,
     }

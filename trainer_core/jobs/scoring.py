@@ -18,14 +18,16 @@ from trainer_core.loop.reporter import without_infinities
 from trainer_core.loop.rolling_out import Halted, Roller
 from trainer_core.models import generation
 from trainer_core.plugins.backend import Layout
+from trainer_core.plugins.datasets import Rows
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry
-from trainer_core.plugins.task import Datasets, Rows, Task
+from trainer_core.plugins.task import Task
 from trainer_core.processes.launcher import launch
 from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.topology import Topology
 from trainer_core.processes.worker import Assignment
 from trainer_core.processes.world import World
+from trainer_core.recipe.changes import changed_keys, covers
 from trainer_core.recipe.schema import Generate, Recipe, located
 from trainer_core.recipe.values import seconds_in
 from trainer_core.rows.examples.singles import ExampleTask
@@ -34,10 +36,15 @@ from trainer_core.startup.benchmarks.opening import check_benchmarks
 from trainer_core.startup.continuing import model_problems
 from trainer_core.startup.devices import choose_layout
 from trainer_core.startup.loading import ContinuedReader, chosen_kernels, load_engine, load_whole
+from trainer_core.startup.opening import Opener
 from trainer_core.startup.quiz import mean_scores, quizzes, score_fault
 from trainer_core.startup.setup import Setup
+from trainer_core.startup.validation import Validation
 from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
 from trainer_core.storage.checkpoints.reader import CheckpointReader
+from trainer_core.timeline.phases import naming_validation
+
+_NAME_OTHER_ROWS = ("task", "phases", "data.train", "data.valid", "data.split", "data.max_rows", "data.seq_len")
 
 
 def score_checkpoint(
@@ -53,23 +60,26 @@ def score_checkpoint(
         refuse(model_problems(setup.blueprint, manifest))
         on_ranks = generate if type(setup.task).answers in (Task.answers, ExampleTask.answers) else None
         if reads_data:
-            if not _splits(datasets := setup.task.datasets()) and (generate or not recipe.eval.benchmarks):
+            held = _validation(setup, manifest)
+            if not held.splits and (generate or not recipe.eval.benchmarks):
                 raise UserError("this run has no validation or test data; add data.valid=PATH to the command")
-            quizzes(setup.task, setup.model, datasets, on_ranks)
+            quizzes(held.task, setup.model, held.datasets, on_ranks)
         check_benchmarks(setup.task, setup.model, manifest)
     work = partial(_score, recipe, layout, manifest, on_ranks, reads_data)
     assignment = Assignment(work, layout.device, seconds_in(recipe.train.hang_timeout), saves_on_signal=False)
     records, written = launch(assignment, topology, layout.ranks_per_node)
     if generate and not on_ranks:
         splits = [record["split"] for record in records if record["split"] in ("valid", "test")]
-        written = _own_answers(setup, manifest, splits, generate.max_new_tokens)
+        written = _own_answers(setup, held.task, manifest, splits, generate.max_new_tokens)
     if fault := score_fault(answers := [*chain(*written.values())]):
         tell(f"note: {fault}")
     means = {split: mean_scores(found) for split, found in written.items()}
     return [without_infinities(record | means.get(record["split"], {})) for record in records], answers
 
 
-def _own_answers(setup: Setup, manifest: Manifest, splits: list[str], max_new_tokens: int) -> dict[str, list[Record]]:
+def _own_answers(
+    setup: Setup, task: Task, manifest: Manifest, splits: list[str], max_new_tokens: int
+) -> dict[str, list[Record]]:
     """Of a task that writes them itself: in this process, with whole weights, and so without an engine."""
     reader, device = (
         ContinuedReader(CheckpointReader(manifest, with_optimizer=False), setup.blueprint),
@@ -79,16 +89,24 @@ def _own_answers(setup: Setup, manifest: Manifest, splits: list[str], max_new_to
     model = load_whole(setup.blueprint, reader, device, dtype).eval()
 
     def answers_to(split: str) -> list[Record]:
-        found = tqdm(setup.task.answers(model, split, max_new_tokens), split, unit=" answers", disable=None)
+        found = tqdm(task.answers(model, split, max_new_tokens), split, unit=" answers", disable=None)
         return [{"split": split, **one} for one in found]
 
     return {split: answers_to(split) for split in splits}
 
 
-def _splits(datasets: Datasets) -> dict[str, Rows]:
-    parts = {f"valid/{name}": rows for name, rows in datasets.valid_parts.items()}
-    named = {"valid": datasets.valid, **parts, "test": datasets.test}
-    return {name: rows for name, rows in named.items() if rows is not None and len(rows)}
+def _validation(setup: Setup, manifest: Manifest) -> Validation:
+    """The checkpoint's own, unless the command names other rows."""
+    opener, period = Opener(setup.task, setup.registry, manifest.arrays()), manifest.period
+    changed = changed_keys(manifest.recipe, setup.recipe, setup.registry.task_options)
+    if any(covers(_NAME_OTHER_ROWS, key) for key in changed):
+        return opener.validation(0, None, is_named_anew=True)
+    found = opener.validation(
+        naming_validation(setup.recipe, period.phase), held := period.held_out, is_named_anew=False
+    )
+    if held and held.rows and held.data["valid"] is None and found.described().rows != held.rows:
+        raise UserError("the rows that this run held out are gone from its data; put them back, or add data.valid=PATH")
+    return found
 
 
 def _score(
@@ -106,11 +124,11 @@ def _score(
     )
     step, roller = manifest.progress.step, Roller(setup, engine, world, manifest.plan.steps)
 
-    def scores(split: str, rows: Rows) -> dict[str, float]:
-        if not setup.task.rolls_out:
-            return evaluate(setup.task, engine, setup.model, world, rows)
+    def scores(task: Task, split: str, rows: Rows) -> dict[str, float]:
+        if not task.rolls_out:
+            return evaluate(task, engine, setup.model, world, rows)
         try:
-            return dict(roller.held_out(setup.task, rows, step, split).metrics)
+            return dict(roller.held_out(task, rows, step, split).metrics)
         except Halted as halt:
             raise halt.cause from None
 
@@ -123,13 +141,14 @@ def _score(
             raise RunError(fault[0])
         if not reads_data:
             return scored, {}
-        datasets = setup.task.datasets()
-        records: list[Record] = [
-            {"kind": "eval", "step": step, "split": split} | scores(split, rows)
-            for split, rows in _splits(datasets).items()
-        ]
-        asked = quizzes(setup.task, setup.model, datasets, generate)
-        return records + scored, {split: answer(quiz, engine, setup.model, world) for split, quiz in asked.items()}
+        held = _validation(setup, manifest)
+        with closing(held.task):
+            records: list[Record] = [
+                {"kind": "eval", "step": step, "split": split} | scores(held.task, split, rows)
+                for split, rows in held.splits.items()
+            ]
+            asked = quizzes(held.task, setup.model, held.datasets, generate)
+            return records + scored, {split: answer(quiz, engine, setup.model, world) for split, quiz in asked.items()}
 
 
 def _exported_stops(manifest: Manifest) -> list[int]:

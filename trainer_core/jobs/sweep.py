@@ -28,7 +28,7 @@ from trainer_core.storage.run_folder import RunFolder
 MOST_POINTS = 1000
 _DIVERGED = "diverged.json"
 _LONGEST_NAME = 160
-_CHANGE_THE_LOSS = ("task", "tasks", "data", "model.path", "model.tokenizer", "eval.max_samples")
+_CHANGE_THE_LOSS = ("task", "tasks", "model.path", "model.tokenizer")
 
 
 @dataclass
@@ -47,6 +47,12 @@ class Point:
         """Of training, and of validation."""
         last = {record.get("split"): record for record in read_records(self.job.folder)}
         return last.get(None, {}), last.get("valid", {})
+
+    def model_record(self) -> dict[str, Any]:
+        """The validation of the step that it ships, or else its last."""
+        step = (RunFolder(self.job.folder).state() or {}).get("model_step") if self.status == "finished" else None
+        found = {one["step"]: one for one in read_records(self.job.folder) if one.get("split") == "valid"}
+        return found.get(step, found[max(found)]) if found else {}
 
 
 class Sweep:
@@ -81,10 +87,16 @@ class Sweep:
         refuse(problems)
         refuse(self._repeats())
 
-    @property
-    def incomparable_keys(self) -> list[str]:
-        """Swept keys that may change what the validation loss measures."""
-        return [key for key in self.keys if any(covers([key], one) or covers([one], key) for one in _CHANGE_THE_LOSS)]
+    def why_not_ranked(self) -> str | None:
+        """Whatever the keys, losses are only compared on the same rows."""
+        sets = {
+            one.model_record().get("data") for one in self.points if one.status == "finished" and one.model_record()
+        }
+        guessed = ("data", "phases", "seed", "eval.max_samples") if None in sets else ()  # rows that have no digest
+        deciding = (*_CHANGE_THE_LOSS, *guessed)
+        if keys := [key for key in self.keys if any(covers([key], one) or covers([one], key) for one in deciding)]:
+            return f"{' and '.join(keys)} may change what the validation loss measures"
+        return "the points were validated on different rows" if len(sets) > 1 else None
 
     def check(self) -> None:
         """All that a launch checks, for every point. Also finds where each stands."""

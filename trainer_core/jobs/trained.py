@@ -1,10 +1,8 @@
 """A trained model, whole and in this process: as the run computed with it, or as others load its export."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
-import transformers
 from torch import nn
 
 from trainer_core.errors import refuse
@@ -38,17 +36,3 @@ class Trained:
         """With `earlier` checkpoints, the mean."""
         reader = ContinuedReader(MeanReader(self._manifest, earlier), self.blueprint)
         return load_whole(self.blueprint, reader, device, self._dtype).eval()
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    logs = transformers.utils.logging
-    level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logs.set_verbosity(level)
-        if had_bars:
-            logs.enable_progress_bar()

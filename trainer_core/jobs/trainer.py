@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,15 +25,13 @@ from trainer_core.processes.carrying import ByValue
 from trainer_core.processes.forking import warm_up
 from trainer_core.processes.job import Job, Team
 from trainer_core.processes.topology import Topology, find_topology, is_restart
-from trainer_core.recipe.changes import covers, refused_changes, stored_form
+from trainer_core.recipe.changes import covers, stored_form
 from trainer_core.recipe.explain import dotted_keys
-from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.phases import heaviest
 from trainer_core.recipe.schema import Recipe, located
 from trainer_core.recipe.values import seconds_in
-from trainer_core.startup import user_code
+from trainer_core.startup import repeating, user_code
 from trainer_core.startup.defaults import reopened_keys, with_defaults, with_stored
-from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.places import folder_of
 from trainer_core.storage.run_folder import RunFolder
 from trainer_core.storage.start import Start, expected_start
@@ -125,34 +122,26 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
         folder.check(job)
         if not topology.most_nodes:
             folder.check_not_live()
-    start = expected_start(job)
-    job = replace(job, allow_change=(*job.allow_change, *reopened_keys(job.recipe, registry, start)))
-    job = replace(job, recipe=with_stored(job.recipe, registry, start, job.allow_change))
-    job = replace(job, code=user_code.code_of(job.recipe, registry))
-    if (manifest := start.own) is not None:
-        refuse(refused_changes(manifest.recipe, job.recipe, job.allow_change, registry.task_options))
-        if folder.back_to(job) is None and _is_finished(job, folder, manifest):
-            user_code.check_still_its_result(job, registry, manifest)
-            done, state = manifest.progress, folder.state() or {}
-            result = Result(
-                folder=folder.path,
-                step=done.step,
-                finished=True,
-                best_step=done.best_step,
-                model_step=state.get("model_step", done.step),
-                merged=bool(state.get("merged")),
-            )
-            if not check_only:
-                say(
-                    f"The run in {folder.path} has finished, at step {done.step}; its model is in {result.model}.\n"
-                    f"To go on: give it a greater length, branch with --from {folder.path} run_dir=NEW, or start "
-                    "again with --fresh."
-                )
-            return replace(result, folder=Path(address_of(folder.path)))
     # Before torch is imported and chooses another, and before any thread reads the environment.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
     if job.recipe.train.exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without which cuBLAS is not deterministic
+    job = repeating.with_return(job, registry, folder)
+    start = expected_start(job)
+    job = replace(job, allow_change=(*job.allow_change, *reopened_keys(job.recipe, registry, start)))
+    job = replace(job, recipe=with_stored(job.recipe, registry, start, job.allow_change))
+    job = replace(job, code=user_code.code_of(job.recipe, registry))
+    refuse(repeating.recipe_problems(job.recipe, job.allow_change, registry, start))
+    if repeating.is_finished(job, registry, folder, start):
+        repeating.check_still_its_result(job, registry, start)
+        result = _result_in(folder, start)
+        if not check_only:
+            say(
+                f"The run in {folder.path} has finished, at step {result.step}; its model, of step "
+                f"{result.model_step}, is in {result.model}.\nTo go on: give it a greater length, branch with "
+                f"--from {folder.path} run_dir=NEW, or start again with --fresh."
+            )
+        return result
     if topology.has_workers and (job.recipe.device == "cpu" or not shutil.which("nvidia-smi")):
         warm_up(registry.backend(job.recipe).preload)
     job = replace(job, recipe=start.pinned(job.recipe))
@@ -203,20 +192,21 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
             raise RunError(f"the job has failed while this node waited: {end.args[0]}") from None
     job, folder = folder_of(job)
     folder.refresh()
-    step, state = expected_start(job).progress.step, folder.state() or {}
-    finished, merged = bool(state.get("finished")), bool(state.get("merged"))
-    return Result(folder=Path(address_of(folder.path)), step=step, finished=finished, merged=merged)
+    return _result_in(folder, expected_start(job))
 
 
-def _is_finished(job: Job, folder: RunFolder, manifest: Manifest) -> bool:
-    same_length = all(manifest.recipe["train"][key] == getattr(job.recipe.train, key) for key in LENGTH_KEYS)
-    before = Recipe.model_validate(manifest.recipe)
-    ending = attrgetter("eval.patience", "checkpoint.ship")
+def _result_in(folder: RunFolder, start: Start) -> Result:
+    """Of a run that this process has not trained."""
     state = folder.state() or {}
-    same_end = (
-        ending(before) == ending(job.recipe) and state.get("precision", "fp32") == job.recipe.checkpoint.precision
+    finished = bool(state.get("finished"))
+    return Result(
+        folder=Path(address_of(folder.path)),
+        step=start.step,
+        finished=finished,
+        best_step=start.progress.best_step,
+        model_step=state["model_step"] if finished else None,
+        merged=finished and bool(state.get("merged")),
     )
-    return same_length and same_end and bool(state.get("finished")) and folder.has_model
 
 
 def _settled(job: Job, **were_auto: object) -> Job:

@@ -12,7 +12,8 @@ from trainer_core.errors import blaming
 from trainer_core.loop.feed import fed, micro_batches
 from trainer_core.loop.totals import Totals, sums
 from trainer_core.plugins.backend import Engine
-from trainer_core.plugins.task import Rows, Task
+from trainer_core.plugins.datasets import Rows
+from trainer_core.plugins.task import Task
 from trainer_core.processes import watchdog
 from trainer_core.processes.world import World
 

@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from trainer_core.loop.randomness import seed_generators
 from trainer_core.models.labels import Batch
 from trainer_core.plugins.task import BatchSize, Task
 from trainer_core.prefetch import ahead
 from trainer_core.processes.world import World
-from trainer_core.seeds import derive_seed
+from trainer_core.startup.randomness import read_row
 
 T = TypeVar("T")
 
@@ -62,12 +61,6 @@ def _by_length(task: Task, row: Callable[[int], Any], numbers: range, world: Wor
     share = dealt_share if task.recipe.train.exact else share_of
     rounds = zip(*(share(numbers, replica, world.data_size, size) for replica in range(world.data_size)), strict=True)
     return dict(zip((number for parts in rounds for part in parts for number in part), rows, strict=True)).__getitem__
-
-
-def read_row(task: Task, row: Callable[[int], Any], number: int) -> Any:
-    if not task.prefetches:  # so that a row which is augmented at random is the same on any rank and after a resume
-        seed_generators(derive_seed(task.recipe.seed, "row", number))
-    return row(number)
 
 
 def _micro_batch(task: Task, rows: Sequence[Any], dummy: bool, world: World) -> MicroBatch:

@@ -5,22 +5,37 @@ import shutil
 from trainer_core.errors import RunError, UserError
 from trainer_core.files import scratch_beside, unused_name, whole_folder
 from trainer_core.loop.training import Training
+from trainer_core.processes.world import from_first
 from trainer_core.startup.devices import DTYPES
+from trainer_core.storage.checkpoints.choosing import about_damaged_best
 from trainer_core.storage.checkpoints.export import export_model, why_merge
 from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.sharing import fault_in_own
 
 
 def write_models(training: Training, step: int, precision: str) -> bool:
-    """Returns whether there is a merged one."""
-    folder, rules = training.saver.folder, training.job.recipe.checkpoint
+    """On every rank. Returns whether there is a merged one."""
+    folder, last = training.saver.folder, training.progress.step
+    if (fault := fault_in_own(folder, step, training.world)) is None:
+        return from_first(training.world, lambda: _write(training, step, precision))
+    if step == last:
+        message = f"the last checkpoint, {folder.checkpoint(step)}, is damaged: {fault}"
+        raise RunError(f"{message}. No model is written; launch again to continue from the one before it")
+    newest, best = folder.checkpoint(last), folder.checkpoint(step)
+    raise RunError(from_first(training.world, lambda: about_damaged_best(best, fault, Manifest.read(newest))))
+
+
+def _write(training: Training, step: int, precision: str) -> bool:
+    folder = training.saver.folder
     try:
+        folder.update(model_step=None)  # until the new one is whole
         if (earlier := folder.path / "merged").is_dir() and folder.update().get("merged"):
             shutil.rmtree(earlier.rename(scratch_beside(earlier)))  # it must never lie beside a newer adapter
         manifest = Manifest.read(folder.checkpoint(step))
         with whole_folder(folder.path / "model") as scratch:
             export_model(manifest, scratch, DTYPES[precision])
         merged = _write_merged(training, manifest, precision)
-        folder.update(finished=True, model_step=step, precision=rules.precision, merged=merged)
+        folder.update(finished=True, model_step=step, merged=merged)
     except OSError as error:
         raise RunError(f"cannot write {folder.path / 'model'}: {error}; make room, and launch again") from None
     return merged

@@ -16,7 +16,7 @@ from trainer_core.processes import watchdog
 from trainer_core.processes.job import Job
 from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.world import World
-from trainer_core.startup.phases import stage_of
+from trainer_core.startup.course import stage_of
 from trainer_core.timeline.plan import training_rows
 
 SHOWN = 5
@@ -48,7 +48,12 @@ def replay_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> dict[
 
 def _worst_rows(training: Training, step: int) -> list[dict[str, Any]]:
     """Each row alone, with dropout off, under the weights that the step starts from."""
-    stage, engine, world, plan = stage_of(training.stages, step), training.stepper.engine, training.world, training.plan
+    stage, engine, world, plan = (
+        stage_of(training.course.stages, step),
+        training.stepper.engine,
+        training.world,
+        training.plan,
+    )
     if (task := stage.task).rolls_out:  # a row has no loss of its own
         return []
     numbers, row, own = plan.rows_of(step), training_rows(plan, stage.datasets), {}

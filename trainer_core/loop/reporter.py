@@ -28,12 +28,17 @@ class Reporter:
         if self._hook:
             self._hook.trainer_notice(message=message)
 
-    def started(self, run: Run) -> None:
+    def started(self, run: Run, compared_since: int) -> None:
         self._run = run
         if self._hook:
             for record in run.records():
-                run.best.update(new_best(run.best, record))
+                if record["step"] > compared_since or not compared_since:
+                    run.best.update(new_best(run.best, record))
             self._hook.trainer_run_started(run=run)
+
+    def forget_best(self) -> None:
+        if self._run:
+            self._run.best.clear()
 
     def step(self, record: Record, logged: bool) -> None:
         self._report("trainer_step_finished", record, logged=logged)

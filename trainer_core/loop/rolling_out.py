@@ -17,8 +17,9 @@ from trainer_core.models.sampling import Sampler
 from trainer_core.models.vocabulary import vocabulary_of
 from trainer_core.models.weights.slices import Slice
 from trainer_core.plugins.backend import Engine
+from trainer_core.plugins.datasets import Rows
 from trainer_core.plugins.rollout import Rollout, Sample, Sampling, Turn
-from trainer_core.plugins.task import Rows, Task
+from trainer_core.plugins.task import Task
 from trainer_core.processes import watchdog
 from trainer_core.processes.world import World
 from trainer_core.startup.setup import Setup

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
+import safetensors.numpy
 import torch
 from safetensors import SafetensorError
 
@@ -26,9 +28,9 @@ from trainer_core.processes.world import World, for_another_thread, from_first
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.storage.checkpoints.division import divide, file_of
 from trainer_core.storage.checkpoints.export import export_model
-from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest, describe_file, step_name
+from trainer_core.storage.checkpoints.manifest import ARRAYS, ASSETS, Manifest, describe_file, step_name
 from trainer_core.storage.checkpoints.retention import is_multiple, prune
-from trainer_core.storage.history import best_interval
+from trainer_core.storage.launches import best_interval
 from trainer_core.storage.run_folder import RunFolder
 from trainer_core.timeline.plan import Plan
 from trainer_core.timeline.progress import Progress
@@ -44,11 +46,13 @@ class Saver:
         folder: RunFolder,
         step: int,
         described: Callable[[int], Mapping[str, Any]],
+        arrays: Mapping[str, np.ndarray],
         reporter: Reporter,
     ) -> None:
         """`described` gives the fields of a manifest that are not about its tensors and files."""
         self.last_step, self._described, self._reporter = step, described, reporter
         self.task, self._blueprint, self._engine, self._world, self.folder = task, blueprint, engine, world, folder
+        self._arrays = arrays
         self._rules = task.recipe.checkpoint
         self._writers = for_another_thread(world)
         self._saved_at = time.monotonic()
@@ -200,6 +204,9 @@ class Saver:
             if (adapter := self._blueprint.adapter) is not None:
                 adapter.save_config(scratch / ASSETS)
             paths += [scratch / ASSETS, *(scratch / ASSETS).rglob("*")]
+            if arrays := dict(self._arrays):
+                (scratch / ARRAYS).write_bytes(safetensors.numpy.save(arrays))
+                paths.append(scratch / ARRAYS)
         for path in paths:
             sync(path)
         files = {path.relative_to(scratch).as_posix(): describe_file(path) for path in paths if path.is_file()}

@@ -14,7 +14,6 @@ from trainer_core.errors import Problem, RunError, UserError
 from trainer_core.loop.buffers import SharedBatchNorm
 from trainer_core.loop.feed import MicroBatch
 from trainer_core.loop.layer_norms import LayerNorms
-from trainer_core.loop.randomness import seed_generators
 from trainer_core.loop.totals import ExpertLoad, Totals, sums
 from trainer_core.models.auxiliary import Auxiliary, collecting
 from trainer_core.models.balance import routed_layers
@@ -24,6 +23,7 @@ from trainer_core.plugins.tensors import Slices, Tensors
 from trainer_core.processes import watchdog
 from trainer_core.processes.world import World
 from trainer_core.seeds import derive_seed
+from trainer_core.startup.randomness import seed_generators
 from trainer_core.timeline.spikes import Ceilings
 
 

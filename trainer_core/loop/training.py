@@ -20,21 +20,22 @@ from trainer_core.loop.evaluation import evaluate
 from trainer_core.loop.feed import fed, micro_batches, read_row
 from trainer_core.loop.pace import Pace
 from trainer_core.loop.reporter import Reporter
-from trainer_core.loop.rolling_back import RollBacks
+from trainer_core.loop.rolling_back import Restart, RollBacks
 from trainer_core.loop.rolling_out import Halted, Roller
 from trainer_core.loop.saver import Saver
 from trainer_core.loop.step import Outcome, Stepper, whole_size
 from trainer_core.loop.usage import profiled, usage
-from trainer_core.loop.validation import Validation
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.rollout import Rollout
 from trainer_core.processes.job import Job
 from trainer_core.processes.signals import StopFlag
 from trainer_core.processes.world import World
-from trainer_core.startup.phases import Stage, stage_of
+from trainer_core.startup.course import Course, Stage, stage_of
 from trainer_core.startup.quiz import Quiz, mean_scores, score_fault
+from trainer_core.startup.validation import Validation
 from trainer_core.storage.answers import append_answers
 from trainer_core.timeline import spikes
+from trainer_core.timeline.history import History
 from trainer_core.timeline.plan import Plan, training_rows
 from trainer_core.timeline.progress import Progress
 from trainer_core.timeline.schedule import Schedule
@@ -46,11 +47,10 @@ class Training:
     stepper: Stepper
     roller: Roller
     model: nn.Module
-    flops_per_token: Mapping[int, float]
-    """By the stage's number, as are the validations."""
+    flops_per_token: Mapping[Stage, float]
     world: World
-    stages: list[Stage]
-    validations: Mapping[int, Validation]
+    course: Course
+    quizzes: Mapping[Validation, Mapping[str, Quiz]]
     roll_backs: RollBacks
     benchmarks: Benchmarks
     plan: Plan
@@ -60,18 +60,26 @@ class Training:
     reporter: Reporter
     flag: StopFlag
     fingerprint: Callable[[], str] | None
+    is_new_branch: bool
     signal: int = 0
+    _history: History = field(init=False)
     _last_good: Progress = field(init=False)
     _pace: Pace = field(init=False)
 
     def __post_init__(self) -> None:
-        self._pace = Pace(self.world)
+        self._pace, self._history = Pace(self.world), self.course.history
+        if self.progress.step < self.plan.steps:
+            self.progress = self.course.first.period.entered(self.progress)
 
     @property
     def has_finished(self) -> bool:
         patience = self.job.recipe.eval.patience
         is_spent = patience is not None and self.progress.since_best >= patience and not self.progress.bad_steps
-        return is_spent or self.progress.step >= self.plan.steps
+        return (is_spent or self.progress.step >= self.plan.steps) and not self._has_come_to_a_change
+
+    @property
+    def _has_come_to_a_change(self) -> bool:
+        return self.progress.step == self.course.until
 
     def run(self) -> None:
         """Train to the plan's end or a stop, and leave that step saved."""
@@ -88,9 +96,11 @@ class Training:
         if self.progress.step == 0 and recipe.eval.at_start:
             self._validate()
             self.benchmarks.report(0, self.plan, self.reporter)
+        if self._would_lose_its_origin():
+            self.saver.save(self.progress)
         stop, _ = self._agree()
         with closing(fed(self.stepper.task, self._batches())) as batches:
-            while not stop and not self.has_finished:
+            while not (stop or self.has_finished or self._has_come_to_a_change):
                 self._step(batches)
                 step = self.progress.step
                 self._check_learning()
@@ -105,9 +115,8 @@ class Training:
                     self.benchmarks.report(step, self.plan, self.reporter)
                 stop, overdue = self._agree()
                 overdue &= not self.progress.bad_steps
-                if self.job.saves and (
-                    stop or overdue or self.has_finished or self.saver.is_due(self.progress, self.plan)
-                ):
+                is_leaving = stop or self.has_finished or self._has_come_to_a_change
+                if self.job.saves and (is_leaving or overdue or self.saver.is_due(self.progress, self.plan)):
                     self.saver.save(self.progress)
                 self.saver.poll(self.progress)
         has_diverged = self.progress.diverged and self.has_finished
@@ -117,6 +126,15 @@ class Training:
                 f"the validation loss after the last step is not finite, so no model is written. Lower optimizer.lr, "
                 f"and go on --from an earlier checkpoint; `trainer export {self.job.folder}` gives these weights"
             )
+        if self._has_come_to_a_change and not stop:
+            raise Restart(
+                f"the run is back at step {self.progress.step}, where it was changed, and takes that change now"
+            )
+
+    def _would_lose_its_origin(self) -> bool:
+        """A branch that may roll back needs a checkpoint of its own, since its origin's run may prune that one."""
+        rules = self.job.recipe.train.spikes
+        return self.is_new_branch and bool(self.job.saves and rules and rules.roll_back)
 
     def step_once(self) -> None:
         """With none of what follows a step in a run."""
@@ -128,7 +146,9 @@ class Training:
 
     def _batches(self) -> Generator[list[Any], None, None]:
         """This replica's micro-batches of each step; or all its rows, for a task that has yet to roll them out."""
-        for stage, steps in groupby(range(self.progress.step + 1, self.plan.steps + 1), partial(stage_of, self.stages)):
+        for stage, steps in groupby(
+            range(self.progress.step + 1, self.plan.steps + 1), partial(stage_of, self.course.stages)
+        ):
             row = training_rows(self.plan, stage.datasets)
             for numbers in map(self.plan.rows_of, steps):
                 if stage.task.rolls_out:
@@ -139,19 +159,18 @@ class Training:
     @property
     def _stage(self) -> Stage:
         """Of the last step."""
-        return stage_of(self.stages, self.progress.step)
+        return stage_of(self.course.stages, self.progress.step)
 
     def _enter(self, stage: Stage) -> None:
-        """Other rows have other losses, and must not be judged by the earlier ones."""
-        done = replace(self.progress, recent=[], first_spike=None)
-        if self.validations[stage.number] is not self.validations[self._stage.number]:
-            done = replace(done, best_step=None, best_loss=None, since_best=0)
         self.saver.wait()
-        self.progress, self.stepper, self.saver.task = done, replace(self.stepper, task=stage.task), stage.task
+        self.progress = stage.period.entered(self.progress)
+        self.stepper, self.saver.task = replace(self.stepper, task=stage.task), stage.task
+        if stage.period.compared_since == self.progress.step:
+            self.reporter.forget_best()
 
     def _step(self, batches: Iterator[list[Any]]) -> None:
         started, step = time.perf_counter(), self.progress.step + 1
-        if (stage := stage_of(self.stages, step)) is not self._stage:
+        if (stage := stage_of(self.course.stages, step)) is not self._stage:
             self._enter(stage)
         lr, scale = self.schedule.rate(step), self.stepper.spec.loss_scale
         scaling = {} if scale.window is None else {"loss_scale": scale.value}
@@ -164,9 +183,9 @@ class Training:
         if (size := whole_size(known, self.world, self.job.recipe.train.exact)) is None:
             self._stop_for_bad_data(problems)
         with profiled(self.job, self.world, step):
-            most = spikes.ceilings(self.job.recipe.train.spikes, self.progress)
-            is_passed_over = self.roll_backs.passes_over(step)
-            rollout, is_tried = Rollout(rows=(), size=size), not (is_passed_over or self.job.recipe.train.skips(step))
+            most = spikes.ceilings(self.job.recipe.train.spikes, self.progress, self._history.ceilings_at(step))
+            is_passed_over = self._history.passes_over(step)
+            rollout, is_tried = Rollout(rows=(), size=size), self._tries(step)
             if stage.task.rolls_out and is_tried:
                 rollout = self.roller.roll_out(stage.task, parts, self.plan.rows_of(step), step)
                 rows, size = rollout.rows, rollout.size
@@ -190,11 +209,14 @@ class Training:
             self._keep_answers(rollout, "train")
         self.reporter.step(record, logged)
         if outcome.spike:
-            self.roll_backs.consider(self.progress, is_last=step == self.plan.steps)
+            self.roll_backs.consider(self.progress, most, is_last=step == self.plan.steps)
         if not self.progress.bad_steps:
             self._last_good = self.progress
         elif self.progress.bad_steps >= self.job.recipe.train.max_bad_steps:
             self._give_up()
+
+    def _tries(self, step: int) -> bool:
+        return not (self._history.passes_over(step) or self.job.recipe.train.skips(step))
 
     def _advance(self, outcome: Outcome, lr: float) -> None:
         done, scale = self.progress, self.stepper.spec.loss_scale
@@ -230,7 +252,7 @@ class Training:
         return {"epoch_loss": total / weight} if ended else {}
 
     def _record(self, outcome: Outcome, seconds: float, waited: float) -> dict[str, Any]:
-        done, flops = self.progress, self.flops_per_token[self._stage.number]
+        done, flops = self.progress, self.flops_per_token[self._stage]
         return {
             "kind": "train",
             "step": done.step,
@@ -248,15 +270,15 @@ class Training:
 
     def _validate(self) -> None:
         scores = self._evaluate("valid")
-        for split in self.validations[self._stage.number].splits:
+        for split in self._stage.validation.splits:
             if split.startswith("valid/"):
                 self._evaluate(split)
-        self.progress = self.progress.validated(scores.get("loss"))
+        self.progress = self.progress.validated(scores.get("loss"), not self._tries(self.progress.step))
         if not self.progress.bad_steps:
             self._last_good = self.progress
 
     def _evaluate(self, split: str) -> Mapping[str, float]:
-        if split not in (held := self.validations[self._stage.number]).splits:
+        if split not in (held := self._stage.validation).splits:
             return {}
         if held.task.rolls_out:
             rollout = self.roller.held_out(held.task, held.splits[split], self.progress.step, split)
@@ -264,8 +286,8 @@ class Training:
             self._keep_answers(rollout, f"{split}, sampled")
         else:
             scores = evaluate(held.task, self.stepper.engine, self.model, self.world, held.splits[split])
-        if split in held.quizzes:
-            scores |= self._answer(held.quizzes[split])
+        if split in self.quizzes[held]:
+            scores |= self._answer(self.quizzes[held][split])
         record: Record = {
             "kind": "eval",
             "step": self.progress.step,
@@ -332,6 +354,8 @@ class Training:
             fix = "see the loss in metrics.jsonl, and train.skip_steps"
             if self.stepper.spec.dtype == torch.float16:
                 fix = "lower train.loss_scale, or train in bf16"
-            raise RunError(f"all {self.progress.step} steps were skipped, so nothing was learned; {fix}")
+            raise RunError(
+                f"all {self.progress.step - self._history.first_step} steps were skipped, so nothing was learned; {fix}"
+            )
         if self.progress.bad_steps:
             self._give_up()

@@ -145,11 +145,10 @@ def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
         yield Problem(message, "model.config.num_key_value_heads")
     positions = getattr(text, "max_position_embeddings", None)
     if isinstance(positions, int) and 0 < positions < recipe.data.seq_len:
-        yield Problem(
-            f"{recipe.data.seq_len} is more than the model's {positions} positions; "
-            "lower it, or raise model.config.max_position_embeddings",
-            "data.seq_len",
-        )
+        fix = f"set it to {positions} or less"
+        if recipe.model.path is None or getattr(text, "rope_parameters", None):  # learned positions cannot grow
+            fix += ", or raise model.config.max_position_embeddings"
+        yield Problem(f"{recipe.data.seq_len} is more than the model's {positions} positions; {fix}", "data.seq_len")
 
 
 def causal_model(config: Any, keeps_towers: bool = True) -> nn.Module:

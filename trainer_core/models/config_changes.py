@@ -215,3 +215,9 @@ def _without_effect(config: Any, changes: Values, under: str) -> Iterator[Proble
             yield Problem(message, f"model.config.{under}{key}")
     if changes.get("use_sliding_window") and held.get("sliding_window", True) is None:
         yield Problem("the config has no window's size; set it too", f"model.config.{under}sliding_window")
+    elif changes.get("use_sliding_window") and set(held.get("layer_types") or ()) == {"full_attention"}:
+        message = "no layer would use the window, which starts at this layer; lower it, to 0 for every layer"
+        yield Problem(message, f"model.config.{under}max_window_layers")
+    if "dtype" in changes:
+        message = "it only says how the base was saved; set train.precision, or checkpoint.precision for the export"
+        yield Problem(message, f"model.config.{under}dtype")

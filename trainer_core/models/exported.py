@@ -1,6 +1,8 @@
 """An exported model, as others load it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,20 @@ from trainer_core.models.nf4 import as_quantized
 from trainer_core.models.weights.pretrained import weights_digest
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.values import expand_path
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    logs = transformers.utils.logging
+    level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logs.set_verbosity(level)
+        if had_bars:
+            logs.enable_progress_bar()
 
 
 def exported_config(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -38,7 +54,8 @@ def load_exported(folder: Path, dtype: torch.dtype = torch.float32, trust_remote
         raise UserError(f"{message}; put those back, or name them as base_model_name_or_path in its {ADAPTER_CONFIG}")
     # Sizes differ only where the vocabulary grew, and the adapter holds those weights.
     options |= {"revision": adapter.get("revision"), "ignore_mismatched_sizes": True}
-    base = kind.from_pretrained(expand_path(name), **options)
+    with quiet_transformers():  # it would report those, and a reward model's head, as newly initialised
+        base = kind.from_pretrained(expand_path(name), **options)
     model = PeftModel.from_pretrained(base, str(folder)).get_base_model()
     quantized = json.loads((folder / QUANTIZED).read_bytes()) if (folder / QUANTIZED).is_file() else []
     for name, weight in model.named_parameters():

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from trainer_core.errors import UserError
 from trainer_core.models.location import adapter_folder, model_folder
 from trainer_core.models.tokenizer import start_token
 from trainer_core.recipe.model import Model
+from trainer_core.stores.stubs import Stub, open_stored
 
 FORMAT_FILE = "prompt_format.json"
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.]*)\}")
@@ -94,13 +96,14 @@ def without_answers_space(tokenizer: Any, prompt: str) -> str:
 
 def stored_format(folder: Path, recipe: Mapping[str, Any] | None = None) -> PromptFormat | None:
     """Of an export or a checkpoint's assets. Where there is no file, `recipe` is that of the run, if it is known."""
-    if not (file := folder / FORMAT_FILE).is_file():
+    if not (file := folder / FORMAT_FILE).is_file() and Stub.at(file) is None:
         data = (recipe or {}).get("data", {})
         if data.get("prompt_template") or data.get("template_args"):
             return PromptFormat(data.get("prompt_template") or CHAT, data.get("template_args") or {})
         return None
     try:
-        stored = json.loads(file.read_bytes())
+        with open_stored(file) as opened:
+            stored = json.loads(opened.read())
         if stored["version"] > _VERSION:
             raise UserError(f"{file} was written by a newer EnvTrainer; upgrade this one")
         template, arguments = stored["prompt_template"], dict(stored["template_args"])
@@ -111,8 +114,18 @@ def stored_format(folder: Path, recipe: Mapping[str, Any] | None = None) -> Prom
     return PromptFormat(template, arguments)
 
 
+def with_format_of(model: Model, assets: Path, recipe: Mapping[str, Any]) -> Model:
+    """For a launch from the checkpoint that has those assets and that recipe."""
+    copy = model.model_copy()
+    with suppress(UserError):  # damage is reported with the checkpoint
+        copy._trained_format = stored_format(assets, recipe)
+    return copy
+
+
 def starting_format(model: Model) -> PromptFormat | None:
-    """That of the adapter which a run starts from, or else of its model."""
+    """That of the checkpoint or the adapter which a launch starts from, or else of its model."""
+    if isinstance(model._trained_format, PromptFormat):
+        return model._trained_format
     if (adapter := adapter_folder(model)) is not None and (found := stored_format(adapter)) is not None:
         return found
     return None if model.path is None else stored_format(model_folder(model, model.path))

@@ -77,9 +77,8 @@ class Console(Observer):
             place = f"in {kept}" if kept.is_dir() else "which was not kept; checkpoint.ship=best keeps and ships it"
             self._say(f"The lowest validation loss was at step {result.best_step}, {place}")
         if result.finished:
-            which = f" of step {result.model_step}" * (result.model_step != result.step)
             took = _clock(time.monotonic() - self._started)
-            self._say(f"Finished in {took}. The model{which} is in {result.model}")
+            self._say(f"Finished in {took}. The model of step {result.model_step} is in {result.model}")
         elif result.signal not in (None, *signal.valid_signals()):
             self._say(f"Saved after step {result.step}, to take in a new node.")
         else:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.models import location
 from trainer_core.models.labels import Batch
 from trainer_core.models.teacher import Teacher
+from trainer_core.plugins.datasets import Datasets, Earlier
 from trainer_core.plugins.rollout import Rollout, Sampling, Turn
 from trainer_core.recipe import options, schema
 from trainer_core.recipe.examples import ExampleKeys
@@ -28,67 +29,6 @@ if TYPE_CHECKING:
 Weights = Literal["fresh", "tuned", "adapted"]
 """What a run trains: weights from their initialiser, trained ones in full, or LoRA adapters."""
 _RATES_WIDTH = 4096
-
-
-class Rows(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Any: ...
-
-
-@dataclass(frozen=True)
-class RowsBy:
-    """Rows that a function makes from their numbers."""
-
-    count: int
-    row: Callable[[int], Any]
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, index: int) -> Any:
-        return self.row(range(self.count)[index])
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """A part of a run: the first `rows` of `Datasets.train(count, seed)`, from the data that `makeup` describes."""
-
-    makeup: Any
-    count: int
-    seed: int
-    rows: int
-    had_cursor: bool
-    """Whether `train` was given the stretches before it."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Datasets:
-    train: Callable[..., Rows]
-    """Given a count and a seed, at least that many rows in training order; always the same ones. If it has a parameter
-    `cursor`, a changed run gives it the stretches so far, to go on with what they have seen least."""
-    rows_in: Callable[[float], int]
-    """The rows in a number of epochs."""
-    fingerprint: str
-    """Changes whenever the training rows would, and is the same on every machine."""
-    valid: Rows | None = None
-    valid_parts: Mapping[str, Rows] = field(default_factory=dict)
-    """Further validation sets by name, such as the corpora of a blend. Each is logged as the split `valid/NAME`."""
-    test: Rows | None = None
-    summary: Sequence[str] = ()
-    """Lines to show at the start of a run."""
-    makeup: Any = None
-    """For a `train` with a cursor: what it will need to know of this data once the recipe names other data, as JSON."""
-    summary_of: Callable[[Sequence[Stretch]], Sequence[str]] | None = None
-    """In place of `summary` in a changed run, given all the stretches of its plan."""
-    corpus_of: Callable[[Sequence[Stretch], int], str] | None = None
-    """The name of the corpus that gave a row of the last stretch, for `trainer replay`."""
-    documents_of: Callable[[Sequence[Stretch], int], list[int]] | None = None
-    """The numbers, in that corpus and from 0, of the documents that the row was cut from."""
-    typical_rows: Callable[[], Rows] | None = None
-    """A few rows to estimate memory by, where `train` would take long."""
-    is_packed: bool = False
-    """Whether a row holds several examples, which `data.pack: false` would give a row each."""
 
 
 @dataclass(frozen=True)
@@ -155,6 +95,8 @@ class Task(ABC):
     def __init__(self, recipe: schema.Recipe, options: Any) -> None:
         self.recipe = recipe
         self.options = options
+        self.earlier = Earlier()
+        """The core sets it before each call of `datasets`."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -9,26 +9,14 @@ from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.secrets import without_secrets
 
-# These change speed, memory or what is recorded, never the weights. The length has a check of its own.
+TaskOptions = Callable[[Recipe], dict[str, Any]]
+LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)
+# These change speed, memory or what is recorded, never the weights. So does train.micro_batch, unless the run is exact.
 _FREE_KEYS = (
-    *(
-        "env",
-        "device",
-        "run_dir",
-        "backends",
-        "observers",
-        "log",
-        "checkpoint",
-        "eval.every",
-        "eval.patience",
-        "eval.at_start",
-        "eval.generate",
-        "eval.benchmarks",
-        "eval.benchmark_every",
-    ),
+    *("env", "device", "run_dir", "backends", "observers", "log", "checkpoint"),
+    *("eval.every", "eval.patience", "eval.at_start", "eval.generate", "eval.benchmarks", "eval.benchmark_every"),
     *("model.load_at_once", "model.activation_checkpointing"),
-    *("train.micro_batch", "train.compile", "train.exact", "train.max_bad_steps", "train.hang_timeout"),
-    *(f"train.{key}" for key in LENGTH_KEYS),
+    *("train.compile", "train.max_bad_steps", "train.hang_timeout"),
 )
 
 
@@ -41,9 +29,9 @@ def covers(keys: Iterable[str], key: str) -> bool:
     return any(key == named or key.startswith(f"{named}.") for named in keys)
 
 
-def refused_changes(
-    stored: Mapping[str, Any], recipe: Recipe, allowed: Iterable[str], task_options: Callable[[Recipe], dict[str, Any]]
-) -> Iterator[Problem]:
+def changed_keys(stored: Mapping[str, Any], recipe: Recipe, task_options: TaskOptions) -> dict[str, tuple[Any, Any]]:
+    """The keys that change the training, each with its stored value and the recipe's."""
+
     def by_key(one: Recipe) -> dict[str, Any]:
         return dict(flattened(stored_form(one) | without_secrets({"tasks": {one.task: task_options(one)}})))
 
@@ -55,20 +43,55 @@ def refused_changes(
         before["data.pack"] = now["data.pack"]
     if before["model.revision"] is None:  # the commit's weights and data are checked
         del now["model.revision"]
-    fixed = ["train.micro_batch"] * (before["train.exact"] and now["train.exact"])
-    for key in sorted(before.keys() | now.keys()):
-        if before.get(key) != now.get(key) and not covers((*set(_FREE_KEYS).difference(fixed), *allowed), key):
+    free = _FREE_KEYS if before["train.exact"] else (*_FREE_KEYS, "train.micro_batch")
+    return {
+        key: (before.get(key), now.get(key))
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key) and not covers(free, key)
+    }
+
+
+def refused_changes(
+    stored: Mapping[str, Any], recipe: Recipe, allowed: Iterable[str], task_options: TaskOptions
+) -> Iterator[Problem]:
+    unguarded = [*allowed, *LENGTHS, "train.exact", *(() if recipe.train.exact else ["train.micro_batch"])]
+    for key, (before, now) in changed_keys(stored, recipe, task_options).items():
+        if not covers(unguarded, key):
             yield Problem(
-                f"the run in {recipe.run_dir} has {before.get(key)}, not {now.get(key)}; "
+                f"the run in {recipe.run_dir} has {before}, not {now}; "
                 f"change it back, pass --allow-change {key}, or start again with --fresh",
                 key,
             )
 
 
+def as_it_was(stored: Mapping[str, Any], recipe: Recipe, task_options: TaskOptions) -> Recipe:
+    """The recipe with the stored values of the keys that change the training. The starting model may have moved."""
+    changed = [key for key in changed_keys(stored, recipe, task_options) if key not in ("model.path", "model.revision")]
+
+    def has_changed(key: str) -> bool:
+        return any(covers([key], one) for one in changed)
+
+    def restored(now: Any, then: Any, under: str) -> Any:
+        if not (isinstance(now, dict) and isinstance(then, dict)):
+            return then
+        kept = {name: value for name, value in now.items() if not has_changed(under + name)}
+        others = (name for name in then if has_changed(under + name))
+        return kept | {name: restored(now.get(name), then[name], f"{under}{name}.") for name in others}
+
+    if not changed:
+        return recipe
+    then = Recipe.model_validate(stored).model_dump(mode="json")
+    return Recipe.model_validate(restored(recipe.model_dump(mode="json"), then, ""))
+
+
 def deciding_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
     """All that an exact run's bits rest on."""
-    also = ("train.exact", "train.micro_batch", *(f"train.{key}" for key in LENGTH_KEYS))
-    return {key: value for key, value in flattened(stored) if key in also or not covers(_FREE_KEYS, key)}
+    return {key: value for key, value in flattened(stored) if not covers(_FREE_KEYS, key)}
+
+
+def ending_of(recipe: Recipe) -> dict[str, Any]:
+    """The keys that decide a run's model without changing its training."""
+    return {"patience": recipe.eval.patience, **recipe.checkpoint.model_dump(include={"ship", "precision", "merge"})}
 
 
 def flattened(values: Mapping[str, Any], under: str = "") -> Iterator[tuple[str, Any]]:

@@ -91,7 +91,8 @@ class Data(ExampleKeys):
     valid: Sources | None = None
     """Validation data, in the same forms. Or cut it from `train` with `split`."""
     split: str = "100"
-    """Shares of documents for training, validation and test: `"90,10"` or `"98,1,1"`. `100` holds nothing out."""
+    """Shares of documents for training, validation and test: `"90,10"` or `"98,1,1"`. `100` holds nothing out.
+    The cut is made once, when the run starts."""
     max_rows: Count | None = None
     """Use only the first rows of each corpus, or in pretraining its first documents. `split` cuts what is left."""
     split_rounding: Literal["flagai", "megatron"] = "flagai"
@@ -199,6 +200,8 @@ class Data(ExampleKeys):
     @field_validator("split", mode="before")
     @classmethod
     def _readable_split(cls, value: Any) -> str:
+        if value is None:
+            raise ValueError('it has no value; write the shares, as in "90,10", or 100 to hold nothing out')
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         try:
             shares = parse_split(text)

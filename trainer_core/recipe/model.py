@@ -89,6 +89,8 @@ class Model(Options):
     """For each hub repository of a launch, as `name@revision`."""
     _trained_config: dict[str, Any] | None = PrivateAttr(default=None)
     """In a continued run: the transformers config in its checkpoint."""
+    _trained_format: Any = PrivateAttr(default=None)
+    """Likewise, its PromptFormat."""
 
     @field_validator("config")
     @classmethod

@@ -23,7 +23,7 @@ class Phase(Options):
     """Steps (`100`), a share of the run's length (`90%`) or epochs (`1 epoch`). The next step has the changes."""
     train: PhaseTrain = Field(default_factory=PhaseTrain)
     data: FreeKeys = {}
-    """Any keys of `data`. Validation stays as it was unless `valid` is among them."""
+    """Any keys of `data`. The validation rows stay as they were, and held out, unless `valid` is among them."""
 
     def blamed(self, problem: Problem, place: int) -> Problem:
         """With this phase's key, if it set the one at fault."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from indexed_data.blend_order import BlendOrder
-from trainer_core.plugins.task import Stretch
+from trainer_core.plugins.datasets import Stretch
 
 
 class Part(NamedTuple):
@@ -28,9 +28,7 @@ class Part(NamedTuple):
 
 class Dealing:
     def __init__(self, stretches: Sequence[Stretch]) -> None:
-        members = stretches[-1].makeup["members"]
-        self.parts: list[list[Part]] = [[] for _ in members]
-        """For each member of the last stretch."""
+        self.by_stretch: list[list[Part]] = []
         blend, position = None, 0
         for stretch in stretches:
             shares, keys = stretch.makeup["shares"], [member["keys"] for member in stretch.makeup["members"]]
@@ -40,10 +38,13 @@ class Dealing:
             ends = first, first + stretch.count, position
             self._order = order = BlendOrder(shares, ends[1]) if len(shares) > 1 else None
             self._before, wanted, taken = (order.taken(end) if order else [end] for end in ends)
-            places = {key: place for place, own in enumerate(keys) for key in own}
-            for member, parts in zip(members, self.parts, strict=True):
-                if (at := next((places[key] for key in member["keys"] if key in places), None)) is not None:
-                    parts.append(Part(stretch, at, wanted[at] - self._before[at], taken[at] - self._before[at]))
+            self.by_stretch.append(
+                [Part(stretch, at, wanted[at] - had, taken[at] - had) for at, had in enumerate(self._before)]
+            )
+
+    def parts_of(self, key: str) -> list[Part]:
+        """In each stretch that had this member."""
+        return [part for parts in self.by_stretch for part in parts if key in part.member["keys"]]
 
     def locate(self, row: int) -> tuple[int, int]:
         """The member that gives a row of the last stretch, and how many it has given in that stretch before."""

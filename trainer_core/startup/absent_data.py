@@ -11,8 +11,9 @@ from indexed_data.corpus import check_exists
 from indexed_data.errors import DataError
 from indexed_data.sources import nearest_existing
 from trainer_core.errors import Problem, UserError, refuse
+from trainer_core.plugins.datasets import Datasets, RowsBy
 from trainer_core.plugins.registry import Registry
-from trainer_core.plugins.task import Datasets, RowsBy, Task
+from trainer_core.plugins.task import Task
 from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import epochs_in, expand_path
@@ -57,7 +58,8 @@ class AbsentData:
         if absent.isdisjoint(_paths(recipe, "data.train")):
             if not absent.isdisjoint(_paths(recipe, "data.valid")):
                 data = recipe.data.model_copy(update={"valid": None})
-                task = self._registry.task(recipe.model_copy(update={"data": data}))
+                earlier, task = task.earlier, self._registry.task(recipe.model_copy(update={"data": data}))
+                task.earlier = earlier
             return task.datasets()
         if (row := task.full_row()) is None:
             refuse(self.problems)

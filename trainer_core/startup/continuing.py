@@ -1,80 +1,78 @@
 """What a launch takes over from a checkpoint, and what it may not change."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
-from indexed_data.errors import DataError
-from trainer_core.errors import Problem, UserError, refuse
+from indexed_data.splits import parse_split
+from trainer_core.errors import Problem, UserError
 from trainer_core.plugins.registry import Registry
-from trainer_core.plugins.task import Datasets
 from trainer_core.processes.job import Job
-from trainer_core.recipe.changes import covers
+from trainer_core.recipe.changes import LENGTHS, changed_keys, covers
 from trainer_core.recipe.optimizer import is_muon
-from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.course import Course
 from trainer_core.startup.optimizer_trial import Traits
-from trainer_core.startup.phases import Phases, Stage
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.start import Start
-from trainer_core.timeline.plan import Plan, data_identity, length_key, make_plan, takes_cursor
-from trainer_core.timeline.progress import Progress
+from trainer_core.timeline.history import Period
+from trainer_core.timeline.plan import Plan, length_key
 from trainer_core.timeline.schedule import Schedule
 
-
-def plan_run(job: Job, registry: Registry, phases: Phases, start: Start) -> list[Stage]:
-    stages = stages_after(registry, phases, manifest := start.manifest)
-    if manifest is not None:
-        refuse(
-            _branch_problems(job, manifest, stages[-1].plan)
-            if start.branching
-            else _resume_problems(job, stages[0].datasets, manifest, stages[0].plan)
-        )
-    return stages
+_DECIDE_ALL_ROWS = ("task", "data", "phases", "model.tokenizer", "model.chat_template", "model.add_tokens")
+_DECIDE_VALIDATION = ("data.valid", "eval.max_samples", "tasks")
 
 
-def stages_after(registry: Registry, phases: Phases, manifest: Manifest | None) -> list[Stage]:
-    done = manifest.progress.step if manifest else 0
-    number = phases.number_at(manifest.plan, done) if manifest else 0
-    task, datasets = phases.opened(number)
-    return phases.stages(number, plan_after(task.recipe, registry, datasets, manifest), done)
-
-
-def plan_after(recipe: Recipe, registry: Registry, datasets: Datasets, manifest: Manifest | None) -> Plan:
-    if manifest is None:
-        return make_plan(recipe, datasets, Plan(), Progress())
-    earlier = manifest.plan.knowing(datasets)
-    if takes_cursor(datasets) and earlier.segments[-1].makeup is None:
-        # A checkpoint of version 1 does not say what its data was made of, but its recipe does.
-        with suppress(UserError, DataError):
-            earlier = earlier.knowing(registry.task(Recipe.load(manifest.recipe)).datasets())
-    return make_plan(recipe, datasets, earlier, manifest.progress)
-
-
-def _branch_problems(job: Job, manifest: Manifest, plan: Plan) -> Iterator[Problem]:
-    if plan.steps <= manifest.progress.step:
-        message = f"counts from the first run's start, and {manifest.progress.step} steps are done; raise it"
-        yield Problem(message, length_key(job.recipe))
-
-
-def _resume_problems(job: Job, datasets: Datasets, manifest: Manifest, plan: Plan) -> Iterator[Problem]:
-    new_rows_allowed = any(
-        key in ("seed", "model", "model.tokenizer") or (covers(["data"], key) and key != "data.valid")
-        for key in job.allow_change
-    )
-    if manifest.plan.segments[-1].data != data_identity(job.recipe, datasets) and not new_rows_allowed:
-        yield Problem(
-            f"the data is not what the run in {job.folder} was reading; put that back, or pass "
-            "--allow-change data.train to go on with this data",
-            "data.train",
-        )
+def course_problems(job: Job, registry: Registry, course: Course, start: Start) -> Iterator[Problem]:
+    """What only the open data can show. `job` has the recipe that is in force."""
     key = length_key(job.recipe)
-    if plan.steps < manifest.plan.steps and plan.rows < manifest.plan.rows and not covers(job.allow_change, key):
+    if start.branching and course.plan.steps <= start.step:
+        yield Problem(f"counts from the first run's start, and {start.step} steps are done; raise it", key)
+    if start.launched is None:
+        return
+    recorded, period = start.history.launched_at(start.step), course.first.period
+    if course.goes_on_with(recorded, period):
+        return
+    if (changed := changed_data(course.before or recorded, period, job, registry)) == "data.train":
+        fix = "put that back, or pass --allow-change data.train to go on with this data"
+        yield Problem(f"the data is not what the run in {job.folder} was reading; {fix}", changed)
+    elif changed:
+        fix = "put them back, name others in data.valid, or pass --allow-change data.valid to go on with what is there"
+        yield Problem(f"the rows that the run in {job.folder} validates on have changed or gone; {fix}", changed)
+    then, now = start.manifest.plan if start.manifest else Plan(), course.first.plan
+    is_shorter = now.steps < then.steps and now.rows < then.rows
+    has_other_length = not changed_keys(recorded.recipe, job.recipe, registry.task_options).keys().isdisjoint(LENGTHS)
+    if is_shorter and has_other_length and not covers(job.allow_change, key):
         yield Problem(
-            f"the run in {job.folder} has {manifest.plan.steps} steps, not {plan.steps}; use --stop-at to stop "
+            f"the run in {job.folder} has {then.steps} steps, not {now.steps}; use --stop-at to stop "
             f"early, or pass --allow-change {key} to shorten its schedule too",
             key,
         )
+
+
+def changed_data(before: Period, now: Period, job: Job, registry: Registry) -> str | None:
+    """`data.train` or `data.valid`, if its rows have changed and no key that may change accounts for that."""
+    then, held = before.held_out, now.held_out
+    if before.phase != now.phase or held is None:
+        return None
+    named = [*job.allow_change, *changed_keys(before.recipe, job.recipe, registry.task_options)]
+    keys = {".".join(key.split(".")[:2]) for key in named}
+    of_both = {key for key in keys - {"data.train", "data.valid"} if key == "model" or covers(_DECIDE_ALL_ROWS, key)}
+    # Other held-out rows leave other rows to train on.
+    only_held_out_moved = bool(now.sources) and _fingerprints(before) == _fingerprints(now)
+    only_held_out_moved &= then is None or then.rows != held.rows
+    has_other_rows = before.data != now.data and not only_held_out_moved
+    if has_other_rows and not (of_both or keys & {"data.train", "seed"}):
+        return "data.train"
+    if then is None or then.rows is None or of_both or any(covers(_DECIDE_VALIDATION, key) for key in keys):
+        return None
+    if held.data["valid"] is None:  # they were cut from the training data, and may go with it
+        return "data.valid" if then.digest != held.digest and not has_other_rows else None
+    return "data.valid" if (then.digest, then.rows.get("valid")) != (held.digest, held.rows.get("valid")) else None
+
+
+def _fingerprints(period: Period) -> list[str]:
+    return [source["fingerprint"] for source in period.sources or ()]
 
 
 def model_problems(blueprint: Blueprint, manifest: Manifest) -> Iterator[Problem]:
@@ -98,8 +96,9 @@ def _base_problem(now: Mapping[str, Any] | None, manifest: Manifest) -> Problem 
     if "weights" not in now:
         return None
     if "weights" not in before or now["reference"] > before["reference"]:
-        message = f"this recipe needs the model that it starts from as a folder, and {manifest.folder} is a checkpoint"
-        return Problem(f"{message}; write one with `trainer export --merge`, and name it here", "model.path")
+        message = f"this recipe needs a frozen base or reference, which the run of {manifest.folder} did not have"
+        fix = "write that checkpoint out with `trainer export --merge`, and start a new run with the export here"
+        return Problem(f"{message}; {fix}", "model.path")
     if before["weights"] != now["weights"]:
         start = before["path"] or "fresh weights"
         message = f"these weights are not those that {manifest.folder} was trained from ({start} at that time)"
@@ -141,6 +140,20 @@ def _state_kinds(section: Mapping[str, Any]) -> list[Any]:
     while rules and rules[-1][1] is None:
         rules.pop()
     return [kind(section["name"], section["args"]), *rules]
+
+
+def course_notices(course: Course, start: Start) -> Iterator[str]:
+    before, now = course.before, course.first.period
+    if course.until is not None:
+        yield f"steps {start.step + 1} to {course.until} are taken again with the settings and data that they had"
+    if before and now.cause == "change" and now.compared_since == start.step and start.progress.best_step:
+        yield "the validation loss now measures something else, so the best loss and eval.patience start anew"
+    periods = [(stage.period, stage.task.recipe) for stage in course.stages]
+    for (earlier, then), (later, recipe) in pairwise([(before, before.in_force()), *periods] if before else periods):
+        same_rows = earlier.held_out and later.held_out and earlier.held_out.rows == later.held_out.rows
+        if same_rows and parse_split(then.data.split) != parse_split(recipe.data.split):
+            yield f"data.split changes after step {later.after}, but the run's held-out rows stay as they are"
+            return
 
 
 def rate_jump(manifest: Manifest, schedule: Schedule) -> str | None:

@@ -5,8 +5,9 @@ from operator import methodcaller
 from typing import Any
 
 from trainer_core.errors import Problem, UserError
+from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.registry import Registry
-from trainer_core.plugins.task import Datasets, Task, Weights
+from trainer_core.plugins.task import Task, Weights
 from trainer_core.recipe.defaults import filled, is_left_out, open_keys, section_in, sections_of
 from trainer_core.recipe.schema import Recipe, min_lr_fault
 from trainer_core.storage.start import Start
@@ -18,10 +19,13 @@ _IN_WORDS = {"fresh": "training fresh weights", "tuned": "training all weights",
 
 
 def reopened_keys(recipe: Recipe, registry: Registry, start: Start) -> Iterator[str]:
-    """The keys left out whose stored values were chosen for another optimizer, or another kind of loss."""
+    """The keys left out whose stored values were chosen for another optimizer, kind of loss, or data."""
     if (stored := _earlier_recipe(recipe, start)) is None:
         return
     now, left_out = recipe.model_dump(mode="json"), _left_out(recipe, registry)
+    has_other_data = stored["data"]["train"] != now["data"]["train"] and (stored["data"]["row_version"] or 0) > 3
+    if has_other_data and stored["data"]["prompt_template"] is None and "data.prompt_template" in left_out:
+        yield "data.prompt_template"  # so that new prompts are written as the earlier ones were
     for name, section in sections_of(recipe, registry.find("tasks", recipe.task, "task").Options).items():
         if section.kind_key is None:
             continue
@@ -56,6 +60,10 @@ def with_defaults(recipe: Recipe, registry: Registry, start: Start, allow_change
     if "optimizer.lr" in keys and task.make_optimizer is None and recipe.optimizer.name.lower() not in _LIKE_ADAMW:
         message = f"the default rates are for AdamW and Muon, and would not suit {recipe.optimizer.name}; set one"
         raise UserError(Problem(message, "optimizer.lr"))
+    for place, rule in enumerate(recipe.optimizer.groups if "optimizer.lr" in keys else ()):
+        if rule.optimizer and rule.optimizer.lower() not in _LIKE_ADAMW and not isinstance(rule.lr, float):
+            message = f"the default rates are for AdamW and Muon, and would not suit {rule.optimizer}; set one"
+            raise UserError(Problem(message, f"optimizer.groups.{place}.lr"))
     defaults = task.defaults(weights)
     if closed := sorted(defaults.keys() - set(open_keys(recipe, task.Options))):
         message = f"{recipe.task} gives a default for {closed[0]}, which a continued run would not keep"
@@ -78,7 +86,7 @@ def with_enough_steps(
 
     Returns the same object if nothing changes.
     """
-    if start.manifest is not None:
+    if start.history.periods:
         return recipe
     train = recipe.train
     values: dict[str, Any] = {}
@@ -106,11 +114,11 @@ def _left_out(recipe: Recipe, registry: Registry) -> list[str]:
 
 def _earlier_recipe(recipe: Recipe, start: Start) -> dict[str, Any] | None:
     """The run's own, or that of a branch's origin if the branch does the same kind of training."""
-    if start.manifest is None:
-        return None
+    if start.manifest is None or not start.branching:
+        return start.launched
     stored = start.manifest.recipe
     is_alike = stored["task"] == recipe.task and (stored["model"]["lora"] is None) == (recipe.model.lora is None)
-    return stored if is_alike or not start.branching else None
+    return stored if is_alike else None
 
 
 def _weights(recipe: Recipe, start: Start) -> Weights:

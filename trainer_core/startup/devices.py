@@ -1,5 +1,7 @@
 """Choosing the device, the precision and the number of ranks."""
 
+from dataclasses import replace
+
 import torch
 
 from trainer_core.errors import Problem, UserError
@@ -39,3 +41,8 @@ def choose_layout(recipe: Recipe, topology: Topology) -> Layout:
     if precision == "bf16" and not has_bf16:
         raise UserError(Problem(f"a {torch.cuda.get_device_name(0)} has no bf16; use fp16", "train.precision"))
     return Layout("cuda" if gpus else "cpu", precision, ranks, per_node)
+
+
+def layout_for(recipe: Recipe, layout: Layout) -> Layout:
+    """Steps that are taken again may have had another precision than the launch."""
+    return layout if recipe.train.precision == "auto" else replace(layout, precision=recipe.train.precision)

@@ -3,24 +3,58 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
+from indexed_data.digests import sampled_digest
+from trainer_core.errors import UserError
+from trainer_core.models.adapter_files import ADAPTER_WEIGHTS
 from trainer_core.models.location import commits_of
+from trainer_core.models.weights.pretrained import weights_digest
+from trainer_core.plugins.task import Task
 from trainer_core.processes.job import Job
+from trainer_core.recipe.values import expand_path
 from trainer_core.startup.user_code import code_of_model
+from trainer_core.stores.addresses import is_address
 
 Environment = dict[str, dict[str, str]]
 
 _LIBRARIES = ("envtrainer", "torch", "transformers", "tokenizers", "numpy")
 
 
-def describe(job: Job, model: object) -> Environment:
+def describe(job: Job, model: object, earlier: Environment | None) -> Environment:
+    """`earlier` is that of the run's own checkpoint."""
     recipe, libraries = job.recipe, {}
     optimizer_package = recipe.optimizer.name.replace(":", ".").partition(".")[0]
     for name in (*_LIBRARIES, recipe.env, optimizer_package, *["peft"] * (recipe.model.lora is not None)):
         with suppress(PackageNotFoundError):
             libraries[name] = version(name)
     code = job.code | code_of_model(model) if recipe.model.trust_remote_code else job.code
-    return {"commits": commits_of(recipe.model), "libraries": libraries, "user_code": code}
+    started_from = job.started_from if earlier is None else earlier.get("started_from", {})
+    return {
+        "commits": commits_of(recipe.model),
+        "libraries": libraries,
+        "user_code": code,
+        "started_from": started_from,
+    }
+
+
+def local_models(task: Task) -> dict[str, str]:
+    """Digests of the weights that the recipe names as folders, by key. Those on the hub are known by their commit."""
+    model, digests = task.recipe.model, {}
+    sections = {"model.path": model} | ({task.teacher.key: task.teacher.section} if task.teacher else {})
+    for key, section in sections.items():
+        with suppress(UserError):  # a continued run may do without them
+            if section.path and not is_address(section.path) and Path(expand_path(section.path)).is_dir():
+                digests[key] = weights_digest(section)
+    if model.lora and model.lora.adapter and not is_address(model.lora.adapter):
+        with suppress(OSError), Path(expand_path(model.lora.adapter), ADAPTER_WEIGHTS).open("rb") as file:
+            digests["model.lora.adapter"] = sampled_digest(file)
+    return digests
+
+
+def replaced_models(before: Mapping[str, Mapping[str, str]], now: Mapping[str, str]) -> list[str]:
+    first = before.get("started_from", {})
+    return [key for key, digest in now.items() if first.get(key, digest) != digest]
 
 
 def changes(before: Mapping[str, Mapping[str, str]], now: Environment, exact: bool) -> Iterator[str]:

@@ -7,6 +7,7 @@ from trainer_core.models.experts import stacked_weights
 from trainer_core.models.groups import matching
 from trainer_core.models.reference import is_reference
 from trainer_core.plugins.task import Task
+from trainer_core.recipe.defaults import is_left_out
 from trainer_core.recipe.values import rate_of
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.optimizer_trial import Traits
@@ -43,6 +44,10 @@ def idle_keys(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
         if getattr(schedule, key) != type(schedule).model_fields[key].default:
             fix = "remove it, or set schedule.name to wsd"
             yield Problem(f"the schedule {schedule.name} does not use it; {fix}", f"schedule.{key}")
+    model = task.recipe.model
+    if model.path and model.config.get("router_aux_loss_coef") and is_left_out(task.recipe, "train.balance_loss"):
+        fix = "set model.config.output_router_logits: true to have one, or remove it"
+        yield Problem(f"this run has no balance loss; {fix}", "model.config.router_aux_loss_coef")
     yield from _experts_left_out(task, blueprint)
 
 

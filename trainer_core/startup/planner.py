@@ -12,8 +12,9 @@ import torch
 
 from trainer_core.errors import UserError, blaming
 from trainer_core.plugins.backend import Backend, Layout, ModelSize
+from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.registry import Registry
-from trainer_core.plugins.task import Datasets, Task
+from trainer_core.plugins.task import Task
 from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.activations import measure_activations
 from trainer_core.startup.setup import Setup

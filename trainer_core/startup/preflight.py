@@ -1,58 +1,65 @@
 """The checks that need torch, the model and the data, made before any worker starts."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from trainer_core.errors import Problem, refuse
+from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.models.precision import settled_precision
 from trainer_core.plugins.backend import Layout
+from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.registry import Registry
-from trainer_core.plugins.task import Datasets
 from trainer_core.processes.job import Job
 from trainer_core.recipe.schema import Recipe
 from trainer_core.startup import continuing
 from trainer_core.startup.benchmarks.opening import check_benchmarks
+from trainer_core.startup.course import Course, recipe_in_force
 from trainer_core.startup.defaults import with_enough_steps
+from trainer_core.startup.devices import layout_for
+from trainer_core.startup.environment import local_models
 from trainer_core.startup.notices import idle_keys
-from trainer_core.startup.phases import Phases
 from trainer_core.startup.quiz import quizzes
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.stopping import unlearnable_stops
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.startup.validation import Validation
 from trainer_core.storage.start import Start
+from trainer_core.timeline.history import Period
 from trainer_core.timeline.plan import training_rows
 
 
 def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job:
     """Also downloads the weights, fills the data caches, and returns the job with what its data decides."""
-    setup, step = Setup(job.recipe, registry, layout, continued=start.manifest is not None), start.progress.step
-    if start.manifest is not None:
-        refuse(continuing.model_problems(setup.blueprint, start.manifest))
-    continuing.keeps_optimizer_state(job, start, setup.blueprint.trained, setup.optimizer_traits, lambda _: None)
-    refuse(() if start.manifest or job.as_stored else idle_keys(setup.task, setup.blueprint))
-    datasets = setup.task.datasets()
-    if (recipe := with_enough_steps(job.recipe, registry, start, datasets)) is not job.recipe:
-        return preflight(replace(job, recipe=recipe), registry, layout, start)
+    recipe, ahead = recipe_in_force(job.recipe, registry, start)
+    now, is_new = replace(job, recipe=recipe), not start.history.periods
+    with explaining_retaken_steps(job, start, ahead):
+        setup = Setup(recipe, registry, layout_for(recipe, layout), continued=start.manifest is not None)
+        if start.manifest is not None:
+            refuse(continuing.model_problems(setup.blueprint, start.manifest))
+        continuing.keeps_optimizer_state(now, start, setup.blueprint.trained, setup.optimizer_traits, lambda _: None)
+        refuse(idle_keys(setup.task, setup.blueprint) if is_new and not job.as_stored else ())
+        if is_new and (fuller := with_enough_steps(recipe, registry, start, setup.task.datasets())) is not recipe:
+            return preflight(replace(job, recipe=fuller), registry, layout, start)
+        course = Course(setup.task, registry, start, ahead, holds_out=job.holds_out)
+        refuse(continuing.course_problems(now, registry, course, start))
     refuse(() if start.manifest else unlearnable_stops(setup.task, setup.blueprint))
-    check_with_data(setup, datasets)
-    refuse(_best_is_gone(job, start))
+    check_with_data(setup, course.first.validation)
+    refuse(_best_is_gone(job, start, course))
     check_benchmarks(setup.task, setup.model)
-    stages = continuing.plan_run(job, registry, Phases(setup.task, datasets, registry), start)
-    plan = stages[-1].plan
+    stages, plan, step = course.stages, course.plan, start.step
     for stage, last in zip(stages, [*(later.after for later in stages[1:]), plan.steps], strict=True):
         if stage.after < last:
             row = training_rows(plan, stage.datasets)
             stage.task.collate([row(plan.rows_of(stage.after + 1).start), row(plan.rows_of(last).stop - 1)])
     if job.saves:
         setup.check_room(job.folder, step, plan, notice=lambda _: None)
-    return job
+    return replace(job, started_from=local_models(setup.task))
 
 
-def check_with_data(setup: Setup, datasets: Datasets) -> None:
+def check_with_data(setup: Setup, validation: Validation) -> None:
     """The checks that need neither weights nor a run folder, which `trainer plan` makes too."""
-    recipe = setup.recipe
+    recipe, datasets = setup.recipe, validation.datasets
     refuse(_needs_validation(recipe, datasets))
-    quizzes(setup.task, setup.model, datasets, recipe.eval.generate)
+    quizzes(validation.task, setup.model, datasets, recipe.eval.generate)
     settled_precision(recipe.checkpoint.precision, recipe.model, "checkpoint.precision")
 
 
@@ -65,9 +72,23 @@ def _needs_validation(recipe: Recipe, datasets: Datasets) -> Iterator[Problem]:
         yield Problem("answers held-out examples; set data.valid or data.split", "eval.generate")
 
 
-def _best_is_gone(job: Job, start: Start) -> Iterator[Problem]:
-    best = start.progress.best_step
-    if job.recipe.checkpoint.ship == "best" and best and not RunFolder(job.folder).checkpoint(best).is_dir():
+def _best_is_gone(job: Job, start: Start, course: Course) -> Iterator[Problem]:
+    best = course.first.period.entered(start.progress).best_step
+    if job.recipe.checkpoint.ship == "best" and best and start.own and not start.own.beside(best).is_dir():
         yield Problem(
             f"the best step so far, {best}, was not kept; leave this at last, or branch with --from", "checkpoint.ship"
         )
+
+
+@contextmanager
+def explaining_retaken_steps(job: Job, start: Start, ahead: tuple[Period, ...]) -> Iterator[None]:
+    """What is at fault is then not in the recipe that the user has in hand."""
+    try:
+        yield
+    except UserError as error:
+        if not ahead:
+            raise
+        fix = f"add --from {start.own.folder} and --allow-change" if start.own else "start again with --fresh"
+        reason = f"steps {start.step + 1} to {ahead[0].after} of the run in {job.folder} have to be taken again"
+        message = f"{reason} with the settings and data that they had. To take them with this recipe instead, {fix}"
+        raise UserError(*error.problems, Problem(message)) from None

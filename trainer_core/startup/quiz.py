@@ -7,7 +7,8 @@ from typing import Any
 from trainer_core.errors import Problem, UserError
 from trainer_core.models.decoding import Decoder, positions_of
 from trainer_core.models.vocabulary import vocabulary_of
-from trainer_core.plugins.task import Datasets, Task
+from trainer_core.plugins.datasets import Datasets
+from trainer_core.plugins.task import Task
 from trainer_core.recipe.schema import Generate, Recipe
 from trainer_core.startup.grading import SCORE_KEY, is_exact_match, score_function, scored
 

@@ -8,30 +8,45 @@ from trainer_core.models.reference import is_reference
 from trainer_core.models.speed.cpu_products import prefers_onednn
 from trainer_core.models.speed.masks import takes_spans
 from trainer_core.models.speed.output_layer import is_fused
-from trainer_core.plugins.task import Datasets
 from trainer_core.recipe.defaults import filled_keys
 from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.course import Course, Stage
 from trainer_core.startup.held_teacher import HeldTeacher
-from trainer_core.startup.phases import Stage
 from trainer_core.startup.setup import Setup
-from trainer_core.timeline.plan import Plan
+from trainer_core.timeline.history import History
+from trainer_core.timeline.totals import epoch_table
 
 
-def counts_of(blueprint: Blueprint, datasets: Datasets, plan: Plan) -> dict[str, int]:
+def counts_of(blueprint: Blueprint, course: Course) -> dict[str, int]:
     shapes = blueprint.shapes | blueprint.quantized
     return {
         "parameters": sum(math.prod(shape) for name, shape in shapes.items() if not is_reference(name)),
         "trained_parameters": blueprint.trained_weights,
-        "train_rows": datasets.rows_in(1),
-        "valid_rows": 0 if datasets.valid is None else len(datasets.valid),
-        "steps": plan.steps,
+        "train_rows": course.first.datasets.rows_in(1),
+        "valid_rows": len(course.first.validation.splits.get("valid", ())),
+        "steps": course.plan.steps,
     }
 
 
-def summarise(setup: Setup, stages: list[Stage]) -> list[str]:
-    datasets, plan, now = stages[0].datasets, stages[-1].plan, stages[0].task.recipe
-    recipe, layout, counts = setup.recipe, setup.layout, counts_of(setup.blueprint, datasets, plan)
+def data_lines(course: Course) -> Iterator[str]:
+    first = course.first
+    stretches = first.plan.stretches(first.plan.rows)
+    yield from (
+        first.datasets.summary_of(stretches)
+        if first.datasets.summary_of and len(stretches) > 1
+        else first.datasets.summary
+    )
+    if first.validation.task is not first.task and (rows := first.validation.splits.get("valid")):
+        data = first.validation.task.recipe.data
+        names = ", ".join(one.label for one in (data.corpora("data.valid") or data.corpora("data.train")).values())
+        yield f"validation stays on its {len(rows):,} rows of {names}"
+    yield from epoch_table(History(course.stages[-1].periods), course.plan)
+
+
+def summarise(setup: Setup, course: Course) -> list[str]:
+    plan, now = course.plan, course.first.task.recipe
+    recipe, layout, counts = setup.recipe, setup.layout, counts_of(setup.blueprint, course)
     total, trained = counts["parameters"], counts["trained_parameters"]
     share = f", of which {trained:,} train" if trained < total else ""
     ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
@@ -44,18 +59,16 @@ def summarise(setup: Setup, stages: list[Stage]) -> list[str]:
         "attention without masks": takes_spans(setup.model),
         "oneDNN products": layout.device == "cpu" and prefers_onednn(),
     }
-    stretches = stages[0].plan.stretches(stages[0].plan.rows)
-    data = datasets.summary_of(stretches) if datasets.summary_of and len(stretches) > 1 else datasets.summary
     held = ", base in nf4" if setup.blueprint.quantized else ""
     rows = _rows_of(now)
     return [
         f"model   {type(setup.model).__name__}, {total:,} parameters{share}{held}",
         *([_about(setup.blueprint.teacher)] if setup.blueprint.teacher else []),
-        *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(data)),
+        *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(data_lines(course))),
         f"length  {plan.steps:,} steps of {rows}, {plan.epoch_at(plan.rows):.3g} epochs",
         *[f"update  {setup.optimizers.describe()}"] * setup.optimizers.differs_by_group,
         *(f"chosen  {line}" for line in filled_in_words(recipe)),
-        *(f"phase   after step {stage.after:,}: {_changes(recipe, stage)}" for stage in stages[1:]),
+        *(f"phase   after step {stage.after:,}: {_changes(recipe, stage)}" for stage in course.stages[1:]),
         f"engine  {engine}",
         *[f"speed   {', '.join(name for name, is_on in tuning.items() if is_on)}"] * any(tuning.values()),
     ]
@@ -83,5 +96,5 @@ def _rows_of(recipe: Recipe) -> str:
 
 
 def _changes(recipe: Recipe, stage: Stage) -> str:
-    others = [f"data.{key}" for key in recipe.phases[stage.number - 1].data if key != "seq_len"]
+    others = [f"data.{key}" for key in recipe.phases[stage.period.phase - 1].data if key != "seq_len"]
     return _rows_of(stage.task.recipe) + f", another {' and '.join(others)}" * bool(others)

@@ -1,22 +1,17 @@
-"""The user's code that a job runs, and whether a finished run is still what that job would give."""
+"""The user's code that a job runs, by digests that show when it has been edited."""
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from indexed_data.digests import digest_of
-from trainer_core.errors import Problem, UserError
 from trainer_core.plugins.code_files import CodeFiles, is_known_by_version, local_module
 from trainer_core.plugins.code_objects import digest_of_object
 from trainer_core.plugins.registry import Registry
-from trainer_core.processes.job import Job
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import expand_path
-from trainer_core.storage.checkpoints.manifest import Manifest
-from trainer_core.storage.start import Start
 
 ALLOW_KEY = "code"
 """For `--allow-change`."""
@@ -66,31 +61,8 @@ def edited(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     return [name for name, digest in now.items() if before.get(name, digest) != digest]
 
 
-def check_still_its_result(job: Job, registry: Registry, manifest: Manifest) -> None:
-    """Refuse to hand back a finished run's weights as those of other code or data."""
-    fix = "start again with --fresh (in Python, fresh=True), or set another run_dir"
-    names = [name for name in edited(manifest.environment.get("user_code", {}), job.code) if name != _SCORE]
-    if names and ALLOW_KEY not in job.allow_change:
-        raise UserError(
-            f"the run in {job.folder} has finished, and {' and '.join(names)} changed after it was trained; {fix}. "
-            f"To keep its model as it is, pass --allow-change {ALLOW_KEY}"
-        )
-    if not any(key.partition(".")[0] in ("data", "seed", "model", "phases") for key in job.allow_change):
-        _check_same_data(job, registry, manifest, fix)
-
-
-def _check_same_data(job: Job, registry: Registry, manifest: Manifest, fix: str) -> None:
-    from trainer_core.recipe.phases import in_phase
-    from trainer_core.timeline.plan import data_identity
-
-    recipe = Start(manifest).pinned(job.recipe)
-    # A run that stopped early may have ended in any phase.
-    for number in reversed(range(len(recipe.phases) + 1)):
-        with closing(registry.task(in_phase(recipe, number))) as task:
-            if data_identity(task.recipe, task.datasets()) == manifest.plan.segments[-1].data:
-                return
-    message = f"the run in {job.folder} has finished, and these are not the rows that it was trained on; {fix}"
-    raise UserError(Problem(f"{message}. To keep its model as it is, pass --allow-change data.train", "data.train"))
+def edited_in_training(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    return [name for name in edited(before, now) if name != _SCORE]
 
 
 def _functions_in(options: Any) -> Iterator[str]:

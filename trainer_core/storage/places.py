@@ -75,7 +75,8 @@ class StoredRunFolder(RunFolder):
 
     def update(self, **changes: Any) -> dict[str, Any]:
         state = super().update(**changes)
-        self.flush()
+        if changes:
+            self.flush()
         return state
 
     def flush(self) -> None:

@@ -1,65 +1,33 @@
-"""A run folder's own record, `run.json`, and what a launch may do with the folder. Needs no torch."""
+"""What a launch may do with a run folder, and how it keeps `run.json`. Needs no torch."""
 
 import json
+import math
 import os
-import shutil
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
 
-from indexed_data.digests import digest_of
 from indexed_data.syncing import sync
 from trainer_core.errors import Problem, UserError
-from trainer_core.files import remove_scratch, unused_name, write_whole
+from trainer_core.files import move_into, remove_scratch, unused_name, write_whole
 from trainer_core.plugins.observer import Run
 from trainer_core.processes.job import Job, Team
-from trainer_core.recipe.changes import stored_form
-from trainer_core.storage import lock
-from trainer_core.storage.checkpoints.finding import named_checkpoint, newest_whole
-from trainer_core.storage.checkpoints.manifest import Manifest, step_folders, step_name
+from trainer_core.recipe.changes import ending_of, stored_form
+from trainer_core.recipe.schema import Recipe
+from trainer_core.storage import lock, run_state
+from trainer_core.storage.checkpoints.finding import is_checkpoint, named_checkpoint, newest_whole
+from trainer_core.storage.checkpoints.manifest import Manifest, step_folders, step_name, step_of
 from trainer_core.storage.records import cut_void_records
 from trainer_core.stores.addresses import address_of, is_address
 from trainer_core.stores.mirror import local_view
+from trainer_core.timeline.history import History
 
-VERSION = 1
-_STATE = "run.json"
 MODELS = ("model", "merged")
-
-
-class _Launch(BaseModel, strict=True, defer_build=True):
-    step: int
-    env: str
-    device: str
-    precision: str
-    ranks: int
-    time: float = 0.0
-    nodes: dict[str, str] = {}
-
-
-class _RollBack(BaseModel, strict=True, defer_build=True):
-    to: int
-    first: int
-    last: int
-
-
-class _State(BaseModel, strict=True, defer_build=True):
-    id: str
-    job: str | None
-    origin: str | None
-    saved: bool
-    finished: bool
-    total_steps: int | None
-    launches: list[_Launch]
-    roll_backs: list[_RollBack] = []
-    first_saved: int = 0
-    saved_at: float | None = None
 
 
 class RunFolder:
@@ -74,37 +42,18 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / step_name(step)
 
-    def recipe_of_launch(self, number: int) -> Path:
-        """From 1."""
-        return self.path / "logs" / f"launch-{number}.yaml"
-
     def state(self) -> dict[str, Any] | None:
         """None if the folder holds no run."""
-        path = self.path / _STATE
-        try:
-            state: dict[str, Any] = json.loads(path.read_bytes())
-            if (version := state["version"]) > VERSION:
-                raise UserError(
-                    f"{self.path} has format {version}, and this EnvTrainer reads up to {VERSION}; upgrade it"
-                )
-            _State.model_validate(state)
-        except (FileNotFoundError, NotADirectoryError):
-            # Checkpoints that were copied without it are a run too.
-            return _new_state() | {"saved": True} if step_folders(self.checkpoints) else None
-        except OSError as error:
-            raise UserError(Problem(f"cannot read {error.filename}: {error.strerror}", "run_dir")) from None
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            fault = "it is cut or garbled"
-            if isinstance(error, ValidationError):
-                fault = f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg'].lower()}"
-            fix = "restore it, or delete it: the run then goes on from its checkpoints, as a new run to trackers"
-            raise UserError(f"{path} is damaged ({fault}); {fix}") from None
-        return state
+        return run_state.read_state(self.path)
+
+    def standing(self) -> dict[int, Path]:
+        return run_state.standing_checkpoints(self.path, self._written or self.state())
 
     def update(self, **changes: Any) -> dict[str, Any]:
         """Only the holder of the lock calls this, so what it wrote last is the truth."""
-        self._written = (self._written or self.state() or _new_state()) | changes
-        write_whole(self.path / _STATE, json.dumps(self._written, indent=2) + "\n")
+        self._written = (self._written or self.state() or run_state.new_state()) | changes
+        if changes:
+            write_whole(self.path / run_state.FILE, json.dumps(self._written, indent=2) + "\n")
         return self._written
 
     @property
@@ -121,7 +70,7 @@ class RunFolder:
 
     def newest_manifest(self) -> Manifest | None:
         """The newest that can be read. Its files are not checked."""
-        return newest_whole(self.checkpoints)[0]
+        return newest_whole(self.standing())[0]
 
     def check(self, job: Job) -> None:
         """Refuse a folder that this job cannot use, and change nothing."""
@@ -137,7 +86,7 @@ class RunFolder:
             raise UserError(f"--fresh would move {job.start_from} away; give the branch another run_dir instead")
         if (
             not job.fresh
-            and not self._is_own(job.start_from)
+            and self.own_step(job.start_from) is None
             and state["saved"]
             and not _branched_from(state, job.start_from)
         ):
@@ -163,39 +112,50 @@ class RunFolder:
                     held.enter_context(lock.locked(self.path))
                 for parent in (self.path, self.checkpoints, self.path / "snapshots"):
                     remove_scratch(parent)
-                state = self.update(job=job.id)
-                if (back := self.back_to(job)) is not None:
-                    step = Manifest.read(back).progress.step
-                    aside = self._set_aside(step, unused_name(self.path / "abandoned" / f"after-{step_name(step)}"))
-                    kept = [one for one in state.get("roll_backs", []) if one["first"] <= step]
-                    state = self.update(went_back=_return_of(job), roll_backs=kept)
-                    notice(f"the run goes back to step {step}, and what it saved after that is now in {aside}")
-                elif job.start_from and not self._is_own(job.start_from) and not _branched_from(state, job.start_from):
-                    state = self.update(origin=_whole_name(named_checkpoint(local_view(job.start_from))))
+                self.update(job=job.id)
+                self._set_aside()  # a kill may have cut that short
+                if (step := self.step_to_go_back_to(job)) is not None:
+                    self._go_back_by_hand(step, notice)
+                elif job.start_from and self.own_step(job.start_from) is None and not self.update()["saved"]:
+                    self.update(origin=_whole_name(self.origin_of(job, self.update())))
             except OSError as error:
                 raise UserError(Problem(f"cannot prepare {self.path}: {error}; choose another", "run_dir")) from None
-            yield state
+            yield self.update()
 
-    def back_to(self, job: Job) -> Path | None:
-        """The run's own checkpoint that `--from` names. The same command again only continues, as after a crash."""
-        if job.start_from is None or not self._is_own(job.start_from) or (state := self.state()) is None:
-            return None
-        return None if state.get("went_back") == _return_of(job) else named_checkpoint(job.start_from)
+    def own_step(self, path: Path | None) -> int | None:
+        """If the path names one of this run's checkpoints, which need not be there any more."""
+        is_own = path is not None and path.resolve().parent == self.checkpoints.resolve()
+        return step_of(path.resolve()) if path and is_own else None
 
-    def roll_back(self, healthy: int, last: int) -> int | None:
-        """To the newest checkpoint up to step `healthy`, or to the run's start if none was saved that early."""
+    def origin_of(self, job: Job, state: dict[str, Any] | None) -> Path:
+        """Of a branch that has saved nothing yet. It stays the checkpoint that was first found, while that exists."""
+        known = state["origin"] if state else None
+        if job.start_from is None or (state and _branched_from(state, job.start_from)):
+            if is_checkpoint(view := local_view(str(known))):
+                return view
+            if job.start_from is None:
+                raise UserError(f"the run in {self.path} has saved nothing, and {known} is gone; name another --from")
+        return named_checkpoint(local_view(job.start_from))
+
+    def step_to_go_back_to(self, job: Job) -> int | None:
+        """Until some launch has made the return that this job asks for."""
+        is_due = job.return_number == returns_made(self._written or self.state()) + 1
+        return self.own_step(job.start_from) if is_due else None
+
+    def go_back(self, step: int, history: History, **changes: Any) -> Path:
+        """One write makes it so. What was saved after that step then moves, and any later launch can finish that."""
+        aside = unused_name(self.path / "abandoned" / f"after-{step_name(step)}")
+        changes |= {"finished": False, "saved": any(number <= step for number in self.standing())}
+        self.update(**history.to_json(), **changes, setting_aside={"after": step, "name": aside.name})
+        self._set_aside()
+        return aside
+
+    def _go_back_by_hand(self, step: int, notice: Callable[[str], None]) -> None:
         state = self.update()
-        earlier = [step for step in step_folders(self.checkpoints) if step <= healthy]
-        if not earlier and state["saved"] and state.get("first_saved", 0) <= healthy:
-            return None
-        step = earlier[-1] if earlier else state["launches"][0]["step"] if state["origin"] else 0
-        made = [*state.get("roll_backs", []), {"to": step, "first": healthy + 1, "last": last}]
-        # In this order, a kill at any moment leaves a run that comes here again.
-        self.update(saved=bool(earlier))
-        shutil.rmtree(aside := self.path / "abandoned" / "last-roll-back", ignore_errors=True)
-        self._set_aside(step, aside)
-        self.update(roll_backs=made)
-        return int(step)
+        history = history_up_to(Manifest.read(self.checkpoint(step)), state)
+        aside = self.go_back(step, history, went_back={"to": step, "count": returns_made(state) + 1})
+        moved = f", and what it saved after that is now in {aside}" if aside.exists() else ""
+        notice(f"the run goes back to step {step}{moved}")
 
     def note_saved(self, step: int) -> None:
         first = {} if (self._written or self.update())["saved"] else {"first_saved": step}
@@ -206,28 +166,30 @@ class RunFolder:
         *earlier, last = self.launches
         self.update(launches=[*earlier, last | {"stopped": True}])
 
-    def _is_own(self, path: Path) -> bool:
-        return path.resolve().parent == self.checkpoints.resolve()
-
-    def _set_aside(self, step: int, aside: Path) -> Path:
-        self.update(finished=False)
-        later = [path for name in MODELS for path in self.path.glob(name)]
+    def _set_aside(self) -> None:
+        if (moving := (state := self.update()).get("setting_aside")) is None:
+            return
+        step, aside = moving["after"], self.path / "abandoned" / moving["name"]
+        model_stays = (state.get("model_step") or math.inf) <= step
+        later = [path for name in (() if model_stays else MODELS) for path in self.path.glob(name)]
         for parent in (self.path / "snapshots", self.checkpoints):
             later += [path for number, path in reversed(step_folders(parent).items()) if number > step]
         for path in later:
-            (target := aside / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, target)
-        return aside
+            move_into(path, aside / path.relative_to(self.path))
+        self.flush()
+        self.update(setting_aside=None, **({} if model_stays else {"model_step": None, "merged": False}))
 
-    def begin(self, run: Run, environment: dict[str, dict[str, str]], team: Team | None) -> None:
-        """Note a launch that has passed every check."""
-        write_whole(self.path / "recipe.yaml", recipe := yaml.safe_dump(stored_form(run.recipe), sort_keys=False))
+    def begin(
+        self, run: Run, launched: Recipe, history: History, environment: dict[str, dict[str, str]], team: Team | None
+    ) -> None:
+        """Note a launch that has passed every check. `run` has an earlier recipe if it takes steps again."""
+        write_whole(self.path / "recipe.yaml", yaml.safe_dump(stored_form(launched), sort_keys=False))
         launch = {"time": time.time(), "step": run.start_step, "env": run.recipe.env, **asdict(run.layout)}
+        launch |= {"micro_batch": run.recipe.train.micro_batch, **({"nodes": team.nodes} if team else {})}
         launch |= {"machine": environment["machine"], "code": environment["user_code"]}
-        launches = [*self.update()["launches"], launch | ({"nodes": team.nodes} if team else {})]
-        write_whole(self.recipe_of_launch(len(launches)), recipe)
         cut_void_records(self.path, run.keeps)
-        self.update(launches=launches, total_steps=run.total_steps, finished=False)
+        changes = {"launches": [*self.launches, launch], "total_steps": run.total_steps, "ending": ending_of(launched)}
+        self.update(**history.to_json(), **changes, finished=False)
 
     def refresh(self) -> None:
         """This and the next four have work to do where the run is in a bucket."""
@@ -250,9 +212,24 @@ class RunFolder:
             sync(path)
 
 
-def _new_state() -> dict[str, Any]:
-    state: dict[str, Any] = {"version": VERSION, "id": uuid.uuid4().hex, "job": None, "origin": None}
-    return state | {"saved": False, "finished": False, "total_steps": None, "launches": []}
+def returns_made(state: dict[str, Any] | None) -> int:
+    """By hand."""
+    return int(state["went_back"]["count"]) if state and state.get("went_back") else 0
+
+
+def history_with(manifest: Manifest, state: dict[str, Any]) -> History:
+    """The run's, unless the checkpoint is no part of that, as one that was moved back from `abandoned/` is not."""
+    history = History.from_json(state)
+    is_migrated = manifest.period.held_out is None and any(one.held_out is None for one in history.periods)
+    if is_migrated or history.begun(manifest.progress.step, manifest.history) == manifest.history.periods:
+        return history
+    return manifest.history if history.periods else replace(history, periods=manifest.history.periods)
+
+
+def history_up_to(manifest: Manifest, state: dict[str, Any]) -> History:
+    """As it was when the checkpoint was saved. Steps that were to be passed over after it no longer are."""
+    history, step = history_with(manifest, state), manifest.progress.step
+    return History(history.begun(step, manifest.history), tuple(one for one in history.roll_backs if one.first <= step))
 
 
 def _branched_from(state: dict[str, Any], source: Path) -> bool:
@@ -261,12 +238,3 @@ def _branched_from(state: dict[str, Any], source: Path) -> bool:
 
 def _whole_name(path: Path) -> str:
     return address if is_address(address := address_of(path)) else str(path.resolve())
-
-
-def _return_of(job: Job) -> str:
-    """Tells one return to a checkpoint from another try, by the keys that a user would try."""
-    recipe = stored_form(job.recipe)
-    tried = ("skip_steps", "spikes", "global_batch", "z_loss", "balance_loss")
-    train = {key: value for key, value in recipe["train"].items() if key in tried}
-    chosen = [recipe[key] for key in ("seed", "optimizer", "schedule", "phases")]
-    return digest_of(job.start_from and job.start_from.resolve().name, recipe["data"]["train"], train, chosen)

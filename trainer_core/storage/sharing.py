@@ -8,6 +8,7 @@ from trainer_core.errors import Problem, UserError
 from trainer_core.files import SCRATCH_PREFIX
 from trainer_core.processes import watchdog
 from trainer_core.processes.world import World, from_first
+from trainer_core.storage.checkpoints.finding import find_fault
 from trainer_core.storage.run_folder import RunFolder
 
 _PATIENCE = 75.0  # NFS remembers for 60 s that a name was missing
@@ -29,3 +30,11 @@ def check_shared(folder: RunFolder, world: World, notice: Callable[[str], None])
     if not all(seen):
         message = f"rank {seen.index(False)} does not see rank 0's {folder.path}"
         raise UserError(Problem(f"{message}; put it on a shared file system, or in a bucket", "run_dir"))
+
+
+def fault_in_own(folder: RunFolder, step: int, world: World) -> str | None:
+    """Verifies one of the run's checkpoints, on all ranks if they share the folder."""
+    if folder.is_shared and find_fault(folder.checkpoint(step), world) is None:
+        return None
+    # Another node may only be late in seeing a new folder.
+    return from_first(world, lambda: find_fault(folder.checkpoint(step)))

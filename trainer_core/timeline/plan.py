@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 from trainer_core.errors import Problem, UserError, blaming
-from trainer_core.plugins.task import Datasets, Rows, Stretch
+from trainer_core.plugins.datasets import Datasets, Rows, Stretch
 from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.schema import MOST_STEPS, Recipe
 from trainer_core.recipe.values import epochs_in
@@ -30,6 +30,8 @@ class Segment:
     makeup: Any = None
     has_cursor: bool = False
     """Whether it goes on from what the segments before it have seen."""
+    rows_read: int | None = None
+    """If its data is an edited form of the last segment's: how many of its rows count as read before it."""
 
 
 @dataclass(frozen=True)
@@ -119,12 +121,15 @@ def takes_cursor(datasets: Datasets) -> bool:
     return datasets.makeup is not None and "cursor" in inspect.signature(datasets.train).parameters
 
 
-def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress) -> Plan:
+def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress, is_new_task: bool = False) -> Plan:
+    """A new task counts its epochs from zero."""
     data, batch, seq_len = data_identity(recipe, datasets), recipe.train.global_batch, recipe.data.seq_len
     segments = list(earlier.segments)
     if any(segment.data != data for segment in segments if segment.stop > done.rows or segment is segments[-1]):
         segments = _cut(segments, done.rows)
-    rows = _total_rows(recipe, datasets, replace(earlier, segments=tuple(segments)), done)
+    kept = replace(earlier, segments=tuple(segments))
+    read = 0 if is_new_task else _rows_read(recipe, datasets, kept)
+    rows = _total_rows(recipe, datasets, kept, done, read)
     if rows < max(done.rows, 1):
         cause = f"is less than the {done.step} steps already done" if done.step else "gives not one whole row"
         raise UserError(Problem(f"{cause}; raise it", length_key(recipe)))
@@ -140,8 +145,8 @@ def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress)
         count = rows - start + (padding if padding < 0.8 * per_epoch else 0)
         cursor = takes_cursor(datasets)
         seed = derive_seed(recipe.seed, "segment", len(segments)) if segments and not cursor else recipe.seed
-        epoch = Plan(segments=tuple(segments)).epoch_at(start)
-        segments.append(Segment(start, rows, count, seed, data, epoch, per_epoch, datasets.makeup, cursor))
+        epoch = Plan(segments=tuple(segments)).epoch_at(start) if read is None else read / per_epoch
+        segments.append(Segment(start, rows, count, seed, data, epoch, per_epoch, datasets.makeup, cursor, read))
     strides = [stride for stride in earlier.strides if stride.step < done.step]
     last = strides[-1] if strides else None
     if not last or (last.batch, last.seq_len, last.row + (done.step - last.step) * batch) != (
@@ -157,7 +162,17 @@ def _cut(segments: list[Segment], row: int) -> list[Segment]:
     return [replace(old, stop=min(old.stop, row)) for old in segments if old.start < row]
 
 
-def _total_rows(recipe: Recipe, datasets: Datasets, kept: Plan, done: Progress) -> int:
+def _rows_read(recipe: Recipe, datasets: Datasets, kept: Plan) -> int | None:
+    """As `Segment.rows_read`, for a segment that would follow these."""
+    last = kept.segments[-1] if kept.segments else None
+    if not (last and last.makeup and datasets.rows_unseen_again) or last.data == data_identity(recipe, datasets):
+        return None
+    if (fewer := datasets.rows_unseen_again(kept.stretches(last.stop), recipe.seed)) is None:
+        return None
+    return max(int(round(kept.epoch_at(last.stop) * last.rows_per_epoch) - fewer), 0)
+
+
+def _total_rows(recipe: Recipe, datasets: Datasets, kept: Plan, done: Progress, read: int | None) -> int:
     train = recipe.train
     if train.steps is not None:
         return done.rows + (train.steps - done.step) * train.global_batch
@@ -168,6 +183,9 @@ def _total_rows(recipe: Recipe, datasets: Datasets, kept: Plan, done: Progress) 
     # Epochs are counted on from where the present data came in.
     data = data_identity(recipe, datasets)
     origin = max((segment.stop for segment in kept.segments if segment.data != data), default=0)
+    read = next((segment.rows_read for segment in kept.segments if segment.start == origin), read)
+    if read is not None:
+        return origin + max(datasets.rows_in(train.epochs) - read, 0)
     left_epochs = train.epochs - kept.epoch_at(origin)
     return origin + datasets.rows_in(left_epochs) if left_epochs > 0 else 0
 

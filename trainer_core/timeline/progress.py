@@ -22,7 +22,11 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None
     since_best: int = 0
-    """Validations."""
+    """Validations that followed an update."""
+    valid_step: int | None = None
+    valid_loss: float | None = None
+    valid_updates: int = 0
+    """Of the last validation."""
     epoch_loss_sum: float = 0.0
     epoch_weight: float = 0.0
     """Of the steps since an epoch last ended."""
@@ -35,14 +39,17 @@ class Progress:
     idle_steps: int | None = 0
     """That had no gradient. None once any step has had one."""
 
-    def validated(self, loss: float | None) -> "Progress":
+    def validated(self, loss: float | None, is_passed_over: bool = False) -> "Progress":
         """After a validation, or with None where there is no data for one."""
         done = replace(self, diverged=loss is not None and not math.isfinite(loss))
         if not self.step or loss is None:
             return done
+        finite = None if done.diverged else loss
+        done = replace(done, valid_step=self.step, valid_loss=finite, valid_updates=self.updates)
         if is_lowest(loss, self.best_loss):
             return replace(done, best_step=self.step, best_loss=loss, since_best=0)
-        return replace(done, since_best=self.since_best + 1)
+        could_improve = self.updates > self.valid_updates and not is_passed_over
+        return replace(done, since_best=self.since_best + could_improve)
 
 
 def is_lowest(loss: float | None, best: float | None) -> bool:

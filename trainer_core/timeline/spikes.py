@@ -14,9 +14,11 @@ class Ceilings(NamedTuple):
     grad_norm: float = math.inf
 
 
-def ceilings(rules: Spikes | None, done: Progress) -> Ceilings:
-    if rules is None or len(done.recent) < rules.window // 2:
+def ceilings(rules: Spikes | None, done: Progress, until_known: Ceilings) -> Ceilings:
+    if rules is None:
         return Ceilings()
+    if len(done.recent) < rules.window // 2:
+        return until_known
     found = []
     for values in zip(*done.recent[-rules.window :], strict=True):
         mean = fmean(values)

@@ -18,7 +18,7 @@ from trainer_core.recipe.changes import flattened
 from trainer_core.recipe.secrets import without_secrets
 from trainer_core.recipe.yaml_files import load_yaml, read_limited
 from trainer_core.storage import lock
-from trainer_core.storage.history import kept_share, node_events
+from trainer_core.storage.launches import kept_share, node_events
 from trainer_core.storage.run_folder import RunFolder
 
 _ASSETS = Path(__file__).parent

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trainer_core.plugins.task import Stretch
+from trainer_core.plugins.datasets import Stretch
 from trainer_core.seeds import derive_seed
 
 

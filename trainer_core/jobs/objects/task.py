@@ -17,10 +17,11 @@ from trainer_core.jobs.objects.optimizer import OwnOptimizer
 from trainer_core.jobs.objects.order import Epochs, Order
 from trainer_core.jobs.objects.parts import Parts
 from trainer_core.jobs.objects.weighing import Weigh
+from trainer_core.plugins.datasets import RowsBy
 from trainer_core.plugins.observer import Result
-from trainer_core.plugins.task import RowsBy, Weights
+from trainer_core.plugins.task import Weights
 from trainer_core.processes.world import from_every_rank
-from trainer_core.storage.checkpoints.manifest import Manifest
+from trainer_core.storage.checkpoints.finding import whole_or_refused
 from trainer_core.storage.run_folder import RunFolder
 from trainer_core.stores.mirror import local_view
 
@@ -67,7 +68,7 @@ class LivePlugin:
         if self.parts.model is not None and result.step:
             load_weights(
                 self.parts.model,
-                Manifest.read(RunFolder(local_view(result.folder)).checkpoint(result.model_step or result.step)),
+                whole_or_refused(RunFolder(local_view(result.folder)).checkpoint(result.model_step or result.step)),
                 True,
             )
 

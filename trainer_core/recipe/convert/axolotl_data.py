@@ -62,7 +62,7 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
         why = "type alpaca: its preamble and headings, for rows with an instruction and an output"
         draft.set("data.transform", f"{PROMPTS}:alpaca", why)
     _template_keys(keys, templates, default, model)
-    held_out(keys, "val_set_size", "the last rows of each source")
+    held_out(keys, "val_set_size", "other rows than Axolotl would hold out")
     keys.carry("sequence_len", Count, "data.seq_len", 512)
     if task == "pretrain":
         apart = keys.take("sample_packing", bool, False) and keys.take("pretrain_multipack_attn", bool, True)

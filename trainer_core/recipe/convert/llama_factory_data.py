@@ -50,7 +50,7 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
     write_sources(keys, splits)
     _joining(keys, inputs)
     keys.carry("max_samples", Count, "data.max_rows")
-    held_out(keys, "val_size", "the last rows of each source, where LLaMA-Factory draws them at random")
+    held_out(keys, "val_size", "other rows than LLaMA-Factory would draw")
     keys.carry("cutoff_len", Count, "data.seq_len", 2048)
     _row_keys(keys, task, model)
 

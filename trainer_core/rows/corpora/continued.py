@@ -12,7 +12,7 @@ from indexed_data.dataset import IndexedDataset
 from indexed_data.least_seen import LeastSeenSamples, Reading
 from indexed_data.mappings import epochs_for
 from indexed_data.samples import SampleDataset
-from trainer_core.plugins.task import Stretch
+from trainer_core.plugins.datasets import Stretch
 from trainer_core.rows.dealing import Dealing, Part
 
 
@@ -80,7 +80,8 @@ class ContinuedBlend:
 
     def __init__(self, datasets: Sequence[IndexedDataset], stretches: Sequence[Stretch]) -> None:
         self._dealing, self._size = Dealing(stretches), stretches[-1].rows
-        self.corpora = [ContinuedCorpus(*pair) for pair in zip(datasets, self._dealing.parts, strict=True)]
+        parts = (self._dealing.parts_of(member["keys"][0]) for member in stretches[-1].makeup["members"])
+        self.corpora = [ContinuedCorpus(*pair) for pair in zip(datasets, parts, strict=True)]
 
     def __len__(self) -> int:
         return self._size

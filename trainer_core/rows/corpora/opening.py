@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from indexed_data.blends import shares_of
 from indexed_data.corpus import open_corpus
 from indexed_data.dataset import IndexedDataset
 from indexed_data.description import read_description
 from indexed_data.prefix import as_prefix, files_of, names_dataset
-from indexed_data.splits import split_ranges
 from indexed_data.tokenizer import Tokenizer, wants_bos
 from trainer_core.errors import Problem, UserError, blaming
 from trainer_core.models.location import FOR_MORE_TOKENS
@@ -20,7 +18,8 @@ from trainer_core.recipe.values import expand_path
 class Opened:
     key: str
     name: str
-    share: float
+    path: str
+    weight: float | None
     dataset: IndexedDataset
 
 
@@ -30,16 +29,13 @@ def open_corpora(data: Data, key: str, tokenizer: Tokenizer | None, vocabulary: 
     if not corpora:
         return []
     data.check_split()
-    datasets, weights, bos = [], [], starts_documents(data, tokenizer)
+    opened, bos = [], starts_documents(data, tokenizer)
     for own_key, corpus in corpora.items():
         with blaming(own_key):
             dataset = _open(data, corpus, tokenizer, bos)
             _check_ids(dataset, corpus.path[0], own_key, tokenizer, vocabulary)
-        datasets.append(dataset)
-        weights.append(corpus.weight or _size(dataset, data, key))
-    with blaming(key):
-        shares = shares_of(weights, data.split_rounding)
-    return list(map(Opened, corpora, (corpus.label for corpus in corpora.values()), shares, datasets))
+        opened.append(Opened(own_key, corpus.label, ", ".join(corpus.path), corpus.weight, dataset))
+    return opened
 
 
 def starts_documents(data: Data, tokenizer: Tokenizer | None) -> bool:
@@ -84,13 +80,6 @@ def check_tokenizers(corpora: Sequence[Opened], tokenizer: Tokenizer | None) -> 
 
 def documents_in_use(dataset: IndexedDataset, data: Data) -> int:
     return min(len(dataset), data.max_rows or len(dataset))
-
-
-def _size(dataset: IndexedDataset, data: Data, key: str) -> int:
-    """Never 0, so that an empty corpus is refused for being that, and not for its weight."""
-    split = data.split if key == "data.train" else "100"
-    documents = split_ranges(split, documents_in_use(dataset, data), data.split_rounding)[0]
-    return max(dataset.tokens_in(documents), 1)
 
 
 def _open(data: Data, corpus: Corpus, tokenizer: Tokenizer | None, bos: bool) -> IndexedDataset:

@@ -10,7 +10,8 @@ from indexed_data.errors import DataError
 from trainer_core.errors import Problem, UserError
 from trainer_core.models.families import check_separates
 from trainer_core.models.labels import NO_LABEL, Batch, count_labels
-from trainer_core.plugins.task import BatchSize, Datasets, Task, Weights
+from trainer_core.plugins.datasets import Datasets
+from trainer_core.plugins.task import BatchSize, Task, Weights
 from trainer_core.recipe.values import expand_path
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class CorpusTask(Task):
         if self.teacher is not None:
             joined_by = "data.separate_documents" if self.recipe.data.separate_documents else None
             self.teacher.check_rows(self.recipe, joined_by)
-        return open_datasets(self.recipe, self.tokenizer, self._vocabulary)
+        return open_datasets(self.recipe, self.tokenizer, self._vocabulary, self.earlier)
 
     def collate(self, rows: Sequence[Any]) -> Batch:
         import numpy as np

@@ -18,7 +18,7 @@ def questions_of(task: ExampleRows, split: str, most: int) -> list[Question]:
     if any(count for part in parts for count in part.store.counts.values()):
         longest = max(_LONGEST, task.settings.seq_len)
         whole = replace(task.settings, seq_len=longest, too_long="drop", max_prompt_len=None, max_answer_len=None)
-        parts = task.splits(whole)[split]
+        parts = task.divided(whole).splits[split]
     rows = in_turn(parts, most)
     examples = (rows[number][0] for number in range(len(rows)))
     # An undesirable answer has no other side to prefer.

@@ -16,6 +16,7 @@ from trainer_core.models.prompt_format import BARE, CHAT
 from trainer_core.rows.examples.columns import SWITCHES, OnlyForChats
 from trainer_core.rows.examples.fitting import Fitted, Fitter
 from trainer_core.rows.examples.framed import template_of
+from trainer_core.rows.examples.keys import keys_of, keys_of_prompt
 from trainer_core.rows.examples.layouts import Completion, Layouts, Pair
 from trainer_core.rows.examples.messages import Chat
 from trainer_core.rows.examples.prompt_layouts import PromptLayouts, as_json
@@ -42,6 +43,8 @@ class Example(NamedTuple):
 class Encoded:
     examples: list[tuple[int, Example]] = field(default_factory=list)
     """Each with the number of its row."""
+    keys: list[tuple[int, int]] = field(default_factory=list)
+    """For each row, as in `Store.keys`."""
     bad: list[tuple[int, str]] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     stops: set[int] = field(default_factory=set)
@@ -74,12 +77,14 @@ class Encoder:
         for number, row in rows:
             notes: set[str] = set()
             fitter.needed.clear()
+            result.keys.append((0, 0))
             try:
                 result.examples += [(number, example) for example in self._examples(row, result, notes)]
             except NoRoom:
                 result.counts["dropped since the template alone is over the prompt's limit"] += 1
             except BadRow as fault:
                 result.bad.append((number, str(fault)))
+                result.keys[-1] = 0, 0
                 if isinstance(fault, OnlyForChats):
                     result.templates[BARE] += 1
                 continue
@@ -127,6 +132,7 @@ class Encoder:
         if read is None:
             counts["dropped as marked not to train on"] += 1
             return []
+        result.keys[-1] = keys_of(read)
         if isinstance(read, str):
             counts["dropped as empty"] += not read.strip()
             return [Example((piece,)) for piece in self._fitter.pieces(read)] if read.strip() else []
@@ -142,6 +148,7 @@ class Encoder:
         read = PromptLayouts(**vars(self._layouts)).prompt(row, notes)
         if settings.row_check and (fault := resolve_name(settings.row_check)(row)):
             raise BadRow(fault)
+        result.keys[-1] = keys_of_prompt(read, row)
         fitted, record = self._fitter.prompt(read), as_json(read, row, settings.row_version)
         result.count_format(Completion(read, "") if isinstance(read, str) else read)
         return [Example(fitted.sides, record=record)] if self._is_kept(fitted, result.counts) else []

@@ -9,6 +9,7 @@ from typing import Any
 from indexed_data.readers.fields import loosely
 from indexed_data.readers.records import BadRow
 from trainer_core.rows.examples.columns import Watched, as_switch
+from trainer_core.rows.examples.framed import Framed
 from trainer_core.rows.examples.messages import Chat, Message, decoded, read_messages, read_tools, with_call_ids
 
 
@@ -53,7 +54,7 @@ def text_in(row: Mapping[str, Any], key: str) -> str:
     value = row[key]
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise BadRow(f"`{key}` holds {str(value)[:40]}, not text. Fix or remove the row.")
-    return str(value)
+    return value if isinstance(value, Framed) else str(value)
 
 
 def is_true(value: Any) -> bool:

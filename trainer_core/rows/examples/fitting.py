@@ -8,7 +8,7 @@ import numpy as np
 
 from indexed_data.readers.records import BadRow
 from trainer_core.rows.examples.chat_template import shared_length
-from trainer_core.rows.examples.framed import Framed
+from trainer_core.rows.examples.framed import Framed, parts_of
 from trainer_core.rows.examples.huge import WINDOW, beginning, document_ids
 from trainer_core.rows.examples.layouts import Completion
 from trainer_core.rows.examples.messages import Chat
@@ -101,7 +101,7 @@ class Fitter:
         marker, (example, scale) = self._marker, self._beginning(whole)
         if isinstance(example, Chat):
             return marker.prompt(self._with_arguments(example)), scale
-        if self._keeps_form:
+        if self._keeps_form and parts_of(example.prompt)[-1]:  # a row's own last space stays, unlike a template's
             return marker.text_prompt(example.prompt), scale
         ids = marker.plain(example.prompt)
         return ids if ids[:1] == marker.start else marker.start + ids, scale

@@ -250,7 +250,8 @@ class Layouts:
                 is_alone = set(PLACEHOLDER.findall(str(self.prompt_template))) == {name}
                 if self.version > 3 and prompt and is_alone and name in ("question", "instruction"):
                     return prompt
-                raise unknown_layout(source, f"`{name}`, for data.prompt_template", None) from None
+                wanted = f"`{name}`, for data.prompt_template (by default the starting model's)"
+                raise unknown_layout(source, wanted, None) from None
             return "" if picked is None else str(picked)
 
         return filled(self.prompt_template, value)

@@ -6,7 +6,7 @@ import numpy as np
 
 from trainer_core.errors import Problem
 from trainer_core.recipe.data import Data
-from trainer_core.rows.examples.splits import Part
+from trainer_core.rows.examples.parts import Part
 
 _MOST_CUT_PERCENT = 5
 

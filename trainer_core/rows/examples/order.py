@@ -10,8 +10,6 @@ import numpy as np
 
 from indexed_data.cache import cached_folder
 from indexed_data.digests import digest_of
-from trainer_core.rows.examples.encoder import Example
-from trainer_core.rows.examples.store import Store
 from trainer_core.seeds import derive_seed
 
 _VERSION = 1
@@ -19,17 +17,16 @@ _CACHE_FROM = 100_000
 
 
 class Packing:
-    """A pass over some of a store's examples.
+    """A pass over examples of these lengths.
 
     Rows are planned once, by length alone, so every epoch has as many. Examples of one length trade places between
     epochs, which changes their neighbours.
     """
 
-    def __init__(self, store: Store, examples: range | np.ndarray, room: int | None) -> None:
+    def __init__(self, lengths: np.ndarray, room: int | None) -> None:
         """With no `room`, each example has a row to itself."""
-        self.store, self.room = store, room
-        self.examples = np.arange(examples.start, examples.stop) if isinstance(examples, range) else examples
-        self._lengths = lengths = store.lengths[self.examples]
+        self.room = room
+        self.lengths = lengths = lengths.astype(np.int64)
         if room is None:
             homes = np.arange(len(lengths))
         elif len(lengths) < _CACHE_FROM:
@@ -48,26 +45,26 @@ class Packing:
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    def row(self, number: int, seed: int) -> list[Example]:
-        """Row `number` of an endless run of epochs."""
+    def row(self, number: int, seed: int) -> np.ndarray:
+        """The examples in row `number` of an endless run of epochs."""
         epoch, place = divmod(number, len(self))
         rows, longest_first = self._epoch(derive_seed(seed, "epoch", epoch))
         ranks = self._ranks[self._starts[rows[place]] : self._starts[rows[place] + 1]]
-        return [self.store[example] for example in self.examples[longest_first[ranks]].tolist()]
+        return longest_first[ranks]
 
     def times_seen(self, taken: int, seed: int) -> np.ndarray:
-        """For each of the store's examples, in the first `taken` rows."""
+        """For each example, in the first `taken` rows."""
         epochs, place = divmod(taken, len(self))
         rows, longest_first = self._epoch(derive_seed(seed, "epoch", epochs))
         is_taken = np.zeros(len(self), bool)
         is_taken[rows[:place]] = True
-        times = np.zeros(len(self.store.lengths), np.int64)
-        times[self.examples[longest_first[self._ranks]]] = epochs + is_taken.repeat(np.diff(self._starts))
+        times = np.zeros(len(self.lengths), np.int64)
+        times[longest_first[self._ranks]] = epochs + is_taken.repeat(np.diff(self._starts))
         return times
 
     def _shuffled(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
         random = np.random.RandomState(seed)  # numpy promises never to change this one's numbers
-        return random.permutation(len(self)), np.lexsort((random.permutation(len(self._lengths)), -self._lengths))
+        return random.permutation(len(self)), np.lexsort((random.permutation(len(self.lengths)), -self.lengths))
 
 
 def best_fit(lengths: np.ndarray, room: int) -> np.ndarray:

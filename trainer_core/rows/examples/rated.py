@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from indexed_data.digests import digest_of
 from trainer_core.models.labels import NO_LABEL, Batch, count_labels
-from trainer_core.plugins.task import BatchSize, Datasets, Question, Rows, RowsBy, Stretch
+from trainer_core.plugins.datasets import Datasets, Rows, RowsBy, Stretch
+from trainer_core.plugins.task import BatchSize, Question
 from trainer_core.rows.examples.layouts import RATED_FIELDS
 from trainer_core.rows.examples.task import ExampleRows, next_labels, padded
 
@@ -41,7 +42,8 @@ class RatedTask(ExampleRows):
         from trainer_core.rows.examples.splits import as_datasets
 
         train = self.recipe.train.model_copy(update={"global_batch": self.recipe.train.global_batch * self.group})
-        singles = as_datasets(self.recipe.model_copy(update={"train": train}), self._splits, False, in_pairs=True)
+        recipe = self.recipe.model_copy(update={"train": train})
+        singles = as_datasets(recipe, self._division, self.earlier.arrays, packed=False, in_pairs=True)
         line = "{:,} desirable and {:,} undesirable answers, in rows of {}".format(*self.ratings(), self.group)
         return _in_groups(singles, self.group, line)
 
@@ -110,16 +112,18 @@ def _in_groups(singles: Datasets, group: int, line: str) -> Datasets:
         count = max(1, len(rows) // group)
         return RowsBy(count, lambda number: [rows[place][0] for place in range(number, len(rows), count)])
 
-    def summary_of(stretches: Sequence[Stretch]) -> list[str]:
-        assert singles.summary_of is not None
-        return [*singles.summary_of(in_examples(stretches)), line]
+    def rows_unseen_again(stretches: Sequence[Stretch], seed: int) -> float | None:
+        assert singles.rows_unseen_again is not None
+        examples = singles.rows_unseen_again(in_examples(stretches), seed)
+        return None if examples is None or stretches[-1].makeup.get("group") != group else examples / group
 
     def corpus_of(stretches: Sequence[Stretch], row: int) -> str:
         assert singles.corpus_of is not None
         names = {singles.corpus_of(in_examples(stretches), row * group + place) for place in range(group)}
         return " and ".join(sorted(names))
 
-    return Datasets(
+    return replace(
+        singles,
         train=train,
         rows_in=lambda epochs: math.ceil(singles.rows_in(epochs) / group),
         fingerprint=digest_of(singles.fingerprint, group),
@@ -128,6 +132,7 @@ def _in_groups(singles: Datasets, group: int, line: str) -> Datasets:
         test=singles.test and held_out(singles.test),
         summary=[*singles.summary, line],
         makeup=singles.makeup | {"group": group},
-        summary_of=summary_of,
+        sources=[replace(source, rows=source.rows / group) for source in singles.sources],
+        rows_unseen_again=rows_unseen_again,
         corpus_of=corpus_of,
     )

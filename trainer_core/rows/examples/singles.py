@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from trainer_core.errors import Problem, UserError
 from trainer_core.models.families import separates
 from trainer_core.models.labels import NO_LABEL, Batch, count_labels
-from trainer_core.plugins.task import BatchSize, Datasets, Question
+from trainer_core.plugins.datasets import Datasets
+from trainer_core.plugins.task import BatchSize, Question
 from trainer_core.rows.examples.layouts import SFT_FIELDS
 from trainer_core.rows.examples.task import ExampleRows, next_labels, padded
 

@@ -28,7 +28,7 @@ from trainer_core.rows.examples.huge import size_of
 from trainer_core.rows.examples.sources import Source
 from trainer_core.rows.examples.tokens import Marked
 
-_VERSION = 4
+_VERSION = 5
 """Grows with the files' layout. A change to the tokens that a row gives needs a new `data.row_version`."""
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2**23
 _BATCHES_BEFORE_WORKERS = 32  # workers take seconds to start, which a small file would not win back
@@ -65,6 +65,10 @@ class Store:
         """The tokens in each example."""
         self.rows = self._arrays["rows"]
         """The source's row that each example was made from."""
+        self.keys = map_array(folder / "keys.bin", np.uint64).reshape(-1, 2)
+        """For each of the source's rows, the hashes of its content and of its prompt."""
+        self.keys_digest: str = facts["keys_digest"]
+        self._labels = map_array(folder / "labels.bin", np.int64)
         self.needed = map_array(folder / "needed.bin", np.int64)
         """As in `Encoded`."""
         self.settings, self._made_of = settings, (source, tokenizer_folder)
@@ -81,17 +85,18 @@ class Store:
             record = self._records[0][slice(*self._records[1][number : number + 2])].tobytes().decode()
         return Example(sides, float(self._arrays["p_chosen"][number]), record)
 
-    def made_from(self, rows: range) -> range:
-        """The examples of some of the source's rows."""
-        return range(*np.searchsorted(self.rows, [rows.start, rows.stop]).tolist())
+    def made_from(self, rows: np.ndarray) -> np.ndarray:
+        """The examples of some of the source's rows, in their order."""
+        starts = np.searchsorted(self.rows, rows)
+        counts = np.searchsorted(self.rows, rows, "right") - starts
+        return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
-    def labels_in(self, examples: range) -> int:
-        start, stop = self._starts[[examples.start * self._sides, examples.stop * self._sides]]
-        return int(np.count_nonzero(self._arrays["in_answer"][start:stop]))
+    def labels_in(self, examples: np.ndarray) -> int:
+        return int(self._labels[examples].sum())
 
-    def chosen_in(self, examples: range) -> int:
+    def chosen_in(self, examples: np.ndarray) -> int:
         """Of rated answers, the desirable ones."""
-        return int(np.count_nonzero(self._arrays["p_chosen"][examples.start : examples.stop]))
+        return int(np.count_nonzero(self._arrays["p_chosen"][examples]))
 
     def bad_row_report(self) -> str:
         places = defaultdict(list)
@@ -113,6 +118,7 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
     counts, templates, arguments = Counter[str](), Counter[str](), Counter[str]()
     bad: list[str] = []
     small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "p_chosen": array("d"), "needed": array("q")}
+    small |= {"keys": array("Q"), "labels": array("q")}
     stops: set[int] = set()
     source_rows = largest = 0
     record_starts, of_records = array("q", [0]), hashlib.sha256()
@@ -132,11 +138,13 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
             arguments.update(encoded.arguments)
             stops |= encoded.stops
             small["needed"].extend(encoded.needed)
+            small["keys"].extend(key for keys in encoded.keys for key in keys)
             for number, cause in encoded.bad:
                 note_bad(batch[number].place.error(cause))
             for number, example in encoded.examples:
                 small["rows"].append(source_rows + number)
                 small["p_chosen"].append(example.p_chosen)
+                small["labels"].append(sum(int(side.in_answer.sum()) for side in example.sides))
                 if example.record:  # its place may differ between machines, and is kept out of the fingerprint
                     of_records.update(example.record.encode())
                     records.write(f"{json.dumps(str(batch[number].place))}\n{example.record}".encode())
@@ -155,7 +163,7 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
     fingerprint = digest_of(digests + [of_records.hexdigest()] * (len(record_starts) > 1))
     facts = {"version": _VERSION, "counts": counts, "fingerprint": fingerprint, "source_rows": source_rows}
     facts |= {"largest_id": largest, "bad_rows": len(bad), "stops": sorted(stops)}
-    facts |= {"templates": templates, "arguments": arguments}
+    facts |= {"templates": templates, "arguments": arguments, "keys_digest": whole_digest(folder / "keys.bin")[:32]}
     (folder / "facts.json").write_text(json.dumps(facts))
 
 

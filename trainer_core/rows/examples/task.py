@@ -17,8 +17,10 @@ from trainer_core.models.families import separates
 from trainer_core.models.labels import NO_LABEL
 from trainer_core.models.location import check_model
 from trainer_core.models.prompt_format import BARE, CHAT, PromptFormat, starting_format
-from trainer_core.plugins.task import Datasets, Task, Weights
+from trainer_core.plugins.datasets import Datasets, Earlier
+from trainer_core.plugins.task import Task, Weights
 from trainer_core.recipe.defaults import is_left_out
+from trainer_core.recipe.phases import in_phase
 from trainer_core.rows.examples.sources import check_source
 from trainer_core.rows.examples.transform import transform_parts
 
@@ -26,7 +28,8 @@ if TYPE_CHECKING:
     import torch
 
     from trainer_core.rows.examples.encoder import Kind, Settings
-    from trainer_core.rows.examples.splits import Part
+    from trainer_core.rows.examples.held_out import Division
+    from trainer_core.rows.examples.parts import Part
     from trainer_core.rows.examples.tokens import Marked
 
 
@@ -36,6 +39,7 @@ class ExampleRows(Task):
     prefetches = True
     text_only = True
     uses_model_loss = False
+    _divided: tuple[Earlier, Division] | None = None
 
     @property
     def kind(self) -> Kind:
@@ -76,16 +80,27 @@ class ExampleRows(Task):
     def defaults(self, weights: Weights) -> dict[str, Any]:
         """With the format that the starting model was trained on."""
         chosen, trained = super().defaults(weights), starting_format(self.recipe.model)
-        if trained is None:
-            return chosen
-        if trained.template_args:
+        if trained is not None and trained.template_args:
             chosen["data.template_args"] = dict(trained.template_args)
-        if is_left_out(self.recipe, "data.prompt_template") and (template := self._template_after(trained)):
-            chosen["data.prompt_template"] = template
+        if is_left_out(self.recipe, "data.prompt_template"):
+            template = CHAT if self._a_phase_has_chats() else trained and self._template_after(trained)
+            chosen |= {"data.prompt_template": template} if template else {}
         return chosen
 
+    def _a_phase_has_chats(self) -> bool:
+        """One model is served in one format, so the other phases' prompts then become chats too."""
+        from trainer_core.rows.examples.parts import has_chats, open_sources
+
+        numbers = [number for number, phase in enumerate(self.recipe.phases, 1) if "train" in phase.data]
+        for number in [0, *numbers] if numbers else ():
+            task = type(self)(in_phase(self.recipe, number), self.options)
+            with suppress(UserError):  # `datasets` reports it
+                if has_chats(open_sources(task.recipe, task.settings, self._tokenizer_folder, with_valid=False)):
+                    return True
+        return False
+
     def _template_after(self, trained: PromptFormat) -> str | None:
-        from trainer_core.rows.examples.splits import has_chats, open_sources
+        from trainer_core.rows.examples.parts import has_chats, open_sources
         from trainer_core.rows.examples.tokens import open_marker
 
         if trained.is_chat:
@@ -114,7 +129,7 @@ class ExampleRows(Task):
     def datasets(self) -> Datasets:
         from trainer_core.rows.examples.splits import as_datasets
 
-        return as_datasets(self.recipe, self._splits, self.packs, in_pairs=self.kind != "single")
+        return as_datasets(self.recipe, self._division, self.earlier.arrays, self.packs, in_pairs=self.kind != "single")
 
     def stop_tokens(self) -> Sequence[int]:
         return sorted({token for part in self._splits["train"] for token in part.store.stops})
@@ -126,21 +141,27 @@ class ExampleRows(Task):
                 "reasoning that a template drops. To change, add: data.row_version=2 --allow-change data.row_version"
             )
 
-    @cached_property
+    @property
     def _splits(self) -> dict[str, list[Part]]:
+        return self._division.splits
+
+    @property
+    def _division(self) -> Division:
+        if self._divided is None or self._divided[0] is not self.earlier:
+            self._divided = self.earlier, self.divided(self.settings)
+        return self._divided[1]
+
+    def divided(self, settings: Settings) -> Division:
+        from trainer_core.rows.examples.held_out import divide
         from trainer_core.rows.examples.lengths import length_problems
-        from trainer_core.rows.examples.splits import open_sources, split_sources
+        from trainer_core.rows.examples.parts import open_sources, source_problems
 
-        data, sources = self.recipe.data, open_sources(self.recipe, self.settings, self._tokenizer_folder)
+        data, vocabulary = self.recipe.data, self.config.get_text_config().vocab_size
+        sources = open_sources(self.recipe, settings, self._tokenizer_folder, self.earlier.validates)
         new_tokens = self.sampling.max_new_tokens if self.sampling and self.kind == "prompt" else None
-        refuse(length_problems(data, sources, new_tokens))
-        return split_sources(data, sources, self.config.get_text_config().vocab_size)
-
-    def splits(self, settings: Settings) -> dict[str, list[Part]]:
-        from trainer_core.rows.examples.splits import open_sources, split_sources
-
-        sources = open_sources(self.recipe, settings, self._tokenizer_folder)
-        return split_sources(self.recipe.data, sources, self.config.get_text_config().vocab_size)
+        refuse(length_problems(data, sources, new_tokens) if settings == self.settings else ())
+        refuse(problem for part in sources for problem in source_problems(part, data.skip_bad, vocabulary))
+        return divide(data, sources, self.earlier)
 
     @property
     def settings(self) -> Settings:

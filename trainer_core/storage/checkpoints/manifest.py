@@ -10,14 +10,17 @@ from typing import Any, Self
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
 from trainer_core.models.weights.slices import WEIGHT, Box, Flat, Region, Shape
+from trainer_core.storage.migrations import migrate_manifest
 from trainer_core.stores.bucket import Ranges
 from trainer_core.stores.stubs import open_stored, size_of
+from trainer_core.timeline.history import History, Period
 from trainer_core.timeline.plan import Plan
 from trainer_core.timeline.progress import Progress
 
 VERSION = 3
 FILE = "manifest.json"
 ASSETS = "assets"
+ARRAYS = "rows.safetensors"
 _AT_ONCE = 32 << 20  # from a bucket
 _STEP_FOLDER = re.compile(r"step-(\d{8,})")
 
@@ -31,6 +34,8 @@ class Manifest:
     folder: Path
     progress: Progress
     plan: Plan
+    history: History
+    """Up to the period that it was saved in."""
     recipe: dict[str, Any]
     layout: dict[str, Any]
     trained: list[str]
@@ -61,20 +66,33 @@ class Manifest:
             raise Damaged(f"{FILE} is cut or garbled") from None
         if (version := stored.pop("version")) > VERSION:
             raise UserError(f"{folder} has format {version}, and this EnvTrainer reads up to {VERSION}; upgrade it")
-        if version == 1:
-            data = stored["recipe"]["data"]
-            data["row_version"] = 1
-            stored["plan"]["strides"] = [one | {"seq_len": data["seq_len"]} for one in stored["plan"]["strides"]]
-        stored["recipe"]["model"].setdefault("build_version", 1)
-        stored["recipe"]["data"].setdefault("bos", False)
-        stored["progress"].setdefault("idle_steps", None if stored["progress"]["updates"] else 0)
+        if version < VERSION:
+            migrate_manifest(stored, version)
         stored |= {"progress": Progress(**stored["progress"]), "plan": Plan.from_json(stored["plan"])}
-        return cls(folder=folder, **stored)
+        return cls(folder=folder, **stored | {"history": History.from_json(stored["history"])})
 
     def write(self) -> None:
         stored = {"version": VERSION, **vars(self), "progress": asdict(self.progress), "plan": asdict(self.plan)}
+        stored["history"] = self.history.to_json()
         del stored["folder"]
         write_whole(self.folder / FILE, json.dumps(stored | {"sha256": _digest(stored)}))
+
+    @property
+    def period(self) -> Period:
+        return self.history.periods[-1]
+
+    def beside(self, step: int) -> Path:
+        """Where its run has that step's checkpoint, if it has one."""
+        return self.folder if step == self.progress.step else self.folder.with_name(step_name(step))
+
+    def arrays(self) -> dict[str, Any]:
+        """As `Earlier.arrays`."""
+        from safetensors.numpy import load
+
+        if ARRAYS not in self.files:
+            return {}
+        with open_stored(self.folder / ARRAYS) as file:
+            return dict(load(file.read(self.files[ARRAYS]["bytes"])))
 
     def weight_shapes(self) -> dict[str, Shape]:
         return {name: tuple(kinds[WEIGHT]["shape"]) for name, kinds in self.tensors.items()}
@@ -115,9 +133,14 @@ def step_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def step_of(folder: Path) -> int | None:
+    match = _STEP_FOLDER.fullmatch(folder.name)
+    return int(match[1]) if match else None
+
+
 def step_folders(parent: Path) -> dict[int, Path]:
     """Oldest first."""
-    found = {int(match[1]): path for path in parent.glob("step-*") if (match := _STEP_FOLDER.fullmatch(path.name))}
+    found = {step: path for path in parent.glob("step-*") if (step := step_of(path)) is not None}
     return dict(sorted(found.items()))
 
 

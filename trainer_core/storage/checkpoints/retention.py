@@ -2,8 +2,8 @@
 
 import fcntl
 import shutil
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from trainer_core.files import SCRATCH_PREFIX, unused_name
@@ -19,14 +19,27 @@ def is_multiple(step: int, period: int | None) -> bool:
     return bool(period) and step % (period or 1) == 0
 
 
+def prunable(bests: Mapping[int, int | None], done: Progress, rules: Checkpoint, spikes: Spikes | None) -> list[int]:
+    """Given the steps that have a checkpoint, in order, each with the best step that it knows of."""
+    if rules.keep == "all":
+        return []
+    to_return_to = []
+    if spikes and spikes.roll_back:  # the newest that is healthy even if spikes have begun already, and all after it
+        healthy = healthy_until(spikes, done.step - spikes.patience)
+        first = max((step for step in bests if step <= healthy), default=0)
+        to_return_to = [step for step in bests if step >= first]
+    best = [done.best_step, *(bests[step] for step in to_return_to)] if rules.keeps_best else []
+    needed = {*list(bests)[-rules.keep :], *to_return_to, *best}
+    return [step for step in bests if step not in needed and not is_multiple(step, rules.keep_every)]
+
+
 def prune(parent: Path, rules: Checkpoint, progress: Progress, spikes: Spikes | None = None) -> Iterator[str]:
     """Yields what could not be removed. That, and a checkpoint that is being read, is tried again the next time."""
     for left in parent.glob(f"{_PRUNED}*"):
         shutil.rmtree(left, ignore_errors=True)
-    needed = _for_rolling_back(parent, spikes, progress.step, rules) if spikes and spikes.roll_back else set()
-    for step, folder in [] if rules.keep == "all" else list(step_folders(parent).items())[: -rules.keep]:
-        if step in needed or is_multiple(step, rules.keep_every) or (rules.keeps_best and step == progress.best_step):
-            continue
+    folders = step_folders(parent)
+    bests = {step: _best_known_to(folder) if spikes and rules.keeps_best else None for step, folder in folders.items()}
+    for folder in (folders[step] for step in prunable(bests, progress, rules, spikes)):
         try:
             with _locked(folder, "r+b", fcntl.LOCK_EX):
                 # Renamed first: a half-deleted folder must not keep its name.
@@ -38,15 +51,11 @@ def prune(parent: Path, rules: Checkpoint, progress: Progress, spikes: Spikes | 
             yield f"cannot remove the old checkpoint {folder} ({error.strerror}); training goes on"
 
 
-def _for_rolling_back(parent: Path, spikes: Spikes, step: int, rules: Checkpoint) -> set[int | None]:
-    """The newest that is healthy even if spikes have begun already, all after it, and the best that each knows."""
-    folders = step_folders(parent)
-    healthy = max((number for number in folders if number <= healthy_until(spikes, step - spikes.patience)), default=0)
-    needed: set[int | None] = {number for number in folders if number >= healthy}
-    for number in folders.keys() & needed if rules.keeps_best else ():
-        with suppress(Damaged):
-            needed.add(Manifest.read(folders[number]).progress.best_step)
-    return needed
+def _best_known_to(folder: Path) -> int | None:
+    try:
+        return Manifest.read(folder).progress.best_step
+    except Damaged:
+        return None
 
 
 def kept_from_pruning(folder: Path) -> AbstractContextManager[None]:

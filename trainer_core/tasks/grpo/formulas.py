@@ -4,6 +4,7 @@ Left to search a text itself, math-verify falls back on any number in it, and so
 """
 
 import re
+import unicodedata
 
 from trainer_core import api
 
@@ -25,10 +26,12 @@ _UNIT = re.compile(
     rf"|\s*{_SHORT_UNIT}|\s+(?P<words>(?:[a-zA-Z]{{3,}}|[mgL]|in|sq\.?)(?:[ /][a-zA-Z]+){{0,3}})){_POWER}$"
 )
 _NO_UNIT = re.compile(r"\s*(?:[ap]\.?m\b|[ie]\s*$|(?:or|and|not|percent|pi|sqrt)\b)|.*\b(?:not|or)\b", re.IGNORECASE)
+_VULGAR = re.compile(" ?([\u00bc-\u00be\u2150-\u215e])")
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _REWRITTEN = [
     (re.compile("\N{MINUS SIGN}"), "-"),
     (re.compile("\N{MULTIPLICATION SIGN}"), r"\\times "),
+    (re.compile(r"^(\d+) (\d+)/(\d+)$"), r"\1\\frac{\2}{\3}"),
     (re.compile("π"), r"\\pi "),
     (re.compile(r"°[CF]?"), r"^{\\circ}"),
     (re.compile(r"√\s*(\d+|\w|\([^()]*\))"), r"\\sqrt{\1}"),
@@ -68,6 +71,11 @@ def _blanked(text: str) -> str:
     return _NOT_PROSE.sub(lambda found: " " * len(found[0]), text)
 
 
+def _as_fraction(found: re.Match[str]) -> str:
+    above, below = unicodedata.normalize("NFKC", found[1]).split("\N{FRACTION SLASH}")
+    return f"\\frac{{{above}}}{{{below}}}"
+
+
 def _bare(formula: str) -> str:
     formula = _DECORATION.sub("", formula.strip()).strip().removesuffix(".").strip()
     unit = _UNIT.search(formula)
@@ -75,6 +83,7 @@ def _bare(formula: str) -> str:
         formula = formula[: unit.start()]
         if zeros := _SCALES.get(name.strip().partition(" ")[0]):
             formula += f"\\times 10^{{{zeros}}}"
+    formula = _VULGAR.sub(_as_fraction, formula)
     for pattern, replacement in _REWRITTEN:
         formula = pattern.sub(replacement, formula)
     return formula.strip()

@@ -17,6 +17,9 @@ _CPU_SECONDS_TO_LOAD = 300
 _INTEGER = re.compile(r"0|-?[1-9]\d*")
 _ONE_NUMBER_IN_WORDS = re.compile(r"(?:[a-zA-Z\s,']*\s)?\\?\$?(-?\d+(?:[.,]\d+)*)\$?,?\s[a-zA-Z\s,.'!]*")
 _ENDS_IN_AN_ASIDE = re.compile(r"\b(?:where|when|if|for all|check\w*|verify)\b.*$", re.IGNORECASE)
+# A word, a date or a time, which math-verify would take for a product, a difference or a ratio.
+_TEXT_ANSWER = re.compile(r"(?=.*[aeiouy].*[aeiouy])[a-z]{5,}|\d{4}-\d\d-\d\d|\d\d?:0\d")
+_DENIED = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)? \W{0,3}\d[\d.,/]{0,30}\W{0,3}$")
 _TINY = 1e-3
 
 _callee = api.Callee()
@@ -45,6 +48,8 @@ def grade(expected: str, answer: str, prompt: str = "", stopped: bool = True) ->
             return wanted == given
         return _compared(wanted, given, is_prose=False)
     if not is_whole:  # the last number of a text that was cut off is no answer
+        return False
+    if _DENIED.search(part):
         return False
     closing = closing_formula(part)
     if closing is not None and "\\" in closing:
@@ -109,6 +114,8 @@ def _are_equal(wanted: str, given: str, is_prose: bool) -> bool:
     """math-verify's own limits go by the clock, so they are off."""
     from math_verify import parse, verify
 
+    if _TEXT_ANSWER.fullmatch(text := _as_text(wanted)):
+        return _as_text(given) == text or (is_prose and _as_text(given).endswith(f" {text}"))
     right = _parsed(wanted)
     found = parse(given, parsing_timeout=None) if is_prose else _parsed(given)
     if not right or not found:
@@ -126,6 +133,10 @@ def _parsed(formula: str) -> list[Any]:
     rules = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all")
     latex = LatexExtractionConfig(boxed_match_priority=0, normalization_config=rules)
     return list(parse(f"\\boxed{{{formula}}}", [latex], extraction_mode="first_match", parsing_timeout=None))
+
+
+def _as_text(formula: str) -> str:
+    return " ".join(re.sub(r"\\text\w*|[{}$*]", " ", formula).split()).lower().removesuffix(".").strip()
 
 
 def _words(formula: str) -> str | None:

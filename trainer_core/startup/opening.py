@@ -1,0 +1,114 @@
+"""Opens a run's data in each of its phases, with the rows that the run holds out."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from operator import methodcaller
+from typing import Any
+
+from indexed_data.errors import DataError
+from trainer_core.errors import UserError
+from trainer_core.plugins.datasets import Datasets, Earlier
+from trainer_core.plugins.registry import Registry
+from trainer_core.plugins.task import Task
+from trainer_core.recipe.data import Data
+from trainer_core.recipe.phases import in_phase
+from trainer_core.recipe.schema import Recipe
+from trainer_core.recipe.secrets import without_secrets
+from trainer_core.startup.validation import Validation
+from trainer_core.timeline.history import HeldOut, Period
+from trainer_core.timeline.phases import naming_validation
+from trainer_core.timeline.plan import Plan, data_identity
+
+
+class Opener:
+    def __init__(
+        self,
+        task: Task,
+        registry: Registry,
+        arrays: dict[str, Any],
+        open_data: Callable[[Task], Datasets] = methodcaller("datasets"),
+    ) -> None:
+        """`task` is the one that built the model, and it is the first phase's."""
+        self._first, self._registry, self._open_data = task, registry, open_data
+        self.arrays = arrays
+
+    def training(self, phase: int, held_out: HeldOut | None) -> tuple[Task, Datasets]:
+        """With None, the data is split as if the run began with it."""
+        task = self._task_in(phase)
+        with self._blaming(phase):
+            return task, self._open(task, held_out.rows if held_out else None, validates=held_out is None)
+
+    def validation(
+        self, phase: int, before: HeldOut | None, is_named_anew: bool, is_branch: bool = False
+    ) -> Validation:
+        """Of the phase that sets it. Rows that were cut from the training data are looked for there, and then in the
+        data that they were last found in. If they are gone, others are cut."""
+        task, rows = self._task_in(phase), dict(before.rows or {}) if before else {}
+        if before and (is_named_anew or without_secrets(_named(task.recipe.data)) != before.data["valid"]):
+            rows.pop("valid", None)
+        with self._blaming(phase):
+            here = Validation(task, self._open(task, rows), phase)
+            found = here.datasets.held_out_found
+            if before is None or found in (None, 1):
+                return here
+            # A branch that reads none of its origin's data has no use for its validation set.
+            there = self._where_it_was(before, rows) if found or not is_branch else None
+            if there is not None and (there.datasets.held_out_found or 0) > (found or 0):
+                return there
+            return here if found else Validation(task, self._open(task, None), phase)
+
+    def migrated(self, period: Period, plan: Plan) -> tuple[Period, Plan]:
+        """With what an earlier release did not store, as far as the data is still what the period read."""
+        with suppress(UserError, DataError):
+            recipe = Recipe.model_validate(period.recipe)
+            if recipe.model.model_dump() == self._first.recipe.model.model_dump():
+                recipe = recipe.model_copy(update={"model": self._first.recipe.model})  # which has its commits
+            for phase in dict.fromkeys([period.phase, naming := naming_validation(recipe, period.phase)]):
+                task = self._task(in_phase(recipe, phase))
+                datasets = self._open(task, None)
+                plan, identity = plan.knowing(datasets), data_identity(task.recipe, datasets)
+                if phase == period.phase and identity == period.data:
+                    period = replace(period, sources=sources_of(datasets))
+                if phase == naming and (phase != period.phase or identity == period.data):
+                    period = replace(period, held_out=Validation(task, datasets).described())
+        return period, plan
+
+    def _where_it_was(self, before: HeldOut, rows: Mapping[str, Any]) -> Validation | None:
+        recipe = in_phase(self._first.recipe, 0)
+        named = {"valid": _named(recipe.data)} if "valid" not in rows else {}
+        with suppress(UserError, DataError, ValueError):
+            task = self._task(recipe.model_copy(update={"data": Data.model_validate(before.data | named)}))
+            return Validation(task, self._open(task, rows))
+        return None
+
+    def _task_in(self, phase: int) -> Task:
+        return self._task(in_phase(self._first.recipe, phase)) if phase else self._first
+
+    def _task(self, recipe: Recipe) -> Task:
+        task = self._registry.task(recipe)
+        task.device_type = self._first.device_type
+        return task
+
+    def _open(self, task: Task, rows: Mapping[str, Any] | None, validates: bool = True) -> Datasets:
+        task.earlier = Earlier(held_out=rows or {}, validates=validates, arrays=self.arrays)
+        return self._open_data(task)
+
+    @contextmanager
+    def _blaming(self, phase: int) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            if not phase:
+                raise
+            blamed = (self._first.recipe.phases[phase - 1].blamed(problem, phase - 1) for problem in error.problems)
+            raise UserError(*blamed) from None
+
+
+def sources_of(datasets: Datasets) -> list[dict[str, Any]]:
+    """As a period stores them."""
+    return [without_secrets(asdict(source)) for source in datasets.sources]
+
+
+def _named(data: Data) -> Any:
+    return data.model_dump(mode="json", include={"valid"})["valid"]
