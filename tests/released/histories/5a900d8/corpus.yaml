@@ -1,0 +1,9 @@
+task: pretrain
+model: {path: base, tokenizer: bytes}
+data: {train: text.jsonl, split: "80,20", seq_len: 8}
+train: {steps: 8, global_batch: 3}
+checkpoint: {keep: 1}
+seed: 7
+optimizer: {lr: 1e-2}
+eval: {every: 2, max_samples: 40}
+observers: {tensorboard: false}
