@@ -195,7 +195,7 @@ class Lives(RuleBasedStateMachine):
                 break
             if self.files.exists(lease := f"{run.folder}/.lease"):
                 self.files.rm(lease)  # it would lapse
-            if "saved " in output and "goes back" not in output:
+            if "saved " in output and "a spike" not in output:  # which may send it back to before its first checkpoint
                 self.exported(run, [])
         assert status == 0, output
         self.check_end(run, stop_at, output)
