@@ -127,6 +127,45 @@ def test_a_sweep_over_phases_is_ranked_only_on_the_same_rows(life_of, capsys):
         assert verdict in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize(
+    ("task", "key"), [("pretrain", "bos"), ("pretrain", "fields"), ("sft", "transform"), ("sft", "fields")]
+)
+def test_rows_that_are_read_in_another_way_stay_held_out(life_of, task, key, by_hand):
+    life = life_of(task, train={"steps": 24}, data={"seq_len": 10})
+    write_rows(life.folder / "rows.jsonl", [life.row(n) | {"other": chr(n) * 2} for n in sorted(ALL)])
+    (life.folder / "t.py").write_text("def f(row):\n    return {**row, 'prompt': row['prompt'] * 3}\n")
+    values = {
+        "bos": True,
+        "transform": f"{life.folder}/t.py:f",
+        "fields": {"text" if task == "pretrain" else "prompt": "other"},
+    }
+    change = {key: values[key]}
+    life.values["phases"] = [] if by_hand else [{"after": 2, "data": change}]
+    first = life.launch("--stop-at", 2)
+    rest = life.launch(allow=["data"], data=change) if by_hand else life.launch()
+    trained = (first.trained + rest.trained).keys()
+    assert len(trained) == 32 and not trained & (first.validated | rest.validated)
+
+
+@BOTH
+def test_rows_that_were_gone_do_not_train_when_they_return(life_of, task, capsys):
+    life = life_of(task, train={"steps": 30, "global_batch": 4})
+    held_out = life.launch("--stop-at", 2).validated | (set(range(80, 88)) if task == "pretrain" else set())
+    life.file("rows", sorted(ALL - held_out))
+    life.launch("--stop-at", 4, allow=["data.train"])
+    assert "may have trained on" in capsys.readouterr().out
+    life.file("rows", sorted(ALL))
+    assert not life.launch(allow=["data.train"]).trained.keys() & held_out
+
+
+def test_a_change_that_a_phase_overrides_is_named(life_of, capsys):
+    life = life_of(phases=[{"after": 2, "train": {"global_batch": 3}}])
+    life.launch("--stop-at", 4)
+    life.launch(allow=["train.global_batch"], train={"global_batch": 5})
+    assert "the coming steps go by phases.0.train.global_batch" in capsys.readouterr().out
+
+
 def prompts_in(task, rows):
     return [task.tokenizer.decode(task.show(rows[number])["input_ids"]).split("|")[0] for number in range(len(rows))]
 

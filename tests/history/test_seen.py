@@ -69,3 +69,35 @@ def test_each_sources_epochs_are_shown_over_all_phases(life_of, task, capsys):
             {name: read[name] / int(tokens) for name, tokens, _ in table}, rel=0.02
         )
         assert len(table) == 2
+
+
+@pytest.mark.parametrize("which", ["unseen", "all", "replaced"])
+def test_mended_rows_train_even_if_no_unseen_row_is_left_as_it_was(life_of, which):
+    life = life_of("sft", **ONE_EPOCH)
+    seen = set() if which == "all" else life.launch("--stop-at", 30).trained.keys()
+    life.launch("--stop-at", 30)
+    new = range(90, 120) if which == "replaced" else sorted(set(ALL) - seen)
+    write_rows(life.folder / "rows.jsonl", [*map(life.row, seen), *(life.row(n) | {"response": chr(n)} for n in new)])
+    life.launch("--stop-at", 30, allow=["data.train"])
+    assert life.launch().trained == Counter(new)
+
+
+@pytest.mark.parametrize(("first", "then"), [("pretrain", "sft"), ("sft", "pretrain")])
+def test_a_branch_into_another_task_counts_its_own_epochs(life_of, first, then):
+    parent = life_of(first)
+    parent.launch(run_dir=str(parent.folder / "parent"))
+    life = life_of(then, **ONE_EPOCH)
+    assert len(life.launch("--from", life.folder / "parent", "--stop-at", 15).of("step")) == 3
+    assert len(life.launch().trained) > 30
+
+
+def test_a_plan_shows_the_history_and_a_replay_refuses_edited_data(life_of, capsys):
+    life = life_of("sft", train={"exact": True})
+    life.launch("--stop-at", 4)
+    life.file("rows", range(48, 90))
+    life.launch("--stop-at", 6, allow=["data.train"])
+    assert main(["replay", str(life.run), "--step", "3"]) == 2
+    life.launch("--stop-at", 8, allow=["data.train"], data={"train": life.file("other", range(100, 120))})
+    shown = re.findall(r"\w+\.jsonl +[\d.]+% .*", capsys.readouterr().out)
+    assert main(["plan", str(life.run / "recipe.yaml")]) == 0
+    assert len(shown) == 2 and re.findall(r"\w+\.jsonl +[\d.]+% .*", capsys.readouterr().out) == shown

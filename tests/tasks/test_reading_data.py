@@ -126,4 +126,4 @@ def test_an_older_run_still_gets_a_json_column_as_text(tmp_path):
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     data = Recipe.load(pretraining(tmp_path, "bytes", train=str(tmp_path / "a.parquet"))).data
     source = Source(data.corpora("data.train")["data.train"], data)
-    assert [next(source.rows(version, print, print)).fields["text"] for version in (3, 4)] == ['"a"', "a"]
+    assert [next(source.rows(version, print, print))[0].fields["text"] for version in (3, 4)] == ['"a"', "a"]

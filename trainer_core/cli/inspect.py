@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +112,13 @@ def _periods(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
         now = deciding_keys(stored_form(period.in_force()))
         changes = {key: value for key, value in now.items() if before and before.get(key) != value}
         validation = period.held_out and period.held_out.digest
-        yield {"after": period.after, "cause": period.cause, "changes": changes, "validation": validation}
+        yield {
+            "after": period.after,
+            "cause": period.cause,
+            "changes": changes,
+            "data": period.data,
+            "validation": validation,
+        }
         before = now
 
 
@@ -133,9 +140,13 @@ def _run_lines(found: dict[str, Any]) -> list[str]:
     lines = [f"{found['path']}: {status}, saved at step {found['step']} of {found['total_steps']}"]
     lines += [f"branched from {found['origin']}"] if found["origin"] else []
     lines += [f"launched after step {launch['step']} with {_engine(launch)}" for launch in found["launches"]]
-    for period in (one for one in found["periods"] if one["cause"] != "start"):
-        changes = ", ".join(f"{key}={json.dumps(value)}" for key, value in period["changes"].items())
-        lines.append(f"{period['cause']} after step {period['after']}: {changes or 'the same keys'}")
+    for before, period in pairwise(found["periods"]):
+        changes = [f"{key}={json.dumps(value)}" for key, value in period["changes"].items()]
+        if not changes and before["data"] != period["data"]:
+            changes.append("other training rows")
+        if before["validation"] not in (None, period["validation"]):
+            changes.append("other validation rows")
+        lines.append(f"{period['cause']} after step {period['after']}: {', '.join(changes) or 'no key changed'}")
     for one in found["roll_backs"]:
         lines.append(f"went back to step {one['to']} after spikes, passing over steps {one['first']} to {one['last']}")
     lines += [event["text"] for event in found["events"]]

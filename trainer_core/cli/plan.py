@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from trainer_core.plugins.registry import Registry
     from trainer_core.recipe.schema import Recipe
     from trainer_core.startup.absent_data import AbsentData
-    from trainer_core.startup.course import Stage
+    from trainer_core.startup.course import Course, Stage
     from trainer_core.startup.planner import Estimate, Planner
 
 SUMMARY = "Check a recipe, and estimate its steps, hours, checkpoints and memory on each engine"
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         from trainer_core.storage.start import Start
         from trainer_core.timeline.totals import totals_of
 
-        recipe = with_defaults(recipe, registry, Start())
+        written, recipe = recipe, with_defaults(recipe, registry, Start())
         recipe = with_enough_steps(recipe, registry, Start(), absent.datasets(registry.task(recipe)), absent.datasets)
         layout = _layout(recipe, args.nproc) if room is None else _imagined_layout(recipe, args.nproc or 1, gpu)
         gpu = _gpu_here(layout) if room is None else gpu
@@ -76,7 +77,8 @@ def run(args: argparse.Namespace) -> int:
         if not absent.paths:
             check_with_data(planner.setup, course.first.validation)
         stages = course.stages
-    own, best, plan = planner.as_written(), planner.recommended(), stages[-1].plan
+        course = (None if absent.paths else _continued(written, registry)) or course
+    own, best, plan = planner.as_written(), planner.recommended(), course.plan
     others = list(planner.variants(own.recompute_every))
     flops = _flops(stages, planner)
     gpu_hours = flops / (gpu.flops * share * 3600) if gpu and layout.precision != "fp32" else None
@@ -123,6 +125,24 @@ def run(args: argparse.Namespace) -> int:
     else:
         say(f"\nRecommended: {choice}")
     return 0
+
+
+def _continued(recipe: Recipe, registry: Registry) -> Course | None:
+    """If the recipe would continue a run in a local folder, whose history then decides its steps and epochs."""
+    from trainer_core.processes.job import Job
+    from trainer_core.startup.course import Course, recipe_in_force
+    from trainer_core.startup.defaults import with_stored
+    from trainer_core.startup.repeating import recipe_problems
+    from trainer_core.storage.start import expected_start
+    from trainer_core.stores.addresses import is_address
+
+    with suppress(UserError):  # a launch would say what is wrong with that run
+        if not is_address(recipe.run_dir) and (start := expected_start(Job(recipe=recipe))).launched:
+            recipe = start.pinned(with_stored(recipe, registry, start))
+            if not recipe_problems(recipe, (), registry, start) and not recipe_in_force(recipe, registry, start)[1]:
+                course = Course(registry.task(recipe), registry, start)
+                return course if course.stages else None
+    return None
 
 
 def _flops(stages: Sequence[Stage], planner: Planner) -> float:

@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,8 @@ class _Leg:
     last: int
     machine: Mapping[str, str] | None
     holds_out: bool
+    data: str = field(compare=False)
+    """Of its last step."""
 
 
 def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None) -> dict[str, Any]:
@@ -90,7 +92,9 @@ def _legs(history: History, launches: Sequence[Mapping[str, Any]], after: int, s
             train = period.recipe["train"] | (
                 {"micro_batch": launch["micro_batch"]} if launch.get("micro_batch") else {}
             )
-            leg = _Leg(period.recipe | {"train": train}, step, launch.get("machine"), period.held_out is not None)
+            leg = _Leg(
+                period.recipe | {"train": train}, step, launch.get("machine"), period.held_out is not None, period.data
+            )
             if not legs or replace(leg, last=legs[0].last) != legs[0]:
                 legs.insert(0, leg)
             step = max(launch["step"], period.after)
@@ -133,7 +137,12 @@ def _take_again(
             if not all((problem.key or "").startswith("backends.") for problem in error.problems):
                 raise
             details = launch(values | {"backends": {}})
-        machines.append((folder.state() or {})["launches"][-1]["machine"])
+        state = folder.state() or {}
+        if History.from_json(state).at(leg.last).data != leg.data:
+            raise UserError(
+                f"step {leg.last} read data that has changed since, so it cannot be replayed; put that back"
+            )
+        machines.append(state["launches"][-1]["machine"])
     replayed: dict[int, Record] = {
         record["step"]: record for record in read_records(folder.path) if record["kind"] == "train"
     }

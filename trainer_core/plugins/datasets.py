@@ -47,7 +47,7 @@ class Earlier:
     """What the run has settled about its data before a task opens it. A new run has settled nothing."""
 
     held_out: Mapping[str, Any] = field(default_factory=dict)
-    """The `Datasets.held_out` that is in force. None of these rows may train."""
+    """The `Datasets.held_out` that is in force. None of these rows may train, under whatever name they are listed."""
     validates: bool = True
     """Whether the run is validated on this data. If not, it needs no validation or test rows of its own."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
@@ -84,7 +84,8 @@ class Datasets:
     """Further validation sets by name, such as the corpora of a blend. Each is logged as the split `valid/NAME`."""
     test: Rows | None = None
     held_out: Mapping[str, Any] | None = None
-    """JSON for `valid` and for `test`, by which the task finds those rows again in other data. See `Earlier`."""
+    """JSON for `valid` and for `test`, by which the task finds those rows again in other data. Each is an object, in
+    which `is_cut` says whether they came from `data.train`."""
     held_out_found: float | None = None
     """The share of the rows that were cut from `data.train` and are in this data. None if no rows were cut from it."""
     sources: Sequence[DataSource] = ()

@@ -15,7 +15,7 @@ from trainer_core.startup.course import Course
 from trainer_core.startup.optimizer_trial import Traits
 from trainer_core.storage.checkpoints.manifest import Manifest
 from trainer_core.storage.start import Start
-from trainer_core.timeline.history import Period
+from trainer_core.timeline.history import HeldOut, Period
 from trainer_core.timeline.plan import Plan, length_key
 from trainer_core.timeline.schedule import Schedule
 
@@ -33,7 +33,10 @@ def course_problems(job: Job, registry: Registry, course: Course, start: Start) 
     recorded, period = start.history.launched_at(start.step), course.first.period
     if course.goes_on_with(recorded, period):
         return
-    if (changed := changed_data(course.before or recorded, period, job, registry)) == "data.train":
+    changed = changed_data(course.before or recorded, period, job, registry)
+    if recorded not in start.past:  # a launch that took no step may have been given leave
+        changed = changed and changed_data(recorded, period, job, registry)
+    if changed == "data.train":
         fix = "put that back, or pass --allow-change data.train to go on with this data"
         yield Problem(f"the data is not what the run in {job.folder} was reading; {fix}", changed)
     elif changed:
@@ -145,7 +148,17 @@ def _state_kinds(section: Mapping[str, Any]) -> list[Any]:
 def course_notices(course: Course, start: Start) -> Iterator[str]:
     before, now = course.before, course.first.period
     if course.until is not None:
-        yield f"steps {start.step + 1} to {course.until} are taken again with the settings and data that they had"
+        data = "and data that they had" if start.history.at(start.step + 1).data == now.data else "that they had"
+        yield f"steps {start.step + 1} to {course.until} are taken again with the settings {data}"
+    for stage, earlier in zip(course.stages, [before, *(one.period for one in course.stages)], strict=False):
+        if (
+            earlier
+            and earlier.held_out
+            and _is_cut_anew(earlier.held_out, stage.period.held_out)
+            and not start.branching
+        ):
+            yield f"the validation rows after step {stage.after} are cut from data that the run may have trained on"
+    yield from _overridden_changes(course) if before and now.cause == "change" and now.after == start.step else ()
     if before and now.cause == "change" and now.compared_since == start.step and start.progress.best_step:
         yield "the validation loss now measures something else, so the best loss and eval.patience start anew"
     periods = [(stage.period, stage.task.recipe) for stage in course.stages]
@@ -156,8 +169,27 @@ def course_notices(course: Course, start: Start) -> Iterator[str]:
             return
 
 
+def _is_cut_anew(before: HeldOut, now: HeldOut | None) -> bool:
+    if now is None or not now.rows or now.data["valid"] is not None:
+        return False
+    return bool(now.rows.get("valid") != (before.rows or {}).get("valid"))
+
+
+def _overridden_changes(course: Course) -> Iterator[str]:
+    """Changes by hand to keys that a phase which has begun sets as well."""
+    assert course.before is not None
+    then, now = course.before.recipe, course.first.period.recipe
+    for place, phase in enumerate(now["phases"][: course.first.period.phase]):
+        for section in ("data", "train"):
+            for name, value in phase[section].items():
+                if value is not None and then[section].get(name) != now[section][name]:
+                    key = f"{section}.{name}"
+                    yield f"{key} has changed, but the coming steps go by phases.{place}.{key}; change that one"
+
+
 def rate_jump(manifest: Manifest, schedule: Schedule) -> str | None:
     done = manifest.progress
     if done.step >= schedule.total_steps or abs(schedule.rate(done.step) - done.lr) <= 0.01 * done.lr:
         return None
-    return f"the schedule has changed: the rate jumps from {done.lr:.3g} to {schedule.rate(done.step + 1):.3g}"
+    before, now = f"{done.lr:.3g}", f"{schedule.rate(done.step + 1):.3g}"
+    return None if before == now else f"the schedule has changed: the rate jumps from {before} to {now}"

@@ -56,7 +56,13 @@ class Opener:
             there = self._where_it_was(before, rows) if found or not is_branch else None
             if there is not None and (there.datasets.held_out_found or 0) > (found or 0):
                 return there
-            return here if found else Validation(task, self._open(task, None), phase)
+            if found:
+                return here
+            # They must not train if they turn up again.
+            former = {
+                f"former {number}": one for number, one in enumerate(one for one in rows.values() if one["is_cut"])
+            }
+            return Validation(task, self._open(task, former), phase)
 
     def migrated(self, period: Period, plan: Plan) -> tuple[Period, Plan]:
         """With what an earlier release did not store, as far as the data is still what the period read."""

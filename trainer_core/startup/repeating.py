@@ -33,6 +33,7 @@ def recipe_problems(recipe: Recipe, allowed: Collection[str], registry: Registry
     """Against the recipe that the run was last launched with. That of its checkpoint will do as well."""
     if start.launched is None:
         return []
+    allowed = [*allowed, "data.split"] if "data.valid" in allowed else allowed  # which must make way for it
     problems = list(refused_changes(start.launched, recipe, allowed, registry.task_options))
     if (
         problems

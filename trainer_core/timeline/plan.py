@@ -32,6 +32,8 @@ class Segment:
     """Whether it goes on from what the segments before it have seen."""
     rows_read: int | None = None
     """If its data is an edited form of the last segment's: how many of its rows count as read before it."""
+    task_start: int = 0
+    """The row at which its task began. Another task's stretches mean nothing to it."""
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,14 @@ class Plan:
     def segment_of(self, row: int) -> Segment:
         return next(segment for segment in self.segments if row < segment.stop)
 
-    def stretches(self, before: int) -> list[Stretch]:
-        """Of the rows before that one, where their data is known."""
+    def stretches(self, before: int, since: int | None = None) -> list[Stretch]:
+        """Of the rows before that one, where their data is known. By default, since the last one's task began."""
+        if since is None:
+            since = max((one.task_start for one in self.segments if one.start < before), default=0)
         return [
             Stretch(one.makeup, one.count, one.seed, min(one.stop, before) - one.start, one.has_cursor)
             for one in self.segments
-            if one.start < before and one.makeup is not None
+            if since <= one.start < before and one.makeup is not None
         ]
 
     def tokens_before(self, row: int) -> int:
@@ -132,6 +136,8 @@ def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress,
     rows = _total_rows(recipe, datasets, kept, done, read)
     if rows < max(done.rows, 1):
         cause = f"is less than the {done.step} steps already done" if done.step else "gives not one whole row"
+        if done.step and recipe.train.epochs is not None:
+            cause = f"counts from the first step, and {earlier.epoch_at(done.rows):.3g} epochs are done already"
         raise UserError(Problem(f"{cause}; raise it", length_key(recipe)))
     if (steps := done.step - (done.rows - rows) // batch) > MOST_STEPS:
         raise UserError(Problem(f"makes {steps:,} steps, and the most is {MOST_STEPS:,}; lower it", length_key(recipe)))
@@ -145,8 +151,11 @@ def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress,
         count = rows - start + (padding if padding < 0.8 * per_epoch else 0)
         cursor = takes_cursor(datasets)
         seed = derive_seed(recipe.seed, "segment", len(segments)) if segments and not cursor else recipe.seed
+        task_start = start if is_new_task or not segments else segments[-1].task_start
         epoch = Plan(segments=tuple(segments)).epoch_at(start) if read is None else read / per_epoch
-        segments.append(Segment(start, rows, count, seed, data, epoch, per_epoch, datasets.makeup, cursor, read))
+        segments.append(
+            Segment(start, rows, count, seed, data, epoch, per_epoch, datasets.makeup, cursor, read, task_start)
+        )
     strides = [stride for stride in earlier.strides if stride.step < done.step]
     last = strides[-1] if strides else None
     if not last or (last.batch, last.seq_len, last.row + (done.step - last.step) * batch) != (
@@ -196,7 +205,7 @@ def training_rows(plan: Plan, datasets: Datasets) -> Callable[[int], Any]:
     @lru_cache(maxsize=2)
     def opened(start: int) -> Rows:
         segment = plan.segment_of(start)
-        cursor = plan.stretches(start) if segment.has_cursor else []
+        cursor = plan.stretches(start, segment.task_start) if segment.has_cursor else []
         return datasets.train(segment.count, segment.seed, **({"cursor": cursor} if cursor else {}))
 
     def row(number: int) -> Any:

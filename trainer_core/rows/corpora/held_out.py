@@ -65,7 +65,7 @@ def divide(recipe: Recipe, train: Sequence[Opened], named: Sequence[Opened], ear
     whole = [Part(one, "valid", one.dataset, range(documents_in_use(one.dataset, data))) for one in named]
     splits: dict[str, list[Part]] = {"train": [], "valid": _with_shares(whole, data), "test": []}
     if named:
-        entries = [_entry(part, arrays) for part in splits["valid"]]
+        entries = [_entry(part, data, arrays) for part in splits["valid"]]
         record["valid"] = new | record.get("valid", {}) | {"documents": entries, "is_cut": False}
     for split, share in zip(SPLIT_NAMES[1:], parse_split(data.split)[1:], strict=True):
         if earlier.validates and share and split not in record:
@@ -73,16 +73,16 @@ def divide(recipe: Recipe, train: Sequence[Opened], named: Sequence[Opened], ear
             parts = [replace(_cut(one, split, data), share=share) for one, share in zip(train, shares, strict=True)]
             for part in parts:
                 check_size(part, data.seq_len, "data.split")
-            record[split] = new | {"documents": [_entry(part, arrays) for part in parts], "is_cut": True}
+            record[split] = new | {"documents": [_entry(part, data, arrays) for part in parts], "is_cut": True}
 
     held: dict[str, list[np.ndarray]] = {one.key: [_NONE] for one in train}
     counts = []
     for split, one in record.items():
         for entry in one["documents"]:
-            found = [_find(entry, corpus, one, arrays) for corpus in train]
+            found = [_find(entry, corpus, data, one, arrays) for corpus in train]
             for corpus, (copies, _) in zip(train, found, strict=True):
                 held[corpus.key].append(copies)
-            if one["is_cut"]:
+            if one["is_cut"] and split in splits:
                 part = _held_out_part(split, entry, train, [numbers for _, numbers in found])
                 counts.append((len(part.documents), entry["stop"] - entry["start"]))
                 if earlier.validates and part.tokens > one["seq_len"]:
@@ -121,15 +121,26 @@ def _with_shares(parts: Sequence[Part], data: Data) -> list[Part]:
     return [replace(part, share=share) for part, share in zip(parts, shares, strict=True)]
 
 
-def _entry(part: Part, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+def _entry(part: Part, data: Data, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     place = {"corpus": part.dataset.fingerprint, "start": part.documents.start, "stop": part.documents.stop}
     if (name := f"held-out/{digest_of(place)[:32]}") not in arrays and part.tokens:
         arrays[name] = marks_of(part.dataset, part.documents)
-    return {"name": part.corpus.name, "share": part.share, **place, "array": name}
+    return {"name": part.corpus.name, "share": part.share, **place, "array": name, "read": _how_read(part.corpus, data)}
+
+
+def _how_read(corpus: Opened, data: Data) -> dict[str, Any]:
+    """By which the same documents are known when they have become other tokens."""
+    described, own = corpus.dataset.description, (data.corpora("data.train") | data.corpora("data.valid"))[corpus.key]
+    how = {
+        "path": digest_of(corpus.path)[:32],
+        "documents": len(corpus.dataset),
+        "unit": data.reading(own)["text_unit"],
+    }
+    return how | {"has_start": described and described.bos_id is not None}
 
 
 def _find(
-    entry: Mapping[str, Any], corpus: Opened, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+    entry: Mapping[str, Any], corpus: Opened, data: Data, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """As `find_marked`."""
     fingerprint = corpus.dataset.fingerprint
@@ -137,7 +148,16 @@ def _find(
         return (documents := np.arange(entry["start"], entry["stop"])), documents
     if fingerprint in record["known"] or entry["array"] not in arrays:
         return _NONE, _NONE
-    return find_marked(corpus.dataset, arrays[entry["array"]], entry["stop"] - entry["start"])
+    copies, numbers = find_marked(corpus.dataset, arrays[entry["array"]], entry["stop"] - entry["start"])
+    then, now = entry["read"], _how_read(corpus, data)
+    if len(copies) or not record["is_cut"]:
+        return copies, numbers
+    if then["path"] == now["path"] and then["unit"] != now["unit"]:
+        message = f"cuts {corpus.name} into other documents, so its held-out ones would train"
+        raise UserError(Problem(f"{message}; change it back, or name other rows in data.valid", "data.text_unit"))
+    if then["documents"] == now["documents"] and (then["path"] == now["path"] or then["has_start"] != now["has_start"]):
+        return (documents := np.arange(entry["start"], entry["stop"])), documents
+    return _NONE, _NONE
 
 
 def _held_out_part(split: str, entry: Mapping[str, Any], train: Sequence[Opened], found: Sequence[np.ndarray]) -> Part:

@@ -108,9 +108,10 @@ def _next_reading(
     # A file that was edited and saved under another name has its record in one that the run no longer reads.
     related = [*filter(None, [last]), *(reversed(retired) if by_content else ())]
     seen, nearest = _carried(catalogue, related)
-    is_new = seen < 0
+    if nearest is None and by_content and last and last.catalogue.is_cut_like(catalogue):
+        nearest = last  # every row of the file was edited
     # New rows join the epoch that is under way. To catch up, a few rows would train many times in a row.
-    seen[is_new] = seen[~is_new].min() if by_content and nearest else 0
+    seen[seen < 0] = nearest.times_seen().min() if by_content and nearest else 0
     seed = derive_seed(stretch.seed, "source", part.place) if len(stretch.makeup["members"]) > 1 else stretch.seed
     if stretch.had_cursor and (last or nearest):
         order, passed_over = _Order(catalogue.packing, derive_seed(seed, "stretch", number), seen), seen * 0

@@ -44,7 +44,7 @@ class Encoded:
     examples: list[tuple[int, Example]] = field(default_factory=list)
     """Each with the number of its row."""
     keys: list[tuple[int, int]] = field(default_factory=list)
-    """For each row, as in `Store.keys`."""
+    """For each row, those of its content and its prompt."""
     bad: list[tuple[int, str]] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     stops: set[int] = field(default_factory=set)

@@ -1,7 +1,7 @@
 """Which rows are held out: cut once in a run, and from then on found again by their content.
 
 The record of a split has `rows`, with an entry for each source: its `name`, the digest of its keys, and the name of an
-array with the number, content key and prompt key of each held-out row. `is_cut` says that they came from `data.train`.
+array with the keys and the number of each held-out row. `is_cut` says that they came from `data.train`.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from indexed_data.splits import SPLIT_NAMES, parse_split, split_ranges
 from trainer_core.errors import Problem, UserError
 from trainer_core.plugins.datasets import Earlier
 from trainer_core.recipe.data import Data
-from trainer_core.rows.examples.keys import CONTENT, PROMPT, places_in, with_occurrence
+from trainer_core.rows.examples.keys import CONTENT, ORIGIN, PROMPT, places_in, with_occurrence
 from trainer_core.rows.examples.parts import Part
 
 _LARGEST_GROUP = 64
@@ -37,7 +37,7 @@ def divide(data: Data, sources: Sequence[Part], earlier: Earlier) -> Division:
     record, arrays = {split: one for split, one in earlier.held_out.items() if "rows" in one}, earlier.arrays
     known = [_as_split(part, data) for part in train]
     if named:
-        entries = [_entry(part, table, arrays) for part, table in zip(named, _to_keep_out(named, train), strict=True)]
+        entries = _named(named, train, record.get("valid"), arrays)
         record["valid"] = {"known": known} | record.get("valid", {}) | {"rows": entries, "is_cut": False}
     shares = dict(zip(SPLIT_NAMES, parse_split(data.split), strict=True))
     if earlier.validates and (wanted := [name for name in ("valid", "test") if shares[name] and name not in record]):
@@ -49,7 +49,8 @@ def divide(data: Data, sources: Sequence[Part], earlier: Earlier) -> Division:
     splits: dict[str, list[Part]] = {"train": [], "valid": named, "test": []}
     own = {part.key: np.zeros(part.store.source_rows, bool) for part in train}
     counts = []
-    for split, entry in ((split, entry) for split, one in record.items() if one["is_cut"] for entry in one["rows"]):
+    were_cut = [name for name in ("valid", "test") if name in record and record[name]["is_cut"]]
+    for split, entry in ((name, one) for name in were_cut for one in record[name]["rows"]):
         part, rows, found = _find(entry, arrays[entry["array"]], train)
         counts.append((found, len(arrays[entry["array"]])))
         if earlier.validates or part.store.keys_digest == entry["keys"]:
@@ -92,19 +93,25 @@ def _is_one_row_repeated(part: Part) -> bool:
     return len(contents) > 1 and bool((contents == contents[0]).all())
 
 
-def _to_keep_out(valid: Sequence[Part], train: Sequence[Part]) -> list[np.ndarray]:
-    """Each source's rows, but for those of a training source that the user has given for validation whole."""
-    every = np.concatenate([np.zeros(1, np.uint64), *(part.store.keys[:, CONTENT] for part in valid)])
-    contents = (part.store.keys[:, CONTENT] for part in train)
-    for_both = np.concatenate([every[:1], *(own for own in contents if (places_in(every, own) >= 0).all())])
-    return [_table(part, np.flatnonzero(places_in(for_both, part.store.keys[:, CONTENT]) < 0)) for part in valid]
+def _named(valid: Sequence[Part], train: Sequence[Part], before: Any, arrays: dict[str, np.ndarray]) -> list[Any]:
+    """An entry for each source, without the rows of a training source that the user has given for validation whole."""
+    if before and [entry["keys"] for entry in before["rows"]] == [part.store.keys_digest for part in valid]:
+        return list(before["rows"])
+    is_kept = [np.ones(part.store.source_rows, bool) for part in valid]
+    for column in (CONTENT, ORIGIN):
+        every = np.concatenate([np.zeros(1, np.uint64), *(part.store.keys[:, column] for part in valid)])
+        own = (part.store.keys[:, column] for part in train)
+        for_both = np.concatenate([every[:1], *(keys for keys in own if (places_in(every, keys) >= 0).all())])
+        for part, kept in zip(valid, is_kept, strict=True):
+            kept &= places_in(for_both, part.store.keys[:, column]) < 0
+    return [_entry(part, _table(part, np.flatnonzero(kept)), arrays) for part, kept in zip(valid, is_kept, strict=True)]
 
 
 def _table(part: Part, rows: np.ndarray, prompts: np.ndarray | None = None) -> np.ndarray:
-    """With no `prompts`, other rows with the same prompt may train."""
-    contents = part.store.keys[rows, CONTENT]
-    table = np.stack([rows.astype(np.uint64), contents, contents if prompts is None else prompts], axis=1)
-    return table[contents != 0]
+    """The keys of those rows, and their numbers. With no `prompts`, other rows with the same prompt may train."""
+    table = np.c_[part.store.keys[rows], rows.astype(np.uint64)]
+    table[:, PROMPT] = table[:, CONTENT] if prompts is None else prompts
+    return table[table[:, CONTENT] != 0]
 
 
 def _entry(part: Part, table: np.ndarray, arrays: dict[str, np.ndarray]) -> dict[str, str]:
@@ -116,25 +123,30 @@ def _entry(part: Part, table: np.ndarray, arrays: dict[str, np.ndarray]) -> dict
 def _find(entry: Mapping[str, str], table: np.ndarray, train: Sequence[Part]) -> tuple[Part, np.ndarray, int]:
     """The source that holds most of an entry's rows, those rows, and how many are as they were."""
     train = sorted(train, key=lambda part: part.name != entry["name"])
-    numbers, contents, prompts = table.T
     if same := next((part for part in train if part.store.keys_digest == entry["keys"]), None):
-        return same, numbers.astype(np.int64), len(table)
-    wanted = with_occurrence(contents)
-    places = [places_in(with_occurrence(part.store.keys[:, CONTENT]), wanted) for part in train]
-    part, found = max(zip(train, places, strict=True), key=lambda pair: (pair[1] >= 0).sum())
+        return same, table[:, -1].astype(np.int64), len(table)
+
+    def places(part: Part) -> np.ndarray:
+        keys = part.store.keys
+        by_content, by_origin = (
+            places_in(with_occurrence(keys[:, one]), with_occurrence(table[:, one])) for one in (CONTENT, ORIGIN)
+        )
+        return np.where(by_content < 0, by_origin, by_content)
+
+    part, found = max(((part, places(part)) for part in train), key=lambda pair: (pair[1] >= 0).sum())
     rows = kept = found[found >= 0]
     if len(kept) < len(table):  # a row whose answer was mended is still held out, by its prompt
-        mended = np.flatnonzero(np.isin(part.store.keys[:, PROMPT], prompts[found < 0]))
+        mended = np.flatnonzero(np.isin(part.store.keys[:, PROMPT], table[found < 0, PROMPT]))
         rows = np.r_[kept, np.setdiff1d(mended, kept)]
     return part, rows, len(kept)
 
 
 def _is_held(part: Part, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     keys, tables = part.store.keys, [arrays[entry["array"]] for one in record.values() for entry in one["rows"]]
-    if not tables:
-        return np.zeros(len(keys), bool)
-    _, contents, prompts = np.concatenate(tables).T
-    return (places_in(contents, keys[:, CONTENT]) >= 0) | (places_in(prompts, keys[:, PROMPT]) >= 0)
+    is_held = np.zeros(len(keys), bool)
+    for column in (CONTENT, PROMPT, ORIGIN) if tables else ():
+        is_held |= places_in(np.concatenate([table[:, column] for table in tables]), keys[:, column]) >= 0
+    return is_held
 
 
 def _for_training(

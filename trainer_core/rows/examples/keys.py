@@ -15,8 +15,8 @@ from trainer_core.rows.examples.layouts import Completion, Pair
 from trainer_core.rows.examples.messages import Chat
 from trainer_core.rows.examples.tokenised import Tokenised
 
-CONTENT, PROMPT = 0, 1
-"""The columns of `Store.keys`. Both are 0 for a row that was not read."""
+CONTENT, PROMPT, ORIGIN = range(3)
+"""The columns of `Store.keys`. All are 0 for a row that was not read."""
 
 
 def keys_of(read: Chat | Completion | Tokenised | Pair | str) -> tuple[int, int]:
@@ -31,6 +31,11 @@ def keys_of_prompt(read: Chat | str, columns: Mapping[str, Any]) -> tuple[int, i
     prompt = _turns(Completion(read, "") if isinstance(read, str) else read)[:-1]
     expected = {name: columns[name] for name in ("answer", "solution") if name in columns}
     return _hash([prompt, expected or dict(columns)]), _hash(prompt)
+
+
+def key_of_origin(columns: Mapping[str, Any]) -> int:
+    """Of a row as its file has it, so that it is still known under another `data.transform` or `data.fields`."""
+    return _hash(dict(columns))
 
 
 def with_occurrence(keys: np.ndarray) -> np.ndarray:

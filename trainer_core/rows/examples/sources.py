@@ -69,19 +69,23 @@ class Source:
 
     def rows(
         self, version: int, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
-    ) -> Iterator[Row]:
-        for row in self._transformed(version, on_bad, on_dropped):
+    ) -> Iterator[tuple[Row, int]]:
+        """Each with the key of the row that it was made from."""
+        for row, origin in self._transformed(version, on_bad, on_dropped):
             if version > 1 and row.place.unit == "row":  # of Parquet or Arrow
                 own = (item for item in row.fields.items() if loosely(str(item[0])) not in self._picked_from)
                 row.fields.update({name: _without_nulls(value) for name, value in own})
-            yield row
+            yield row, origin
 
     def _transformed(
         self, version: int, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
-    ) -> Iterator[Row]:
+    ) -> Iterator[tuple[Row, int]]:
+        from trainer_core.rows.examples.keys import key_of_origin  # which needs numpy
+
         for row in islice(self._read(version > 3, on_bad), self._max_rows):
+            origin = key_of_origin(row.fields)
             if self._transform is None:
-                yield row
+                yield row, origin
                 continue
             self._transform.load()
             given = Watched(row.fields)
@@ -99,7 +103,7 @@ class Source:
                 for fields in map(dict, made):
                     # A column that the transform read and passed on is the user's own, whatever its name.
                     own = (name for name in given.read if fields.get(name) is row.fields.get(name))
-                    yield Row(Watched(fields, own), row.place)
+                    yield Row(Watched(fields, own), row.place), origin
 
     def _read(self, decode_json: bool, on_bad: Callable[[DataError], object]) -> Iterator[Row]:
         options = replace(self._options, decode_json=decode_json)

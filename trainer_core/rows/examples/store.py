@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from trainer_core.rows.examples.huge import size_of
 from trainer_core.rows.examples.sources import Source
 from trainer_core.rows.examples.tokens import Marked
 
-_VERSION = 5
+_VERSION = 6
 """Grows with the files' layout. A change to the tokens that a row gives needs a new `data.row_version`."""
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2**23
 _BATCHES_BEFORE_WORKERS = 32  # workers take seconds to start, which a small file would not win back
@@ -65,8 +65,8 @@ class Store:
         """The tokens in each example."""
         self.rows = self._arrays["rows"]
         """The source's row that each example was made from."""
-        self.keys = map_array(folder / "keys.bin", np.uint64).reshape(-1, 2)
-        """For each of the source's rows, the hashes of its content and of its prompt."""
+        self.keys = map_array(folder / "keys.bin", np.uint64).reshape(-1, 3)
+        """For each of the source's rows, the hashes of its content, its prompt and its origin."""
         self.keys_digest: str = facts["keys_digest"]
         self._labels = map_array(folder / "labels.bin", np.int64)
         self.needed = map_array(folder / "needed.bin", np.int64)
@@ -126,19 +126,28 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
     def note_bad(error: DataError) -> None:
         bad.append(" ".join(str(error).splitlines()).replace(": ", "\t", 1))
 
-    rows = source.rows(row_version, note_bad, lambda: counts.update(["dropped by data.transform"]))
+    origins, of_contents = deque[int](), hashlib.sha256()
+
+    def rows() -> Iterator[Row]:
+        for row, origin in source.rows(row_version, note_bad, lambda: counts.update(["dropped by data.transform"])):
+            origins.append(origin)
+            yield row
+
     with (
         (folder / "ids.bin").open("wb") as ids,
         (folder / "in_answer.bin").open("wb") as in_answer,
         (folder / _RECORDS).open("wb") as records,
     ):
-        for batch, encoded in _encoded(rows, encoder):
+        for batch, encoded in _encoded(rows(), encoder):
             counts += encoded.counts
             templates.update(encoded.templates)
             arguments.update(encoded.arguments)
             stops |= encoded.stops
             small["needed"].extend(encoded.needed)
-            small["keys"].extend(key for keys in encoded.keys for key in keys)
+            of_contents.update(array("Q", chain.from_iterable(encoded.keys)))
+            for content, prompt in encoded.keys:
+                origin = origins.popleft()
+                small["keys"].extend((content, prompt, origin if content else 0))
             for number, cause in encoded.bad:
                 note_bad(batch[number].place.error(cause))
             for number, example in encoded.examples:
@@ -163,7 +172,7 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
     fingerprint = digest_of(digests + [of_records.hexdigest()] * (len(record_starts) > 1))
     facts = {"version": _VERSION, "counts": counts, "fingerprint": fingerprint, "source_rows": source_rows}
     facts |= {"largest_id": largest, "bad_rows": len(bad), "stops": sorted(stops)}
-    facts |= {"templates": templates, "arguments": arguments, "keys_digest": whole_digest(folder / "keys.bin")[:32]}
+    facts |= {"templates": templates, "arguments": arguments, "keys_digest": of_contents.hexdigest()[:32]}
     (folder / "facts.json").write_text(json.dumps(facts))
 
 
