@@ -85,6 +85,7 @@ class Workers(Generic[Batch, Result]):
 
 def serve() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # for the few tokenizers that need transformers
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or each worker would say that torch is missing
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must stay out of the replies
     try:

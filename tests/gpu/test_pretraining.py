@@ -39,3 +39,11 @@ def test_ruined_weights_go_back(tmp_path, layout):
     tiny = harmed(tmp_path, rates=[12])
     found = tiny.fit(device="cuda", train={"precision": "fp32"}, checkpoint={"every": 3}, **layout_keys(layout))
     tiny.assert_equals(tiny.plain(skip=range(11, 15)), found)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_roll_back_across_a_change_builds_each_periods_engine(tmp_path, layout):
+    tiny = harmed(tmp_path, {"precision": "fp32"}, rates=[12])
+    tiny.fit(stop_at=11, device="cuda", **layout_keys(layout))
+    found = tiny.fit(device="cuda", allow_change=["optimizer.eps"], optimizer={"eps": 1.0001e-8}, **layout_keys(layout))
+    tiny.assert_equals(tiny.plain(skip=range(11, 15)), found)
