@@ -30,7 +30,7 @@ class KahnemanTverskyOptions(api.Options):
 
 class KahnemanTversky(api.RatedTask):
     Options = KahnemanTverskyOptions
-    learning_rates = {"tuned": 1e-6, "adapted": 2e-5}
+    learning_rates = {"tuned": 4e-6, "adapted": 1.5e-4}
     needs_reference = True
 
     def __init__(self, recipe: Any, options: KahnemanTverskyOptions) -> None:
