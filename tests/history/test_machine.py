@@ -81,6 +81,12 @@ class Lives(RuleBasedStateMachine):
         self.change(run, changes, run.step)
         self.launch(run, run.step + steps, kills)
 
+    @rule(**MOVES)
+    def spike_after_a_change_and_finish(self, which, changes, steps, kills):
+        self.go_on(which, changes - {"other", "blend", "grown"} | {"lr"}, steps + 4, kills, harm=1)
+        run = self.runs[which % len(self.runs)]
+        self.launch(run, run.settings.steps, [])
+
     @rule(**MOVES, back=st.integers(0, 3))
     def go_back(self, which, changes, steps, kills, back):
         run = self.runs[which % len(self.runs)]
@@ -90,6 +96,7 @@ class Lives(RuleBasedStateMachine):
         self.launch(run, step + steps, kills, f"{run.folder}/checkpoints/step-{step:08d}", goes_back=True)
         run.returned_to = step
 
+    @precondition(lambda self: any(run.returned_to for run in self.runs))
     @rule(which=MOVES["which"], steps=MOVES["steps"])
     def repeat_the_return(self, which, steps):
         run = self.runs[which % len(self.runs)]
