@@ -35,13 +35,8 @@ def recipe_problems(recipe: Recipe, allowed: Collection[str], registry: Registry
         return []
     allowed = [*allowed, "data.split"] if "data.valid" in allowed else allowed  # which must make way for it
     problems = list(refused_changes(start.launched, recipe, allowed, registry.task_options))
-    if (
-        problems
-        and start.past
-        and not any(refused_changes(start.past[-1].recipe, recipe, allowed, registry.task_options))
-    ):
-        return []
-    return problems
+    saved = start.past[-1].recipe if start.past else start.launched
+    return problems if problems and any(refused_changes(saved, recipe, allowed, registry.task_options)) else []
 
 
 def is_finished(job: Job, registry: Registry, folder: RunFolder, start: Start) -> bool:
@@ -81,12 +76,8 @@ def _only_continues(job: Job, registry: Registry, step: int) -> bool:
         return False
     allowed = (*job.allow_change, *reopened_keys(job.recipe, registry, start))
     recipe = with_defaults(start.pinned(with_stored(job.recipe, registry, start, allowed)), registry, start, allowed)
-    since = (start.history.launched_at(step), *start.history.changes_after(step))
-    if any(
-        any(refused_changes(one.recipe, recipe, (), registry.task_options))
-        for one in since
-        if one.by_hand or one is since[0]
-    ):
+    since = [start.history.launched_at(step), *(one for one in start.history.changes_after(step) if one.by_hand)]
+    if any(problem for one in since for problem in refused_changes(one.recipe, recipe, (), registry.task_options)):
         return False
     lengths = ((start.launched["train"][key], getattr(recipe.train, key)) for key in LENGTH_KEYS)
     if any(then and now and now < then for then, now in lengths):

@@ -44,7 +44,7 @@ class Scored(NamedTuple):
 class Grpo(api.PromptTask):
     Options = GrpoOptions
     options: GrpoOptions
-    learning_rates = {"tuned": 2e-6, "adapted": 5e-5}
+    learning_rates = {"tuned": 2e-6, "adapted": 2e-4}
     uses_dropout = False
 
     def __init__(self, recipe: Any, options: GrpoOptions) -> None:
