@@ -153,9 +153,9 @@ def _for_training(
     part: Part, data: Data, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray], is_own: np.ndarray
 ) -> Part:
     trains = ~(is_held := _is_held(part, record, arrays))
-    is_as_cut = all(_as_split(part, data) in one["known"] for one in record.values())
-    keeps_its_rows = data.has_older_rows and (is_as_cut or not is_held.any())
-    if keeps_its_rows or (is_as_cut and record and _is_one_row_repeated(part)):
+    is_as_cut = [_as_split(part, data) in one["known"] for one in record.values()]
+    keeps_its_rows = data.has_older_rows and (all(is_as_cut) or not is_held.any())
+    if keeps_its_rows or (any(is_as_cut) and _is_one_row_repeated(part)):
         first = split_ranges(data.split, len(trains), data.split_rounding)[0]
         trains, is_held = np.arange(len(trains)) < first.stop, is_own
     if len(examples := np.flatnonzero(trains[part.store.rows])):
