@@ -101,7 +101,7 @@ def test_nodes_and_roll_backs_are_marked(browser, runs, tmp_path):
     state = json.loads((folder / "run.json").read_text())
     for launch, nodes in zip(state["launches"], ("ab", "b", "bc"), strict=True):
         launch["nodes"] = {node: f"host-{node}" for node in nodes}
-    state |= {"roll_backs": [{"to": 10, "first": 12, "last": 12}]}
+    state |= {"roll_backs": [{"to": 10, "first": 12, "last": 12}], "ceilings": [[]]}
     state["saved_at"] = state["launches"][0]["time"] + 4 * RunFolder(folder).newest_manifest().progress.seconds
     (folder / "run.json").write_text(json.dumps(state))
     with opened(browser, tmp_path / "report.html", folder) as page:
