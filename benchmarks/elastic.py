@@ -23,8 +23,8 @@ import yaml
 from tests.harness.store import running_store
 from trainer_core import EnvTrainer
 from trainer_core.conformance.plain import bits_of
-from trainer_core.loop.saver import Saver
-from trainer_core.storage.records import read_records
+from trainer_core.run.records import read_records
+from trainer_core.train.saver import Saver
 
 RECIPE = Path(__file__).parents[1] / "recipes/llama_pretrain.yaml"
 URL = "s3://runs/elastic"

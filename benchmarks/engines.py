@@ -10,8 +10,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.ranks import LAYOUTS, on_ranks
 from trainer_core import Recipe
-from trainer_core.processes.memory import peak_memory, reset_peak_memory
-from trainer_core.processes.world import World
+from trainer_core.launch.memory import peak_memory, reset_peak_memory
+from trainer_core.parallel.world import World
 from trainer_core.startup.loading import load_engine
 from trainer_core.startup.setup import Setup
 

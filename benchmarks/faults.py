@@ -21,9 +21,9 @@ from types import SimpleNamespace
 import psutil
 
 from trainer_core import EnvTrainer, Recipe, hookimpl
-from trainer_core.processes.forking import warm_up
-from trainer_core.storage.checkpoints import retention
-from trainer_core.storage.records import read_records
+from trainer_core.launch.forking import warm_up
+from trainer_core.run.checkpoints import retention
+from trainer_core.run.records import read_records
 
 VICTIMS = ["launcher", "one rank", "all"]
 LAYOUTS = [
@@ -32,7 +32,7 @@ LAYOUTS = [
 ]
 SLOW_IMPORTS = [
     "torch.distributed.fsdp",
-    "trainer_core.loop.rank",
+    "trainer_core.train.rank",
     "transformers.models.llama.modeling_llama",
     "trainer_backends.bmtrain.engine",
 ]

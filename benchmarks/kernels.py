@@ -8,11 +8,11 @@ from statistics import median
 import torch
 from torch.nn import functional
 
-from trainer_core.models.speed.attention import own_attention
-from trainer_core.models.speed.chunk_scores import Scoring, Squash, by_fused_softmax, by_softmax
-from trainer_core.models.speed.chunked_loss import chunked_loss
-from trainer_core.models.speed.cpu_products import fast_products
-from trainer_core.processes.memory import peak_memory, reset_peak_memory
+from trainer_core.launch.memory import peak_memory, reset_peak_memory
+from trainer_core.model.kernels.attention import own_attention
+from trainer_core.model.kernels.chunk_scores import Scoring, Squash, by_fused_softmax, by_softmax
+from trainer_core.model.kernels.chunked_loss import chunked_loss
+from trainer_core.model.kernels.cpu_products import fast_products
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if ON_GPU else (torch.device("cpu"), torch.float32)

@@ -9,7 +9,7 @@ import torch
 from benchmarks.ranks import LAYOUTS, on_ranks
 from benchmarks.speed import llama, pretraining
 from trainer_core import Recipe
-from trainer_core.processes.world import World
+from trainer_core.parallel.world import World
 from trainer_core.startup.loading import chosen_kernels, load_engine
 from trainer_core.startup.setup import Setup
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.speed import SMOL, llama, pretraining
-from trainer_core.storage.records import read_records
+from trainer_core.run.records import read_records
 
 _GPT2 = {"model_type": "gpt2", "n_layer": 6, "n_embd": 512, "n_head": 8, "vocab_size": 8192}
 MODELS = {

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 from trainer_core import Recipe
+from trainer_core.launch.forking import warm_up
+from trainer_core.launch.launcher import launch
+from trainer_core.launch.topology import Topology
+from trainer_core.launch.worker import Assignment
+from trainer_core.parallel.world import World
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
-from trainer_core.processes.forking import warm_up
-from trainer_core.processes.launcher import launch
-from trainer_core.processes.topology import Topology
-from trainer_core.processes.worker import Assignment
-from trainer_core.processes.world import World
 from trainer_core.startup.devices import choose_layout
 from trainer_core.startup.setup import Setup
 

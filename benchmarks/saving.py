@@ -11,18 +11,18 @@ import torch
 
 from benchmarks.ranks import LAYOUTS, on_ranks
 from trainer_core import Recipe
-from trainer_core.loop.reporter import Reporter
-from trainer_core.loop.saver import Saver
-from trainer_core.processes.memory import peak_memory, reset_peak_memory
-from trainer_core.processes.world import World
+from trainer_core.launch.memory import peak_memory, reset_peak_memory
+from trainer_core.parallel.world import World
+from trainer_core.run.checkpoints.finding import find_fault
+from trainer_core.run.checkpoints.manifest import Manifest
+from trainer_core.run.checkpoints.reader import CheckpointReader
+from trainer_core.run.plan import Plan
+from trainer_core.run.progress import Progress
+from trainer_core.run.run_folder import RunFolder
 from trainer_core.startup.loading import load_engine
 from trainer_core.startup.setup import Setup
-from trainer_core.storage.checkpoints.finding import find_fault
-from trainer_core.storage.checkpoints.manifest import Manifest
-from trainer_core.storage.checkpoints.reader import CheckpointReader
-from trainer_core.storage.run_folder import RunFolder
-from trainer_core.timeline.plan import Plan
-from trainer_core.timeline.progress import Progress
+from trainer_core.train.reporter import Reporter
+from trainer_core.train.saver import Saver
 
 
 def measure(setup: Setup, world: World) -> dict[str, float]:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from benchmarks.contender import ON_GPU, Contender
-from trainer_core.loop.usage import peak_flops
-from trainer_core.models.speed.allocator import allocating, for_training
-from trainer_core.models.speed.cpu_products import onednn_product
+from trainer_core.model.kernels.allocator import allocating, for_training
+from trainer_core.model.kernels.cpu_products import onednn_product
+from trainer_core.train.usage import peak_flops
 
 ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M"

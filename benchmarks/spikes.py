@@ -12,7 +12,7 @@ from indexed_data.prefix import files_of
 from trainer_core import EnvTrainer, Recipe
 from trainer_core.cli import main as trainer
 from trainer_core.recipe.values import expand_path
-from trainer_core.storage.records import read_records
+from trainer_core.run.records import read_records
 
 RECIPE = Path(__file__).parents[1] / "recipes/llama_pretrain.yaml"
 

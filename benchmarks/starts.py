@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from trainer_core import EnvTrainer, Recipe, RunError, hookimpl
-from trainer_core.processes.forking import warm_up
+from trainer_core.launch.forking import warm_up
 
 ROOT = Path(__file__).parents[1]
 SHORT = ["env=bmtrain", "train.steps=2", "train.global_batch=2", "eval.max_samples=1", "train.precision=fp32"]

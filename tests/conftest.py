@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from trainer_core.processes.forking import warm_up
+from trainer_core.launch.forking import warm_up
 
 # Launches in this process fork their ranks from one that has imported these, which makes a launch a second long.
 SHARED_BY_WORKERS = [
@@ -13,8 +13,8 @@ SHARED_BY_WORKERS = [
     "trainer_backends.deepspeed.on_cpu",
     "trainer_backends.bmtrain.engine",
     "trainer_core.observers.tensorboard",
-    "trainer_core.rows.examples.splits",
-    "trainer_core.models.next_token",
+    "trainer_core.data.examples.splits",
+    "trainer_core.model.losses.next_token",
     "transformers.models.t5.modeling_t5",
     "tensorboard.compat.proto.event_pb2",
 ]
@@ -44,7 +44,7 @@ def _needs_gpu(request):
 @pytest.fixture
 def as_in_a_run():
     """For tests that call a task's loss themselves."""
-    from trainer_core.models.speed.attention import own_attention
+    from trainer_core.model.kernels.attention import own_attention
 
     with own_attention():
         yield

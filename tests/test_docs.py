@@ -63,7 +63,7 @@ def stand_ins(text):
     for name, model in models.items():
         model.save_pretrained(name)
         load_tokenizer("bytes").save(name)
-    shutil.copy(ROOT / "trainer_core/models/plain_chat.jinja", "tiny/chat_template.jinja")
+    shutil.copy(ROOT / "trainer_core/model/plain_chat.jinja", "tiny/chat_template.jinja")
     shutil.copytree("tiny", "NEW")
     shutil.copytree(ROOT / "recipes", "recipes")
     for name, page in (("chats.jsonl", "sft.md"), ("pairs.jsonl", "reward.md"), ("ratings.jsonl", "kto.md")):

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from indexed_data.streams import printable
 from trainer_core.errors import Problem, RunError, UserError, how_to_install
+from trainer_core.evaluate.grading import answer_part, boxed, is_exact_match
 from trainer_core.files import write_whole
-from trainer_core.models.labels import NO_LABEL, Batch
-from trainer_core.models.teacher import Teacher
+from trainer_core.model.labels import NO_LABEL, Batch
+from trainer_core.model.teacher import Teacher
 from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
 from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Stretch
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
@@ -20,33 +21,38 @@ from trainer_core.plugins.task import BatchSize, Output, Question, Task
 from trainer_core.recipe.options import Options
 from trainer_core.recipe.secrets import text_without_secrets
 from trainer_core.recipe.values import Duration, Positive, expand_path, seconds_in
+from trainer_core.run.rank_log import warn
 from trainer_core.seeds import derive_seed
-from trainer_core.startup.grading import answer_part, boxed, is_exact_match
-from trainer_core.storage.rank_log import warn
 
 if TYPE_CHECKING:
-    from trainer_core.models.context_parallel import cut_rows, why_rows_stay_whole
-    from trainer_core.models.distillation import distillation_loss
-    from trainer_core.models.exported import exported_weights, load_exported
-    from trainer_core.models.next_token import hidden_states, next_token_loss, row_losses, token_losses, with_places
-    from trainer_core.models.reference import reference_of
-    from trainer_core.models.weights.meta import Caller, materialize
-    from trainer_core.models.weights.shards import Shard, load_shards, shard_state
-    from trainer_core.models.weights.slices import Box, Flat, Slice
-    from trainer_core.models.weights.source import Source
-    from trainer_core.optimizers.combined import spread_owners
-    from trainer_core.plugins.clipping import clip_gradients
+    from trainer_core.data.corpora.task import CorpusTask
+    from trainer_core.data.detection import holds_examples
+    from trainer_core.data.examples.framed import Framed
+    from trainer_core.data.examples.pairs import PairTask, pair_reader, preference_loss
+    from trainer_core.data.examples.prompts import Prompt, PromptTask, expected_answer
+    from trainer_core.data.examples.rated import RatedTask
+    from trainer_core.data.examples.singles import ExampleTask
+    from trainer_core.launch.function_process import Callee, CallFailed, CallTimedOut, function_in
+    from trainer_core.model.context_parallel import cut_rows, why_rows_stay_whole
+    from trainer_core.model.exported import exported_weights, load_exported
+    from trainer_core.model.losses.distillation import distillation_loss
+    from trainer_core.model.losses.next_token import (
+        hidden_states,
+        next_token_loss,
+        row_losses,
+        token_losses,
+        with_places,
+    )
+    from trainer_core.model.reference import reference_of
+    from trainer_core.model.weights.meta import Caller, materialize
+    from trainer_core.model.weights.shards import Shard, load_shards, shard_state
+    from trainer_core.model.weights.slices import Box, Flat, Slice
+    from trainer_core.model.weights.source import Source
+    from trainer_core.optim.clipping import clip_gradients
+    from trainer_core.optim.combined import spread_owners
+    from trainer_core.parallel.world import World
     from trainer_core.plugins.ordered_sum import OrderedSum
     from trainer_core.plugins.tensors import Statistics, Tensors
-    from trainer_core.processes.callee import Callee, CallFailed, CallTimedOut, function_in
-    from trainer_core.processes.world import World
-    from trainer_core.rows.corpora.task import CorpusTask
-    from trainer_core.rows.examples.framed import Framed
-    from trainer_core.rows.examples.pairs import PairTask, pair_reader, preference_loss
-    from trainer_core.rows.examples.prompts import Prompt, PromptTask, expected_answer
-    from trainer_core.rows.examples.rated import RatedTask
-    from trainer_core.rows.examples.singles import ExampleTask
-    from trainer_core.rows.telling import holds_examples
 
 __all__ = [
     "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut", "Callee", "Caller",
@@ -63,28 +69,28 @@ __all__ = [
 ]  # fmt: skip
 
 _ON_FIRST_USE = {
-    "models.context_parallel": ("cut_rows", "why_rows_stay_whole"),
-    "models.distillation": ("distillation_loss",),
-    "models.exported": ("exported_weights", "load_exported"),
-    "models.next_token": ("hidden_states", "next_token_loss", "row_losses", "token_losses", "with_places"),
-    "models.reference": ("reference_of",),
-    "models.weights.meta": ("Caller", "materialize"),
-    "models.weights.shards": ("Shard", "load_shards", "shard_state"),
-    "models.weights.slices": ("Box", "Flat", "Slice"),
-    "models.weights.source": ("Source",),
-    "optimizers.combined": ("spread_owners",),
-    "plugins.clipping": ("clip_gradients",),
+    "model.context_parallel": ("cut_rows", "why_rows_stay_whole"),
+    "model.losses.distillation": ("distillation_loss",),
+    "model.exported": ("exported_weights", "load_exported"),
+    "model.losses.next_token": ("hidden_states", "next_token_loss", "row_losses", "token_losses", "with_places"),
+    "model.reference": ("reference_of",),
+    "model.weights.meta": ("Caller", "materialize"),
+    "model.weights.shards": ("Shard", "load_shards", "shard_state"),
+    "model.weights.slices": ("Box", "Flat", "Slice"),
+    "model.weights.source": ("Source",),
+    "optim.combined": ("spread_owners",),
+    "optim.clipping": ("clip_gradients",),
     "plugins.ordered_sum": ("OrderedSum",),
     "plugins.tensors": ("Statistics", "Tensors"),
-    "processes.callee": ("Callee", "CallFailed", "CallTimedOut", "function_in"),
-    "processes.world": ("World",),
-    "rows.corpora.task": ("CorpusTask",),
-    "rows.examples.framed": ("Framed",),
-    "rows.examples.pairs": ("PairTask", "pair_reader", "preference_loss"),
-    "rows.examples.prompts": ("Prompt", "PromptTask", "expected_answer"),
-    "rows.examples.rated": ("RatedTask",),
-    "rows.examples.singles": ("ExampleTask",),
-    "rows.telling": ("holds_examples",),
+    "launch.function_process": ("Callee", "CallFailed", "CallTimedOut", "function_in"),
+    "parallel.world": ("World",),
+    "data.corpora.task": ("CorpusTask",),
+    "data.examples.framed": ("Framed",),
+    "data.examples.pairs": ("PairTask", "pair_reader", "preference_loss"),
+    "data.examples.prompts": ("Prompt", "PromptTask", "expected_answer"),
+    "data.examples.rated": ("RatedTask",),
+    "data.examples.singles": ("ExampleTask",),
+    "data.detection": ("holds_examples",),
 }
 
 

@@ -34,14 +34,14 @@ def count(overrides: list[str]) -> dict[str, float]:
     from benchmarks.estimate.ledger import Ledger, counts
     from tests.harness.shadow import log, runtime
     from trainer_core import Recipe
-    from trainer_core.loop.feed import MicroBatch
-    from trainer_core.loop.step import Stepper, whole_size
-    from trainer_core.models.speed.attention import own_attention
+    from trainer_core.data.batches import MicroBatch
+    from trainer_core.model.kernels.attention import own_attention
+    from trainer_core.parallel.world import Seat, joined
     from trainer_core.plugins.backend import Layout
     from trainer_core.plugins.registry import Registry
-    from trainer_core.processes.world import Seat, joined
     from trainer_core.startup import setup as setting_up
     from trainer_core.startup.loading import load_engine
+    from trainer_core.train.step import Stepper, whole_size
 
     torch.compile, setting_up.missing_tool = counting_compile, lambda device: None  # nothing is built
     offline = ["model.tokenizer=bytes", "model.config.vocab_size=49152", "train.compile=true"]

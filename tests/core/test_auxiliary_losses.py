@@ -14,8 +14,8 @@ from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, records
 from trainer_core import EnvTrainer, UserError, hookimpl
 from trainer_core.conformance.plain import bits_of
-from trainer_core.models.speed.chunk_scores import Scoring, Squash, by_fused_softmax, by_softmax
-from trainer_core.models.speed.chunked_loss import chunked_loss
+from trainer_core.model.kernels.chunk_scores import Scoring, Squash, by_fused_softmax, by_softmax
+from trainer_core.model.kernels.chunked_loss import chunked_loss
 
 MORE = pytest.mark.exhaustive
 STEADY = {"schedule": {"name": "constant", "warmup": 0}, "optimizer": {"weight_decay": 0}}

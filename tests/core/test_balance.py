@@ -11,7 +11,7 @@ from tests.harness.families import FAMILIES, tiny_model
 from tests.harness.runs import Tiny
 from tests.harness.shrunk import shrunk
 from trainer_core import UserError, api
-from trainer_core.models import auxiliary, balance
+from trainer_core.model.losses import auxiliary, balance
 
 OLMOE = shrunk("olmoe", num_hidden_layers=2, router_aux_loss_coef=0.03)
 _DBRX = {"model_type": "dbrx", "vocab_size": 257, "d_model": 32, "n_heads": 4, "n_layers": 3}

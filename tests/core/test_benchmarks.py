@@ -13,8 +13,8 @@ from tests.grpo.support import PADDED, always_writing
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, records
 from trainer_core.cli import main
-from trainer_core.models.likelihood import likelihoods
-from trainer_core.models.speed.output_layer import study_output_layer
+from trainer_core.evaluate.likelihood import likelihoods
+from trainer_core.model.kernels.output_layer import study_output_layer
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -281,7 +281,7 @@ def test_a_long_row_has_its_whole_logits_only_where_the_loss_has(monkeypatch, fu
                 sizes.append(result.numel())
             return result
 
-    monkeypatch.setattr("trainer_core.models.likelihood.rows_in_chunk", lambda *_: 64)
+    monkeypatch.setattr("trainer_core.evaluate.likelihood.rows_in_chunk", lambda *_: 64)
     config = AutoConfig.for_model(**TINY | {"model_type": "gemma2", "head_dim": 8, "final_logit_softcapping": 0.1})
     model, ids, sizes = AutoModelForCausalLM.from_config(config).eval(), torch.randint(257, (301,)).tolist(), []
     if fused:

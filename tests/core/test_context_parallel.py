@@ -9,8 +9,8 @@ from tests.finetuning.support import Job
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny
 from trainer_core import UserError
-from trainer_core.models.speed.masks import Spans
-from trainer_core.models.speed.packed_attention import maskless_attention
+from trainer_core.model.kernels.masks import Spans
+from trainer_core.model.kernels.packed_attention import maskless_attention
 
 MORE = pytest.mark.exhaustive
 ONE_KEY_HEAD = TINY | {"num_key_value_heads": 1, "initializer_range": 0.1}

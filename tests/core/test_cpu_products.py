@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.harness.runs import TINY, Tiny
-from trainer_core.models.speed import cpu_products
-from trainer_core.models.speed.cpu_half import usable_half
+from trainer_core.model.kernels import cpu_products
+from trainer_core.model.kernels.cpu_half import usable_half
 
 CPU = torch.device("cpu")
 

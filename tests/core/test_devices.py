@@ -12,7 +12,7 @@ from tests.harness.runs import Tiny
 from trainer_core import UserError
 from trainer_core.cli import doctor, main
 from trainer_core.flagai.ranks import run_on_this_node
-from trainer_core.processes.topology import Topology
+from trainer_core.launch.topology import Topology
 from trainer_core.startup.devices import choose_layout
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine on which torch finds no GPU")

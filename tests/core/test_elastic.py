@@ -13,9 +13,9 @@ from tests.harness.runs import FAULTS, Tiny, free_port, records, wait_until
 from trainer_core import UserError
 from trainer_core.cli import main
 from trainer_core.conformance.plain import bits_of
-from trainer_core.loop import pace
-from trainer_core.processes.topology import find_topology
-from trainer_core.storage.launches import best_interval
+from trainer_core.launch.topology import find_topology
+from trainer_core.run.launches import best_interval
+from trainer_core.train import stragglers
 
 HUNGRY = """
 import torch
@@ -104,9 +104,9 @@ def test_a_rank_that_lags_twice_in_a_row_is_named_once():
     world = SimpleNamespace(
         size=3, device=torch.device("cpu"), gather=lambda _: [["host", one, 0] for one in next(paces)]
     )
-    watch = pace.Pace(world)
-    said = [watch.laggard(step, 0) for step in range(1, 4 * pace.EVERY + 1)]
-    assert {step: text[:14] for step, text in enumerate(said, 1) if text} == {3 * pace.EVERY: "rank 2 on host"}
+    watch = stragglers.Pace(world)
+    said = [watch.laggard(step, 0) for step in range(1, 4 * stragglers.EVERY + 1)]
+    assert {step: text[:14] for step, text in enumerate(said, 1) if text} == {3 * stragglers.EVERY: "rank 2 on host"}
 
 
 @pytest.mark.parametrize(("nnodes", "node_rank"), [("3:2", 0), ("1:2", 1), ("1-2", 0), ("0:2", 0)])

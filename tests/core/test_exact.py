@@ -15,8 +15,8 @@ from tests.harness.runs import FAULTS, TINY, Tiny, merged, records
 from trainer_core import UserError
 from trainer_core.cli import main
 from trainer_core.conformance.plain import bits_of
-from trainer_core.loop.fingerprint import sums_of
-from trainer_core.models.weights.slices import Box, Flat, Slice
+from trainer_core.model.weights.slices import Box, Flat, Slice
+from trainer_core.train.fingerprint import sums_of
 
 EXACT = {"train": {"exact": True}, "observers": {"tensorboard": False}}
 DROPPING = TINY | {"attention_dropout": 0.1, "tie_word_embeddings": True}

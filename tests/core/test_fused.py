@@ -14,7 +14,7 @@ from tests.harness.runs import TINY, Tiny
 from tests.harness.shrunk import shrunk
 from trainer_core import Recipe
 from trainer_core.conformance.plain import PlainMuon, Several
-from trainer_core.models.fused import fused_tensors
+from trainer_core.model.fused import fused_tensors
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
 from trainer_core.startup.loading import load_whole

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny
 from trainer_core import Recipe
-from trainer_core.models.weights.slices import Box
+from trainer_core.model.weights.slices import Box
 from trainer_core.plugins.registry import Registry
 from trainer_core.startup.blueprint import Blueprint
 
@@ -19,8 +19,8 @@ import json, os, time
 from pathlib import Path
 import torch
 from trainer_core import hookimpl
-from trainer_core.loop.saver import Saver
-from trainer_core.models.weights.tensor_files import StoredTensor
+from trainer_core.train.saver import Saver
+from trainer_core.model.weights.tensor_files import StoredTensor
 
 def note(**facts):
     with open(Path(__file__).with_name("notes.jsonl"), "a") as file:

@@ -16,8 +16,8 @@ import pytest
 from tests.harness.runs import FAULTS, ROOT, Tiny, free_port, records, wait_until
 from tests.test_docs import blocks
 from trainer_core import UserError
-from trainer_core.processes.hostfile import read_hosts
-from trainer_core.processes.topology import find_topology
+from trainer_core.launch.hostfile import read_hosts
+from trainer_core.launch.topology import find_topology
 
 PACE = """
 import time
@@ -86,9 +86,7 @@ def test_two_nodes_go_on_when_one_is_killed_and_returns(tiny, two_hosts, env, vi
 
 @pytest.mark.exhaustive
 def test_nodes_that_do_not_share_the_run_folder_are_refused(tiny):
-    (plugin := tiny.folder / "impatient.py").write_text(
-        "from trainer_core.storage import sharing\nsharing._PATIENCE = 2"
-    )
+    (plugin := tiny.folder / "impatient.py").write_text("from trainer_core.run import sharing\nsharing._PATIENCE = 2")
     tiny.file(run_dir="run", plugins=[str(plugin)])
     port, nodes = free_port(), []
     for node in (0, 1):

@@ -13,7 +13,7 @@ from torch import nn
 from tests.harness.runs import FAULTS, Tiny, records
 from trainer_core import EnvTrainer, RunError, UserError, hookimpl
 from trainer_core.cli import main
-from trainer_core.storage.checkpoints.finding import reading
+from trainer_core.run.checkpoints.finding import reading
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_a_node_waits_longer_than_nfs_remembers_a_missing_name(tmp_path, monkeyp
     from pathlib import Path
     from types import SimpleNamespace
 
-    from trainer_core.storage import sharing
+    from trainer_core.run import sharing
 
     clock, notes = SimpleNamespace(now=0.0), []
     clock.monotonic, clock.sleep = lambda: clock.now, lambda seconds: setattr(clock, "now", clock.now + seconds)

@@ -13,15 +13,15 @@ from tests.harness.runs import ROOT, TINY, Tiny
 from trainer_core import Recipe, UserError
 from trainer_core.cli import main
 from trainer_core.conformance.plain import PlainMuon, Several
-from trainer_core.models.weights.shards import Shard
-from trainer_core.models.weights.slices import Box
-from trainer_core.optimizers import owners
-from trainer_core.optimizers.matrices import hidden_parameters, matrices
+from trainer_core.estimate.planner import Planner
+from trainer_core.model.weights.shards import Shard
+from trainer_core.model.weights.slices import Box
+from trainer_core.optim import owners
+from trainer_core.optim.matrices import hidden_parameters, matrices
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
-from trainer_core.startup.planner import Planner
+from trainer_core.run.schedule import Schedule
 from trainer_core.startup.setup import Setup
-from trainer_core.timeline.schedule import Schedule
 
 RANKS = {"hybrid": 4, "ddp+tp": 4, "fsdp+tp": 4, "tp": 2}
 
@@ -140,7 +140,7 @@ def test_an_exact_run_stays_exact(tmp_path, tour, precision):
 
 
 SMALL_ROUNDS = """
-from trainer_core.optimizers import owners
+from trainer_core.optim import owners
 owners.ROUND_SIZE, owners.MOST_COPIES = 1, 2
 """
 

@@ -11,9 +11,9 @@ from tests.harness.families import FAMILIES
 from tests.harness.runs import TINY, Tiny
 from trainer_core import Recipe
 from trainer_core.cli import main
+from trainer_core.estimate.planner import Planner
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
-from trainer_core.startup.planner import Planner
 
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 32000}
 LLAMA_7B |= {"num_attention_heads": 32, "num_key_value_heads": 32, "max_position_embeddings": 2**18}

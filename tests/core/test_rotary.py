@@ -11,8 +11,8 @@ from tests.harness.families import FAMILIES, tiny_model
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY
 from trainer_core import UserError, api
-from trainer_core.models.decoding import Sequences
-from trainer_core.models.likelihood import likelihoods
+from trainer_core.evaluate.likelihood import likelihoods
+from trainer_core.generate.decoding import Sequences
 
 MORE = pytest.mark.exhaustive
 SWITCH = 20

@@ -16,10 +16,10 @@ from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny
 from trainer_core import RunError, UserError
 from trainer_core.cli import main
-from trainer_core.models.next_token import next_token_loss, with_places
-from trainer_core.models.speed import masks, output_layer
-from trainer_core.models.speed.chunk_scores import Scoring, Squash, by_fused_softmax, by_softmax
-from trainer_core.models.speed.chunked_loss import chunked_loss
+from trainer_core.model.kernels import masks, output_layer
+from trainer_core.model.kernels.chunk_scores import Scoring, Squash, by_fused_softmax, by_softmax
+from trainer_core.model.kernels.chunked_loss import chunked_loss
+from trainer_core.model.losses.next_token import next_token_loss, with_places
 
 pytestmark = pytest.mark.usefixtures("as_in_a_run")
 
@@ -43,7 +43,7 @@ def _gradients(model, loss):
 
 @pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])
 def test_fused_loss_over_packed_rows_equals_each_example_alone(monkeypatch, family):
-    monkeypatch.setattr("trainer_core.models.speed.chunked_loss.rows_in_chunk", lambda *_: 7)
+    monkeypatch.setattr("trainer_core.model.kernels.chunked_loss.rows_in_chunk", lambda *_: 7)
     model, lengths = family_model(family), [[9, 1, 10], [20]]
     output_layer.study_output_layer(model)
     masks.study_masks(model)
@@ -90,7 +90,7 @@ def test_the_chunked_loss_is_exact_for_logits_of_any_size(spread, level, sure):
 @pytest.mark.parametrize("softmax", [by_softmax, by_fused_softmax])
 @pytest.mark.parametrize("squash", [Squash(), Squash(0.5, 3.0)])
 def test_each_rows_loss_and_its_weighted_gradient(monkeypatch, squash, softmax):
-    monkeypatch.setattr("trainer_core.models.speed.chunked_loss.rows_in_chunk", lambda *_: 7)
+    monkeypatch.setattr("trainer_core.model.kernels.chunked_loss.rows_in_chunk", lambda *_: 7)
     torch.manual_seed(0)
     inputs = [torch.randn(size, requires_grad=True) for size in ((50, 16), (300, 16), 300)]
     labels, shares, logits = torch.randint(300, (50,)), torch.randn(50) * 1e5, functional.linear(*inputs)
@@ -169,7 +169,7 @@ def test_auto_goes_on_where_compiling_cannot(tmp_path, monkeypatch, capsys, faul
 
     if fault == "no headers":
         monkeypatch.setattr(
-            "trainer_core.models.speed.compiling.sysconfig", SimpleNamespace(get_path=lambda _: tmp_path)
+            "trainer_core.model.kernels.compiling.sysconfig", SimpleNamespace(get_path=lambda _: tmp_path)
         )
     else:
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=fail))

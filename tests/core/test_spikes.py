@@ -11,13 +11,13 @@ from tests.harness.runs import Tiny
 from trainer_core import RunError, UserError
 from trainer_core.cli import main
 from trainer_core.conformance.plain import bits_of
-from trainer_core.loop.step import Stepper
+from trainer_core.train.step import Stepper
 
 MORE = pytest.mark.exhaustive
 GUARD = {"spikes": {"window": 8, "patience": 2}}
 HARM = """
 from trainer_core import hookimpl
-from trainer_core.loop.step import Stepper
+from trainer_core.train.step import Stepper
 
 harm = {}
 

@@ -11,9 +11,9 @@ from tests.harness.layouts import layout_keys
 from tests.harness.runs import FAULTS, TINY, Tiny, hub_model, records, shared_file
 from trainer_core import Recipe, RunError, UserError
 from trainer_core.cli import main
-from trainer_core.loop.feed import share_of
+from trainer_core.data.batches import share_of
 from trainer_core.plugins.registry import Registry
-from trainer_core.timeline.schedule import Schedule
+from trainer_core.run.schedule import Schedule
 
 EXHAUSTIVE = pytest.mark.exhaustive
 

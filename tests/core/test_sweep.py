@@ -5,7 +5,7 @@ import pytest
 from tests.harness.runs import Tiny, records
 from trainer_core.cli import main
 from trainer_core.jobs.sweep import Sweep
-from trainer_core.processes.topology import Topology
+from trainer_core.launch.topology import Topology
 
 SHORT = {"train": {"steps": 6, "max_bad_steps": 2}, "observers": {"tensorboard": False}}
 INTERRUPTING = """

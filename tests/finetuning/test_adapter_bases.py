@@ -16,8 +16,8 @@ from tests.harness.runs import TINY, records
 from trainer_core import EnvTrainer, Recipe
 from trainer_core.cli import main
 from trainer_core.errors import UserError
-from trainer_core.models import location
-from trainer_core.models.exported import load_exported
+from trainer_core.model import location
+from trainer_core.model.exported import load_exported
 from trainer_core.recipe.model import Model
 
 SHARP = TINY | {"initializer_range": 0.2}

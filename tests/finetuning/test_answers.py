@@ -12,8 +12,8 @@ from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, records
 from trainer_core import UserError
 from trainer_core.cli import main
-from trainer_core.models.decoding import Decoder
-from trainer_core.startup.grading import is_exact_match
+from trainer_core.evaluate.grading import is_exact_match
+from trainer_core.generate.decoding import Decoder
 
 MOST = 12
 # An answer follows from its prompt's last letter, so a few steps teach them. The longest is over the limit.

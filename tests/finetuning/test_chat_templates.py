@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 from indexed_data.errors import DataError
 from indexed_data.readers.records import BadRow
 from tests.harness.runs import hub_model
-from trainer_core.rows.examples.layouts import Layouts
-from trainer_core.rows.examples.tokens import TransformersMarker
+from trainer_core.data.examples.layouts import Layouts
+from trainer_core.data.examples.tokens import TransformersMarker
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOL = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}

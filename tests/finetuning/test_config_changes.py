@@ -12,8 +12,8 @@ from tests.harness.families import FAMILIES
 from tests.harness.runs import TINY
 from trainer_core import Recipe
 from trainer_core.errors import UserError
-from trainer_core.models import config_changes
-from trainer_core.models.config import build_config, causal_model, changes_in, save_config
+from trainer_core.model import config_changes
+from trainer_core.model.config import build_config, causal_model, changes_in, save_config
 from trainer_core.recipe.model import Model
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}

@@ -20,13 +20,13 @@ from tests.harness.runs import TINY, TOLERANCES, merged, records
 from trainer_core import EnvTrainer, Recipe, UserError, api
 from trainer_core.cli import main
 from trainer_core.conformance import TaskConformance
-from trainer_core.models import distillation
-from trainer_core.models.reference import keep_whole
-from trainer_core.models.speed import chunked_loss
-from trainer_core.models.speed.output_layer import is_fused, study_output_layer
+from trainer_core.estimate.planner import Planner
+from trainer_core.model.kernels import chunked_loss
+from trainer_core.model.kernels.output_layer import is_fused, study_output_layer
+from trainer_core.model.losses import distillation
+from trainer_core.model.reference import keep_whole
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
-from trainer_core.startup.planner import Planner
 from trainer_core.startup.setup import Setup
 
 MORE = pytest.mark.exhaustive

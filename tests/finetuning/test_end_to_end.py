@@ -11,8 +11,8 @@ from tests.finetuning.support import END, ROWS, Job, ids_of, write_rows
 from tests.harness.runs import ROOT, TINY, hub_model, records, shared_file
 from trainer_core import EnvTrainer, Recipe, score_pairs
 from trainer_core.cli import main
+from trainer_core.evaluate.grading import is_exact_match
 from trainer_core.plugins.registry import Registry
-from trainer_core.startup.grading import is_exact_match
 
 SMALL = ("llama_gsm8k", "mistral_finetune", "mistral_lora", "t5_reward", "dpo")
 

@@ -9,7 +9,7 @@ from tests.finetuning.support import ROWS, TINY_T5, Job, ids_of, task_of
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY
 from trainer_core import score_pairs
-from trainer_core.models.weights.slices import Box
+from trainer_core.model.weights.slices import Box
 from trainer_core.plugins.registry import Registry
 from trainer_core.startup.blueprint import Blueprint
 

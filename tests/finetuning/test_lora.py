@@ -12,9 +12,9 @@ from tests.harness.runs import TINY
 from trainer_core import UserError
 from trainer_core.cli import main
 from trainer_core.plugins.registry import Registry
+from trainer_core.run.checkpoints.finding import named_checkpoint
+from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.startup.blueprint import Blueprint
-from trainer_core.storage.checkpoints.finding import named_checkpoint
-from trainer_core.storage.checkpoints.manifest import Manifest
 
 GPT2 = {"model_type": "gpt2", "vocab_size": 257, "n_embd": 32, "n_layer": 2, "n_head": 4, "eos_token_id": 256}
 LORA = {"lora": {"rank": 4}}

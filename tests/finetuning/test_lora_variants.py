@@ -73,7 +73,7 @@ def test_adapters_on_experts_are_exact_in_half_precision(tmp_path):
 
 
 def test_a_run_from_before_experts_were_adapted_goes_on_without(tmp_path):
-    from trainer_core.storage.checkpoints.manifest import Manifest
+    from trainer_core.run.checkpoints.manifest import Manifest
 
     job = Job(tmp_path, "sft", FAMILIES["Mixtral"], model={"lora": {}}, train={"steps": 2})
     job.fit(stop_at=1, model={"build_version": 1})

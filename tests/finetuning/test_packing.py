@@ -15,8 +15,8 @@ from tests.harness.families import FAMILIES
 from tests.harness.runs import TINY
 from trainer_core import UserError
 from trainer_core.cli import main
-from trainer_core.loop.feed import micro_batches
-from trainer_core.rows.examples.pairs import preference_loss
+from trainer_core.data.batches import micro_batches
+from trainer_core.data.examples.pairs import preference_loss
 
 pytestmark = pytest.mark.usefixtures("as_in_a_run")
 
@@ -82,7 +82,7 @@ def test_a_blend_is_the_same_whichever_way_python_adds(tmp_path, monkeypatch):
     blends = [[{"path": path, "weight": first + at} for at, path in enumerate(paths)] for first in range(7, 11)]
     found = set()
     for add in (partial(reduce, operator.add), lambda values: float(sum(map(Fraction, values)))):  # 3.11, 3.12
-        for module in ("trainer_core.rows.examples.splits", "indexed_data.splits"):
+        for module in ("trainer_core.data.examples.splits", "indexed_data.splits"):
             monkeypatch.setattr(f"{module}.sum", add, raising=False)
         fingerprints = [
             task_for(tmp_path, paths[0], train=blend, seq_len=64).datasets().fingerprint for blend in blends

@@ -16,9 +16,9 @@ from tests.harness.runs import TINY, merged
 from trainer_core import UserError
 from trainer_core.cli import main
 from trainer_core.conformance import TaskConformance
-from trainer_core.models.reference import keep_whole
-from trainer_core.timeline.plan import Plan, make_plan, training_rows
-from trainer_core.timeline.progress import Progress
+from trainer_core.model.reference import keep_whole
+from trainer_core.run.plan import Plan, make_plan, training_rows
+from trainer_core.run.progress import Progress
 
 MORE = pytest.mark.exhaustive
 RATED = [{"prompt": row["prompt"], "completion": row["response"], "label": n % 3 > 0} for n, row in enumerate(ROWS)]

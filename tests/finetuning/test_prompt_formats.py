@@ -27,14 +27,14 @@ from tests.grpo.support import REWARDS
 from tests.harness.runs import hub_model
 from trainer_core import Recipe, UserError, score_pairs
 from trainer_core.cli import main
+from trainer_core.export.gguf.modelfile import modelfile
+from trainer_core.export.model_card import model_card
 from trainer_core.jobs.chat import Conversation
-from trainer_core.models.prompt_format import PromptFormat
+from trainer_core.model.prompt_format import PromptFormat
 from trainer_core.plugins.registry import Registry
+from trainer_core.run.run_folder import RunFolder
+from trainer_core.run.start import Start
 from trainer_core.startup.defaults import with_defaults
-from trainer_core.storage.gguf.modelfile import modelfile
-from trainer_core.storage.model_card import model_card
-from trainer_core.storage.run_folder import RunFolder
-from trainer_core.storage.start import Start
 
 PAIR, CHAT = {"prompt": "q", "response": "a"}, {"messages": said("q", "a")}
 MOODY = "{% if calm %}Calm. {% endif %}" + CHATML

@@ -14,11 +14,11 @@ from tests.harness.families import FAMILIES
 from tests.harness.runs import TINY
 from trainer_core import UserError
 from trainer_core.cli import main
-from trainer_core.models.weights.slices import Box, Flat
-from trainer_core.models.weights.tensor_files import StoredTensor
+from trainer_core.export.safetensors import Weights
+from trainer_core.model.weights.slices import Box, Flat
+from trainer_core.model.weights.tensor_files import StoredTensor
 from trainer_core.plugins.registry import Registry
 from trainer_core.startup.blueprint import Blueprint
-from trainer_core.storage.checkpoints.export import Weights
 
 WIDE = TINY | {"hidden_size": 64, "intermediate_size": 192, "initializer_range": 0.1}
 

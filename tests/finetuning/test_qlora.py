@@ -22,7 +22,7 @@ TOUR = [("bmtrain3", 2), ("deepspeed3", 3), ("fsdp", 3), ("ddp", 2)]
 WEIGHS = """
 import os
 from pathlib import Path
-from trainer_core.loop.saver import Saver
+from trainer_core.train.saver import Saver
 
 def save(self, progress, save=Saver.save):
     held = sum(part.tensor.nbytes for part in self._engine.weights() if "base_layer" in part.name)

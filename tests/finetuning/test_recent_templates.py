@@ -11,9 +11,9 @@ from tests.finetuning.support import Job, shown, task_for, write_rows
 from tests.finetuning.test_nothing_dropped import ANSWER, ASK, trained_text, under
 from tests.finetuning.test_real_templates import FOLDER, TEMPLATES, chat, in_parts
 from trainer_core import UserError, score_pairs
-from trainer_core.models.tokenizer import files_of
-from trainer_core.rows.examples.layouts import Layouts
-from trainer_core.rows.examples.tokens import TransformersMarker
+from trainer_core.data.examples.layouts import Layouts
+from trainer_core.data.examples.tokens import TransformersMarker
+from trainer_core.model.tokenizer import files_of
 
 GLM = [name for name in TEMPLATES if name.startswith("glm") and f"{name}_training" in TEMPLATES]
 TWO_TURNS = {"messages": [{"role": "system", "content": "s"}, ASK, ANSWER, ASK, ANSWER | {"content": "b"}]}

@@ -7,7 +7,7 @@ import pytest
 
 from tests.finetuning.support import ROWS, shown, task_for, write_rows
 from trainer_core import UserError
-from trainer_core.rows.examples import store
+from trainer_core.data.examples import store
 
 PLAIN = {"chat_template": "plain"}
 ASK, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}

@@ -99,7 +99,7 @@ def test_an_export_that_differs_is_not_kept(lora, tmp_path, monkeypatch, capsys,
 
 
 def test_a_gguf_file_with_weights_out_of_order_is_not_kept(lora, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer_core.storage.gguf.weights.Decoder.reordered", lambda self, name, weight: weight)
+    monkeypatch.setattr("trainer_core.export.gguf.weights.Decoder.reordered", lambda self, name, weight: weight)
     assert exporting(lora, "--format=gguf", "--quantize=q8_0", "--output", tmp_path / "tuned.gguf") == 1
     assert not any(tmp_path.iterdir())
 

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from tests.finetuning.support import ROWS, task_for
 from tests.harness.runs import TINY
-from trainer_core.models.reference import keep_whole
+from trainer_core.model.reference import keep_whole
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 

@@ -9,9 +9,9 @@ from torch.nn import functional
 from tests.core.test_speed import FAMILIES, MORE_FAMILIES, family_model
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TOLERANCES, Tiny
-from trainer_core.models.next_token import next_token_loss, with_places
-from trainer_core.models.speed import masks, output_layer
-from trainer_core.models.speed.compiling import Compiler
+from trainer_core.model.kernels import masks, output_layer
+from trainer_core.model.kernels.compiling import Compiler
+from trainer_core.model.losses.next_token import next_token_loss, with_places
 from trainer_core.startup.devices import DTYPES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("as_in_a_run")]
@@ -29,7 +29,7 @@ def _cases():
 
 @pytest.mark.parametrize(("family", "precision", "compiled"), list(_cases()))
 def test_packed_rows_equal_each_example_alone(monkeypatch, family, precision, compiled):
-    monkeypatch.setattr("trainer_core.models.speed.chunked_loss.rows_in_chunk", lambda *_: 7)
+    monkeypatch.setattr("trainer_core.model.kernels.chunked_loss.rows_in_chunk", lambda *_: 7)
     plain, lengths = family_model(family), [[9, 1, 10], [20]]
     ids, labels = torch.randint(0, 257, (2, 2, 20))
     labels[labels % 3 == 0] = -100

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from tests.grpo.support import STOPS
 from tests.harness.families import FAMILIES, class_for
-from trainer_core.models.sampling import Sampler, drawn
+from trainer_core.generate.sampling import Sampler, drawn
 
 PROMPTS = [([5, 6, 7, 8, 9, 10, 11, 12, 13], [1, 2, 3, 4]), ([20], [5, 6, 7]), ([30, 31, 32], [8, 9, 10, 1])]
 

@@ -9,8 +9,8 @@ from indexed_data.tokenizer.byte_level import ByteTokenizer
 from tests.finetuning.support import END, Job
 from tests.grpo.support import PADDED, Grpo, always_writing, assert_same_run
 from tests.harness.layouts import layout_keys
-from trainer_core.models.decoding import Decoder
-from trainer_core.models.vocabulary import Vocabulary
+from trainer_core.generate.decoding import Decoder
+from trainer_core.model.vocabulary import Vocabulary
 
 MORE = pytest.mark.exhaustive
 

@@ -15,8 +15,8 @@ from tests.switching.test_convert_finetuners import AXOLOTL, FACTORY, INFO, LORA
 from trainer_core import EnvTrainer, Recipe, UserError
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.defaults import is_left_out, open_keys
+from trainer_core.run.start import Start
 from trainer_core.startup.defaults import with_defaults
-from trainer_core.storage.start import Start
 
 PRETRAINING = {"base_model": "start", "learning_rate": 1e-3, "pretraining_dataset": "rows.jsonl", "max_steps": 5000}
 PAIRS = AXOLOTL | {"rl": "dpo", "datasets": [{"path": "rows.jsonl", "type": "chatml.intel"}]}

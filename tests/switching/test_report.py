@@ -9,8 +9,8 @@ import pytest
 
 from tests.harness.runs import Tiny, records
 from trainer_core.cli import main
-from trainer_core.storage import lock
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.run import lock
+from trainer_core.run.run_folder import RunFolder
 
 MARKUP = "<!--<script><img src=x onerror=document.title=1> $data & more"
 TITLES = ["Training loss", "Validation loss", "Learning rate", "Gradient norm", "Tokens a second", "Peak memory, GiB"]

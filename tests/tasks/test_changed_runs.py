@@ -15,11 +15,11 @@ from tests.finetuning.support import ROWS, Job, task_of, write_rows
 from tests.harness.runs import TINY, Tiny, merged
 from trainer_core.api import Earlier
 from trainer_core.cli import main
-from trainer_core.loop.feed import share_of
-from trainer_core.timeline.history import History, Period
-from trainer_core.timeline.plan import Plan, make_plan, training_rows
-from trainer_core.timeline.progress import Progress
-from trainer_core.timeline.totals import totals_of
+from trainer_core.data.batches import share_of
+from trainer_core.run.epochs import totals_of
+from trainer_core.run.history import History, Period
+from trainer_core.run.plan import Plan, make_plan, training_rows
+from trainer_core.run.progress import Progress
 
 SIZES = {"web": 2400, "code": 1600}
 FIRST = {"web": 0, "code": 2400}

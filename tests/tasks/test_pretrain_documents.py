@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 from tests.harness.families import FAMILIES, tiny_model
 from tests.harness.runs import TINY, Tiny
 from trainer_core.errors import UserError
-from trainer_core.models.families import SEPARATING_MODELS
-from trainer_core.models.speed import masks
+from trainer_core.model.families import SEPARATING_MODELS
+from trainer_core.model.kernels import masks
 from trainer_core.tasks.pretrain import Pretrain
 
 pytestmark = pytest.mark.usefixtures("as_in_a_run")

@@ -9,9 +9,9 @@ from tests.harness.runs import TINY
 from tests.indexed_data.support import save_word_tokenizer, write_jsonl
 from trainer_core import EnvTrainer, UserError
 from trainer_core.cli import main
+from trainer_core.data.examples.sources import Source
 from trainer_core.recipe.schema import Recipe
-from trainer_core.rows.examples.sources import Source
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.run.run_folder import RunFolder
 
 START, END, A = 0, 1, 3
 

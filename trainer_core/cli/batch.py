@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from trainer_core.plugins.registry import Registry
     from trainer_core.plugins.task import Task
     from trainer_core.recipe.schema import Recipe
-    from trainer_core.storage.start import Start
-    from trainer_core.timeline.plan import Plan
+    from trainer_core.run.plan import Plan
+    from trainer_core.run.start import Start
 
 SUMMARY = "Show the rows of one step, and the tokens that carry loss"
 
@@ -32,11 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from trainer_core.launch.job import Job
     from trainer_core.plugins.registry import Registry
-    from trainer_core.processes.job import Job
     from trainer_core.recipe.schema import located
+    from trainer_core.run.start import expected_start
     from trainer_core.startup.defaults import with_defaults, with_enough_steps, with_stored
-    from trainer_core.storage.start import expected_start
 
     recipe = load_recipe(args)
     with located(recipe):
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _rows_of(recipe: Recipe, registry: Registry, start: Start, step: int) -> list[dict[str, Any]]:
-    from trainer_core.timeline.plan import data_identity, training_rows
+    from trainer_core.run.plan import data_identity, training_rows
 
     is_past = 1 <= step <= start.step
     task, datasets, plan = (_past if is_past else _coming)(recipe, registry, start, step)

@@ -113,9 +113,9 @@ def _engines() -> Iterator[Finding]:
 def _try_engine(env: str, observers: dict[str, bool]) -> str:
     from trainer_core.jobs.trainer import EnvTrainer
     from trainer_core.recipe.schema import Recipe
+    from trainer_core.run.records import read_records
     from trainer_core.startup.devices import gpu_count
     from trainer_core.startup.gpu_faults import gpu_fault
-    from trainer_core.storage.records import read_records
 
     gpus = 0 if gpu_fault() else gpu_count()
     ranks, device = (1 if gpus == 1 else 2), "GPU" if gpus else "CPU"

@@ -36,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from trainer_core.recipe.schema import Recipe
-    from trainer_core.storage.answers import as_lines
-    from trainer_core.storage.checkpoints.choosing import reading_model
-    from trainer_core.storage.start import Start
+    from trainer_core.run.answers import as_lines
+    from trainer_core.run.checkpoints.choosing import reading_model
+    from trainer_core.run.start import Start
 
     if args.max_new_tokens is not None and args.max_new_tokens < 1:
         raise UserError("--max-new-tokens must be 1 or more")
@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> int:
         recipe = Recipe.load(manifest.recipe, overrides)
         recipe = _with_benchmarks(recipe, args)
 
+        from trainer_core.evaluate.questions import asked_outside_a_run
         from trainer_core.jobs.scoring import score_checkpoint
-        from trainer_core.startup.quiz import asked_outside_a_run
 
         generate = asked_outside_a_run(recipe, args.max_new_tokens) if args.generate or args.answers else None
         reads_data = bool(generate or not args.benchmark)

@@ -17,8 +17,8 @@ from trainer_core.errors import UserError, how_to_install
 from trainer_core.files import publish, scratch_beside, size_in_words, unused_name, whole_folder
 
 if TYPE_CHECKING:
-    from trainer_core.storage.checkpoints.manifest import Manifest
-    from trainer_core.storage.hub import Repository
+    from trainer_core.export.hub import Repository
+    from trainer_core.run.checkpoints.manifest import Manifest
 
 SUMMARY = "Write or upload a checkpoint's model as safetensors, with its config and tokenizer, or as GGUF"
 
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.storage.checkpoints.choosing import reading_model
+    from trainer_core.run.checkpoints.choosing import reading_model
 
     shard_bytes = parse_size("2GB" if args.shard_size is None else args.shard_size, "--shard-size", 1000)
     _check_destination(args)
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--average takes a count of the newest checkpoints, 1 or more, and does not go with --best")
     repository = None
     if args.push is not None:
-        from trainer_core.storage.hub import Repository
+        from trainer_core.export.hub import Repository
 
         repository = Repository(args.push, args.public)
     args.source = to_read(args.source)
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _why_merge_too(manifest: Manifest) -> str | None:
-    from trainer_core.storage.checkpoints.export import why_merge
+    from trainer_core.export.safetensors import why_merge
 
     try:
         return why_merge(manifest)
@@ -94,8 +94,8 @@ def _why_merge_too(manifest: Manifest) -> str | None:
 
 
 def _averaged_with(manifest: Manifest, args: argparse.Namespace, held: ExitStack) -> list[Manifest]:
-    from trainer_core.storage.checkpoints.averaging import reading_earlier
-    from trainer_core.storage.checkpoints.export import is_adapter
+    from trainer_core.export.averaging import reading_earlier
+    from trainer_core.export.safetensors import is_adapter
 
     if is_adapter(manifest) and not args.merge:
         raise UserError("--average: the mean of adapters does not give the mean of their models; add --merge")
@@ -148,11 +148,11 @@ def _export(
     shard_bytes: int,
     repository: Repository | None,
 ) -> None:
+    from trainer_core.export.model_card import hub_base, model_card
+    from trainer_core.export.safetensors import is_adapter
     from trainer_core.jobs.export_check import check_export
     from trainer_core.jobs.trained import recipe_of
-    from trainer_core.models.precision import settled_precision
-    from trainer_core.storage.checkpoints.export import is_adapter
-    from trainer_core.storage.model_card import hub_base, model_card
+    from trainer_core.model.precision import settled_precision
 
     as_adapter = is_adapter(manifest) and not args.merge
     if repository and as_adapter and not hub_base(manifest):
@@ -192,11 +192,11 @@ def _write(
     shard_bytes: int,
 ) -> Path:
     """Returns that file, or for safetensors its folder."""
+    from trainer_core.export.safetensors import export_model
     from trainer_core.startup.devices import DTYPES
-    from trainer_core.storage.checkpoints.export import export_model
 
     if args.format == "gguf":
-        from trainer_core.storage.gguf.export import export_gguf
+        from trainer_core.export.gguf.export import export_gguf
 
         export_gguf(manifest, gguf_file, precision, args.base, _note, earlier)
         return gguf_file

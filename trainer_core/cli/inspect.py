@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from indexed_data.prefix import names_dataset
     from trainer_core.recipe.values import expand_path
-    from trainer_core.storage.checkpoints.finding import is_checkpoint
-    from trainer_core.storage.run_folder import RunFolder
+    from trainer_core.run.checkpoints.finding import is_checkpoint
+    from trainer_core.run.run_folder import RunFolder
 
     if not any((view := to_read(args.target)).glob("*")) and is_address(args.target):
         view = Path(expand_path(str(args.target)))  # a dataset's prefix
@@ -48,8 +48,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _checkpoint(folder: Path, quick: bool) -> dict[str, Any]:
-    from trainer_core.storage.checkpoints.finding import find_fault
-    from trainer_core.storage.checkpoints.manifest import Damaged, Manifest
+    from trainer_core.run.checkpoints.finding import find_fault
+    from trainer_core.run.checkpoints.manifest import Damaged, Manifest
 
     try:
         manifest = Manifest.read(folder)
@@ -71,10 +71,10 @@ def _checkpoint(folder: Path, quick: bool) -> dict[str, Any]:
 
 
 def _run(path: Path, quick: bool) -> dict[str, Any]:
-    from trainer_core.storage.launches import kept_share, node_events
-    from trainer_core.storage.lock import is_live
-    from trainer_core.storage.records import read_records
-    from trainer_core.storage.run_folder import RunFolder
+    from trainer_core.run.launches import kept_share, node_events
+    from trainer_core.run.lock import is_live
+    from trainer_core.run.records import read_records
+    from trainer_core.run.run_folder import RunFolder
 
     folder = RunFolder(path)
     state = folder.state() or {}
@@ -105,7 +105,7 @@ def _run(path: Path, quick: bool) -> dict[str, Any]:
 def _periods(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Each with the keys that differ from those of the one before."""
     from trainer_core.recipe.changes import deciding_keys, stored_form
-    from trainer_core.timeline.history import History
+    from trainer_core.run.history import History
 
     before = None
     for period in History.from_json(state).periods:

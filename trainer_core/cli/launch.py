@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     gc.set_threshold(100_000)  # by default, a fifth of the start goes on searching new imports for garbage
     from trainer_core.jobs.trainer import EnvTrainer
-    from trainer_core.processes import hostfile
+    from trainer_core.launch import hostfile
 
     recipe = load_recipe(args, env_override(args))
     if args.follow_stdin:

@@ -19,12 +19,12 @@ from trainer_core.files import size_in_words
 from trainer_core.startup.gpus import GPUS, Gpu, gpu_called
 
 if TYPE_CHECKING:
+    from trainer_core.estimate.absent_data import AbsentData
+    from trainer_core.estimate.planner import Estimate, Planner
     from trainer_core.plugins.backend import Layout
     from trainer_core.plugins.registry import Registry
     from trainer_core.recipe.schema import Recipe
-    from trainer_core.startup.absent_data import AbsentData
     from trainer_core.startup.course import Course, Stage
-    from trainer_core.startup.planner import Estimate, Planner
 
 SUMMARY = "Check a recipe, and estimate its steps, hours, checkpoints and memory on each engine"
 _GPUS_PER_NODE = 8
@@ -42,10 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from trainer_core.estimate.absent_data import AbsentData
     from trainer_core.plugins.registry import Registry
     from trainer_core.recipe.phases import heaviest
     from trainer_core.recipe.schema import located
-    from trainer_core.startup.absent_data import AbsentData
 
     recipe = load_recipe(args, env_override(args))
     if args.nproc is not None and args.nproc < 1:
@@ -57,13 +57,13 @@ def run(args: argparse.Namespace) -> int:
         registry = Registry(recipe.plugins)
         absent = AbsentData(recipe, registry)
         refuse(absent.mistyped())
+        from trainer_core.estimate.planner import Planner
+        from trainer_core.run.epochs import totals_of
+        from trainer_core.run.start import Start
         from trainer_core.startup.course import Course
         from trainer_core.startup.defaults import with_defaults, with_enough_steps
-        from trainer_core.startup.planner import Planner
         from trainer_core.startup.preflight import check_with_data
         from trainer_core.startup.summary import data_lines
-        from trainer_core.storage.start import Start
-        from trainer_core.timeline.totals import totals_of
 
         written, recipe = recipe, with_defaults(recipe, registry, Start())
         recipe = with_enough_steps(recipe, registry, Start(), absent.datasets(registry.task(recipe)), absent.datasets)
@@ -129,11 +129,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _continued(recipe: Recipe, registry: Registry) -> Course | None:
     """If the recipe would continue a run in a local folder, whose history then decides its steps and epochs."""
-    from trainer_core.processes.job import Job
+    from trainer_core.launch.job import Job
+    from trainer_core.run.start import expected_start
     from trainer_core.startup.course import Course, recipe_in_force
     from trainer_core.startup.defaults import with_stored
     from trainer_core.startup.repeating import recipe_problems
-    from trainer_core.storage.start import expected_start
     from trainer_core.stores.addresses import is_address
 
     with suppress(UserError):  # a launch would say what is wrong with that run
@@ -175,8 +175,8 @@ def _share(text: str | None) -> float:
 
 
 def _layout(recipe: Recipe, nproc: int | None) -> Layout:
+    from trainer_core.launch.topology import Topology
     from trainer_core.plugins.backend import Layout
-    from trainer_core.processes.topology import Topology
     from trainer_core.startup.devices import choose_layout
 
     here = choose_layout(recipe, Topology())

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from trainer_core.jobs.sweep import Sweep
     from trainer_core.jobs.trainer import known_keys, seconds_until_stop
-    from trainer_core.processes.topology import find_topology
+    from trainer_core.launch.topology import find_topology
 
     stop_time = None if args.stop_after is None else time.time() + seconds_until_stop(args.stop_after)
     recipe, words = target_and_overrides(args, env_override(args))
@@ -77,7 +77,7 @@ def _table(sweep: Sweep) -> Iterator[str]:
 
 def _write_report(sweep: Sweep) -> None:
     from trainer_core.cli.report_page.page import report_page
-    from trainer_core.storage.run_folder import RunFolder
+    from trainer_core.run.run_folder import RunFolder
 
     if started := [point.job.folder for point in sweep.points if RunFolder(point.job.folder).state() is not None]:
         path = sweep.folder / "report.html"

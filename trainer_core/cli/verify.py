@@ -14,7 +14,7 @@ from trainer_core.files import size_in_words
 
 if TYPE_CHECKING:
     from trainer_core.conformance.verify import Verdict
-    from trainer_core.startup.tolerances import Tolerance
+    from trainer_core.jobs.tolerances import Tolerance
 
 SUMMARY = "Run a few steps on each engine, and compare them with plain PyTorch"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from trainer_core.jobs.tolerances import Tolerance
 from trainer_core.plugins.observer import Record
-from trainer_core.startup.tolerances import Tolerance
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ import torch
 from trainer_core.conformance import no_dropout
 from trainer_core.conformance.plain import PlainStep, largest_gaps
 from trainer_core.conformance.trial import promise
+from trainer_core.jobs.tolerances import TOLERANCES
 from trainer_core.jobs.trainer import EnvTrainer
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
+from trainer_core.run.records import read_records
 from trainer_core.startup.loading import load_whole
 from trainer_core.startup.setup import Setup
-from trainer_core.startup.tolerances import TOLERANCES
-from trainer_core.storage.records import read_records
 
 _ROWS, _STEPS = 5, 3
 

@@ -9,17 +9,17 @@ import torch
 from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from trainer_core.conformance import drill
+from trainer_core.conformance import sample_task
 from trainer_core.conformance.plain import PlainMuon, PlainStep, Several, largest_gaps, plain_step
+from trainer_core.jobs.tolerances import TOLERANCES
 from trainer_core.jobs.trainer import EnvTrainer
-from trainer_core.models.weights.slices import Box
+from trainer_core.model.weights.slices import Box
 from trainer_core.plugins.observer import Record
 from trainer_core.recipe.schema import Recipe
-from trainer_core.startup.tolerances import TOLERANCES
-from trainer_core.storage.checkpoints.manifest import Manifest
-from trainer_core.storage.checkpoints.reader import CheckpointReader
-from trainer_core.storage.records import read_records
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.run.checkpoints.manifest import Manifest
+from trainer_core.run.checkpoints.reader import CheckpointReader
+from trainer_core.run.records import read_records
+from trainer_core.run.run_folder import RunFolder
 
 _LR, _DECAY, _CLIP = 2e-3, 0.1, 0.5
 
@@ -48,7 +48,7 @@ class Trial:
 
     def __post_init__(self) -> None:
         config = LlamaConfig(
-            vocab_size=drill.VOCABULARY,
+            vocab_size=sample_task.VOCABULARY,
             hidden_size=32,
             intermediate_size=52,
             num_hidden_layers=2,
@@ -67,12 +67,12 @@ class Trial:
         train = {"steps": self.steps, "global_batch": self.global_batch, "micro_batch": self.micro_batch}
         recipe = {
             **self.backend,
-            "plugins": [*self.backend["plugins"], drill.__name__],
+            "plugins": [*self.backend["plugins"], sample_task.__name__],
             "task": "drill",
             "tasks": {"drill": {"spoiled_rows": [step * self.global_batch - 1 for step in self.spoiled_steps]}},
             "run_dir": str(self.folder / run),
             "model": {"path": str(self.folder / "start"), "freeze": list(self.frozen)},
-            "data": {"train": "made up", "seq_len": drill.LENGTH},
+            "data": {"train": "made up", "seq_len": sample_task.LENGTH},
             "train": train
             | {"exact": self.exact, "precision": self.precision, "loss_scale_window": 7, "hang_timeout": "2m"},
             "optimizer": {"lr": _LR, "weight_decay": _DECAY, "clip_norm": _CLIP}
@@ -100,7 +100,7 @@ class Trial:
         )
         promise(gaps.loss <= allowed.loss, f"the losses are plain PyTorch's ({what}): off by {gaps.loss:.1e}")
         valid = [record for record in read_records(self.folder / "run") if record["kind"] == "eval"][-1]["loss"]
-        gap = abs(valid - self._loss(drill.VALID_ROWS).item())
+        gap = abs(valid - self._loss(sample_task.VALID_ROWS).item())
         promise(gap <= allowed.loss, f"evaluation sees the newest weights ({what}): its loss is off by {gap:.1e}")
         self._expect_state(optimizer, what)
 
@@ -115,7 +115,7 @@ class Trial:
         }
 
     def _loss(self, rows: Sequence[int]) -> torch.Tensor:
-        batch = drill.make_batch(rows)
+        batch = sample_task.make_batch(rows)
         return functional.cross_entropy(self.model(batch["input_ids"]).logits.flatten(0, 1), batch["labels"].flatten())
 
     def _train_plainly(self) -> tuple[list[PlainStep], torch.optim.Optimizer]:
@@ -147,7 +147,7 @@ class Trial:
             in_full = stored[name, "weight"].dtype == torch.float32
             promise(in_full or not parameter.requires_grad, f"weights that train have fp32 masters: {name} has none")
         if self.precision == "fp32":
-            ids = drill.make_batch(drill.VALID_ROWS)["input_ids"]
+            ids = sample_task.make_batch(sample_task.VALID_ROWS)["input_ids"]
             exported = LlamaForCausalLM.from_pretrained(self.folder / "run" / "model")
             gap = (exported(ids).logits - self.model(ids).logits).abs().max().item()
             promise(gap <= 1e-3, f"the finished model is plain PyTorch's ({what}): its logits are off by {gap:.1e}")

@@ -14,24 +14,24 @@ import torch
 from trainer_core.conformance import no_dropout
 from trainer_core.conformance.plain import PlainStep, Tolerance, bits_of, largest_gaps, plain_step
 from trainer_core.errors import RunError, UserError
+from trainer_core.jobs.tolerances import TOLERANCES
 from trainer_core.jobs.trainer import EnvTrainer
-from trainer_core.models.reference import with_twin
-from trainer_core.models.speed.output_layer import forget_output_layer
+from trainer_core.launch.memory import reset_peak_memory
+from trainer_core.launch.topology import Topology
+from trainer_core.model.kernels.output_layer import forget_output_layer
+from trainer_core.model.reference import with_twin
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
-from trainer_core.processes.memory import reset_peak_memory
-from trainer_core.processes.topology import Topology
 from trainer_core.recipe.schema import Recipe
+from trainer_core.run.plan import Plan, make_plan, training_rows
+from trainer_core.run.progress import Progress
+from trainer_core.run.records import read_records
+from trainer_core.run.schedule import schedule_of
+from trainer_core.run.start import Start
 from trainer_core.startup.defaults import with_defaults
 from trainer_core.startup.devices import choose_layout
 from trainer_core.startup.loading import load_whole
 from trainer_core.startup.setup import Setup
-from trainer_core.startup.tolerances import TOLERANCES
-from trainer_core.storage.records import read_records
-from trainer_core.storage.start import Start
-from trainer_core.timeline.plan import Plan, make_plan, training_rows
-from trainer_core.timeline.progress import Progress
-from trainer_core.timeline.schedule import schedule_of
 
 _BYTES_PER_WEIGHT = 32  # weights, gradients and Adam in fp32, and as much again for everything else
 

@@ -7,9 +7,9 @@ import torch
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.flagai import args, ranks
-from trainer_core.processes.forking import warm_up
-from trainer_core.processes.hostfile import read_hosts
-from trainer_core.processes.topology import Topology
+from trainer_core.launch.forking import warm_up
+from trainer_core.launch.hostfile import read_hosts
+from trainer_core.launch.topology import Topology
 from trainer_core.recipe.convert.flagai_flags import Flags
 from trainer_core.recipe.convert.flagai_training import is_changed
 

@@ -11,8 +11,8 @@ from torch import nn
 from trainer_core.errors import Problem, UserError
 from trainer_core.jobs.objects.models import load_weights
 from trainer_core.recipe.convert.flagai_flags import Flags
-from trainer_core.storage.checkpoints.finding import named_checkpoint, whole_or_refused
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.run.checkpoints.finding import named_checkpoint, whole_or_refused
+from trainer_core.run.run_folder import RunFolder
 
 _WAVES = 4
 

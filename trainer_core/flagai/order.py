@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from trainer_core.errors import UserError
 from trainer_core.jobs.objects.order import Order
-from trainer_core.processes.world import from_every_rank
+from trainer_core.parallel.world import from_every_rank
 from trainer_core.recipe.convert.flagai_flags import Flags
+from trainer_core.run.run_folder import RunFolder
 from trainer_core.seeds import derive_seed
-from trainer_core.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,9 +13,9 @@ from typing import Any
 from indexed_data.errors import DataError
 from indexed_data.streams import tell
 from trainer_core.errors import RunError, UserError
-from trainer_core.processes import hostfile
-from trainer_core.processes.signals import StopFlag
-from trainer_core.processes.topology import Topology, parse_address
+from trainer_core.launch import hostfile
+from trainer_core.launch.signals import StopFlag
+from trainer_core.launch.topology import Topology, parse_address
 
 _HANG_SECONDS = 6 * 3600  # until training starts, which sets its own limit: a script may be slow to load its data
 stop_flag: StopFlag | None = None
@@ -36,8 +36,8 @@ def plain_errors() -> Iterator[None]:
 
 def run_on_this_node(command: Sequence[str], topology: Topology) -> int:
     """`command` is a script and its arguments. Returns the exit status."""
-    from trainer_core.processes.launcher import launch
-    from trainer_core.processes.worker import Assignment
+    from trainer_core.launch.launcher import launch
+    from trainer_core.launch.worker import Assignment
 
     nproc, device = topology.nproc or 1, _device_for(topology.nproc or 1)
     return int(launch(Assignment(partial(_run_script, command), device, _HANG_SECONDS), topology, nproc))

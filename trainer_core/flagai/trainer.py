@@ -21,13 +21,13 @@ from trainer_core.flagai.order import choose_order
 from trainer_core.jobs import trainer
 from trainer_core.jobs.objects.joining import check_dataset, join
 from trainer_core.jobs.objects.parts import Parts
+from trainer_core.launch.topology import find_topology
+from trainer_core.parallel.world import from_every_rank
 from trainer_core.plugins.hooks import hookimpl
 from trainer_core.plugins.observer import Result
-from trainer_core.processes.topology import find_topology
-from trainer_core.processes.world import from_every_rank
 from trainer_core.recipe.convert.flagai_flags import Flags
 from trainer_core.recipe.convert.flagai_training import is_changed, training_keys
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.run.run_folder import RunFolder
 
 
 class EnvTrainer:

@@ -11,22 +11,22 @@ import transformers
 from safetensors import SafetensorError
 
 from indexed_data.streams import tell
+from trainer_core.data.examples.chat_template import in_parts
+from trainer_core.data.examples.messages import Chat
+from trainer_core.data.examples.tokens import TransformersMarker, open_marker
 from trainer_core.errors import UserError
+from trainer_core.evaluate.grading import past_reasoning
+from trainer_core.generate.decoding import Decoder, greedy, positions_of, sampling
 from trainer_core.jobs.trained import Trained, recipe_of
-from trainer_core.models.adapter_files import ADAPTER_CONFIG
-from trainer_core.models.decoding import Decoder, greedy, positions_of, sampling
-from trainer_core.models.exported import load_exported, quiet_transformers
-from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
-from trainer_core.models.prompt_format import PromptFormat, stored_format
-from trainer_core.models.vocabulary import Vocabulary
-from trainer_core.rows.examples.chat_template import in_parts
-from trainer_core.rows.examples.messages import Chat
-from trainer_core.rows.examples.tokens import TransformersMarker, open_marker
+from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG
+from trainer_core.model.exported import load_exported, quiet_transformers
+from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.model.prompt_format import PromptFormat, stored_format
+from trainer_core.model.vocabulary import Vocabulary
+from trainer_core.run.checkpoints.choosing import Which, reading_model
+from trainer_core.run.checkpoints.manifest import ASSETS
+from trainer_core.run.run_folder import MODELS, RunFolder
 from trainer_core.startup.devices import gpu_count
-from trainer_core.startup.grading import past_reasoning
-from trainer_core.storage.checkpoints.choosing import Which, reading_model
-from trainer_core.storage.checkpoints.manifest import ASSETS
-from trainer_core.storage.run_folder import MODELS, RunFolder
 
 
 class Prompter:

@@ -19,14 +19,14 @@ from indexed_data.tokenizer.base import PROBE
 from trainer_core.errors import RunError, UserError
 from trainer_core.files import size_in_words
 from trainer_core.jobs.trained import Trained, recipe_of
-from trainer_core.models.adapter_files import ADAPTER_CONFIG
-from trainer_core.models.exported import load_exported, quiet_transformers
-from trainer_core.models.generation import generation_settings
-from trainer_core.models.location import is_mistral_folder, model_folder
-from trainer_core.models.mistral_tokenizer import MistralTokenizer, native_file
-from trainer_core.models.prompt_format import PromptFormat, stored_format
+from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG
+from trainer_core.model.exported import load_exported, quiet_transformers
+from trainer_core.model.generation_config import generation_settings
+from trainer_core.model.location import is_mistral_folder, model_folder
+from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.plugins.task import Task
-from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
 
 _ROWS, _TOKENS, _PLACES = 3, 256, 64
 # The error of a position's logits, as a share of their spread. The median is held to these, since rounding may send a

@@ -9,23 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from trainer_core.errors import UserError
+from trainer_core.jobs.tolerances import TOLERANCES
 from trainer_core.jobs.trainer import run_job
-from trainer_core.loop.replay import replay_rank
-from trainer_core.loop.reporter import without_infinities
-from trainer_core.models.location import with_trained_config
+from trainer_core.launch.job import Job
+from trainer_core.launch.topology import Topology
+from trainer_core.model.location import with_trained_config
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry
-from trainer_core.processes.job import Job
-from trainer_core.processes.topology import Topology
 from trainer_core.recipe.changes import LENGTHS
 from trainer_core.recipe.schema import Recipe
-from trainer_core.startup.tolerances import TOLERANCES
-from trainer_core.storage.checkpoints.finding import reading
-from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
-from trainer_core.storage.records import read_records
-from trainer_core.storage.run_folder import RunFolder, history_up_to
+from trainer_core.run.checkpoints.finding import reading
+from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.history import History
+from trainer_core.run.records import read_records
+from trainer_core.run.run_folder import RunFolder, history_up_to
 from trainer_core.stores.mirror import local_view
-from trainer_core.timeline.history import History
+from trainer_core.train.replay import replay_rank
+from trainer_core.train.reporter import without_infinities
 
 
 @dataclass(frozen=True)

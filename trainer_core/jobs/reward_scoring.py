@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from trainer_core.data.examples.pairs import pair_batch, pair_encoder
 from trainer_core.errors import UserError
-from trainer_core.models.exported import load_exported
-from trainer_core.rows.examples.pairs import pair_batch, pair_encoder
+from trainer_core.model.exported import load_exported
 from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, scores_of
 
 

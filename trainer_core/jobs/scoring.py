@@ -10,39 +10,39 @@ import torch
 from tqdm import tqdm
 
 from indexed_data.streams import tell
+from trainer_core.data.examples.singles import ExampleTask
 from trainer_core.errors import RunError, UserError, refuse
-from trainer_core.loop.answering import answer
-from trainer_core.loop.benchmarking import Benchmarks
-from trainer_core.loop.evaluation import evaluate
-from trainer_core.loop.reporter import without_infinities
-from trainer_core.loop.rolling_out import Halted, Roller
-from trainer_core.models import generation
+from trainer_core.estimate.absent_data import AbsentData
+from trainer_core.evaluate.answers import answer
+from trainer_core.evaluate.benchmarks.opening import check_benchmarks
+from trainer_core.evaluate.benchmarks.runner import Benchmarks
+from trainer_core.evaluate.loss import evaluate
+from trainer_core.evaluate.questions import mean_scores, quizzes, score_fault
+from trainer_core.launch.launcher import launch
+from trainer_core.launch.signals import StopFlag
+from trainer_core.launch.topology import Topology
+from trainer_core.launch.worker import Assignment
+from trainer_core.model import generation_config
+from trainer_core.parallel.world import World
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.datasets import Rows
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Task
-from trainer_core.processes.launcher import launch
-from trainer_core.processes.signals import StopFlag
-from trainer_core.processes.topology import Topology
-from trainer_core.processes.worker import Assignment
-from trainer_core.processes.world import World
 from trainer_core.recipe.changes import changed_keys, covers
 from trainer_core.recipe.schema import Generate, Recipe, located
 from trainer_core.recipe.values import seconds_in
-from trainer_core.rows.examples.singles import ExampleTask
-from trainer_core.startup.absent_data import AbsentData
-from trainer_core.startup.benchmarks.opening import check_benchmarks
+from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.reader import CheckpointReader
+from trainer_core.run.phases import naming_validation
 from trainer_core.startup.continuing import model_problems
 from trainer_core.startup.devices import choose_layout
 from trainer_core.startup.loading import ContinuedReader, chosen_kernels, load_engine, load_whole
 from trainer_core.startup.opening import Opener
-from trainer_core.startup.quiz import mean_scores, quizzes, score_fault
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.validation import Validation
-from trainer_core.storage.checkpoints.manifest import ASSETS, Manifest
-from trainer_core.storage.checkpoints.reader import CheckpointReader
-from trainer_core.timeline.phases import naming_validation
+from trainer_core.train.reporter import without_infinities
+from trainer_core.train.rollouts import Halted, Roller
 
 _NAME_OTHER_ROWS = ("task", "phases", "data.train", "data.valid", "data.split", "data.max_rows", "data.seq_len")
 
@@ -153,6 +153,6 @@ def _score(
 
 def _exported_stops(manifest: Manifest) -> list[int]:
     """The task would need its data to find them."""
-    file = manifest.folder / ASSETS / generation.FILE
+    file = manifest.folder / ASSETS / generation_config.FILE
     ends = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
     return [ends] if isinstance(ends, int) else ends or []

@@ -16,14 +16,14 @@ from indexed_data.streams import say, tell
 from trainer_core.errors import Problem, RunError, UserError, refuse
 from trainer_core.files import write_whole
 from trainer_core.jobs.trainer import run_job
-from trainer_core.processes.job import Job
-from trainer_core.processes.topology import Topology
+from trainer_core.launch.job import Job
+from trainer_core.launch.topology import Topology
 from trainer_core.recipe.changes import covers, deciding_keys, stored_form
 from trainer_core.recipe.schema import Recipe, located
 from trainer_core.recipe.secrets import text_without_secrets
 from trainer_core.recipe.values import expand_path
-from trainer_core.storage.records import read_records
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.run.records import read_records
+from trainer_core.run.run_folder import RunFolder
 
 MOST_POINTS = 1000
 _DIVERGED = "diverged.json"
@@ -230,7 +230,7 @@ def _has_diverged(point: Point) -> bool:
 
 def _release_memory() -> None:
     """A single rank has run in this process."""
-    from trainer_core.processes.memory import reset_peak_memory
+    from trainer_core.launch.memory import reset_peak_memory
 
     gc.collect()
     reset_peak_memory()

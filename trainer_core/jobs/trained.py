@@ -6,14 +6,14 @@ import torch
 from torch import nn
 
 from trainer_core.errors import refuse
+from trainer_core.export.averaging import MeanReader
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
+from trainer_core.run.checkpoints.manifest import Manifest
+from trainer_core.run.start import Start
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.continuing import model_problems
 from trainer_core.startup.loading import ContinuedReader, load_whole
-from trainer_core.storage.checkpoints.averaging import MeanReader
-from trainer_core.storage.checkpoints.manifest import Manifest
-from trainer_core.storage.start import Start
 
 
 def recipe_of(manifest: Manifest, base: str | None = None) -> Recipe:

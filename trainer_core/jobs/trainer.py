@@ -18,23 +18,23 @@ from indexed_data.digests import digest_of
 from indexed_data.streams import say, tell
 from trainer_core.errors import RunError, UserError, choose_from, refuse
 from trainer_core.jobs.objects.parts import Parts
-from trainer_core.models.location import commits_of
+from trainer_core.launch.forking import warm_up
+from trainer_core.launch.job import Job, Team
+from trainer_core.launch.pickling import ByValue
+from trainer_core.launch.topology import Topology, find_topology, is_restart
+from trainer_core.model.location import commits_of
 from trainer_core.plugins.observer import Result
 from trainer_core.plugins.registry import Registry
-from trainer_core.processes.carrying import ByValue
-from trainer_core.processes.forking import warm_up
-from trainer_core.processes.job import Job, Team
-from trainer_core.processes.topology import Topology, find_topology, is_restart
 from trainer_core.recipe.changes import covers, stored_form
 from trainer_core.recipe.explain import dotted_keys
 from trainer_core.recipe.phases import heaviest
 from trainer_core.recipe.schema import Recipe, located
 from trainer_core.recipe.values import seconds_in
+from trainer_core.run.places import folder_of
+from trainer_core.run.run_folder import RunFolder
+from trainer_core.run.start import Start, expected_start
 from trainer_core.startup import repeating, user_code
 from trainer_core.startup.defaults import reopened_keys, with_defaults, with_stored
-from trainer_core.storage.places import folder_of
-from trainer_core.storage.run_folder import RunFolder
-from trainer_core.storage.start import Start, expected_start
 from trainer_core.stores.addresses import address_of
 
 if TYPE_CHECKING:
@@ -149,19 +149,19 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
 
 
 def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_rank: Any, check_only: bool) -> Any:
-    from trainer_core.loop.rank import run_rank
-    from trainer_core.processes.launcher import launch
-    from trainer_core.processes.memory import explaining_out_of_memory
-    from trainer_core.processes.worker import Assignment
+    from trainer_core.launch.launcher import launch
+    from trainer_core.launch.memory import explaining_out_of_memory
+    from trainer_core.launch.worker import Assignment
     from trainer_core.startup.devices import choose_layout
     from trainer_core.startup.preflight import preflight
+    from trainer_core.train.rank import run_rank
 
     layout = choose_layout(job.recipe, topology)
     if not job.as_stored:
         job = replace(job, recipe=with_defaults(job.recipe, registry, start, job.allow_change))
     job = _settled(job, precision=layout.precision)
     if job.recipe.train.micro_batch == "auto":
-        from trainer_core.startup.planner import Planner
+        from trainer_core.estimate.planner import Planner
 
         planner = Planner(heaviest(job.recipe), registry, layout)
         job = _settled(job, micro_batch=planner.as_written().micro_batch)
@@ -182,8 +182,8 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
     agreed = json.dumps([stored_form(job.recipe), job.allow_change, commits_of(job.recipe.model)], sort_keys=True)
     if not topology.most_nodes:
         return launch(assignment(None), topology, layout.ranks_per_node, agreed)
-    from trainer_core.processes.elastic import run_elastic
-    from trainer_core.processes.gathering import Ended
+    from trainer_core.launch.elastic import run_elastic
+    from trainer_core.launch.membership import Ended
 
     try:
         return run_elastic(assignment, topology, layout.ranks_per_node, digest_of(agreed), Path(address_of(job.folder)))

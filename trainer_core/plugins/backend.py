@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from trainer_core.models.weights.slices import Slice
-    from trainer_core.models.weights.source import Source
+    from trainer_core.model.weights.slices import Slice
+    from trainer_core.model.weights.source import Source
+    from trainer_core.parallel.world import World
     from trainer_core.plugins.loss_scale import LossScale
     from trainer_core.plugins.ordered_sum import OrderedSum
-    from trainer_core.processes.world import World
 
 T = TypeVar("T")
 

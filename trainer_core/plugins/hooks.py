@@ -12,7 +12,7 @@ import pluggy
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from trainer_core.models.labels import Batch
+    from trainer_core.model.labels import Batch
     from trainer_core.plugins.backend import Backend
     from trainer_core.plugins.observer import Observer, Record, Result, Run
     from trainer_core.plugins.task import Task

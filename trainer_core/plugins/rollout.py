@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 if TYPE_CHECKING:
     import torch
 
-    from trainer_core.models.weights.slices import Slice
+    from trainer_core.model.weights.slices import Slice
     from trainer_core.plugins.task import BatchSize
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from trainer_core.errors import Problem, UserError
-from trainer_core.models import location
-from trainer_core.models.labels import Batch
-from trainer_core.models.teacher import Teacher
+from trainer_core.model import location
+from trainer_core.model.labels import Batch
+from trainer_core.model.teacher import Teacher
 from trainer_core.plugins.datasets import Datasets, Earlier
 from trainer_core.plugins.rollout import Rollout, Sampling, Turn
 from trainer_core.recipe import options, schema
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from indexed_data.tokenizer import Tokenizer
-    from trainer_core.models.prompt_format import PromptFormat
+    from trainer_core.model.prompt_format import PromptFormat
 
 Weights = Literal["fresh", "tuned", "adapted"]
 """What a run trains: weights from their initialiser, trained ones in full, or LoRA adapters."""
@@ -108,7 +108,7 @@ class Task(ABC):
     @cached_property
     def config(self) -> Any:
         """The recipe's transformers config."""
-        from trainer_core.models.config import build_config
+        from trainer_core.model.config import build_config
 
         return build_config(self.recipe, self.tokenizer)
 
@@ -123,7 +123,8 @@ class Task(ABC):
 
     def defaults(self, weights: Weights) -> dict[str, Any]:
         """Values, by dotted key, for the open keys that a new run's recipe leaves out."""
-        from trainer_core.models import adapter_files, balance
+        from trainer_core.model.adapters import adapter_files
+        from trainer_core.model.losses import balance
 
         try:
             config = self.config.get_text_config() if hasattr(self.config, "get_text_config") else None
@@ -142,7 +143,7 @@ class Task(ABC):
 
     def model(self) -> nn.Module:
         """Construct the model. The core keeps its parameters on the meta device and fills them later."""
-        from trainer_core.models.config import causal_model
+        from trainer_core.model.config import causal_model
 
         return causal_model(self.config, keeps_towers=self.recipe.model.build_version != 1)
 
@@ -204,7 +205,7 @@ class Task(ABC):
 
     def prompt_format(self) -> PromptFormat | None:
         """How the finished model is to be prompted. By default, as the model that the run starts from."""
-        from trainer_core.models.prompt_format import starting_format
+        from trainer_core.model.prompt_format import starting_format
 
         return starting_format(self.recipe.model)
 
@@ -218,14 +219,14 @@ class Task(ABC):
 
     def served_stops(self) -> list[int]:
         """Those of the export and no others, so that a model which cannot stop when it is served does not here."""
-        from trainer_core.models.generation import generation_settings
+        from trainer_core.model.generation_config import generation_settings
 
         return list(generation_settings(self.recipe.model, self.config, self._served_stops())["eos_token_id"])
 
     def save_assets(self, model: nn.Module, folder: Path) -> None:
         """Write what goes beside the weights in a finished model: its config and tokenizer."""
-        from trainer_core.models.config import save_config
-        from trainer_core.models.generation import save_generation_settings
+        from trainer_core.model.config import save_config
+        from trainer_core.model.generation_config import save_generation_settings
 
         save_config(model, self.recipe.model, folder)
         writer: Any = model

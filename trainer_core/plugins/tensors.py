@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from trainer_core.errors import UserError, nearest
-from trainer_core.models.weights.slices import Slice
-from trainer_core.processes.world import World
+from trainer_core.model.weights.slices import Slice
+from trainer_core.parallel.world import World
 
 _AT_ONCE = 1 << 22
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 
 from trainer_core.errors import Problem, UserError
-from trainer_core.models.adapter_files import ADAPTER_CONFIG, StoredAdapter, digest_of_base
-from trainer_core.models.location import is_at_hand, revision_of
-from trainer_core.models.weights.pretrained import weights_digest
+from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG, StoredAdapter, digest_of_base
+from trainer_core.model.location import is_at_hand, revision_of
+from trainer_core.model.weights.pretrained import weights_digest
 from trainer_core.recipe.model import Model
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.run.run_folder import RunFolder
 
 
 def other_base(section: Model) -> Iterator[Problem]:

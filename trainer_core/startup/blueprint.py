@@ -10,17 +10,17 @@ from torch import nn
 
 from indexed_data.digests import digest_of
 from trainer_core.errors import Problem, UserError, refuse
-from trainer_core.models import reference
-from trainer_core.models.experts import idle_expert_weights
-from trainer_core.models.groups import freeze
-from trainer_core.models.lora import Adapter, Readers
-from trainer_core.models.nf4 import quantize_layers
-from trainer_core.models.towers import has_towers, towers_of
-from trainer_core.models.weights.fresh import FreshWeights
-from trainer_core.models.weights.meta import materialize, parameters_on_meta
-from trainer_core.models.weights.pretrained import PretrainedWeights
-from trainer_core.models.weights.slices import WEIGHT, Flat, Region, Shape, cut
-from trainer_core.models.weights.source import StateLayout
+from trainer_core.model import reference
+from trainer_core.model.adapters.lora import Adapter, Readers
+from trainer_core.model.adapters.nf4 import quantize_layers
+from trainer_core.model.experts import idle_expert_weights
+from trainer_core.model.groups import freeze
+from trainer_core.model.towers import has_towers, towers_of
+from trainer_core.model.weights.fresh import FreshWeights
+from trainer_core.model.weights.meta import materialize, parameters_on_meta
+from trainer_core.model.weights.pretrained import PretrainedWeights
+from trainer_core.model.weights.slices import WEIGHT, Flat, Region, Shape, cut
+from trainer_core.model.weights.source import StateLayout
 from trainer_core.plugins.task import Task
 from trainer_core.startup.adapter_origin import other_base
 from trainer_core.startup.held_teacher import HeldTeacher

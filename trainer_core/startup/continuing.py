@@ -6,18 +6,18 @@ from typing import Any
 
 from indexed_data.splits import parse_split
 from trainer_core.errors import Problem, UserError
+from trainer_core.launch.job import Job
+from trainer_core.optim.traits import Traits
 from trainer_core.plugins.registry import Registry
-from trainer_core.processes.job import Job
 from trainer_core.recipe.changes import LENGTHS, changed_keys, covers
 from trainer_core.recipe.optimizer import is_muon
+from trainer_core.run.checkpoints.manifest import Manifest
+from trainer_core.run.history import HeldOut, Period
+from trainer_core.run.plan import Plan, length_key
+from trainer_core.run.schedule import Schedule
+from trainer_core.run.start import Start
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.course import Course
-from trainer_core.startup.optimizer_trial import Traits
-from trainer_core.storage.checkpoints.manifest import Manifest
-from trainer_core.storage.start import Start
-from trainer_core.timeline.history import HeldOut, Period
-from trainer_core.timeline.plan import Plan, length_key
-from trainer_core.timeline.schedule import Schedule
 
 _DECIDE_ALL_ROWS = ("task", "data", "phases", "model.tokenizer", "model.chat_template", "model.add_tokens")
 _DECIDE_VALIDATION = ("data.valid", "eval.max_samples", "tasks")

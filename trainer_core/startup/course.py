@@ -14,13 +14,13 @@ from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.changes import LENGTHS, as_it_was, changed_keys, covers, stored_form
 from trainer_core.recipe.schema import Recipe
+from trainer_core.run.history import History, Period
+from trainer_core.run.phases import begun_at, naming_validation, steps_before
+from trainer_core.run.plan import Plan, data_identity, make_plan
+from trainer_core.run.progress import Progress
+from trainer_core.run.start import Start
 from trainer_core.startup.opening import Opener, sources_of
 from trainer_core.startup.validation import Validation
-from trainer_core.storage.start import Start
-from trainer_core.timeline.history import History, Period
-from trainer_core.timeline.phases import begun_at, naming_validation, steps_before
-from trainer_core.timeline.plan import Plan, data_identity, make_plan
-from trainer_core.timeline.progress import Progress
 
 # A change to any other key may move the training loss or the gradient norm at once.
 _LEAVE_LOSSES_ALIKE = (

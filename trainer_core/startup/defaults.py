@@ -10,7 +10,7 @@ from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Task, Weights
 from trainer_core.recipe.defaults import filled, is_left_out, open_keys, section_in, sections_of
 from trainer_core.recipe.schema import Recipe, min_lr_fault
-from trainer_core.storage.start import Start
+from trainer_core.run.start import Start
 
 FEWEST_STEPS = 20
 # Their updates have one size, so one rate suits them. SGD's, Adafactor's or Prodigy's is thousands of times larger.

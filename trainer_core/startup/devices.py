@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from trainer_core.errors import Problem, UserError
+from trainer_core.launch.topology import Topology
 from trainer_core.plugins.backend import Layout
-from trainer_core.processes.topology import Topology
 from trainer_core.recipe.schema import Recipe
 from trainer_core.startup.gpu_faults import gpu_fault
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from indexed_data.digests import sampled_digest
 from trainer_core.errors import UserError
-from trainer_core.models.adapter_files import ADAPTER_WEIGHTS
-from trainer_core.models.location import commits_of
-from trainer_core.models.weights.pretrained import weights_digest
+from trainer_core.launch.job import Job
+from trainer_core.model.adapters.adapter_files import ADAPTER_WEIGHTS
+from trainer_core.model.location import commits_of
+from trainer_core.model.weights.pretrained import weights_digest
 from trainer_core.plugins.task import Task
-from trainer_core.processes.job import Job
 from trainer_core.recipe.values import expand_path
 from trainer_core.startup.user_code import code_of_model
 from trainer_core.stores.addresses import is_address

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer_core.models.config import causal_model
-from trainer_core.models.experts import idle_expert_weights
-from trainer_core.models.teacher import Teacher
-from trainer_core.models.weights.meta import parameters_on_meta
-from trainer_core.models.weights.pretrained import PretrainedWeights
-from trainer_core.models.weights.slices import Region, cut
+from trainer_core.model.config import causal_model
+from trainer_core.model.experts import idle_expert_weights
+from trainer_core.model.teacher import Teacher
+from trainer_core.model.weights.meta import parameters_on_meta
+from trainer_core.model.weights.pretrained import PretrainedWeights
+from trainer_core.model.weights.slices import Region, cut
 from trainer_core.plugins.task import Task
 
 

@@ -7,19 +7,19 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from trainer_core.models.speed.allocator import RETURN_FREED, allocating
-from trainer_core.models.speed.attention import own_attention
-from trainer_core.models.speed.cpu_half import usable_half
-from trainer_core.models.speed.cpu_products import fast_products
-from trainer_core.models.speed.deterministic import deterministic_kernels
-from trainer_core.models.weights.meta import materialize
-from trainer_core.models.weights.shards import Shard
-from trainer_core.models.weights.slices import WEIGHT, Box, Region
-from trainer_core.models.weights.source import Reader, Source, StateLayout
+from trainer_core.model.kernels.allocator import RETURN_FREED, allocating
+from trainer_core.model.kernels.attention import own_attention
+from trainer_core.model.kernels.cpu_half import usable_half
+from trainer_core.model.kernels.cpu_products import fast_products
+from trainer_core.model.kernels.deterministic import deterministic_kernels
+from trainer_core.model.weights.meta import materialize
+from trainer_core.model.weights.shards import Shard
+from trainer_core.model.weights.slices import WEIGHT, Box, Region
+from trainer_core.model.weights.source import Reader, Source, StateLayout
+from trainer_core.parallel.world import World
 from trainer_core.plugins.backend import Backend, Engine, Spec
-from trainer_core.processes.world import World
+from trainer_core.run.checkpoints.reader import CheckpointReader
 from trainer_core.startup.blueprint import Blueprint
-from trainer_core.storage.checkpoints.reader import CheckpointReader
 
 
 class ContinuedReader:

@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from trainer_core.models.adapter_base import lost_under_peft
-from trainer_core.models.precision import settled_precision
+from trainer_core.model.adapters.adapter_base import lost_under_peft
+from trainer_core.model.precision import settled_precision
 from trainer_core.plugins.task import Task
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.devices import DTYPES

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from trainer_core.errors import Problem
-from trainer_core.models.experts import stacked_weights
-from trainer_core.models.groups import matching
-from trainer_core.models.reference import is_reference
+from trainer_core.model.experts import stacked_weights
+from trainer_core.model.groups import matching
+from trainer_core.model.reference import is_reference
+from trainer_core.optim.factory import unused_keys
+from trainer_core.optim.traits import Traits
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.defaults import is_left_out
 from trainer_core.recipe.values import rate_of
 from trainer_core.startup.blueprint import Blueprint
-from trainer_core.startup.optimizer_trial import Traits
-from trainer_core.startup.optimizers import unused_keys
 
 
 def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str]:

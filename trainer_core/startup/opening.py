@@ -15,10 +15,10 @@ from trainer_core.recipe.data import Data
 from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.secrets import without_secrets
+from trainer_core.run.history import HeldOut, Period
+from trainer_core.run.phases import naming_validation
+from trainer_core.run.plan import Plan, data_identity
 from trainer_core.startup.validation import Validation
-from trainer_core.timeline.history import HeldOut, Period
-from trainer_core.timeline.phases import naming_validation
-from trainer_core.timeline.plan import Plan, data_identity
 
 
 class Opener:

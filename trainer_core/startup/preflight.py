@@ -5,26 +5,26 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from trainer_core.errors import Problem, UserError, refuse
-from trainer_core.models.precision import settled_precision
+from trainer_core.evaluate.benchmarks.opening import check_benchmarks
+from trainer_core.evaluate.questions import quizzes
+from trainer_core.launch.job import Job
+from trainer_core.model.precision import settled_precision
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.registry import Registry
-from trainer_core.processes.job import Job
 from trainer_core.recipe.schema import Recipe
+from trainer_core.run.history import Period
+from trainer_core.run.plan import training_rows
+from trainer_core.run.start import Start
 from trainer_core.startup import continuing
-from trainer_core.startup.benchmarks.opening import check_benchmarks
 from trainer_core.startup.course import Course, recipe_in_force
 from trainer_core.startup.defaults import with_enough_steps
 from trainer_core.startup.devices import layout_for
 from trainer_core.startup.environment import local_models
 from trainer_core.startup.notices import idle_keys
-from trainer_core.startup.quiz import quizzes
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.stopping import unlearnable_stops
 from trainer_core.startup.validation import Validation
-from trainer_core.storage.start import Start
-from trainer_core.timeline.history import Period
-from trainer_core.timeline.plan import training_rows
 
 
 def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job:

@@ -5,16 +5,16 @@ from contextlib import closing
 from dataclasses import replace
 
 from trainer_core.errors import Problem, UserError
+from trainer_core.launch.job import Job
 from trainer_core.plugins.registry import Registry
-from trainer_core.processes.job import Job
 from trainer_core.recipe.changes import LENGTHS, changed_keys, covers, ending_of, refused_changes
 from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.schema import Recipe
+from trainer_core.run.checkpoints.manifest import Manifest
+from trainer_core.run.run_folder import RunFolder, returns_made
+from trainer_core.run.start import Start, expected_start
 from trainer_core.startup import user_code
 from trainer_core.startup.defaults import reopened_keys, with_defaults, with_stored
-from trainer_core.storage.checkpoints.manifest import Manifest
-from trainer_core.storage.run_folder import RunFolder, returns_made
-from trainer_core.storage.start import Start, expected_start
 
 _FRESH = "start again with --fresh (in Python, fresh=True), or set another run_dir"
 

@@ -4,29 +4,29 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainer_core.errors import Problem, RunError, UserError, refuse
-from trainer_core.models.balance import routed_layers, watch_routers
-from trainer_core.models.blocks import find_blocks, recompute_activations
-from trainer_core.models.families import why_rows_mix
-from trainer_core.models.reference import with_twin
-from trainer_core.models.rotary import rotaries_by_length
-from trainer_core.models.speed.compiling import Compilable, Compiler, is_worthwhile, missing_tool
-from trainer_core.models.speed.masks import study_masks
-from trainer_core.models.speed.output_layer import compile_output_layer, study_output_layer
-from trainer_core.optimizers.group_state import GroupState
+from trainer_core.model.blocks import find_blocks, recompute_activations
+from trainer_core.model.families import why_rows_mix
+from trainer_core.model.kernels.compiling import Compilable, Compiler, is_worthwhile, missing_tool
+from trainer_core.model.kernels.masks import study_masks
+from trainer_core.model.kernels.output_layer import compile_output_layer, study_output_layer
+from trainer_core.model.losses.balance import routed_layers, watch_routers
+from trainer_core.model.reference import with_twin
+from trainer_core.model.rotary import rotaries_by_length
+from trainer_core.optim.group_state import GroupState
+from trainer_core.optim.selection import Optimizers
 from trainer_core.plugins.backend import Backend, Layout, Spec
 from trainer_core.plugins.loss_scale import LossScale
 from trainer_core.plugins.ordered_sum import OrderedSum
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import GroupRule, Recipe
+from trainer_core.run.plan import Plan
 from trainer_core.startup.batch_norm import batch_norm_problems, batch_norms
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.devices import DTYPES
+from trainer_core.startup.disk_space import check_room
 from trainer_core.startup.merged_model import merged_bytes
-from trainer_core.startup.optimizer_choice import Optimizers
-from trainer_core.startup.room import check_room
 from trainer_core.stores.addresses import address_of, is_address
-from trainer_core.timeline.plan import Plan
 
 
 class Setup:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trainer_core.errors import Problem
-from trainer_core.models.weights.slices import WEIGHT, Box
+from trainer_core.model.weights.slices import WEIGHT, Box
 from trainer_core.plugins.task import Task
 from trainer_core.startup.blueprint import Blueprint
 

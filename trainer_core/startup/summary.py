@@ -4,18 +4,18 @@ import json
 import math
 from collections.abc import Iterator
 
-from trainer_core.models.reference import is_reference
-from trainer_core.models.speed.cpu_products import prefers_onednn
-from trainer_core.models.speed.masks import takes_spans
-from trainer_core.models.speed.output_layer import is_fused
+from trainer_core.model.kernels.cpu_products import prefers_onednn
+from trainer_core.model.kernels.masks import takes_spans
+from trainer_core.model.kernels.output_layer import is_fused
+from trainer_core.model.reference import is_reference
 from trainer_core.recipe.defaults import filled_keys
 from trainer_core.recipe.schema import Recipe
+from trainer_core.run.epochs import epoch_table
+from trainer_core.run.history import History
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.course import Course, Stage
 from trainer_core.startup.held_teacher import HeldTeacher
 from trainer_core.startup.setup import Setup
-from trainer_core.timeline.history import History
-from trainer_core.timeline.totals import epoch_table
 
 
 def counts_of(blueprint: Blueprint, course: Course) -> dict[str, int]:

@@ -4,11 +4,11 @@ import hashlib
 import json
 from functools import cache
 
+from trainer_core.data.randomness import read_row
 from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.secrets import without_secrets
-from trainer_core.startup.randomness import read_row
-from trainer_core.timeline.history import HeldOut
+from trainer_core.run.history import HeldOut
 
 _SAMPLED_BY_OLDER_RUNS = 16
 

@@ -87,7 +87,7 @@ def _serve(pipes, port):
 
 def _fit(recipe, stop_at, objects):
     from tests.harness.shadow import log, runtime
-    from trainer_core.loop.training import Training
+    from trainer_core.train.loop import Training
 
     seen, step = Seen(), Training._step
 

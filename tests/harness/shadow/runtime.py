@@ -139,7 +139,7 @@ def install():
     import torchmetrics  # noqa: F401
     import transformers.modeling_layers  # noqa: F401
 
-    import trainer_core.loop.rank  # noqa: F401
+    import trainer_core.train.rank  # noqa: F401
     from trainer_core.startup import devices
 
     devices.gpu_count = lambda: 1

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from trainer_core.storage.answers import read_answers
+from trainer_core.run.answers import read_answers
 
 _MOST_VALIDATIONS, _MOST_ANSWERS, _MOST_CHARACTERS = 12, 32, 2000
 

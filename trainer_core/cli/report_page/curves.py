@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from indexed_data.streams import tell
-from trainer_core.storage.records import read_records
+from trainer_core.run.records import read_records
 
 MOST_POINTS = 600
 _POINTS_AMONG_MANY = 120

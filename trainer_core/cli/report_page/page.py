@@ -17,9 +17,9 @@ from trainer_core.errors import UserError
 from trainer_core.recipe.changes import flattened
 from trainer_core.recipe.secrets import without_secrets
 from trainer_core.recipe.yaml_files import load_yaml, read_limited
-from trainer_core.storage import lock
-from trainer_core.storage.launches import kept_share, node_events
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.run import lock
+from trainer_core.run.launches import kept_share, node_events
+from trainer_core.run.run_folder import RunFolder
 
 _ASSETS = Path(__file__).parent
 

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from trainer_core.errors import UserError
 from trainer_core.jobs.objects.parts import Parts
-from trainer_core.models.rotary import own_frequencies
+from trainer_core.model.rotary import own_frequencies
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from trainer_core.jobs.objects.order import Shuffled
 from trainer_core.jobs.objects.parts import Parts
 from trainer_core.jobs.objects.task import NAME, LiveOptions, LivePlugin
 from trainer_core.jobs.objects.weighing import choose_weight
+from trainer_core.parallel.world import from_every_rank
 from trainer_core.plugins.code_objects import digest_of_class, digest_of_object
-from trainer_core.processes.world import from_every_rank
 from trainer_core.recipe.changes import covers, flattened
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import Recipe, from_layers, layers_of

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from trainer_core.errors import UserError
-from trainer_core.models.weights.slices import WEIGHT, Box
-from trainer_core.storage.checkpoints.manifest import Manifest
-from trainer_core.storage.checkpoints.reader import CheckpointReader
+from trainer_core.model.weights.slices import WEIGHT, Box
+from trainer_core.run.checkpoints.manifest import Manifest
+from trainer_core.run.checkpoints.reader import CheckpointReader
 
 
 def check_model(model: Any) -> None:

@@ -17,12 +17,12 @@ from trainer_core.jobs.objects.optimizer import OwnOptimizer
 from trainer_core.jobs.objects.order import Epochs, Order
 from trainer_core.jobs.objects.parts import Parts
 from trainer_core.jobs.objects.weighing import Weigh
+from trainer_core.parallel.world import from_every_rank
 from trainer_core.plugins.datasets import RowsBy
 from trainer_core.plugins.observer import Result
 from trainer_core.plugins.task import Weights
-from trainer_core.processes.world import from_every_rank
-from trainer_core.storage.checkpoints.finding import whole_or_refused
-from trainer_core.storage.run_folder import RunFolder
+from trainer_core.run.checkpoints.finding import whole_or_refused
+from trainer_core.run.run_folder import RunFolder
 from trainer_core.stores.mirror import local_view
 
 NAME = "python"

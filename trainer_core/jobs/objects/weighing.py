@@ -17,8 +17,8 @@ from trainer_core.errors import UserError
 from trainer_core.jobs.objects.batches import Parcel, collated, forward
 from trainer_core.jobs.objects.models import sharing_copy
 from trainer_core.jobs.objects.parts import Parts
-from trainer_core.models.labels import NO_LABEL
-from trainer_core.processes.world import from_every_rank
+from trainer_core.model.labels import NO_LABEL
+from trainer_core.parallel.world import from_every_rank
 
 Weigh = Callable[[Parcel], float]
 _ROWS_SEEN = 32

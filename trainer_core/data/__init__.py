@@ -1,0 +1,1 @@
+"""Corpora and fine-tuning examples, as batches."""

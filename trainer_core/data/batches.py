@@ -1,0 +1,78 @@
+"""Cuts a global batch among replicas and into micro-batches."""
+
+import math
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from trainer_core.data.randomness import read_row
+from trainer_core.model.labels import Batch
+from trainer_core.parallel.world import World
+from trainer_core.plugins.task import BatchSize, Task
+from trainer_core.prefetch import ahead
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: Batch
+    size: BatchSize
+    dummy: bool
+    """A rank with no rows runs one to keep in step with the others. Its loss counts for nothing."""
+
+    def on(self, device: torch.device) -> Batch:
+        return {name: tensor.to(device, non_blocking=True) for name, tensor in self.batch.items()}
+
+
+def share_of(numbers: range, replica: int, replicas: int, most: int) -> list[range]:
+    """One replica's micro-batches. Every replica gets as many, so some may be empty."""
+    own = _part(numbers, replica, replicas)
+    count = math.ceil(math.ceil(len(numbers) / replicas) / most)
+    return [_part(own, index, count) for index in range(count)]
+
+
+def dealt_share(numbers: range, replica: int, replicas: int, size: int) -> list[range]:
+    """The same in an exact run, where the batch is cut first, and micro-batch k goes to replica k mod N."""
+    firsts = range(0, len(numbers), size * replicas)
+    return [numbers[first + replica * size : first + (replica + 1) * size] for first in firsts]
+
+
+def fed(task: Task, batches: Generator[T, None, None]) -> Generator[T, None, None]:
+    return ahead(batches) if task.prefetches else batches
+
+
+def micro_batches(
+    task: Task, row: Callable[[int], Any], numbers: range, world: World, most: int | None = None
+) -> Generator[MicroBatch, None, None]:
+    share = dealt_share if task.recipe.train.exact else share_of
+    if task.length_of is not None:
+        row = _by_length(task, row, numbers, world, most or task.recipe.train.rows_at_once)
+    for part in share(numbers, world.data_rank, world.data_size, most or task.recipe.train.rows_at_once):
+        yield _micro_batch(task, [read_row(task, row, number) for number in part or numbers[:1]], not part, world)
+
+
+def _by_length(task: Task, row: Callable[[int], Any], numbers: range, world: World, size: int) -> Callable[[int], Any]:
+    """The same rows under other numbers. Micro-batches that run at the same time get like lengths, and so does each."""
+    assert task.length_of is not None
+    rows = sorted((read_row(task, row, number) for number in numbers), key=task.length_of, reverse=True)
+    share = dealt_share if task.recipe.train.exact else share_of
+    rounds = zip(*(share(numbers, replica, world.data_size, size) for replica in range(world.data_size)), strict=True)
+    return dict(zip((number for parts in rounds for part in parts for number in part), rows, strict=True)).__getitem__
+
+
+def _micro_batch(task: Task, rows: Sequence[Any], dummy: bool, world: World) -> MicroBatch:
+    batch = task.collate(rows)
+    size = BatchSize(0, 0, 0) if dummy else task.measure(batch)
+    if world.device.type == "cuda":
+        with torch.cuda.device(world.device):  # this may be another thread, whose device would be the first
+            batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
+    return MicroBatch(batch, size, dummy)
+
+
+def _part(numbers: range, index: int, parts: int) -> range:
+    size, extra = divmod(len(numbers), parts)
+    start = index * size + min(index, extra)
+    return numbers[start : start + size + (index < extra)]

@@ -1,0 +1,102 @@
+"""Pretraining rows after a change to the run. Stored runs rest on these rules, so they must never change."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from indexed_data.blends import member_samples
+from indexed_data.dataset import IndexedDataset
+from indexed_data.least_seen import LeastSeenSamples, Reading
+from indexed_data.mappings import epochs_for
+from indexed_data.samples import SampleDataset
+from trainer_core.data.blend_counts import Dealing, Part
+from trainer_core.plugins.datasets import Stretch
+
+
+class ContinuedCorpus:
+    """One corpus in a run's last stretch: the rest of the order that it was in, and then what has been seen least."""
+
+    def __init__(self, dataset: IndexedDataset, parts: Sequence[Part]) -> None:
+        self._dataset = dataset
+        self.readings: list[Reading] = []
+        for part in parts:
+            self._go_on(part)
+
+    def locate(self, item: int) -> tuple[LeastSeenSamples | SampleDataset, int]:
+        if item >= self._room:
+            return self.least_seen, self._first * (not self._room) + item - self._room
+        return self._mapped, (self._first + item) % len(self._mapped)
+
+    @cached_property
+    def least_seen(self) -> LeastSeenSamples:
+        return LeastSeenSamples(self._dataset, self.readings)
+
+    @cached_property
+    def _mapped(self) -> SampleDataset:
+        reading = self.readings[0]
+        return SampleDataset(
+            self._dataset, range(reading.documents), reading.mapped_for or 0, reading.seq_len, reading.seed
+        )
+
+    def _go_on(self, part: Part) -> None:
+        """Also notes where the part begins in its order, and how many of its samples come from Megatron's mapping."""
+        stretch, makeup = part.stretch, part.stretch.makeup
+        own = Reading(part.member["documents"], makeup["seq_len"], stretch.seed, None, part.taken)
+        readings = self.readings = [reading for reading in self.readings if reading.taken]
+        self._first = self._room = 0
+        if not readings or not stretch.had_cursor:
+            share, alone = part.member["share"], len(makeup["members"]) == 1
+            samples = stretch.count if alone else member_samples(stretch.count, share, makeup["rounding"])
+            readings.append(replace(own, mapped_for=samples))
+            self._room = sys.maxsize
+            return
+        last = readings[-1]
+        if replace(last, mapped_for=None, taken=own.taken) == own:
+            if last.mapped_for is None:
+                self._first, readings[-1] = last.taken, replace(last, taken=last.taken + own.taken)
+                return
+            if len(readings) == 1 and (room := self._room_in(last, part.wanted)):
+                self._first, self._room = last.taken, room
+                readings[-1] = replace(last, taken=last.taken + min(room, own.taken))
+        if own.taken > self._room:
+            readings.append(replace(own, taken=own.taken - self._room))
+
+    def _room_in(self, reading: Reading, wanted: int) -> int:
+        """The samples left in Megatron's mapping, if going on with them is as even as a new run would be."""
+        tokens = self._dataset.tokens_in(range(reading.documents))
+        built = epochs_for(tokens, reading.mapped_for or 0, reading.seq_len)
+        needed = epochs_for(tokens, reading.taken + wanted, reading.seq_len)
+        mixed = built.epochs - built.separate  # epochs that are shuffled together
+        if mixed > 1 and needed.epochs - needed.separate < mixed:
+            return 0
+        return max(built.samples - reading.taken, 0)
+
+
+class ContinuedBlend:
+    """The rows of the last stretch."""
+
+    def __init__(self, datasets: Sequence[IndexedDataset], stretches: Sequence[Stretch]) -> None:
+        self._dealing, self._size = Dealing(stretches), stretches[-1].rows
+        parts = (self._dealing.parts_of(member["keys"][0]) for member in stretches[-1].makeup["members"])
+        self.corpora = [ContinuedCorpus(*pair) for pair in zip(datasets, parts, strict=True)]
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, item: int) -> dict[str, np.ndarray]:
+        return {"input_ids": np.concatenate(self.pieces(item), dtype=np.int64)}
+
+    def pieces(self, item: int) -> list[np.ndarray]:
+        samples, place = self._locate(item)
+        return samples.pieces(place)
+
+    def documents(self, item: int) -> list[int]:
+        samples, place = self._locate(item)
+        return samples.documents(place)
+
+    def _locate(self, item: int) -> tuple[LeastSeenSamples | SampleDataset, int]:
+        corpus, own_item = self._dealing.locate(range(self._size)[item])
+        return self.corpora[corpus].locate(own_item)

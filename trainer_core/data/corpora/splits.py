@@ -1,0 +1,165 @@
+"""A recipe's corpora, split and blended into pretraining rows."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from indexed_data.blends import BlendedDataset, member_samples
+from indexed_data.digests import digest_of
+from indexed_data.prefix import files_of
+from indexed_data.samples import SampleDataset
+from indexed_data.tokenizer import Tokenizer
+from trainer_core.data.blend_counts import corpus_of, told_apart
+from trainer_core.data.corpora.continued import ContinuedBlend
+from trainer_core.data.corpora.held_out import Part, divide
+from trainer_core.data.corpora.opening import (
+    Opened,
+    check_start_tokens,
+    check_tokenizers,
+    open_corpora,
+)
+from trainer_core.errors import blaming
+from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Rows, RowsBy, Stretch
+from trainer_core.recipe.data import Data
+from trainer_core.recipe.schema import Recipe
+
+
+def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, earlier: Earlier) -> Datasets:
+    data = recipe.data
+    train = open_corpora(data, "data.train", tokenizer, vocabulary)
+    valid = open_corpora(data, "data.valid", tokenizer, vocabulary) if earlier.validates else []
+    if data.check_tokenizer:
+        check_tokenizers([*train, *valid], tokenizer)
+        check_start_tokens([*train, *valid], data, tokenizer)
+    division = divide(recipe, train, valid, earlier)
+    splits, parts = division.splits, division.splits["train"]
+    tokens = [part.tokens for part in parts]
+
+    def rows_in(epochs: float) -> int:
+        return int((Fraction(str(epochs)) * sum(tokens) - 1) // data.seq_len)
+
+    def held_out(split: str, some: Sequence[Part]) -> Rows | None:
+        return _one_pass(recipe, some, division.record[split]) if some else None
+
+    sizes = (f"{sum(part.tokens for part in some):,} {name} tokens" for name, some in splits.items() if some)
+    summary = [", ".join(sizes), *_left_out_notes(parts), *_bad_row_notes([*train, *valid])]
+    blended_valid = splits["valid"] if len(splits["valid"]) > 1 else []
+    return Datasets(
+        train=partial(_training_rows, data, parts),
+        rows_in=rows_in,
+        fingerprint=digest_of(
+            [(part.dataset.fingerprint, part.documents.stop, part.share) for part in parts], data.seq_len
+        ),
+        valid=held_out("valid", splits["valid"]),
+        valid_parts={part.corpus.name: _one_pass(recipe, [part], division.record["valid"]) for part in blended_valid},
+        test=held_out("test", splits["test"]),
+        held_out=division.record,
+        held_out_found=division.found,
+        sources=[
+            DataSource(
+                name=part.corpus.name,
+                path=part.corpus.path,
+                fingerprint=part.corpus.dataset.fingerprint,
+                share=part.share,
+                rows=size / data.seq_len,
+                tokens=size,
+            )
+            for part, size in zip(parts, tokens, strict=True)
+        ],
+        summary=summary,
+        makeup=_makeup(data, parts),
+        summary_of=lambda stretches: [*summary, *_untouched_notes(parts, stretches)],
+        corpus_of=corpus_of([part.corpus.name for part in parts]),
+        documents_of=_documents_of(data, parts),
+        typical_rows=lambda: [
+            {"input_ids": np.zeros(data.seq_len + 1, np.int64), "position_ids": np.arange(data.seq_len + 1)}
+        ],
+    )
+
+
+def _shaped(data: Data, samples: SampleDataset | BlendedDataset | ContinuedBlend) -> Rows:
+    def with_positions(index: int) -> dict[str, np.ndarray]:
+        """They count from 0 in each document, and in the row's first even if it began earlier."""
+        pieces = samples.pieces(index)
+        positions = np.concatenate([np.arange(len(piece)) for piece in pieces])
+        return {"input_ids": np.concatenate(pieces, dtype=np.int64), "position_ids": positions}
+
+    return RowsBy(len(samples), with_positions) if data.separate_documents else samples
+
+
+def _makeup(data: Data, parts: Sequence[Part]) -> dict[str, Any]:
+    shares = np.array([part.share for part in parts])
+    members = [
+        {"keys": [key], "documents": part.documents.stop, "share": part.share}
+        for part, key in zip(parts, told_apart(part.corpus.dataset.fingerprint for part in parts), strict=True)
+    ]
+    dealt = (shares / shares.sum()).tolist()  # as BlendedDataset has them, to the last bit
+    return {"shares": dealt, "members": members, "seq_len": data.seq_len, "rounding": data.split_rounding}
+
+
+def _training_rows(data: Data, parts: Sequence[Part], count: int, seed: int, cursor: Sequence[Stretch] = ()) -> Rows:
+    return _shaped(data, _samples(data, parts, count, seed, cursor))
+
+
+def _samples(
+    data: Data, parts: Sequence[Part], count: int, seed: int, cursor: Sequence[Stretch]
+) -> SampleDataset | BlendedDataset | ContinuedBlend:
+    if cursor:
+        stretches = [*cursor, Stretch(_makeup(data, parts), count, seed, count, had_cursor=True)]
+        return ContinuedBlend([part.dataset for part in parts], stretches)
+    if len(parts) == 1:
+        return parts[0].samples(count, data.seq_len, seed)
+    members = [
+        part.samples(member_samples(count, part.share, data.split_rounding), data.seq_len, seed) for part in parts
+    ]
+    return BlendedDataset(members, [part.share for part in parts], count)
+
+
+def _documents_of(data: Data, parts: Sequence[Part]) -> Callable[[Sequence[Stretch], int], list[int]]:
+    opened: dict[int, SampleDataset | BlendedDataset | ContinuedBlend] = {}
+
+    def documents(stretches: Sequence[Stretch], row: int) -> list[int]:
+        *earlier, last = stretches
+        if len(earlier) not in opened:
+            opened[len(earlier)] = _samples(data, parts, last.count, last.seed, earlier if last.had_cursor else ())
+        return opened[len(earlier)].documents(row)
+
+    return documents
+
+
+def _one_pass(recipe: Recipe, parts: Sequence[Part], record: Mapping[str, Any]) -> Rows:
+    """Rows to evaluate on. A corpus that runs out gives no more, so that none of its samples counts twice."""
+    members = [part.samples(0, record["seq_len"], record["seed"]) for part in parts]
+    if len(members) < 2:
+        return _shaped(recipe.data, members[0])
+    size = min(recipe.eval.max_samples, sum(map(len, members)))
+    blend = BlendedDataset(members, [part.share for part in parts], size)
+    served = (blend.order[number] for number in range(size))
+    unseen = [number for number, (corpus, taken) in enumerate(served) if taken < len(members[corpus])]
+    rows = _shaped(recipe.data, blend)
+    return RowsBy(len(unseen), lambda index: rows[unseen[index]])
+
+
+def _untouched_notes(parts: Sequence[Part], stretches: Sequence[Stretch]) -> Iterator[str]:
+    corpora = ContinuedBlend([part.dataset for part in parts], stretches).corpora
+    for part, corpus in zip(parts, corpora, strict=True):
+        if corpus.readings[-1].mapped_for is None and len({one.seq_len for one in corpus.readings[-2:]}) > 1:
+            with blaming(part.corpus.key):
+                untouched = corpus.least_seen.untouched_tokens
+            yield f"{part.corpus.name}: at this seq_len, untouched documents come first; they hold {untouched:,} tokens"
+
+
+def _left_out_notes(parts: Sequence[Part]) -> Iterator[str]:
+    for part in parts:
+        if part.left_out:
+            yield f"{part.corpus.name}: {part.left_out:,} of its documents are held out, and do not train"
+
+
+def _bad_row_notes(corpora: Sequence[Opened]) -> Iterator[str]:
+    for corpus in corpora:
+        if (described := corpus.dataset.description) and described.bad_rows:
+            listing = files_of(corpus.dataset.prefix).bad_rows
+            yield f"bad rows left out of {corpus.name}: {described.bad_rows:,}, listed in {listing}"

@@ -1,0 +1,98 @@
+"""The base of the tasks whose rows are cut from corpora."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from indexed_data.corpus import check_exists
+from indexed_data.errors import DataError
+from trainer_core.errors import Problem, UserError
+from trainer_core.model.families import check_separates
+from trainer_core.model.labels import NO_LABEL, Batch, count_labels
+from trainer_core.plugins.datasets import Datasets
+from trainer_core.plugins.task import BatchSize, Task, Weights
+from trainer_core.recipe.values import expand_path
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class CorpusTask(Task):
+    """Full rows of `data.seq_len` tokens. A batch has `input_ids` and `labels`, for `next_token_loss`."""
+
+    prefetches = True
+    text_only = True
+    uses_model_loss = False
+
+    def check(self) -> Iterator[Problem]:
+        yield from super().check()
+        data = self.recipe.data
+        for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
+            for path in corpus.path:
+                try:
+                    check_exists(expand_path(path))
+                except DataError as error:
+                    yield Problem(str(error), key)
+            if corpus.prompt_template:
+                yield Problem("pretraining has no prompts; remove it, or use task: sft", f"{key}.prompt_template")
+        for key, name in data.named_fields().items():
+            if name != "text":
+                yield Problem("pretraining reads one field; write {text: COLUMN}", key)
+        if data.train_on_prompt:
+            yield Problem("pretraining has no prompts, and trains on every token; remove it", "data.train_on_prompt")
+
+    def defaults(self, weights: Weights) -> dict[str, Any]:
+        from trainer_core.data.corpora.opening import starts_documents
+
+        return super().defaults(weights) | {"data.bos": starts_documents(self.recipe.data, self.tokenizer)}
+
+    def datasets(self) -> Datasets:
+        from trainer_core.data.corpora.splits import open_datasets
+
+        if self.recipe.data.separate_documents:
+            check_separates(self.config)
+        if self.teacher is not None:
+            joined_by = "data.separate_documents" if self.recipe.data.separate_documents else None
+            self.teacher.check_rows(self.recipe, joined_by)
+        return open_datasets(self.recipe, self.tokenizer, self._vocabulary, self.earlier)
+
+    def collate(self, rows: Sequence[Any]) -> Batch:
+        import numpy as np
+        import torch
+
+        from trainer_core.model.losses.next_token import with_places
+
+        ids = np.stack([row["input_ids"] for row in rows])
+        if ids.max() >= self._vocabulary or ids.min() < 0:
+            worst = ids.min() if ids.min() < 0 else ids.max()
+            message = f"holds the id {worst}, and the model's vocabulary has {self._vocabulary}"
+            raise UserError(Problem(f"{message}; index it again with the model's tokenizer", "data.train"))
+        batch = {"input_ids": ids[:, :-1], "labels": np.stack([_labels(row)[1:] for row in rows])}
+        if self.recipe.data.separate_documents:
+            batch["position_ids"] = np.stack([row["position_ids"][:-1] for row in rows])
+        return with_places({name: torch.from_numpy(array.copy()) for name, array in batch.items()})
+
+    def measure(self, batch: Batch) -> BatchSize:
+        labelled = count_labels(batch)
+        return BatchSize(labelled, batch["labels"].numel(), labelled)
+
+    def show(self, row: Any) -> Mapping[str, Any]:
+        return {name: array.tolist() for name, array in {**row, "labels": _labels(row)}.items()}
+
+    def full_row(self) -> Any:
+        import numpy as np
+
+        places = np.arange(self.recipe.data.seq_len + 1)
+        return {"input_ids": np.zeros_like(places), "position_ids": places}
+
+    @property
+    def _vocabulary(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+
+def _labels(row: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The row's tokens, but for those that nothing before them predicts."""
+    labels = row["input_ids"].copy()
+    labels[row["position_ids"] == 0 if "position_ids" in row else 0] = NO_LABEL
+    return labels

@@ -1,0 +1,34 @@
+"""Tells fine-tuning data from a corpus, for a task that takes either. Needs no torch."""
+
+from contextlib import suppress
+
+from indexed_data.errors import DataError
+from indexed_data.prefix import names_dataset
+from indexed_data.readers import ReadOptions, read_rows
+from indexed_data.readers.fields import loosely
+from indexed_data.sources import matching_files
+from trainer_core.data.examples.layouts import COLUMNS
+from trainer_core.recipe.examples import ExampleKeys
+from trainer_core.recipe.schema import Recipe
+from trainer_core.recipe.values import expand_path
+
+
+def holds_examples(recipe: Recipe) -> bool:
+    """Whether `data` has a key that only examples use, or a training source's first row is not a document."""
+    data = recipe.data
+    if any(getattr(data, key) != about.default for key, about in ExampleKeys.model_fields.items()):
+        return True
+    if set(data.named_fields().values()) - {"text"}:
+        return True
+    for corpus in data.corpora("data.train").values():
+        path = expand_path(corpus.path[0])
+        if corpus.prompt_template or path.startswith("hf:"):
+            return True
+        if data.fields_of(corpus) or names_dataset(path):
+            continue
+        with suppress(DataError, StopIteration):  # whatever reads the data says what is wrong
+            first = next(read_rows(next(matching_files(path)), ReadOptions(**data.reading(corpus)), columns=COLUMNS))
+            names = {loosely(str(name)) for name in first.fields}
+            if "text" not in names or not names.isdisjoint(("messages", "conversations", "response", "output")):
+                return True
+    return False

@@ -1,0 +1,207 @@
+"""What a row was read as, in tokens and within the recipe's limits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from indexed_data.readers.records import BadRow
+from trainer_core.data.examples.chat_template import shared_length
+from trainer_core.data.examples.framed import Framed, parts_of
+from trainer_core.data.examples.huge import WINDOW, beginning, document_ids
+from trainer_core.data.examples.layouts import Completion
+from trainer_core.data.examples.messages import Chat
+from trainer_core.data.examples.settings import Settings
+from trainer_core.data.examples.shortening import Side, each_turn, shortened
+from trainer_core.data.examples.tokenised import Tokenised
+from trainer_core.data.examples.tokens import Marked, Marker
+
+
+class Fitted(NamedTuple):
+    sides: tuple[Marked, ...]
+    is_cut: bool
+
+
+class Fitter:
+    """Its methods raise NoRoom where a prompt cannot be made short enough."""
+
+    def __init__(self, settings: Settings, marker: Marker) -> None:
+        self._settings, self._marker = settings, marker
+        self._keeps_form = settings.row_version > 3
+        self.last_tokens: set[int] = set()
+        """Those that have ended an answer."""
+        self.needed: list[int] = []
+        """The `seq_len` that each sequence would need; of a prompt, its whole length. A huge row's is an estimate."""
+
+    def single(self, example: Side | Tokenised, notes: set[str], is_cut: bool = False) -> list[Fitted]:
+        """A chat may give one for each turn."""
+        if isinstance(example, Tokenised):
+            return [self._fitted([self._as_given(example, notes)], [1.0], False)]
+        made, scale = self._marked(example, notes)
+        if not any(map(self._is_to_shorten, made)):
+            return [self._fitted([whole], [scale], is_cut) for whole in made]
+        if isinstance(example, Chat) and len(made) > 1:
+            return [one for turn in each_turn(example) for one in self.single(turn, notes, is_cut)]
+        return self.single(self._shortened([example])[0], notes, True)
+
+    def pair(self, sides: Sequence[Side], notes: set[str], is_cut: bool = False) -> Fitted:
+        if self._settings.kind == "encoder-decoder pair":
+            return self._pair_apart(sides)
+        each, scales = zip(*(self._marked(side, notes) for side in sides), strict=True)
+        made = [marked for own in each for marked in own]
+        if len(made) > 2:
+            raise BadRow("the chat template writes an answer's earlier turns otherwise than its last. Keep one turn.")
+        if any(map(self._is_to_shorten, made)):
+            return self.pair(self._shortened(sides), notes, True)
+        if self._settings.scores_last_token:
+            made = [side.part(slice(-1)) if side.ids[-1] in self._marker.added_ends else side for side in made]
+        # One answer's first token may take in the prompt's last space. Both must be scored from the same place.
+        shared = min(side.prompt_length for side in made)
+        for side in made:
+            if side.in_answer.any():
+                side.in_answer[shared : side.prompt_length] = True
+        fitted = self._fitted(made, scales, is_cut)
+        return fitted._replace(sides=tuple(map(self._scored, fitted.sides)))
+
+    def prompt(self, read: Chat | str) -> Fitted:
+        limit, example = self._settings.max_prompt_len, Completion(read, "") if isinstance(read, str) else read
+        ids, scale = self._prompt_ids(example)
+        self.last_tokens |= {self._marker.end} if isinstance(read, str) else self._marker.stops
+        self.needed.append(round(len(ids) * scale))
+        kept = ids
+        if self._keeps_form and limit is not None and len(ids) > limit and self._settings.too_long != "drop":
+            [short] = shortened(
+                [example], limit, lambda one: len(self._prompt_ids(one)[0]) <= limit, self._marker.markers
+            )
+            kept = self._prompt_ids(short)[0]
+        fitted = self._limited(Marked.after(len(kept), kept)).part(slice(self._settings.seq_len))
+        return Fitted((fitted,), len(fitted.ids) < len(ids))
+
+    def pieces(self, text: str) -> list[Marked]:
+        """Plain text is never too long. Its pieces overlap by a token, so that each token is predicted once."""
+        if self._keeps_form and len(text) > WINDOW:
+            ids = document_ids(text, self._marker)
+        else:
+            ids = self._marker.completion(Completion("", text), self._settings.row_version).ids
+        self.last_tokens.add(self._marker.end)
+        self.needed.append(0)
+        size = self._settings.seq_len
+        return [Marked.after(1, ids[at : at + size].tolist()) for at in range(0, len(ids) - 1, size - 1)]
+
+    def _beginning(self, example: Side) -> tuple[Side, float]:
+        if not self._keeps_form:
+            return example, 1.0
+        return beginning(example, self._marker, max(self._settings.seq_len, self._settings.max_prompt_len or 0))
+
+    def _with_arguments(self, chat: Chat) -> Chat:
+        return replace(chat, arguments=self._settings.template_args | dict(chat.arguments))
+
+    def _prompt_ids(self, whole: Side) -> tuple[list[int], float]:
+        marker, (example, scale) = self._marker, self._beginning(whole)
+        if isinstance(example, Chat):
+            return marker.prompt(self._with_arguments(example)), scale
+        if self._keeps_form and parts_of(example.prompt)[-1]:  # a row's own last space stays, unlike a template's
+            return marker.text_prompt(example.prompt), scale
+        ids = marker.plain(example.prompt)
+        return ids if ids[:1] == marker.start else marker.start + ids, scale
+
+    def _as_given(self, example: Tokenised, notes: set[str]) -> Marked:
+        example.check_ids(self._marker.vocabulary)
+        # Other tools' labels may go on past a turn's end token, to the line break after it.
+        stops = self._marker.all_stops.intersection(example.ids[example.trains].tolist())
+        self.last_tokens |= stops
+        if example.trains.any() and not stops:
+            notes.add("with no end token among the labels")
+        return Marked(example.ids.astype(np.int32), example.trains)
+
+    def _marked(self, whole: Side, notes: set[str]) -> tuple[list[Marked], float]:
+        """Of a huge row, its beginning; and how many times as long it all is."""
+        marker, version, (example, scale) = self._marker, self._settings.row_version, self._beginning(whole)
+        if isinstance(example, Completion):
+            made = [marker.completion(example, version)]
+        else:
+            chat = self._with_arguments(example)
+            # A reward model reads finished chats, and a prefill takes the place of a prompt's end.
+            as_prompted = self._keeps_form and not self._settings.scores_last_token and not chat.prefill
+            made = marker.served(chat, notes, as_prompted) if version > 1 else [marker.chat(chat)]
+            if chat.prefill and any(chat.trains):
+                given = marker.prompt(each_turn(chat)[0])
+                made[0].in_answer[: shared_length(given, made[0].ids.tolist())] = False
+        for marked in made:
+            self.last_tokens.update(marked.ids[marked.in_answer > np.r_[marked.in_answer[1:], False]].tolist())
+        return made, scale
+
+    def _is_to_shorten(self, marked: Marked) -> bool:
+        """A row that will be dropped is not worth the search."""
+        limit = self._settings.max_prompt_len
+        is_kept = self._keeps_form and self._settings.too_long != "drop"
+        return is_kept and limit is not None and marked.prompt_length > limit
+
+    def _shortened(self, sides: Sequence[Side]) -> list[Side]:
+        def fits(side: Side) -> bool:
+            return not self._is_to_shorten(self._marked(side, set())[0][0])
+
+        return shortened(sides, self._settings.max_prompt_len or 0, fits, self._marker.markers)
+
+    def _fitted(self, wholes: Sequence[Marked], scales: Sequence[float], is_cut: bool) -> Fitted:
+        seq_len, sides = self._settings.seq_len, []
+        for whole, scale in zip(wholes, scales, strict=True):
+            limited = self._limited(whole)
+            goes_on = len(limited.ids) == len(whole.ids) > seq_len
+            self.needed.append(round(len(whole.ids) * scale) if goes_on else len(limited.ids))
+            sides.append(limited.part(slice(seq_len)))
+            is_cut |= len(sides[-1].ids) < len(whole.ids)
+        return Fitted(tuple(sides), is_cut)
+
+    def _limited(self, whole: Marked) -> Marked:
+        """An answer loses its end. A prompt that is still too long loses its first tokens, but not its start token."""
+        settings, prompt = self._settings, whole.prompt_length
+        if settings.max_answer_len is not None:
+            whole = whole.part(slice(prompt + settings.max_answer_len))
+        if settings.max_prompt_len is not None and prompt > settings.max_prompt_len:
+            kept = int(whole.ids[:1].tolist() == self._marker.start)
+            whole = whole.part(np.r_[:kept, prompt - settings.max_prompt_len + kept : len(whole.ids)])
+        return whole
+
+    def _scored(self, side: Marked) -> Marked:
+        kept = np.flatnonzero(side.ids != self._settings.unscored_end)
+        return side.part(slice(kept[-1] + 1)) if len(kept) else side
+
+    def _pair_apart(self, sides: Sequence[Side]) -> Fitted:
+        """The encoder's tokens, then the decoder's. Each has the limits to itself, and keeps its end token."""
+        settings, end = self._settings, [self._marker.end]
+        limits = settings.max_prompt_len, settings.max_answer_len
+        rooms = [min(limit or settings.seq_len, settings.seq_len) - 1 for limit in limits]
+        each, is_cut = [self._apart(side) for side in sides], False
+        for parts in each:
+            for (ids, scale), limit, room in zip(parts, limits, rooms, strict=True):
+                length = round(len(ids) * scale) + 1
+                self.needed.append(min(length, limit or length))
+                is_cut |= len(ids) > room
+
+        def fits(side: Side) -> bool:
+            return len(self._apart(side)[0][0]) <= rooms[0]
+
+        has_form = isinstance(sides[0], Chat) or isinstance(sides[0].prompt, Framed)
+        if self._keeps_form and has_form and is_cut and settings.too_long != "drop" and not fits(sides[0]):
+            each = list(map(self._apart, shortened(sides, rooms[0] + 1, fits, self._marker.markers)))
+        made = [(prompt[: rooms[0]] + end, answer[: rooms[1]] + end) for (prompt, _), (answer, _) in each]
+        return Fitted(tuple(Marked.after(len(prompt), prompt + answer) for prompt, answer in made), is_cut)
+
+    def _apart(self, side: Side) -> list[tuple[list[int], float]]:
+        """The prompt's tokens and the answer's, without end tokens; each with its scale, as in `_marked`."""
+        marker, version = self._marker, self._settings.row_version
+        if isinstance(side, Chat):
+            first = side.first_trained
+            if side.tools or any("tool_calls" in message for message in side.messages):
+                raise BadRow("an encoder-decoder has no format for tools. Write them into the text, or use a decoder.")
+            if version > 1 and any("reasoning_content" in turn for turn in side.messages):
+                raise BadRow("an encoder-decoder has no format for reasoning. Write it into the text, or remove it.")
+            prompt = "\n".join(f"{message['role']}: {message['content']}" for message in side.messages[:first])
+            side = Completion(prompt, "\n".join(message["content"] for message in side.messages[first:]))
+        if version == 1:
+            return [(marker.start + marker.plain(text), 1.0) for text in (side.prompt, side.response)]
+        # The text may have its own start and end tokens.
+        made = (self._beginning(Completion("", text)) for text in (side.prompt, side.response))
+        return [(marker.completion(one).ids[:-1].tolist(), scale) for one, scale in made if isinstance(one, Completion)]

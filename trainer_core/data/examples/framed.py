@@ -1,0 +1,51 @@
+"""Prompts in a text template. They remember which parts are the template's, since a cut must leave those whole."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from trainer_core.model.prompt_format import BARE, PLACEHOLDER
+
+ALPACA = "### Instruction:\n{prompt}\n\n### Response:\n"
+
+
+class Framed(str):
+    parts: list[str]
+    """The template's text and the row's, in turn. The first and the last are the template's."""
+    template: str
+
+    def __new__(cls, parts: Sequence[str], template: str = BARE) -> Self:
+        made = super().__new__(cls, "".join(parts))
+        made.parts, made.template = list(parts), template
+        return made
+
+
+def parts_of(prompt: str) -> list[str]:
+    return list(prompt.parts) if isinstance(prompt, Framed) else ["", prompt, ""]
+
+
+def template_of(prompt: str) -> str:
+    return prompt.template if isinstance(prompt, Framed) else BARE
+
+
+def filled(template: str, value_of: Callable[[str], str]) -> Framed:
+    parts = PLACEHOLDER.split(template)
+    parts[1::2] = map(value_of, parts[1::2])
+    return Framed(parts, template)
+
+
+def with_headings(instruction: str, given: str) -> Framed:
+    before, after = ALPACA.split(BARE)
+    middle = [instruction, "\n\n### Input:\n", given] if given else [instruction]
+    return Framed([before, *middle, after], ALPACA)
+
+
+def after(earlier: str, prompt: str) -> str:
+    """The prompt, a blank line after a system message or an earlier turn."""
+    if not earlier:
+        return prompt
+    first, second = parts_of(earlier), parts_of(prompt)
+    return Framed([*first[:-1], f"{first[-1]}\n\n{second[0]}", *second[1:]], template_of(prompt))
+
+
+def followed_by(prompt: str, answer: str) -> Framed:
+    return Framed([*parts_of(prompt), answer, ""], template_of(prompt))

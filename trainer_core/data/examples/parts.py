@@ -1,0 +1,94 @@
+"""Opens a recipe's sources of examples, and refuses those that cannot be used."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from trainer_core.data.examples.settings import Settings
+from trainer_core.data.examples.sources import Source
+from trainer_core.data.examples.store import Store
+from trainer_core.errors import Problem, blaming
+from trainer_core.model.location import FOR_MORE_TOKENS
+from trainer_core.model.prompt_format import CHAT
+from trainer_core.recipe.schema import Recipe
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The examples of one source that belong to one split."""
+
+    key: str
+    name: str
+    path: str
+    weight: float | None
+    store: Store
+    examples: np.ndarray
+    became_chats: bool = False
+    left_out: int = 0
+    """Rows that do not train because they are like held-out ones."""
+
+    @property
+    def tokens(self) -> int:
+        return int(self.store.lengths[self.examples].sum())
+
+    @property
+    def selection(self) -> int | str:
+        """Identifies `examples`: by their count if they are the source's first ones."""
+        if np.array_equal(self.examples, np.arange(len(self.examples))):
+            return len(self.examples)
+        return hashlib.sha256(self.examples.astype("<i8").tobytes()).hexdigest()[:32]
+
+
+def open_sources(recipe: Recipe, settings: Settings, tokenizer_folder: Path, with_valid: bool = True) -> list[Part]:
+    """Each source whole, those of `data.train` first."""
+    data, whole = recipe.data, []
+    for key in ("data.train", "data.valid") if with_valid else ("data.train",):
+        corpora = data.corpora(key)
+        for own_key, corpus in corpora.items():
+            own = replace(
+                settings,
+                fields=settings.fields if corpus.own_fields is None else corpus.own_fields,
+                prompt_template=corpus.prompt_template or settings.prompt_template,
+                among_others=len(data.corpora("data.train")) > 1 and corpus.own_fields is None,
+            )
+            with blaming(own_key):
+                store = Store(Source(corpus, data), own, tokenizer_folder)
+            examples = np.arange(len(store.lengths))
+            whole.append(Part(own_key, corpus.label, ", ".join(corpus.path), corpus.weight, store, examples))
+    if settings.row_version > 3 and has_chats(whole):
+        return list(map(_as_chats, whole))
+    return whole
+
+
+def has_chats(sources: Sequence[Part]) -> bool:
+    """Whether any row to train on is one."""
+    return any(part.store.templates[CHAT] for part in sources if part.key.startswith("data.train"))
+
+
+def _as_chats(part: Part) -> Part:
+    """One model is served in one format, so beside chats, prompts that have no template become chats too."""
+    store = part.store
+    if store.settings.prompt_template is not None or store.templates.keys() <= {CHAT}:
+        return part
+    with blaming(part.key):
+        store = store.under(replace(store.settings, prompt_template=CHAT))
+    return replace(part, store=store, examples=np.arange(len(store.lengths)), became_chats=True)
+
+
+def source_problems(part: Part, skip_bad: bool, vocabulary: int) -> Iterator[Problem]:
+    store = part.store
+    if store.bad_rows and not (skip_bad and len(part.examples)):
+        yield Problem(store.bad_row_report(), part.key)
+    elif not len(part.examples):
+        fix = "check the data, data.seq_len and data.max_prompt_len" if store.counts else "it has no rows"
+        yield Problem(f"{part.name} gives no example{changes_in(store)}; {fix}", part.key)
+    elif store.largest_id >= vocabulary:
+        message = f"gives the id {store.largest_id} for {part.name}, and the model has {vocabulary} ids"
+        yield Problem(f"{message}; {FOR_MORE_TOKENS}", "model.tokenizer")
+
+
+def changes_in(store: Store) -> str:
+    return "".join(f", {count:,} {what}" for what, count in sorted(store.counts.items()) if count)

@@ -1,0 +1,111 @@
+"""Shortens a prompt and keeps its form: whole turns go first, then the start of its texts, and never a marker."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from indexed_data.readers.records import BadRow
+from trainer_core.data.examples.framed import Framed, parts_of, template_of
+from trainer_core.data.examples.layouts import Completion
+from trainer_core.data.examples.messages import Chat, Message
+
+Side = Chat | Completion
+_INSTRUCTIONS = ("system", "developer")
+_TEXTS = ("content", "reasoning_content")
+_MOST_CHARACTERS_IN_A_TOKEN = 64
+_FEWEST_CHARACTERS = 16
+"""Of a question, before a system message gives up some of its own."""
+
+
+class NoRoom(BadRow):
+    pass
+
+
+def shortened(sides: Sequence[Side], limit: int, fits: Callable[[Side], bool], markers: re.Pattern[str]) -> list[Side]:
+    """The sides share their prompt, and still do. `markers` finds a chat's markers in a prompt that is plain text."""
+    first, most = sides[0], limit * _MOST_CHARACTERS_IN_A_TOKEN
+
+    def longest(change: Callable[[Side, int], Side], sizes: range) -> list[Side] | None:
+        place = bisect_left(sizes, True, key=lambda size: not all(fits(change(side, size)) for side in sides))
+        return [change(side, sizes[place - 1]) for side in sides] if place else None
+
+    if isinstance(first, Completion):
+        prompt = _with_markers_apart(first.prompt, markers)
+
+        def with_text_cut(side: Side, size: int) -> Side:
+            assert isinstance(side, Completion)
+            return replace(side, prompt=_last_characters(prompt, size))
+
+        found = longest(with_text_cut, range(1, min(most, len(prompt)) + 1))
+    else:
+        length = min(side.first_trained for side in sides if isinstance(side, Chat))
+        needed, others = _turns(first.messages[:length])
+
+        def with_turns(side: Side, count: int) -> Side:
+            assert isinstance(side, Chat)
+            kept = sorted([*needed, *(number for turn in others[:count] for number in turn)])
+            messages = [*(side.messages[number] for number in kept), *side.messages[length:]]
+            return replace(side, messages=messages, trains=[False] * len(kept) + side.trains[length:])
+
+        def with_texts_cut(side: Side, size: int, spared: Sequence[str] = ()) -> Side:
+            chat = with_turns(side, 0)
+            assert isinstance(chat, Chat)
+            prompt = [one if one["role"] in spared else _cut(one, size) for one in chat.messages[: len(needed)]]
+            return replace(chat, messages=[*prompt, *chat.messages[len(needed) :]])
+
+        sizes = (len(first.messages[number].get(key, "")) for number in needed for key in _TEXTS)
+        stop = min(most, max(sizes, default=0)) + 1
+        found = (
+            longest(with_turns, range(min(len(others), limit + 1)))
+            or longest(lambda side, size: with_texts_cut(side, size, _INSTRUCTIONS), range(_FEWEST_CHARACTERS, stop))
+            or longest(with_texts_cut, range(1, stop))
+        )
+    if found is None:
+        raise NoRoom(f"its template and tools alone take more than the {limit} tokens that a prompt may have.")
+    return found
+
+
+def each_turn(chat: Chat) -> list[Chat]:
+    """A chat for each turn that trains, which ends with it."""
+    trained = [number for number, trains in enumerate(chat.trains) if trains]
+    return [
+        replace(
+            chat,
+            messages=chat.messages[: number + 1],
+            trains=[False] * number + [True],
+            prefill=chat.prefill if number == trained[0] else "",
+        )
+        for number in trained
+    ]
+
+
+def _turns(prompt: Sequence[Message]) -> tuple[list[int], list[range]]:
+    """The messages that must stay, and the turns that may go, newest first. A call stays or goes with its results."""
+    roles = [message["role"] for message in prompt]
+    opening = next((number for number, role in enumerate(roles) if role not in _INSTRUCTIONS), len(roles))
+    asks = [number for number, role in enumerate(roles) if role == "user"] or [opening]
+    calls = [number for number in range(asks[-1], len(roles)) if "tool_calls" in prompt[number]] or [len(roles)]
+    needed = [*range(opening), *range(asks[-1], calls[0]), *range(calls[-1], len(roles))]
+    others = [range(*ends) for starts in (sorted({opening, *asks}), calls) for ends in pairwise(starts)]
+    return needed, others[::-1]
+
+
+def _cut(message: Message, size: int) -> Message:
+    return message | {key: _last_characters(message[key], size) for key in _TEXTS if key in message}
+
+
+def _last_characters(text: str, size: int) -> str:
+    parts = parts_of(text)
+    parts[1::2] = [part[-size:] for part in parts[1::2]]
+    return Framed(parts, template_of(text))
+
+
+def _with_markers_apart(prompt: str, markers: re.Pattern[str]) -> str:
+    """Some rows hold a chat that a template has already written."""
+    parts = parts_of(prompt)
+    made = parts[:1]
+    for text, frame in zip(parts[1::2], parts[2::2], strict=True):
+        made += [*markers.split(text), frame]
+    return Framed(made, template_of(prompt))

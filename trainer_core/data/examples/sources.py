@@ -1,0 +1,165 @@
+"""Where rows come from: files, or a Hugging Face dataset, through the user's transform. Checks need no torch."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from indexed_data.errors import DataError
+from indexed_data.prefix import names_dataset
+from indexed_data.readers import Place, ReadOptions, Row, read_rows
+from indexed_data.readers.fields import loosely
+from indexed_data.readers.records import BadRow, ExactObject
+from indexed_data.sources import find_files, matching_files, nothing_found, state_of
+from trainer_core.data.examples.columns import Watched
+from trainer_core.data.examples.layouts import COLUMNS, PLACEHOLDER
+from trainer_core.data.examples.transform import Transform
+from trainer_core.errors import how_to_install
+from trainer_core.recipe.data import Corpus, Data
+from trainer_core.recipe.values import expand_path
+
+_DATASET = "hf:"
+
+
+def check_source(path: str) -> None:
+    if path.startswith(_DATASET):
+        _dataset_parts(path)
+        if find_spec("datasets") is None:
+            raise DataError(f"{path} needs the datasets package; {how_to_install('datasets')}")
+        return
+    path = expand_path(path)
+    if names_dataset(path):
+        raise DataError(f"{path} is indexed for pretraining. Name the raw files that it was made from.")
+    if (Path(path) / "dataset_dict.json").is_file():
+        splits = ", ".join(sorted(str(inner) for inner in Path(path).iterdir() if inner.is_dir()))
+        raise DataError(f"{path} holds several splits. Name one: {splits}.")
+    if next(matching_files(path), None) is None:
+        raise nothing_found(path)
+
+
+class Source:
+    """One corpus's rows."""
+
+    def __init__(self, corpus: Corpus, data: Data) -> None:
+        data.check_split()
+        named = (data.fields if corpus.fields is None else corpus.fields).values()
+        self._transform = Transform(data.transform) if data.transform else None
+        self._max_rows = data.max_rows
+        self._columns = (*named, *COLUMNS)
+        template = corpus.prompt_template or data.prompt_template or ""
+        paths = [*named, *PLACEHOLDER.findall(template), corpus.field or ""]
+        self._picked_from = {loosely(path.partition(".")[0]) for path in paths if "." in path}
+        self._options = ReadOptions(**data.reading(corpus))
+        self._datasets = {path: _open_dataset(path) for path in corpus.path if path.startswith(_DATASET)}
+        self._files = find_files([expand_path(path) for path in corpus.path if path not in self._datasets])
+
+    def identity(self) -> list[Any]:
+        """Changes whenever the rows could."""
+        transform = self._transform and self._transform.identity()
+        datasets = {name: dataset._fingerprint for name, dataset in self._datasets.items()}
+        files = [list(map(str, self._files)), state_of(self._files)]
+        return [*files, datasets, asdict(self._options), transform, self._max_rows]
+
+    def files_read(self) -> set[Path]:
+        """Once the rows have been read: the further files that they came from."""
+        return self._transform.files_read() if self._transform else set()
+
+    def rows(
+        self, version: int, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
+    ) -> Iterator[tuple[Row, int]]:
+        """Each with the key of the row that it was made from."""
+        for row, origin in self._transformed(version, on_bad, on_dropped):
+            if version > 1 and row.place.unit == "row":  # of Parquet or Arrow
+                own = (item for item in row.fields.items() if loosely(str(item[0])) not in self._picked_from)
+                row.fields.update({name: _without_nulls(value) for name, value in own})
+            yield row, origin
+
+    def _transformed(
+        self, version: int, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
+    ) -> Iterator[tuple[Row, int]]:
+        from trainer_core.data.examples.keys import key_of_origin  # which needs numpy
+
+        for row in islice(self._read(version > 3, on_bad), self._max_rows):
+            origin = key_of_origin(row.fields)
+            if self._transform is None:
+                yield row, origin
+                continue
+            self._transform.load()
+            given = Watched(row.fields)
+            try:
+                made = self._transform(given)
+            except Exception as error:
+                on_bad(row.place.error(f"data.transform raised {error!r}. Fix it, or return None for such rows."))
+                continue
+            made = [] if made is None else made if isinstance(made, list) else [made]
+            if not all(isinstance(fields, Mapping) for fields in made):
+                on_bad(row.place.error("data.transform must return a dict, a list of them, or None to drop the row."))
+            elif not made:
+                on_dropped()
+            else:
+                for fields in map(dict, made):
+                    # A column that the transform read and passed on is the user's own, whatever its name.
+                    own = (name for name in given.read if fields.get(name) is row.fields.get(name))
+                    yield Row(Watched(fields, own), row.place), origin
+
+    def _read(self, decode_json: bool, on_bad: Callable[[DataError], object]) -> Iterator[Row]:
+        options = replace(self._options, decode_json=decode_json)
+        for path in self._files:
+            yield from read_rows(path, options, columns=self._columns, on_bad=on_bad)
+        for name, dataset in self._datasets.items():
+            for number, fields in enumerate(_rows_of(dataset) if decode_json else dataset, 1):
+                place = Place(Path(name), number, "row")
+                if isinstance(fields, BadRow):
+                    on_bad(place.error(fields))
+                else:
+                    yield Row(fields, place)
+
+
+def _rows_of(dataset: Any) -> Iterator[dict[str, Any] | BadRow]:
+    """JSON columns are decoded here, since the parser of `datasets` reads 0.3 as 0.30000000000000004."""
+    from indexed_data.readers.arrow_values import decoded, decoders_for
+
+    decoders = decoders_for(dataset.features.arrow_schema)
+    if not decoders:
+        yield from dataset
+        return
+    names = dataset.column_names
+    others = iter(dataset.remove_columns(list(decoders)))
+    for batch in dataset.select_columns(list(decoders)).with_format("arrow").iter(128):
+        for stored in batch.to_pylist():
+            row = next(others, {}) | stored
+            yield decoded(decoders, {name: row[name] for name in names})
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every struct in a column all the keys that any of them has."""
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    if isinstance(value, dict):
+        keeps_nulls = isinstance(value, ExactObject)
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None or keeps_nulls}
+    return value
+
+
+def _dataset_parts(path: str) -> tuple[str, str | None, str]:
+    # A split may be a slice with a colon of its own, as in train[:100].
+    name, *rest = re.split(r":(?![^\[]*\])", path.removeprefix(_DATASET))
+    if not name or len(rest) not in (1, 2) or not all(rest):
+        raise DataError(f"Write {path} as hf:NAME:SPLIT or hf:NAME:SUBSET:SPLIT, as in hf:openai/gsm8k:main:train.")
+    return expand_path(name), rest[0] if len(rest) == 2 else None, rest[-1]
+
+
+def _open_dataset(path: str) -> Any:
+    import datasets
+
+    name, subset, split = _dataset_parts(path)
+    try:
+        if (Path(name) / "dataset_dict.json").is_file():
+            return datasets.load_from_disk(name)[split]
+        return datasets.load_dataset(name, subset, split=split)
+    except Exception as error:  # the hub's client, the file system and Arrow each raise their own
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+        raise DataError(f"Cannot load {path} ({cause}). Check its name, subset and split, and your access.") from None

@@ -1,0 +1,206 @@
+"""A source's examples, tokenised once into the cache and read from there by memory map."""
+
+import hashlib
+import json
+from array import array
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from indexed_data.cache import cached_folder
+from indexed_data.digests import digest_of, whole_digest
+from indexed_data.errors import DataError
+from indexed_data.indexing.workers import Workers, usable_cores
+from indexed_data.memory_maps import map_array
+from indexed_data.readers import Row
+from trainer_core.data.examples.columns import UNUSED
+from trainer_core.data.examples.encoder import Encoded, Encoder, Example, Settings
+from trainer_core.data.examples.huge import size_of
+from trainer_core.data.examples.sources import Source
+from trainer_core.data.examples.tokens import Marked
+
+_VERSION = 6
+"""Grows with the files' layout. A change to the tokens that a row gives needs a new `data.row_version`."""
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 2**23
+_BATCHES_BEFORE_WORKERS = 32  # workers take seconds to start, which a small file would not win back
+_FILES = {"ids": np.int32, "in_answer": np.bool_, "lengths": np.int64, "rows": np.int64, "p_chosen": np.float64}
+_BAD_ROWS = "bad-rows.txt"
+_RECORDS, _RECORD_STARTS = "records.bin", "record_starts.bin"
+_CAUSES_SHOWN, _PLACES_SHOWN = 20, 10
+
+
+class Store:
+    def __init__(self, source: Source, settings: Settings, tokenizer_folder: Path) -> None:
+        key = digest_of(_VERSION, source.identity(), asdict(settings), tokenizer_folder.name, version("transformers"))
+        encoder = Encoder(settings, tokenizer_folder)
+        fill = partial(_fill, source=source, encoder=encoder, row_version=settings.row_version)
+        folder = cached_folder("examples", key, fill, depends_on=source.files_read)
+        facts = json.loads((folder / "facts.json").read_bytes())
+        self.counts = {what: count for what, count in facts["counts"].items() if not what.startswith(UNUSED)}
+        self.unused = sorted(what.removeprefix(UNUSED) for what in facts["counts"] if what.startswith(UNUSED))
+        self.templates, self.arguments = Counter[str](facts["templates"]), Counter[str](facts["arguments"])
+        """As in `Encoded`."""
+        self.stops: list[int] = facts["stops"]
+        self.fingerprint: str = facts["fingerprint"]
+        self.source_rows: int = facts["source_rows"]
+        self.largest_id: int = facts["largest_id"]
+        self.bad_rows: int = facts["bad_rows"]
+        self.folder, self.bad_row_list = folder, folder / _BAD_ROWS
+        self._arrays = {name: map_array(folder / f"{name}.bin", dtype) for name, dtype in _FILES.items()}
+        self._sides = 1 if settings.kind in ("single", "rated", "prompt") else 2
+        self._records = None
+        if settings.kind == "prompt":
+            self._records = map_array(folder / _RECORDS, np.uint8), map_array(folder / _RECORD_STARTS, np.int64)
+        self._starts = np.concatenate([[0], np.cumsum(self._arrays["lengths"])])
+        self.lengths = np.diff(self._starts[:: self._sides])
+        """The tokens in each example."""
+        self.rows = self._arrays["rows"]
+        """The source's row that each example was made from."""
+        self.keys = map_array(folder / "keys.bin", np.uint64).reshape(-1, 3)
+        """For each of the source's rows, the hashes of its content, its prompt and its origin."""
+        self.keys_digest: str = facts["keys_digest"]
+        self._labels = map_array(folder / "labels.bin", np.int64)
+        self.needed = map_array(folder / "needed.bin", np.int64)
+        """As in `Encoded`."""
+        self.settings, self._made_of = settings, (source, tokenizer_folder)
+
+    def under(self, settings: Settings) -> "Store":
+        """The same source's examples by other settings."""
+        return self if settings == self.settings else Store(self._made_of[0], settings, self._made_of[1])
+
+    def __getitem__(self, number: int) -> Example:
+        spans = (slice(*self._starts[at : at + 2]) for at in range(number * self._sides, (number + 1) * self._sides))
+        sides = tuple(Marked(self._arrays["ids"][span], self._arrays["in_answer"][span]) for span in spans)
+        record = ""
+        if self._records is not None:
+            record = self._records[0][slice(*self._records[1][number : number + 2])].tobytes().decode()
+        return Example(sides, float(self._arrays["p_chosen"][number]), record)
+
+    def made_from(self, rows: np.ndarray) -> np.ndarray:
+        """The examples of some of the source's rows, in their order."""
+        starts = np.searchsorted(self.rows, rows)
+        counts = np.searchsorted(self.rows, rows, "right") - starts
+        return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+    def labels_in(self, examples: np.ndarray) -> int:
+        return int(self._labels[examples].sum())
+
+    def chosen_in(self, examples: np.ndarray) -> int:
+        """Of rated answers, the desirable ones."""
+        return int(np.count_nonzero(self._arrays["p_chosen"][examples]))
+
+    def bad_row_report(self) -> str:
+        places = defaultdict(list)
+        for line in self.bad_row_list.read_text("utf-8").splitlines():
+            place, _, cause = line.partition("\t")
+            places[cause].append(place)
+        lines = [f"{self.bad_rows:,} of the rows cannot be used:"]
+        for cause, found in islice(places.items(), _CAUSES_SHOWN):
+            file = found[0].rpartition(", ")[0] + ", "
+            shown = ", ".join([found[0], *(place.removeprefix(file) for place in found[1:_PLACES_SHOWN])])
+            more = f" and {len(found) - _PLACES_SHOWN:,} more" if len(found) > _PLACES_SHOWN else ""
+            lines.append(f"  {shown}{more}: {cause}")
+        return "\n".join(
+            [*lines, f"All are listed in {self.bad_row_list}. To train without them, set data.skip_bad=true."]
+        )
+
+
+def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> None:
+    counts, templates, arguments = Counter[str](), Counter[str](), Counter[str]()
+    bad: list[str] = []
+    small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "p_chosen": array("d"), "needed": array("q")}
+    small |= {"keys": array("Q"), "labels": array("q")}
+    stops: set[int] = set()
+    source_rows = largest = 0
+    record_starts, of_records = array("q", [0]), hashlib.sha256()
+
+    def note_bad(error: DataError) -> None:
+        bad.append(" ".join(str(error).splitlines()).replace(": ", "\t", 1))
+
+    origins, of_contents = deque[int](), hashlib.sha256()
+
+    def rows() -> Iterator[Row]:
+        for row, origin in source.rows(row_version, note_bad, lambda: counts.update(["dropped by data.transform"])):
+            origins.append(origin)
+            yield row
+
+    with (
+        (folder / "ids.bin").open("wb") as ids,
+        (folder / "in_answer.bin").open("wb") as in_answer,
+        (folder / _RECORDS).open("wb") as records,
+    ):
+        for batch, encoded in _encoded(rows(), encoder):
+            counts += encoded.counts
+            templates.update(encoded.templates)
+            arguments.update(encoded.arguments)
+            stops |= encoded.stops
+            small["needed"].extend(encoded.needed)
+            of_contents.update(array("Q", chain.from_iterable(encoded.keys)))
+            for content, prompt in encoded.keys:
+                origin = origins.popleft()
+                small["keys"].extend((content, prompt, origin if content else 0))
+            for number, cause in encoded.bad:
+                note_bad(batch[number].place.error(cause))
+            for number, example in encoded.examples:
+                small["rows"].append(source_rows + number)
+                small["p_chosen"].append(example.p_chosen)
+                small["labels"].append(sum(int(side.in_answer.sum()) for side in example.sides))
+                if example.record:  # its place may differ between machines, and is kept out of the fingerprint
+                    of_records.update(example.record.encode())
+                    records.write(f"{json.dumps(str(batch[number].place))}\n{example.record}".encode())
+                    record_starts.append(records.tell())
+                for side in example.sides:
+                    small["lengths"].append(len(side.ids))
+                    largest = max(largest, int(side.ids.max()))
+                    ids.write(side.ids.tobytes())
+                    in_answer.write(side.in_answer.tobytes())
+            source_rows += len(batch)
+    for name, values in small.items():
+        (folder / f"{name}.bin").write_bytes(values.tobytes())
+    (folder / _BAD_ROWS).write_text("".join(f"{line}\n" for line in bad), "utf-8", "backslashreplace")
+    (folder / _RECORD_STARTS).write_bytes(record_starts.tobytes())
+    digests = [whole_digest(folder / f"{name}.bin") for name in _FILES if name != "rows"]
+    fingerprint = digest_of(digests + [of_records.hexdigest()] * (len(record_starts) > 1))
+    facts = {"version": _VERSION, "counts": counts, "fingerprint": fingerprint, "source_rows": source_rows}
+    facts |= {"largest_id": largest, "bad_rows": len(bad), "stops": sorted(stops)}
+    facts |= {"templates": templates, "arguments": arguments, "keys_digest": of_contents.hexdigest()[:32]}
+    (folder / "facts.json").write_text(json.dumps(facts))
+
+
+def _batch(rows: Iterator[Row]) -> list[Row]:
+    batch, size = [], 0
+    for row in islice(rows, _BATCH_ROWS):
+        batch.append(row)
+        size += size_of(row.fields)
+        if size > _BATCH_CHARACTERS:
+            break
+    return batch
+
+
+def _encoded(rows: Iterator[Row], encoder: Encoder) -> Iterator[tuple[list[Row], Encoded]]:
+    """Batches in order, each with its result."""
+    batches = iter(lambda: _batch(rows), [])
+
+    def numbered(batch: list[Row]) -> list[tuple[int, dict[str, Any]]]:
+        return [(number, row.fields) for number, row in enumerate(batch)]
+
+    cores = usable_cores()
+    for batch in islice(batches, _BATCHES_BEFORE_WORKERS if cores > 1 else None):
+        yield batch, encoder(numbered(batch))
+    pending: deque[tuple[list[Row], Future[Encoded]]] = deque()
+    with closing(Workers(encoder, cores)) as workers:
+        for batch in batches:
+            pending.append((batch, workers.submit(numbered(batch))))
+            if len(pending) > 2 * cores:
+                oldest, result = pending.popleft()
+                yield oldest, result.result()
+        yield from ((batch, result.result()) for batch, result in pending)

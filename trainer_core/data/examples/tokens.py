@@ -1,0 +1,234 @@
+"""Text and chats as token ids, each marked with whether it carries loss."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from indexed_data.errors import DataError
+from indexed_data.readers.records import BadRow
+from trainer_core.data.examples.chat_template import ChatTemplate, shared_length
+from trainer_core.data.examples.layouts import Completion
+from trainer_core.data.examples.messages import Chat
+from trainer_core.data.examples.served import Text, left_out, served_texts
+from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.model.tokenizer import start_token
+
+
+class Marked(NamedTuple):
+    ids: np.ndarray
+    in_answer: np.ndarray
+    """For each token, whether it is to be predicted."""
+
+    @classmethod
+    def after(cls, prompt_length: int, ids: list[int]) -> "Marked":
+        return cls(np.array(ids, np.int32), np.arange(len(ids)) >= prompt_length)
+
+    @property
+    def prompt_length(self) -> int:
+        return int(self.in_answer.argmax()) if self.in_answer.any() else len(self.ids)
+
+    def part(self, index: Any) -> "Marked":
+        return Marked(self.ids[index], self.in_answer[index])
+
+
+class Marker(ABC):
+    start: list[int]
+    """The start token, if the tokenizer uses one."""
+    end: int
+    has_chat_template: bool
+    stops: set[int]
+    """The tokens at which a server must stop, as far as the chats so far have shown."""
+    added_ends: frozenset[int] = frozenset()
+    """Those of them that close a chat only because we add them."""
+
+    markers = re.compile("(?!)")
+    """Finds the chat template's special tokens in a text, each with the role that follows it, as one group."""
+
+    @cached_property
+    def all_stops(self) -> set[int]:
+        """With those of the chat template, even if no chat is met."""
+        return self.stops
+
+    @cached_property
+    @abstractmethod
+    def vocabulary(self) -> int:
+        """One more than the largest id."""
+
+    @abstractmethod
+    def plain(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def chat(self, chat: Chat) -> Marked:
+        """As the template writes it, whatever that leaves out."""
+
+    @abstractmethod
+    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Marked]:
+        """With nothing missing from the turns that train. `as_prompted` is as in `served_texts`."""
+
+    def prompt(self, chat: Chat) -> list[int]:
+        """What a server would give the model, for it to write the last turn."""
+        marked = self.served(chat, set())[-1]
+        return [*marked.ids[: marked.prompt_length].tolist(), *(self.plain(chat.prefill) if chat.prefill else ())]
+
+    def text_prompt(self, prompt: str) -> list[int]:
+        """As before a response. A last space belongs to that, if the tokenizer joins the two."""
+        marked = self.completion(Completion(prompt, "a" if prompt.endswith(" ") else ""))
+        return list(marked.ids[: marked.prompt_length].tolist())
+
+    def completion(self, completion: Completion, version: int = 2) -> Marked:
+        # Tokenised as one text, as a model meets it. A token that spans the joint belongs to the response.
+        ids = self.plain(completion.prompt + completion.response)
+        prompt_length = shared_length(self.plain(completion.prompt), ids)
+        if version > 3 and completion.prompt.endswith(" ") and completion.response:
+            # Even where this response leaves the last space a token of its own, since a server will not send it.
+            prompt_length = shared_length(self.plain(completion.prompt + "a"), ids[:prompt_length])
+        start = [] if (prompt_length or version > 1) and ids[:1] == self.start else self.start
+        end = [] if ids[prompt_length:][-1:] == [self.end] else [self.end]
+        return Marked.after(max(1, len(start) + prompt_length), start + ids + end)
+
+
+def open_marker(folder: Path) -> Marker:
+    if (file := native_file(folder)) is not None:
+        return MistralMarker(MistralTokenizer(file))
+    from transformers import AutoTokenizer
+
+    return TransformersMarker(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+
+
+class TransformersMarker(Marker):
+    def __init__(self, tokenizer: Any) -> None:
+        if tokenizer.eos_token_id is None:
+            raise DataError("The tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
+        self.tokenizer = tokenizer
+        self.start, self.end = start_token(tokenizer), tokenizer.eos_token_id
+        self.has_chat_template, self.stops = bool(tokenizer.chat_template), {self.end}
+        self._templates = lru_cache(maxsize=64)(self._template)
+        source, ends = str(tokenizer.chat_template), (tokenizer.bos_token, tokenizer.eos_token)
+        added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
+        used = sorted({tokenizer.eos_token, *(one for one in added if one in source or one in ends)}, key=len)
+        self.markers = re.compile(rf"((?:{'|'.join(map(re.escape, used[::-1]))})(?:\w{{0,12}}\n+)?)")
+
+    @cached_property
+    def all_stops(self) -> set[int]:
+        with suppress(DataError):  # ids need no template
+            self._templates("{}")
+        return self.stops
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return int(max(self.tokenizer.get_vocab().values())) + 1
+
+    def plain(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def chat(self, chat: Chat) -> Marked:
+        return self._tokenised(self._templates(json.dumps(chat.arguments, default=str)).marked(chat))
+
+    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Marked]:
+        template = self._templates(json.dumps(chat.arguments, default=str))
+        return list(map(self._tokenised, served_texts(template, chat, notes, as_prompted)))
+
+    def prompt(self, chat: Chat) -> list[int]:
+        template = self._templates(json.dumps(chat.arguments, default=str))
+        answered = replace(chat, messages=[*chat.messages[:-1], {"role": "assistant", "content": "?"}])
+        template.marked(answered)  # it refuses what the template would leave out
+        return self.plain(
+            template.prefilled(chat) if chat.prefill else template.prompt_for(chat, len(chat.messages) - 1)
+        )
+
+    def _tokenised(self, marked: Text) -> Marked:
+        text, spans = marked
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        starts, stops = np.array(encoded["offset_mapping"]).T
+        in_answer = np.zeros(len(starts), bool)
+        for start, stop in spans:
+            in_answer |= (stops > start) & (starts < stop)
+        in_answer[0] = False
+        return Marked(np.array(encoded["input_ids"], np.int32), in_answer)
+
+    def _template(self, arguments: str) -> ChatTemplate:
+        if not self.has_chat_template:
+            raise DataError(
+                "The data holds chats, and the tokenizer has no chat template. "
+                "Set model.chat_template to `plain`, to a .jinja file, or to a model whose template to take."
+            )
+        if not self.tokenizer.is_fast:
+            raise DataError("Chats need a tokenizer that tells each token's place. Use one with a tokenizer.json.")
+        template = ChatTemplate(self.tokenizer, json.loads(arguments))
+        self.stops.update(self.tokenizer.convert_tokens_to_ids(list(template.stops)))
+        ends = [end.strip() for end in template.added_ends.values()]
+        self.added_ends |= frozenset(self.tokenizer.convert_tokens_to_ids(ends))
+        return template
+
+
+class MistralMarker(Marker):
+    """Mistral's formats are not text: mistral-common places their control tokens itself."""
+
+    has_chat_template = True
+
+    def __init__(self, tokenizer: MistralTokenizer) -> None:
+        self._chats, self._text = tokenizer.native, tokenizer.native.instruct_tokenizer.tokenizer
+        self.start, self.end = [self._text.bos_id], self._text.eos_id
+        self.stops = {self.end}
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return int(self._text.n_words)
+
+    def plain(self, text: str) -> list[int]:
+        return list(self._text.encode(text, bos=False, eos=False))
+
+    def chat(self, chat: Chat) -> Marked:
+        ids = self._encode(chat)
+        turns = [pair for pair in zip(chat.messages, chat.trains, strict=True) if pair[0]["role"] == "assistant"]
+        stops = [place + 1 for place, token in enumerate(ids) if token == self.end]
+        if len(stops) != len(turns):
+            raise BadRow(
+                "this Mistral tokenizer joins or leaves out some of the assistant's messages. "
+                "Join those that follow each other, and use a tokenizer of version 3 or later for tool calls."
+            )
+        in_answer = np.zeros(len(ids), bool)
+        for (message, trains), after, stop in zip(turns, [0, *stops], stops, strict=False):
+            if trains:
+                in_answer[self._turn_start(ids, after, stop, message["content"]) : stop] = True
+        return Marked(np.array(ids, np.int32), in_answer)
+
+    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Marked]:
+        if chat.arguments:
+            raise BadRow(
+                f"Mistral's own tokenizers have no template to take `{next(iter(chat.arguments))}`. Remove it."
+            )
+        marked = self.chat(chat)
+        written = self._text.decode([token for token in marked.ids.tolist() if not self._text.is_special(token)])
+        for number, turn in enumerate(chat.messages):
+            if chat.trains[number] and (part := next(left_out(turn, written), None)):
+                raise BadRow(f"this Mistral tokenizer leaves out {part} of message {number + 1}. Remove it.")
+        return [marked]
+
+    def _turn_start(self, ids: list[int], after: int, stop: int, content: str) -> int:
+        if self._text.version.value == "v1":  # it has no control tokens
+            own = self.plain(content)
+            starts = [stop - 1 - len(own)] if ids[stop - 1 - len(own) : stop - 1] == own else []
+        else:
+            closers = {self._text.get_special_token(name) for name in ("[/INST]", "[/TOOL_RESULTS]")}
+            starts = [place + 1 for place in range(after, stop) if ids[place] in closers]
+        if not starts:
+            raise BadRow("an assistant message follows no user message or tool result. Fix or remove the row.")
+        return starts[-1]
+
+    def _encode(self, chat: Chat) -> list[int]:
+        from mistral_common.protocol.instruct.request import ChatCompletionRequest
+
+        messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in chat.messages]
+        try:
+            request = ChatCompletionRequest.from_openai(messages, tools=chat.tools)
+            return list(self._chats.encode_chat_completion(request).tokens)
+        except Exception as error:  # it raises its own errors, pydantic's and assertions
+            raise BadRow(f"mistral-common refuses this chat ({' '.join(str(error).split())}). Fix the row.") from None

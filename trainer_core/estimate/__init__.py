@@ -1,0 +1,1 @@
+"""Memory estimates, made without loading any weights."""

@@ -1,0 +1,148 @@
+"""How much a forward pass keeps for the backward pass, found by running it on tensors that have no data."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainer_core.errors import Problem, UserError
+from trainer_core.model.experts import stacked_weights
+from trainer_core.model.kernels.attention import own_attention
+from trainer_core.model.kernels.chunked_loss import rows_in_chunk
+from trainer_core.model.kernels.output_layer import forget_output_layer, is_fused
+from trainer_core.model.labels import Batch
+from trainer_core.model.losses.distillation import tile_bytes
+from trainer_core.model.reference import is_reference, with_twin
+from trainer_core.model.weights.meta import materialize
+from trainer_core.plugins.backend import Spec
+from trainer_core.plugins.task import Task
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes for each row of a micro-batch, but for `fixed` and `chunk`."""
+
+    block: float
+    """Of one block."""
+    block_input: float
+    outside: float
+    blocks: int
+    fixed: float
+    logits: float = 0
+    """Under the fused loss, which holds no more than a `chunk` of them."""
+    chunk: float = 0
+    guessed_because: str | None = None
+    """Why the trial failed, if these come from the model's sizes alone."""
+    teaching: float = 0
+    """At the height of a teacher's pass, which ends before the student's begins."""
+
+    def peak(self, rows: float, recompute_every: int, ways: int = 1) -> float:
+        """`ways` ranks divide each layer. Where ranks divide a row's positions, each has a fraction of the `rows`."""
+        recomputed = len(range(0, self.blocks, recompute_every)) if recompute_every else 0
+        # Tensor parallelism leaves the norms' activations whole, and one more block's worth is in flight.
+        block = self.block * (1 + 3 / ways) / 4
+        kept = (self.blocks - recomputed + 0.5 + bool(recomputed)) * block + recomputed * self.block_input
+        return max(rows * (kept + self.outside) + self.scratch(rows), rows * self.teaching)
+
+    def scratch(self, rows: float) -> float:
+        return self.fixed + min(rows * self.logits, self.chunk)
+
+
+def measure_activations(task: Task, model: Any, spec: Spec, device: str, batch: Batch) -> Activations:
+    """`batch` holds one row. The model must not recompute activations, and is used up."""
+    size, tokens = spec.dtype.itemsize, max(tensor.numel() for tensor in batch.values())
+    teacher: Any = with_twin(model)[-1]
+    in_chunks = is_fused(teacher)
+    found = _of_one_model(task, model, spec, device, batch, tokens)
+    if task.teacher is None:
+        return found
+    config, student_ids = teacher.config.get_text_config(), model.config.get_text_config().vocab_size
+    width, inner = config.hidden_size, getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    each = config.vocab_size * (4 if size == 4 else 6)
+    kept = tokens * (width * size if in_chunks else config.vocab_size * size)
+    found = replace(found, outside=found.outside + kept, teaching=tokens * (6 * width + 3 * np.max(inner)) * size)
+    if not found.chunk:  # the mixture is then taken of whole logits too
+        return replace(found, outside=found.outside + tokens * (each + 12 * student_ids))
+    each += student_ids * size
+    rows = rows_in_chunk(device, student_ids)
+    return replace(found, logits=tokens * each, chunk=rows * each, fixed=found.fixed + tile_bytes(device))
+
+
+def _of_one_model(task: Task, model: Any, spec: Spec, device: str, batch: Batch, tokens: int) -> Activations:
+    size = spec.dtype.itemsize
+    if not hasattr(getattr(model, "config", None), "get_text_config"):
+        raise UserError(Problem("memory is estimated for transformers models only; give a number", "train.micro_batch"))
+    config = model.config.get_text_config()
+    width, fused = config.hidden_size, is_fused(model)
+    blocks = max(sum(not is_reference(name) for name in spec.blocks), 1)
+    for whole in with_twin(model):
+        forget_output_layer(whole)
+    failure = None
+    try:
+        if stacked_weights(model) and config._experts_implementation == "eager":
+            model.set_experts_implementation("grouped_mm")  # which keeps about as much, and does not look at its data
+        inside, outside, logits = _kept_bytes(task, model, spec, batch, config.vocab_size)
+    except Exception as error:  # the model looks at its data
+        failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
+        inside, outside, logits = (
+            blocks * tokens * width * 20 * size,
+            tokens * width * 12,
+            tokens * config.vocab_size * 4,
+        )
+    if not fused:
+        return Activations(
+            inside / blocks, tokens * width * size, outside + 3 * logits, blocks, 0, guessed_because=failure
+        )
+    each = config.vocab_size * (4 if size == 4 else 12)
+    chunked = tokens * each, rows_in_chunk(device, config.vocab_size) * each
+    gradient = 4 * width * config.vocab_size * model.get_output_embeddings().weight.requires_grad
+    return Activations(inside / blocks, tokens * width * size, outside, blocks, gradient, *chunked, failure)
+
+
+class _GroupedProducts(TorchDispatchMode):
+    """torch multiplies grouped experts in any precision, but fakes that product in bf16 alone."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is torch.ops.aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])
+        return operator(*args, **(kwargs or {}))
+
+
+def _kept_bytes(task: Task, model: nn.Module, spec: Spec, batch: Batch, vocabulary: int) -> tuple[int, int, int]:
+    """Inside the blocks, outside them, and in logits."""
+    kept: dict[int, tuple[str, torch.UntypedStorage]] = {}
+    place = ["outside"]
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        is_logits = place[-1] == "outside" and tensor.shape[-1:] == (vocabulary,)
+        # An attention mask is made only because the tensors are fake.
+        if not (tensor.ndim == 4 and tensor.shape[1] == 1 and tensor.shape[2] == tensor.shape[3]):
+            kept.setdefault(storage._cdata, ("logits" if is_logits else place[-1], storage))
+        return tensor
+
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, _GroupedProducts(), own_attention(), ExitStack() as hooks:
+        # torch logs a traceback before it raises an error, which the caller reports in one line.
+        log = logging.getLogger(FakeTensorMode.__module__)
+        hooks.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
+        materialize(model, lambda _, p: nn.Parameter(torch.empty(p.shape, dtype=spec.dtype), p.requires_grad))
+        kept.update({p.untyped_storage()._cdata: ("weights", p.untyped_storage()) for p in model.parameters()})
+        for block in map(model.get_submodule, spec.blocks):
+            hooks.enter_context(block.register_forward_pre_hook(lambda *_: place.append("inside")))
+            hooks.enter_context(block.register_forward_hook(lambda *_: place.append("outside")))
+        unpacked = {name: tensor for name, tensor in batch.items() if name not in ("position_ids", "offsets")}
+        inputs = {name: mode.from_tensor(tensor) for name, tensor in unpacked.items()}
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            task.loss(model, inputs)
+    sizes = [(where, storage.nbytes()) for where, storage in kept.values()]
+    inside, outside, logits = (
+        sum(n for where, n in sizes if where == name) for name in ("inside", "outside", "logits")
+    )
+    return inside, outside, logits

@@ -1,0 +1,1 @@
+"""Validation losses, generated answers and benchmarks."""

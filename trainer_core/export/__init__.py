@@ -1,0 +1,1 @@
+"""Finished models: safetensors, GGUF and the hub."""

@@ -1,0 +1,152 @@
+"""Turns a checkpoint into a folder that `from_pretrained` opens, holding one file's weights at a time."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from trainer_core.export.averaging import MeanReader, mean_of
+from trainer_core.export.merging import MergedWeights, base_of
+from trainer_core.model.adapters.adapter_base import lost_under_peft
+from trainer_core.model.adapters.adapter_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE_CONFIG,
+    BASE_WEIGHTS,
+    QUANTIZED,
+    stored_name,
+)
+from trainer_core.model.weights.conversion import as_in_files, is_converted_on_load
+from trainer_core.model.weights.slices import WEIGHT, Box
+from trainer_core.model.weights.tensor_files import write_tensors
+from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+
+SHARD_BYTES = 2 * 10**9
+
+
+class Weights:
+    """A checkpoint's, or with `merge` those of its adapter and base together. With `earlier` ones, the mean."""
+
+    def __init__(
+        self, manifest: Manifest, *, merge: bool, base_path: str | None, earlier: Sequence[Manifest] = ()
+    ) -> None:
+        self.merged = MergedWeights(manifest, base_path) if merge and is_adapter(manifest) else None
+        self.shapes = self.merged.shapes if self.merged else manifest.weight_shapes()
+        self._reader = MeanReader(manifest, earlier)
+        # The product of two means is not the mean of the products.
+        self._each = [*(MergedWeights(one, base_path) for one in earlier), self.merged] if self.merged else []
+
+    def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        shape = self.shapes[name]
+        if len(self._each) > 1:
+            tensor = mean_of(one.read(name) for one in self._each)
+        else:
+            tensor = self.merged.read(name) if self.merged else self._reader.read(name, WEIGHT, Box.whole(shape))
+        return tensor.reshape(shape).to(dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
+
+    def report(self, notice: Callable[[str], None]) -> None:
+        if self.merged and self.merged.squares[0]:
+            error = (self.merged.squares[0] / self.merged.squares[1]).sqrt()
+            notice(f"the adapter is merged into the base as it was quantised, which is {error:.1%} from the original")
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+
+
+@_as_os_error()
+def export_model(
+    manifest: Manifest,
+    output: Path,
+    dtype: torch.dtype = torch.float32,
+    shard_bytes: int = SHARD_BYTES,
+    *,
+    merge: bool = False,
+    base_path: str | None = None,
+    notice: Callable[[str], None] = lambda _: None,
+    earlier: Sequence[Manifest] = (),
+) -> None:
+    """A LoRA run gives its adapter or, with `merge`, a whole model."""
+    weights = Weights(manifest, merge=merge, base_path=base_path, earlier=earlier)
+    _write(manifest, weights, output, dtype, shard_bytes)
+    weights.report(notice)
+
+
+def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtype, shard_bytes: int) -> None:
+    shapes = weights.shapes
+    weight: Callable[[str], torch.Tensor] = partial(weights.read, dtype=dtype)
+    shutil.copytree(manifest.folder / ASSETS, output, dirs_exist_ok=True)
+    if is_adapter(manifest) and not weights.merged:
+        # peft holds each module that trained in full apart, tied or not.
+        sources = {name: name for name in shapes} | (manifest.base or {})["tied"]
+        write_tensors({stored_name(name): weight(own) for name, own in sources.items()}, output / ADAPTER_WEIGHTS)
+        (output / BASE_WEIGHTS).write_text(json.dumps({"digest": (manifest.base or {})["weights"]}) + "\n")
+        if quantized := (manifest.base or {}).get("quantized"):
+            (output / QUANTIZED).write_text(json.dumps(quantized, indent=2) + "\n")
+        if (output / "config.json").is_file():
+            (output / "config.json").rename(output / BASE_CONFIG)
+        return
+    (output / ADAPTER_CONFIG).unlink(missing_ok=True)
+    if (config := output / "config.json").is_file():
+        settings = json.loads(config.read_bytes()) | {"dtype": str(dtype).removeprefix("torch.")}
+        config.write_text(json.dumps(settings, indent=2) + "\n")
+        if (model := _model_to_convert(output, settings)) is not None:
+            shapes, weight = as_in_files(model, shapes, weight)
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    shards = _shards(sizes, shard_bytes)
+    for file, names in shards.items():
+        write_tensors({name: weight(name) for name in names}, output / file)
+    if len(shards) > 1:
+        places = {name: file for file, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        (output / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def is_adapter(manifest: Manifest) -> bool:
+    return (manifest.folder / ASSETS / ADAPTER_CONFIG).is_file()
+
+
+def why_merge(manifest: Manifest, base_path: str | None = None) -> str | None:
+    """Says so if the checkpoint is of an adapter that needs a merged model beside it."""
+    if not is_adapter(manifest):
+        return None
+    is_quantized = bool((manifest.base or {}).get("quantized"))
+    reasons = lost_under_peft(manifest.folder / ASSETS, base_of(manifest, base_path), is_quantized)
+    return f"the adapter alone would not behave as trained under peft, as {' and '.join(reasons)}" if reasons else None
+
+
+def _shards(sizes: dict[str, int], most: int) -> dict[str, list[str]]:
+    groups: list[list[str]] = []
+    filled = 0
+    for name, size in sizes.items():
+        if not groups or filled + size > most:
+            groups.append([])
+            filled = 0
+        groups[-1].append(name)
+        filled += size
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": names for number, names in enumerate(groups, 1)}
+
+
+def _model_to_convert(folder: Path, settings: dict[str, Any]) -> Any:
+    """An empty model, if its published files name or join tensors otherwise than it does in memory."""
+    import transformers
+
+    kind = getattr(transformers, (settings.get("architectures") or [""])[0], None)
+    if kind is None:
+        return None
+    with torch.device("meta"):
+        model = kind(transformers.AutoConfig.from_pretrained(folder))
+    return model if is_converted_on_load(model) else None

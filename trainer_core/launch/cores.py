@@ -1,0 +1,33 @@
+"""The cores that a node's ranks have between them."""
+
+import os
+import socket
+from collections import defaultdict
+
+import torch
+
+from trainer_core.parallel.world import World
+
+
+def share_cores(local_size: int) -> None:
+    if local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
+
+
+def too_few_cores(world: World) -> str | None:
+    """A warning. Every rank must ask, since a scheduler may bind each to cores of its own."""
+    by_host = defaultdict(list)
+    for host, cores in world.gather([socket.gethostname(), sorted(os.sched_getaffinity(0))]):
+        by_host[host].append(cores)
+    for host, ranks in by_host.items():
+        if (count := len(set().union(*ranks))) < len(ranks):
+            return (
+                f"{len(ranks)} ranks share {count} core{'s' * (count > 1)} on {host}, and will wait for each other; "
+                "give the job more cores (--cpus-per-task under Slurm), or start fewer ranks"
+            )
+    return None
+
+
+def idle_cores(world: World) -> int:
+    """Of this rank's, with one thread for each rank of the node."""
+    return max(len(os.sched_getaffinity(0)) - world.local_size, 0)

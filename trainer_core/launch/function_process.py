@@ -1,0 +1,164 @@
+"""Users' functions in a process of their own, which can be ended if one hangs.
+
+A thread could not be, and would keep them from using signals, as math-verify does.
+"""
+
+import asyncio
+import ctypes
+import inspect
+import os
+import pickle
+import random
+import runpy
+import signal
+import subprocess
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trainer_core.errors import choose_from
+from trainer_core.launch import watchdog
+from trainer_core.launch.signals import STOP_SIGNALS
+
+_PR_SET_PDEATHSIG = 1
+
+
+class CallFailed(Exception):
+    """Its text goes on from the function's name, as in `raised KeyError('x')`."""
+
+
+class CallTimedOut(CallFailed):
+    pass
+
+
+class Callee:
+    """The process starts at the first call, and again after one that it did not survive."""
+
+    def __init__(self) -> None:
+        self._link: Connection | None = None
+
+    def call(self, seconds: float, function: Callable[..., Any], *args: Any, cpu_time: bool = False) -> Any:
+        """`function` must be one that can be imported. It may get a user's from `function_in`.
+
+        With `cpu_time`, only the seconds in which the process computes count, however long it waits for a core.
+        """
+        link = self._link or self._start()
+        try:
+            link.send_bytes(pickle.dumps((function, args)))
+            if not (self._answers_in_cpu_time(link, seconds) if cpu_time else link.poll(seconds)):
+                self.close()
+                raise CallTimedOut(f"did not return within {seconds:g} s")
+            fault, result = link.recv()
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+            self.close()
+            raise CallFailed(f"ended its process, with the status {self._process.returncode}") from None
+        finally:
+            watchdog.beat()
+        if fault:
+            raise CallFailed(fault)
+        return result
+
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.close()
+            self._link = None
+            self._end()
+
+    def _answers_in_cpu_time(self, link: Connection, seconds: float) -> bool:
+        process = psutil.Process(self._process.pid)
+        start = used = sum(process.cpu_times()[:2])
+        while not link.poll(0.1):
+            before, used = used, sum(process.cpu_times()[:2])
+            if used - start > seconds:
+                return False
+            if used > before:
+                watchdog.beat()
+        return True
+
+    def _start(self) -> Connection:
+        self._link, theirs = Pipe()
+        with theirs:
+            program = (
+                f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _serve; _serve({theirs.fileno()})"
+            )
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", program],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self._end = weakref.finalize(self, _kill, self._process, os.getpid())
+        return self._link
+
+
+def function_in(file: str, name: str, seed: int | None = None) -> Callable[..., Any]:
+    """In the callee's process: a function of a file, which is run once. An `async` one is waited for."""
+    functions = {key: value for key, value in _defined_in(file).items() if callable(value)}
+    if name not in functions:
+        raise CallFailed(f"is not in {file}; {choose_from(name, functions)}")
+    if seed is not None:
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(seed)
+
+    def waited_for(*args: Any, **kwargs: Any) -> Any:
+        result = functions[name](*args, **kwargs)
+        return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+
+    waited_for.__wrapped__ = functions[name]  # type: ignore[attr-defined]
+    return waited_for
+
+
+@cache
+def _defined_in(file: str) -> dict[str, Any]:
+    sys.path.append(str(Path(file).resolve().parent))
+    return runpy.run_path(file)
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since clients keep their connections in it."""
+    return asyncio.new_event_loop()
+
+
+def _kill(process: subprocess.Popen[bytes], owner: int) -> None:
+    if os.getpid() == owner:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _serve(descriptor: int) -> None:
+    with suppress(OSError, AttributeError):  # Linux alone has it
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for number in STOP_SIGNALS:  # a scheduler signals every process, and the rank has yet to finish its step
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: [signal.signal(number, signal.SIG_DFL) for number in STOP_SIGNALS])
+    link = Connection(descriptor)
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            function, args = link.recv()
+            link.send(_outcome(function, args))
+
+
+def _outcome(function: Callable[..., Any], args: Any) -> tuple[str | None, Any]:
+    try:
+        return None, function(*args)
+    except CallFailed as fault:
+        return str(fault), None
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if frame.filename in args] or frames
+        return f"raised {error!r:.300} at {own[-1].filename}, line {own[-1].lineno}", None

@@ -1,0 +1,104 @@
+"""Runs some work on every rank, by whichever way the topology calls for."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import torch.distributed as dist
+
+from indexed_data.streams import tell
+from trainer_core.launch import network, watchdog
+from trainer_core.launch.cluster import gathered
+from trainer_core.launch.cores import share_cores
+from trainer_core.launch.signals import catching_signals
+from trainer_core.launch.supervisor import RankFailure, Standbys, supervise
+from trainer_core.launch.topology import Topology
+from trainer_core.launch.worker import Assignment
+from trainer_core.parallel.world import NO_TIMEOUT, Seat, joined
+
+
+def launch(assignment: Assignment, topology: Topology, nproc: int, digest: str = "") -> Any:
+    if topology.given_rank is not None:
+        return _as_given_rank(assignment, topology.given_rank)
+    if nproc == topology.nnodes == 1 and not topology.max_restarts:
+        # In the calling process, so that breakpoint() works.
+        with _variables(network.interface_settings(network.LOOPBACK)):
+            return _here(assignment, Seat(), dist.HashStore())
+    for restart in count(1):
+        try:
+            return attempt(assignment, topology, nproc, digest)
+        except RankFailure as failure:
+            if restart > topology.max_restarts:
+                raise
+            tell(f"error: {failure}\nRestart {restart} of {topology.max_restarts}.")
+
+
+def attempt(
+    assignment: Assignment,
+    topology: Topology,
+    nproc: int,
+    digest: str,
+    trouble: Callable[[], str | None] = lambda: None,
+    stop: Callable[[], int] | None = None,
+    standbys: Standbys | None = None,
+) -> Any:
+    """The last three are those of `supervise`."""
+    if topology.nnodes > 1:
+        with gathered(topology, nproc, f"{digest}/{topology.nnodes}", assignment.hang_seconds) as (meeting, cluster):
+            return supervise(assignment, meeting, nproc, lambda: trouble() or cluster.trouble(), stop, standbys)
+    store = network.host_store(network.LOOPBACK)
+    try:
+        meeting = network.Meeting(network.LOOPBACK, store.port, 0, nproc, network.interface_settings(network.LOOPBACK))
+        return supervise(assignment, meeting, nproc, trouble, stop, standbys)
+    finally:
+        del store
+
+
+def _here(assignment: Assignment, seat: Seat, store: dist.Store) -> Any:
+    signals = catching_signals(at_terminal=seat.size == 1, enabled=assignment.saves_on_signal)
+    unset = {name: value for name, value in seat.variables.items() if name not in os.environ}
+    with signals as flag, _variables(unset), joined(seat, store, assignment.device) as world:
+        return assignment.work(world, flag)
+
+
+def _as_given_rank(assignment: Assignment, given: Mapping[str, str]) -> Any:
+    seat = Seat(*(int(given[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+    host, port = given["MASTER_ADDR"], int(given["MASTER_PORT"])
+    one_node = seat.size == seat.local_size
+    share_cores(seat.local_size)
+    store: dist.Store
+    if dist.is_initialized():
+        store = dist.distributed_c10d._get_default_store()
+    elif given.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store = network.reach_store(host, port, assignment.hang_seconds)
+    elif seat.rank == 0:
+        store = network.host_store(network.LOOPBACK if one_node else "", port)
+    else:
+        store = network.reach_store(network.LOOPBACK if one_node else host, port, assignment.hang_seconds)
+    # torchrun keeps its store from one restart to the next.
+    store = dist.PrefixStore(f"envtrainer/{given.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store.set_timeout(NO_TIMEOUT)
+    if seat.size > 1:
+        watchdog.start(assignment.hang_seconds, 2)
+    try:
+        peer = network.LOOPBACK if one_node else host
+        if seat.rank == seat.size - 1:
+            store.set("last address", network.own_address(peer))
+        if network.is_loopback(network.own_address(peer)):
+            peer = store.get("last address").decode()
+        with _variables(network.interface_settings(peer)):
+            return _here(assignment, seat, store)
+    finally:
+        watchdog.stop()
+
+
+@contextmanager
+def _variables(unset: Mapping[str, str]) -> Iterator[None]:
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)

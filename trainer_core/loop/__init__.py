@@ -1,1 +1,0 @@
-"""One rank's life: steps, evaluation, saving, and the finished model."""

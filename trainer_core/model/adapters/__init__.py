@@ -1,0 +1,1 @@
+"""LoRA, and the 4-bit base of QLoRA."""

@@ -1,0 +1,118 @@
+"""peft's files for a LoRA adapter: its names for tensors, and reading one to start from."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from indexed_data.digests import whole_digest
+from trainer_core.errors import Problem, UserError, how_to_install
+from trainer_core.model.location import ADAPTER_FILES, adapter_folder
+from trainer_core.model.weights.slices import Box, Region
+from trainer_core.model.weights.tensor_files import list_tensors, read_region
+from trainer_core.recipe.model import Model
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES
+BASE_CONFIG = "base_config.json"
+"""Not `config.json`, by which transformers would take the folder for a whole model."""
+QUANTIZED = "base_in_nf4.json"
+"""The names of the base's weights that training held in four bits."""
+BASE_WEIGHTS = "base_weights.json"
+"""Holds the `digest` that tells the base's weights from others."""
+DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
+MAGNITUDE = ".lora_magnitude_vector.default.weight"
+"""DoRA's."""
+_STORED_ENDS = {DOWN: ".lora_A.weight", UP: ".lora_B.weight", MAGNITUDE: ".lora_magnitude_vector"}
+_PREFIX = "base_model.model."
+_KEY = "model.lora.adapter"
+# With any of these, the adapter computes more than LoRA or DoRA of one rank.
+_BEYOND_PLAIN = (
+    *("rank_pattern", "alpha_pattern", "lora_bias", "layer_replication", "trainable_token_indices"),
+    *("alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora"),
+)
+_BASE_KEEPING_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def stored_name(name: str) -> str:
+    return _PREFIX + next(
+        (name.removesuffix(own) + end for own, end in _STORED_ENDS.items() if name.endswith(own)), name
+    )
+
+
+def _own_name(stored: str) -> str:
+    name = stored.removeprefix(_PREFIX)
+    return next((name.removesuffix(end) + own for own, end in _STORED_ENDS.items() if name.endswith(end)), name)
+
+
+def scale_of(config: Mapping[str, Any]) -> float:
+    return float(config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]))
+
+
+def defaults(model: Model) -> dict[str, Any]:
+    """The open keys that the adapter to start from decides."""
+    folder = adapter_folder(model)
+    if folder is None or not ((folder / QUANTIZED).is_file() or _says_nf4(folder)):
+        return {}
+    if find_spec("bitsandbytes") is None:
+        message = f"the adapter in {folder} was trained on a 4-bit base, which needs the bitsandbytes package"
+        raise UserError(Problem(f"{message}; {how_to_install('bitsandbytes')}", _KEY))
+    return {"model.quantize": "nf4"}
+
+
+def _says_nf4(folder: Path) -> bool:
+    """peft's config does not say. Axolotl saves the base's config beside it, and older peft listed it in the card."""
+    files = [file for file in (folder / "config.json", folder / "README.md") if file.is_file()]
+    text = "".join(file.read_text("utf-8", "replace") for file in files)
+    return bool(re.search(r'load_in_4bit"?: [Tt]rue', text) and re.search(r'bnb_4bit_quant_type"?: "?nf4', text))
+
+
+def digest_of_base(folder: Path) -> str | None:
+    """None for an adapter that does not say, as peft's own do not."""
+    if not (file := folder / BASE_WEIGHTS).is_file():
+        return None
+    try:
+        return str(json.loads(file.read_bytes())["digest"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"cannot read {file} ({error!r}); copy the adapter again") from None
+
+
+def base_config_file(model: Model) -> Path | None:
+    """The config that the adapter to start from was trained with, if it has one."""
+    folder = adapter_folder(model)
+    files = () if folder is None else (folder / BASE_CONFIG, folder / "config.json")
+    return next((file for file in files if file.is_file()), None)
+
+
+class StoredAdapter:
+    def __init__(self, model: Model) -> None:
+        folder = adapter_folder(model)
+        assert folder is not None
+        self.folder: Path = folder
+        try:
+            self.config = json.loads((self.folder / ADAPTER_CONFIG).read_bytes())
+            stored = list_tensors(self.folder / ADAPTER_WEIGHTS)
+        except (OSError, ValueError, KeyError) as error:
+            message = f"cannot read the adapter in {self.folder}: {error}; give a folder that peft saved as safetensors"
+            raise UserError(Problem(message, _KEY)) from None
+        beyond = [key for key in _BEYOND_PLAIN if self.config.get(key)]
+        beyond += ["bias"] * (self.config.get("bias", "none") != "none")
+        beyond += ["peft_type"] * (self.config.get("peft_type") != "LORA")
+        beyond += ["init_lora_weights"] * (self.config.get("init_lora_weights", True) not in _BASE_KEEPING_STARTS)
+        if beyond:
+            message = f"{self.folder} is not plain LoRA ({beyond[0]} is {self.config.get(beyond[0])})"
+            raise UserError(Problem(f"{message}; merge it with peft, and name the result in model.path", _KEY))
+        self.tensors = {_own_name(key): tensor for key, tensor in stored.items()}
+        self.targets = [key.removesuffix(DOWN) for key in self.tensors if key.endswith(DOWN)]
+        self.whole = [key for key in self.tensors if not key.endswith(tuple(_STORED_ENDS))]
+
+    def read(self, name: str, region: Region) -> torch.Tensor:
+        stored = self.tensors[name]
+        return read_region([(Box.whole(stored.shape), stored)], stored.shape, region)
+
+    def digest(self) -> str:
+        return whole_digest(self.folder / ADAPTER_WEIGHTS)

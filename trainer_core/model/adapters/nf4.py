@@ -1,0 +1,105 @@
+"""Frozen linear layers in bitsandbytes' NF4.
+
+A layer's codes and scales are the bytes of one parameter of the compute type. An engine then shards, gathers and frees
+it as it does any frozen weight, and never casts it.
+"""
+
+import math
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainer_core.errors import Problem, RunError, UserError
+from trainer_core.model.weights.slices import Box, Region, Shape, cut
+
+_BLOCK = 64
+_CODES, _SCALE = _BLOCK // 2, 4  # bytes in a block
+
+Read = Callable[[Region], Tensor]
+
+
+class NF4Linear(nn.Linear):
+    compute_dtype: torch.dtype
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.weight.dtype != self.compute_dtype:
+            raise RunError("model.quantize: this backend holds frozen weights in another type, which spoils 4-bit ones")
+        shape = self.out_features, self.in_features
+        output: Tensor = _Product.apply(inputs.to(self.compute_dtype), self.weight, shape)
+        return output if self.bias is None else output + self.bias.to(output.dtype)
+
+    def values_of(self, stored: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return expanded(stored, (self.out_features, self.in_features), dtype or self.compute_dtype)
+
+
+class _Product(torch.autograd.Function):
+    """Expands the weight again in the backward pass, so that no more than one layer is ever whole."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, packed: Tensor, shape: Shape) -> Tensor:
+        context.save_for_backward(packed)
+        context.shape = shape
+        return functional.linear(inputs, expanded(packed, shape, inputs.dtype))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ expanded(context.saved_tensors[0], context.shape, gradient.dtype), None, None
+
+
+def quantize_layers(
+    model: Any, dtype: torch.dtype, readers: dict[Tensor, Read], chosen: Container[Tensor]
+) -> dict[str, Shape]:
+    """The chosen frozen linear layers but the output layer, in a model with no storage. Returns their shapes."""
+    import bitsandbytes  # noqa: F401  # it registers its operators, which a thread that reads weights must not do
+
+    head, shapes = model.get_output_embeddings(), {}
+    for name, layer in model.named_modules():
+        if (
+            type(layer) is nn.Linear
+            and layer is not head
+            and not layer.weight.requires_grad
+            and layer.weight in readers
+            and layer.weight in chosen
+        ):
+            shapes[f"{name}.weight"] = shape = tuple(layer.weight.shape)
+            read = readers.pop(layer.weight)
+            stored = math.ceil(math.prod(shape) / _BLOCK), (_CODES + _SCALE) // dtype.itemsize
+            layer.weight = nn.Parameter(torch.empty(stored, device="meta"), requires_grad=False)
+            changed: Any = layer
+            changed.__class__, changed.compute_dtype = NF4Linear, dtype
+            readers[layer.weight] = _packing(read, shape, dtype)
+    if not shapes:
+        raise UserError(
+            Problem("this model has no frozen nn.Linear layer to hold in four bits; remove it", "model.quantize")
+        )
+    return shapes
+
+
+def _packing(read: Read, shape: Shape, dtype: torch.dtype) -> Read:
+    # A block may span two ranks' shards, so each quantises the whole tensor and then takes its part.
+    return lambda region: cut(packed(read(Box.whole(shape))).view(dtype), region)
+
+
+def packed(weight: Tensor) -> Tensor:
+    """Bytes, a row for each block. All the codes come first, and then the scales."""
+    codes, scales = torch.ops.bitsandbytes.quantize_4bit(weight.float().reshape(-1, 1), _BLOCK, "nf4", torch.uint8)
+    codes = functional.pad(codes.flatten(), (0, len(scales) * _CODES - codes.numel()))
+    return torch.cat([codes, scales.view(torch.uint8)]).view(len(scales), -1)
+
+
+def expanded(stored: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+    raw, blocks = stored.detach().reshape(-1).view(torch.uint8), len(stored)
+    codes = raw[: blocks * _CODES].view(-1, 1)
+    scales = raw[blocks * _CODES :].clone().view(torch.float32)  # an engine's buffer need not be aligned for fp32
+    values: Tensor = torch.ops.bitsandbytes.dequantize_4bit(codes, scales, _BLOCK, "nf4", (blocks, _BLOCK), dtype)
+    return values.flatten()[: math.prod(shape)].view(shape)
+
+
+def as_quantized(weight: Tensor) -> Tensor:
+    """The values that training computed with."""
+    import bitsandbytes  # noqa: F401
+
+    return expanded(packed(weight), tuple(weight.shape), torch.float32)

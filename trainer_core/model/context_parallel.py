@@ -1,0 +1,115 @@
+"""Cuts each row among some ranks. For attention they trade positions for heads, as DeepSpeed-Ulysses does."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainer_core.model.kernels.masks import reads_no_masks
+from trainer_core.model.labels import NO_LABEL, Batch
+from trainer_core.model.reference import with_twin
+from trainer_core.model.rotary import example_lengths
+
+_GROUPS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+
+
+def why_rows_stay_whole(model: Any, ways: int) -> Iterator[str]:
+    """What keeps `cut_rows` from working on this model with so many ranks."""
+    own, *frozen = (list(_why_whole(whole, ways)) for whole in with_twin(model))
+    yield from own or (f"in the teacher, {reason}" for reasons in frozen for reason in reasons)
+
+
+def _why_whole(model: Any, ways: int) -> Iterator[str]:
+    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
+        yield "it cuts rows for a next-token loss, and this model has none"
+        return
+    config = model.config.get_text_config()
+    if not reads_no_masks(model) or config._attn_implementation != "sdpa":
+        yield f"{config.model_type}, as it is built here, needs whole rows; docs/models.md lists what works"
+    elif config.num_attention_heads % ways:
+        yield f"{ways} does not divide the model's {config.num_attention_heads} attention heads"
+    elif getattr(config, "attention_dropout", 0) or getattr(config, "attn_pdrop", 0):
+        yield "dropout in attention needs a length x length tensor; set it to 0 in model.config"
+
+
+def cut_rows(model: nn.Module, group: Any) -> None:
+    """From now on the ranks of `group` share each row in `next_token_loss` and `row_losses`.
+
+    Each gets the whole loss, and a gradient that is right when it is averaged over them.
+    """
+    _GROUPS.update(dict.fromkeys(with_twin(model), group))
+
+
+def group_of(model: nn.Module) -> Any:
+    return _GROUPS.get(model)
+
+
+def own_part(batch: Batch, group: Any) -> dict[str, Tensor]:
+    """This rank's positions of each row. Its `offsets` are those of the whole rows."""
+    (rows, length), ways = batch["labels"].shape, group.size()
+    positions = batch.get("position_ids", torch.arange(length, device=batch["labels"].device).expand(rows, -1))
+    part = {"input_ids": own_columns(batch["input_ids"], group), "position_ids": own_columns(positions, group)}
+    part["labels"] = own_columns(batch["labels"], group, NO_LABEL)
+    part["example_lengths"] = own_columns(example_lengths(batch), group)
+    part["labelled"] = (part["labels"].flatten() != NO_LABEL).nonzero().flatten()
+    if (offsets := batch.get("offsets")) is not None:  # the padding joins each row's last example
+        part["offsets"] = offsets + offsets // length * (-length % ways)
+    # The ranks were seeded alike, and would drop the same features.
+    torch.manual_seed(int(torch.randint(2**31, ())) + group.rank())
+    return part
+
+
+def own_columns(values: Tensor, group: Any, filling: int = 0) -> Tensor:
+    padded = functional.pad(values, (0, -values.shape[1] % group.size()), value=filling)
+    return padded.chunk(group.size(), 1)[group.rank()].contiguous()
+
+
+def summed(values: Tensor, group: Any) -> Tensor:
+    """Over the ranks that share the rows, if any do."""
+    total: Tensor = values if group is None else _Sum.apply(values, group)
+    return total
+
+
+def by_heads(tensors: Sequence[Tensor], group: Any) -> list[Tensor]:
+    """From all heads at some positions to some heads at all. Key-value heads are repeated until each rank has one."""
+    query, key, value = tensors
+    times = math.lcm(key.shape[1], group.size()) // key.shape[1]
+    # Under autocast, rotating may have widened the first two.
+    repeated = query, *(one if times == 1 else one.repeat_interleave(times, 1) for one in (key, value))
+    return [_Trade.apply(one.to(value.dtype), group, 1, 2) for one in repeated]
+
+
+def by_positions(output: Tensor, group: Any) -> Tensor:
+    """The way back, for rows x positions x heads x features."""
+    traded: Tensor = _Trade.apply(output, group, 1, 2)
+    return traded
+
+
+class _Trade(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, group: Any, scattered: int, gathered: int) -> Tensor:
+        context.back = group, gathered, scattered
+        sent = torch.stack(tensor.chunk(group.size(), scattered))
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=group)
+        return torch.cat(received.unbind(), gathered)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return _Trade.apply(gradient, *context.back), None, None, None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, group: Any) -> Tensor:
+        context.ways = group.size()
+        dist.all_reduce(total := values.clone(memory_format=torch.contiguous_format), group=group)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return gradient * context.ways, None  # every rank has the same one

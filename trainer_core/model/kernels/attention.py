@@ -1,0 +1,74 @@
+"""Takes the place of transformers' `sdpa` attention, and chooses a faster way where a forward pass allows one."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+from trainer_core.errors import RunError
+from trainer_core.model.context_parallel import by_heads, by_positions
+from trainer_core.model.kernels.causal_attention import KEYS_AT_ONCE, causal_attention
+from trainer_core.model.kernels.masks import Spans, masks_as_spans, spans_or_mask, takes_spans
+from trainer_core.model.kernels.packed_attention import maskless_attention, packed_attention, whole_rows
+
+
+@contextmanager
+def own_attention() -> Iterator[None]:
+    """For a run's forward and backward passes. An `sdpa` that the user has registered stays."""
+    with ExitStack() as undo:
+        if (AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]) == (whole_rows, sdpa_mask):
+            for interface, ours in ((AttentionInterface, _attention), (AttentionMaskInterface, spans_or_mask)):
+                undo.callback(interface.register, "sdpa", interface()["sdpa"])
+                interface.register("sdpa", ours)
+        yield
+
+
+@contextmanager
+def faster_attention(
+    model: Any, input_ids: Tensor, offsets: Tensor | None = None, group: Any = None
+) -> Iterator[dict[str, Any]]:
+    """Around a causal model's forward pass, for which it yields arguments. Packed rows need their `offsets`."""
+    ours = getattr(model, "_supports_attention_backend", False) and model.config._attn_implementation == "sdpa"
+    if group is not None and not (ours and AttentionInterface()["sdpa"] is _attention and takes_spans(model)):
+        raise RunError(
+            "rows are cut among ranks, and a plugin has put its own attention in the place of sdpa; remove one"
+        )
+    if not ours or AttentionInterface()["sdpa"] is not _attention:
+        yield {}
+    elif not takes_spans(model):
+        yield {"faster_attention": True}
+    else:
+        with masks_as_spans(input_ids, offsets, group) as attention_mask:
+            yield {"faster_attention": True, "attention_mask": attention_mask}
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    allowed = options.pop("faster_attention", False)
+    if isinstance(attention_mask, Spans) and attention_mask.group is not None:
+        return _across_ranks(attention_mask, (query, key, value), options), None
+    if isinstance(attention_mask, Spans):
+        return packed_attention(attention_mask, module, (query, key, value), options)
+    allowed = allowed and attention_mask is options.get("position_bias") is options.get("softcap") is None
+    if allowed and _is_plainly_causal(module, options) and _is_long_on_a_cpu(query, key, value):
+        return causal_attention(query, key, value, options.get("scaling")).transpose(1, 2).contiguous(), None
+    return whole_rows(module, query, key, value, attention_mask, **options)
+
+
+@torch.compiler.disable
+def _across_ranks(spans: Any, tensors: Any, options: dict[str, Any]) -> Tensor:
+    return by_positions(maskless_attention(spans, by_heads(tensors, spans.group), options), spans.group)
+
+
+def _is_plainly_causal(module: Any, options: dict[str, Any]) -> bool:
+    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    return bool(causal) and not options.get("dropout")
+
+
+def _is_long_on_a_cpu(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if not query.is_cpu or not query.dtype == key.dtype == value.dtype == torch.float32:
+        return False
+    return query.shape[2:] == key.shape[2:] == value.shape[2:] and query.shape[2] > 2 * KEYS_AT_ONCE

@@ -1,0 +1,145 @@
+"""The output layer and cross-entropy in one, a chunk of rows at a time, so that no one holds all the logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trainer_core.model.kernels.chunk_scores import Scores, Scoring, by_odds, by_softmax
+from trainer_core.model.kernels.cpu_products import prefers_onednn
+
+_LOGITS_AT_ONCE = {"cpu": 50 << 20, "cuda": 128 << 20}
+
+
+def rows_in_chunk(device: str, vocabulary: int) -> int:
+    return min(max(256, _LOGITS_AT_ONCE[device] // vocabulary // 256 * 256), 4096)
+
+
+def product_type(weight: Tensor) -> torch.dtype:
+    kind = weight.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    if kind == "cpu" and (dtype == torch.float16 or not torch.cpu._is_avx512_bf16_supported()):
+        return torch.float32  # it would be computed in fp32 anyway
+    return dtype
+
+
+def chunked_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scoring: Scoring, each: bool = False
+) -> Tensor:
+    """The rows' losses in fp32: `each`, or their sum."""
+    kind, dtype = hidden.device.type, product_type(weight)
+    needed = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)]
+    with torch.autocast(kind, enabled=False):
+        loss: Tensor = (_Each if each else _Sum).apply(hidden, weight, bias, labels, _Chunks(scoring, dtype, needed))
+    return loss
+
+
+@dataclass(frozen=True)
+class _Chunks:
+    scoring: Scoring
+    dtype: torch.dtype
+    needed: Sequence[bool]
+    """Whether the rows, the weight and the bias need a gradient."""
+
+    def walk(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, shares: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """Each row's loss, and the fp32 gradients of their sum, weighted by `shares` and short of the scale."""
+        sums = [
+            torch.zeros_like(t, dtype=torch.float32) if t is not None and need else None
+            for t, need in zip((hidden, weight, bias), self.needed, strict=True)
+        ]
+        for_hidden, for_weight, for_bias = sums
+        hidden, weight = hidden.to(self.dtype), weight.to(self.dtype)
+        size = rows_in_chunk(hidden.device.type, len(weight))
+        buffer = hidden.new_empty(min(size, len(hidden)) * len(weight))
+        losses = hidden.new_empty(len(hidden), 1, dtype=torch.float64)
+        for own in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            rows, wanted = hidden[own], labels[own, None]
+            scores = _score(rows, weight, bias, wanted, self.scoring, any(self.needed), buffer)
+            losses[own], gradient, factors, normalisers = scores
+            if normalisers is not None:
+                self.scoring.normalisers.append(normalisers)
+            if gradient is None:
+                continue
+            if shares is not None:
+                factors = shares[own, None] if factors is None else factors * shares[own, None]
+            if for_hidden is not None:
+                by_rows = (weight.T @ gradient.T).T if rows.is_cpu else gradient @ weight
+                for_hidden[own] = by_rows if factors is None else by_rows * factors
+            if for_weight is not None:
+                _add_product(for_weight, gradient.T, rows if factors is None else (rows * factors).to(rows.dtype))
+            if for_bias is not None:
+                for_bias += (
+                    gradient.sum(0, dtype=torch.float32) if factors is None else gradient.T.float() @ factors[:, 0]
+                )
+        return losses[:, 0], sums
+
+    def scaled(self, sums: Sequence[Tensor | None], factor: Tensor) -> tuple[Tensor | None, ...]:
+        """As a backward pass returns them. Autograd rounds each to its input's type."""
+        factor = factor * self.scoring.squash.scale
+        return *(None if total is None else total.mul_(factor) for total in sums), None, None
+
+
+class _Sum(torch.autograd.Function):
+    """Gradients are made in the forward pass, while a chunk's logits are at hand, and only scaled in the backward."""
+
+    @staticmethod
+    def forward(context: Any, *inputs: Any) -> Tensor:
+        *tensors, context.chunks = inputs
+        losses: Tensor
+        losses, context.sums = context.chunks.walk(*tensors)
+        return losses.sum().float()
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> Any:
+        return context.chunks.scaled(vars(context).pop("sums"), upstream)
+
+
+class _Each(torch.autograd.Function):
+    """What each row counts for is known only in the backward pass, which makes the logits again."""
+
+    @staticmethod
+    def forward(context: Any, *inputs: Any) -> Tensor:
+        *tensors, context.chunks = inputs
+        context.save_for_backward(*tensors)
+        losses: Tensor = replace(context.chunks, needed=[False] * 3).walk(*tensors)[0]
+        return losses.float()
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> Any:
+        # The loss scale is kept out of the products, which may be in fp16.
+        largest = functional.pad(upstream.abs(), (0, 1), value=1e-30).max()
+        with torch.autocast(upstream.device.type, enabled=False):
+            return context.chunks.scaled(context.chunks.walk(*context.saved_tensors, upstream / largest)[1], largest)
+
+
+def _score(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, wanted: Tensor, scoring: Scoring, training: bool, buffer: Tensor
+) -> Scores:
+    buffer = buffer[: len(rows) * len(weight)]
+    if scoring.score is not None:
+        logits = torch.mm(rows, weight.T, out=buffer.view(len(rows), -1))
+        return scoring.score(logits, bias, wanted, scoring.squash, training)
+    if rows.is_cpu and rows.dtype == torch.float32 and scoring.squash.cap is None and not scoring.z_weight:
+        # With the vocabulary as their long side, a CPU makes all three products faster.
+        # oneDNN cannot write to a buffer that it is given.
+        logits = torch.mm(weight, rows.T, out=None if prefers_onednn() else buffer.view(len(weight), -1)).T
+        if (scores := by_odds(logits, bias, wanted, scoring.squash)) is not None:
+            return scores
+    logits = torch.mm(rows, weight.T, out=buffer.view(len(rows), -1))
+    return (scoring.softmax if training else by_softmax)(
+        logits, bias, wanted, scoring.squash, training, scoring.z_weight
+    )
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    elif left.is_cuda:
+        total += torch.mm(left, right, out_dtype=torch.float32)  # unscaled, a chunk's sum may not fit in fp16
+    else:
+        total += left @ right

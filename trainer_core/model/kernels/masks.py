@@ -1,0 +1,106 @@
+"""Says which tokens see which in a few numbers, where transformers would build a length x length mask."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+from trainer_core.errors import RunError
+from trainer_core.model.families import SEPARATING_MODELS
+from trainer_core.model.reference import is_reference
+from trainer_core.model.towers import towers_of
+
+_STOCK_PACKAGES = ("transformers", "kernels")  # the second, if installed, wraps some layers of the first
+_TAKING_SPANS: WeakSet[nn.Module] = WeakSet()
+
+
+class Spans(NamedTuple):
+    """A token sees itself and what comes before it in its own example, as far back as the window."""
+
+    offsets: Tensor | None
+    """Where each example starts in the joined rows, and where the last ends. None if each row is one."""
+    window: int | None = None
+    group: Any = None
+    """The ranks that each hold a part of every row."""
+
+    def dense(self, rows: int, length: int, device: torch.device) -> Tensor:
+        mask = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+        mask = mask if self.window is None else mask.triu(1 - self.window)
+        return mask[None, None] if self.offsets is None else mask & _same_example(self.offsets, rows, length)
+
+
+_current: ContextVar[Spans | None] = ContextVar("spans", default=None)
+
+
+def study_masks(model: Any) -> None:
+    """Call it before an engine adds its hooks. Other code than transformers' own may read a mask, and gets one."""
+    config = getattr(model, "config", None)
+    if getattr(config, "model_type", None) not in SEPARATING_MODELS:
+        return
+    if getattr(model.config.get_text_config(), "num_kv_shared_layers", 0):  # Gemma 4 then cuts its masks
+        return
+    towers = tuple(f"{name}." for name in towers_of(model))
+    own = ((name, one) for name, one in model.named_modules() if not is_reference(name) and not name.startswith(towers))
+    attending = [name for name, one in own if hasattr(one, "is_causal")]
+    around = {".".join(name.split(".")[:depth]) for name in attending for depth in range(name.count(".") + 2)}
+    readers = [module for module in map(model.get_submodule, around) if type(module) is not nn.ModuleList]
+    if len(attending) == model.config.get_text_config().num_hidden_layers and all(map(_is_stock, readers)):
+        _TAKING_SPANS.add(model)
+
+
+def reads_no_masks(model: Any) -> bool:
+    return model in _TAKING_SPANS
+
+
+def takes_spans(model: Any) -> bool:
+    return (
+        reads_no_masks(model)
+        and model.config._attn_implementation == "sdpa"
+        and AttentionMaskInterface()["sdpa"] is spans_or_mask
+    )
+
+
+@contextmanager
+def masks_as_spans(input_ids: Tensor, offsets: Tensor | None, group: Any = None) -> Iterator[Tensor]:
+    """Around a forward pass. Yields its `attention_mask`: with none, transformers asks the device for the examples."""
+    token = _current.set(Spans(offsets, group=group))
+    try:
+        yield torch.ones_like(input_ids, dtype=torch.bool)
+    finally:
+        _current.reset(token)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    def is_foreign(function: Any) -> bool:
+        return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in _STOCK_PACKAGES
+
+    hooked = module._forward_pre_hooks or module._forward_hooks_with_kwargs
+    return not hooked and not is_foreign(inspect.unwrap(inspect.getattr_static(module, "forward"), stop=is_foreign))
+
+
+def spans_or_mask(*args: Any, **asked: Any) -> Any:
+    if (spans := _current.get()) is None:
+        return sdpa_mask(*args, **asked)
+    rows, length, window = asked["batch_size"], asked["kv_length"], asked.get("local_size")
+    if spans.group is not None:
+        if not asked.get("allow_is_causal_skip", True):
+            raise RunError("this model's attention has a pattern of its own, and needs whole rows on each rank")
+        return spans._replace(window=window)
+    if not asked.get("allow_is_causal_skip", True):  # the model has a pattern of its own
+        mask = sdpa_mask(*args, **asked | {"allow_is_bidirectional_skip": False})
+        return mask if spans.offsets is None else mask & _same_example(spans.offsets, rows, length)
+    spans = Spans(spans.offsets, window if window is not None and window < length else None)
+    return None if spans.offsets is None and spans.window is None else spans
+
+
+def _same_example(offsets: Tensor, rows: int, length: int) -> Tensor:
+    places = torch.arange(rows * length, dtype=offsets.dtype, device=offsets.device)
+    numbers = torch.bucketize(places, offsets, right=True).view(rows, 1, length)
+    return numbers[..., None] == numbers[..., None, :]

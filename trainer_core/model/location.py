@@ -1,0 +1,220 @@
+"""Finds a recipe's model and tokenizer, in a folder or on the hub."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from indexed_data.errors import DataError
+from trainer_core.errors import Problem, UserError, blaming, how_to_install
+from trainer_core.recipe.model import Model
+from trainer_core.recipe.values import expand_path
+from trainer_core.stores.stubs import open_stored
+
+if TYPE_CHECKING:
+    from indexed_data.tokenizer import Tokenizer
+
+FOR_MORE_TOKENS = "name the tokens that it lacks in model.add_tokens, or with fresh weights raise its vocab_size"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "spiece.model")
+
+
+def check_model(model: Model) -> Iterator[Problem]:
+    for key, name in _named(model).items():
+        path = Path(expand_path(name))
+        cannot_be_hub_name = name.startswith(("/", ".", "~", "$")) or len(path.parts) > 2 or path.suffix == ".jinja"
+        if cannot_be_hub_name and not path.exists():
+            kind = "file" if path.suffix == ".jinja" else "folder"
+            yield Problem(f"there is no {kind} {path}; give a {kind} or a hub name", f"model.{key}")
+        elif key == "path" and path.exists() and not ((path / "config.json").is_file() or is_mistral_folder(path)):
+            yield Problem(f"{path} has no config.json; {_instead_of(path)}", "model.path")
+    if model.revision is not None and Path(expand_path(str(model.path))).is_dir():
+        yield Problem(f"{model.path} is a folder, which has no revisions; remove this", "model.revision")
+    if model.quantize and find_spec("bitsandbytes") is None:
+        yield Problem(f"needs the bitsandbytes package; {how_to_install('bitsandbytes')}", "model.quantize")
+    if model.lora is not None and find_spec("peft") is None:
+        yield Problem(f"LoRA needs the peft package; {how_to_install('peft')}", "model.lora")
+
+
+def _named(model: Model) -> dict[str, str]:
+    named = {"path": model.path, "tokenizer": model.tokenizer, "chat_template": model.chat_template}
+    named["lora.adapter"] = model.lora.adapter if model.lora else None
+    return {key: name for key, name in named.items() if name is not None}
+
+
+def pinned(model: Model, known: Mapping[str, str] | None) -> Model:
+    """With a commit for each hub name: a `known` one, in a continued run, or else the newest."""
+    copy = model.model_copy()
+    copy._commits = {}
+    # The adapter first, since it knows its base's commit.
+    for name in dict.fromkeys(reversed(_named(model).values())):
+        if name in ("bytes", "plain") or Path(expand_path(name)).exists():
+            continue
+        from indexed_data.tokenizer.location import hub_commit
+
+        key, asked = _with_revision(model, name)
+        if name == model.path and asked is None and key not in (known or {}):
+            asked = _adapters_revision(copy)
+        with suppress(DataError):  # whatever needs the files says what is wrong
+            copy._commits[key] = (known or {}).get(key) or hub_commit(name, asked, prefer_cached=known is not None)
+    return copy
+
+
+def _adapters_revision(model: Model) -> str | None:
+    with suppress(UserError, OSError, ValueError):  # whatever reads the adapter says what is wrong
+        if (folder := adapter_folder(model)) is not None:
+            config = dict(json.loads((folder / ADAPTER_FILES[0]).read_bytes()))
+            return config.get("revision") if config.get("base_model_name_or_path") == model.path else None
+    return None
+
+
+def with_trained_config(model: Model, stored: Mapping[str, Any], file: Path) -> Model:
+    """For a continued run, whose recipe had the section `stored`, and whose checkpoint has the config `file`."""
+    if model.path is None or stored["config"] != model.config or not (model.config or model.lora):
+        return model
+    copy = model.model_copy()
+    with suppress(FileNotFoundError, ValueError), open_stored(file) as opened:  # damage is reported with the checkpoint
+        copy._trained_config = json.loads(opened.read())
+    return copy
+
+
+def trained_config_of(model: Model) -> dict[str, Any] | None:
+    return model._trained_config
+
+
+def is_at_hand(name: str, revision: str | None) -> bool:
+    """Whether a model's weights can be read with no download."""
+    from huggingface_hub import snapshot_download
+
+    folder = Path(name)
+    if not folder.is_dir():
+        try:
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns="*.json", local_files_only=True))
+        except (OSError, ValueError):
+            return False
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+
+
+def commits_of(model: Model) -> dict[str, str]:
+    return model._commits
+
+
+def revision_of(model: Model, name: str) -> str | None:
+    key, asked = _with_revision(model, name)
+    return model._commits.get(key, asked)
+
+
+def _with_revision(model: Model, name: str) -> tuple[str, str | None]:
+    asked = model.revision if name == model.path else None
+    return f"{name}@{asked or 'main'}", asked
+
+
+def _instead_of(path: Path) -> str:
+    if (path / "adapter_config.json").is_file():
+        return "it is an adapter: name its base here and it in model.lora.adapter, or use `trainer export --merge`"
+    inner = path / "model"
+    return f"did you mean {inner}?" if (inner / "config.json").is_file() else "give a transformers model folder"
+
+
+def is_mistral_folder(folder: Path) -> bool:
+    """Whether it holds a model in Mistral's own layout alone."""
+    return (folder / "params.json").is_file() and not (folder / "config.json").is_file()
+
+
+def model_folder(model: Model, name: str, files: Sequence[str] = ("*.json",), key: str = "model.path") -> Path:
+    """The folder that holds the model; for a hub name, after downloading `files`."""
+    if (path := Path(expand_path(name))).is_dir():
+        return path
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    wanted: dict[str, Any] = {"allow_patterns": list(files), "revision": revision_of(model, name)}
+    try:
+        # A copy that is here already is used as it is: every rank must see the same one, online or not.
+        cached = Path(snapshot_download(name, local_files_only=True, **wanted))
+        if (key != "model.path" or (cached / "config.json").is_file()) and _has_all(cached, files):
+            return cached
+    except (OSError, ValueError):
+        pass
+    quiet = files == ("*.json",) and not are_progress_bars_disabled()
+    try:
+        if quiet:
+            disable_progress_bars()
+        return Path(snapshot_download(name, **wanted))
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0]
+        message = f"{name} is not a folder here, and the hub did not give it ({cause}); check the name and your access"
+        raise UserError(Problem(message, key)) from None
+    finally:
+        if quiet:
+            enable_progress_bars()
+
+
+def _has_all(folder: Path, files: Sequence[str]) -> bool:
+    return all(any(folder.glob(pattern)) for pattern in files)
+
+
+def adapter_folder(model: Model) -> Path | None:
+    if model.lora is None or model.lora.adapter is None:
+        return None
+    return model_folder(model, model.lora.adapter, ("*.json", *ADAPTER_FILES), "model.lora.adapter")
+
+
+def find_tokenizer(model: Model, follow_adapter: bool = True, follow_processor: bool = True) -> Tokenizer | None:
+    """None for a model that comes without one; it can still train on indexed data."""
+    from trainer_core.model.tokenizer import changed, extends
+
+    is_changed = bool(model.chat_template or model.add_tokens or model.special_tokens)
+    with blaming("model.tokenizer"):
+        name = model.tokenizer or model.path
+        tokenizer = None if name is None else _tokenizer_at(model, name, is_changed, bool(model.tokenizer))
+        if follow_processor and name and tokenizer and not model.chat_template:
+            tokenizer = _with_processors_template(model, name, tokenizer)
+    if follow_adapter and model.lora and model.lora.adapter:
+        with blaming("model.lora.adapter"):
+            theirs = _tokenizer_at(model, model.lora.adapter, is_changed, False, adapter_folder(model))
+        if theirs and (not model.tokenizer or not tokenizer or extends(theirs, tokenizer, model.build_version)):
+            tokenizer = theirs
+    if tokenizer is None and is_changed:
+        raise UserError(
+            Problem(
+                "model.chat_template, add_tokens and special_tokens change a tokenizer; name one", "model.tokenizer"
+            )
+        )
+    with blaming("model.tokenizer"):
+        return changed(tokenizer, model) if tokenizer and is_changed else tokenizer
+
+
+def _with_processors_template(model: Model, name: str, tokenizer: Tokenizer) -> Tokenizer:
+    from trainer_core.model.mistral_tokenizer import MistralTokenizer
+    from trainer_core.model.tokenizer import PROCESSOR_TEMPLATE, changed
+
+    file = (model_folder(model, name) if name == model.path else Path(expand_path(name))) / PROCESSOR_TEMPLATE
+    if not file.is_file() or isinstance(tokenizer, MistralTokenizer):
+        return tokenizer
+    return changed(
+        tokenizer, model.model_copy(update={"chat_template": str(file), "add_tokens": [], "special_tokens": {}})
+    )
+
+
+def _tokenizer_at(
+    model: Model, name: str, is_changed: bool, named: bool, place: Path | None = None
+) -> Tokenizer | None:
+    from indexed_data.tokenizer import load_tokenizer
+    from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
+
+    place = place or (Path(expand_path(name)) if named else model_folder(model, name))
+    if (native := native_file(place)) is not None and not (is_changed and (place / "tokenizer.json").is_file()):
+        if is_changed:
+            key = next(
+                f"model.{one}" for one in ("chat_template", "add_tokens", "special_tokens") if getattr(model, one)
+            )
+            raise UserError(Problem(f"{native} fixes its tokens and chat format; remove this key", key))
+        return MistralTokenizer(native)
+    if not named and not any((place / file).exists() for file in _TOKENIZER_FILES):
+        return None
+    return load_tokenizer(expand_path(name), revision=revision_of(model, name))

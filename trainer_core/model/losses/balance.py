@@ -1,0 +1,118 @@
+"""How evenly routers use their experts, and Switch Transformer's loss for it, taken for each row."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainer_core.model.config import causal_model
+from trainer_core.model.reference import is_reference
+from trainer_core.model.towers import towers_of
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    return logits.softmax(-1)
+
+
+def _shares_of_sigmoids(logits: Tensor) -> Tensor:
+    return functional.normalize(logits.sigmoid(), p=1, dim=-1)
+
+
+# How a router's scores become each expert's probability. Families with a coefficient in their config take a softmax.
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "glm4_moe": _shares_of_sigmoids,
+    "gemma4_text": lambda probabilities: probabilities,
+}
+_ROUTERS: WeakKeyDictionary[nn.Module, dict[str, nn.Module]] = WeakKeyDictionary()
+
+
+def defaults(config: Any, pretrains: bool) -> dict[str, float]:
+    """The balance that a config asks for. Like transformers, fine-tuning has it only with `output_router_logits`.
+
+    transformers' term is one for all layers, and is `top_k` for an even load. Ours is 1 for each router.
+    """
+    text = config.get_text_config()
+    if not (coefficient := _coefficient(text)) or not (pretrains or getattr(text, "output_router_logits", False)):
+        return {}
+    with torch.device("meta"):
+        routers = _routers_of(causal_model(config))
+    return {"train.balance_loss": float(f"{coefficient * _top_k(text) / len(routers):.6g}")} if routers else {}
+
+
+def _coefficient(text: Any) -> float | None:
+    if text.model_type == "dbrx":
+        return float(text.ffn_config.moe_loss_weight)
+    return next(
+        (vars(text)[key] or 0.0 for key in ("router_aux_loss_coef", "aux_loss_coef") if key in vars(text)), None
+    )
+
+
+def _top_k(text: Any) -> int:
+    return int(text.ffn_config.moe_top_k if text.model_type == "dbrx" else text.num_experts_per_tok)
+
+
+def _routers_of(model: Any) -> dict[str, nn.Module]:
+    """By the number of their layer. A layer's second one also has the name of its part."""
+    if not hasattr(getattr(model, "config", None), "get_text_config"):
+        return {}
+    text, routers = model.config.get_text_config(), {}
+    if text.model_type not in _SCORES and _coefficient(text) is None:
+        return {}
+    towers = tuple(f"{name}." for name in towers_of(model))
+    for name, module in model.named_modules():
+        kind, path = type(module).__name__, name.split(".")
+        # A hash router goes by the token alone, and ERNIE has routers for images in its text layers.
+        if not kind.endswith(("Router", "TopKGating")) or "Hash" in kind or "vision_moe" in path:
+            continue
+        is_stock = type(module).__module__.startswith("transformers.")  # others may return anything
+        if is_stock and not is_reference(name) and not name.startswith(towers):
+            layer = next(part for part in path if part.isdigit())
+            routers[f"{layer}/{path[-2]}" if layer in routers else layer] = module
+    return routers
+
+
+def watch_routers(model: Any) -> None:
+    """Call it before an engine wraps the blocks."""
+    if routers := _routers_of(model):
+        _ROUTERS[model] = routers
+    for router in routers.values():
+        router.register_forward_hook(_keep_choice)
+
+
+def routed_layers(model: nn.Module) -> list[str]:
+    return list(_ROUTERS.get(model, ()))
+
+
+def _keep_choice(router: nn.Module, _: Any, output: Any) -> None:
+    # On the module, since a compiled block would be compiled again for each length of a list.
+    router.choice = output
+
+
+def routing_sums(model: Any, is_token: Tensor) -> tuple[Tensor, Tensor]:
+    """After a forward pass: the probabilities and the tokens that each row gave to each expert, by layer."""
+    text, probabilities, counts = model.config.get_text_config(), [], []
+    score = _SCORES.get(text.model_type, _softmax)
+    for router in _ROUTERS[model].values():
+        scores, chosen = _scores_and_choice(vars(router).pop("choice"), text)
+        shares = score(scores.float()).view(*is_token.shape, -1)
+        taken = torch.zeros_like(shares).scatter_(2, chosen.view(*is_token.shape, -1), 1.0)
+        probabilities.append(shares.where(is_token[..., None], 0).sum(1))
+        counts.append(taken.where(is_token[..., None], 0).sum(1))
+    return torch.stack(probabilities), torch.stack(counts)
+
+
+def _scores_and_choice(output: Any, text: Any) -> tuple[Tensor, Tensor]:
+    """Most routers give their scores, the chosen experts' weights and their numbers. The others end with the scores."""
+    if isinstance(output, tuple) and len(output) == 3:
+        return output[0], output[2]
+    scores = output[-1] if isinstance(output, tuple) else output
+    return scores, scores.topk(_top_k(text)).indices
+
+
+def balance_of_rows(probabilities: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
+    """Added over the layers, as in Megatron. Each gives 1 for an even load."""
+    shares = counts / counts.sum(2, keepdim=True)
+    return (shares * probabilities).sum((0, 2)) * counts.shape[2] / tokens

@@ -1,0 +1,126 @@
+"""The loss of predicting each next token, for any task that has labels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainer_core.model.context_parallel import group_of, own_columns, own_part, summed
+from trainer_core.model.kernels.attention import faster_attention
+from trainer_core.model.kernels.chunk_scores import by_softmax_among
+from trainer_core.model.kernels.output_layer import fused_loss, is_fused
+from trainer_core.model.labels import NO_LABEL, Batch
+from trainer_core.model.losses import auxiliary
+from trainer_core.model.losses.balance import balance_of_rows, routed_layers, routing_sums
+from trainer_core.model.rotary import example_lengths, own_frequencies
+
+
+def with_places(batch: Batch) -> dict[str, Tensor]:
+    """Adds where the labels are and where the examples end. Found on a device, each would keep the host waiting."""
+    places = {"labelled": (batch["labels"].flatten() != NO_LABEL).nonzero().flatten()}
+    if (positions := batch.get("position_ids")) is not None:
+        starts = (positions.diff(prepend=positions[:, :1]) != 1).flatten().nonzero().flatten()
+        places["offsets"] = functional.pad(starts, (0, 1), value=positions.numel()).int()
+    return {**batch, **places}
+
+
+def next_token_loss(model: nn.Module, batch: Batch) -> Tensor:
+    """The sum over positions, in fp32. `labels[b, t]` is the token that follows position t, or NO_LABEL."""
+    group, asked = group_of(model), auxiliary.current() if torch.is_grad_enabled() else None
+    z_weight = asked.z_weight if asked else 0.0
+    loss, normalisers = _losses(model, batch if group is None else own_part(batch, group), False, z_weight)
+    if asked and z_weight:
+        squares = sum((part.square().sum() for part in normalisers), loss.new_zeros(()))
+        asked.log("z_loss", z_weight * summed(squares, group))
+    if asked and routed_layers(model):
+        weigh_experts(model, batch, asked)
+    return summed(loss, group)
+
+
+def row_losses(model: nn.Module, batch: Batch) -> Tensor:
+    """The same for each row, in fp64."""
+    group = group_of(model)
+    batch = batch if group is None else own_part(batch, group)
+    labels, (losses, _) = batch["labels"], _losses(model, batch, each=True)
+    by_place = losses.new_zeros(labels.numel()).index_copy(0, batch["labelled"], losses)
+    return summed(by_place.view_as(labels).sum(1, dtype=torch.float64), group)
+
+
+def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0, among: Tensor | None = None) -> Tensor:
+    """The same for each position, in fp32, and 0 where there is no label. The logits are divided by `temperature`.
+
+    With `among`, ids in order, no other id has any probability.
+    """
+    group = group_of(model)
+    part = batch if group is None else own_part(batch, group)
+    labels, (losses, _) = part["labels"], _losses(model, part, each=True, temperature=temperature, among=among)
+    own = losses.new_zeros(labels.numel()).index_copy(0, part["labelled"], losses).view_as(labels)
+    if group is None:
+        return own
+    around = group.rank() * own.shape[1], (group.size() - 1 - group.rank()) * own.shape[1]
+    return summed(functional.pad(own, around), group)[:, : batch["labels"].shape[1]]
+
+
+def hidden_states(model: Any, batch: Batch) -> Tensor:
+    """A decoder's last ones, for rows of one example each."""
+    lengths = partial(example_lengths, batch)
+    with faster_attention(model, batch["input_ids"]) as arguments, own_frequencies(model, lengths):
+        hidden: Tensor = model.base_model(input_ids=batch["input_ids"], use_cache=False, **arguments).last_hidden_state
+    return hidden
+
+
+@contextmanager
+def model_inputs(model: nn.Module, batch: Batch) -> Iterator[dict[str, Any]]:
+    """Around a forward pass over this rank's part of the rows."""
+    inputs = {name: batch[name] for name in ("input_ids", "position_ids") if name in batch}
+    with (
+        faster_attention(model, batch["input_ids"], batch.get("offsets"), group_of(model)) as arguments,
+        own_frequencies(model, partial(example_lengths, batch)),
+    ):
+        yield {**inputs, "use_cache": False, **arguments}
+
+
+def _losses(
+    model: nn.Module,
+    batch: Batch,
+    each: bool,
+    z_weight: float = 0.0,
+    temperature: float = 1.0,
+    among: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor]]:
+    labels, labelled = batch["labels"].flatten(), batch["labelled"]
+    with model_inputs(model, batch) as inputs:
+        if is_fused(model):
+            score = None if among is None else partial(by_softmax_among, among)
+            return fused_loss(model, labels, labelled, inputs, each, z_weight, score, temperature)
+        logits = model(**inputs).logits.flatten(0, 1)
+    if each or z_weight:
+        logits, labels = logits.index_select(0, labelled), labels.index_select(0, labelled)
+    if among is not None:
+        logits, labels = logits.index_select(1, among), torch.searchsorted(among, labels)
+    logits = logits.float() if temperature == 1 else logits.float() / temperature
+    loss = functional.cross_entropy(logits, labels, reduction="none" if each else "sum")
+    if not z_weight:
+        return loss, []
+    z_loss = z_weight * (normalisers := logits.logsumexp(-1)).square().sum()
+    return loss + (z_loss - z_loss.detach()), [normalisers.detach()]
+
+
+def weigh_experts(model: nn.Module, batch: Batch, asked: auxiliary.Auxiliary) -> None:
+    """A row counts by its labels, as it does in the loss."""
+    labels, group = batch["labels"], group_of(model)
+    is_token = torch.ones_like(labels, dtype=torch.bool)
+    if "lengths" in batch:
+        is_token = torch.arange(labels.shape[1], device=labels.device) < batch["lengths"][:, None]
+    with torch.set_grad_enabled(bool(asked.balance_weight)):
+        own = routing_sums(model, is_token if group is None else own_columns(is_token, group))
+        probabilities, counts = (summed(sums, group) for sums in own)
+    asked.expert_counts.append(counts.sum(1))
+    if asked.balance_weight:
+        each = balance_of_rows(probabilities, counts, is_token.sum(1))
+        asked.added.append(asked.balance_weight * (each * (labels != NO_LABEL).sum(1)).sum())
+        asked.log("balance_loss", asked.added[-1])

@@ -1,0 +1,41 @@
+"""Models that also see or hear, trained on text: their towers stay as they are, and go into the finished model."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from trainer_core.model.location import model_folder
+from trainer_core.recipe.model import Model
+
+_PROCESSOR_FILES = ("processor_config.json", "*preprocessor_config.json")
+_PROCESSOR_TEMPLATE = "chat_template.json"
+
+
+def has_towers(config: Any) -> bool:
+    return (
+        hasattr(config, "get_text_config") and config.get_text_config() is not config and not config.is_encoder_decoder
+    )
+
+
+def towers_of(model: Any) -> list[str]:
+    """The modules beside the language model, projectors included."""
+    if not has_towers(getattr(model, "config", None)):
+        return []
+    language = set(model.get_decoder().parameters())
+    return [
+        name
+        for name, module in model.named_modules()
+        if any(module is child for child in model.base_model.children())
+        and module is not model.get_output_embeddings()
+        and (own := set(module.parameters()))
+        and not own & language
+    ]
+
+
+def copy_processor(section: Model, config: Any, folder: Path) -> None:
+    if section.path is None or not has_towers(config):
+        return
+    source = model_folder(section, section.path)
+    for pattern in (*_PROCESSOR_FILES, *[_PROCESSOR_TEMPLATE] * (section.chat_template is None)):
+        for file in source.glob(pattern):
+            shutil.copyfile(file, folder / file.name)

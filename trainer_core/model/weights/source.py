@@ -1,0 +1,54 @@
+"""The one way that values get into an engine."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol
+
+import torch
+
+from trainer_core.launch import watchdog
+from trainer_core.model.weights.slices import Region, Shape, Slice
+from trainer_core.parallel.world import World
+from trainer_core.prefetch import ahead
+
+StateLayout = Mapping[str, tuple[Shape, torch.dtype]]
+
+
+class Reader(Protocol):
+    """A checkpoint, or a model's starting weights."""
+
+    def read(self, name: str, kind: str, region: Region) -> torch.Tensor: ...
+
+    def optimizer_state(self, name: str) -> StateLayout: ...
+
+    def release(self) -> None: ...
+
+
+class Source:
+    """Fills an engine's slices from a checkpoint, published weights or the model's own initialiser."""
+
+    def __init__(self, reader: Reader, world: World, load_at_once: int) -> None:
+        self._reader = reader
+        self._world = world
+        self._load_at_once = load_at_once
+
+    def optimizer_state(self, name: str) -> StateLayout:
+        """The shape and type of each kind of optimizer state held for a parameter; empty in a new run."""
+        return self._reader.optimizer_state(name)
+
+    def fill(self, slices: Iterable[Slice]) -> None:
+        """Copy into each slice's tensor. Every rank must call this equally often: a node's ranks read in waves."""
+        wanted = [part for part in slices if part.region.numel]
+        own_wave = self._world.local_rank // self._load_at_once
+        for wave in range(max(self._world.gather(own_wave)) + 1):
+            if wave == own_wave:
+                self._read(wanted)
+            self._world.barrier()
+            watchdog.beat()
+
+    @torch.no_grad()
+    def _read(self, slices: Sequence[Slice]) -> None:
+        values = (self._reader.read(part.name, part.kind, part.region) for part in slices)
+        for part, value in zip(slices, ahead(values), strict=True):
+            part.tensor.copy_(value.reshape(part.tensor.shape))
+            watchdog.beat()
+        self._reader.release()

@@ -1,1 +1,0 @@
-"""Updates that need more than a rank's own elements: Muon, and any optimizer that takes whole tensors."""

@@ -1,0 +1,82 @@
+"""Adds up losses and metrics over micro-batches and replicas."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from trainer_core.parallel.world import World
+
+
+class Totals:
+    def __init__(self, world: World, exact: bool) -> None:
+        self._world, self._exact = world, exact
+        self._terms: dict[str, list[torch.Tensor]] = {}
+
+    def add(self, values: Mapping[str, torch.Tensor], counts: bool) -> None:
+        for name, value in values.items():
+            terms = self._terms.setdefault(name, [])
+            if self._exact or not terms:
+                terms.append(torch.zeros((), dtype=torch.float64, device=self._world.device))
+            if counts:
+                terms[-1] += value.detach() if isinstance(value, torch.Tensor) else value
+
+    def sent(self) -> Callable[[], dict[str, float]]:
+        """Starts the copy to the host. The result waits for it, and adds over the replicas."""
+        terms = dict(sorted(self._terms.items()))
+        own = _sent_to_host(torch.stack([term for name in terms for term in terms[name]]))
+
+        def totals() -> dict[str, float]:
+            values = iter(own())
+            found = sums([[next(values) for _ in terms[name]] for name in terms], self._world, self._exact)
+            return dict.fromkeys(self._terms, 0.0) | dict(zip(terms, found, strict=True))
+
+        return totals
+
+
+class ExpertLoad:
+    """For each layer, the tokens of its busiest expert as a multiple of the mean."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._layers: Sequence[str] = ()
+        self._counts: list[torch.Tensor] = []
+
+    def add(self, found: Sequence[torch.Tensor], layers: Sequence[str], counts: bool) -> None:
+        self._layers = layers
+        self._counts += [one.double() * counts for one in found]
+
+    def sent(self) -> Callable[[], dict[str, float]]:
+        if not self._counts:
+            return dict
+        own = _sent_to_host(torch.stack(self._counts).sum(0).flatten())
+
+        def loads() -> dict[str, float]:
+            counts = torch.tensor(self._world.sum_over_replicas(own()), dtype=torch.float64).view(len(self._layers), -1)
+            names = (f"expert_load/{layer}" for layer in self._layers)
+            return dict(zip(names, (counts.amax(1) / counts.mean(1)).tolist(), strict=True))
+
+        return loads
+
+
+def sums(terms: Sequence[Sequence[float]], world: World, exact: bool) -> list[float]:
+    """Of each list, over the replicas. In an exact run, rounded once."""
+    if not exact:
+        return world.sum_over_replicas([sum(own) for own in terms])
+    everyones = [[term for own in lists for term in own] for lists in zip(*world.gather(terms), strict=True)]
+    return [math.fsum(found) if all(map(math.isfinite, found)) else sum(found) for found in everyones]
+
+
+def _sent_to_host(values: torch.Tensor) -> Callable[[], list[float]]:
+    """They arrive while the engine waits for its gradient's norm. The device then makes its update while the host logs
+    this step and begins the next."""
+    if values.is_cpu:
+        return values.tolist
+    copy, arrived = values.to("cpu", non_blocking=True), torch.cuda.Event()
+    arrived.record()
+
+    def read() -> list[float]:
+        arrived.synchronize()
+        return copy.tolist()
+
+    return read

@@ -1,1 +1,0 @@
-"""Starts the ranks, lets them talk to each other, and ends them."""

@@ -1,1 +1,0 @@
-"""Turns corpora and examples into the rows and batches that tasks train on."""

@@ -1,0 +1,1 @@
+"""The run folder: its history, records, checkpoints and migrations."""

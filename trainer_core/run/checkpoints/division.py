@@ -1,0 +1,56 @@
+"""Decides which rank writes each slice, so that every element is written once and the ranks share the work."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainer_core.errors import RunError
+from trainer_core.model.weights.slices import WEIGHT, Region, Shape, Slice
+from trainer_core.parallel.world import World
+from trainer_core.run.checkpoints.manifest import region_from_json, region_to_json
+
+
+def file_of(rank: int, mark: str = "") -> str:
+    return f"rank-{rank:05d}{mark}.safetensors"
+
+
+def divide(
+    slices: Sequence[Slice], shapes: Mapping[str, Shape], world: World, mark: str = ""
+) -> tuple[dict[str, Slice], dict[str, dict[str, Any]]]:
+    """This rank's slices by their keys in its file, and the manifest's `tensors`."""
+    offers = [
+        (part.name, part.kind, part.shape, str(part.tensor.dtype).removeprefix("torch."), region_to_json(part.region))
+        for part in slices
+    ]
+    tensors: dict[str, dict[str, Any]] = {name: {} for name in shapes}
+    holders: dict[tuple[str, str, Region], dict[int, int]] = defaultdict(dict)
+    for rank, offered in enumerate(world.gather(offers)):
+        for index, (name, kind, shape, dtype, stored_region) in enumerate(offered):
+            if name not in tensors:
+                raise RunError(f"the engine's state has {name}, which is not among the model's names")
+            tensors[name].setdefault(kind, {"shape": shape, "dtype": dtype, "pieces": []})
+            if (region := region_from_json(stored_region)).numel:
+                holders[name, kind, region][rank] = index
+    own, loads = {}, [0] * world.size
+    # What only one rank holds is placed first, and then the largest.
+    for (name, kind, region), ranks in sorted(holders.items(), key=lambda item: (len(item[1]), -item[0][2].numel)):
+        writer = min(ranks, key=loads.__getitem__)
+        loads[writer] += region.numel
+        pieces = tensors[name][kind]["pieces"]
+        key = f"{name}:{kind}:{len(pieces)}"
+        pieces.append({"file": file_of(writer, mark), "key": key, **region_to_json(region)})
+        if writer == world.rank:
+            own[key] = slices[ranks[writer]]
+    _check_complete(tensors, shapes)
+    return own, tensors
+
+
+def _check_complete(tensors: Mapping[str, Mapping[str, Any]], shapes: Mapping[str, Shape]) -> None:
+    for name, kinds in tensors.items():
+        if WEIGHT not in kinds or tuple(kinds[WEIGHT]["shape"]) != shapes[name]:
+            raise RunError(f"the engine's state lacks the weight {name} of shape {list(shapes[name])}")
+        for kind, entry in kinds.items():
+            held, size = sum(region_from_json(piece).numel for piece in entry["pieces"]), math.prod(entry["shape"])
+            if held != size:
+                raise RunError(f"the engine's state has {held} of the {size} elements of {name}'s {kind}")

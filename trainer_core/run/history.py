@@ -1,0 +1,137 @@
+"""A run's history: the settings, data and validation set that each step has, and where the run has gone back."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, Self
+
+from trainer_core.recipe.phases import in_phase
+from trainer_core.recipe.schema import Recipe
+from trainer_core.run.progress import Progress
+from trainer_core.run.spikes import Ceilings
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldOut:
+    """A validation set."""
+
+    data: dict[str, Any]
+    """The recipe's `data` section under which its rows were last found."""
+    rows: Any
+    """The task's `Datasets.held_out`."""
+    digest: str | None
+    """Of the rows as they are evaluated."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Period:
+    """The steps from one change to the next."""
+
+    after: int
+    """The steps before it."""
+    cause: Literal["start", "branch", "change", "phase"]
+    recipe: dict[str, Any]
+    """As it was launched, with all its phases."""
+    phase: int
+    """How many of those have begun."""
+    data: str
+    """The identity of its training rows, as in the plan."""
+    sources: list[dict[str, Any]] | None = None
+    held_out: HeldOut | None = None
+    """This and `sources` are None in a period that was migrated."""
+    alike_since: int = 0
+    """Since this step, training losses and gradient norms have been of one kind, so spikes are judged by them."""
+    compared_since: int = 0
+    """Since this step, validation losses have measured the same thing."""
+
+    @property
+    def by_hand(self) -> bool:
+        """Whether a launch began it. If not, it follows from the recipe of the period before."""
+        return self.cause != "phase"
+
+    def in_force(self) -> Recipe:
+        """Its recipe, with the changes of the phases that have begun."""
+        recipe: Recipe = in_phase(Recipe.model_validate(self.recipe), self.phase)
+        return recipe
+
+    def entered(self, done: Progress) -> Progress:
+        """Without what the steps before it cannot say about its own."""
+        if done.step == self.alike_since:
+            done = replace(done, recent=[], first_spike=None)
+        if done.step == self.compared_since:
+            done = replace(done, best_step=None, best_loss=None, since_best=0)
+        return done
+
+
+@dataclass(frozen=True)
+class RollBack:
+    """After spikes the run went back `to` a checkpoint, and it passes over the steps from `first` to `last`."""
+
+    to: int
+    first: int
+    last: int
+    ceilings: Ceilings = field(default_factory=Ceilings)
+    """By which those spikes were judged."""
+
+
+@dataclass(frozen=True)
+class History:
+    periods: tuple[Period, ...] = ()
+    """In order, with those that the run has yet to reach, or to reach again."""
+    roll_backs: tuple[RollBack, ...] = ()
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        periods, fields = [], dict[str, Any]()
+        for changes in stored["periods"]:
+            fields |= changes
+            periods.append(replace(Period(**fields), held_out=fields["held_out"] and HeldOut(**fields["held_out"])))
+        returns = zip(stored["roll_backs"], stored["ceilings"], strict=True)
+        return cls(tuple(periods), tuple(RollBack(**steps, ceilings=Ceilings(*most)) for steps, most in returns))
+
+    def to_json(self) -> dict[str, Any]:
+        """A period lists only the fields in which it differs from the one before."""
+        periods, last = [], dict[str, Any]()
+        for period in self.periods:
+            fields = vars(period) | {"held_out": period.held_out and vars(period.held_out)}
+            periods.append({name: value for name, value in fields.items() if name not in last or last[name] != value})
+            last = fields
+        return {
+            "periods": periods,
+            "roll_backs": [{name: asdict(one)[name] for name in ("to", "first", "last")} for one in self.roll_backs],
+            "ceilings": [[] if one.ceilings == Ceilings() else list(one.ceilings) for one in self.roll_backs],
+        }
+
+    def at(self, step: int) -> Period:
+        """The period that a step belongs to."""
+        return next((one for one in reversed(self.periods) if one.after < step), self.periods[0])
+
+    def between(self, after: int, last: int) -> list[Period]:
+        """Those of the steps after the one, and up to the other."""
+        return [self.at(after + 1), *(one for one in self.periods if after < one.after < last)]
+
+    def begun(self, step: int, saved: "History") -> tuple[Period, ...]:
+        """When a checkpoint with that history was saved. A branch saves one before the first step of its period."""
+        return tuple(one for one in self.periods if one.after < step or (one.after == step and one in saved.periods))
+
+    def launched_at(self, step: int) -> Period:
+        """The period in which a launch after so many steps finds the run. A phase that is due has yet to begin."""
+        return next(one for one in reversed(self.periods) if one.after < step or (one.after == step and one.by_hand))
+
+    def changes_after(self, step: int) -> tuple[Period, ...]:
+        """The periods from the first change by hand after that step on. The run has gone back past them."""
+        first = next((at for at, one in enumerate(self.periods) if one.by_hand and one.after > step), len(self.periods))
+        return self.periods[first:]
+
+    @property
+    def first_step(self) -> int:
+        """The steps that it took over from the run that it branched from."""
+        return max((one.after for one in self.periods if one.cause == "branch"), default=0)
+
+    def passes_over(self, step: int) -> bool:
+        return any(one.first <= step <= one.last for one in self.roll_backs)
+
+    def ceilings_at(self, step: int) -> Ceilings:
+        """For as long as a roll-back has left too few updates to judge a step by."""
+        since = self.at(step).alike_since
+        earlier = [one for one in self.roll_backs if since < one.first and one.last < step]
+        return max(earlier, key=lambda one: one.last).ceilings if earlier else Ceilings()

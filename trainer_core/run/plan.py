@@ -1,0 +1,216 @@
+"""Which rows each step takes. A continued run only appends to its plan, so earlier rows keep their places."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Self
+
+from trainer_core.errors import Problem, UserError, blaming
+from trainer_core.plugins.datasets import Datasets, Rows, Stretch
+from trainer_core.recipe.layers import LENGTH_KEYS
+from trainer_core.recipe.schema import MOST_STEPS, Recipe
+from trainer_core.recipe.values import epochs_in
+from trainer_core.run.progress import Progress
+from trainer_core.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Rows `start` up to `stop` of the run: the first ones of `Datasets.train(count, seed)`."""
+
+    start: int
+    stop: int
+    count: int
+    seed: int
+    data: str
+    """The fingerprint of the data, and the recipe's seed."""
+    first_epoch: float
+    rows_per_epoch: float
+    makeup: Any = None
+    has_cursor: bool = False
+    """Whether it goes on from what the segments before it have seen."""
+    rows_read: int | None = None
+    """If its data is an edited form of the last segment's: how many of its rows count as read before it."""
+    task_start: int = 0
+    """The row at which its task began. Another task's stretches mean nothing to it."""
+
+
+@dataclass(frozen=True)
+class Stride:
+    """After `step`, which ended at `row`, each step takes `batch` rows of `seq_len` tokens."""
+
+    step: int
+    row: int
+    batch: int
+    seq_len: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int = 0
+    rows: int = 0
+    segments: tuple[Segment, ...] = ()
+    strides: tuple[Stride, ...] = ()
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        segments = tuple(Segment(**segment) for segment in stored["segments"])
+        return cls(stored["steps"], stored["rows"], segments, tuple(Stride(**stride) for stride in stored["strides"]))
+
+    def rows_of(self, step: int) -> range:
+        stride = next(stride for stride in reversed(self.strides) if stride.step < step)
+        start = stride.row + (step - 1 - stride.step) * stride.batch
+        ends = [later.row for later in self.strides if later.step >= step]
+        return range(start, min(start + stride.batch, self.rows, *ends))
+
+    def segment_of(self, row: int) -> Segment:
+        return next(segment for segment in self.segments if row < segment.stop)
+
+    def stretches(self, before: int, since: int | None = None) -> list[Stretch]:
+        """Of the rows before that one, where their data is known. By default, since the last one's task began."""
+        if since is None:
+            since = max((one.task_start for one in self.segments if one.start < before), default=0)
+        return [
+            Stretch(one.makeup, one.count, one.seed, min(one.stop, before) - one.start, one.has_cursor)
+            for one in self.segments
+            if since <= one.start < before and one.makeup is not None
+        ]
+
+    def tokens_before(self, row: int) -> int:
+        """With each row taken to be full."""
+        stops = [*(stride.row for stride in self.strides[1:]), row]
+        return sum(
+            max(min(stop, row) - one.row, 0) * one.seq_len for one, stop in zip(self.strides, stops, strict=False)
+        )
+
+    def knowing(self, datasets: Datasets) -> Self:
+        """With the makeup of this data in the segments that read it, if they were planned without."""
+        if not takes_cursor(datasets):
+            return self
+        segments = (
+            replace(one, makeup=datasets.makeup)
+            if one.makeup is None and one.data.rpartition("/")[0] == datasets.fingerprint
+            else one
+            for one in self.segments
+        )
+        return replace(self, segments=tuple(segments))
+
+    def ends_period(self, step: int, period: int | str) -> bool:
+        """Whether a multiple of so many steps, or epochs, is reached in this step."""
+        return self.periods(step, period) > self.periods(step - 1, period)
+
+    def periods(self, steps: int, period: int | str) -> int:
+        """The whole ones in the first steps."""
+        if (epochs := epochs_in(period)) is None:
+            return steps // int(period) if period else 0
+        return int(self.epoch_at(self.rows_of(steps).stop) / epochs + 1e-12) if steps else 0
+
+    def epoch_at(self, rows: int) -> float:
+        if not rows:
+            return 0.0
+        segment = self.segment_of(rows - 1)
+        return segment.first_epoch + (rows - segment.start) / segment.rows_per_epoch
+
+
+def length_key(recipe: Recipe) -> str:
+    return next(f"train.{key}" for key in LENGTH_KEYS if getattr(recipe.train, key) is not None)
+
+
+def data_identity(recipe: Recipe, datasets: Datasets) -> str:
+    return f"{datasets.fingerprint}/{recipe.seed}"
+
+
+def takes_cursor(datasets: Datasets) -> bool:
+    return datasets.makeup is not None and "cursor" in inspect.signature(datasets.train).parameters
+
+
+def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress, is_new_task: bool = False) -> Plan:
+    """A new task counts its epochs from zero."""
+    data, batch, seq_len = data_identity(recipe, datasets), recipe.train.global_batch, recipe.data.seq_len
+    segments = list(earlier.segments)
+    if any(segment.data != data for segment in segments if segment.stop > done.rows or segment is segments[-1]):
+        segments = _cut(segments, done.rows)
+    kept = replace(earlier, segments=tuple(segments))
+    read = 0 if is_new_task else _rows_read(recipe, datasets, kept)
+    rows = _total_rows(recipe, datasets, kept, done, read)
+    if rows < max(done.rows, 1):
+        cause = f"is less than the {done.step} steps already done" if done.step else "gives not one whole row"
+        if done.step and recipe.train.epochs is not None:
+            cause = f"counts from the first step, and {earlier.epoch_at(done.rows):.3g} epochs are done already"
+        raise UserError(Problem(f"{cause}; raise it", length_key(recipe)))
+    if (steps := done.step - (done.rows - rows) // batch) > MOST_STEPS:
+        raise UserError(Problem(f"makes {steps:,} steps, and the most is {MOST_STEPS:,}; lower it", length_key(recipe)))
+    if rows < earlier.rows:
+        # Epochs that were shuffled together are even only if they are read to their end.
+        segments = _cut(segments, max([done.rows, *(one.stop for one in segments if not one.has_cursor)]))
+    if rows > (start := segments[-1].stop if segments else 0):
+        per_epoch = max(datasets.rows_in(1000), 1) / 1000
+        # The mapping is built for whole batches, unless the padding alone would shuffle in another epoch.
+        padding = -(rows - done.rows) % batch
+        count = rows - start + (padding if padding < 0.8 * per_epoch else 0)
+        cursor = takes_cursor(datasets)
+        seed = derive_seed(recipe.seed, "segment", len(segments)) if segments and not cursor else recipe.seed
+        task_start = start if is_new_task or not segments else segments[-1].task_start
+        epoch = Plan(segments=tuple(segments)).epoch_at(start) if read is None else read / per_epoch
+        segments.append(
+            Segment(start, rows, count, seed, data, epoch, per_epoch, datasets.makeup, cursor, read, task_start)
+        )
+    strides = [stride for stride in earlier.strides if stride.step < done.step]
+    last = strides[-1] if strides else None
+    if not last or (last.batch, last.seq_len, last.row + (done.step - last.step) * batch) != (
+        batch,
+        seq_len,
+        done.rows,
+    ):
+        strides.append(Stride(done.step, done.rows, batch, seq_len))
+    return Plan(steps, rows, tuple(segments), tuple(strides))
+
+
+def _cut(segments: list[Segment], row: int) -> list[Segment]:
+    return [replace(old, stop=min(old.stop, row)) for old in segments if old.start < row]
+
+
+def _rows_read(recipe: Recipe, datasets: Datasets, kept: Plan) -> int | None:
+    """As `Segment.rows_read`, for a segment that would follow these."""
+    last = kept.segments[-1] if kept.segments else None
+    if not (last and last.makeup and datasets.rows_unseen_again) or last.data == data_identity(recipe, datasets):
+        return None
+    if (fewer := datasets.rows_unseen_again(kept.stretches(last.stop), recipe.seed)) is None:
+        return None
+    return max(int(round(kept.epoch_at(last.stop) * last.rows_per_epoch) - fewer), 0)
+
+
+def _total_rows(recipe: Recipe, datasets: Datasets, kept: Plan, done: Progress, read: int | None) -> int:
+    train = recipe.train
+    if train.steps is not None:
+        return done.rows + (train.steps - done.step) * train.global_batch
+    if train.tokens is not None:
+        left = train.tokens - kept.tokens_before(done.rows)
+        return done.rows - (-left // (train.global_batch * recipe.data.seq_len)) * train.global_batch
+    assert train.epochs is not None
+    # Epochs are counted on from where the present data came in.
+    data = data_identity(recipe, datasets)
+    origin = max((segment.stop for segment in kept.segments if segment.data != data), default=0)
+    read = next((segment.rows_read for segment in kept.segments if segment.start == origin), read)
+    if read is not None:
+        return origin + max(datasets.rows_in(train.epochs) - read, 0)
+    left_epochs = train.epochs - kept.epoch_at(origin)
+    return origin + datasets.rows_in(left_epochs) if left_epochs > 0 else 0
+
+
+def training_rows(plan: Plan, datasets: Datasets) -> Callable[[int], Any]:
+    """A function from a row's number in the run to the row."""
+
+    @lru_cache(maxsize=2)
+    def opened(start: int) -> Rows:
+        segment = plan.segment_of(start)
+        cursor = plan.stretches(start, segment.task_start) if segment.has_cursor else []
+        return datasets.train(segment.count, segment.seed, **({"cursor": cursor} if cursor else {}))
+
+    def row(number: int) -> Any:
+        start = plan.segment_of(number).start
+        with blaming("data.train"):
+            return opened(start)[number - start]
+
+    return row

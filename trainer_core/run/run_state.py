@@ -1,0 +1,118 @@
+"""Reads `run.json`, which holds a run's history and how far it has come. Needs no torch."""
+
+import json
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from trainer_core.errors import Problem, UserError
+from trainer_core.recipe.changes import ending_of
+from trainer_core.recipe.schema import Recipe
+from trainer_core.run.checkpoints.manifest import Damaged, Manifest, step_folders
+from trainer_core.run.history import History
+from trainer_core.run.migrations import migrate_state
+
+VERSION = 2
+FILE = "run.json"
+
+
+class _Launch(BaseModel, strict=True, defer_build=True):
+    step: int
+    env: str
+    device: str
+    precision: str
+    ranks: int
+    time: float = 0.0
+    nodes: dict[str, str] = {}
+
+
+class _RollBack(BaseModel, strict=True, defer_build=True):
+    to: int
+    first: int
+    last: int
+
+
+class _Return(BaseModel, strict=True, defer_build=True):
+    to: int
+    count: int
+    """Of all the returns by hand."""
+
+
+class _SettingAside(BaseModel, strict=True, defer_build=True):
+    after: int
+    name: str = Field(pattern=r"^[\w-]+$")
+
+
+class _State(BaseModel, strict=True, defer_build=True):
+    id: str
+    job: str | None
+    origin: str | None
+    saved: bool
+    finished: bool
+    total_steps: int | None
+    launches: list[_Launch]
+    roll_backs: list[_RollBack] = []
+    first_saved: int = 0
+    saved_at: float | None = None
+    went_back: _Return | str | None = None
+    setting_aside: _SettingAside | None = None
+    """While what was saved after a step is being moved to `abandoned/NAME`. It no longer counts."""
+    model_step: int | None = None
+    ending: dict[str, Any] = {}
+
+
+def new_state() -> dict[str, Any]:
+    state: dict[str, Any] = {"version": VERSION, "id": uuid.uuid4().hex, "job": None, "origin": None}
+    return state | {"saved": False, "finished": False, "total_steps": None, "launches": [], **History().to_json()}
+
+
+def read_state(folder: Path) -> dict[str, Any] | None:
+    """None if the folder holds no run."""
+    path = folder / FILE
+    try:
+        state: dict[str, Any] = json.loads(path.read_bytes())
+        if (version := state["version"]) > VERSION:
+            raise UserError(f"{folder} has format {version}, and this EnvTrainer reads up to {VERSION}; upgrade it")
+        _State.model_validate(state)
+        if version == 1:
+            newest = _newest_readable(folder)
+            migrate_state(state, folder, (newest.recipe, newest.plan, newest.progress.step) if newest else None)
+        History.from_json(state)
+    except (FileNotFoundError, NotADirectoryError):
+        return _state_of_checkpoints(folder)
+    except OSError as error:
+        raise UserError(Problem(f"cannot read {error.filename}: {error.strerror}", "run_dir")) from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        fault = "it is cut or garbled"
+        if isinstance(error, ValidationError):
+            fault = f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg'].lower()}"
+        fix = "restore it, or delete it: the run then goes on from its checkpoints, as a new run to trackers"
+        raise UserError(f"{path} is damaged ({fault}); {fix}") from None
+    return state | {"version": VERSION}
+
+
+def standing_checkpoints(folder: Path, state: dict[str, Any] | None) -> dict[int, Path]:
+    """Oldest first, without those that the run has gone back past."""
+    moving = state and state.get("setting_aside")
+    found = step_folders(folder / "checkpoints")
+    return {step: path for step, path in found.items() if not moving or step <= moving["after"]}
+
+
+def _state_of_checkpoints(folder: Path) -> dict[str, Any] | None:
+    """Checkpoints that were copied without it are a run too."""
+    if not step_folders(folder / "checkpoints"):
+        return None
+    state = new_state() | {"saved": True}
+    if newest := _newest_readable(folder):
+        state |= newest.history.to_json() | {"ending": ending_of(Recipe.model_validate(newest.recipe))}
+    return state
+
+
+def _newest_readable(folder: Path) -> Manifest | None:
+    for path in reversed(step_folders(folder / "checkpoints").values()):
+        with suppress(Damaged):
+            return Manifest.read(path)
+    return None

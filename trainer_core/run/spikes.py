@@ -1,0 +1,40 @@
+"""Which steps are spikes, judged by the updates before them."""
+
+import math
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+from trainer_core.recipe.schema import Spikes
+from trainer_core.run.progress import Progress
+
+
+class Ceilings(NamedTuple):
+    loss: float = math.inf
+    grad_norm: float = math.inf
+
+
+def ceilings(rules: Spikes | None, done: Progress, until_known: Ceilings) -> Ceilings:
+    if rules is None:
+        return Ceilings()
+    if len(done.recent) < rules.window // 2:
+        return until_known
+    found = []
+    for values in zip(*done.recent[-rules.window :], strict=True):
+        mean = fmean(values)
+        spread = math.sqrt(fmean((value - mean) * (value - mean) for value in values))
+        found.append(
+            mean + rules.sigma * max(spread, 1e-3 * abs(mean))
+        )  # equal values must not make a spike of any other
+    return Ceilings(*found)
+
+
+def after_update(rules: Spikes | None, done: Progress, loss: float, grad_norm: float) -> Progress:
+    """Spikes are left out of the window, or a long one would become the norm."""
+    recent = [*done.recent, [loss, grad_norm]][-rules.window :] if rules else []
+    return replace(done, recent=recent, first_spike=None)
+
+
+def healthy_until(rules: Spikes, first_spike: int) -> int:
+    """The update that did the harm came before the first step that shows it."""
+    return max(first_spike - 1 - rules.patience, 0)

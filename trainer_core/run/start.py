@@ -1,0 +1,141 @@
+"""Where a launch starts from, and what it takes over from there. Needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainer_core.errors import UserError
+from trainer_core.files import unused_name
+from trainer_core.launch.job import Job
+from trainer_core.model.location import pinned, with_trained_config
+from trainer_core.recipe.schema import Recipe
+from trainer_core.run.checkpoints.choosing import with_kept_best
+from trainer_core.run.checkpoints.finding import newest_whole, whole_or_refused
+from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.history import History, Period
+from trainer_core.run.places import folder_of
+from trainer_core.run.progress import Progress
+from trainer_core.run.run_folder import RunFolder, history_up_to, history_with
+from trainer_core.run.run_state import standing_checkpoints
+
+if TYPE_CHECKING:
+    from trainer_core.parallel.world import World
+
+_NEWEST_ROW_VERSION = 4
+_NEWEST_BUILD_VERSION = 3
+
+
+@dataclass(frozen=True)
+class Start:
+    manifest: Manifest | None = None
+    history: History = field(default_factory=History)
+    """The run's, with any periods that lie ahead of the checkpoint. For a branch, that of its origin."""
+    branching: bool = False
+    """Whether the checkpoint is another run's."""
+
+    @property
+    def own(self) -> Manifest | None:
+        return None if self.branching else self.manifest
+
+    @property
+    def step(self) -> int:
+        return self.manifest.progress.step if self.manifest else 0
+
+    @property
+    def past(self) -> tuple[Period, ...]:
+        """The periods that had begun when the checkpoint was saved."""
+        return self.history.begun(self.step, self.manifest.history) if self.manifest else ()
+
+    @property
+    def launched(self) -> dict[str, Any] | None:
+        """The recipe that the run was last launched with. None for a new run or branch."""
+        return self.history.periods[-1].recipe if self.history.periods and not self.branching else None
+
+    @cached_property
+    def progress(self) -> Progress:
+        if self.manifest is None:
+            return Progress()
+        if not self.branching:
+            return with_kept_best(self.manifest)
+        return replace(self.manifest.progress, updates=0, valid_updates=0, seconds=0.0, idle_steps=0)
+
+    def inherited(self, recipe: Recipe) -> Recipe:
+        """With what it leaves open as the run had it."""
+        data, train, own = recipe.data, recipe.train, self.launched
+        if data.row_version is None:
+            data = data.model_copy(update={"row_version": own["data"]["row_version"] if own else _NEWEST_ROW_VERSION})
+        if own and train.precision == "auto":
+            train = train.model_copy(update={"precision": own["train"]["precision"]})
+        if train.exact and train.micro_batch == "auto" and own:
+            train = train.model_copy(update={"micro_batch": own["train"]["micro_batch"]})
+        if train.exact and train.compile == "auto":
+            train = train.model_copy(update={"compile": False})
+        earlier = own or (self.manifest.recipe if self.manifest else None)
+        first = earlier["model"]["build_version"] if earlier else _NEWEST_BUILD_VERSION
+        model = recipe.model.model_copy(update={"build_version": recipe.model.build_version or first})
+        return recipe.model_copy(update={"model": model, "data": data, "train": train})
+
+    def pinned(self, recipe: Recipe) -> Recipe:
+        """With a commit for each hub name, and the config and prompt format of the checkpoint. This may ask the hub."""
+        from trainer_core.model.prompt_format import with_format_of  # which is slow to import
+
+        known = self.manifest.environment.get("commits", {}) if self.manifest else None
+        model = pinned(recipe.model, known)
+        if self.manifest is not None:
+            config = self.manifest.folder / ASSETS / "config.json"
+            model = with_trained_config(model, self.manifest.recipe["model"], config)
+            model = with_format_of(model, self.manifest.folder / ASSETS, self.manifest.recipe)
+        return recipe.model_copy(update={"model": model})
+
+
+def expected_start(job: Job) -> Start:
+    """For the checks before launch. It changes nothing."""
+    if job.working_folder is None:
+        job, run = folder_of(job)
+        run.refresh()
+    run = RunFolder(job.folder)
+    state = None if job.fresh else run.state()
+    if state and (step := run.step_to_go_back_to(job)) is not None:
+        if step not in (kept := run.standing()):
+            steps = ", ".join(map(str, list(kept)[-20:])) or "none"
+            raise UserError(f"{job.start_from} is not kept; the run has these steps to go back to: {steps}")
+        manifest = whole_or_refused(kept[step])
+        return Start(manifest, history_up_to(manifest, state))
+    return _find(run, state, job, None)[0]
+
+
+def verified_start(
+    job: Job, run: RunFolder, state: dict[str, Any], world: World, notice: Callable[[str], None]
+) -> Start:
+    """By the same rule, in the opened folder. The ranks verify every file, and set damaged checkpoints aside."""
+    start, faults = _find(run, state, replace(job, start_from=None), world)
+    for damaged, fault in faults.items() if world.rank == 0 else ():
+        (run.checkpoints / "damaged").mkdir(exist_ok=True)
+        aside = damaged.rename(unused_name(run.checkpoints / "damaged" / damaged.name))
+        notice(f"{damaged} is damaged: {fault}. It is now {aside}, and the run continues from step {start.step}")
+    return start
+
+
+def _find(run: RunFolder, state: dict[str, Any] | None, job: Job, world: World | None) -> tuple[Start, dict[Path, str]]:
+    steps = list(standing_checkpoints(run.path, state)) if state else []
+    own, faults = newest_whole(
+        {step: run.checkpoint(step) for step in (world.gather(steps)[0] if world else steps)}, world
+    )
+    if state and own is not None:
+        return Start(own, history_with(own, state)), faults
+    if faults or (state and state["saved"]):
+        listed = "".join(f"\n  {folder.name}: {fault}" for folder, fault in faults.items())
+        raise UserError(
+            f"the run in {run.path} has no whole checkpoint; restore one, or start again with --fresh{listed}"
+        )
+    history = History.from_json(state) if state else History()
+    is_repeated = run.own_step(job.start_from) is not None and state is not None
+    if (job.start_from is None or is_repeated) and not (state and state["origin"]):
+        # Only a roll-back leaves a run with a history and no checkpoint.
+        return Start(None, history if history.roll_backs else History()), {}
+    origin = whole_or_refused(run.origin_of(job, state), world, quick=world is None)
+    return Start(origin, replace(history, periods=origin.history.periods), branching=True), {}

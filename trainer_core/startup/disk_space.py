@@ -1,0 +1,50 @@
+"""Whether the disk can hold a run's checkpoints."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from trainer_core.errors import Problem, UserError
+from trainer_core.files import size_in_words
+from trainer_core.recipe.schema import Checkpoint
+from trainer_core.run.checkpoints.manifest import step_folders
+from trainer_core.run.plan import Plan
+
+
+def check_room(
+    rules: Checkpoint,
+    size: int,
+    model: int,
+    folder: Path,
+    step: int,
+    plan: Plan,
+    notice: Callable[[str], None],
+    merged: int = 0,
+) -> None:
+    """`size` is the bytes of a checkpoint, `model` those of the finished model, and `merged` of a merged one."""
+
+    def coming(period: int | str | None) -> int:
+        return plan.periods(plan.steps, period or 0) - plan.periods(step, period or 0)
+
+    saves = plan.steps - step
+    if not (rules.every == "auto" or rules.every_minutes or rules.keeps_best):
+        periodic = (rules.period, rules.keep_every, rules.snapshot_every)
+        ends_on_one = any(plan.ends_period(plan.steps, period or 0) for period in periodic)
+        saves = min(saves, sum(map(coming, periodic)) + (not ends_on_one))
+    # The oldest goes only when the new one is whole.
+    at_once = 2 if rules.keep == "all" else rules.keep + 1 + rules.keeps_best
+    needed = min(saves, max(1, at_once - len(step_folders(folder / "checkpoints"))))
+    kept = max(needed, coming(rules.period)) if rules.keep == "all" else min(saves, needed + coming(rules.keep_every))
+    free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+    room = f"the disk has {size_in_words(free)} free"
+    if free < (least := needed * size + model):
+        need = f"{needed} checkpoints of {size_in_words(size)} and the model need {size_in_words(least)}"
+        raise UserError(Problem(f"{need}, and {room}; make room, lower checkpoint.keep or change disks", "run_dir"))
+    if free < least + merged and not (folder / "merged").is_dir():  # an earlier one goes first
+        need = (
+            f"the checkpoints and the adapter need {size_in_words(least)}, and a merged model {size_in_words(merged)}"
+        )
+        fix = "make room, or set checkpoint.precision=bf16 or checkpoint.merge=false"
+        raise UserError(Problem(f"{need}, but {room}; {fix}", "run_dir"))
+    if free < (in_all := kept * size + (1 + coming(rules.snapshot_every)) * model + merged):
+        notice(f"all that this run keeps will take {size_in_words(in_all)}, and {room}")

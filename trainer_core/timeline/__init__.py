@@ -1,1 +1,0 @@
-"""What is a function of the step: the rows, the learning rate and the counters."""

@@ -1,0 +1,56 @@
+"""`log.layers`: the norms of each layer's weights, gradient and update, over all shards."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+
+from trainer_core.model.weights.slices import Slice
+from trainer_core.parallel.world import World
+from trainer_core.plugins.backend import Engine, Spec
+from trainer_core.plugins.tensors import Slices
+
+_AT_ONCE = 1 << 22
+
+
+class LayerNorms:
+    """Of one step. A layer is a block, or else a module, with those of its weights that train."""
+
+    def __init__(self, engine: Engine, spec: Spec, world: World) -> None:
+        self._engine, self._spec, self._world = engine, spec, world
+        self._layers = {
+            name: next(
+                (block for block in spec.blocks if name.startswith(f"{block}.")), name.rpartition(".")[0] or name
+            )
+            for group in spec.groups
+            for name in group.names
+        }
+        self._squares: dict[str, tuple[str, torch.Tensor]] = {}
+        # On the host, so that looking cannot exhaust a device.
+        self._before = [part.tensor.to("cpu", copy=True) for part in self._own(engine.weights)]
+
+    def before_update(self, gradients: Slices | None) -> None:
+        for part in self._own(gradients) if gradients else ():
+            self._note("grad_norm", part, _sum_of_squares(part.tensor) / self._spec.loss_scale.value**2)
+
+    def after_update(self) -> dict[str, float]:
+        for part, before in zip(self._own(self._engine.weights), self._before, strict=True):
+            self._note("weight_norm", part, _sum_of_squares(part.tensor))
+            self._note("update_norm", part, _sum_of_squares(part.tensor - before.to(part.tensor.device)))
+        own = {piece: [field, squares.item()] for piece, (field, squares) in self._squares.items()}
+        totals = defaultdict(list)
+        # Ranks that hold the same piece count once.
+        for field, squares in {k: v for theirs in self._world.gather(own) for k, v in theirs.items()}.values():
+            totals[field].append(squares)
+        return {field: math.sqrt(sum(squares)) for field, squares in sorted(totals.items())}
+
+    def _own(self, slices: Slices) -> Iterator[Slice]:
+        return (part for part in slices() if part.name in self._layers and part.region.numel)
+
+    def _note(self, kind: str, part: Slice, squares: torch.Tensor) -> None:
+        self._squares[f"{kind} {part.name} {part.region}"] = f"{kind}/{self._layers[part.name]}", squares
+
+
+def _sum_of_squares(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.stack([chunk.double().square().sum() for chunk in tensor.flatten().split(_AT_ONCE)]).sum()

@@ -1,0 +1,248 @@
+"""What each rank does with a job, from opening the run folder to writing the finished model."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainer_core.errors import RunError, refuse
+from trainer_core.evaluate.benchmarks.runner import Benchmarks
+from trainer_core.evaluate.questions import quizzes
+from trainer_core.launch import watchdog
+from trainer_core.launch.cores import idle_cores, too_few_cores
+from trainer_core.launch.job import Job
+from trainer_core.launch.memory import explaining_out_of_memory
+from trainer_core.launch.signals import StopFlag
+from trainer_core.model.kernels.allocator import allocating, for_training
+from trainer_core.model.kernels.deterministic import deterministic_kernels, machine
+from trainer_core.model.precision import settled_precision
+from trainer_core.parallel.world import World, from_first
+from trainer_core.plugins.backend import Engine, Layout
+from trainer_core.plugins.observer import Result, Run
+from trainer_core.plugins.registry import Registry
+from trainer_core.recipe.changes import flattened, stored_form
+from trainer_core.recipe.schema import located
+from trainer_core.recipe.values import seconds_in
+from trainer_core.run.checkpoints.choosing import shipped_step
+from trainer_core.run.checkpoints.reader import CheckpointReader
+from trainer_core.run.checkpoints.retention import kept_from_pruning
+from trainer_core.run.history import History
+from trainer_core.run.places import folder_of
+from trainer_core.run.rank_log import rank_log
+from trainer_core.run.records import read_records
+from trainer_core.run.schedule import schedule_of
+from trainer_core.run.sharing import check_shared
+from trainer_core.run.start import verified_start
+from trainer_core.startup import continuing, environment, repeating
+from trainer_core.startup.course import Course, can_be_retaken, recipe_in_force, stage_of
+from trainer_core.startup.devices import layout_for
+from trainer_core.startup.loading import chosen_kernels, load_engine
+from trainer_core.startup.notices import notices_of
+from trainer_core.startup.setup import Setup
+from trainer_core.startup.summary import counts_of, summarise
+from trainer_core.stores.addresses import address_of
+from trainer_core.stores.bucket import Bucket
+from trainer_core.train.fingerprint import Fingerprinter
+from trainer_core.train.finishing import write_models
+from trainer_core.train.loop import Training
+from trainer_core.train.reporter import Reporter
+from trainer_core.train.rollback import Restart, RollBacks
+from trainer_core.train.rollouts import Roller
+from trainer_core.train.saver import Saver
+from trainer_core.train.step import Stepper
+
+
+def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
+    while (result := _until_the_end_or_a_restart(job, layout, world, flag)) is None:
+        gc.collect()  # the old engine's memory
+    return result
+
+
+def _until_the_end_or_a_restart(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result | None:
+    with ready_to_train(job, layout, world, flag) as training:
+        precision = settled_precision(job.recipe.checkpoint.precision, job.recipe.model, "checkpoint.precision")
+        try:
+            training.run()
+        except Restart as event:
+            training.reporter.notice(str(event))
+            from_first(world, training.saver.folder.note_stop)
+            return None
+        return _finish(training, precision)
+
+
+@contextmanager
+def ready_to_train(job: Job, layout: Layout, world: World, flag: StopFlag) -> Iterator[Training]:
+    Bucket.patience = seconds_in(job.recipe.train.hang_timeout)
+    layout = replace(layout, ranks=world.size, ranks_per_node=world.local_size)
+    with ExitStack() as cleanup, located(job.recipe), explaining_out_of_memory():
+        rank = _Rank(job, layout, world, cleanup)
+        training = rank.prepare(flag)
+        rank.announce(training)
+        cleanup.enter_context(allocating(for_training(world.device.type, world.size, rank.setup.blueprint.weights)))
+        yield training
+
+
+class _Rank:
+    def __init__(self, job: Job, layout: Layout, world: World, cleanup: ExitStack) -> None:
+        """Opens the run folder, finds the checkpoint to start from, and builds the model without its weights."""
+        job, folder = folder_of(job)
+        self._world, self._cleanup, self.folder = world, cleanup, folder
+        registry = Registry(job.recipe.plugins, job.plugins.value)
+        self._reporter = reporter = Reporter(job.recipe, registry, world.rank == 0, cleanup)
+        state = from_first(world, lambda: cleanup.enter_context(folder.opened(job, reporter.notice)))
+        folder.refresh()
+        check_shared(folder, world, reporter.notice)
+        cleanup.enter_context(rank_log(folder.path / "logs", world.rank))
+        if state["origin"] and not state["saved"]:
+            with suppress(BlockingIOError):
+                cleanup.enter_context(kept_from_pruning(Path(state["origin"])))
+        self._run_id, self._start = state["id"], verified_start(job, folder, state, world, reporter.notice)
+        refuse(repeating.recipe_problems(job.recipe, job.allow_change, registry, self._start))
+        self._launched, (recipe, self._ahead) = job.recipe, recipe_in_force(job.recipe, registry, self._start)
+        self._job = job = replace(job, recipe=recipe)
+        layout = layout_for(recipe, layout)
+        # A model's constructor computes too, as for rotary frequencies.
+        with deterministic_kernels(world.device) if job.recipe.train.exact else nullcontext():
+            self.setup = setup = Setup(job.recipe, registry, layout, continued=self._start.manifest is not None)
+        own = self._start.own
+        self._environment = environment.describe(job, setup.model, own.environment if own else None)
+        self._environment["machine"] = machine(world.device)
+
+    def prepare(self, flag: StopFlag) -> Training:
+        job, setup, reporter, progress = self._job, self.setup, self._reporter, self._start.progress
+        self._cleanup.enter_context(chosen_kernels(self._world.device, setup.spec))
+        # Not beside the loading: both import, and both may draw from the process's random generators.
+        course = Course(setup.task, setup.registry, self._start, self._ahead, holds_out=job.holds_out)
+        refuse(continuing.course_problems(job, setup.registry, course, self._start))
+        stages = course.stages
+        asked = {
+            one: quizzes(one.task, setup.model, one.datasets, job.recipe.eval.generate)
+            for one in dict.fromkeys(stage.validation for stage in stages)
+        }
+        engine, world = self._load()
+        plan, flops = course.plan, setup.blueprint.flops_per_token()
+        setup.compile_if_wanted(plan.tokens_before(plan.rows) * flops, reporter.notice)
+        if len(set(world.gather(str([stage.datasets.fingerprint for stage in stages])))) > 1:
+            raise RunError("the nodes hold different data under data.train; copy the same files to each")
+        if job.saves:
+            from_first(world, lambda: setup.check_room(self.folder.path, progress.step, plan, reporter.notice))
+
+        blueprint = setup.blueprint
+        fingerprint = (
+            Fingerprinter(engine, world, blueprint.saved_shapes, blueprint.trained) if setup.spec.exact else None
+        )
+
+        def described(step: int) -> dict[str, Any]:
+            stage = stage_of(stages, step)
+            fixed: dict[str, Any] = {
+                "plan": stage.plan,
+                "history": History(stage.periods, self._start.history.roll_backs),
+                "recipe": stored_form(job.recipe),
+                "layout": asdict(setup.layout),
+            }
+            fixed["fingerprint"] = fingerprint and fingerprint()
+            return fixed | {"environment": self._environment, "optimizer_groups": setup.group_state.changed()}
+
+        first, arrays = stages[0].task, course.opener.arrays
+        saver = Saver(first, blueprint, engine, world, self.folder, progress.step, described, arrays, reporter)
+        self._cleanup.push(saver.close)
+        for task in {id(one): one for stage in stages for one in (stage.task, stage.validation.task)}.values():
+            self._cleanup.callback(task.close)
+        is_still_there = partial(can_be_retaken, recipe=job.recipe, registry=setup.registry, arrays=arrays)
+        return Training(
+            job=job,
+            stepper=Stepper(stages[0].task, engine, world, setup.spec, setup.registry.manager),
+            roller=Roller(setup, engine, world, plan.steps),
+            model=setup.model,
+            flops_per_token={stage: blueprint.flops_per_token(stage.task.recipe.data.seq_len) for stage in stages},
+            world=world,
+            course=course,
+            quizzes=asked,
+            benchmarks=Benchmarks(setup.task, engine, setup.model, world, flag, setup.task.served_stops),
+            roll_backs=RollBacks(job, world, saver, course.history, is_still_there, reporter.notice),
+            plan=plan,
+            schedule=schedule_of(job.recipe, plan),
+            progress=progress,
+            saver=saver,
+            reporter=reporter,
+            flag=flag,
+            fingerprint=fingerprint,
+            is_new_branch=self._start.branching,
+        )
+
+    def _load(self) -> tuple[Engine, World]:
+        setup, start, checkpoint, groups = self.setup, self._start, None, None
+        if (manifest := start.manifest) is not None:
+            refuse(continuing.model_problems(setup.blueprint, manifest))
+            trained, traits, scale = setup.blueprint.trained, setup.optimizer_traits, setup.spec.loss_scale
+            keeps_state = continuing.keeps_optimizer_state(self._job, start, trained, traits, self._reporter.notice)
+            checkpoint, groups = CheckpointReader(manifest, keeps_state), keeps_state and manifest.optimizer_groups
+            same_start = manifest.recipe["train"]["loss_scale"] == setup.recipe.train.loss_scale
+            if scale.window is not None and manifest.progress.loss_scale is not None and same_start:
+                scale.value, scale.good_steps = manifest.progress.loss_scale, manifest.progress.steps_at_scale
+        engine, world = load_engine(setup.backend, setup.blueprint, setup.spec, self._world, checkpoint)
+        self._cleanup.callback(engine.close)
+        setup.group_state.restore(groups or [])
+        return engine, world
+
+    def announce(self, training: Training) -> None:
+        setup, course, plan = self.setup, training.course, training.plan
+        counts = counts_of(setup.blueprint, course)
+        sizes = {f"count.{name}": count for name, count in (counts | {"ranks": setup.layout.ranks}).items()}
+        run = Run(
+            recipe=setup.recipe,
+            folder=self.folder.path,
+            id=self._run_id,
+            layout=setup.layout,
+            start_step=training.progress.step,
+            total_steps=plan.steps,
+            summary=summarise(setup, course),
+            counts=counts,
+            settings=dict(flattened(stored_form(setup.recipe))) | sizes,
+            records=partial(read_records, self.folder.path),
+        )
+        try:
+            begin = partial(self.folder.begin, run, self._launched, course.history, self._environment, self._job.team)
+            from_first(self._world, begin)
+            self._reporter.started(run, course.first.period.compared_since)
+        except OSError as error:
+            raise RunError(f"cannot write to {self.folder.path}: {error}; make room, and launch again") from None
+        notices = [too_few_cores(self._world), *notices_of(setup.task, setup.blueprint, setup.optimizer_traits)]
+        notices += continuing.course_notices(course, self._start)
+        if setup.spec.exact and self._world.device.type == "cpu" and (idle := idle_cores(self._world)):
+            notices.append(
+                f"an exact run takes one core for each rank, and leaves {idle} idle; raise --nproc to use them"
+            )
+        if (manifest := self._start.manifest) is not None:
+            notices.append(continuing.rate_jump(manifest, training.schedule))
+            notices += environment.changes(manifest.environment, self._environment, setup.recipe.train.exact)
+        for key in environment.replaced_models(self._environment, self._job.started_from):
+            notices.append(f"{key} now holds other weights; the run goes on from its own, which began as the old ones")
+        for notice in filter(None, notices):
+            self._reporter.notice(notice)
+
+
+def _finish(training: Training, precision: str) -> Result:
+    step, world, folder = training.progress.step, training.world, training.saver.folder
+    finished, best = training.has_finished, training.progress.best_step
+    shipped = shipped_step(training.progress, training.job.recipe.checkpoint.ship)
+    signal = None if finished else training.signal or None
+    result = Result(
+        folder=folder.path,
+        step=step,
+        finished=finished,
+        signal=signal,
+        best_step=best,
+        model_step=shipped if finished else None,
+    )
+    watchdog.stop()  # the other ranks have only to wait, for as long as the model takes to write
+    if finished:
+        result = replace(result, merged=write_models(training, shipped, precision))
+    if world.rank == 0:
+        folder.note_stop()
+    training.reporter.finished(result)
+    world.barrier()
+    return replace(result, folder=Path(address_of(folder.path)))

@@ -1,0 +1,78 @@
+"""What each rank does in a replay: train up to a step without saving, and look closely at that one."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from trainer_core.data.batches import micro_batches
+from trainer_core.errors import RunError
+from trainer_core.evaluate.loss import evaluating
+from trainer_core.launch import watchdog
+from trainer_core.launch.job import Job
+from trainer_core.launch.signals import StopFlag
+from trainer_core.parallel.world import World
+from trainer_core.plugins.backend import Layout
+from trainer_core.plugins.hooks import hookimpl
+from trainer_core.plugins.tensors import Tensors
+from trainer_core.run.plan import training_rows
+from trainer_core.startup.course import stage_of
+from trainer_core.train.loop import Training
+from trainer_core.train.rank import ready_to_train
+
+SHOWN = 5
+
+
+class _Gradients:
+    def __init__(self) -> None:
+        self.found: list[dict[str, Any]] = []
+
+    @hookimpl
+    def trainer_before_update(self, tensors: Tensors) -> None:
+        for name in tensors.names if tensors.has_gradients else ():
+            gradient = tensors.gradient(name)
+            self.found.append({"name": name, "norm": gradient.norm, "largest": max(-gradient.min, gradient.max)})
+
+
+def replay_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> dict[str, list[dict[str, Any]]]:
+    """The rows and tensors that stand out at `job.stop_at`."""
+    assert job.stop_at is not None
+    with ready_to_train(replace(job, stop_at=job.stop_at - 1), layout, world, flag) as training:
+        training.run()
+        if training.signal or training.progress.step < job.stop_at - 1:
+            raise RunError(f"the replay was stopped after step {training.progress.step}, by a signal or a plugin")
+        rows, gradients = _worst_rows(training, job.stop_at), _Gradients()
+        training.stepper.plugins.register(gradients)
+        training.step_once()
+        return {"rows": rows, "gradients": _highest(gradients.found, "norm")}
+
+
+def _worst_rows(training: Training, step: int) -> list[dict[str, Any]]:
+    """Each row alone, with dropout off, under the weights that the step starts from."""
+    stage, engine, world, plan = (
+        stage_of(training.course.stages, step),
+        training.stepper.engine,
+        training.world,
+        training.plan,
+    )
+    if (task := stage.task).rolls_out:  # a row has no loss of its own
+        return []
+    numbers, row, own = plan.rows_of(step), training_rows(plan, stage.datasets), {}
+    with evaluating(training.model):
+        for first in range(0, len(numbers), world.data_size):
+            [part] = micro_batches(task, row, some := numbers[first : first + world.data_size], world, most=1)
+            output = engine.evaluate(partial(task.loss, batch=part.on(world.device)))
+            if part.size.weight:
+                own[some[world.data_rank]] = output.loss.item() / part.size.weight
+            watchdog.beat()
+    losses = {int(number): loss for theirs in world.gather(own) for number, loss in theirs.items()}
+    worst = _highest([{"row": number, "loss": loss} for number, loss in sorted(losses.items())], "loss")
+    for found in worst:
+        segment, corpus_of = plan.segment_of(found["row"]), stage.datasets.corpus_of
+        found["corpus"] = corpus_of and corpus_of(plan.stretches(segment.stop), found["row"] - segment.start)
+        found["text"] = task.tokenizer.decode(task.show(row(found["row"]))["input_ids"]) if task.tokenizer else None
+    return worst
+
+
+def _highest(found: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
+    """NaN comes first."""
+    return sorted(found, key=lambda one: (one[key] == one[key], -one[key]))[:SHOWN]

@@ -1,0 +1,229 @@
+"""Saves checkpoints. Training waits only for a copy to host memory; a thread writes it."""
+
+import math
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+from safetensors import SafetensorError
+
+from indexed_data.syncing import sync
+from trainer_core.errors import RunError, UserError
+from trainer_core.export.safetensors import export_model
+from trainer_core.files import SCRATCH_PREFIX, publish, whole_folder
+from trainer_core.launch import watchdog
+from trainer_core.model.weights.shards import Shard
+from trainer_core.model.weights.tensor_files import write_tensors
+from trainer_core.parallel.buffers import refuse_differing
+from trainer_core.parallel.world import World, for_another_thread, from_first
+from trainer_core.plugins.backend import Engine
+from trainer_core.plugins.task import Task
+from trainer_core.run.checkpoints.division import divide, file_of
+from trainer_core.run.checkpoints.manifest import ARRAYS, ASSETS, Manifest, describe_file, step_name
+from trainer_core.run.checkpoints.retention import is_multiple, prune
+from trainer_core.run.launches import best_interval
+from trainer_core.run.plan import Plan
+from trainer_core.run.progress import Progress
+from trainer_core.run.run_folder import RunFolder
+from trainer_core.startup.blueprint import Blueprint
+from trainer_core.train.reporter import Reporter
+
+
+class Saver:
+    def __init__(
+        self,
+        task: Task,
+        blueprint: Blueprint,
+        engine: Engine,
+        world: World,
+        folder: RunFolder,
+        step: int,
+        described: Callable[[int], Mapping[str, Any]],
+        arrays: Mapping[str, np.ndarray],
+        reporter: Reporter,
+    ) -> None:
+        """`described` gives the fields of a manifest that are not about its tensors and files."""
+        self.last_step, self._described, self._reporter = step, described, reporter
+        self.task, self._blueprint, self._engine, self._world, self.folder = task, blueprint, engine, world, folder
+        self._arrays = arrays
+        self._rules = task.recipe.checkpoint
+        self._writers = for_another_thread(world)
+        self._saved_at = time.monotonic()
+        self._cost = 0.0
+        """Seconds for which the last save held training up."""
+        self._mark = ""
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._unproven: Progress | None = None
+        """Of the newest checkpoint, until a step has shown that its weights still train."""
+        self._pruning: Future[list[str]] | None = None
+        self._has_compared_buffers = False
+
+    def is_due(self, progress: Progress, plan: Plan) -> bool:
+        rules = self._rules
+        is_best = rules.keeps_best and progress.best_step == progress.step
+        if is_best or any(is_multiple(progress.step, period) for period in (rules.keep_every, rules.snapshot_every)):
+            return True
+        # One that falls on a bad step waits for the next good one.
+        return not progress.bad_steps and plan.periods(progress.step, rules.period) > plan.periods(
+            self.last_step, rules.period
+        )
+
+    def is_overdue(self) -> bool:
+        minutes, waited = self._rules.every_minutes, time.monotonic() - self._saved_at
+        if self._rules.every == "auto" and self._world.rank == 0 and self._thread is None:
+            return waited >= min(best_interval(self.folder.launches, self._cost), 60 * (minutes or math.inf))
+        return minutes is not None and waited >= minutes * 60
+
+    def save(self, progress: Progress) -> None:
+        began = time.monotonic()
+        self.wait()
+        self._compare_buffers()
+        self.poll(progress)
+        self._end_pruning()
+        blueprint = self._blueprint
+        buffers = blueprint.buffers()
+        slices = [*self._engine.state(), *(Shard.whole(name, one).slice_of(one) for name, one in buffers.items())]
+        left_out = {*blueprint.shapes, *buffers} - blueprint.saved_shapes.keys()
+        kept = [part for part in slices if part.name not in left_out]
+        # Named anew each time, since a killed job's ranks may write on for a moment.
+        token = from_first(self._world, lambda: uuid.uuid4().hex[:8])
+        self._mark = "" if self.folder.is_shared else f"-{token}"
+        own, tensors = divide(kept, blueprint.saved_shapes, self._world, self._mark)
+        copies = {key: part.tensor.detach().to("cpu", copy=True).contiguous() for key, part in own.items()}
+        manifest = Manifest(
+            folder=self.folder.checkpoints / f"{SCRATCH_PREFIX}{step_name(progress.step)}-{token}",
+            progress=progress,
+            trained=blueprint.trained,
+            tensors=tensors,
+            files={},
+            base=blueprint.base,
+            **self._described(progress.step),
+        )
+        self.last_step, self._saved_at, self._unproven = progress.step, time.monotonic(), progress
+        self._thread = threading.Thread(target=self._write, args=(manifest, copies), name="checkpoint", daemon=True)
+        self._thread.start()
+        self._cost = time.monotonic() - began
+        watchdog.beat()
+
+    def poll(self, progress: Progress) -> None:
+        self.folder.check_held()
+        if not self._has_compared_buffers:  # after a launch's first step, so that no more work is lost
+            self._compare_buffers()
+        if self._thread is not None and not self._thread.is_alive():
+            self.wait()
+        if self._thread is None and self._unproven and progress.updates > self._unproven.updates:
+            self._start_pruning()
+
+    def _compare_buffers(self) -> None:
+        """A checkpoint holds one rank's. A run that began before this check goes on."""
+        self._has_compared_buffers = True
+        if self.task.recipe.model.build_version not in (1, 2):
+            refuse_differing(self._blueprint.buffers(), self._world)
+
+    def finish(self, is_sound: bool) -> None:
+        """A run that is not sound keeps all its checkpoints."""
+        self.wait()
+        if is_sound and self._unproven:
+            self._start_pruning()
+        self._end_pruning()
+
+    def _start_pruning(self) -> None:
+        saved, self._unproven = self._unproven, None
+        if saved and self._world.rank == 0:
+            thread = ThreadPoolExecutor(1, "prune")
+            self._pruning = thread.submit(
+                list, prune(self.folder.checkpoints, self._rules, saved, self.task.recipe.train.spikes)
+            )
+            thread.shutdown(wait=False)
+
+    def _end_pruning(self) -> None:
+        pruning, self._pruning = self._pruning, None
+        for failure in pruning.result()[:1] if pruning else ():
+            self._reporter.notice(failure)
+
+    def wait(self) -> None:
+        if self._thread is None:
+            return
+        self._thread.join()
+        self._thread = None
+        watchdog.beat()
+        if self._error is not None:
+            raise self._error
+        self._reporter.saved(self.last_step, self.folder.checkpoint(self.last_step))
+
+    def close(self, failure: type[BaseException] | None, *_: object) -> None:
+        """After an error in training, let a save that is under way finish, unless the user is quitting."""
+        if self._thread is not None and self._world.size == 1 and failure is not KeyboardInterrupt:
+            self._thread.join()
+
+    def _write(self, manifest: Manifest, copies: dict[str, torch.Tensor]) -> None:
+        try:
+            for files in self._together(manifest, lambda: self._write_own(manifest, copies)):
+                manifest.files.update(files)
+            self._together(manifest, lambda: self._commit(manifest) if self._world.rank == 0 else None)
+        except BaseException as error:
+            self._error = error
+
+    def _together(self, manifest: Manifest, work: Callable[[], Any]) -> list[Any]:
+        """Every rank's result, or the same error on all."""
+        result, fault = None, None
+        try:
+            result = work()
+        except (OSError, SafetensorError) as error:
+            fault = f"{error}. Make room or mend the disk, then launch again"
+        except Exception as error:
+            fault = str(error) if isinstance(error, RunError | UserError) else repr(error)
+        results, faults = zip(*self._writers.gather([result, fault]), strict=True)
+        if fault := next(filter(None, faults), None):
+            shutil.rmtree(manifest.folder, ignore_errors=True)
+            target = self.folder.checkpoint(manifest.progress.step)
+            raise RunError(f"cannot save {target}: {fault}; the earlier checkpoints are whole")
+        return list(results)
+
+    def _write_own(self, manifest: Manifest, copies: dict[str, torch.Tensor]) -> dict[str, Any]:
+        for key, tensor in copies.items():
+            name, kind, _ = key.rsplit(":", 2)
+            # Extremes keep a NaN, and need no second tensor. Buffers may hold infinite masks.
+            if name in self._blueprint.shapes and not torch.stack(tensor.aminmax()).isfinite().all():
+                raise RunError(f"the {kind} of {name} is not finite. Lower optimizer.lr")
+        (scratch := manifest.folder).mkdir(parents=True, exist_ok=True)
+        paths = [scratch / file_of(self._world.rank, self._mark)]
+        write_tensors(copies, paths[0])
+        copies.clear()
+        if self._world.rank == 0:
+            (scratch / ASSETS).mkdir()
+            self.task.save_assets(self._blueprint.model, scratch / ASSETS)
+            if (adapter := self._blueprint.adapter) is not None:
+                adapter.save_config(scratch / ASSETS)
+            paths += [scratch / ASSETS, *(scratch / ASSETS).rglob("*")]
+            if arrays := dict(self._arrays):
+                (scratch / ARRAYS).write_bytes(safetensors.numpy.save(arrays))
+                paths.append(scratch / ARRAYS)
+        for path in paths:
+            sync(path)
+        files = {path.relative_to(scratch).as_posix(): describe_file(path) for path in paths if path.is_file()}
+        self.folder.hand_in(paths[0], manifest.progress.step)
+        if self._world.rank and not self.folder.is_shared:
+            shutil.rmtree(scratch)
+        return files
+
+    def _commit(self, manifest: Manifest) -> None:
+        step = manifest.progress.step
+        for name in (file_of(rank, self._mark) for rank in range(self._world.size)):
+            self.folder.expect(manifest.folder / name, manifest.files[name]["bytes"], step)
+        manifest.write()
+        # Before the checkpoint appears: a run that continues from it would never come back to this step.
+        if is_multiple(step, self._rules.snapshot_every):
+            with whole_folder(self.folder.path / "snapshots" / step_name(step)) as scratch:
+                export_model(manifest, scratch)
+        self.folder.sync_records()
+        publish(manifest.folder, self.folder.checkpoint(step))
+        self.folder.note_saved(step)

@@ -1,0 +1,147 @@
+"""One step: a global batch, one sum over one count, one update."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+import torch
+from pluggy import PluginManager
+from torch import nn
+
+from trainer_core.data.batches import MicroBatch
+from trainer_core.data.randomness import seed_generators
+from trainer_core.errors import Problem, RunError, UserError
+from trainer_core.launch import watchdog
+from trainer_core.model.losses.auxiliary import Auxiliary, collecting
+from trainer_core.model.losses.balance import routed_layers
+from trainer_core.parallel.buffers import SharedBatchNorm
+from trainer_core.parallel.totals import ExpertLoad, Totals, sums
+from trainer_core.parallel.world import World
+from trainer_core.plugins.backend import Engine, Spec, Update
+from trainer_core.plugins.task import BatchSize, Task
+from trainer_core.plugins.tensors import Slices, Tensors
+from trainer_core.run.spikes import Ceilings
+from trainer_core.seeds import derive_seed
+from trainer_core.train.layer_norms import LayerNorms
+
+
+@dataclass(frozen=True)
+class Outcome:
+    size: BatchSize
+    update: Update | None = None
+    """None if no update was tried."""
+    loss: float = math.nan
+    metrics: dict[str, float] = field(default_factory=dict)
+    added: dict[str, float] = field(default_factory=dict)
+    """By plugins, and `log.layers`."""
+    spike: bool = False
+
+
+def whole_size(parts: Sequence[MicroBatch] | None, world: World, exact: bool = False) -> BatchSize | None:
+    """Of the global batch. None on every rank if any could not read its part, and so gives None."""
+    own = [[getattr(part.size, name) for part in parts or ()] for name in ("weight", "tokens", "label_tokens")]
+    if exact:
+        failed, weight, tokens, label_tokens = sums([[parts is None], *own], world, exact)
+    else:
+        counts = not world.rank % world.ranks_per_replica
+        failed, weight, tokens, label_tokens = world.sum([parts is None, *(sum(terms) * counts for terms in own)])
+    return None if failed else BatchSize(weight, int(tokens), int(label_tokens))
+
+
+@dataclass(frozen=True)
+class Stepper:
+    task: Task
+    engine: Engine
+    world: World
+    spec: Spec
+    plugins: PluginManager
+
+    def take(self, parts: Sequence[MicroBatch], size: BatchSize, step: int, lr: float, most: Ceilings) -> Outcome:
+        task, world = self.task, self.world
+        if not size.weight or task.recipe.train.skips(step):
+            return Outcome(size)
+        totals, exact = Totals(world, bool(self.spec.exact)), self.spec.exact
+        train, load = task.recipe.train, ExpertLoad(world)
+        # Engines average over replicas, but for the ordered sum.
+        share = (1 if exact else world.data_size) / size.weight
+        shares_statistics = self.spec.has_batch_norm and world.data_size > 1
+
+        def loss_of(part: MicroBatch, model: nn.Module) -> torch.Tensor:
+            statistics = SharedBatchNorm(world, part.dummy) if shares_statistics else nullcontext()
+            with collecting(train.z_loss, train.balance_loss) as auxiliary, statistics:
+                output = task.loss(model, batch := part.on(world.device))
+            _check_computed(auxiliary, task)
+            loss, logged = (
+                sum(auxiliary.added, output.loss),
+                {"loss": output.loss, **output.metrics, **auxiliary.logged},
+            )
+            if (hook := self.plugins.hook.trainer_before_backward).get_hookimpls():
+                tensors = self._tensors("there is none before the backward pass; ask in trainer_before_update")
+                for added in hook(step=step, model=model, batch=batch, loss=output.loss, tensors=tensors):
+                    named = _new_names(added, logged) if isinstance(added, Mapping) else {}
+                    loss, logged = sum(named.values() if isinstance(added, Mapping) else [added], loss), logged | named
+            totals.add(logged, counts=not part.dummy)
+            load.add(auxiliary.expert_counts, routed_layers(model), counts=not part.dummy)
+            # An infinite loss can have a finite gradient, which must not be applied either.
+            return loss * torch.where(loss.isfinite(), 0.0 if part.dummy else share, torch.nan)
+
+        real = sum(world.gather(sum(not part.dummy for part in parts))) if exact else 0
+        for number, part in enumerate(parts):
+            first = number * world.data_size  # of this round's micro-batches, in an exact run
+            if exact or not number:
+                seed_generators(derive_seed(task.recipe.seed, "dropout", step, first + world.data_rank), world.device)
+            if exact:
+                exact.begin_round(real - first)
+            self.engine.accumulate(partial(loss_of, part), last=part is parts[-1])
+            watchdog.beat()
+        added_up, loads = totals.sent(), load.sent()
+        if train.spikes:  # the host must then wait for the loss before the update
+            added_up = cache(added_up)
+            self.spec.ceiling.value = most.grad_norm if added_up()["loss"] / size.weight <= most.loss else -1.0
+        update, added = self._update(step, lr)
+        if (
+            spike := self.spec.ceiling.value < update.grad_norm < math.inf or self.spec.ceiling.value < 0
+        ) and update.applied:
+            raise RunError(
+                f"train.spikes: the backend {task.recipe.env} applied a step above `spec.ceiling`; use another"
+            )
+        means = {name: total / size.weight for name, total in sorted(added_up().items())}
+        return Outcome(size, update, means.pop("loss"), means | loads(), added, spike)
+
+    def _update(self, step: int, lr: float) -> tuple[Update, dict[str, float]]:
+        added: dict[str, float] = {}
+        hook, log = self.plugins.hook.trainer_before_update, self.task.recipe.log
+        norms = LayerNorms(self.engine, self.spec, self.world) if log.layers and step % log.every == 0 else None
+        if not hook.get_hookimpls() and norms is None:
+            return self.engine.step(lr), added
+
+        def look(gradients: Slices | None) -> None:
+            tensors = self._tensors(gradients or f"the backend {self.task.recipe.env} does not show them; use another")
+            added.update({name: float(v) for found in hook(step=step, tensors=tensors) for name, v in found.items()})
+            if norms is not None:
+                norms.before_update(gradients)
+
+        update = self.engine.step_after(look, lr)
+        return update, added | (norms.after_update() if norms else {})
+
+    def _tensors(self, gradients: Slices | str) -> Tensors:
+        names = [name for group in self.spec.groups for name in group.names]
+        return Tensors(names, self.world, self.engine.weights, gradients, self.spec.loss_scale.value)
+
+
+def _check_computed(auxiliary: Auxiliary, task: Task) -> None:
+    for name, weight in {"z_loss": auxiliary.z_weight, "balance_loss": auxiliary.balance_weight}.items():
+        if weight and name not in auxiliary.logged:
+            raise UserError(
+                Problem(f"the task {task.recipe.task} does not call next_token_loss; set it to 0", f"train.{name}")
+            )
+
+
+def _new_names(added: Mapping[str, torch.Tensor], logged: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    for name in added:
+        if name in logged or "loss" not in name:
+            fix = "give it a new name with `loss` in it"
+            raise UserError(Problem(f"trainer_before_backward returns a loss called {name}; {fix}", "plugins"))
+    return dict(added)
