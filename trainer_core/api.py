@@ -12,6 +12,7 @@ from trainer_core.evaluate.grading import answer_part, boxed, is_exact_match
 from trainer_core.files import write_whole
 from trainer_core.model.labels import NO_LABEL, Batch
 from trainer_core.model.teacher import Teacher
+from trainer_core.plugins import removed
 from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
 from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Stretch
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
@@ -98,4 +99,6 @@ def __getattr__(name: str) -> Any:
     for module, names in _ON_FIRST_USE.items():
         if name in names:
             return getattr(import_module(f"trainer_core.{module}"), name)
+    if name in removed.NAMES:
+        raise removed.upgrade_error(f"api.{name}", removed.NAMES[name])
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

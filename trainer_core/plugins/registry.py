@@ -19,6 +19,7 @@ from trainer_core.errors import Problem, UserError, choose_from, nearest, refuse
 from trainer_core.plugins import hooks
 from trainer_core.plugins.backend import Backend
 from trainer_core.plugins.observer import Observer
+from trainer_core.plugins.removed import refuse_removed
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.phases import in_phase
@@ -99,11 +100,13 @@ class Registry:
         if missing := found.missing():
             raise UserError(Problem(missing, "env"))
         backend: Backend = found(validated(found.Options, recipe.backends.get(name), f"backends.{name}"))
+        refuse_removed(backend, "Backend", "env")
         return backend
 
     def task(self, recipe: Recipe) -> Task:
         found = self.find("tasks", recipe.task, "task")
         task: Task = found(recipe, validated(found.Options, recipe.tasks.get(recipe.task), f"tasks.{recipe.task}"))
+        refuse_removed(task, "Task", "task")
         return task
 
     def task_options(self, recipe: Recipe) -> dict[str, Any]:
