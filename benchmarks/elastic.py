@@ -22,7 +22,7 @@ import yaml
 
 from tests.harness.store import running_store
 from trainer_core import EnvTrainer
-from trainer_core.conformance.plain import bits_of
+from trainer_core.conformance.reference import bits_of
 from trainer_core.run.records import read_records
 from trainer_core.train.saver import Saver
 

@@ -6,7 +6,7 @@ import pytest
 from tests.harness.layouts import LAYOUTS
 from tests.harness.runs import ROOT
 from trainer_core.conformance import BackendConformance
-from trainer_core.conformance.trial import Trial
+from trainer_core.conformance.case import TrainingCase
 
 WHOLE_KIT = ("ddp", "bmtrain3", "deepspeed2")
 
@@ -38,7 +38,7 @@ def test_uneven_batches(tmp_path, layout, precision, replicas, rows, micro_batch
     env, options = LAYOUTS[layout]
     ranks = {"tp": 2, "fsdp+tp": 4, "ddp+tp": 4, "hybrid": 4}.get(layout, replicas)
     backend = {"env": env, "backends": {env: options}, "plugins": [], "device": "cpu"}
-    settings = {"global_batch": rows, "micro_batch": micro_batch, "steps": steps, "spoiled_steps": [2] * (steps > 2)}
+    settings = {"global_batch": rows, "micro_batch": micro_batch, "steps": steps, "overflow_steps": [2] * (steps > 2)}
     settings |= {"tied": precision != "fp16", "frozen": ["layers.0.mlp"] if precision == "bf16" else []}
-    case = Trial(folder=tmp_path, backend=backend, precision=precision, **settings)
-    case.expect_plain_result(case.launch(ranks), layout)
+    case = TrainingCase(folder=tmp_path, backend=backend, precision=precision, **settings)
+    case.assert_matches_reference(case.launch(ranks), layout)

@@ -13,7 +13,7 @@ from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, records
 from trainer_core import EnvTrainer, UserError, hookimpl
-from trainer_core.conformance.plain import bits_of
+from trainer_core.conformance.reference import bits_of
 from trainer_core.model.kernels.chunk_scores import Scoring, Squash, by_fused_softmax, by_softmax
 from trainer_core.model.kernels.chunked_loss import chunked_loss
 

@@ -11,7 +11,7 @@ from tests.harness.layouts import layout_keys
 from tests.harness.runs import FAULTS, Tiny, records, wait_until
 from trainer_core import EnvTrainer, UserError
 from trainer_core.cli import main
-from trainer_core.conformance.plain import bits_of
+from trainer_core.conformance.reference import bits_of
 from trainer_core.errors import RunError
 from trainer_core.stores.lease import Lease
 

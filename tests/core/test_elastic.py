@@ -12,7 +12,7 @@ import torch
 from tests.harness.runs import FAULTS, Tiny, free_port, records, wait_until
 from trainer_core import UserError
 from trainer_core.cli import main
-from trainer_core.conformance.plain import bits_of
+from trainer_core.conformance.reference import bits_of
 from trainer_core.launch.topology import find_topology
 from trainer_core.run.launches import best_interval
 from trainer_core.train import stragglers

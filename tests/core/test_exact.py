@@ -14,7 +14,7 @@ from tests.harness.layouts import layout_keys
 from tests.harness.runs import FAULTS, TINY, Tiny, merged, records
 from trainer_core import UserError
 from trainer_core.cli import main
-from trainer_core.conformance.plain import bits_of
+from trainer_core.conformance.reference import bits_of
 from trainer_core.model.weights.slices import Box, Flat, Slice
 from trainer_core.train.fingerprint import sums_of
 

@@ -13,7 +13,7 @@ from tests.harness.layouts import LAYOUTS
 from tests.harness.runs import TINY, Tiny
 from tests.harness.shrunk import shrunk
 from trainer_core import Recipe
-from trainer_core.conformance.plain import PlainMuon, Several
+from trainer_core.conformance.reference import ChainedOptimizer, ReferenceMuon
 from trainer_core.model.fused import fused_tensors
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
@@ -52,7 +52,7 @@ FUSED = {
 }
 
 
-class HeldApart(Several):
+class HeldApart(ChainedOptimizer):
     """torch's optimizers, on a tensor of its own for each part."""
 
     def __init__(self, model, cuts, name):
@@ -67,7 +67,7 @@ class HeldApart(Several):
                     hidden.append(own)
                 else:
                     groups.append({"params": [own], "weight_decay": 0.0 if is_vector else 0.1})
-        optimizers = [PlainMuon(hidden, 2e-3, 0.1)] if hidden else []
+        optimizers = [ReferenceMuon(hidden, 2e-3, 0.1)] if hidden else []
         if groups and name == "adafactor":
             optimizers.append(torch.optim.Adafactor(groups, 2e-3))
         elif groups:

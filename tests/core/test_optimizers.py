@@ -12,7 +12,7 @@ from tests.harness.layouts import LAYOUTS, layout_keys
 from tests.harness.runs import ROOT, TINY, Tiny
 from trainer_core import Recipe, UserError
 from trainer_core.cli import main
-from trainer_core.conformance.plain import PlainMuon, Several
+from trainer_core.conformance.reference import ChainedOptimizer, ReferenceMuon
 from trainer_core.estimate.planner import Planner
 from trainer_core.model.weights.shards import Shard
 from trainer_core.model.weights.slices import Box
@@ -65,19 +65,21 @@ def _adamw(named):
 
 def plain_mixed(model):
     take = _taker(model)
-    return Several(
+    return ChainedOptimizer(
         ByRows(take("k_proj", "v_proj"), 2e-3, boost=3),
         torch.optim.SGD(take("input_layernorm"), 0.1, 0.9),
-        PlainMuon(take("layers.0.mlp"), 1e-3, 0.1),
+        ReferenceMuon(take("layers.0.mlp"), 1e-3, 0.1),
         torch.optim.AdamW(take("embed_tokens"), 2e-3, (0.8, 0.9), weight_decay=0.1),
-        PlainMuon(take("_proj"), 2e-3, 0.1),
+        ReferenceMuon(take("_proj"), 2e-3, 0.1),
         _adamw(take("")),
     )
 
 
 def torch_muon(model):
     take = _taker(model)
-    return Several(torch.optim.Muon(take("_proj"), 2e-3, 0.1, adjust_lr_fn="match_rms_adamw"), _adamw(take("")))
+    return ChainedOptimizer(
+        torch.optim.Muon(take("_proj"), 2e-3, 0.1, adjust_lr_fn="match_rms_adamw"), _adamw(take(""))
+    )
 
 
 def toured(tiny, layouts, every):

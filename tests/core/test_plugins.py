@@ -8,7 +8,7 @@ import pytest
 from tests.harness.runs import ROOT, Tiny, records
 from trainer_core import UserError
 from trainer_core.cli import main
-from trainer_core.conformance.trial import Trial
+from trainer_core.conformance.case import TrainingCase
 from trainer_core.plugins.registry import Registry
 
 EVERY_HOOK = """
@@ -118,9 +118,9 @@ def broken_backend(folder, name):
 
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_backend_broken_on_purpose_fails_the_kit(tmp_path, name):
-    case = Trial(folder=tmp_path, backend={"env": name, "plugins": [broken_backend(tmp_path, name)]}, steps=3)
+    case = TrainingCase(folder=tmp_path, backend={"env": name, "plugins": [broken_backend(tmp_path, name)]}, steps=3)
     with pytest.raises(AssertionError, match="Broken promise: the gradient norm is that of the whole global batch"):
-        case.expect_plain_result(case.launch(2), name)
+        case.assert_matches_reference(case.launch(2), name)
 
 
 def test_verify_passes_the_engines_and_fails_the_broken_ones(tmp_path, capsys):
@@ -139,5 +139,5 @@ def test_a_new_backend_trains(tmp_path, monkeypatch):
     assert main(["new", "backend", "my-engine"]) == 0
     assert main(["new", "backend", "my-engine"]) == 2
     backend = {"env": "my-engine", "plugins": ["my-engine/envtrainer_my_engine.py"]}
-    case = Trial(folder=tmp_path, backend=backend, precision="fp16", steps=6, spoiled_steps=[2])
-    case.expect_plain_result(case.launch(2), "the template")
+    case = TrainingCase(folder=tmp_path, backend=backend, precision="fp16", steps=6, overflow_steps=[2])
+    case.assert_matches_reference(case.launch(2), "the template")

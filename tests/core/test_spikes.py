@@ -10,7 +10,7 @@ from tests.harness.layouts import layout_keys
 from tests.harness.runs import Tiny
 from trainer_core import RunError, UserError
 from trainer_core.cli import main
-from trainer_core.conformance.plain import bits_of
+from trainer_core.conformance.reference import bits_of
 from trainer_core.train.step import Stepper
 
 MORE = pytest.mark.exhaustive

@@ -14,7 +14,7 @@ from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY
 from trainer_core import UserError
 from trainer_core.cli import main
-from trainer_core.conformance.plain import bits_of
+from trainer_core.conformance.reference import bits_of
 
 WIDE = TINY | {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.1}
 GPT2 = {"model_type": "gpt2", "vocab_size": 257, "n_embd": 32, "n_layer": 1, "n_head": 2}

@@ -12,7 +12,7 @@ from tests.harness.layouts import LAYOUTS, layout_keys
 from tests.harness.runs import TINY, TOLERANCES, records
 from trainer_core import UserError, score_pairs
 from trainer_core.cli import main
-from trainer_core.conformance.plain import bits_of
+from trainer_core.conformance.reference import bits_of
 
 WIDE = TINY | {"hidden_size": 64, "intermediate_size": 192, "initializer_range": 0.1}
 QLORA = {"quantize": "nf4", "lora": {"rank": 4}}

@@ -9,7 +9,7 @@ from tests.harness.layouts import layout_keys
 from tests.harness.runs import Tiny, records
 from trainer_core import UserError
 from trainer_core.cli import main
-from trainer_core.conformance.plain import bits_of
+from trainer_core.conformance.reference import bits_of
 
 STEADY = {"schedule": {"name": "constant", "warmup": 0}}
 

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 import pytest
 import torch
 
-from trainer_core.conformance.plain import bits_of
-from trainer_core.conformance.trial import Trial, promise
+from trainer_core.conformance.case import TrainingCase, require
+from trainer_core.conformance.reference import bits_of
 from trainer_core.plugins.backend import Backend
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.explain import validated
 
-MakeTrial = Callable[..., Trial]
+MakeCase = Callable[..., TrainingCase]
 
 
 class BackendConformance:
@@ -28,69 +28,71 @@ class BackendConformance:
     """With `cuda`, no test uses more ranks than there are GPUs."""
 
     @pytest.fixture
-    def trial(self, tmp_path: Path) -> MakeTrial:
-        def make(precision: str = "fp32", **settings: Any) -> Trial:
+    def make_case(self, tmp_path: Path) -> MakeCase:
+        def make(precision: str = "fp32", **settings: Any) -> TrainingCase:
             if reason := self._backend().limits().get(precision):
                 pytest.skip(f"declared: {reason}")
             keys = {"env": self.env, "backends": {self.env: dict(self.options)}, "plugins": list(self.plugins)}
-            return Trial(folder=tmp_path, backend=keys | {"device": self.device}, precision=precision, **settings)
+            return TrainingCase(
+                folder=tmp_path, backend=keys | {"device": self.device}, precision=precision, **settings
+            )
 
         return make
 
     @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-    def test_equal_losses_and_gradient_norms(self, trial: MakeTrial, precision: str) -> None:
-        case = trial(precision)
-        case.expect_plain_result(case.launch(self._ranks(2)), f"7 rows on 2 replicas, {precision}")
+    def test_equal_losses_and_gradient_norms(self, make_case: MakeCase, precision: str) -> None:
+        case = make_case(precision)
+        case.assert_matches_reference(case.launch(self._ranks(2)), f"7 rows on 2 replicas, {precision}")
 
-    def test_a_rank_with_no_row(self, trial: MakeTrial) -> None:
-        case = trial(global_batch=2, steps=6)
-        case.expect_plain_result(case.launch(self._ranks(3)), "2 rows on 3 replicas")
+    def test_a_rank_with_no_row(self, make_case: MakeCase) -> None:
+        case = make_case(global_batch=2, steps=6)
+        case.assert_matches_reference(case.launch(self._ranks(3)), "2 rows on 3 replicas")
 
-    def test_many_micro_batches(self, trial: MakeTrial) -> None:
+    def test_many_micro_batches(self, make_case: MakeCase) -> None:
         precision = "fp32" if "bf16" in self._backend().limits() else "bf16"
-        case = trial(precision, global_batch=127, micro_batch=1, steps=2)
-        case.expect_plain_result(case.launch(self._ranks(2)), f"64 micro-batches a step, {precision}")
+        case = make_case(precision, global_batch=127, micro_batch=1, steps=2)
+        case.assert_matches_reference(case.launch(self._ranks(2)), f"64 micro-batches a step, {precision}")
 
-    def test_tied_and_frozen_weights(self, trial: MakeTrial) -> None:
-        case = trial(tied=True, frozen=["layers.0", "layers.1.mlp.up_proj"], steps=10)
-        case.expect_plain_result(case.launch(self._ranks(2)), "tied embeddings and frozen weights")
+    def test_tied_and_frozen_weights(self, make_case: MakeCase) -> None:
+        case = make_case(tied=True, frozen=["layers.0", "layers.1.mlp.up_proj"], steps=10)
+        case.assert_matches_reference(case.launch(self._ranks(2)), "tied embeddings and frozen weights")
 
     @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-    def test_overflow_on_one_rank_then_a_resume_on_more(self, trial: MakeTrial, precision: str) -> None:
-        case = trial(precision, spoiled_steps=[1, 4], steps=14)
+    def test_overflow_on_one_rank_then_a_resume_on_more(self, make_case: MakeCase, precision: str) -> None:
+        case = make_case(precision, overflow_steps=[1, 4], steps=14)
         case.launch(self._ranks(2), stop_at=6)
         records = case.launch(self._ranks(3))
-        case.expect_plain_result(records, f"overflows, then a resume from 2 replicas on 3, {precision}")
+        case.assert_matches_reference(records, f"overflows, then a resume from 2 replicas on 3, {precision}")
 
-    def test_muon_then_a_resume_on_more(self, trial: MakeTrial) -> None:
+    def test_muon_then_a_resume_on_more(self, make_case: MakeCase) -> None:
         if reason := self._backend().limits().get("whole_tensor_optimizers"):
             pytest.skip(f"declared: {reason}")
-        case = trial(muon=True, frozen=["layers.1.mlp.up_proj"], spoiled_steps=[2], steps=8)
+        case = make_case(muon=True, frozen=["layers.1.mlp.up_proj"], overflow_steps=[2], steps=8)
         case.launch(self._ranks(2), stop_at=4)
-        case.expect_plain_result(case.launch(self._ranks(3)), "Muon, with a resume from 2 replicas on 3")
+        case.assert_matches_reference(case.launch(self._ranks(3)), "Muon, with a resume from 2 replicas on 3")
 
-    def test_a_resume_is_exact_with_dropout(self, trial: MakeTrial) -> None:
-        case = trial("fp32" if "fp16" in self._backend().limits() else "fp16", dropout=0.2, steps=10)
+    def test_a_resume_is_exact_with_dropout(self, make_case: MakeCase) -> None:
+        case = make_case("fp32" if "fp16" in self._backend().limits() else "fp16", dropout=0.2, steps=10)
         if self.device != "cpu":
             pytest.skip("exact to the bit on a CPU only")
         ranks = self._ranks(3 if self._backend().ranks_per_replica() == 1 else 1)
         case.launch(ranks, stop_at=5)
         runs = case.launch(ranks), case.launch(ranks, run="unbroken")
         resumed, unbroken = ([(record["loss"], record["grad_norm"]) for record in run] for run in runs)
-        promise(resumed == unbroken, f"a resume on the same layout is exact: {resumed} against {unbroken}")
+        require(resumed == unbroken, f"a resume on the same layout is exact: {resumed} against {unbroken}")
         expected = case.stored("unbroken")
         for (name, kind), tensor in case.stored().items():
-            promise(torch.equal(tensor, expected[name, kind]), f"a resume is exact: {name}'s {kind} differs")
+            require(torch.equal(tensor, expected[name, kind]), f"a resume is exact: {name}'s {kind} differs")
 
     @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-    def test_an_exact_run_has_the_same_bits_on_any_ranks(self, trial: MakeTrial, precision: str) -> None:
+    def test_an_exact_run_has_the_same_bits_on_any_ranks(self, make_case: MakeCase, precision: str) -> None:
         if reason := self._backend().why_not_exact():
             pytest.skip(f"declared: {reason}")
-        case = trial(precision, exact=True, dropout=0.2, tied=True, spoiled_steps=[3], steps=8)
+        case = make_case(precision, exact=True, dropout=0.2, tied=True, overflow_steps=[3], steps=8)
         case.launch(self._ranks(2), stop_at=4)
         moved, alone = bits_of(case.launch(self._ranks(3))), bits_of(case.launch(self._ranks(1), run="alone"))
         first = next((ours[0] for ours, theirs in zip(moved, alone, strict=True) if ours != theirs), None)
-        promise(first is None, f"an exact run has one rank's bits on two and three ({precision}): step {first} differs")
+        require(first is None, f"an exact run has one rank's bits on two and three ({precision}): step {first} differs")
 
     def _backend(self) -> Backend:
         found = Registry(self.plugins).find("backends", self.env, "env")

@@ -20,18 +20,18 @@ def make_batch(numbers: Sequence[int]) -> dict[str, torch.Tensor]:
     return {"input_ids": ids[:, :-1].contiguous(), "labels": labels, "rows": rows}
 
 
-class Drill(Task):
-    class DrillOptions(Options):
-        spoiled_rows: list[int] = []
+class SampleTask(Task):
+    class SampleOptions(Options):
+        overflow_rows: list[int] = []
         """Their loss is finite and their gradient is not."""
 
-    Options = DrillOptions
+    Options = SampleOptions
 
     def datasets(self) -> Datasets:
         return Datasets(
             train=lambda count, seed: range(count),
             rows_in=lambda epochs: int(epochs * 100),
-            fingerprint="drill",
+            fingerprint="conformance-sample",
             valid=VALID_ROWS,
         )
 
@@ -44,11 +44,11 @@ class Drill(Task):
 
     def loss(self, model: nn.Module, batch: Batch) -> Output:
         logits = model(input_ids=batch["input_ids"], use_cache=False).logits.float()
-        if set(batch["rows"].flatten().tolist()) & set(self.options.spoiled_rows):
+        if set(batch["rows"].flatten().tolist()) & set(self.options.overflow_rows):
             logits.register_hook(lambda gradient: gradient * torch.inf)
         return Output(functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), reduction="sum"))
 
 
 @hookimpl
 def trainer_register_tasks() -> dict[str, type[Task]]:
-    return {"drill": Drill}
+    return {"conformance-sample": SampleTask}

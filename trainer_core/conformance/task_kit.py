@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from trainer_core.conformance import no_dropout
-from trainer_core.conformance.plain import PlainStep, largest_gaps
-from trainer_core.conformance.trial import promise
+from trainer_core.conformance.case import require
+from trainer_core.conformance.reference import ReferenceStep, largest_gaps
 from trainer_core.jobs.tolerances import TOLERANCES
 from trainer_core.jobs.trainer import EnvTrainer
 from trainer_core.plugins.backend import Layout
@@ -48,7 +48,7 @@ class TaskConformance:
         each = [sums([row]) for row in rows]
         for name, together in sums(rows).items():
             apart = sum(one[name] for one in each)
-            promise(
+            require(
                 together == pytest.approx(apart, rel=1e-4, abs=1e-5),
                 f"`{name}` is a sum over rows: {_ROWS} give {together:.6g} together and {apart:.6g} one by one",
             )
@@ -56,12 +56,12 @@ class TaskConformance:
     @pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 1), (2, 2), (3, 1)])
     def test_any_micro_batch_and_ranks_give_the_same_run(self, tmp_path: Path, ranks: int, micro_batch: int) -> None:
         whole, cut = self._launch(tmp_path / "whole", 1, _ROWS), self._launch(tmp_path / "cut", ranks, micro_batch)
-        promise(not any(record["skipped"] for record in (*whole, *cut)), "every step has a finite loss and gradient")
+        require(not any(record["skipped"] for record in (*whole, *cut)), "every step has a finite loss and gradient")
         gaps, allowed = (
-            largest_gaps(cut, [PlainStep(one["loss"], one["grad_norm"]) for one in whole]),
+            largest_gaps(cut, [ReferenceStep(one["loss"], one["grad_norm"]) for one in whole]),
             TOLERANCES["fp32"],
         )
-        promise(
+        require(
             gaps.loss <= allowed.loss and gaps.grad_norm <= allowed.grad_norm,
             f"micro-batches of {micro_batch} on {ranks} ranks train as one batch does: the loss is off by "
             f"{gaps.loss:.1e}, and the gradient norm by {gaps.grad_norm:.1e} of it",

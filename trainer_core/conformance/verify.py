@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from trainer_core.conformance import no_dropout
-from trainer_core.conformance.plain import PlainStep, Tolerance, bits_of, largest_gaps, plain_step
+from trainer_core.conformance.reference import ReferenceStep, Tolerance, bits_of, largest_gaps, reference_step
 from trainer_core.errors import RunError, UserError
 from trainer_core.jobs.tolerances import TOLERANCES
 from trainer_core.jobs.trainer import EnvTrainer
@@ -69,7 +69,7 @@ class Verification:
         self._bits: list[tuple[Any, ...]] = []
         self.cut = self._cut_to_fit(layers)
         """The layers kept and the layers in all, if the model was cut."""
-        self._plain = cache(self._train_plainly)
+        self._reference = cache(self._train_reference)
 
     def try_engine(self, env: str) -> Verdict:
         reset_peak_memory()
@@ -87,7 +87,7 @@ class Verification:
             return Verdict(env, failure=f"it skipped steps {sorted(skipped)} as not finite")
         speed = statistics.median(record["tokens_per_s"] for record in records[1:] or records)
         return Verdict(
-            env, largest_gaps(records, self._plain(skipped)), speed, records[-1]["peak_memory"], same_bits=same_bits
+            env, largest_gaps(records, self._reference(skipped)), speed, records[-1]["peak_memory"], same_bits=same_bits
         )
 
     def _launch(self, env: str, ranks: int, **changes: Any) -> list[dict[str, Any]]:
@@ -115,12 +115,12 @@ class Verification:
         if not in_all:
             return None
         if self.layout.device == "cuda":
-            room = torch.cuda.get_device_properties(0).total_memory
+            memory = torch.cuda.get_device_properties(0).total_memory
         else:
-            room = psutil.virtual_memory().available // self.layout.ranks
+            memory = psutil.virtual_memory().available // self.layout.ranks
         weights = setup.blueprint.weights
         in_layers = sum(p.numel() for name in setup.spec.blocks for p in setup.model.get_submodule(name).parameters())
-        fitting = (room / _BYTES_PER_WEIGHT - (weights - in_layers)) / max(in_layers, 1) * in_all
+        fitting = (memory / _BYTES_PER_WEIGHT - (weights - in_layers)) / max(in_layers, 1) * in_all
         if (kept := asked or max(1, int(fitting))) >= in_all:
             return None
         config, changes = setup.task.config, self._values["model"]["config"]
@@ -130,7 +130,7 @@ class Verification:
             changes["layer_types"] = kinds[:kept]
         return kept, in_all
 
-    def _train_plainly(self, skipped: frozenset[int]) -> list[PlainStep]:
+    def _train_reference(self, skipped: frozenset[int]) -> list[ReferenceStep]:
         """An fp16 overflow rightly skips a step, so the plain loop skips the same ones."""
         setup, device = self._setup(), torch.device(self.layout.device)
         recipe, task, model = (
@@ -159,6 +159,6 @@ class Verification:
             setup.spec.set_rate(optimizer, schedule.rate(step))
             rows, limits = [row(number) for number in plan.rows_of(step)], recipe.optimizer
             expected.append(
-                plain_step(optimizer, shares(rows), limits.clip_norm, limits.clip_value, step not in skipped)
+                reference_step(optimizer, shares(rows), limits.clip_norm, limits.clip_value, step not in skipped)
             )
         return expected

@@ -12,12 +12,12 @@ from trainer_core.plugins.observer import Record
 
 
 @dataclass(frozen=True)
-class PlainStep:
+class ReferenceStep:
     loss: float
     grad_norm: float
 
 
-class PlainMuon(torch.optim.Optimizer):
+class ReferenceMuon(torch.optim.Optimizer):
     """In fp32, on whole tensors. A tensor of three dimensions is a stack of matrices."""
 
     def __init__(self, params: Any, lr: float = 1e-3, weight_decay: float = 0.0) -> None:
@@ -37,7 +37,7 @@ class PlainMuon(torch.optim.Optimizer):
                 weight -= group["lr"] * 0.2 * math.sqrt(max(weight.shape[-2:])) * x
 
 
-class Several(torch.optim.Optimizer):
+class ChainedOptimizer(torch.optim.Optimizer):
     """Optimizers over different parameters, as one."""
 
     def __init__(self, *optimizers: torch.optim.Optimizer) -> None:
@@ -51,13 +51,13 @@ class Several(torch.optim.Optimizer):
             self.state.update(optimizer.state)
 
 
-def plain_step(
+def reference_step(
     optimizer: torch.optim.Optimizer,
     shares: Iterable[torch.Tensor],
     clip_norm: float | None,
     clip_value: float | None = None,
     apply: bool = True,
-) -> PlainStep:
+) -> ReferenceStep:
     """`shares` are made one at a time, and add up to the step's loss."""
     loss = 0.0
     for share in shares:
@@ -74,16 +74,16 @@ def plain_step(
     if apply:
         optimizer.step()
     optimizer.zero_grad()
-    return PlainStep(loss, norm.item())
+    return ReferenceStep(loss, norm.item())
 
 
-def largest_gaps(records: Sequence[Record], expected: Sequence[PlainStep]) -> Tolerance:
+def largest_gaps(records: Sequence[Record], expected: Sequence[ReferenceStep]) -> Tolerance:
     """Over the steps that were applied. A missing number counts as infinitely far."""
     losses, norms = [0.0], [0.0]
-    for record, plain in zip(records, expected, strict=True):
+    for record, reference in zip(records, expected, strict=True):
         if not record["skipped"]:
-            losses.append(_gap(record["loss"], plain.loss))
-            norms.append(_gap(record["grad_norm"], plain.grad_norm) / (plain.grad_norm or 1.0))
+            losses.append(_gap(record["loss"], reference.loss))
+            norms.append(_gap(record["grad_norm"], reference.grad_norm) / (reference.grad_norm or 1.0))
     return Tolerance(max(losses), max(norms))
 
 

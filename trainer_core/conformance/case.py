@@ -10,7 +10,13 @@ from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from trainer_core.conformance import sample_task
-from trainer_core.conformance.plain import PlainMuon, PlainStep, Several, largest_gaps, plain_step
+from trainer_core.conformance.reference import (
+    ChainedOptimizer,
+    ReferenceMuon,
+    ReferenceStep,
+    largest_gaps,
+    reference_step,
+)
 from trainer_core.jobs.tolerances import TOLERANCES
 from trainer_core.jobs.trainer import EnvTrainer
 from trainer_core.model.weights.slices import Box
@@ -24,13 +30,13 @@ from trainer_core.run.run_folder import RunFolder
 _LR, _DECAY, _CLIP = 2e-3, 0.1, 0.5
 
 
-def promise(holds: object, broken: str) -> None:
+def require(holds: object, broken: str) -> None:
     if not holds:
         raise AssertionError(f"Broken promise: {broken}")
 
 
 @dataclass(kw_only=True)
-class Trial:
+class TrainingCase:
     folder: Path
     backend: Mapping[str, Any]
     """The recipe keys that choose the backend."""
@@ -43,7 +49,7 @@ class Trial:
     dropout: float = 0.0
     exact: bool = False
     muon: bool = False
-    spoiled_steps: Sequence[int] = ()
+    overflow_steps: Sequence[int] = ()
     model: Any = field(init=False)
 
     def __post_init__(self) -> None:
@@ -65,11 +71,12 @@ class Trial:
     def launch(self, ranks: int, stop_at: int | None = None, run: str = "run") -> list[Record]:
         """The run's training records so far."""
         train = {"steps": self.steps, "global_batch": self.global_batch, "micro_batch": self.micro_batch}
+        overflow_rows = [step * self.global_batch - 1 for step in self.overflow_steps]
         recipe = {
             **self.backend,
             "plugins": [*self.backend["plugins"], sample_task.__name__],
-            "task": "drill",
-            "tasks": {"drill": {"spoiled_rows": [step * self.global_batch - 1 for step in self.spoiled_steps]}},
+            "task": "conformance-sample",
+            "tasks": {"conformance-sample": {"overflow_rows": overflow_rows}},
             "run_dir": str(self.folder / run),
             "model": {"path": str(self.folder / "start"), "freeze": list(self.frozen)},
             "data": {"train": "made up", "seq_len": sample_task.LENGTH},
@@ -84,25 +91,25 @@ class Trial:
         EnvTrainer(Recipe.load(recipe), nproc=ranks).fit(stop_at=stop_at)
         return [record for record in read_records(self.folder / run) if record["kind"] == "train"]
 
-    def expect_plain_result(self, records: Sequence[Record], what: str) -> None:
+    def assert_matches_reference(self, records: Sequence[Record], what: str) -> None:
         """Train `self.model` plainly, and compare the finished run with it."""
         skipped = [record["step"] for record in records if record["skipped"]]
-        promise(
-            skipped == list(self.spoiled_steps),
+        require(
+            skipped == list(self.overflow_steps),
             f"a step is skipped on every rank if, and only if, its gradient is not finite ({what}): "
-            f"skipped {skipped}, spoiled {list(self.spoiled_steps)}",
+            f"skipped {skipped}, overflowed {list(self.overflow_steps)}",
         )
-        expected, optimizer = self._train_plainly()
+        expected, optimizer = self._train_reference()
         gaps, allowed = largest_gaps(records, expected), TOLERANCES[self.precision]
-        promise(
+        require(
             gaps.grad_norm <= allowed.grad_norm,
             f"the gradient norm is that of the whole global batch ({what}): off by {gaps.grad_norm:.1e} of it",
         )
-        promise(gaps.loss <= allowed.loss, f"the losses are plain PyTorch's ({what}): off by {gaps.loss:.1e}")
+        require(gaps.loss <= allowed.loss, f"the losses are plain PyTorch's ({what}): off by {gaps.loss:.1e}")
         valid = [record for record in read_records(self.folder / "run") if record["kind"] == "eval"][-1]["loss"]
         gap = abs(valid - self._loss(sample_task.VALID_ROWS).item())
-        promise(gap <= allowed.loss, f"evaluation sees the newest weights ({what}): its loss is off by {gap:.1e}")
-        self._expect_state(optimizer, what)
+        require(gap <= allowed.loss, f"evaluation sees the newest weights ({what}): its loss is off by {gap:.1e}")
+        self._assert_state(optimizer, what)
 
     def stored(self, run: str = "run") -> dict[tuple[str, str], torch.Tensor]:
         """The last checkpoint's tensors, by name and kind."""
@@ -118,7 +125,7 @@ class Trial:
         batch = sample_task.make_batch(rows)
         return functional.cross_entropy(self.model(batch["input_ids"]).logits.flatten(0, 1), batch["labels"].flatten())
 
-    def _train_plainly(self) -> tuple[list[PlainStep], torch.optim.Optimizer]:
+    def _train_reference(self) -> tuple[list[ReferenceStep], torch.optim.Optimizer]:
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(not any(part in name for part in self.frozen))
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -127,27 +134,27 @@ class Trial:
             {"params": [p], "weight_decay": _DECAY if p.ndim > 1 else 0.0} for p in trained if p not in set(hidden)
         ]
         adam, expected = torch.optim.AdamW(groups, betas=(0.9, 0.95)), []
-        optimizer = Several(adam, PlainMuon(hidden, weight_decay=_DECAY)) if hidden else adam
+        optimizer = ChainedOptimizer(adam, ReferenceMuon(hidden, weight_decay=_DECAY)) if hidden else adam
         for step in range(1, self.steps + 1):
             for group in optimizer.param_groups:
                 group["lr"] = _LR * min(1, step / 3)
             loss = self._loss(range((step - 1) * self.global_batch, step * self.global_batch))
-            expected.append(plain_step(optimizer, [loss], _CLIP, apply=step not in self.spoiled_steps))
+            expected.append(reference_step(optimizer, [loss], _CLIP, apply=step not in self.overflow_steps))
         return expected, optimizer
 
-    def _expect_state(self, optimizer: torch.optim.Optimizer, what: str) -> None:
+    def _assert_state(self, optimizer: torch.optim.Optimizer, what: str) -> None:
         stored, share = self.stored(), 1e-3 if self.precision == "fp32" else 0.2
         for name, parameter in self.model.named_parameters():
             expected = {"weight": parameter.detach(), **optimizer.state.get(parameter, {})}
             kinds = sorted(kind for stored_name, kind in stored if stored_name == name)
-            promise(kinds == sorted(expected), f"state has torch's kinds ({what}): {name} has {kinds}")
+            require(kinds == sorted(expected), f"state has torch's kinds ({what}): {name} has {kinds}")
             for kind, value in expected.items():
                 gap = ((stored[name, kind].float() - value).norm() / value.norm()).item()
-                promise(gap <= share, f"state is unscaled and in place ({what}): {name}'s {kind} is off by {gap:.1e}")
+                require(gap <= share, f"state is unscaled and in place ({what}): {name}'s {kind} is off by {gap:.1e}")
             in_full = stored[name, "weight"].dtype == torch.float32
-            promise(in_full or not parameter.requires_grad, f"weights that train have fp32 masters: {name} has none")
+            require(in_full or not parameter.requires_grad, f"weights that train have fp32 masters: {name} has none")
         if self.precision == "fp32":
             ids = sample_task.make_batch(sample_task.VALID_ROWS)["input_ids"]
             exported = LlamaForCausalLM.from_pretrained(self.folder / "run" / "model")
             gap = (exported(ids).logits - self.model(ids).logits).abs().max().item()
-            promise(gap <= 1e-3, f"the finished model is plain PyTorch's ({what}): its logits are off by {gap:.1e}")
+            require(gap <= 1e-3, f"the finished model is plain PyTorch's ({what}): its logits are off by {gap:.1e}")
