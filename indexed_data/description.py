@@ -11,7 +11,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     path: str
     bytes: int | None  # None for a pipe
 
@@ -38,7 +38,7 @@ class Description:
     bin_sha256: str
     idx_sha256: str
     shard: Shard | None
-    sources: tuple[Source, ...]
+    sources: tuple[InputFile, ...]
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"version": _VERSION, **asdict(self)}, indent=2) + "\n")
@@ -54,7 +54,7 @@ def read_description(path: Path) -> Description | None:
                 "Upgrade envtrainer."
             )
         stored["shard"] = None if stored["shard"] is None else _built(Shard, stored["shard"])
-        stored["sources"] = tuple(_built(Source, source) for source in stored["sources"])
+        stored["sources"] = tuple(_built(InputFile, source) for source in stored["sources"])
         return _built(Description, stored)
     except FileNotFoundError:
         return None

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from indexed_data.dataset import IndexedDataset
-from indexed_data.description import Description, Shard, Source, read_description
+from indexed_data.description import Description, InputFile, Shard, read_description
 from indexed_data.digests import digest_of, whole_digest
 from indexed_data.errors import DataError
 from indexed_data.idx_format import token_type
@@ -98,7 +98,7 @@ def index_files(
             bin_sha256=mark.bin_sha256,
             idx_sha256=whole_digest(files_of(staging.new).idx),
             shard=share,
-            sources=tuple(Source(name_of(file.path), file.size if file.stamp else None) for file in whole),
+            sources=tuple(InputFile(name_of(file.path), file.size if file.stamp else None) for file in whole),
         )
         description.write(files_of(staging.new).description)
         staging.publish()

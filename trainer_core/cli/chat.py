@@ -48,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
     template, is_live = conversation.prompter.template, sys.stdin.isatty()
     how = "its chat template" if template == "chat" else f"{template!r}, one message at a time"
     step = "" if conversation.step is None else f", the model of step {conversation.step},"
-    tell(f"Talking to {conversation.source}{step} through {how}." + " /reset starts anew, and Ctrl-D ends." * is_live)
+    keys = " /reset starts anew, and Ctrl-D ends." if is_live else ""
+    tell(f"Talking to {conversation.source}{step} through {how}.{keys}")
     for message in filter(str.strip, _messages(is_live)):
         try:
             _answer(conversation, message, args)

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     failed = False
-    for check in (_libraries, _devices, _room, _trackers, _engines):
+    for check in (_libraries, _devices, _disk_space, _trackers, _engines):
         for verdict, subject, text in check():
             say(f"{verdict:8}{subject:15}{text}", flush=True)
             failed |= verdict == "FAILED"
@@ -71,7 +71,7 @@ def _devices() -> Iterator[Finding]:
         yield Finding("ok", "gpu", f"{found}; runs use the CPU")
 
 
-def _room() -> Iterator[Finding]:
+def _disk_space() -> Iterator[Finding]:
     from indexed_data.cache import default_cache_dir
 
     places = [
@@ -136,4 +136,4 @@ def _try_engine(env: str, observers: dict[str, bool]) -> str:
         first, *_, last = (record["loss"] for record in read_records(Path(scratch)))
     if last is None or last >= first:
         raise RunError(f"it ran, but the loss went from {first} to {last}; run: trainer verify RECIPE --env {env}")
-    return f"3 steps on {ranks} {device} rank{'s' * (ranks > 1)}, loss {first:.4f} to {last:.4f}"
+    return f"3 steps on {ranks} {device} {'ranks' if ranks > 1 else 'rank'}, loss {first:.4f} to {last:.4f}"

@@ -170,5 +170,5 @@ def _run_lines(found: dict[str, Any]) -> list[str]:
 
 
 def _engine(found: dict[str, Any]) -> str:
-    ranks = f"{found['ranks']} {found['device']} rank{'s' * (found['ranks'] > 1)}"
+    ranks = f"{found['ranks']} {found['device']} {'ranks' if found['ranks'] > 1 else 'rank'}"
     return f"{found['env']} on {ranks} in {found['precision']}"

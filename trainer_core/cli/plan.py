@@ -51,8 +51,8 @@ def run(args: argparse.Namespace) -> int:
     if args.nproc is not None and args.nproc < 1:
         raise UserError("--nproc must be 1 or more")
     gpu, share = None if args.gpu is None else _gpu_named(args.gpu), _share(args.mfu)
-    room = parse_size(args.device_memory, "--device-memory", 1024) if args.device_memory else None
-    room = room or (gpu.gibibytes * 2**30 if gpu else None)
+    capacity = parse_size(args.device_memory, "--device-memory", 1024) if args.device_memory else None
+    capacity = capacity or (gpu.gibibytes * 2**30 if gpu else None)
     with located(recipe):
         registry = Registry(recipe.plugins)
         absent = AbsentData(recipe, registry)
@@ -67,11 +67,11 @@ def run(args: argparse.Namespace) -> int:
 
         written, recipe = recipe, with_defaults(recipe, registry, Start())
         recipe = with_enough_steps(recipe, registry, Start(), absent.datasets(registry.task(recipe)), absent.datasets)
-        layout = _layout(recipe, args.nproc) if room is None else _imagined_layout(recipe, args.nproc or 1, gpu)
-        gpu = _gpu_here(layout) if room is None else gpu
+        layout = _layout(recipe, args.nproc) if capacity is None else _imagined_layout(recipe, args.nproc or 1, gpu)
+        gpu = _gpu_here(layout) if capacity is None else gpu
         if args.mfu is not None and gpu is None:
             raise UserError("--mfu is a share of some GPU's peak; name one, as in --gpu H100")
-        planner = Planner(heaviest(recipe), registry, layout, room, absent.datasets)
+        planner = Planner(heaviest(recipe), registry, layout, capacity, absent.datasets)
         task = registry.task(recipe) if recipe.phases else planner.setup.task
         course = Course(task, registry, Start(), open_data=absent.datasets)
         if not absent.paths:
@@ -224,8 +224,9 @@ def _rounded(hours: float) -> str:
 
 def _notes(recipe: Recipe, absent: AbsentData, planner: Planner) -> Iterator[str]:
     if recipe.phases:
-        own = any(phase.train.micro_batch for phase in recipe.phases)
-        yield "memory is for the phase that needs most" + ". A phase's own micro_batch replaces train.micro_batch" * own
+        note = "memory is for the phase that needs most"
+        has_own = any(phase.train.micro_batch for phase in recipe.phases)
+        yield f"{note}. A phase's own micro_batch replaces train.micro_batch" if has_own else note
     if absent.paths:
         paths = ", ".join(f"{path} ({key})" for key, paths in absent.paths.items() for path in paths)
         unchecked = "the validation data."

@@ -42,7 +42,8 @@ def _verdict(found: dict[str, Any]) -> Iterator[str]:
         step = found["first_difference"]
         good = max([found["from_step"], *(number for number in compared if number < step)])
         what = "The fingerprints differ" if found["exact"] else "The loss or gradient norm is beyond rounding"
-        yield f"{what} first at step {step}" + f", and the last that agrees is {good}" * (good < step - 1) + ":"
+        agreed = f", and the last that agrees is {good}" if good < step - 1 else ""
+        yield f"{what} first at step {step}{agreed}:"
         for name in ("recorded", "replayed"):
             keys = (key for key in ("loss", "grad_norm", "fingerprint") if key in found[name])
             yield f"  {name}  " + "  ".join(f"{key} {found[name][key]}" for key in keys)
@@ -52,7 +53,7 @@ def _details(found: dict[str, Any]) -> Iterator[str]:
     if found["rows"]:
         yield f"\nRows of step {found['step']} with the highest loss:"
     for row in found["rows"]:
-        text = "" if row["text"] is None else f": {row['text'][:160]!r}{'...' * (len(row['text']) > 160)}"
+        text = "" if row["text"] is None else f": {row['text'][:160]!r}{'...' if len(row['text']) > 160 else ''}"
         yield f"  {_number(row['loss']):>10}  row {row['row']}{f' of {name}' if (name := row['corpus']) else ''}{text}"
     if found["gradients"]:
         yield f"\nTensors with the largest gradients:\n  {'norm':>10}  {'largest':>10}"

@@ -95,11 +95,9 @@ class Planner:
                 backend, setup = self._backend(env, options), self.setup
                 if self._recipe.train.exact and backend.why_not_exact():
                     continue
-                needs = {
-                    self._layout.precision,
-                    *setup.optimizers.needs(),
-                    *["quantize"] * bool(setup.blueprint.quantized),
-                }
+                needs = {self._layout.precision, *setup.optimizers.needs()}
+                if setup.blueprint.quantized:
+                    needs.add("quantize")
                 if not needs & backend.limits().keys() and not list(
                     backend.check(setup.model, setup.spec, self._layout)
                 ):

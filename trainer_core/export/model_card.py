@@ -40,13 +40,13 @@ def model_card(manifest: Manifest, name: str, library: str, precision: str) -> s
     front = {"library_name": library, "base_model": base, "datasets": datasets, "tags": ["envtrainer", recipe.task]}
     start = "fresh weights" if recipe.model.path is None else _code(base or _last_name(recipe.model.path))
     about = {
-        "Base model": start + " (a local folder)" * bool(recipe.model.path and not base),
+        "Base model": f"{start} (a local folder)" if recipe.model.path and not base else start,
         "Task": _code(recipe.task),
         "Training data": _listed(paths["train"]),
         "Validation data": _listed(paths["valid"]),
         "Prompt format": _prompt_format(manifest),
         "Checkpoint": f"step {done.step:,} of {manifest.plan.steps:,}, after {done.tokens:,} tokens",
-        "Weights": precision + ", a LoRA adapter" * (library == "peft"),
+        "Weights": f"{precision}, a LoRA adapter" if library == "peft" else precision,
     }
     lines = [
         *("---", yaml.safe_dump({key: value for key, value in front.items() if value}) + "---", ""),
@@ -83,7 +83,7 @@ def _last_name(path: str) -> str:
 
 def _listed(paths: list[str]) -> str:
     names = list(dict.fromkeys(path.removeprefix("hf:") if _hub_dataset(path) else _last_name(path) for path in paths))
-    return ", ".join(map(_code, names[:_MOST_FILES])) + ", and more" * (len(names) > _MOST_FILES)
+    return ", ".join(map(_code, names[:_MOST_FILES])) + (", and more" if len(names) > _MOST_FILES else "")
 
 
 def _results(manifest: Manifest) -> Iterator[tuple[str, ...]]:

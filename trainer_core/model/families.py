@@ -11,7 +11,7 @@ SEPARATING_MODELS = (
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
     *("olmo", "olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
     *("gemma3", "gemma4", "gemma4_text", "glm4_moe", "qwen3_vl", "qwen3_vl_moe"),
-    *["gpt_oss"] * (tuple(map(int, version("transformers").split(".")[:2])) >= (5, 27)),
+    *(["gpt_oss"] if tuple(map(int, version("transformers").split(".")[:2])) >= (5, 27) else []),
 )
 
 

@@ -24,7 +24,9 @@ def native_file(place: Path) -> Path | None:
         return place if ".model.v" in place.name or place.match("tekken*.json") else None
     patterns = ["tekken.json"]
     if not (place / "tokenizer.json").is_file():
-        patterns += ["tokenizer.model.v*", *["tokenizer.model"] * (place / "params.json").is_file()]
+        patterns += ["tokenizer.model.v*"]
+        if (place / "params.json").is_file():
+            patterns += ["tokenizer.model"]
     return next((file for pattern in patterns for file in sorted(place.glob(pattern))), None)
 
 

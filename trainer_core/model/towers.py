@@ -36,6 +36,6 @@ def copy_processor(section: Model, config: Any, folder: Path) -> None:
     if section.path is None or not has_towers(config):
         return
     source = model_folder(section, section.path)
-    for pattern in (*_PROCESSOR_FILES, *[_PROCESSOR_TEMPLATE] * (section.chat_template is None)):
+    for pattern in (*_PROCESSOR_FILES, _PROCESSOR_TEMPLATE) if section.chat_template is None else _PROCESSOR_FILES:
         for file in source.glob(pattern):
             shutil.copyfile(file, folder / file.name)

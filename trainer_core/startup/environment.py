@@ -25,7 +25,8 @@ def describe(job: Job, model: object, earlier: Environment | None) -> Environmen
     """`earlier` is that of the run's own checkpoint."""
     recipe, libraries = job.recipe, {}
     optimizer_package = recipe.optimizer.name.replace(":", ".").partition(".")[0]
-    for name in (*_LIBRARIES, recipe.env, optimizer_package, *["peft"] * (recipe.model.lora is not None)):
+    adapters = ["peft"] if recipe.model.lora is not None else []
+    for name in (*_LIBRARIES, recipe.env, optimizer_package, *adapters):
         with suppress(PackageNotFoundError):
             libraries[name] = version(name)
     code = job.code | code_of_model(model) if recipe.model.trust_remote_code else job.code

@@ -33,4 +33,4 @@ def _verdict(answer: dict[str, Any]) -> str:
         parts = [f"reward {reward:.4g}"]
     if isinstance(score := answer.get("score"), float) and math.isfinite(score):
         parts.append(f"score {score:.4g}")
-    return "\n".join(parts + ["did not stop"] * (answer.get("stopped") is False))
+    return "\n".join([*parts, "did not stop"] if answer.get("stopped") is False else parts)

@@ -36,6 +36,7 @@ _BEYOND_PLAIN = (
     *("alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora"),
 )
 _BASE_KEEPING_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_VALUES = {"bias": ("none",), "peft_type": ("LORA",), "init_lora_weights": _BASE_KEEPING_STARTS}
 
 
 def stored_name(name: str) -> str:
@@ -100,9 +101,8 @@ class StoredAdapter:
             message = f"cannot read the adapter in {self.folder}: {error}; give a folder that peft saved as safetensors"
             raise UserError(Problem(message, _KEY)) from None
         beyond = [key for key in _BEYOND_PLAIN if self.config.get(key)]
-        beyond += ["bias"] * (self.config.get("bias", "none") != "none")
-        beyond += ["peft_type"] * (self.config.get("peft_type") != "LORA")
-        beyond += ["init_lora_weights"] * (self.config.get("init_lora_weights", True) not in _BASE_KEEPING_STARTS)
+        settings = {"bias": "none", "init_lora_weights": True} | self.config
+        beyond += [key for key, plain in _PLAIN_VALUES.items() if settings.get(key) not in plain]
         if beyond:
             message = f"{self.folder} is not plain LoRA ({beyond[0]} is {self.config.get(beyond[0])})"
             raise UserError(Problem(f"{message}; merge it with peft, and name the result in model.path", _KEY))

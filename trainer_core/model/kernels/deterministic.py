@@ -34,4 +34,4 @@ def machine(device: torch.device) -> dict[str, str]:
     about = Path("/proc/cpuinfo").read_text()
     named = (re.search(rf"^{key}\s*: (.*)", about, re.M) for key in ("vendor_id", "cpu family", "model", "CPU part"))
     parts = [platform.machine(), *(found[1] for found in named if found), torch.backends.cpu.get_cpu_capability()]
-    return {"processor": " ".join([*parts, *["oneDNN"] * prefers_onednn()]), "torch build": build}
+    return {"processor": " ".join([*parts, "oneDNN"] if prefers_onednn() else parts), "torch build": build}

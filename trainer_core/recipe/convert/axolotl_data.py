@@ -4,7 +4,14 @@ from pathlib import Path, PurePath
 from typing import Literal
 
 from trainer_core.recipe.convert.keys import Keys, Name, Section, exists
-from trainer_core.recipe.convert.sources import PROMPTS, Source, check_name, hub_path, named_template, write_sources
+from trainer_core.recipe.convert.sources import (
+    PROMPTS,
+    DatasetEntry,
+    check_name,
+    hub_path,
+    named_template,
+    write_sources,
+)
 from trainer_core.recipe.convert.trainer_arguments import held_out
 from trainer_core.recipe.secrets import without_secrets
 from trainer_core.recipe.values import Count, Texts
@@ -81,24 +88,26 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
         draft.set("data.too_long", long, "excess_length_strategy, or its default")
 
 
-def _located(entry: Keys, default_split: str, task: str) -> Source:
+def _located(entry: Keys, default_split: str, task: str) -> DatasetEntry:
     path, files = entry.take("path", Name, ""), entry.take("data_files", Texts, [])
     if not path or any("://" in name for name in (path, *files)):
-        return Source(wanted="local files, in place of an address" if path else "a dataset has no path")
+        return DatasetEntry(wanted="local files, in place of an address" if path else "a dataset has no path")
     is_local = exists(Path(path)) or path.startswith((".", "/", "~")) or path.endswith(_FILES) or path.count("/") > 1
     if files and not (is_local or path in _LOADERS):
-        return Source(wanted=f"a local copy of {', '.join(files)}, from {path}")
+        return DatasetEntry(wanted=f"a local copy of {', '.join(files)}, from {path}")
     if files or (is_local and (task == "pretrain" or PurePath(path).suffix or not entry.peek("split"))):
         if (split := entry.take("split", str, "train")) != "train":
             entry.lacks("split", f"way to take {split} of local files", "save those rows by themselves, and name that")
-        return Source(files[0] if len(files) == 1 else files or path)
+        return DatasetEntry(files[0] if len(files) == 1 else files or path)
     on_hub = hub_path(path, entry.take("name", Name), entry.take("split", str, default_split))
     if task == "pretrain":
-        return Source(wanted=f"local files of {on_hub.removeprefix('hf:')}, since pretraining does not read the hub")
-    return Source(on_hub)
+        return DatasetEntry(
+            wanted=f"local files of {on_hub.removeprefix('hf:')}, since pretraining does not read the hub"
+        )
+    return DatasetEntry(on_hub)
 
 
-def _read_as(entry: Keys, source: Source, kind: str | Section | None, task: str) -> str | None:
+def _read_as(entry: Keys, source: DatasetEntry, kind: str | Section | None, task: str) -> str | None:
     """Returns the chat template that the type has written into it, if any."""
     family, _, variant = kind.partition(".") if isinstance(kind, str) else ("", "", "")
     if (kind in ("completion", "pretrain") and task in ("sft", "pretrain")) or (kind is None and task == "pretrain"):
@@ -126,11 +135,11 @@ def _read_as(entry: Keys, source: Source, kind: str | Section | None, task: str)
     return None
 
 
-def _renamed(entry: Keys, source: Source, *names: str) -> None:
+def _renamed(entry: Keys, source: DatasetEntry, *names: str) -> None:
     source.fields |= {name: column for name in names if (column := entry.take(f"field_{name}", Name, name)) != name}
 
 
-def _chat(entry: Keys, source: Source, messages: str | None) -> None:
+def _chat(entry: Keys, source: DatasetEntry, messages: str | None) -> None:
     source.is_chat = True
     if messages:
         source.fields["messages"] = entry.take("field_messages", Name, messages)
@@ -152,7 +161,7 @@ def _chat(entry: Keys, source: Source, messages: str | None) -> None:
             entry.lacks(key, "other rule for end tokens than `turn`")
 
 
-def _own_format(form: Keys, source: Source) -> None:
+def _own_format(form: Keys, source: DatasetEntry) -> None:
     with_input, without = form.take("format", str), form.take("no_input_format", str)
     if with_input not in (None, without) or without is None:
         fix = "make it the same as no_input_format, and build the text in data.transform"
@@ -161,7 +170,7 @@ def _own_format(form: Keys, source: Source) -> None:
     try:
         system = form.take("system_prompt", str, "")
         opening = form.take("system_format", str, "{system}").format(system=system)
-        source.prompt_template = opening * bool(system) + without.format(instruction="{prompt}")
+        source.prompt_template = (opening if system else "") + without.format(instruction="{prompt}")
     except (LookupError, ValueError, AttributeError, TypeError):
         form.fault("no_input_format", "it may hold only {instruction}, and system_format only {system}")
     source.fields["prompt"] = form.take("field_instruction", Name, "instruction")
@@ -169,7 +178,7 @@ def _own_format(form: Keys, source: Source) -> None:
     form.finish({"a row's own is not used; name its column in data.prompt_template": "field_system field_input"})
 
 
-def _own_pair_format(form: Keys, source: Source) -> None:
+def _own_pair_format(form: Keys, source: DatasetEntry) -> None:
     source.fields["prompt"] = form.take("field_prompt", Name, "prompt")
     _renamed(form, source, "chosen", "rejected")
     system = form.take("field_system", Name, "system")

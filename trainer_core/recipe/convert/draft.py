@@ -43,7 +43,9 @@ class Draft:
             lines.append(_comment(f"Fill in {' and '.join(open_keys)}, here or as KEY=VALUE after `trainer launch`."))
         for name in Recipe.model_fields:
             if name in self.values:
-                lines += [""] * isinstance(self.values[name], dict) + self._lines(name, self.values[name], "")
+                if isinstance(self.values[name], dict):
+                    lines.append("")
+                lines += self._lines(name, self.values[name], "")
         if self.dropped:
             lines += ["", "# Dropped:", *(_comment(f"{key}: {why}", "#   ") for key, why in self.dropped.items())]
         return "\n".join(lines) + "\n"

@@ -18,7 +18,9 @@ def training_keys(flags: Flags, ranks: int) -> Draft:
 
     def steps(key: str, flag: str) -> None:
         count = getattr(flags, flag)
-        draft.set(key, -(-count // accumulation), f"{flag} {count}" + f" / {accumulation}" * (accumulation > 1))
+        draft.set(
+            key, -(-count // accumulation), f"{flag} {count}" + (f" / {accumulation}" if accumulation > 1 else "")
+        )
 
     draft.set("env", _ENGINES.get(flags.env_type, flags.env_type), "env_type")
     draft.set("seed", flags.seed)

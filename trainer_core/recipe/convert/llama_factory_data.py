@@ -8,7 +8,14 @@ from pydantic import BeforeValidator
 
 from trainer_core.errors import nearest
 from trainer_core.recipe.convert.keys import Keys, Name, Section
-from trainer_core.recipe.convert.sources import PROMPTS, Source, check_name, hub_path, named_template, write_sources
+from trainer_core.recipe.convert.sources import (
+    PROMPTS,
+    DatasetEntry,
+    check_name,
+    hub_path,
+    named_template,
+    write_sources,
+)
 from trainer_core.recipe.convert.trainer_arguments import held_out
 from trainer_core.recipe.values import Count, NonNegative, Text
 
@@ -33,7 +40,7 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
         sources = []
         for name in keys.take(key, Names, []):
             if file is None or known is None:
-                source = Source(wanted=f"the files of {name}, as {Path(folder, _INFO)} is not here")
+                source = DatasetEntry(wanted=f"the files of {name}, as {Path(folder, _INFO)} is not here")
                 source.is_chat, source.prompt_template = (False, None) if task == "pretrain" else (True, "chat")
             elif not isinstance(known.get(name), dict):
                 guess = nearest(name, known)
@@ -63,20 +70,20 @@ def _read(keys: Keys, file: Path) -> Section | None:
         return None
 
 
-def _located(entry: Keys, name: str, folder: Path, task: str) -> Source:
+def _located(entry: Keys, name: str, folder: Path, task: str) -> DatasetEntry:
     entry.refuse({"way to draw a sample of rows, but for a blend's weights": "num_samples"})
     hub, subset, split = entry.take("hf_hub_url", str), entry.take("subset", Name), entry.take("split", str, "train")
     if hub and task != "pretrain" and not entry.peek("folder"):
-        return Source(hub_path(hub, subset, split))
+        return DatasetEntry(hub_path(hub, subset, split))
     elsewhere = hub or any(map(entry.peek, ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")))
     if elsewhere or not (file := entry.take("file_name", Name)):
-        return Source(wanted=f"local files of {name}")
+        return DatasetEntry(wanted=f"local files of {name}")
     if split != "train":
         entry.lacks("split", f"way to take {split} of local files", "save those rows by themselves, and name that")
-    return Source(str(folder / file))
+    return DatasetEntry(str(folder / file))
 
 
-def _read_as(entry: Keys, source: Source, task: str) -> tuple[str | None, str | None]:
+def _read_as(entry: Keys, source: DatasetEntry, task: str) -> tuple[str | None, str | None]:
     """Returns the columns of an Alpaca row's instruction and input."""
     layout = entry.take("formatting", Literal["alpaca", "sharegpt", "openai"], "alpaca")
     if entry.take("ranking", bool, False) != (task in ("dpo", "reward")):
@@ -134,7 +141,7 @@ def _joining(keys: Keys, inputs: set[tuple[str | None, str | None]]) -> None:
         keys.note("columns.query", "check: it follows the prompt after a blank line, and not on the next line")
 
 
-def _mixing(keys: Keys, sources: list[Source], task: str) -> None:
+def _mixing(keys: Keys, sources: list[DatasetEntry], task: str) -> None:
     if keys.take("mix_strategy", str, "concat") == "concat" or len(sources) < 2:
         keys.drop("interleave_probs", "the datasets are joined, not interleaved")
         return
@@ -160,7 +167,8 @@ def _row_keys(keys: Keys, task: str, model: str) -> None:
     draft.set("data.too_long", "truncate", "a long example loses its end, where LLaMA-Factory cuts prompt and answer")
     if task == "sft":
         packs = any([keys.take("packing", bool), keys.take("neat_packing", bool)])
-        draft.set("data.pack", packs, "packing" + "; examples never see each other, as with neat_packing" * packs)
+        origin = "packing; examples never see each other, as with neat_packing" if packs else "packing"
+        draft.set("data.pack", packs, origin)
         if keys.take("train_on_prompt", bool):
             draft.set("data.train_on_prompt", True, "train_on_prompt")
     if name := keys.take("template", Name):

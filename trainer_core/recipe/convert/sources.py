@@ -23,7 +23,7 @@ _UNDERSTOOD = {
 
 
 @dataclass
-class Source:
+class DatasetEntry:
     path: str | list[str] | None = None
     wanted: str = ""
     """What the user must give, where there is no path."""
@@ -44,7 +44,7 @@ def check_name(keys: Keys, key: str, meaning: str, name: str | None) -> None:
         keys.lacks(key, f"way to read `{name}` as a message's {meaning}", fix)
 
 
-def write_sources(keys: Keys, splits: Mapping[str, tuple[str, Sequence[Source]]]) -> None:
+def write_sources(keys: Keys, splits: Mapping[str, tuple[str, Sequence[DatasetEntry]]]) -> None:
     """For `data.train` and `data.valid`: the other trainer's key, and its sources."""
     draft, every = keys.draft, [source for _, sources in splits.values() for source in sources]
     own = [name for name in ("fields", "prompt_template") if len({str(getattr(one, name)) for one in every}) > 1]
@@ -67,7 +67,7 @@ def write_sources(keys: Keys, splits: Mapping[str, tuple[str, Sequence[Source]]]
             draft.set(f"data.{name}", value, "from the dataset's type or columns")
 
 
-def _entry(source: Source, own: Sequence[str]) -> dict[str, Any]:
+def _entry(source: DatasetEntry, own: Sequence[str]) -> dict[str, Any]:
     entry = {"path": source.path} | {name: value for name in own if (value := getattr(source, name))}
     return entry | ({} if source.weight is None else {"weight": source.weight})
 

@@ -64,7 +64,7 @@ def base_model(keys: Keys, key: str, fresh_key: str) -> str:
 def lora_targets(keys: Keys, key: str, names: list[str]) -> None:
     if whole := [name for name in names if name.rpartition(".")[2] in ("embed_tokens", "lm_head")]:
         keys.lacks(key, f"adapter on {whole[0]}", "train that module whole, or leave it out")
-    experts = "; in a mixture of experts, this takes in the fused experts too" * (names == ["all-linear"])
+    experts = "; in a mixture of experts, this takes in the fused experts too" if names == ["all-linear"] else ""
     keys.draft.set("model.lora.targets", names, key + experts)
 
 
@@ -230,7 +230,7 @@ def saving(keys: Keys, default_strategy: str, keep: int | str, epochs: float) ->
 
 def wandb(keys: Keys, options: dict[str, str | None], offline: bool, origin: str) -> None:
     given = {name: value for name, value in options.items() if value}
-    keys.draft.set("observers.wandb", given | {"offline": offline}, origin + "; this uploads" * (not offline))
+    keys.draft.set("observers.wandb", given | {"offline": offline}, origin if offline else f"{origin}; this uploads")
 
 
 def mlflow(keys: Keys, options: dict[str, str | None], origin: str) -> None:
