@@ -172,7 +172,7 @@ def test_an_exact_run_stays_exact(tmp_path):
 
 def test_a_run_under_way_keeps_its_tensors_whole(tmp_path):
     job = Job(tmp_path, "sft", FUSED["Phi-3"][0], optimizer={"name": "adafactor"}, train={"steps": 3})
-    job.fit(stop_at=1, model={"build_version": 2})
+    job.fit(stop_at=1, optimizer={"name": "adafactor", "split_fused": False})
     found, model = job.fit(), AutoModelForCausalLM.from_pretrained(job.start)
     optimizer = torch.optim.Adafactor(model.parameters(), 2e-3)
     for record, rows in zip(found, job.steps(), strict=True):

@@ -12,6 +12,7 @@ from tests.finetuning.test_gguf import tokenizer_in
 from tests.finetuning.test_nothing_dropped import under
 from tests.finetuning.test_real_templates import CALL
 from trainer_core import UserError
+from trainer_core.data.examples import fitting, huge
 
 PLAIN = {"chat_template": "plain"}
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -53,7 +54,6 @@ def test_a_text_template_keeps_its_frame(tmp_path):
     assert shown(task_for(tmp_path, [alpaca], max_prompt_len=len(expected))) == [expected + "[a$]"]
     with pytest.raises(UserError, match="1 dropped since the template alone is over the prompt's limit"):
         task_for(tmp_path, [alpaca], max_prompt_len=20).datasets()
-    assert shown(task_for(tmp_path, [row], **data, row_version=3)) == ["rstuvwxyz A:[a$]"]
 
 
 def test_a_call_goes_with_its_result(tmp_path):
@@ -108,9 +108,12 @@ def test_huge_rows_give_the_same_tokens_without_being_tokenised_whole(tmp_path, 
     )
     for name, rows in cases.items():
         found = []
-        for version in (3, 4):
+        for beginning in (lambda example, *_: (example, 1.0), huge.beginning):  # first with every row tokenised whole
             sizes.clear()
-            data = {"seq_len": 128, "too_long": "truncate", "prompt_template": "Q:{prompt}", "row_version": version}
+            monkeypatch.setattr(fitting, "beginning", beginning)
+            monkeypatch.setattr(fitting, "WINDOW", huge.WINDOW if beginning is huge.beginning else len(text) * 9)
+            monkeypatch.setenv("ENVTRAINER_CACHE", str(tmp_path / f"cache-{len(found)}"))
+            data = {"seq_len": 128, "too_long": "truncate", "prompt_template": "Q:{prompt}"}
             found.append(task_for(tmp_path, rows, name, model, **data).datasets().fingerprint)
         assert found[0] == found[1]
         assert max(sizes) < len(text) / 2

@@ -1,7 +1,5 @@
 """DoRA, rank-stabilised LoRA and adapters on fused experts, against peft."""
 
-import json
-
 import peft
 import pytest
 import torch
@@ -70,18 +68,6 @@ def test_adapters_on_experts_are_exact_in_half_precision(tmp_path):
     job.fit(2, stop_at=2, env="bmtrain")
     assert bits_of(job.fit(3, **layout_keys("fsdp"))) == bits_of(job.fit(run_dir=str(tmp_path / "alone")))
     peft.PeftModel.from_pretrained(job.kind.from_pretrained(job.start), job.run / "model")
-
-
-def test_a_run_from_before_experts_were_adapted_goes_on_without(tmp_path):
-    from trainer_core.run.checkpoints.manifest import Manifest
-
-    job = Job(tmp_path, "sft", FAMILIES["Mixtral"], model={"lora": {}}, train={"steps": 2})
-    job.fit(stop_at=1, model={"build_version": 1})
-    manifest = Manifest.read(job.run / "checkpoints/step-00000001")
-    del manifest.recipe["model"]["build_version"]
-    manifest.write()
-    assert len(job.fit()) == 2
-    assert "target_parameters" not in json.loads((job.run / "model/adapter_config.json").read_text())
 
 
 @pytest.mark.parametrize(

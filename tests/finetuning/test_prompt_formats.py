@@ -145,7 +145,6 @@ def test_beside_chats_prompts_become_chats(tmp_path):
     assert shown(blend) == [chat] and "a: its prompts become chats" in "".join(blend.datasets().summary)
     assert "### Tools" in shown(task_for(tmp_path, [PAIR | {"tools": [{"name": "f"}]}, CHAT], model=PLAIN))[0]
     assert shown(task_for(tmp_path, [PAIR, CHAT], model=PLAIN, prompt_template="Q{prompt}")) == ["Qq[a$]", chat]
-    assert shown(task_for(tmp_path, [PAIR, CHAT], model=PLAIN, row_version=3)) == ["q[a$]", chat]
 
 
 def test_an_argument_of_every_row_is_part_of_the_format(tmp_path):

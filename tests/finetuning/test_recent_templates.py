@@ -108,9 +108,6 @@ def test_a_processors_template_is_found(tmp_path):
     own = {"tokenizer": str(job.start)}
     for model in (own, {"chat_template": str(job.start)}, {"chat_template": str(file)}):
         assert shown(task_for(tmp_path, chats, model=model))[0] == "q$[a$]"
-    # A started run had no template, and goes on without one.
-    [text] = shown(task_for(tmp_path, [{"instruction": "q", "output": "a"}], model=own, row_version=2))
-    assert text.startswith("### Instruction:")
     file.write_text("[]")
     with pytest.raises(UserError, match=r"chat_template\.json is not JSON of the form"):
         task_for(tmp_path, chats, model=own).datasets()

@@ -128,10 +128,6 @@ def test_bad_ids_are_named_with_their_line(tmp_path, row, message):
         task_for(tmp_path, [PAIR, {"input_ids": [Q, A, B]} | row]).datasets()
 
 
-def test_a_run_that_left_ids_out_goes_on_without_them(tmp_path):
-    assert shown(task_for(tmp_path, [{"input_ids": [A, B]}, PAIR], row_version=2, skip_bad=True)) == ["q[a$]"]
-
-
 @pytest.mark.parametrize("on_prompt", [False, True])
 def test_the_loss_is_that_of_transformers(tmp_path, on_prompt):
     """Of ids with labels, and of text with loss on its prompts."""

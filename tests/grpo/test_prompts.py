@@ -74,8 +74,8 @@ def test_a_prefill_is_continued_and_a_finished_answer_is_not(tmp_path):
     prompts, _ = opened(tmp_path, [row for row, _ in cases])
     assert texts_of(prompts) == [f"### User\nwhy\n### Assistant\n{prefill}" for _, prefill in cases]
     assert prompts[0].given == [ASK, TOLD]
-    for rows, data in (([cases[3][0]], {"fields": {"prompt": "messages"}}), ([cases[0][0]], {"row_version": 3})):
-        assert texts_of(opened(tmp_path, rows, data=data)[0]) == ["### User\nwhy\n### Assistant\n"]
+    finished, _ = opened(tmp_path, [cases[3][0]], data={"fields": {"prompt": "messages"}})
+    assert texts_of(finished) == ["### User\nwhy\n### Assistant\n"]
 
 
 @pytest.mark.parametrize(

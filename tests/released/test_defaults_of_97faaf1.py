@@ -9,7 +9,7 @@ import pytest
 from tests.harness.runs import records
 from trainer_core.cli import main
 
-NAMES = ["experts", "packed", "simpo", "ratings"]
+NAMES = ["experts", "simpo", "ratings"]
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +39,11 @@ def test_its_stored_recipe_launches_and_its_checkpoint_exports(name):
     expected = json.loads(Path(f"{name}.json").read_text())[:3]
     assert [record["loss"] for record in records(f"runs/{name}")] == pytest.approx(expected, abs=1e-5, rel=0)
     assert main(["export", f"runs/{name}/checkpoints/step-00000003", "--output", "exported"]) == 0
+
+
+def test_prompts_that_lost_their_form_need_a_longer_limit(capsys):
+    """That commit cut into the chat template, which alone is over this run's limit."""
+    assert main(["launch", "packed.yaml"]) == 2
+    message = capsys.readouterr().err
+    assert "data.max_prompt_len" in message and "an earlier release started this run" in message
+    assert main(["launch", "packed.yaml", "data.max_prompt_len=32", "--allow-change", "data.max_prompt_len"]) == 0

@@ -32,21 +32,35 @@ def test_they_open():
     assert main(["eval", "runs/chats", "data.valid=chats.jsonl"]) == 0
 
 
-@pytest.mark.parametrize("name", ["blend", "chats"])
-def test_a_run_goes_on_as_that_commit_would_have(name, capsys):
-    assert main(["launch", f"{name}.yaml", "--stop-at", "7"]) == main(["launch", f"{name}.yaml"]) == 0
-    expected = json.loads(Path(f"{name}.json").read_text())
-    assert [record["loss"] for record in records(f"runs/{name}")] == pytest.approx(expected, abs=1e-5, rel=0)
-    assert capsys.readouterr().out.count("note: this run still reads its rows by data.row_version 1") == 2 * (
-        name == "chats"
-    )
+def test_a_run_goes_on_as_that_commit_would_have(capsys):
+    assert main(["launch", "blend.yaml", "--stop-at", "7"]) == main(["launch", "blend.yaml"]) == 0
+    expected = json.loads(Path("blend.json").read_text())
+    assert [record["loss"] for record in records("runs/blend")] == pytest.approx(expected, abs=1e-5, rel=0)
+    assert "earlier release" not in capsys.readouterr().out
 
 
-def test_a_new_run_of_the_same_chats_reads_them_by_the_new_rules(capsys):
-    assert main(["launch", "chats.yaml", "run_dir=new", "--stop-at", "1"]) == 0
-    assert "6 dropped as marked not to train on" in capsys.readouterr().out
-    assert main(["launch", "chats.yaml", "data.row_version=2"]) == 2
-    assert main(["launch", "chats.yaml", "data.row_version=2", "--allow-change", "data.row_version"]) == 0
+def test_other_indexed_data_is_still_refused(capsys):
+    for ending in ("bin", "idx", "description.json"):
+        shutil.copy(f"code.{ending}", f"web.{ending}")
+    assert main(["launch", "blend.yaml"]) == 2
+    assert "--allow-change data.train" in capsys.readouterr().err
+
+
+def test_turns_marked_not_to_train_stop_training_in_a_new_period(capsys):
+    assert main(["launch", "chats.yaml", "--stop-at", "5"]) == main(["launch", "runs/chats/recipe.yaml"]) == 0
+    assert capsys.readouterr().out.count("A new period begins after step 3") == 1
+    assert main(["inspect", "runs/chats", "--json"]) == 0
+    assert [one["after"] for one in json.loads(capsys.readouterr().out)["periods"]] == [0, 3]
+
+    for step in range(4, 9):
+        assert main(["batch", "chats.yaml", "--step", str(step), "--json"]) == 0
+    rows = [row for line in capsys.readouterr().out.splitlines() for row in json.loads(line)["rows"]]
+    trained = bytes(label for row in rows for label in row["labels"] if 0 <= label < 256)
+    assert len(rows) == 10 and all("No idea." in row["text"] for row in rows)
+    assert b"ha" in trained and b"idea" not in trained
+
+    assert main(["replay", "runs/chats", "--step", "2"]) == main(["batch", "chats.yaml", "--step", "2"]) == 2
+    assert capsys.readouterr().err.count("step 2 was taken by an earlier release") == 2
 
 
 def test_a_changed_blend_goes_on_with_what_that_commit_had_not_read(capsys):

@@ -60,7 +60,7 @@ def test_a_blended_run_equals_a_plain_loop_and_scores_each_corpus(tiny, capsys, 
     tokens = rows[0].members[1].tokens_per_epoch
     printed = [line.split() for line in "".join(capsys.readouterr()).splitlines()]
     assert ["letters", "33.33%", str(tokens), f"{140 / 3 * 16 / tokens:.3g}"] in printed
-    assert Recipe.load(tiny.run / "recipe.yaml").data == tiny.recipe(data=data | {"row_version": 4, "bos": False}).data
+    assert Recipe.load(tiny.run / "recipe.yaml").data == tiny.recipe(data=data | {"bos": False}).data
 
 
 def test_rows_come_from_the_corpora_in_megatrons_order(tiny):

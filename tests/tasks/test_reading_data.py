@@ -45,10 +45,9 @@ def first_row(values):
         ({}, [START, A, END]),
         ({"separate_documents": True}, [START, A, END]),
         ({"bos": False}, [A, END]),
-        ({"row_version": 3}, [A, END, END]),
     ],
 )
-def test_raw_documents_follow_the_tokenizer_but_in_an_older_run(data, document, words, tmp_path):
+def test_raw_documents_follow_the_tokenizer(data, document, words, tmp_path):
     assert first_row(pretraining(tmp_path, words, **data)) == (document * 4)[:7]
 
 
@@ -71,8 +70,7 @@ def test_raw_files_follow_an_indexed_dataset_and_a_blend_of_both_ways_is_refused
     for data in ({"train": blend}, {"train": marked, "valid": bare}, {"train": bare, "bos": True}):
         with pytest.raises(UserError, match="bare was indexed without a start token"):
             first_row(pretraining(tmp_path, words, **data))
-    for excuse in ({"check_tokenizer": False}, {"row_version": 3, "bos": False}):
-        assert first_row(pretraining(tmp_path, words, train=blend, **excuse))[0] == START
+    assert first_row(pretraining(tmp_path, words, train=blend, check_tokenizer=False))[0] == START
 
 
 @pytest.mark.parametrize("task", ["pretrain", "sft"])
@@ -91,12 +89,10 @@ def test_a_split_that_holds_nothing_out_is_refused(task, split, advice, tmp_path
         task_of(values).datasets()
 
 
-def test_a_lone_share_is_refused_in_a_phase_and_goes_on_in_an_older_run(tmp_path):
+def test_a_lone_share_is_refused_in_a_phase(tmp_path):
     values = pretraining(tmp_path, "bytes")
     with pytest.raises(UserError, match=r'phases.0.data.split: .*"90,10"'):
         EnvTrainer(values | {"phases": [{"after": 1, "data": {"split": 0.1}}]}).fit()
-    EnvTrainer(pretraining(tmp_path, "bytes", split=0.1, row_version=3)).fit(stop_at=1)
-    assert EnvTrainer(pretraining(tmp_path, "bytes", split=0.1)).fit().finished
 
 
 def test_json_columns_give_the_rows_that_jsonl_gives(tmp_path):

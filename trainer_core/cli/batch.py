@@ -74,6 +74,11 @@ def _rows_of(recipe: Recipe, registry: Registry, start: Start, step: int) -> lis
     task, datasets, plan = (_past if is_past else _coming)(recipe, registry, start, step)
     numbers, row = plan.rows_of(step), training_rows(plan, datasets)
     if plan.segment_of(numbers.start).data != data_identity(task.recipe, datasets):
+        if is_past and start.history.at(step).older_encoding:
+            raise UserError(
+                f"step {step} was taken by an earlier release, and its files now give other rows: that release "
+                "encoded some of them wrongly, or they have been edited; give a later --step"
+            )
         raise UserError(
             f"step {step} of the run in {recipe.run_dir} read data that has changed since; "
             "put that back, or set run_dir to a new folder to see a new run's step"
@@ -94,7 +99,7 @@ def _past(recipe: Recipe, registry: Registry, start: Start, step: int) -> tuple[
     assert start.manifest is not None
     period = start.history.at(step)
     task = registry.task(start.pinned(as_it_was(period.recipe, recipe, registry.task_options)))
-    opener = Opener(task, registry, start.manifest.arrays())
+    opener = Opener(task, registry, start.manifest.arrays(), is_migrated=period.is_migrated)
     return *opener.training(period.phase, period.held_out), start.manifest.plan
 
 

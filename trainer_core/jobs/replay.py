@@ -38,6 +38,7 @@ class _Leg:
     holds_out: bool
     data: str = field(compare=False)
     """Of its last step."""
+    older_encoding: bool
 
 
 def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None) -> dict[str, Any]:
@@ -93,7 +94,12 @@ def _legs(history: History, launches: Sequence[Mapping[str, Any]], after: int, s
                 {"micro_batch": launch["micro_batch"]} if launch.get("micro_batch") else {}
             )
             leg = _Leg(
-                period.recipe | {"train": train}, step, launch.get("machine"), period.held_out is not None, period.data
+                period.recipe | {"train": train},
+                step,
+                launch.get("machine"),
+                period.held_out is not None,
+                period.data,
+                period.older_encoding,
             )
             if not legs or replace(leg, last=legs[0].last) != legs[0]:
                 legs.insert(0, leg)
@@ -139,6 +145,12 @@ def _take_again(
             details = launch(values | {"backends": {}})
         state = folder.state() or {}
         if History.from_json(state).at(leg.last).data != leg.data:
+            if leg.older_encoding:
+                raise UserError(
+                    f"step {leg.last} was taken by an earlier release, and its files now give other rows, so a replay "
+                    "cannot match. That release encoded some rows wrongly, or the files have been edited since; "
+                    "replay the step with that release, or replay one that follows a later checkpoint"
+                )
             raise UserError(
                 f"step {leg.last} read data that has changed since, so it cannot be replayed; put that back"
             )

@@ -46,6 +46,9 @@ def build_config(recipe: Recipe, tokenizer: Tokenizer | None) -> Any:
     if section.attention:
         values = values | {"attn_implementation": section.attention}
     config = construct(config_class, values)
+    trained_type = (trained_config_of(section) or {}).get("model_type", config.model_type)
+    if has_towers(config) and trained_type == config.get_text_config().model_type != config.model_type:
+        config = config.get_text_config()  # the checkpoint holds the language model alone
     if tokenizer is not None:
         text = config.get_text_config()
         if section.add_tokens or section.special_tokens or _adapter_has_rows_for(section, tokenizer):
@@ -151,7 +154,7 @@ def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
         yield Problem(f"{recipe.data.seq_len} is more than the model's {positions} positions; {fix}", "data.seq_len")
 
 
-def causal_model(config: Any, keeps_towers: bool = True) -> nn.Module:
+def causal_model(config: Any) -> nn.Module:
     kind, config = type(config), copy.deepcopy(config)
     if getattr(config.get_text_config(), "output_router_logits", False):
         # transformers' term depends on how rows are batched, so `train.balance_loss` takes its place.
@@ -159,7 +162,7 @@ def causal_model(config: Any, keeps_towers: bool = True) -> nn.Module:
     if hasattr(kind, "own_model_class"):
         return kind.own_model_class._from_config(config, dtype=torch.float32)
     sees_ahead = kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    sees_images = keeps_towers and has_towers(config) and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    sees_images = has_towers(config) and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if not sees_images and (kind not in MODEL_FOR_CAUSAL_LM_MAPPING or sees_ahead):
         raise UserError(Problem(f"{config.model_type} is not a causal language model; choose one that is", "model"))
     try:

@@ -74,7 +74,7 @@ def _adapters_revision(model: Model) -> str | None:
 
 def with_trained_config(model: Model, stored: Mapping[str, Any], file: Path) -> Model:
     """For a continued run, whose recipe had the section `stored`, and whose checkpoint has the config `file`."""
-    if model.path is None or stored["config"] != model.config or not (model.config or model.lora):
+    if model.path is None or stored["config"] != model.config:
         return model
     copy = model.model_copy()
     with suppress(FileNotFoundError, ValueError), open_stored(file) as opened:  # damage is reported with the checkpoint
@@ -164,7 +164,7 @@ def adapter_folder(model: Model) -> Path | None:
     return model_folder(model, model.lora.adapter, ("*.json", *ADAPTER_FILES), "model.lora.adapter")
 
 
-def find_tokenizer(model: Model, follow_adapter: bool = True, follow_processor: bool = True) -> Tokenizer | None:
+def find_tokenizer(model: Model) -> Tokenizer | None:
     """None for a model that comes without one; it can still train on indexed data."""
     from trainer_core.model.tokenizer import changed, extends
 
@@ -172,12 +172,12 @@ def find_tokenizer(model: Model, follow_adapter: bool = True, follow_processor: 
     with blaming("model.tokenizer"):
         name = model.tokenizer or model.path
         tokenizer = None if name is None else _tokenizer_at(model, name, is_changed, bool(model.tokenizer))
-        if follow_processor and name and tokenizer and not model.chat_template:
+        if name and tokenizer and not model.chat_template:
             tokenizer = _with_processors_template(model, name, tokenizer)
-    if follow_adapter and model.lora and model.lora.adapter:
+    if model.lora and model.lora.adapter:
         with blaming("model.lora.adapter"):
             theirs = _tokenizer_at(model, model.lora.adapter, is_changed, False, adapter_folder(model))
-        if theirs and (not model.tokenizer or not tokenizer or extends(theirs, tokenizer, model.build_version)):
+        if theirs and (not model.tokenizer or not tokenizer or extends(theirs, tokenizer)):
             tokenizer = theirs
     if tokenizer is None and is_changed:
         raise UserError(

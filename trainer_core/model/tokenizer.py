@@ -36,15 +36,13 @@ def start_token(tokenizer: Any) -> list[int]:
     return start if tokenizer("a")["input_ids"][:1] == start else []
 
 
-def extends(tokenizer: Tokenizer, other: Tokenizer, build_version: int | None) -> bool:
+def extends(tokenizer: Tokenizer, other: Tokenizer) -> bool:
     """Whether it is the other one with more tokens, or with another chat template or other special tokens."""
     own, theirs = (one.encode_batch([PROBE])[0].tolist() for one in (tokenizer, other))
     if own != theirs or tokenizer.vocab_size < other.vocab_size:
         return False
     has, other_has = ((files_of(one) / "chat_template.jinja").exists() for one in (tokenizer, other))
-    if tokenizer.vocab_size > other.vocab_size or has != other_has:
-        return tokenizer.vocab_size > other.vocab_size or has
-    return build_version not in (1, 2)
+    return tokenizer.vocab_size > other.vocab_size or has or not other_has
 
 
 def changed(tokenizer: Tokenizer, section: Model) -> Tokenizer:

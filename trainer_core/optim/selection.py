@@ -64,7 +64,7 @@ class Optimizers:
         keyed = [(rule, f"optimizer.groups.{number}") for number, rule in enumerate(section.groups)]
         keyed += [(rule, "plugins") for rule in more]
         rules = [(rule, matching(model, rule.match), self._named_by(rule, key)) for rule, key in keyed]
-        fused = {} if self._recipe.model.build_version in (1, 2) else fused_tensors(model)
+        fused = fused_tensors(model) if section.split_fused else {}
         every = matrices(model, fused)
         hidden = every & hidden_parameters(model, blocks, heads)
         members, asked, dimensions = defaultdict(list), [], defaultdict(set)

@@ -52,6 +52,9 @@ class Earlier:
     """Whether the run is validated on this data. If not, it needs no validation or test rows of its own."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """What is too large for `held_out` and `makeup`, such as hashes of rows. Checkpoints keep what a task adds."""
+    is_migrated: bool = False
+    """Whether the run began before checkpoints recorded held-out rows. Those are then the last rows of each source,
+    and its data is not refused or thinned by checks that are newer than the run."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -100,10 +100,7 @@ class Task(ABC):
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        rules = self.recipe.data.row_version
-        return location.find_tokenizer(
-            self.recipe.model, follow_adapter=rules != 1, follow_processor=rules not in (1, 2)
-        )
+        return location.find_tokenizer(self.recipe.model)
 
     @cached_property
     def config(self) -> Any:
@@ -145,7 +142,7 @@ class Task(ABC):
         """Construct the model. The core keeps its parameters on the meta device and fills them later."""
         from trainer_core.model.config import causal_model
 
-        return causal_model(self.config, keeps_towers=self.recipe.model.build_version != 1)
+        return causal_model(self.config)
 
     @abstractmethod
     def datasets(self) -> Datasets:

@@ -122,17 +122,10 @@ class Data(ExampleKeys):
     """Whether quotes enclose a table's cells. If not, they are ordinary characters."""
     skip_bad: bool = False
     """Leave bad rows out, and list them, in place of stopping."""
-    row_version: Literal[1, 2, 3, 4] | None = None
-    """The rules by which rows of examples become tokens. A new run takes the newest, and a continued one its own."""
-
-    @property
-    def has_older_rows(self) -> bool:
-        """Whether this is a run from before row version 4, which goes on reading what it has read."""
-        return self.row_version is not None and self.row_version < 4
 
     def check_split(self) -> None:
-        """Refuse a lone number, which would hold nothing out. This is no validator, since stored runs may have one."""
-        if not self.has_older_rows and (spelling := _split_meant_by(self.split)):
+        """Refuse a lone number, which would hold nothing out. A migration may replace it after validation."""
+        if spelling := _split_meant_by(self.split):
             message = f"{self.split} is one share, which would leave no validation data; {spelling}"
             raise UserError(Problem(message, "data.split"))
 
@@ -147,11 +140,7 @@ class Data(ExampleKeys):
 
     def reading(self, corpus: Corpus) -> dict[str, Any]:
         """The arguments of ReadOptions."""
-        own = {
-            "field": self.fields_of(corpus).get("text", "text"),
-            "text_unit": corpus.text_unit or self.text_unit,
-            "decode_json": not self.has_older_rows,
-        }
+        own = {"field": self.fields_of(corpus).get("text", "text"), "text_unit": corpus.text_unit or self.text_unit}
         return own | self.model_dump(include={"format", "encoding", "separator", "header_line", "quotes"})
 
     def corpora(self, key: str) -> dict[str, Corpus]:

@@ -68,6 +68,9 @@ def _note_places(node: yaml.Node | None, under: str, path: Path, places: dict[st
 
 
 def _with_parent(values: Values, folder: Path, places: dict[str, str], children: tuple[Path, ...]) -> Values:
+    from trainer_core.run.migrations import migrate_recipe  # it imports the schema, which imports this module
+
+    migrate_recipe(values)
     if (parent := values.pop("extends", None)) is None:
         return values
     inherited = _read_file(folder / str(parent), places, children)

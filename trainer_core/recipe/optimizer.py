@@ -64,6 +64,9 @@ class Optimizer(Options):
     """Further arguments of the optimizer's class, as in `{momentum: 0.9}`."""
     groups: list[GroupRule] = []
     """Rates, decay and optimizers by name pattern."""
+    split_fused: bool = True
+    """Treat each matrix of a [fused tensor](optimizers.md#fused-tensors) as a weight of its own. If it is left out, a
+    continued run keeps what it had."""
 
 
 class Schedule(Options):

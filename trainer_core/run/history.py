@@ -42,6 +42,12 @@ class Period:
     """Since this step, training losses and gradient norms have been of one kind, so spikes are judged by them."""
     compared_since: int = 0
     """Since this step, validation losses have measured the same thing."""
+    is_migrated: bool = False
+    """As `Earlier.is_migrated`. Later periods of the run take it over."""
+    older_encoding: bool = False
+    """Whether an earlier release encoded its rows, so that the same files may now give other tokens."""
+    as_written: dict[str, Any] = field(default_factory=dict)
+    """The values that a migration has replaced in `recipe`, by key. The user's own recipe may still have them."""
 
     @property
     def by_hand(self) -> bool:

@@ -1,6 +1,12 @@
-"""Brings what earlier releases stored up to the present formats, in memory. Needs no torch."""
+"""Brings what earlier releases stored up to the present formats, in memory. Needs no torch.
 
-from collections.abc import Iterator, Mapping, Sequence
+No other module knows an earlier format of a run. Two recipe keys of those releases selected earlier behaviour:
+`model.build_version` becomes ordinary keys, and `data.row_version` becomes marks on the run's periods.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -8,57 +14,183 @@ from typing import Any
 import yaml
 
 from indexed_data.digests import digest_of
+from trainer_core.errors import UserError
 from trainer_core.recipe.changes import deciding_keys, ending_of
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run.history import History, Period, RollBack
 from trainer_core.run.phases import naming_validation, steps_before
-from trainer_core.run.plan import Plan
+from trainer_core.run.plan import Plan, Segment
+
+_LAST_ROW_VERSION = 4  # its rows are the present ones
+_LAST_BUILD_VERSION = 3  # its models are the present ones
+_TASKS_ON_EXAMPLES = ("sft", "reward", "dpo", "kto", "grpo")
+_ADAPTER_WEIGHT = ".lora_A.default.weight"
+
+
+def migrate_recipe(values: dict[str, Any]) -> None:
+    """For a recipe that an earlier release wrote, or a user's copy of one. Any other recipe is left as it is."""
+    data, model = values.get("data"), values.get("model")
+    if isinstance(data, dict) and data.pop("row_version", None) in range(1, _LAST_ROW_VERSION):
+        data.pop("bos", None)
+        if values.get("task") == "pretrain":
+            data["bos"] = False
+        for section in (data, *(phase.get("data") or {} for phase in values.get("phases") or ())):
+            if re.fullmatch(r"[\d.]+", str(section.get("split"))):  # one share held nothing out
+                section["split"] = "100"
+    if isinstance(model, dict) and model.pop("build_version", None) in range(1, _LAST_BUILD_VERSION):
+        values["optimizer"] = {"split_fused": False} | (values.get("optimizer") or {})
 
 
 def migrate_manifest(stored: dict[str, Any], version: int) -> None:
-    """From version 1 or 2, whose history is taken to be one recipe. The run's `run.json` may know more."""
-    recipe, progress = _recipe(stored["recipe"]), stored["progress"]
+    """Versions 1 and 2 have no history, which is taken to be one recipe. The run's `run.json` may know more."""
+    recipe, plan, progress = stored["recipe"], stored["plan"], stored["progress"]
+    members = [member for one in plan["segments"] for member in (one.get("makeup") or {}).get("members", ())]
+    examples = [member for member in members if "settings" in member]
+    for member in examples:
+        if member["settings"].pop("row_version", _LAST_ROW_VERSION) < _LAST_ROW_VERSION:
+            member["older_encoding"] = True
+    bos = None if examples or recipe["task"] in _TASKS_ON_EXAMPLES else False
+    targets = _adapted_layers(stored["tensors"])
+    if version >= 3:
+        _migrate_stored_recipe(recipe, bos, targets)
+        _migrate_periods(stored["history"]["periods"], bos, targets)
+        return
+    marks = _migrate_stored_recipe(_with_first_versions(recipe), bos, targets)
     recipe["train"]["precision"] = stored["layout"]["precision"]
     if version == 1:
-        stored["plan"]["strides"] = [one | {"seq_len": recipe["data"]["seq_len"]} for one in stored["plan"]["strides"]]
+        plan["strides"] = [one | {"seq_len": recipe["data"]["seq_len"]} for one in plan["strides"]]
     progress["idle_steps"] = None if progress["updates"] else 0
     progress |= {"valid_step": progress["best_step"], "valid_loss": progress["best_loss"]}
-    periods = _periods(recipe, Plan.from_json(stored["plan"]), range(progress["step"]), "start")
+    periods = _periods(recipe, Plan.from_json(plan), range(progress["step"]), "start", marks)
     stored["history"] = History(tuple(periods)).to_json()
 
 
-def migrate_state(state: dict[str, Any], folder: Path, newest: tuple[dict[str, Any], Plan, int] | None) -> None:
-    """From version 1 of `run.json`, given the recipe, plan and step of the run's newest checkpoint."""
+def migrate_state(state: dict[str, Any], folder: Path, newest: Any) -> None:
+    """From an earlier `run.json`, given the manifest of the run's newest checkpoint, if it has one."""
+    bos = newest and newest.recipe["data"].get("bos")
+    targets = _adapted_layers(newest.tensors if newest else ())
+    if state["version"] >= 2:
+        _migrate_periods(state["periods"], bos, targets)
+        return
+
+    def read(name: str) -> dict[str, Any] | None:
+        return _launch_recipe(folder / name, bos, targets)
+
     periods, launches = list[Period](), state["launches"]
-    recipes = [_launch_recipe(folder / "logs" / f"launch-{number}.yaml") for number in range(1, len(launches) + 1)]
+    recipes = [read(f"logs/launch-{number}.yaml") for number in range(1, len(launches) + 1)]
     for launch, recipe in zip(launches, recipes, strict=True):
         launch["micro_batch"] = recipe and recipe["train"]["micro_batch"]
     went_back, state["went_back"] = state.get("went_back"), None
     if newest is not None:
-        last, plan, step = newest
+        last, step = newest.recipe, newest.progress.step
+        marks = {name: getattr(newest.period, name) for name in ("is_migrated", "older_encoding", "as_written")}
         legs = _legs([launch["step"] for launch in launches], recipes, last, step)
         for (after, recipe), (until, _) in pairwise([*legs, (step, last)]):
             cause = "change" if periods else "branch" if state["origin"] else "start"
-            periods += _periods(recipe, plan, range(after, until), cause)
+            periods += _periods(recipe, newest.plan, range(after, until), cause, marks)
         for launch in (launch for launch in launches if _return_to(launch["step"], last) == went_back):
             state["went_back"] = {"to": launch["step"], "count": 1}
         state.setdefault("model_step", step if state["finished"] else None)
         # A launch that only changed these wrote no checkpoint.
-        ending = Recipe.model_validate(_launch_recipe(folder / "recipe.yaml") or last)
+        ending = Recipe.model_validate(read("recipe.yaml") or last)
         state["ending"] = ending_of(ending) | {"precision": state.get("precision", "fp32")}
     state |= History(tuple(periods), tuple(RollBack(**one) for one in state.get("roll_backs", ()))).to_json()
 
 
-def _recipe(stored: dict[str, Any]) -> dict[str, Any]:
+def migrate_reward_settings(stored: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], None]]:
+    """The settings that encode new rows as a reward model's own were, and a check that refuses a row where none do."""
+    settings = dict(stored)
+    row_version = settings.pop("row_version", _LAST_ROW_VERSION if "template_args" in settings else 1)
+    is_older = row_version < _LAST_ROW_VERSION
+    # Nothing is dropped in scoring. With `drop`, a long prompt loses its first tokens, whatever they are, as it did.
+    settings["too_long"] = "drop" if is_older else "truncate"
+
+    def check(row: Mapping[str, Any]) -> None:
+        chats = {key: value for key, value in row.items() if isinstance(value, list) and value}
+        turns = [turn for chat in chats.values() for turn in chat if isinstance(turn, Mapping)]
+        last = chats.get("prompt", [None])[-1]
+        if is_older and isinstance(last, Mapping) and last.get("role", last.get("from")) in ("assistant", "gpt"):
+            what = "a prompt that ends with an assistant turn"
+        elif row_version == 1 and any(turn.keys() & {"reasoning_content", "thinking", "reasoning"} for turn in turns):
+            what = "reasoning"
+        else:
+            return
+        raise UserError(
+            f"the reward model was trained by an earlier release, which encoded {what} in another way, "
+            "so this row cannot be scored as in its training; leave the row out, or train the model again"
+        )
+
+    return settings, check
+
+
+def with_migrated_values(recipe: Recipe, period: Period) -> Recipe:
+    """The user's own recipe of a migrated run, with the values that have taken the place of some of its own."""
+    data, model, lora = recipe.data, recipe.model, recipe.model.lora
+    if data.split == period.as_written.get("data.split"):
+        data = data.model_copy(update={"split": "100"})
+    stored_lora = period.recipe["model"]["lora"]
+    if lora and stored_lora and lora.targets == period.as_written.get("model.lora.targets"):
+        model = model.model_copy(update={"lora": lora.model_copy(update={"targets": stored_lora["targets"]})})
+    return recipe.model_copy(update={"data": data, "model": model})
+
+
+def with_present_rows(plan: Plan, data: str, makeup: Any) -> Plan:
+    """The segments that read `data`, which now gives other tokens, count as having read the present rows.
+
+    Sources of examples are left as they are, since their rows are found again by content.
+    """
+
+    def migrated(segment: Segment) -> Segment:
+        has_examples = segment.makeup and any("settings" in member for member in segment.makeup.get("members", ()))
+        return replace(segment, makeup=makeup) if segment.data == data and not has_examples else segment
+
+    return replace(plan, segments=tuple(map(migrated, plan.segments)))
+
+
+def _adapted_layers(tensors: Iterable[str]) -> list[str]:
+    return [name.removesuffix(_ADAPTER_WEIGHT) for name in tensors if name.endswith(_ADAPTER_WEIGHT)]
+
+
+def _with_first_versions(stored: dict[str, Any]) -> dict[str, Any]:
     stored["data"].setdefault("row_version", 1)
-    stored["data"].setdefault("bos", False)
     stored["model"].setdefault("build_version", 1)
     return stored
 
 
-def _launch_recipe(file: Path) -> dict[str, Any] | None:
+def _migrate_stored_recipe(recipe: dict[str, Any], bos: bool | None, targets: list[str]) -> dict[str, Any]:
+    """Returns the marks of its periods. `targets` are the layers that have adapters in the checkpoint."""
+    data, lora, split = recipe["data"], recipe["model"]["lora"], recipe["data"]["split"]
+    is_older = data.get("row_version") in range(1, _LAST_ROW_VERSION)
+    as_written = {}
+    if recipe["model"].get("build_version") == 1 and lora and not lora.get("adapter") and targets:
+        # Its patterns did not reach fused experts, and did reach the towers.
+        as_written["model.lora.targets"] = lora["targets"]
+        if lora["targets"] == ["all-linear"]:
+            targets = [re.sub(r"\.\d+\.", ".*.", name, count=1) for name in targets]
+        lora["targets"] = sorted(set(targets))
+    migrate_recipe(recipe)
+    if is_older:
+        data["bos"] = bos
+    if data["split"] != split:
+        as_written["data.split"] = split
+    return {"is_migrated": is_older, "older_encoding": is_older, "as_written": as_written}
+
+
+def _migrate_periods(periods: list[dict[str, Any]], bos: bool | None, targets: list[str]) -> None:
+    """A stored period lists only the fields in which it differs from the one before."""
+    for period in periods:
+        if "row_version" in period.get("recipe", {}).get("data", ()):
+            period |= _migrate_stored_recipe(period["recipe"], bos, targets)
+        if held_out := period.get("held_out"):
+            had_bos = held_out["data"].get("bos")
+            migrate_recipe(held_out)  # which has a recipe's `data` section
+            held_out["data"]["bos"] = had_bos
+
+
+def _launch_recipe(file: Path, bos: bool | None, targets: list[str]) -> dict[str, Any] | None:
     try:
-        stored = _recipe(yaml.safe_load(file.read_bytes()))
+        stored = _with_first_versions(yaml.safe_load(file.read_bytes()))
+        _migrate_stored_recipe(stored, bos, targets)
         Recipe.model_validate(stored)
     except (OSError, yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError):
         return None
@@ -80,7 +212,7 @@ def _legs(
     return legs or [(0, last)]
 
 
-def _periods(stored: dict[str, Any], plan: Plan, done: range, cause: Any) -> Iterator[Period]:
+def _periods(stored: dict[str, Any], plan: Plan, done: range, cause: Any, marks: dict[str, Any]) -> Iterator[Period]:
     """Of the steps after each of those, which had one recipe."""
     recipe = Recipe.model_validate(stored)
     begins = [0, *(steps_before(recipe, place, plan) for place in range(len(recipe.phases)))]
@@ -95,6 +227,7 @@ def _periods(stored: dict[str, Any], plan: Plan, done: range, cause: Any) -> Ite
             data=plan.segment_of(plan.rows_of(last_step).stop - 1).data,
             alike_since=begins[phase],
             compared_since=begins[naming_validation(recipe, phase)],
+            **marks,
         )
 
 

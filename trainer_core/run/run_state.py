@@ -15,7 +15,7 @@ from trainer_core.run.checkpoints.manifest import Damaged, Manifest, step_folder
 from trainer_core.run.history import History
 from trainer_core.run.migrations import migrate_state
 
-VERSION = 2
+VERSION = 3
 FILE = "run.json"
 
 
@@ -77,9 +77,8 @@ def read_state(folder: Path) -> dict[str, Any] | None:
         if (version := state["version"]) > VERSION:
             raise UserError(f"{folder} has format {version}, and this EnvTrainer reads up to {VERSION}; upgrade it")
         _State.model_validate(state)
-        if version == 1:
-            newest = _newest_readable(folder)
-            migrate_state(state, folder, (newest.recipe, newest.plan, newest.progress.step) if newest else None)
+        if version < VERSION:
+            migrate_state(state, folder, _newest_readable(folder))
         History.from_json(state)
     except (FileNotFoundError, NotADirectoryError):
         return _state_of_checkpoints(folder)

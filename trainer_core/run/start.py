@@ -17,6 +17,7 @@ from trainer_core.run.checkpoints.choosing import with_kept_best
 from trainer_core.run.checkpoints.finding import newest_whole, whole_or_refused
 from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
 from trainer_core.run.history import History, Period
+from trainer_core.run.migrations import with_migrated_values
 from trainer_core.run.places import folder_of
 from trainer_core.run.progress import Progress
 from trainer_core.run.run_folder import RunFolder, history_up_to, history_with
@@ -24,9 +25,6 @@ from trainer_core.run.run_state import standing_checkpoints
 
 if TYPE_CHECKING:
     from trainer_core.parallel.world import World
-
-_NEWEST_ROW_VERSION = 4
-_NEWEST_BUILD_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -65,9 +63,7 @@ class Start:
 
     def inherited(self, recipe: Recipe) -> Recipe:
         """With what it leaves open as the run had it."""
-        data, train, own = recipe.data, recipe.train, self.launched
-        if data.row_version is None:
-            data = data.model_copy(update={"row_version": own["data"]["row_version"] if own else _NEWEST_ROW_VERSION})
+        train, optimizer, own = recipe.train, recipe.optimizer, self.launched
         if own and train.precision == "auto":
             train = train.model_copy(update={"precision": own["train"]["precision"]})
         if train.exact and train.micro_batch == "auto" and own:
@@ -75,9 +71,10 @@ class Start:
         if train.exact and train.compile == "auto":
             train = train.model_copy(update={"compile": False})
         earlier = own or (self.manifest.recipe if self.manifest else None)
-        first = earlier["model"]["build_version"] if earlier else _NEWEST_BUILD_VERSION
-        model = recipe.model.model_copy(update={"build_version": recipe.model.build_version or first})
-        return recipe.model_copy(update={"model": model, "data": data, "train": train})
+        if earlier and "split_fused" not in optimizer.model_fields_set:
+            optimizer = optimizer.model_copy(update={"split_fused": earlier["optimizer"].get("split_fused", True)})
+        recipe = recipe.model_copy(update={"train": train, "optimizer": optimizer})
+        return with_migrated_values(recipe, self.history.periods[-1]) if self.history.periods else recipe
 
     def pinned(self, recipe: Recipe) -> Recipe:
         """With a commit for each hub name, and the config and prompt format of the checkpoint. This may ask the hub."""

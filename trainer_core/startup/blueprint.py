@@ -45,7 +45,7 @@ class Blueprint:
                 self.model = task.model().train(task.uses_dropout and not task.needs_reference)
             # Otherwise a checkpoint holds every weight, so a continued run neither downloads nor needs the first ones.
             readers = self._first_readers(constructed, task) if leans_on_start or not continued else {}
-            self.towers = towers_of(self.model) if task.text_only and recipe.model.build_version != 1 else []
+            self.towers = towers_of(self.model) if task.text_only else []
             unused = {one for name in self.towers for one in self.model.get_submodule(name).parameters()}
             self._idle_weights = sum(one.numel() for one in unused) + idle_expert_weights(self.model)
             in_nf4 = set(map(self.model.get_parameter, self._published.in_nf4 if self._published else ()))
@@ -114,7 +114,7 @@ class Blueprint:
         heads = [name for name in parameters if name.rpartition(".")[0] in task.heads]
         added = []
         tokens = section.add_tokens if section.lora else [*section.add_tokens, *section.special_tokens.values()]
-        if tokens and task.tokenizer and self._recipe.data.row_version != 1:
+        if tokens and task.tokenizer:
             added = [int(ids[-1]) for ids in task.tokenizer.encode_batch(tokens)]
         may_grow = bool(tokens or (section.lora and section.lora.adapter))
         self._published = published = PretrainedWeights(self.model, section, heads, may_grow, added)

@@ -56,7 +56,7 @@ def course_problems(job: Job, registry: Registry, course: Course, start: Start) 
 def changed_data(before: Period, now: Period, job: Job, registry: Registry) -> str | None:
     """`data.train` or `data.valid`, if its rows have changed and no key that may change accounts for that."""
     then, held = before.held_out, now.held_out
-    if before.phase != now.phase or held is None:
+    if before.phase != now.phase or held is None or before.older_encoding:
         return None
     named = [*job.allow_change, *changed_keys(before.recipe, job.recipe, registry.task_options)]
     keys = {".".join(key.split(".")[:2]) for key in named}
@@ -150,6 +150,12 @@ def course_notices(course: Course, start: Start) -> Iterator[str]:
     if course.until is not None:
         data = "and data that they had" if start.history.at(start.step + 1).data == now.data else "that they had"
         yield f"steps {start.step + 1} to {course.until} are taken again with the settings {data}"
+    if before and before.older_encoding and not start.branching:
+        yield (
+            "an earlier release started this run, and its files now give other rows: that release encoded some of "
+            f"them wrongly, or they have been edited. A new period begins after step {start.step} with the rows as "
+            "they are now, and the same rows stay held out. See docs/checkpoints.md#runs-from-earlier-releases"
+        )
     for stage, earlier in zip(course.stages, [before, *(one.period for one in course.stages)], strict=False):
         if (
             earlier

@@ -67,7 +67,7 @@ def can_be_retaken(period: Period, recipe: Recipe, registry: Registry, arrays: d
         recipe = as_it_was(period.recipe, recipe, registry.task_options)
         registry.check(recipe)
         with closing(registry.task(recipe)) as first:
-            opener = Opener(first, registry, arrays)
+            opener = Opener(first, registry, arrays, is_migrated=period.is_migrated)
             validation = opener.validation(naming_validation(recipe, period.phase), period.held_out, False)
             task, datasets = opener.training(period.phase, period.held_out)
     except (UserError, DataError):
@@ -89,13 +89,24 @@ class Course:
     ) -> None:
         self._recipe, self._registry, self._start, self._holds_out = task.recipe, registry, start, holds_out
         self._stored, self.ahead = stored_form(task.recipe), ahead
-        self.opener = Opener(task, registry, start.manifest.arrays() if start.manifest else {}, open_data)
+        is_migrated = not holds_out or (
+            not start.branching and any(one.is_migrated for one in start.history.periods[-1:])
+        )
+        self.opener = Opener(task, registry, start.manifest.arrays() if start.manifest else {}, open_data, is_migrated)
         self._plan = start.manifest.plan if start.manifest else Plan()
         self.before = start.past[-1] if start.past else None
         """The checkpoint's period."""
-        if self.before and self.before.held_out is None:
+        if self.before and (self.before.held_out is None or self.before.older_encoding):
             self.before, self._plan = self.opener.migrated(self.before, self._plan)
-        self.first = self._first_stage()
+        try:
+            self.first = self._first_stage()
+        except UserError as error:
+            if not (start.past and start.past[-1].older_encoding) or start.branching:
+                raise
+            message = "an earlier release started this run, and from now on its rows are encoded by the present rules"
+            raise UserError(
+                *error.problems, Problem(f"{message}; pass --allow-change for a key that you change")
+            ) from None
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -146,6 +157,8 @@ class Course:
     def goes_on_with(self, period: Period, now: Period) -> bool:
         """Whether nothing that decides the training or the validation has changed since that period."""
         same_data = (period.phase, period.data, period.held_out) == (now.phase, now.data, now.held_out)
+        if period.older_encoding:  # later periods must not pass for those of an earlier release
+            return False
         return same_data and not changed_keys(period.recipe, self._recipe, self._registry.task_options)
 
     def _stage(self, cause: Any, last: Stage | None, phase: int, validation: Validation, done: Progress) -> Stage:
@@ -165,6 +178,8 @@ class Course:
             held_out=held_out,
             alike_since=done.step,
             compared_since=done.step,
+            is_migrated=self.opener.is_migrated,
+            as_written=self._start.past[-1].as_written if self._start.past else {},
         )
         if before := last.period if last else self.before:
             then = stored_form(last.task.recipe if last else before.in_force())

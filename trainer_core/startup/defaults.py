@@ -23,7 +23,7 @@ def reopened_keys(recipe: Recipe, registry: Registry, start: Start) -> Iterator[
     if (stored := _earlier_recipe(recipe, start)) is None:
         return
     now, left_out = recipe.model_dump(mode="json"), _left_out(recipe, registry)
-    has_other_data = stored["data"]["train"] != now["data"]["train"] and (stored["data"]["row_version"] or 0) > 3
+    has_other_data = stored["data"]["train"] != now["data"]["train"]
     if has_other_data and stored["data"]["prompt_template"] is None and "data.prompt_template" in left_out:
         yield "data.prompt_template"  # so that new prompts are written as the earlier ones were
     for name, section in sections_of(recipe, registry.find("tasks", recipe.task, "task").Options).items():

@@ -54,7 +54,7 @@ def idle_keys(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
 def _experts_left_out(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
     """Fused experts that `targets` seems to name, and does not reach."""
     lora = task.recipe.model.lora
-    if lora is None or lora.adapter is not None or task.recipe.model.build_version == 1:
+    if lora is None or lora.adapter is not None:
         return
     fused = {name: one for name, one in stacked_weights(blueprint.model).items() if not is_reference(name)}
     if fused and lora.dora and "all-linear" in lora.targets:

@@ -7,6 +7,7 @@ from operator import methodcaller
 from typing import Any
 
 from indexed_data.errors import DataError
+from indexed_data.prefix import names_dataset
 from trainer_core.errors import UserError
 from trainer_core.plugins.datasets import Datasets, Earlier
 from trainer_core.plugins.registry import Registry
@@ -15,7 +16,9 @@ from trainer_core.recipe.data import Data
 from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.secrets import without_secrets
+from trainer_core.recipe.values import expand_path
 from trainer_core.run.history import HeldOut, Period
+from trainer_core.run.migrations import with_present_rows
 from trainer_core.run.phases import naming_validation
 from trainer_core.run.plan import Plan, data_identity
 from trainer_core.startup.validation import Validation
@@ -28,16 +31,17 @@ class Opener:
         registry: Registry,
         arrays: dict[str, Any],
         open_data: Callable[[Task], Datasets] = methodcaller("datasets"),
+        is_migrated: bool = False,
     ) -> None:
         """`task` is the one that built the model, and it is the first phase's."""
         self._first, self._registry, self._open_data = task, registry, open_data
-        self.arrays = arrays
+        self.arrays, self.is_migrated = arrays, is_migrated
 
     def training(self, phase: int, held_out: HeldOut | None) -> tuple[Task, Datasets]:
-        """With None, the data is split as if the run began with it."""
+        """None is for a period of an earlier release. The data is then split as if that run began with it."""
         task = self._task_in(phase)
         with self._blaming(phase):
-            return task, self._open(task, held_out.rows if held_out else None, validates=held_out is None)
+            return task, self._open(task, held_out.rows or {} if held_out else None, validates=held_out is None)
 
     def validation(
         self, phase: int, before: HeldOut | None, is_named_anew: bool, is_branch: bool = False
@@ -65,18 +69,26 @@ class Opener:
             return Validation(task, self._open(task, former), phase)
 
     def migrated(self, period: Period, plan: Plan) -> tuple[Period, Plan]:
-        """With what an earlier release did not store, as far as the data is still what the period read."""
+        """With what an earlier release did not store, as far as the data is still what the period read.
+
+        `older_encoding` stays set only if the period's raw files now give other rows.
+        """
+        may_differ, period = period.older_encoding, replace(period, older_encoding=False)
+        rows = period.held_out.rows or {} if period.held_out else None
         with suppress(UserError, DataError):
             recipe = Recipe.model_validate(period.recipe)
             if recipe.model.model_dump() == self._first.recipe.model.model_dump():
                 recipe = recipe.model_copy(update={"model": self._first.recipe.model})  # which has its commits
             for phase in dict.fromkeys([period.phase, naming := naming_validation(recipe, period.phase)]):
                 task = self._task(in_phase(recipe, phase))
-                datasets = self._open(task, None)
+                datasets = self._open(task, rows)
                 plan, identity = plan.knowing(datasets), data_identity(task.recipe, datasets)
                 if phase == period.phase and identity == period.data:
                     period = replace(period, sources=sources_of(datasets))
-                if phase == naming and (phase != period.phase or identity == period.data):
+                elif phase == period.phase and may_differ and _has_raw_files(task.recipe.data):
+                    period = replace(period, older_encoding=True)
+                    plan = with_present_rows(plan, period.data, datasets.makeup)
+                if rows is None and phase == naming and (phase != period.phase or identity == period.data):
                     period = replace(period, held_out=Validation(task, datasets).described())
         return period, plan
 
@@ -97,7 +109,8 @@ class Opener:
         return task
 
     def _open(self, task: Task, rows: Mapping[str, Any] | None, validates: bool = True) -> Datasets:
-        task.earlier = Earlier(held_out=rows or {}, validates=validates, arrays=self.arrays)
+        is_migrated = self.is_migrated or rows is None
+        task.earlier = Earlier(held_out=rows or {}, validates=validates, arrays=self.arrays, is_migrated=is_migrated)
         return self._open_data(task)
 
     @contextmanager
@@ -114,6 +127,10 @@ class Opener:
 def sources_of(datasets: Datasets) -> list[dict[str, Any]]:
     """As a period stores them."""
     return [without_secrets(asdict(source)) for source in datasets.sources]
+
+
+def _has_raw_files(data: Data) -> bool:
+    return not all(names_dataset(expand_path(corpus.path[0])) for corpus in data.corpora("data.train").values())
 
 
 def _named(data: Data) -> Any:

@@ -60,7 +60,7 @@ class Setup:
             first_scale = self.backend.first_loss_scale() or first_scale
         self.optimizers.assign(model, blocks, self.task.heads, rules)
         self.optimizer_traits = self.optimizers.traits
-        self._batch_norms = [] if recipe.model.build_version in (1, 2) else batch_norms(model, self.blueprint.towers)
+        self._batch_norms = batch_norms(model, self.blueprint.towers)
         self.spec = Spec(
             recipe,
             DTYPES[layout.precision],
@@ -153,15 +153,13 @@ class Setup:
             yield Problem(message, "model.config.output_router_logits")
 
     def _against_independent_rows(self, blocks: list[str]) -> Iterator[Problem]:
-        """What would let the layout change the model. A run that began before these checks goes on."""
+        """What would let the layout change the model."""
         recipe = self.recipe
         if recipe.model.activation_checkpointing:
             inside = tuple(f"{name}." for name in blocks)
             if name := next((name for name in rotaries_by_length(self.model) if name.startswith(inside)), None):
                 message = f"{name} would be computed again without its examples' lengths; turn it off"
                 yield Problem(message, "model.activation_checkpointing")
-        if recipe.model.build_version in (1, 2):
-            return
         for whole in with_twin(self.model) if self.task.text_only else ():
             if hasattr(getattr(whole, "config", None), "model_type") and (problem := why_rows_mix(whole.config)):
                 yield problem

@@ -31,7 +31,7 @@ class Validation:
         if (rows := self.splits.get(split)) is None:
             return None
         count = min(len(rows), self.task.recipe.eval.max_samples)
-        stride = max(count // _SAMPLED_BY_OLDER_RUNS, 1) if self.task.recipe.data.has_older_rows else 1
+        stride = max(count // _SAMPLED_BY_OLDER_RUNS, 1) if self.task.earlier.is_migrated else 1
         digest = hashlib.sha256(str(count).encode())
         try:
             for number in range(count - 1, -1, -stride):

@@ -61,7 +61,7 @@ def divide(recipe: Recipe, train: Sequence[Opened], named: Sequence[Opened], ear
     data, arrays = recipe.data, earlier.arrays
     record = {split: one for split, one in earlier.held_out.items() if "documents" in one}
     new = {"known": [one.dataset.fingerprint for one in train], "seq_len": data.seq_len}
-    new["seed"] = recipe.seed if data.has_older_rows else _SEED
+    new["seed"] = recipe.seed if earlier.is_migrated else _SEED
     whole = [Part(one, "valid", one.dataset, range(documents_in_use(one.dataset, data))) for one in named]
     splits: dict[str, list[Part]] = {"train": [], "valid": _with_shares(whole, data), "test": []}
     if named:
@@ -90,7 +90,10 @@ def divide(recipe: Recipe, train: Sequence[Opened], named: Sequence[Opened], ear
     for part in splits["valid"] if named else ():
         check_size(part, record["valid"]["seq_len"], part.corpus.key)
     evaluated = [*splits["valid"], *splits["test"]]
-    parts = [_for_training(one, data, np.unique(np.concatenate(held[one.key])), record, evaluated) for one in train]
+    parts = [
+        _for_training(one, data, np.unique(np.concatenate(held[one.key])), record, evaluated, earlier.is_migrated)
+        for one in train
+    ]
     splits["train"] = _with_shares(parts, data)
     kept, total = np.sum(counts, axis=0) if counts else (0, 0)
     return Division(splits, record, float(kept / total) if total else None)
@@ -171,11 +174,16 @@ def _held_out_part(split: str, entry: Mapping[str, Any], train: Sequence[Opened]
 
 
 def _for_training(
-    corpus: Opened, data: Data, held: np.ndarray, record: Mapping[str, Any], evaluated: Sequence[Part]
+    corpus: Opened,
+    data: Data,
+    held: np.ndarray,
+    record: Mapping[str, Any],
+    evaluated: Sequence[Part],
+    by_position: bool,
 ) -> Part:
     dataset, stop = corpus.dataset, documents_in_use(corpus.dataset, data)
     is_known = all(dataset.fingerprint in one["known"] for one in record.values())
-    if data.has_older_rows and (is_known or not len(held)):  # such a run goes on with the rows that it had
+    if by_position and (is_known or not len(held)):
         stop = _cut(corpus, "train", data).documents.stop
     held = held[held < stop]
     left_out = max(len(held) - sum(len(part.documents) for part in evaluated if part.corpus.key == corpus.key), 0)

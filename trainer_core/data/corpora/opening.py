@@ -40,8 +40,8 @@ def open_corpora(data: Data, key: str, tokenizer: Tokenizer | None, vocabulary: 
 
 def starts_documents(data: Data, tokenizer: Tokenizer | None) -> bool:
     """`data.bos`. If that is unset, raw files follow the first indexed dataset beside them, or else the tokenizer."""
-    if data.bos is not None or data.has_older_rows:
-        return bool(data.bos)
+    if data.bos is not None:
+        return data.bos
     for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
         if names_dataset(path := expand_path(corpus.path[0])):
             with blaming(key):
@@ -53,8 +53,6 @@ def starts_documents(data: Data, tokenizer: Tokenizer | None) -> bool:
 
 def check_start_tokens(corpora: Sequence[Opened], data: Data, tokenizer: Tokenizer | None) -> None:
     """Otherwise the start token would tell the model which corpus a document is from."""
-    if data.has_older_rows:
-        return
     wanted = starts_documents(data, tokenizer)
     for corpus in corpora:
         described = corpus.dataset.description
@@ -90,10 +88,7 @@ def _open(data: Data, corpus: Corpus, tokenizer: Tokenizer | None, bos: bool) ->
         return tokenizer
 
     paths = [expand_path(path) for path in corpus.path]
-    once = not data.has_older_rows
-    return open_corpus(
-        paths, needed_tokenizer, bos=bos, marks_once=once, skip_bad=data.skip_bad, **data.reading(corpus)
-    )
+    return open_corpus(paths, needed_tokenizer, bos=bos, skip_bad=data.skip_bad, **data.reading(corpus))
 
 
 def _check_ids(dataset: IndexedDataset, path: str, key: str, tokenizer: Tokenizer | None, vocabulary: int) -> None:

@@ -33,6 +33,7 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, 
     valid = open_corpora(data, "data.valid", tokenizer, vocabulary) if earlier.validates else []
     if data.check_tokenizer:
         check_tokenizers([*train, *valid], tokenizer)
+    if data.check_tokenizer and not earlier.is_migrated:
         check_start_tokens([*train, *valid], data, tokenizer)
     division = divide(recipe, train, valid, earlier)
     splits, parts = division.splits, division.splits["train"]

@@ -12,7 +12,7 @@ MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 # What other trainers act on, and why we cannot.
 _REFUSED = {
     **dict.fromkeys(MEDIA, "only text can be trained on"),
-    "input_ids": "only `sft` reads ids, from data.row_version 3 on, and where data.fields names no text",
+    "input_ids": "only `sft` reads ids, and only where data.fields names no text",
     **dict.fromkeys(("completion_mask", "assistant_masks"), "that goes with `input_ids`, in `sft`"),
     "loss_mask": "the loss is placed by the text, or by `labels` beside `input_ids`",
     **dict.fromkeys(("weight", "sample_weight", "loss_weight", "loss_scale"), "every row weighs the same"),

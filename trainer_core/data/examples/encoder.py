@@ -115,10 +115,7 @@ class Encoder:
     @cached_property
     def _layouts(self) -> Layouts:
         settings = self._settings
-        has_template = self._marker.has_chat_template
-        return Layouts(
-            settings.fields, settings.prompt_template, has_template, settings.among_others, settings.row_version
-        )
+        return Layouts(settings.fields, settings.prompt_template, self._marker.has_chat_template, settings.among_others)
 
     def _examples(self, row: Mapping[str, Any], result: Encoded, notes: set[str]) -> list[Example]:
         layouts, kind, counts = self._layouts, self._settings.kind, result.counts
@@ -149,7 +146,7 @@ class Encoder:
         if settings.row_check and (fault := resolve_name(settings.row_check)(row)):
             raise BadRow(fault)
         result.keys[-1] = keys_of_prompt(read, row)
-        fitted, record = self._fitter.prompt(read), as_json(read, row, settings.row_version)
+        fitted, record = self._fitter.prompt(read), as_json(read, row)
         result.count_format(Completion(read, "") if isinstance(read, str) else read)
         return [Example(fitted.sides, record=record)] if self._is_kept(fitted, result.counts) else []
 

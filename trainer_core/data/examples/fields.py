@@ -14,8 +14,8 @@ from trainer_core.data.examples.messages import Chat, Message, decoded, read_mes
 
 
 class Fields(Watched):
-    notes: set[str] | None = None
-    """What was left out of it. None in row version 1."""
+    notes: set[str]
+    """What was left out of it."""
 
     def messages(self, key: str) -> tuple[list[Message], list[bool]]:
         return read_messages(self[key], key, self.notes)
@@ -82,12 +82,12 @@ def chat_of(row: Fields, messages: list[Message], trains: list[bool]) -> Chat:
     if answers[0] == 0 and trains[0]:
         raise BadRow("the chat starts with the assistant. Put a user message first, or give this one weight 0.")
     stop = answers[-1] + 1  # what nobody answers teaches nothing
-    tools, arguments = row.get("tools") or row.get("available_tools"), {}
-    if row.notes is not None:
-        row.notes.update(["with messages after the last answer, which are left out"] * (stop < len(messages)))
-        tools = tools or row.get("functions")
-        if not isinstance(arguments := decoded(row.get("chat_template_kwargs") or {}, "`chat_template_kwargs`"), dict):
-            raise BadRow("`chat_template_kwargs` is not an object. Give each argument by name.")
+    if stop < len(messages):
+        row.notes.add("with messages after the last answer, which are left out")
+    tools = row.get("tools") or row.get("available_tools") or row.get("functions")
+    arguments = decoded(row.get("chat_template_kwargs") or {}, "`chat_template_kwargs`")
+    if not isinstance(arguments, dict):
+        raise BadRow("`chat_template_kwargs` is not an object. Give each argument by name.")
     return Chat(with_call_ids(messages[:stop]), trains[:stop], read_tools(tools), arguments)
 
 

@@ -28,7 +28,6 @@ class Fitter:
 
     def __init__(self, settings: Settings, marker: Marker) -> None:
         self._settings, self._marker = settings, marker
-        self._keeps_form = settings.row_version > 3
         self.last_tokens: set[int] = set()
         """Those that have ended an answer."""
         self.needed: list[int] = []
@@ -70,7 +69,7 @@ class Fitter:
         self.last_tokens |= {self._marker.end} if isinstance(read, str) else self._marker.stops
         self.needed.append(round(len(ids) * scale))
         kept = ids
-        if self._keeps_form and limit is not None and len(ids) > limit and self._settings.too_long != "drop":
+        if limit is not None and len(ids) > limit and self._settings.too_long != "drop":
             [short] = shortened(
                 [example], limit, lambda one: len(self._prompt_ids(one)[0]) <= limit, self._marker.markers
             )
@@ -80,18 +79,16 @@ class Fitter:
 
     def pieces(self, text: str) -> list[Marked]:
         """Plain text is never too long. Its pieces overlap by a token, so that each token is predicted once."""
-        if self._keeps_form and len(text) > WINDOW:
+        if len(text) > WINDOW:
             ids = document_ids(text, self._marker)
         else:
-            ids = self._marker.completion(Completion("", text), self._settings.row_version).ids
+            ids = self._marker.completion(Completion("", text)).ids
         self.last_tokens.add(self._marker.end)
         self.needed.append(0)
         size = self._settings.seq_len
         return [Marked.after(1, ids[at : at + size].tolist()) for at in range(0, len(ids) - 1, size - 1)]
 
     def _beginning(self, example: Side) -> tuple[Side, float]:
-        if not self._keeps_form:
-            return example, 1.0
         return beginning(example, self._marker, max(self._settings.seq_len, self._settings.max_prompt_len or 0))
 
     def _with_arguments(self, chat: Chat) -> Chat:
@@ -101,7 +98,7 @@ class Fitter:
         marker, (example, scale) = self._marker, self._beginning(whole)
         if isinstance(example, Chat):
             return marker.prompt(self._with_arguments(example)), scale
-        if self._keeps_form and parts_of(example.prompt)[-1]:  # a row's own last space stays, unlike a template's
+        if parts_of(example.prompt)[-1]:  # a row's own last space stays, unlike a template's
             return marker.text_prompt(example.prompt), scale
         ids = marker.plain(example.prompt)
         return ids if ids[:1] == marker.start else marker.start + ids, scale
@@ -117,14 +114,14 @@ class Fitter:
 
     def _marked(self, whole: Side, notes: set[str]) -> tuple[list[Marked], float]:
         """Of a huge row, its beginning; and how many times as long it all is."""
-        marker, version, (example, scale) = self._marker, self._settings.row_version, self._beginning(whole)
+        marker, (example, scale) = self._marker, self._beginning(whole)
         if isinstance(example, Completion):
-            made = [marker.completion(example, version)]
+            made = [marker.completion(example)]
         else:
             chat = self._with_arguments(example)
             # A reward model reads finished chats, and a prefill takes the place of a prompt's end.
-            as_prompted = self._keeps_form and not self._settings.scores_last_token and not chat.prefill
-            made = marker.served(chat, notes, as_prompted) if version > 1 else [marker.chat(chat)]
+            as_prompted = not self._settings.scores_last_token and not chat.prefill
+            made = marker.served(chat, notes, as_prompted)
             if chat.prefill and any(chat.trains):
                 given = marker.prompt(each_turn(chat)[0])
                 made[0].in_answer[: shared_length(given, made[0].ids.tolist())] = False
@@ -135,8 +132,7 @@ class Fitter:
     def _is_to_shorten(self, marked: Marked) -> bool:
         """A row that will be dropped is not worth the search."""
         limit = self._settings.max_prompt_len
-        is_kept = self._keeps_form and self._settings.too_long != "drop"
-        return is_kept and limit is not None and marked.prompt_length > limit
+        return self._settings.too_long != "drop" and limit is not None and marked.prompt_length > limit
 
     def _shortened(self, sides: Sequence[Side]) -> list[Side]:
         def fits(side: Side) -> bool:
@@ -184,24 +180,22 @@ class Fitter:
             return len(self._apart(side)[0][0]) <= rooms[0]
 
         has_form = isinstance(sides[0], Chat) or isinstance(sides[0].prompt, Framed)
-        if self._keeps_form and has_form and is_cut and settings.too_long != "drop" and not fits(sides[0]):
+        if has_form and is_cut and settings.too_long != "drop" and not fits(sides[0]):
             each = list(map(self._apart, shortened(sides, rooms[0] + 1, fits, self._marker.markers)))
         made = [(prompt[: rooms[0]] + end, answer[: rooms[1]] + end) for (prompt, _), (answer, _) in each]
         return Fitted(tuple(Marked.after(len(prompt), prompt + answer) for prompt, answer in made), is_cut)
 
     def _apart(self, side: Side) -> list[tuple[list[int], float]]:
         """The prompt's tokens and the answer's, without end tokens; each with its scale, as in `_marked`."""
-        marker, version = self._marker, self._settings.row_version
+        marker = self._marker
         if isinstance(side, Chat):
             first = side.first_trained
             if side.tools or any("tool_calls" in message for message in side.messages):
                 raise BadRow("an encoder-decoder has no format for tools. Write them into the text, or use a decoder.")
-            if version > 1 and any("reasoning_content" in turn for turn in side.messages):
+            if any("reasoning_content" in turn for turn in side.messages):
                 raise BadRow("an encoder-decoder has no format for reasoning. Write it into the text, or remove it.")
             prompt = "\n".join(f"{message['role']}: {message['content']}" for message in side.messages[:first])
             side = Completion(prompt, "\n".join(message["content"] for message in side.messages[first:]))
-        if version == 1:
-            return [(marker.start + marker.plain(text), 1.0) for text in (side.prompt, side.response)]
         # The text may have its own start and end tokens.
         made = (self._beginning(Completion("", text)) for text in (side.prompt, side.response))
         return [(marker.completion(one).ids[:-1].tolist(), scale) for one, scale in made if isinstance(one, Completion)]

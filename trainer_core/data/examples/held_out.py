@@ -41,7 +41,7 @@ def divide(data: Data, sources: Sequence[Part], earlier: Earlier) -> Division:
         record["valid"] = {"known": known} | record.get("valid", {}) | {"rows": entries, "is_cut": False}
     shares = dict(zip(SPLIT_NAMES, parse_split(data.split), strict=True))
     if earlier.validates and (wanted := [name for name in ("valid", "test") if shares[name] and name not in record]):
-        cuts = [_cut(part, data, wanted, _is_held(part, record, arrays)) for part in train]
+        cuts = [_cut(part, data, wanted, _is_held(part, record, arrays), earlier.is_migrated) for part in train]
         for split in wanted:
             entries = [_entry(part, cut[split], arrays) for part, cut in zip(train, cuts, strict=True)]
             record[split] = {"known": known, "rows": entries, "is_cut": True}
@@ -59,15 +59,17 @@ def divide(data: Data, sources: Sequence[Part], earlier: Earlier) -> Division:
             splits[split].append(replace(part, name=entry["name"], examples=examples))
         elif earlier.validates and part.store.keys_digest == entry["keys"]:
             raise _no_example(split, part)
-    splits["train"] = [_for_training(part, data, record, arrays, own[part.key]) for part in train]
+    splits["train"] = [_for_training(part, data, record, earlier, own[part.key]) for part in train]
     found, total = np.sum(counts, axis=0) if counts else (0, 0)
     return Division(splits, record, float(found / total) if total else None)
 
 
-def _cut(part: Part, data: Data, wanted: Sequence[str], is_held: np.ndarray) -> dict[str, np.ndarray]:
+def _cut(
+    part: Part, data: Data, wanted: Sequence[str], is_held: np.ndarray, by_position: bool
+) -> dict[str, np.ndarray]:
     """The source's rows, and not its examples, so that a change of limits moves nothing from one split to another."""
     keys = part.store.keys
-    if data.has_older_rows or _is_one_row_repeated(part):
+    if by_position or _is_one_row_repeated(part):
         ranges = zip(SPLIT_NAMES, split_ranges(data.split, len(keys), data.split_rounding), strict=True)
         return {name: _table(part, np.arange(rows.start, rows.stop)) for name, rows in ranges}
     rows = np.flatnonzero((keys[:, CONTENT] != 0) & ~is_held)
@@ -149,12 +151,10 @@ def _is_held(part: Part, record: Mapping[str, Any], arrays: Mapping[str, np.ndar
     return is_held
 
 
-def _for_training(
-    part: Part, data: Data, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray], is_own: np.ndarray
-) -> Part:
-    trains = ~(is_held := _is_held(part, record, arrays))
+def _for_training(part: Part, data: Data, record: Mapping[str, Any], earlier: Earlier, is_own: np.ndarray) -> Part:
+    trains = ~(is_held := _is_held(part, record, earlier.arrays))
     is_as_cut = [_as_split(part, data) in one["known"] for one in record.values()]
-    keeps_its_rows = data.has_older_rows and (all(is_as_cut) or not is_held.any())
+    keeps_its_rows = earlier.is_migrated and (all(is_as_cut) or not is_held.any())
     if keeps_its_rows or (any(is_as_cut) and _is_one_row_repeated(part)):
         first = split_ranges(data.split, len(trains), data.split_rounding)[0]
         trains, is_held = np.arange(len(trains)) < first.stop, is_own

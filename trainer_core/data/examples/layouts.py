@@ -62,17 +62,16 @@ class Layouts:
     among_others: bool = False
     """In a blend, `fields` is for the sources that have those columns."""
 
-    version: int = 4
-
     def example(
         self, source: Mapping[str, Any], notes: set[str] | None = None
     ) -> Chat | Completion | Tokenised | str | None:
         """A string is a document, and None a row that says not to train on it. `notes` gains what is left out."""
         row, named = self._named(source, notes)
-        if self.version > 2 and row.notes is not None and _is_tokenised(row, named):
+        if _is_tokenised(row, named):
             tokens, wanted = read_tokenised(row, row.notes), is_switched_on(row)
             row.notes |= unread_beside_ids(row)
-            row.notes.update(["given as ids, and so without the prompt template"] * bool(self.prompt_template))
+            if self.prompt_template:
+                row.notes.add("given as ids, and so without the prompt template")
             return tokens if wanted else None
         made = self._example(source, row, named)
         return made if self._is_wanted(row, named, made) else None
@@ -114,8 +113,6 @@ class Layouts:
         return Pair(sides[0], sides[1], pair.p_chosen)
 
     def _is_wanted(self, row: Fields, named: set[str], made: object) -> bool:
-        if row.notes is None:
-            return True
         wanted = is_switched_on(row)
         row.notes |= unread(row, isinstance(made, Chat), bool(named or self.prompt_template))
         return wanted
@@ -125,7 +122,7 @@ class Layouts:
             return text_in(row, "text")
         if (key := first_of(row, _CHATS)) and (key in named or not named & {"prompt", "response", "output"}):
             turns, trained = row.messages(key)
-            answer = first_of(row, _RESPONSES) if self.version > 1 and turns[-1]["role"] != "assistant" else None
+            answer = first_of(row, _RESPONSES) if turns[-1]["role"] != "assistant" else None
             if answer is not None:
                 more, flags = answer_turns(row, answer)
                 turns, trained = turns + more, trained + flags
@@ -147,7 +144,7 @@ class Layouts:
         sides = self._whole_chats(row)
         if sides is None:
             key = first_of(row, _CHATS) if "messages" in named or not first_of(row, _PROMPTS) else None
-            if self.version > 1 and not key and self._lacks_prompt(row):
+            if not key and self._lacks_prompt(row):
                 part_prompt(row)
             prompt = row.messages(key)[0] if key else self._prompt(source, row, named)
             if isinstance(prompt, str) and any(is_messages(row[side]) for side in ("chosen", "rejected")):
@@ -159,12 +156,12 @@ class Layouts:
     @property
     def _takes_prefill(self) -> bool:
         """Whether an assistant turn that ends `prompt` starts the answer. That of a column of whole chats does not."""
-        return self.version > 3 and plain_name(self.fields.get("prompt")) not in _CHATS
+        return plain_name(self.fields.get("prompt")) not in _CHATS
 
     @property
     def _has_headings(self) -> bool:
         """As in a run that starts from a model which was trained on Alpaca's."""
-        return self.version > 3 and self.prompt_template == ALPACA
+        return self.prompt_template == ALPACA
 
     def _lacks_prompt(self, row: Fields) -> bool:
         needed = self.prompt_template in (None, "chat") or "{prompt}" in str(self.prompt_template)
@@ -188,8 +185,7 @@ class Layouts:
             row | {name: "" if value is None else value for name, value in found.items()},
             (plain_name(part) for column in own for part in (column, str(column).partition(".")[0])),
         )
-        if self.version > 1:
-            made.notes = set() if notes is None else notes
+        made.notes = set() if notes is None else notes
         return made, set(found)
 
     def _prompt(self, source: Mapping[str, Any], row: Fields, named: set[str]) -> str | list[Message]:
@@ -248,7 +244,7 @@ class Layouts:
             except BadRow:
                 # A model's template may call the prompt as its own data did.
                 is_alone = set(PLACEHOLDER.findall(str(self.prompt_template))) == {name}
-                if self.version > 3 and prompt and is_alone and name in ("question", "instruction"):
+                if prompt and is_alone and name in ("question", "instruction"):
                     return prompt
                 wanted = f"`{name}`, for data.prompt_template (by default the starting model's)"
                 raise unknown_layout(source, wanted, None) from None

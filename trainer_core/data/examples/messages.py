@@ -51,8 +51,8 @@ def decoded(value: Any, what: str) -> Any:
         raise BadRow(f"{what} is text that is not JSON ({error}). Fix or remove the row.") from None
 
 
-def read_messages(value: Any, what: str, notes: set[str] | None) -> tuple[list[Message], list[bool]]:
-    """`notes` gains what is left out. Without it, this is row version 1, which passes over that."""
+def read_messages(value: Any, what: str, notes: set[str]) -> tuple[list[Message], list[bool]]:
+    """`notes` gains what is left out."""
     items = [value] if isinstance(value, Mapping) else decoded(value, f"`{what}`")
     if not isinstance(items, list) or not items:
         raise BadRow(f"`{what}` holds {str(value)[:40]!r}. Give a list of messages, each with a role and content.")
@@ -82,7 +82,7 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
     return linked
 
 
-def _message(item: Any, what: str, notes: set[str] | None) -> tuple[Message, bool]:
+def _message(item: Any, what: str, notes: set[str]) -> tuple[Message, bool]:
     if not isinstance(item, Mapping):
         raise BadRow(f"{what} is not an object. Give it a role and content.")
     item = {key: value for key, value in item.items() if value is not None}  # Arrow fills absent keys with nulls
@@ -90,8 +90,7 @@ def _message(item: Any, what: str, notes: set[str] | None) -> tuple[Message, boo
     if speaker not in _ROLES:
         raise BadRow(f"{what} has the role {speaker!r}. Use system, user, assistant or tool.")
     role = _ROLES[speaker]
-    if notes is not None:
-        item = _in_common_form(item, role, what, notes)
+    item = _in_common_form(item, role, what, notes)
     content = next((item[key] for key in _CONTENT if key in item), None)
     calls = item.get("tool_calls") or item.get("function_call")
     if speaker == "function_call":

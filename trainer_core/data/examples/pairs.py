@@ -15,6 +15,7 @@ from trainer_core.errors import UserError
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
 from trainer_core.model.prompt_format import BARE, CHAT, PLACEHOLDER, stored_format
 from trainer_core.plugins.task import BatchSize, Output, Question
+from trainer_core.run.migrations import migrate_reward_settings
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +41,7 @@ class PairTask(ExampleRows):
         from trainer_core.model.config import published_config
 
         settings, model = super().settings, self.recipe.model
-        if not self.scores_sequences or self.kind != "pair" or settings.row_version == 1:
+        if not self.scores_sequences or self.kind != "pair":
             return settings
         if model.lora is not None:  # peft takes the base's config, which we cannot change
             published = published_config(model)
@@ -90,7 +91,8 @@ def pair_encoder(folder: Path, stored: Mapping[str, Any]) -> Callable[..., Examp
     for a template that names them."""
     from trainer_core.data.examples.encoder import Encoder, Settings
 
-    settings, trained = replace(Settings(**stored), too_long="truncate"), stored_format(folder)
+    values, check_row = migrate_reward_settings(stored)
+    settings, trained = Settings(**values), stored_format(folder)
     if trained is not None and trained.is_chat:
         template = settings.prompt_template or CHAT
         settings = replace(settings, prompt_template=template, template_args=dict(trained.template_args))
@@ -101,6 +103,7 @@ def pair_encoder(folder: Path, stored: Mapping[str, Any]) -> Callable[..., Examp
 
     def encode(row: Mapping[str, Any], columns: Mapping[str, Any] | None = None) -> Example:
         further = {name: value for name, value in (columns or {}).items() if name in named}
+        check_row(row)
         try:
             pair = encoder.pair({**further, **row}, as_text)
         except (BadRow, DataError) as fault:

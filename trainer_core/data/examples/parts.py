@@ -58,7 +58,7 @@ def open_sources(recipe: Recipe, settings: Settings, tokenizer_folder: Path, wit
                 store = Store(Source(corpus, data), own, tokenizer_folder)
             examples = np.arange(len(store.lengths))
             whole.append(Part(own_key, corpus.label, ", ".join(corpus.path), corpus.weight, store, examples))
-    if settings.row_version > 3 and has_chats(whole):
+    if has_chats(whole):
         return list(map(_as_chats, whole))
     return whole
 

@@ -37,7 +37,7 @@ class PromptLayouts(Layouts):
             if self.prompt_template != "chat":
                 return self._as_text(source, row, prompt)
             prompt = self._as_turns(source, prompt)
-        if self.version > 3 and len(prompt) > 1 and self._is_prefill(row, key, prompt[-1]):
+        if len(prompt) > 1 and self._is_prefill(row, key, prompt[-1]):
             notes.add("whose last turn the model continues")
             prefill = prompt[-1]["content"]
             turns = [*prompt[:-1], prompt[-1] | {"content": f"{prefill}?"}]
@@ -62,13 +62,13 @@ class PromptLayouts(Layouts):
         return self._takes_prefill and not chat_key and last["content"].strip() not in solutions
 
 
-def as_json(prompt: Chat | str, source: Mapping[str, Any], row_version: int) -> str:
+def as_json(prompt: Chat | str, source: Mapping[str, Any]) -> str:
     """The prompt as text or messages, and the row's columns; then, of text in a template, the text without that."""
     record: list[Any] = [prompt, dict(source)]
     if isinstance(prompt, Chat):
         prefilled = [prompt.messages[-1] | {"content": prompt.prefill}] if prompt.prefill else []
         record[0] = prompt.messages[:-1] + prefilled
-    elif isinstance(prompt, Framed) and row_version > 3:
+    elif isinstance(prompt, Framed):
         record.append("\n\n".join(filter(None, prompt.parts[1::2])))
 
     def plain(value: Any) -> Any:

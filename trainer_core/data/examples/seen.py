@@ -93,8 +93,9 @@ class Catalogues:
             one.store for one in self._parts if one.store.fingerprint == fingerprint or one.name in member["keys"]
         ):
             store = now if now.fingerprint == fingerprint else now.under(settings)
-            if store.fingerprint == fingerprint:
-                self._keep(member, store, np.arange(member["examples"]), now)
+            # Where the rows now give other tokens, the examples in the same places stand for those that were read.
+            if store.fingerprint == fingerprint or (member.get("older_encoding") and len(store.lengths)):
+                self._keep(member, store, np.arange(min(member["examples"], len(store.lengths))), now)
                 return True
         return False
 

@@ -18,7 +18,7 @@ class Settings:
     prompt_template: str | None
     fields: dict[str, str]
     among_others: bool = False
-    row_version: int = 1
+    row_version = 4
     template_args: dict[str, Any] = field(default_factory=dict)
     unscored_end: int | None = None
     """A token that a pair's sides must not end with, since whoever loads the model takes it for padding."""

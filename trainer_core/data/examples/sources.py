@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -68,21 +68,21 @@ class Source:
         return self._transform.files_read() if self._transform else set()
 
     def rows(
-        self, version: int, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
+        self, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
     ) -> Iterator[tuple[Row, int]]:
         """Each with the key of the row that it was made from."""
-        for row, origin in self._transformed(version, on_bad, on_dropped):
-            if version > 1 and row.place.unit == "row":  # of Parquet or Arrow
+        for row, origin in self._transformed(on_bad, on_dropped):
+            if row.place.unit == "row":  # of Parquet or Arrow
                 own = (item for item in row.fields.items() if loosely(str(item[0])) not in self._picked_from)
                 row.fields.update({name: _without_nulls(value) for name, value in own})
             yield row, origin
 
     def _transformed(
-        self, version: int, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
+        self, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
     ) -> Iterator[tuple[Row, int]]:
         from trainer_core.data.examples.keys import key_of_origin  # which needs numpy
 
-        for row in islice(self._read(version > 3, on_bad), self._max_rows):
+        for row in islice(self._read(on_bad), self._max_rows):
             origin = key_of_origin(row.fields)
             if self._transform is None:
                 yield row, origin
@@ -105,12 +105,11 @@ class Source:
                     own = (name for name in given.read if fields.get(name) is row.fields.get(name))
                     yield Row(Watched(fields, own), row.place), origin
 
-    def _read(self, decode_json: bool, on_bad: Callable[[DataError], object]) -> Iterator[Row]:
-        options = replace(self._options, decode_json=decode_json)
+    def _read(self, on_bad: Callable[[DataError], object]) -> Iterator[Row]:
         for path in self._files:
-            yield from read_rows(path, options, columns=self._columns, on_bad=on_bad)
+            yield from read_rows(path, self._options, columns=self._columns, on_bad=on_bad)
         for name, dataset in self._datasets.items():
-            for number, fields in enumerate(_rows_of(dataset) if decode_json else dataset, 1):
+            for number, fields in enumerate(_rows_of(dataset), 1):
                 place = Place(Path(name), number, "row")
                 if isinstance(fields, BadRow):
                     on_bad(place.error(fields))

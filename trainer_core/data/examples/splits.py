@@ -69,8 +69,8 @@ def as_datasets(
         sources = after(cursor, 1, seed)[1]
         if len(sources) != len(cursor[-1].makeup["members"]) or any(one.rows_before is None for one in sources):
             return None
-        if recipe.data.has_older_rows and not any(one.is_edited for one in sources):  # its length must stay as it was
-            return None
+        if not cursor[0].makeup.get("by_content") and not any(one.is_edited for one in sources):
+            return None  # the run was planned without this correction, and keeps its length
         return sum((one.rows_before or 0) - one.rows_read(0) for one in sources)
 
     return Datasets(

@@ -28,8 +28,8 @@ from trainer_core.data.examples.huge import size_of
 from trainer_core.data.examples.sources import Source
 from trainer_core.data.examples.tokens import Marked
 
-_VERSION = 6
-"""Grows with the files' layout. A change to the tokens that a row gives needs a new `data.row_version`."""
+_VERSION = 7
+"""Grows when the files' layout changes, or the tokens that a row gives."""
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2**23
 _BATCHES_BEFORE_WORKERS = 32  # workers take seconds to start, which a small file would not win back
 _FILES = {"ids": np.int32, "in_answer": np.bool_, "lengths": np.int64, "rows": np.int64, "p_chosen": np.float64}
@@ -42,7 +42,7 @@ class Store:
     def __init__(self, source: Source, settings: Settings, tokenizer_folder: Path) -> None:
         key = digest_of(_VERSION, source.identity(), asdict(settings), tokenizer_folder.name, version("transformers"))
         encoder = Encoder(settings, tokenizer_folder)
-        fill = partial(_fill, source=source, encoder=encoder, row_version=settings.row_version)
+        fill = partial(_fill, source=source, encoder=encoder)
         folder = cached_folder("examples", key, fill, depends_on=source.files_read)
         facts = json.loads((folder / "facts.json").read_bytes())
         self.counts = {what: count for what, count in facts["counts"].items() if not what.startswith(UNUSED)}
@@ -114,7 +114,7 @@ class Store:
         )
 
 
-def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> None:
+def _fill(folder: Path, source: Source, encoder: Encoder) -> None:
     counts, templates, arguments = Counter[str](), Counter[str](), Counter[str]()
     bad: list[str] = []
     small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "p_chosen": array("d"), "needed": array("q")}
@@ -129,7 +129,7 @@ def _fill(folder: Path, source: Source, encoder: Encoder, row_version: int) -> N
     origins, of_contents = deque[int](), hashlib.sha256()
 
     def rows() -> Iterator[Row]:
-        for row, origin in source.rows(row_version, note_bad, lambda: counts.update(["dropped by data.transform"])):
+        for row, origin in source.rows(note_bad, lambda: counts.update(["dropped by data.transform"])):
             origins.append(origin)
             yield row
 

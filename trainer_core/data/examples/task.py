@@ -68,7 +68,7 @@ class ExampleRows(Task):
             yield Problem(f"{self.recipe.task} compares answers; remove it, or use task: sft", "data.train_on_prompt")
         if data.transform and not (file := transform_parts(data.transform)[0]).is_file():
             yield Problem(f"there is no file {file}; check the path", "data.transform")
-        if data.bos or (data.bos is False and data.row_version is None):  # a stored run has it false
+        if data.bos is not None:
             yield Problem(
                 "is for pretraining; examples start as their tokenizer or template says. Remove it", "data.bos"
             )
@@ -134,13 +134,6 @@ class ExampleRows(Task):
     def stop_tokens(self) -> Sequence[int]:
         return sorted({token for part in self._splits["train"] for token in part.store.stops})
 
-    def notices(self) -> Iterator[str]:
-        if self.recipe.data.row_version == 1:
-            yield (
-                "this run still reads its rows by data.row_version 1, which passes over `train: false`, `label` and "
-                "reasoning that a template drops. To change, add: data.row_version=2 --allow-change data.row_version"
-            )
-
     @property
     def _splits(self) -> dict[str, list[Part]]:
         return self._division.splits
@@ -169,8 +162,7 @@ class ExampleRows(Task):
 
         keys = {"seq_len", "max_prompt_len", "max_answer_len", "prompt_template", "fields", "template_args"}
         data = self.recipe.data
-        chosen: dict[str, Any] = {"too_long": data.too_long or "truncate", "row_version": data.row_version or 4}
-        return Settings(kind=self.kind, **chosen, **data.model_dump(include=keys))
+        return Settings(kind=self.kind, too_long=data.too_long or "truncate", **data.model_dump(include=keys))
 
     def width_for(self, longest: int) -> int:
         """On a GPU, one of eight widths for each doubling: cuDNN's attention builds a plan for every new one."""

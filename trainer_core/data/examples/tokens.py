@@ -82,14 +82,14 @@ class Marker(ABC):
         marked = self.completion(Completion(prompt, "a" if prompt.endswith(" ") else ""))
         return list(marked.ids[: marked.prompt_length].tolist())
 
-    def completion(self, completion: Completion, version: int = 2) -> Marked:
+    def completion(self, completion: Completion) -> Marked:
         # Tokenised as one text, as a model meets it. A token that spans the joint belongs to the response.
         ids = self.plain(completion.prompt + completion.response)
         prompt_length = shared_length(self.plain(completion.prompt), ids)
-        if version > 3 and completion.prompt.endswith(" ") and completion.response:
+        if completion.prompt.endswith(" ") and completion.response:
             # Even where this response leaves the last space a token of its own, since a server will not send it.
             prompt_length = shared_length(self.plain(completion.prompt + "a"), ids[:prompt_length])
-        start = [] if (prompt_length or version > 1) and ids[:1] == self.start else self.start
+        start = [] if ids[:1] == self.start else self.start
         end = [] if ids[prompt_length:][-1:] == [self.end] else [self.end]
         return Marked.after(max(1, len(start) + prompt_length), start + ids + end)
 

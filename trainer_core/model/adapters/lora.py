@@ -46,7 +46,7 @@ class Adapter:
         self.start = start = None if lora.adapter is None else StoredAdapter(section)
         refuse(_differences(start, model, lora) if start else ())
         self.in_full = _trained_in_full(model, section, heads, start)
-        chosen = _stored_targets(start, model) if start else _targets(model, section, heads, [*self.in_full, *unused])
+        chosen = _stored_targets(start, model) if start else _targets(model, section, heads, self.in_full, unused)
         experts = wrappers_of(model, stacked_weights(model).keys() & chosen)
         targets = [name for name in chosen if name not in experts]
         first = start.config if start else _shape_of(lora)
@@ -83,7 +83,7 @@ class Adapter:
         self.readers: Readers = {}
         for name in self.modules:
             for key, parameter in model.get_submodule(name).named_parameters(name):
-                parameter.requires_grad_(True)
+                parameter.requires_grad_(not _is_within(key, unused))
                 if start and key in start.tensors:
                     refuse(_misfit(start, key, tuple(parameter.shape)))
                     self.readers[parameter] = partial(start.read, key)
@@ -164,17 +164,21 @@ def _adaptable(model: Any, heads: Sequence[str]) -> dict[str, Any]:
     return {name: module for name, module in linear.items() if module is not output and name not in heads}
 
 
-def _targets(model: Any, section: Model, heads: Sequence[str], left_out: Sequence[str]) -> list[str]:
-    """Linear layers, and the stacked weights of experts."""
+def _targets(
+    model: Any, section: Model, heads: Sequence[str], in_full: Sequence[str], unused: Sequence[str]
+) -> list[str]:
+    """Linear layers, and the stacked weights of experts. A pattern reaches an unused module only by its full name."""
     lora = section.lora
     assert lora is not None
     weights = {name: layer.weight for name, layer in _adaptable(model, heads).items()}
-    if section.build_version != 1 and not lora.dora:
+    if not lora.dora:
         weights |= stacked_weights(model)
+    left_out = [*in_full, *(name for name in unused if not any(_is_within(one, [name]) for one in lora.targets))]
     weights = {name: weight for name, weight in weights.items() if not _is_within(name, left_out)}
     chosen = set()
     for pattern in lora.targets:
-        refuse(unmatched(model, [pattern] * (pattern != "all-linear"), "model.lora.targets"))
+        if pattern != "all-linear":
+            refuse(unmatched(model, [pattern], "model.lora.targets"))
         matched = matching(model, ["*" if pattern == "all-linear" else pattern])
         if not (found := {name for name, weight in weights.items() if weight in matched}):
             message = f"{pattern} matches no linear layer that can be adapted"
