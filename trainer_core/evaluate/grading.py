@@ -1,16 +1,7 @@
-"""A text's final answer, whether it is the expected one, and the score that a user's function gives it."""
+"""A text's final answer, and whether it is the expected one."""
 
-import math
 import re
-import runpy
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
-from trainer_core.errors import Problem, UserError, choose_from
-from trainer_core.recipe.values import expand_path
-
-SCORE_KEY = "eval.generate.score"
 _FINAL_NUMBER = re.compile(r"####\s*(-?[\d.,]*\d)")
 # What opens reasoning, and what the answer then follows: Qwen's and DeepSeek's, gpt-oss's, Gemma 4's and Mistral's.
 _REASONING = {
@@ -92,28 +83,3 @@ def is_exact_match(answer: str, expected: str, prompt: str = "", stopped: bool =
     if box := boxed(final):
         return box.replace(" ", "") == (boxed(given) or "").replace(" ", "")
     return final.strip() in (given.strip(), boxed(given))
-
-
-def score_function(named: str) -> Callable[..., Any]:
-    file, _, name = named.rpartition(":")
-    if not (path := Path(expand_path(file))).is_file():
-        raise UserError(Problem(f"there is no file {path}; check the path", SCORE_KEY))
-    try:
-        functions = {key: value for key, value in runpy.run_path(str(path)).items() if callable(value)}
-    except Exception as error:
-        raise UserError(Problem(f"cannot load {path}: {error!r}; fix it", SCORE_KEY)) from None
-    if name not in functions:
-        raise UserError(Problem(f"{path} has no function {name}; {choose_from(name, functions)}", SCORE_KEY))
-    function: Callable[..., Any] = functions[name]
-    return function
-
-
-def scored(function: Callable[..., Any], prompt: str, answer: str, expected: str) -> dict[str, Any]:
-    """A model in training writes anything, and a function that trips over it is no reason to lose the run."""
-    try:
-        result = function(prompt=prompt, answer=answer, expected=expected)
-    except Exception as error:
-        return {"score": None, "fault": f"raised {error!r:.200}"}
-    if hasattr(result, "__float__") and math.prod(getattr(result, "shape", ())) == 1 and math.isfinite(result):
-        return {"score": float(result)}
-    return {"score": None, "fault": f"returned {result!r:.200}"}

@@ -4,21 +4,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 
-class _Roomy(DynamicLayer):
+class _PreallocatedLayer(DynamicLayer):
     keys: Tensor
     values: Tensor
 
     def __init__(self, filled: Any, rows: Tensor, more: int) -> None:
         super().__init__()
         self.__dict__.update(vars(filled))
-        length, self._rooms = self.keys.shape[2], []
+        length, self._buffers = self.keys.shape[2], []
         for tensor in (self.keys, self.values):
-            room = tensor.new_empty(len(rows), tensor.shape[1], length + more, tensor.shape[3])
-            room[:, :, :length] = tensor.index_select(0, rows)
-            self._rooms.append(room)
+            buffer = tensor.new_empty(len(rows), tensor.shape[1], length + more, tensor.shape[3])
+            buffer[:, :, :length] = tensor.index_select(0, rows)
+            self._buffers.append(buffer)
         self._show(len(rows), length)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -33,16 +33,19 @@ class _Roomy(DynamicLayer):
         self._show(rows, self.keys.shape[2])
 
     def _show(self, rows: int, length: int) -> None:
-        self.keys, self.values = (room[:rows, :, :length] for room in self._rooms)
+        self.keys, self.values = (buffer[:rows, :, :length] for buffer in self._buffers)
+
+
+def can_move_rows(cache: Any) -> bool:
+    """A family's own class may keep more than its layers."""
+    return type(cache) is DynamicCache
 
 
 def spread_cache(cache: Any, rows: Tensor, more: int) -> None:
-    """Make row `rows[n]` its row n, with room for `more` tokens."""
-    if not _has_layers(cache):
-        return cache.reorder_cache(rows)
+    """Make row `rows[n]` its row n, with space for `more` tokens."""
     for number, layer in enumerate(cache.layers):
         if type(layer) is DynamicLayer and layer.get_seq_length() and layer.keys.ndim == 4:
-            cache.layers[number] = _Roomy(layer, rows, more)
+            cache.layers[number] = _PreallocatedLayer(layer, rows, more)
         else:
             layer.reorder_cache(rows)
 
@@ -51,10 +54,8 @@ def shrink_cache(cache: Any, rows: list[int], device: torch.device) -> None:
     """The same for fewer rows. Only those that change places are copied."""
     moves = [(source, target) for target, source in enumerate(rows) if source != target]
     index, pairs = torch.tensor(rows).to(device), torch.tensor(moves, dtype=torch.long).view(-1, 2).to(device)
-    if not _has_layers(cache):
-        return cache.reorder_cache(index)
     for layer in cache.layers:
-        if isinstance(layer, _Roomy):
+        if isinstance(layer, _PreallocatedLayer):
             layer.move(pairs[:, 0], pairs[:, 1], len(rows))
         else:
             layer.reorder_cache(index)
@@ -68,8 +69,3 @@ def cache_bytes_per_token(config: Any, itemsize: int) -> int:
     width = getattr(text, "head_dim", None) or text.hidden_size // heads
     both = text.qk_head_dim + text.v_head_dim if hasattr(text, "qk_head_dim") else 2 * width
     return int(text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * both * itemsize)
-
-
-def _has_layers(cache: Any) -> bool:
-    """A family's own class may keep more beside them."""
-    return type(cache).__name__ == "DynamicCache"

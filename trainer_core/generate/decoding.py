@@ -1,36 +1,47 @@
-"""Continues a batch of prompts a token at a time, with the model's own cache.
-
-Sharded ranks gather weights together, so each makes as many forward passes as the one with the longest answer.
-"""
+"""The token loop. Each prompt is computed once for all its answers, and an answer that ends leaves the batch."""
 
 import inspect
+import random
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer_core.generate.caches import shrink_cache, spread_cache
+from trainer_core.generate.caches import can_move_rows, shrink_cache, spread_cache
 from trainer_core.model.rotary import own_frequencies, switching_lengths
 from trainer_core.model.vocabulary import Vocabulary
 
 # A model takes its cache back under the name by which it gave it, which depends on the family and on transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
+Forward = Callable[[Callable[[Any], Tensor]], Tensor]
+"""Calls a function with the model, as `Engine.evaluate` does."""
+Request = tuple[Sequence[int], Sequence[int | None]]
+"""A prompt's ids, and a seed for each of its answers. With a seed of None, a sampled answer does not repeat."""
 
-def greedy(logits: Tensor) -> Tensor:
-    return logits.argmax(-1)
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    max_new_tokens: int
+    stops: Collection[int]
+    temperature: float = 0.0
+    """At 0, the likeliest token is taken."""
+    vocabulary: Vocabulary | None = None
+    """No id outside it is chosen."""
+    is_complete: Callable[[Sequence[int]], bool] = lambda _: False
+    """Given an answer's ids so far, whether to end it without a stop token."""
 
 
-def sampling(temperature: float, generator: torch.Generator) -> Callable[[Tensor], Tensor]:
-    """The generator is on the model's device. Ranks that compute on the same rows must seed theirs alike."""
+@dataclass
+class Completion:
+    """An answer that is being generated, with random numbers of its own."""
 
-    def choose(logits: Tensor) -> Tensor:
-        below_best = logits - logits.amax(-1, keepdim=True)  # so that a low temperature does not overflow
-        return torch.multinomial((below_best / temperature).softmax(-1), 1, generator=generator)[:, 0]
-
-    return choose
+    rng: random.Random
+    ids: list[int] = field(default_factory=list)
+    stopped: bool = False
+    entropy: float = 0.0
 
 
 def positions_of(model: Any) -> int | None:
@@ -39,46 +50,63 @@ def positions_of(model: Any) -> int | None:
     return positions if isinstance(positions, int) and positions > 0 else None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Decoder:
-    """For a model in evaluation mode."""
+@torch.no_grad()
+def decode(
+    forward: Forward, device: torch.device, requests: Sequence[Request], decoding: Decoding
+) -> Iterator[list[list[Completion]]]:
+    """After each token, yields every request's answers so far. The model must be in evaluation mode."""
+    groups = [[Completion(random.Random(seed)) for seed in seeds] for _, seeds in requests]
+    active = [answer for group in groups for answer in group]
+    batch = Sequences([ids for ids, _ in requests], device)
+    owners = torch.tensor([number for number, group in enumerate(groups) for _ in group]).to(device)
+    logits = forward(batch.next_logits).index_select(0, owners)
+    batch.spread(owners, decoding.max_new_tokens - 1)
+    for count in range(1, decoding.max_new_tokens + 1):
+        tokens, entropies = _next_tokens(logits, active, decoding)
+        for answer, (token, entropy) in zip(active, torch.stack([tokens, entropies], 1).tolist(), strict=True):
+            answer.ids.append(int(token))
+            answer.stopped = int(token) in decoding.stops
+            answer.entropy += entropy
+        yield groups
+        kept = _compacted([not (answer.stopped or decoding.is_complete(answer.ids)) for answer in active])
+        if not kept or count == decoding.max_new_tokens:
+            return
+        batch.append(tokens)
+        if len(kept) < len(active):
+            batch.shrink(kept)
+            active = [active[row] for row in kept]
+        logits = forward(batch.next_logits)
 
-    run: Callable[[Callable[[Any], Tensor]], Tensor]
-    """Calls a function with the model, as `Engine.evaluate` does."""
-    device: torch.device
-    stops: Collection[int]
-    max_new_tokens: int
-    choose: Callable[[Tensor], Tensor] = greedy
-    """From each row's fp32 logits to its next token."""
-    on_any_rank: Callable[[bool], bool] = bool
-    """Whether some rank is still writing, given whether this one is."""
-    vocabulary: Vocabulary | None = None
-    """No id outside it is chosen."""
 
-    def answers(self, prompts: Sequence[Sequence[int]]) -> list[list[int]]:
-        """Each with its stop token, if it came to one. A rank with no prompts must call this too."""
-        written: list[list[int]] = [[] for _ in prompts]
-        for tokens in self.steps(prompts):
-            for row, token in tokens.items():
-                written[row].append(token)
-        return written
+def _next_tokens(logits: Tensor, answers: Sequence[Completion], decoding: Decoding) -> tuple[Tensor, Tensor]:
+    """Each row's token, and the entropy of the distribution that it came from."""
+    ids = decoding.vocabulary.ids_below(logits.shape[1], logits.device) if decoding.vocabulary else None
+    if ids is not None:
+        logits = logits.index_select(1, ids)
+    if decoding.temperature:
+        chances = torch.tensor([answer.rng.random() for answer in answers], dtype=torch.float64)
+        chosen, entropies = drawn(logits, chances.to(logits.device), decoding.temperature)
+    else:
+        chosen, entropies = logits.argmax(-1), logits.new_zeros(len(logits), dtype=torch.float64)
+    return chosen if ids is None else ids[chosen], entropies
 
-    def steps(self, prompts: Sequence[Sequence[int]]) -> Iterator[dict[int, int]]:
-        """The next token of each row that has not stopped."""
-        batch, going = Sequences(prompts or [[0]], self.device), list(range(len(prompts)))
-        for _ in range(self.max_new_tokens):
-            if not self.on_any_rank(bool(going)):
-                return
-            with torch.no_grad():
-                chosen = self._chosen(self.run(batch.next_logits))
-            batch.append(chosen)
-            tokens = chosen.tolist()
-            yield {row: tokens[row] for row in going}
-            going = [row for row in going if tokens[row] not in self.stops]
 
-    def _chosen(self, logits: Tensor) -> Tensor:
-        ids = self.vocabulary.ids_below(logits.shape[1], self.device) if self.vocabulary else None
-        return self.choose(logits) if ids is None else ids[self.choose(logits.index_select(1, ids))]
+def drawn(logits: Tensor, chances: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """For each row, the token at that point of the cumulative distribution, and the distribution's entropy."""
+    below_best = (logits - logits.amax(-1, keepdim=True)).div_(temperature).clamp_(min=-1e4)
+    odds = below_best.exp()
+    cumulative = odds.cumsum(-1, dtype=torch.float64)
+    totals = cumulative[:, -1]
+    tokens = torch.searchsorted(cumulative, (chances * totals)[:, None], right=True)[:, 0]
+    entropies = totals.log() - odds.mul_(below_best).sum(-1) / totals
+    return tokens.clamp(max=logits.shape[1] - 1), entropies  # logits that are not finite lead past the last token
+
+
+def _compacted(is_kept: Sequence[bool]) -> list[int]:
+    """The rows to keep. The last ones fill the gaps, so that the others stay where they are."""
+    count = sum(is_kept)
+    last = (row for row in range(count, len(is_kept)) if is_kept[row])
+    return [row if is_kept[row] else next(last) for row in range(count)]
 
 
 class Sequences:
@@ -112,11 +140,16 @@ class Sequences:
     def spread(self, rows: Tensor, more: int) -> None:
         """Go on with copies of these rows, for up to `more` tokens."""
         self._ids, self._mask = self._ids[rows], self._mask[rows]
-        for cache in self._cache.values():
+        for cache in self._movable_caches():
             spread_cache(cache, rows, more)
 
     def shrink(self, rows: list[int]) -> None:
         index = torch.tensor(rows).to(self._ids.device)
         self._ids, self._mask = self._ids[index], self._mask[index]
-        for cache in self._cache.values():
+        for cache in self._movable_caches():
             shrink_cache(cache, rows, index.device)
+
+    def _movable_caches(self) -> list[Any]:
+        """Any other cache is dropped, and the next pass reads the whole rows again."""
+        self._cache = {name: cache for name, cache in self._cache.items() if can_move_rows(cache)}
+        return list(self._cache.values())

@@ -16,7 +16,7 @@ from trainer_core.data.examples.messages import Chat
 from trainer_core.data.examples.tokens import TransformersMarker, open_marker
 from trainer_core.errors import UserError
 from trainer_core.evaluate.grading import past_reasoning
-from trainer_core.generate.decoding import Decoder, greedy, positions_of, sampling
+from trainer_core.generate.decoding import Decoding, decode, positions_of
 from trainer_core.jobs.trained import Trained, recipe_of
 from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG
 from trainer_core.model.exported import load_exported, quiet_transformers
@@ -105,8 +105,6 @@ class Conversation:
             self._vocabulary = Vocabulary(folder)
             stops = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
             self._stops, self._model = stops if isinstance(stops, list) else [stops], load().to(self.device)
-        self._generator = torch.Generator(self.device)
-        self._generator.seed()
         self.stopped = True
         """Whether the last answer came to a stop token."""
 
@@ -119,20 +117,17 @@ class Conversation:
         prompt, positions = self.prompter.ids(turns), positions_of(self._model)
         if positions and len(prompt) >= positions:
             raise UserError(f"{len(prompt):,} tokens fill the model's {positions:,} positions; shorten it, or /reset")
-        decoder = Decoder(
-            run=lambda fn: fn(self._model),
-            device=self.device,
-            stops=self._stops,
-            vocabulary=self._vocabulary,
+        decoding = Decoding(
             max_new_tokens=min(max_new_tokens, positions - len(prompt)) if positions else max_new_tokens,
-            choose=sampling(temperature, self._generator) if temperature else greedy,
+            stops=self._stops,
+            temperature=temperature,
+            vocabulary=self._vocabulary,
         )
-        written, text, shown = [], "", 0
-        for tokens in decoder.steps([prompt]):
-            self.stopped = tokens[0] in self._stops
+        text, shown = "", 0
+        for [[answer]] in decode(lambda fn: fn(self._model), self.device, [(prompt, [None])], decoding):
+            self.stopped = answer.stopped
             if not self.stopped:
-                written.append(tokens[0])
-                text = self.prompter.text(written)
+                text = self.prompter.text(answer.ids)
                 whole = max(shown, len(text.rstrip("\ufffd")))  # a character may take several tokens
                 yield text[shown:whole]
                 shown = whole

@@ -9,7 +9,6 @@ import inspect
 import os
 import pickle
 import random
-import runpy
 import signal
 import subprocess
 import sys
@@ -20,13 +19,15 @@ from contextlib import suppress
 from functools import cache
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import psutil
 
-from trainer_core.errors import choose_from
+from trainer_core.errors import UserError
 from trainer_core.launch import watchdog
 from trainer_core.launch.signals import STOP_SIGNALS
+from trainer_core.recipe.functions import function_of, load_module
 
 _PR_SET_PDEATHSIG = 1
 
@@ -39,7 +40,7 @@ class CallTimedOut(CallFailed):
     pass
 
 
-class Callee:
+class FunctionProcess:
     """The process starts at the first call, and again after one that it did not survive."""
 
     def __init__(self) -> None:
@@ -102,10 +103,11 @@ class Callee:
 
 
 def function_in(file: str, name: str, seed: int | None = None) -> Callable[..., Any]:
-    """In the callee's process: a function of a file, which is run once. An `async` one is waited for."""
-    functions = {key: value for key, value in _defined_in(file).items() if callable(value)}
-    if name not in functions:
-        raise CallFailed(f"is not in {file}; {choose_from(name, functions)}")
+    """Inside a `FunctionProcess`: a function of a file, which is run once. An `async` one is waited for."""
+    try:
+        function = function_of(_module_of(file), name)
+    except UserError as error:
+        raise CallFailed(f"cannot be loaded: {error}") from None
     if seed is not None:
         random.seed(seed)
         if numpy := sys.modules.get("numpy"):
@@ -114,17 +116,17 @@ def function_in(file: str, name: str, seed: int | None = None) -> Callable[..., 
             torch.manual_seed(seed)
 
     def waited_for(*args: Any, **kwargs: Any) -> Any:
-        result = functions[name](*args, **kwargs)
+        result = function(*args, **kwargs)
         return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
-    waited_for.__wrapped__ = functions[name]  # type: ignore[attr-defined]
+    waited_for.__wrapped__ = function  # type: ignore[attr-defined]
     return waited_for
 
 
 @cache
-def _defined_in(file: str) -> dict[str, Any]:
+def _module_of(file: str) -> ModuleType:
     sys.path.append(str(Path(file).resolve().parent))
-    return runpy.run_path(file)
+    return load_module(Path(file))
 
 
 @cache
@@ -160,5 +162,6 @@ def _outcome(function: Callable[..., Any], args: Any) -> tuple[str | None, Any]:
         return str(fault), None
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if frame.filename in args] or frames
+        files = [str(Path(one)) for one in args if isinstance(one, str)]
+        own = [frame for frame in frames if frame.filename in files] or frames
         return f"raised {error!r:.300} at {own[-1].filename}, line {own[-1].lineno}", None

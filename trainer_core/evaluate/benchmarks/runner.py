@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from tqdm import tqdm
 
 from trainer_core.errors import RunError, UserError
@@ -12,31 +11,28 @@ from trainer_core.evaluate.benchmarks.opening import open_benchmarks, served_tok
 from trainer_core.evaluate.benchmarks.work import Writing
 from trainer_core.evaluate.likelihood import likelihoods
 from trainer_core.evaluate.loss import evaluating
-from trainer_core.generate.decoding import Decoder
+from trainer_core.generate.decoding import Decoding
+from trainer_core.generate.generator import Generator
 from trainer_core.launch import watchdog
 from trainer_core.launch.signals import StopFlag
 from trainer_core.model.vocabulary import vocabulary_of
-from trainer_core.parallel.world import World, from_first
-from trainer_core.plugins.backend import Engine
+from trainer_core.parallel.world import from_first
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.task import Task
 from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.run.plan import Plan
-from trainer_core.train.reporter import Reporter
 
 
 class Benchmarks:
     def __init__(
         self,
         task: Task,
-        engine: Engine,
-        model: nn.Module,
-        world: World,
+        generator: Generator,
         flag: StopFlag,
         stops: Callable[[], Collection[int]],
         checkpoint: Manifest | None = None,
     ) -> None:
-        self._engine, self._model, self._world, self._flag = engine, model, world, flag
+        self._generator, self._world, self._flag = generator, generator.world, flag
         self._are_asked = bool(task.recipe.eval.benchmarks)
         self._opened: list[Any] = []
         self._failure: Exception | None = None
@@ -44,11 +40,7 @@ class Benchmarks:
         if self._are_asked:
             self._tokenizer, self._stops = served_tokenizer(task), stops()
             self._vocabulary = vocabulary_of(task.tokenizer)
-            from_first(world, lambda: self._opened.extend(open_benchmarks(task, self._tokenizer, checkpoint)))
-
-    def report(self, step: int, plan: Plan, reporter: Reporter) -> None:
-        for record in self.records(step, plan, reporter.notice):
-            reporter.evaluation(record)
+            from_first(self._world, lambda: self._opened.extend(open_benchmarks(task, self._tokenizer, checkpoint)))
 
     def records(self, step: int, plan: Plan, on_fault: Callable[[str], None]) -> list[Record]:
         """Every rank calls it, and the first gets them. A benchmark whose own code fails has none."""
@@ -78,14 +70,17 @@ class Benchmarks:
 
     def _dealt(self, batches: Sequence[Sequence[Any]], writing: Writing | None) -> list[Any]:
         world, results = self._world, []
-        firsts = range(0, len(batches), world.data_size)
+        # All generation is one round, so that sharded weights are gathered once.
+        size = max(len(batches), 1) if writing else world.data_size
+        rounds = [batches[first : first + size] for first in range(0, len(batches), size)]
         try:
-            for first in tqdm(firsts, "benchmark", unit=" batches", leave=False, disable=None):
-                shares = [*batches[first : first + world.data_size], *[[]] * world.data_size]
-                orders = [(shares[rank // world.ranks_per_replica], writing) for rank in range(world.size)]
-                results += self._take_part(*world.scatter(orders))
+            for part in tqdm(rounds, "benchmark", unit=" batches", leave=False, disable=True if writing else None):
+                shares = [part[rank // world.ranks_per_replica :: world.data_size] for rank in range(world.size)]
+                found = self._take_part(*world.scatter([(share, writing) for share in shares]))
                 if self._is_signalled:
                     break
+                for number in range(len(part)):
+                    results += found[number % world.data_size][number // world.data_size]
         except Exception as error:
             self._failure = error
             raise
@@ -93,41 +88,37 @@ class Benchmarks:
             raise UserError("a signal came; score the checkpoint with `trainer eval`")
         return results
 
-    def _take_part(self, rows: Sequence[Any], writing: Writing | None) -> list[Any]:
-        """One round, in which a rank may have no rows. Returns all the replicas' results."""
-        world = self._world
+    def _take_part(self, batches: Sequence[Sequence[Any]], writing: Writing | None) -> list[list[Any]]:
+        """One round, in which a rank may have no batch. Returns, for each replica, the results of each batch."""
+        world, engine = self._world, self._generator.engine
         try:
-            with evaluating(self._model):
-                own = self._write(rows, writing) if writing else likelihoods(self._engine.evaluate, rows, world.device)
+            with evaluating(self._generator.model):
+                if writing:
+                    own: list[Any] = self._generated(batches, writing)
+                else:
+                    own = [likelihoods(engine.evaluate, rows, world.device) for rows in batches or [[]]]
         except torch.OutOfMemoryError:
             raise RunError("out of memory in eval.benchmarks; lower that one's max_length or batch_size") from None
         watchdog.beat()
         self._is_signalled = bool(world.max([self._flag.signal])[0])
-        return [one for part in world.gather([] if world.rank % world.ranks_per_replica else own) for one in part]
+        return world.gather([] if world.rank % world.ranks_per_replica else own)[:: world.ranks_per_replica]
 
-    def _write(self, prompts: Sequence[Sequence[int]], writing: Writing) -> list[list[int]]:
-        written: list[list[int]] = [[] for _ in prompts]
-        going = set(range(len(prompts)))
+    def _generated(self, batches: Sequence[Sequence[Sequence[int]]], writing: Writing) -> list[list[list[int]]]:
         # A token has a byte at least, and decoding may change the first ones that it is given.
         window = max((len(text.encode()) for text in writing["until"]), default=0) + 2
 
-        def on_any_rank(_: bool) -> bool:
-            watchdog.beat()
-            return bool(self._world.max([bool(going)])[0])
+        def is_complete(ids: Sequence[int]) -> bool:
+            ending = self._tokenizer.decode(ids[-window:])
+            return any(text in ending for text in writing["until"])
 
-        decoder = Decoder(
-            run=self._engine.evaluate,
-            device=self._world.device,
-            stops=(),
+        decoding = Decoding(
             max_new_tokens=writing["max_new_tokens"],
-            on_any_rank=on_any_rank,
+            stops=self._stops,
             vocabulary=self._vocabulary,
+            is_complete=is_complete,
         )
-        for tokens in decoder.steps(prompts):
-            for row in sorted(going):
-                if tokens[row] not in self._stops:
-                    written[row].append(tokens[row])
-                ending = self._tokenizer.decode(written[row][-window:])
-                if tokens[row] in self._stops or any(text in ending for text in writing["until"]):
-                    going.remove(row)
-        return written
+        requests = [[(prompt, [None]) for prompt in batch] for batch in batches]
+        found = self._generator.generate(
+            requests, decoding, is_cancelled=lambda: bool(self._flag.signal), label="benchmark"
+        )
+        return [[one.ids[:-1] if one.stopped else one.ids for [one] in batch] for batch in found]

@@ -1,0 +1,122 @@
+"""Runs the token loop on the model as an engine holds it, sharded or not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import psutil
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from trainer_core.generate.caches import cache_bytes_per_token
+from trainer_core.generate.decoding import Decoding, Forward, Request, Sequences, decode
+from trainer_core.launch import watchdog
+from trainer_core.parallel.world import World
+from trainer_core.plugins.backend import Engine
+from trainer_core.plugins.rollout import Sample
+
+_PASSES_BETWEEN_SYNCS = 64
+"""Where ranks generate on their own. Those that have finished then know that the others are not hung."""
+_USABLE_MEMORY = 0.8
+_BYTES_FOR_A_LOGIT = 24  # as it comes, scaled, as odds, and in fp64 in their running sum
+_WIDTHS_IN_A_BLOCK = 16
+
+
+@dataclass(frozen=True)
+class Generator:
+    engine: Engine
+    world: World
+    model: Any
+    blocks: Sequence[str]
+    """The blocks that a forward pass goes through, which leaves out those of frozen models."""
+    weights: int
+    """How many weights the whole model has, frozen models aside."""
+    dtype: torch.dtype
+
+    def generate(
+        self,
+        batches: Sequence[Sequence[Request]],
+        decoding: Decoding,
+        *,
+        gather: Literal["auto"] | bool = "auto",
+        is_cancelled: Callable[[], bool] = bool,
+        label: str | None = None,
+    ) -> list[list[list[Sample]]]:
+        """For each request of each batch, its samples. The model must be in evaluation mode.
+
+        Every rank calls this with its replica's batches, which may be none. Once `is_cancelled` is true on any rank,
+        the batches that have not begun are left out. With a `label`, the first rank shows a progress bar.
+        """
+        results: list[list[list[Sample]]] = []  # not returned through the engine, whose hooks search what it returns
+
+        def run(forward: Forward, in_step: bool) -> None:
+            ranks = _Synchronizer(self.world, forward, in_step, is_cancelled)
+            is_quiet = label is None or self.world.rank > 0
+            for batch in tqdm(batches, label, unit=" batches", leave=False, disable=True if is_quiet else None):
+                if ranks.cancelled:
+                    break
+                *_, groups = decode(ranks.forward, self.world.device, batch, decoding)
+                results.append([[Sample(one.ids, one.stopped, one.entropy) for one in group] for group in groups])
+            ranks.wait_for_the_others()
+
+        def run_alone(model: Any) -> None:
+            run(lambda fn: fn(model), in_step=False)
+
+        if not self.engine.is_sharded:
+            self.engine.evaluate(run_alone)
+        elif self.engine.can_gather and (self._fits(batches, decoding) if gather == "auto" else gather):
+            self.engine.evaluate_gathered(run_alone, self.blocks)
+        else:
+            run(self.engine.evaluate, in_step=True)
+        return results
+
+    def _fits(self, batches: Sequence[Sequence[Request]], decoding: Decoding) -> bool:
+        """Whether every rank has the memory for the whole model beside its largest batch."""
+        needed = self.weights * self.dtype.itemsize
+        needed += max((self._batch_bytes(batch, decoding.max_new_tokens) for batch in batches), default=0)
+        return not self.world.max([needed > _USABLE_MEMORY * _free_memory(self.world)])[0]
+
+    def _batch_bytes(self, batch: Sequence[Request], new_tokens: int) -> int:
+        """The key-value cache, the prompts' pass, and one token's logits."""
+        config, itemsize = self.model.config.get_text_config(), self.dtype.itemsize
+        answers, length = sum(len(seeds) for _, seeds in batch), max(len(ids) for ids, _ in batch)
+        cache = answers * (length + new_tokens) * cache_bytes_per_token(config, itemsize)
+        prefill = len(batch) * length * _WIDTHS_IN_A_BLOCK * config.hidden_size * itemsize
+        return int(cache + prefill + answers * config.vocab_size * _BYTES_FOR_A_LOGIT)
+
+
+class _Synchronizer:
+    """Ranks that gather weights for each forward pass must make as many, whatever they have left to generate."""
+
+    def __init__(self, world: World, forward: Forward, in_step: bool, is_cancelled: Callable[[], bool]) -> None:
+        self._world, self._forward, self._in_step, self._is_cancelled = world, forward, in_step, is_cancelled
+        self._passes = 0
+        self.cancelled = False
+        """It changes only when the ranks sync, so the ranks of one replica stop after the same batch."""
+
+    def forward(self, fn: Callable[[Any], Tensor]) -> Tensor:
+        self._passes += 1
+        watchdog.beat()
+        if self._in_step or self._passes % _PASSES_BETWEEN_SYNCS == 0:
+            self._sync(is_busy=True)
+        return self._forward(fn)
+
+    def wait_for_the_others(self) -> None:
+        while self._sync(is_busy=False):
+            watchdog.beat()
+            if self._in_step:
+                self._forward(Sequences([[0]], self._world.device).next_logits)
+
+    def _sync(self, is_busy: bool) -> bool:
+        """Whether any rank is busy."""
+        any_busy, any_cancelled = self._world.max([is_busy, self._is_cancelled()])
+        self.cancelled = bool(any_cancelled)
+        return bool(any_busy)
+
+
+def _free_memory(world: World) -> float:
+    if world.device.type == "cpu":
+        return float(psutil.virtual_memory().available / world.local_size)
+    cached = torch.cuda.memory_reserved(world.device) - torch.cuda.memory_allocated(world.device)
+    return torch.cuda.mem_get_info(world.device)[0] + cached
