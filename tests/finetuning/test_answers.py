@@ -13,7 +13,7 @@ from tests.harness.runs import TINY, records
 from trainer_core import UserError
 from trainer_core.cli import main
 from trainer_core.evaluate.grading import is_exact_match
-from trainer_core.generate.decoding import Decoder
+from trainer_core.generate.decoding import Decoding, decode
 
 MOST = 12
 # An answer follows from its prompt's last letter, so a few steps teach them. The longest is over the limit.
@@ -50,6 +50,12 @@ def generated(model, ids):
     asked = torch.tensor([ids])
     written = model.generate(asked, attention_mask=torch.ones_like(asked), max_new_tokens=MOST, do_sample=False)
     return written[0, len(ids) :].tolist()
+
+
+def decoded(model, prompts, stop):
+    decoding = Decoding(stops=[stop], max_new_tokens=MOST)
+    *_, groups = decode(lambda fn: fn(model), model.device, [(ids, [None]) for ids in prompts], decoding)
+    return [answer.ids for [answer] in groups]
 
 
 def assert_are_transformers(answers, folder):
@@ -98,9 +104,21 @@ def test_padded_batches_with_each_kind_of_cache(family):
     prompts = [list(text.encode()) for text in ("a", "a longer prompt", "middling")]
     right = [generated(model, prompt) for prompt in prompts]
     model.get_input_embeddings().register_forward_pre_hook(lambda _, given: widths.append(given[0].shape[1]))
-    decoder = Decoder(run=lambda fn: fn(model), device=model.device, stops=[END], max_new_tokens=MOST)
-    assert decoder.answers(prompts) == right
+    assert decoded(model, prompts, END) == right
     assert widths == [15] + [1] * (MOST - 1)
+    stop = right[0][3]  # the first row now leaves the batch before the others
+    assert decoded(model, prompts, stop) == [ids[: ids.index(stop) + 1] if stop in ids else ids for ids in right]
+
+
+def test_a_cache_of_a_familys_own_class_survives_an_answer_that_ends_early():
+    torch.manual_seed(0)
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 8}
+    own = {"model_type": "minimax", "layer_types": ["linear_attention", "full_attention"], **experts}
+    model = AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**LIVELY | own)).eval()
+    prompts = [list(b"first"), list(b"other")]
+    right = [generated(model, prompt) for prompt in prompts]
+    stop = next(token for token in right[0] if token not in right[1])
+    assert decoded(model, prompts, stop) == [right[0][: right[0].index(stop) + 1], right[1]]
 
 
 @pytest.mark.parametrize(("ranks", "first", "then"), [(1, "ddp", "ddp"), *slow((2, "deepspeed3", "bmtrain3"))])
@@ -135,18 +153,35 @@ def test_a_score_that_fails_on_an_answer_does_not_end_the_run(tmp_path, capsys):
 
 
 @pytest.mark.exhaustive
-def test_a_task_that_writes_its_own_answers_still_does(tmp_path, capsys):
+def test_a_score_that_hangs_is_ended_once(tmp_path, capsys):
+    (tmp_path / "own.py").write_text(
+        "import time\ndef slow(answer, expected, **_):\n    return answer == expected or time.sleep(600)\n"
+    )
+    job = job_for(tmp_path, train={"steps": 1, "hang_timeout": "12s"})
+    job.fit(eval={"generate": {"score": f"{tmp_path}/own.py:slow"}})
+    assert records(job.run, "eval")[-1]["score"] is None
+    assert "failed on 1 of 6 answers, and did not return within 6 s" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("member", "message"),
+    [
+        ("def answers(self, model, split, max_new_tokens): ...", "Task.answers is no longer.*`questions`"),
+        ("def roll_out(self, rows, turn): ...", "Set `rolls_out = True`"),
+        ("rolls_out = True", "has no `roll_out`"),
+        ("def check(self): return api.Callee()", "api.Callee is no longer.*api.FunctionProcess"),
+    ],
+)
+def test_a_task_written_for_an_earlier_api_is_told_how_to_upgrade(tmp_path, member, message):
     (tmp_path / "plugin.py").write_text(
         "from trainer_core import api\nfrom trainer_core.tasks.sft import SupervisedFineTuning\n"
-        "class Lenient(SupervisedFineTuning):\n    def answers(self, *given):\n"
-        "        return ({**one, 'correct': True} for one in super().answers(*given))\n"
-        "@api.hookimpl\ndef trainer_register_tasks():\n    return {'lenient': Lenient}\n"
+        f"class Own(SupervisedFineTuning):\n    {member}\n"
+        "@api.hookimpl\ndef trainer_register_tasks():\n    return {'own': Own}\n"
     )
-    job = job_for(tmp_path, "lenient", train={"steps": 1}, plugins=[str(tmp_path / "plugin.py")])
-    job.fit()
-    assert main(["eval", str(job.run), "--answers", str(tmp_path / "answers.jsonl")]) == 0
-    assert capsys.readouterr().out.endswith("exact_match 1.0000\n")
-    assert_are_transformers(answers_of(tmp_path), job.run / "model")
+    job = job_for(tmp_path, "own", plugins=[str(tmp_path / "plugin.py")])
+    with pytest.raises(UserError, match=message):
+        job.fit()
+    assert not job.run.exists()
 
 
 @pytest.mark.parametrize(
@@ -159,7 +194,7 @@ def test_a_task_that_writes_its_own_answers_still_does(tmp_path, capsys):
         ({"eval": {"generate": {"score": "gone.py:own"}}}, "there is no file gone.py"),
         ({"eval": {"generate": {"score": "own.py:txet"}}}, "did you mean text"),
         ({"eval": {"generate": {"score": "own.py:text"}}}, "it returned 'good'"),
-        ({"eval": {"generate": {"score": "own.py:short"}}}, "must take prompt, answer and expected"),
+        ({"eval": {"generate": {"score": "own.py:short"}}}, "it is given prompt, answer, expected, all by name"),
     ],
 )
 def test_what_cannot_be_answered_is_refused_before_launch(tmp_path, monkeypatch, changes, message):

@@ -133,7 +133,7 @@ def test_only_the_graders_own_cpu_time_counts(monkeypatch):
     [process] = reward_processes()
     process.send_signal(signal.SIGSTOP)  # as a machine with no core to spare
     threading.Timer(2, process.send_signal, [signal.SIGCONT]).start()
-    assert maths._callee.call(1, maths._are_equal, "x + 4", "4 + x", False, cpu_time=True)
+    assert maths._process.call(1, maths._are_equal, "x + 4", "4 + x", False, cpu_time=True)
     assert maths.grade("x + 18", r"\boxed{9^{9^{9^{9^9}}}}") is False
 
 

@@ -27,7 +27,7 @@ FAULTS = {
 
 def reward_processes():
     children = (one for one in psutil.Process().children(recursive=True) if one.status() != psutil.STATUS_ZOMBIE)
-    return [one for one in children if "callee" in " ".join(one.cmdline())]
+    return [one for one in children if "function_process" in " ".join(one.cmdline())]
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def scored(job, prompt, texts):
     turn = type("Turn", (), {"device": torch.device("cpu")})
     try:
         with torch.no_grad():
-            return task._rewards[0].scores([Group(0, prompt, samples, texts)], turn).rewards
+            return task._rewards[0].scores([Group(0, prompt, samples, texts)], turn).values
     finally:
         task.close()
 

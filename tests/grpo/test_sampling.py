@@ -1,4 +1,4 @@
-"""The sampler against a loop that has no batch and no cache."""
+"""Sampling against a loop that has no batch and no cache."""
 
 import copy
 import random
@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from tests.grpo.support import STOPS
 from tests.harness.families import FAMILIES, class_for
-from trainer_core.generate.sampling import Sampler, drawn
+from trainer_core.generate.decoding import Decoding, decode, drawn
 
 PROMPTS = [([5, 6, 7, 8, 9, 10, 11, 12, 13], [1, 2, 3, 4]), ([20], [5, 6, 7]), ([30, 31, 32], [8, 9, 10, 1])]
 
@@ -34,8 +34,9 @@ def test_answers_are_those_drawn_alone_with_no_work_to_spare(family):
     model, shapes = class_for(config).from_config(AutoConfig.for_model(**copy.deepcopy(config))).eval(), []
     expected = [[alone(model, prompt, seed) for seed in seeds] for prompt, seeds in PROMPTS]
     model.register_forward_hook(lambda _, args, output: shapes.append(tuple(output.logits.shape[:2])))
-    sampler = Sampler(run=lambda fn: fn(model), device=model.device, stops=STOPS, max_new_tokens=12, temperature=0.8)
-    assert [[(one.ids, one.entropy) for one in group] for group in sampler.groups(PROMPTS)] == expected
+    decoding = Decoding(stops=STOPS, max_new_tokens=12, temperature=0.8)
+    *_, groups = decode(lambda fn: fn(model), model.device, PROMPTS, decoding)
+    assert [[(one.ids, one.entropy) for one in group] for group in groups] == expected
     lengths = [len(ids) for group in expected for ids, _ in group]
     assert len(set(lengths)) > 3
     assert shapes == [(3, 1), *((sum(n > done for n in lengths), 1) for done in range(1, max(lengths)))]

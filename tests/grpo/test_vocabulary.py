@@ -9,7 +9,7 @@ from indexed_data.tokenizer.byte_level import ByteTokenizer
 from tests.finetuning.support import END, Job
 from tests.grpo.support import PADDED, Grpo, always_writing, assert_same_run
 from tests.harness.layouts import layout_keys
-from trainer_core.generate.decoding import Decoder
+from trainer_core.generate.decoding import Decoding, decode
 from trainer_core.model.vocabulary import Vocabulary
 
 MORE = pytest.mark.exhaustive
@@ -37,8 +37,9 @@ def test_a_gap_between_ids_is_no_token(tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(pipeline))
     vocabulary, logits = Vocabulary(tmp_path), torch.zeros(1, 257)
     logits[0, ord("b")], logits[0, ord("c")] = 2, 1
-    decoder = Decoder(run=lambda _: logits, device=logits.device, stops=(), max_new_tokens=2, vocabulary=vocabulary)
-    assert decoder.answers([[1]]) == [list(b"cc")]
+    decoding = Decoding(stops=(), max_new_tokens=2, vocabulary=vocabulary)
+    *_, [[answer]] = decode(lambda _: logits, logits.device, [([1], [None])], decoding)
+    assert answer.ids == list(b"cc")
     assert vocabulary.text_of([*b"abc", END]) == "ac"
 
 

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         recipe = Recipe.load(manifest.recipe, overrides)
         recipe = _with_benchmarks(recipe, args)
 
-        from trainer_core.evaluate.questions import asked_outside_a_run
+        from trainer_core.evaluate.answers import asked_outside_a_run
         from trainer_core.jobs.scoring import score_checkpoint
 
         generate = asked_outside_a_run(recipe, args.max_new_tokens) if args.generate or args.answers else None

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field
 
+from trainer_core.recipe.functions import FunctionName
 from trainer_core.recipe.options import FreeKeys, Options
 from trainer_core.recipe.values import Count, Text
 
@@ -35,12 +36,5 @@ class ExampleKeys(Options):
     """`sft`: the loss falls on the whole example, and not only on its answers."""
     template_args: FreeKeys = {}
     """Arguments of the chat template, as in `{enable_thinking: true}`. A row's `chat_template_kwargs` override them."""
-    transform: Text | None = None
+    transform: FunctionName | None = None
     """`file.py:function`. It is given each row as a dict, and returns a row, a list of rows, or None to drop it."""
-
-    @field_validator("transform")
-    @classmethod
-    def _names_a_function(cls, transform: str | None) -> str | None:
-        if transform is not None and not transform.rpartition(":")[0].endswith(".py"):
-            raise ValueError("write it as file.py:function")
-        return transform

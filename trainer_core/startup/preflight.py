@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.evaluate.benchmarks.opening import check_benchmarks
-from trainer_core.evaluate.questions import quizzes
+from trainer_core.evaluate.answers import question_sets
 from trainer_core.launch.job import Job
 from trainer_core.model.precision import settled_precision
 from trainer_core.plugins.backend import Layout
@@ -59,7 +59,7 @@ def check_with_data(setup: Setup, validation: Validation) -> None:
     """The checks that need neither weights nor a run folder, which `trainer plan` makes too."""
     recipe, datasets = setup.recipe, validation.datasets
     refuse(_needs_validation(recipe, datasets))
-    quizzes(validation.task, setup.model, datasets, recipe.eval.generate)
+    question_sets(validation.task, setup.model, datasets, recipe.eval.generate)
     settled_precision(recipe.checkpoint.precision, recipe.model, "checkpoint.precision")
 
 

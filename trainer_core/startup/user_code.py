@@ -10,8 +10,8 @@ from indexed_data.digests import digest_of
 from trainer_core.plugins.code_files import CodeFiles, is_known_by_version, local_module
 from trainer_core.plugins.code_objects import digest_of_object
 from trainer_core.plugins.registry import Registry
+from trainer_core.recipe.functions import file_and_name, names_a_function
 from trainer_core.recipe.schema import Recipe
-from trainer_core.recipe.values import expand_path
 
 ALLOW_KEY = "code"
 """For `--allow-change`."""
@@ -25,9 +25,9 @@ _TRAINING_HOOKS = (
 
 def code_of(recipe: Recipe, registry: Registry) -> dict[str, str]:
     """A digest of each piece, by the name that messages use. `data.transform` is judged by the rows that it gives."""
-    files = {f"the function {named}": _file_of(named) for named in _functions_in(recipe.tasks.get(recipe.task))}
+    files = {f"the function {named}": file_and_name(named)[0] for named in _functions_in(recipe.tasks.get(recipe.task))}
     if recipe.eval.generate and recipe.eval.generate.score:
-        files[_SCORE] = _file_of(recipe.eval.generate.score)
+        files[_SCORE] = file_and_name(recipe.eval.generate.score)[0]
     for name in filter(None, (recipe.optimizer.name, *(rule.optimizer for rule in recipe.optimizer.groups))):
         module = name.partition(":")[0] if ":" in name else name.rpartition(".")[0]
         if file := local_module(module):
@@ -70,12 +70,8 @@ def _functions_in(options: Any) -> Iterator[str]:
     if isinstance(options, dict | list):
         for value in options.values() if isinstance(options, dict) else options:
             yield from _functions_in(value)
-    elif isinstance(options, str) and options.rpartition(":")[0].endswith(".py"):
+    elif isinstance(options, str) and names_a_function(options):
         yield options
-
-
-def _file_of(function: str) -> Path:
-    return Path(expand_path(function.rpartition(":")[0]))
 
 
 def _users_file(module: ModuleType | None) -> Path | None:

@@ -60,6 +60,7 @@ class PromptTask(ExampleRows):
     """A subclass sets `sampling` and has a `roll_out`, which reads its rows with `prompt_of`."""
 
     fields = PROMPT_FIELDS
+    rolls_out = True
     sampling: Sampling
 
     @property

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from trainer_core.data.examples.layouts import SFT_FIELDS
 from trainer_core.data.examples.task import ExampleRows, next_labels, padded
@@ -12,9 +12,6 @@ from trainer_core.model.families import separates
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
 from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.task import BatchSize, Question
-
-if TYPE_CHECKING:
-    from torch import nn
 
 
 class ExampleTask(ExampleRows):
@@ -66,9 +63,3 @@ class ExampleTask(ExampleRows):
         from trainer_core.data.examples.answers import questions_of
 
         return questions_of(self, split, most)
-
-    def answers(self, model: nn.Module, split: str, max_new_tokens: int) -> Iterator[Mapping[str, Any]]:
-        from trainer_core.evaluate.questions import Quiz, asked_outside_a_run
-
-        quiz = Quiz(self, model, split, asked_outside_a_run(self.recipe, max_new_tokens))
-        return iter(quiz.answered_by(model))

@@ -1,7 +1,6 @@
 """Runs the user's `data.transform`, and notes all that its results rest on."""
 
 import os
-import runpy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,22 +11,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trainer_core.errors import Problem, UserError, choose_from
 from trainer_core.plugins.code_files import CodeFiles, is_installed
-from trainer_core.recipe.values import expand_path
+from trainer_core.recipe.functions import file_and_name, function_of, load_module
 
 _running: ContextVar["Transform | None"] = ContextVar("transform", default=None)
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
 
 
-def transform_parts(transform: str) -> tuple[Path, str]:
-    file, _, function = transform.rpartition(":")
-    return Path(expand_path(file)), function
-
-
 class Transform:
     def __init__(self, named: str) -> None:
-        self._file, self._name = transform_parts(named)
+        self._file, self._name = file_and_name(named)
         self._code = CodeFiles(self._file)
         self._folder = str(self._code.file.parent)
         # It imports its own copies of these. A notebook may hold ones from before an edit.
@@ -55,18 +48,10 @@ class Transform:
 
     def load(self) -> None:
         """Before the first call."""
-        if self._function is not None:
-            return
-        file, name = self._file, self._name
-        try:
+        if self._function is None:
             with self._watched():
-                defined = runpy.run_path(str(file))
-        except Exception as error:
-            raise UserError(Problem(f"cannot load {file}: {error!r}; fix it", "data.transform")) from None
-        functions = [key for key, value in defined.items() if callable(value)]
-        if name not in functions:
-            raise UserError(Problem(f"{file} has no function {name}; {choose_from(name, functions)}", "data.transform"))
-        self._function = defined[name]
+                module = load_module(self._file, "data.transform")
+            self._function = function_of(module, self._name, "data.transform")
 
     def note_opened(self, path: str, writes: bool) -> None:
         if path.endswith(".pyc"):

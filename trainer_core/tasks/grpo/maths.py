@@ -22,7 +22,7 @@ _TEXT_ANSWER = re.compile(r"(?=.*[aeiouy].*[aeiouy])[a-z]{5,}|\d{4}-\d\d-\d\d|\d
 _DENIED = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)? \W{0,3}\d[\d.,/]{0,30}\W{0,3}$")
 _TINY = 1e-3
 
-_callee = api.Callee()
+_process = api.FunctionProcess()
 
 
 def grader_version() -> str:
@@ -30,7 +30,7 @@ def grader_version() -> str:
 
 
 def close_grader() -> None:
-    _callee.close()
+    _process.close()
 
 
 def grade(expected: str, answer: str, prompt: str = "", stopped: bool = True) -> bool | None:
@@ -97,9 +97,9 @@ def _compared(wanted: str, given: str, is_prose: bool) -> bool:
     """The limit is on CPU time, which a busy machine does not use up."""
     if not given.strip():
         return False
-    _callee.call(_CPU_SECONDS_TO_LOAD, _load, cpu_time=True)
+    _process.call(_CPU_SECONDS_TO_LOAD, _load, cpu_time=True)
     try:
-        return bool(_callee.call(_CPU_SECONDS, _are_equal, wanted, given, is_prose, cpu_time=True))
+        return bool(_process.call(_CPU_SECONDS, _are_equal, wanted, given, is_prose, cpu_time=True))
     except api.CallTimedOut:
         return False
 

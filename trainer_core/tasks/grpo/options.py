@@ -20,10 +20,8 @@ class RewardOptions(api.Options):
         return {"source": value} if isinstance(value, str) else value
 
     @property
-    def function(self) -> tuple[str, str] | None:
-        """Its file and name."""
-        file, _, name = self.source.rpartition(":")
-        return (api.expand_path(file), name) if file.endswith(".py") else None
+    def is_function(self) -> bool:
+        return api.names_a_function(self.source)
 
     @property
     def is_math(self) -> bool:
@@ -31,7 +29,7 @@ class RewardOptions(api.Options):
 
     @property
     def label(self) -> str:
-        if self.name or self.function:
+        if self.name or self.is_function:
             return self.name or self.source.rpartition(":")[2]
         return self.source.rstrip("/").removesuffix("/model").rpartition("/")[2]
 

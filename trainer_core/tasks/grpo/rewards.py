@@ -6,7 +6,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from trainer_core import api
-from trainer_core.tasks.grpo import calling, maths
+from trainer_core.tasks.grpo import maths
 from trainer_core.tasks.grpo.options import RewardOptions
 from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, scores_of
 
@@ -34,22 +34,14 @@ class Group:
     """The prompt as the model read it, which may have begun the reasoning or the answer."""
 
 
-@dataclass
-class Scores:
-    rewards: list[float | None]
-    """For each answer of each group. None where the reward does not apply."""
-    metrics: dict[str, list[float]] = field(default_factory=dict)
-    extras: dict[str, list[str]] = field(default_factory=dict)
-
-
-def reward_for(options: RewardOptions, task: api.PromptTask, callee: api.Callee, seconds: float) -> Reward:
-    kind = _Function if options.function else _Math if options.is_math else _Model
-    return kind(options, task, callee, seconds)
+def reward_for(options: RewardOptions, task: api.PromptTask, scorer: api.Scorer) -> Reward:
+    kind = _Function if options.is_function else _Math if options.is_math else _Model
+    return kind(options, task, scorer)
 
 
 class Reward(ABC):
-    def __init__(self, options: RewardOptions, task: api.PromptTask, callee: api.Callee, seconds: float) -> None:
-        self.options, self._task, self._callee, self._seconds = options, task, callee, seconds
+    def __init__(self, options: RewardOptions, task: api.PromptTask, scorer: api.Scorer) -> None:
+        self.options, self._task, self._scorer = options, task, scorer
 
     @abstractmethod
     def check(self) -> Iterator[str]:
@@ -61,19 +53,21 @@ class Reward(ABC):
     def held_bytes(self) -> int:
         return 0
 
-    def scores(self, groups: Sequence[Group], turn: api.Turn) -> Scores:
+    def scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
         found = self._scores(groups, turn)
         owners = (group for group in groups for _ in group.samples)
-        for group, reward in zip(owners, found.rewards, strict=True):
+        for group, reward in zip(owners, found.values, strict=True):
             if reward is not None and not math.isfinite(reward):
                 raise self._fault(f"returned {reward}", [group], turn, "return a number, or None where none applies")
         return found
 
     @abstractmethod
-    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> Scores: ...
+    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores: ...
 
     def _fault(self, cause: object, groups: Sequence[Group], turn: api.Turn, fix: str) -> api.RunError:
-        places = "; ".join(group.prompt.place for group in groups[:8]) + "; and more" * (len(groups) > 8)
+        places = "; ".join(group.prompt.place for group in groups[:8])
+        if len(groups) > 8:
+            places += "; and more"
         when = f"in step {turn.step}" if turn.split == "train" else f"of the {turn.split} split"
         rows = f"row {groups[0].number}" if len(groups) == 1 else f"{len(groups)} rows"
         message = f"on {rows} {when} ({places}), the reward {self.options.source} {cause}; {fix}"
@@ -82,19 +76,17 @@ class Reward(ABC):
 
 class _Function(Reward):
     def check(self) -> Iterator[str]:
-        if not Path(file := self._named[0]).is_file():
+        file, _ = api.file_and_name(self.options.source)
+        if not file.is_file():
             yield f"there is no file {file}; check the path"
 
     def check_against_data(self) -> Iterator[str]:
-        arguments = [*_OUR_ARGUMENTS, *self._columns]
         try:
-            if fault := self._callee.call(self._seconds, calling.why_not_callable, *self._named, arguments):
-                given = f"it is given {', '.join(arguments)}, all by name, so let it take those or **kwargs"
-                yield f"{self.options.source} cannot be called ({fault}); {given}"
+            self._scorer.check(self.options.source, [*_OUR_ARGUMENTS, *self._columns])
         except api.CallFailed as failure:
             yield f"{self.options.source} {failure}"
 
-    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> Scores:
+    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
         try:
             return self._called(groups, turn)
         except api.CallFailed as failure:
@@ -105,10 +97,10 @@ class _Function(Reward):
             except api.CallFailed as failure:
                 cause, blamed = failure, [group]
                 break
-        fix = "fix it" + ", or raise tasks.grpo.reward_timeout" * isinstance(cause, api.CallTimedOut)
+        fix = "fix it, or raise tasks.grpo.reward_timeout" if isinstance(cause, api.CallTimedOut) else "fix it"
         raise self._fault(cause, blamed, turn, fix)
 
-    def _called(self, groups: Sequence[Group], turn: api.Turn) -> Scores:
+    def _called(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
         each = [(group.prompt, *pair) for group in groups for pair in zip(group.samples, group.texts, strict=True)]
         arguments = {name: [prompt.columns.get(name) for prompt, *_ in each] for name in self._columns}
         arguments["prompts"] = [prompt.given for prompt, *_ in each]
@@ -116,13 +108,7 @@ class _Function(Reward):
         arguments["completion_ids"] = [sample.ids for _, sample, _ in each]
         state = SimpleNamespace(global_step=turn.step - (turn.split == "train"), max_steps=turn.steps)
         seed = api.derive_seed(self._task.recipe.seed, "reward", turn.split, groups[0].number)
-        given = arguments | {"trainer_state": state}
-        return Scores(**self._callee.call(self._seconds, calling.call, *self._named, seed, given))
-
-    @property
-    def _named(self) -> tuple[str, str]:
-        assert self.options.function is not None
-        return self.options.function
+        return self._scorer.score_batch(self.options.source, arguments | {"trainer_state": state}, seed)
 
     @property
     def _columns(self) -> list[str]:
@@ -138,7 +124,7 @@ class _Math(Reward):
         if not {"solution", "answer"} & set(self._task.columns):
             yield "math needs the column `answer` or `solution`; add one, as data.transform can"
 
-    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> Scores:
+    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
         rewards: list[float | None] = []
         for group in groups:
             expected, answers = group.prompt.solution or "", zip(group.texts, group.samples, strict=True)
@@ -147,7 +133,7 @@ class _Math(Reward):
             except api.CallFailed as failure:
                 raise self._fault(failure, [group], turn, "fix or remove the row") from None
             rewards += [None if verdict is None else float(verdict) for verdict in verdicts]
-        return Scores(rewards)
+        return api.Scores(rewards)
 
 
 class _Model(Reward):
@@ -167,7 +153,7 @@ class _Model(Reward):
     def held_bytes(self) -> int:
         return api.exported_weights(self._folder) * (4 if self._task.device_type == "cpu" else 2)
 
-    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> Scores:
+    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
         model, rewards = self._model.to(turn.device), []
         for group in groups:
             try:
@@ -175,7 +161,7 @@ class _Model(Reward):
                     rewards += self._scored(model, group.prompt, group.texts[first : first + _ANSWERS_AT_ONCE])
             except api.UserError as error:
                 raise self._fault(f"cannot read it ({error})", [group], turn, "fix or remove the row") from None
-        return Scores(list(rewards))
+        return api.Scores(list(rewards))
 
     def _scored(self, model: Any, prompt: api.Prompt, texts: Sequence[str]) -> list[float]:
         if not isinstance(prompt.given, str) and prompt.given[-1]["role"] == "assistant":  # the texts continue it

@@ -37,6 +37,7 @@ class Scored(NamedTuple):
     """An answer, as the ranks tell each other of it."""
 
     sample: api.Sample
+    correct: bool
     rewards: list[float | None]
     extras: dict[str, str]
 
@@ -55,8 +56,8 @@ class Grpo(api.PromptTask):
         self.sampling = api.Sampling(**options.model_dump(include=keys))
         self._patience = api.seconds_in(recipe.train.hang_timeout)
         self._seconds = api.seconds_in(options.reward_timeout) if options.reward_timeout else self._patience / 6
-        self._callee = api.Callee()
-        self._rewards = [reward_for(one, self, self._callee, self._seconds) for one in options.rewards]
+        self._scorer = api.Scorer(self._seconds)
+        self._rewards = [reward_for(one, self, self._scorer) for one in options.rewards]
         self._has_warned, self._seen = False, RewardsSeen()
         if any(reward.is_math for reward in options.rewards):
             self.is_correct = maths.is_correct
@@ -91,7 +92,7 @@ class Grpo(api.PromptTask):
         return sum(reward.held_bytes() for reward in self._rewards)
 
     def close(self) -> None:
-        self._callee.close()
+        self._scorer.close()
         maths.close_grader()
 
     def why_no_gradient(self) -> str:
@@ -190,12 +191,21 @@ class Grpo(api.PromptTask):
         ]
         found = [reward.scores(groups, turn) for reward in self._rewards]
         extras = {name: values for scores in found for name, values in scores.extras.items()}
-        each = ((place, sample) for place, samples in zip(places, written, strict=True) for sample in samples)
+        each = (
+            (place, sample, self._judged(group, text, sample.stopped))
+            for place, group in zip(places, groups, strict=True)
+            for sample, text in zip(group.samples, group.texts, strict=True)
+        )
         answers = [
-            [*pair, [one.rewards[at] for one in found], {key: own[at] for key, own in extras.items() if at < len(own)}]
-            for at, pair in enumerate(each)
+            [*told, [one.values[at] for one in found], {key: own[at] for key, own in extras.items() if at < len(own)}]
+            for at, told in enumerate(each)
         ]
         return answers, [(name, value) for one in found for name, values in one.metrics.items() for value in values]
+
+    def _judged(self, group: Group, answer: str, stopped: bool) -> bool:
+        """Whether the answer is correct, by the rule that `eval.generate` goes by."""
+        is_correct, expected = self.is_correct or api.is_exact_match, group.prompt.solution
+        return bool(expected and is_correct(prompt=group.asked, answer=answer, expected=expected, stopped=stopped))
 
     def _text(self, sample: api.Sample) -> str:
         return self.text_of(sample.ids[:-1] if sample.stopped else sample.ids)
@@ -257,17 +267,12 @@ class Grpo(api.PromptTask):
         }
 
     def _shown(self, prompt: api.Prompt, one: Scored, total: float | None, advantage: float) -> dict[str, Any]:
-        asked, answer, expected = self._asked(prompt), self._text(one.sample), prompt.solution or ""
-        by_math = [value for reward, value in zip(self.options.rewards, one.rewards, strict=True) if reward.is_math]
-        is_correct = (
-            by_math[0] if by_math else expected and api.is_exact_match(answer, expected, asked, one.sample.stopped)
-        )
         return one.extras | {
-            "prompt": asked,
-            "expected": expected,
-            "answer": answer,
+            "prompt": self._asked(prompt),
+            "expected": prompt.solution or "",
+            "answer": self._text(one.sample),
             "stopped": one.sample.stopped,
-            "correct": bool(is_correct),
+            "correct": one.correct,
             "reward": total,
             "advantage": advantage,
         }
