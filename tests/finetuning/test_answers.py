@@ -29,6 +29,7 @@ FAMILIES = {
     "lfm2": {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": False},
     "gemma3_text": WINDOW | {"tie_word_embeddings": False},
     "gpt_oss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "mamba": {"tie_word_embeddings": False},
     "gpt2": {"tie_word_embeddings": False, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
 }
 
@@ -96,7 +97,7 @@ def test_an_exact_run_answers_alike_on_any_ranks(tmp_path):
     assert answers_of(job.run) == answers_of(tmp_path / "alone")
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma3_text", *slow(["gpt_oss"], ["gpt2"])])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma3_text", "mamba", *slow(["gpt_oss"], ["gpt2"])])
 def test_padded_batches_with_each_kind_of_cache(family):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**LIVELY | {"model_type": family} | FAMILIES[family])

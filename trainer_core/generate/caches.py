@@ -41,6 +41,11 @@ def can_move_rows(cache: Any) -> bool:
     return type(cache) is DynamicCache
 
 
+def is_recurrent(cache: Any) -> bool:
+    """Whether it holds states alone, and no keys of earlier tokens."""
+    return can_move_rows(cache) and not any(isinstance(layer, DynamicLayer) for layer in cache.layers)
+
+
 def spread_cache(cache: Any, rows: Tensor, more: int) -> None:
     """Make row `rows[n]` its row n, with space for `more` tokens."""
     for number, layer in enumerate(cache.layers):

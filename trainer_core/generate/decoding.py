@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer_core.generate.caches import can_move_rows, shrink_cache, spread_cache
+from trainer_core.generate.caches import can_move_rows, is_recurrent, shrink_cache, spread_cache
 from trainer_core.model.rotary import own_frequencies, switching_lengths
 from trainer_core.model.vocabulary import Vocabulary
 
@@ -126,7 +126,9 @@ class Sequences:
         offered = {"position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)[:, new], "logits_to_keep": 1}
         taken = inspect.signature(type(model).forward).parameters
         inputs = {name: value for name, value in offered.items() if name in taken}
-        inputs |= {"input_ids": self._ids[:, new], "attention_mask": self._mask, "use_cache": True}
+        # Mamba multiplies its input by the mask, which must then be as wide.
+        mask = self._mask[:, new] if any(map(is_recurrent, self._cache.values())) else self._mask
+        inputs |= {"input_ids": self._ids[:, new], "attention_mask": mask, "use_cache": True}
         with own_frequencies(model, lambda: self._mask.sum(1, keepdim=True)):
             output = model(**inputs, **self._cache)
         self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
