@@ -19,6 +19,7 @@ from trainer_core.plugins.hooks import API_VERSION, hookimpl
 from trainer_core.plugins.observer import Observer, Record, Result, Run
 from trainer_core.plugins.rollout import Rollout, Sample, Sampling, Turn
 from trainer_core.plugins.task import BatchSize, Output, Question, Task
+from trainer_core.recipe.functions import file_and_name, names_a_function
 from trainer_core.recipe.options import Options
 from trainer_core.recipe.secrets import text_without_secrets
 from trainer_core.recipe.values import Duration, Positive, expand_path, seconds_in
@@ -33,7 +34,8 @@ if TYPE_CHECKING:
     from trainer_core.data.examples.prompts import Prompt, PromptTask, expected_answer
     from trainer_core.data.examples.rated import RatedTask
     from trainer_core.data.examples.singles import ExampleTask
-    from trainer_core.launch.function_process import Callee, CallFailed, CallTimedOut, function_in
+    from trainer_core.evaluate.scorer import Scorer, Scores
+    from trainer_core.launch.function_process import CallFailed, CallTimedOut, FunctionProcess, function_in
     from trainer_core.model.context_parallel import cut_rows, why_rows_stay_whole
     from trainer_core.model.exported import exported_weights, load_exported
     from trainer_core.model.losses.distillation import distillation_loss
@@ -56,17 +58,18 @@ if TYPE_CHECKING:
     from trainer_core.plugins.tensors import Statistics, Tensors
 
 __all__ = [
-    "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut", "Callee", "Caller",
-    "CorpusTask", "DataSource", "Datasets", "Duration", "Earlier", "Engine", "ExampleTask", "Flat", "Framed", "Layout",
-    "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask", "ParameterGroup", "Positive",
-    "Problem", "Prompt", "PromptTask", "Question", "RatedTask", "Record", "Result", "Rollout", "Run", "RunError",
-    "Sample", "Sampling", "Shard", "Slice", "Source", "Spec", "Statistics", "Stretch", "Task", "Teacher", "Tensors",
-    "Turn", "Update", "UserError", "World", "answer_part", "boxed", "clip_gradients", "cut_rows", "derive_seed",
-    "distillation_loss", "expand_path", "expected_answer", "exported_weights", "function_in", "hidden_states",
-    "holds_examples", "hookimpl", "how_to_install", "is_exact_match", "load_exported", "load_shards", "materialize",
-    "next_token_loss", "pair_reader", "preference_loss", "printable", "reference_of", "row_losses", "seconds_in",
-    "shard_state", "spread_owners", "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole",
-    "with_places", "write_whole",
+    "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut", "Caller",
+    "CorpusTask", "DataSource", "Datasets", "Duration", "Earlier", "Engine", "ExampleTask", "Flat", "Framed",
+    "FunctionProcess", "Layout", "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask",
+    "ParameterGroup", "Positive", "Problem", "Prompt", "PromptTask", "Question", "RatedTask", "Record", "Result",
+    "Rollout", "Run", "RunError", "Sample", "Sampling", "Scorer", "Scores", "Shard", "Slice", "Source", "Spec",
+    "Statistics", "Stretch", "Task", "Teacher", "Tensors", "Turn", "Update", "UserError", "World", "answer_part",
+    "boxed", "clip_gradients", "cut_rows", "derive_seed", "distillation_loss", "expand_path", "expected_answer",
+    "exported_weights", "file_and_name", "function_in", "hidden_states", "holds_examples", "hookimpl", "how_to_install",
+    "is_exact_match", "load_exported", "load_shards", "materialize", "names_a_function", "next_token_loss",
+    "pair_reader", "preference_loss", "printable", "reference_of", "row_losses", "seconds_in", "shard_state",
+    "spread_owners", "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole", "with_places",
+    "write_whole",
 ]  # fmt: skip
 
 _ON_FIRST_USE = {
@@ -83,7 +86,8 @@ _ON_FIRST_USE = {
     "optim.clipping": ("clip_gradients",),
     "plugins.ordered_sum": ("OrderedSum",),
     "plugins.tensors": ("Statistics", "Tensors"),
-    "launch.function_process": ("Callee", "CallFailed", "CallTimedOut", "function_in"),
+    "launch.function_process": ("CallFailed", "CallTimedOut", "FunctionProcess", "function_in"),
+    "evaluate.scorer": ("Scorer", "Scores"),
     "parallel.world": ("World",),
     "data.corpora.task": ("CorpusTask",),
     "data.examples.framed": ("Framed",),

@@ -6,18 +6,13 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import torch
-from tqdm import tqdm
-
 from indexed_data.streams import tell
-from trainer_core.data.examples.singles import ExampleTask
 from trainer_core.errors import RunError, UserError, refuse
 from trainer_core.estimate.absent_data import AbsentData
-from trainer_core.evaluate.answers import answer
+from trainer_core.evaluate.answers import answer, mean_scores, question_sets, score_fault
 from trainer_core.evaluate.benchmarks.opening import check_benchmarks
 from trainer_core.evaluate.benchmarks.runner import Benchmarks
 from trainer_core.evaluate.loss import evaluate
-from trainer_core.evaluate.questions import mean_scores, quizzes, score_fault
 from trainer_core.launch.launcher import launch
 from trainer_core.launch.signals import StopFlag
 from trainer_core.launch.topology import Topology
@@ -37,12 +32,12 @@ from trainer_core.run.checkpoints.reader import CheckpointReader
 from trainer_core.run.phases import naming_validation
 from trainer_core.startup.continuing import model_problems
 from trainer_core.startup.devices import choose_layout
-from trainer_core.startup.loading import ContinuedReader, chosen_kernels, load_engine, load_whole
+from trainer_core.startup.loading import chosen_kernels, load_engine
 from trainer_core.startup.opening import Opener
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.validation import Validation
 from trainer_core.train.reporter import without_infinities
-from trainer_core.train.rollouts import Halted, Roller
+from trainer_core.train.rollouts import Halted, RolloutRunner
 
 _NAME_OTHER_ROWS = ("task", "phases", "data.train", "data.valid", "data.split", "data.max_rows", "data.seq_len")
 
@@ -58,41 +53,19 @@ def score_checkpoint(
         layout = choose_layout(recipe, topology)
         setup = Setup(recipe, registry, layout, continued=True)
         refuse(model_problems(setup.blueprint, manifest))
-        on_ranks = generate if type(setup.task).answers in (Task.answers, ExampleTask.answers) else None
         if reads_data:
             held = _validation(setup, manifest)
             if not held.splits and (generate or not recipe.eval.benchmarks):
                 raise UserError("this run has no validation or test data; add data.valid=PATH to the command")
-            quizzes(held.task, setup.model, held.datasets, on_ranks)
+            question_sets(held.task, setup.model, held.datasets, generate)
         check_benchmarks(setup.task, setup.model, manifest)
-    work = partial(_score, recipe, layout, manifest, on_ranks, reads_data)
+    work = partial(_score, recipe, layout, manifest, generate, reads_data)
     assignment = Assignment(work, layout.device, seconds_in(recipe.train.hang_timeout), saves_on_signal=False)
     records, written = launch(assignment, topology, layout.ranks_per_node)
-    if generate and not on_ranks:
-        splits = [record["split"] for record in records if record["split"] in ("valid", "test")]
-        written = _own_answers(setup, held.task, manifest, splits, generate.max_new_tokens)
     if fault := score_fault(answers := [*chain(*written.values())]):
         tell(f"note: {fault}")
     means = {split: mean_scores(found) for split, found in written.items()}
     return [without_infinities(record | means.get(record["split"], {})) for record in records], answers
-
-
-def _own_answers(
-    setup: Setup, task: Task, manifest: Manifest, splits: list[str], max_new_tokens: int
-) -> dict[str, list[Record]]:
-    """Of a task that writes them itself: in this process, with whole weights, and so without an engine."""
-    reader, device = (
-        ContinuedReader(CheckpointReader(manifest, with_optimizer=False), setup.blueprint),
-        setup.layout.device,
-    )
-    dtype = setup.spec.dtype if device == "cuda" or setup.blueprint.quantized else torch.float32
-    model = load_whole(setup.blueprint, reader, device, dtype).eval()
-
-    def answers_to(split: str) -> list[Record]:
-        found = tqdm(task.answers(model, split, max_new_tokens), split, unit=" answers", disable=None)
-        return [{"split": split, **one} for one in found]
-
-    return {split: answers_to(split) for split in splits}
 
 
 def _validation(setup: Setup, manifest: Manifest) -> Validation:
@@ -123,19 +96,19 @@ def _score(
     engine, world = load_engine(
         setup.backend, setup.blueprint, setup.spec, world, CheckpointReader(manifest, with_optimizer=False)
     )
-    step, roller = manifest.progress.step, Roller(setup, engine, world, manifest.plan.steps)
+    step, generator = manifest.progress.step, setup.generator(engine, world)
 
     def scores(task: Task, split: str, rows: Rows) -> dict[str, float]:
         if not task.rolls_out:
             return evaluate(task, engine, setup.model, world, rows)
         try:
-            return dict(roller.held_out(task, rows, step, split).metrics)
+            return dict(RolloutRunner(generator, manifest.plan.steps).held_out(task, rows, step, split).metrics)
         except Halted as halt:
             raise halt.cause from None
 
     with closing(engine), closing(setup.task), chosen_kernels(world.device, setup.spec):
         stops = partial(_exported_stops, manifest)
-        benchmarks = Benchmarks(setup.task, engine, setup.model, world, flag, stops, manifest)
+        benchmarks = Benchmarks(setup.task, generator, flag, stops, manifest)
         faults: list[str] = []
         scored = benchmarks.records(step, manifest.plan, faults.append)
         if fault := world.gather(faults)[0]:
@@ -148,8 +121,8 @@ def _score(
                 {"kind": "eval", "step": step, "split": split} | scores(held.task, split, rows)
                 for split, rows in held.splits.items()
             ]
-            asked = quizzes(held.task, setup.model, held.datasets, generate)
-            return records + scored, {split: answer(quiz, engine, setup.model, world) for split, quiz in asked.items()}
+            asked = question_sets(held.task, setup.model, held.datasets, generate)
+            return records + scored, {split: answer(one, generator) for split, one in asked.items()}
 
 
 def _exported_stops(manifest: Manifest) -> list[int]:

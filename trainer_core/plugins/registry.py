@@ -1,8 +1,5 @@
 """Loads plugins and looks up the backends, tasks and observers that they register."""
 
-import hashlib
-import importlib.util
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -22,6 +19,7 @@ from trainer_core.plugins.observer import Observer
 from trainer_core.plugins.removed import refuse_removed
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.explain import validated
+from trainer_core.recipe.functions import module_name_of, run_file
 from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import expand_path
@@ -107,6 +105,7 @@ class Registry:
         found = self.find("tasks", recipe.task, "task")
         task: Task = found(recipe, validated(found.Options, recipe.tasks.get(recipe.task), f"tasks.{recipe.task}"))
         refuse_removed(task, "Task", "task")
+        _check_roll_out(task)
         return task
 
     def task_options(self, recipe: Recipe) -> dict[str, Any]:
@@ -164,20 +163,21 @@ class Registry:
                     yield Problem(f"unknown key; did you mean {kind}.{guess}?", f"{kind}.{name}")
 
 
+def _check_roll_out(task: Task) -> None:
+    """A `roll_out` that is not declared would never be called."""
+    name, has_own = type(task).__name__, type(task).roll_out is not Task.roll_out
+    if has_own and not task.rolls_out:
+        step = "Set `rolls_out = True` on the class. See CHANGELOG.md"
+        raise UserError(Problem(f"{name} has a `roll_out`, but does not declare it. {step}", "task"))
+    if task.rolls_out and not has_own:
+        raise UserError(Problem(f"{name} declares `rolls_out`, but has no `roll_out`; add that method", "task"))
+
+
 def _import_plugin(name: str) -> ModuleType:
     if not name.endswith(".py"):
         if (here := str(Path.cwd())) not in sys.path:
             sys.path.append(here)
         return import_module(name)
     path = Path(expand_path(name)).resolve()
-    module_name = f"{path.stem}_{hashlib.sha256(os.fsencode(path) + path.read_bytes()).hexdigest()[:8]}"
-    if module_name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(module_name, path)
-        assert spec is not None and spec.loader is not None
-        sys.modules[module_name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[module_name])
-        except BaseException:
-            del sys.modules[module_name]
-            raise
-    return sys.modules[module_name]
+    module_name = module_name_of(path)
+    return sys.modules.get(module_name) or run_file(path, module_name)

@@ -2,11 +2,15 @@
 
 from trainer_core.errors import Problem, UserError
 
-NAMES: dict[str, str] = {}
+NAMES: dict[str, str] = {
+    "Callee": "Write `api.FunctionProcess`, which has the same methods.",
+}
 """The upgrade step for each name that `api` has lost."""
 
 MEMBERS: dict[str, dict[str, str]] = {
-    "Task": {},
+    "Task": {
+        "answers": "Return the prompts from `questions`, and judge the answers with `is_correct`.",
+    },
     "Backend": {},
     "Engine": {},
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -86,6 +86,8 @@ class Task(ABC):
     """Where the batches will go, `cpu` or `cuda`. The core sets it."""
     make_optimizer: Callable[[list[dict[str, Any]]], torch.optim.Optimizer] | None = None
     """Given parameter groups, an optimizer in place of the recipe's. It applies their `weight_decay` its own way."""
+    rolls_out: ClassVar[bool] = False
+    """Whether it makes each step's rows from the present weights, in `roll_out`."""
     sampling: Sampling | None = None
     """If its `roll_out` has answers written: how, for `trainer plan`."""
     is_correct: Callable[..., bool] | None = None
@@ -158,13 +160,9 @@ class Task(ABC):
     def loss(self, model: nn.Module, batch: Batch) -> Output: ...
 
     def roll_out(self, rows: Sequence[Any], turn: Turn) -> Rollout:
-        """Override it to make, from all of a step's rows and the present weights, the rows to train on. Every rank
+        """If it `rolls_out`: the rows to train on, from all of a step's rows and the present weights. Every rank
         calls it, before each step that is not skipped and in place of the loss on held-out rows."""
         raise NotImplementedError
-
-    @property
-    def rolls_out(self) -> bool:
-        return type(self).roll_out is not Task.roll_out
 
     def held_bytes(self) -> int:
         """For `trainer plan`: what it keeps on each device outside the engine."""
@@ -186,11 +184,6 @@ class Task(ABC):
         raise UserError(
             f"the task {self.recipe.task} has no answers to generate; leave out eval.generate and --generate"
         )
-
-    def answers(self, model: nn.Module, split: str, max_new_tokens: int) -> Iterator[Mapping[str, Any]]:
-        """In place of `questions`, for `trainer eval --generate` alone: what the whole model writes for each example,
-        and whether it is `correct`."""
-        raise UserError(f"the task {self.recipe.task} has no answers to generate; leave out --generate")
 
     def notices(self) -> Iterable[str]:
         """What the user should read at the start of a run."""

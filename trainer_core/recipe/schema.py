@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model
 from trainer_core.errors import UserError, locating
 from trainer_core.recipe.data import Data
 from trainer_core.recipe.explain import validated
+from trainer_core.recipe.functions import FunctionName
 from trainer_core.recipe.layers import LENGTH_KEYS, read_layers
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.optimizer import GroupRule as GroupRule
@@ -119,15 +120,8 @@ class Generate(Options):
     """The most tokens in an answer."""
     batch_size: Count = 8
     """Answers that a rank writes at once."""
-    score: Text | None = None
+    score: FunctionName | None = None
     """`file.py:function`. It is given the texts `prompt`, `answer` and `expected`, and returns a number."""
-
-    @field_validator("score")
-    @classmethod
-    def _names_a_function(cls, score: str | None) -> str | None:
-        if score is not None and not score.rpartition(":")[0].endswith(".py"):
-            raise ValueError("write it as file.py:function")
-        return score
 
 
 class Benchmark(Options):

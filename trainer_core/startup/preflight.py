@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from trainer_core.errors import Problem, UserError, refuse
-from trainer_core.evaluate.benchmarks.opening import check_benchmarks
 from trainer_core.evaluate.answers import question_sets
+from trainer_core.evaluate.benchmarks.opening import check_benchmarks
 from trainer_core.launch.job import Job
 from trainer_core.model.precision import settled_precision
 from trainer_core.plugins.backend import Layout

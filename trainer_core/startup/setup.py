@@ -1,20 +1,23 @@
 """Everything that a recipe turns into short of weights. Built once before launch, as a check, and on each rank."""
 
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainer_core.errors import Problem, RunError, UserError, refuse
+from trainer_core.generate.generator import Generator
 from trainer_core.model.blocks import find_blocks, recompute_activations
 from trainer_core.model.families import why_rows_mix
 from trainer_core.model.kernels.compiling import Compilable, Compiler, is_worthwhile, missing_tool
 from trainer_core.model.kernels.masks import study_masks
 from trainer_core.model.kernels.output_layer import compile_output_layer, study_output_layer
 from trainer_core.model.losses.balance import routed_layers, watch_routers
-from trainer_core.model.reference import with_twin
+from trainer_core.model.reference import is_reference, with_twin
 from trainer_core.model.rotary import rotaries_by_length
 from trainer_core.optim.group_state import GroupState
 from trainer_core.optim.selection import Optimizers
-from trainer_core.plugins.backend import Backend, Layout, Spec
+from trainer_core.parallel.world import World
+from trainer_core.plugins.backend import Backend, Engine, Layout, Spec
 from trainer_core.plugins.loss_scale import LossScale
 from trainer_core.plugins.ordered_sum import OrderedSum
 from trainer_core.plugins.registry import Registry
@@ -85,6 +88,11 @@ class Setup:
         if not is_address(address_of(folder)):
             merged = merged_bytes(self.task, self.blueprint)
             check_room(self.recipe.checkpoint, *sizes, folder, step, plan, notice, merged)
+
+    def generator(self, engine: Engine, world: World) -> Generator:
+        blocks = [name for name in self.spec.blocks if not is_reference(name)]
+        weights = sum(math.prod(shape) for name, shape in self.blueprint.shapes.items() if not is_reference(name))
+        return Generator(engine, world, self.model, blocks, weights, self.spec.dtype)
 
     def compile_if_wanted(self, flops: float, notice: Callable[[str], None]) -> None:
         """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""

@@ -14,10 +14,9 @@ from torch import nn
 
 from trainer_core.data.batches import fed, micro_batches, read_row
 from trainer_core.errors import Problem, RunError, UserError
-from trainer_core.evaluate.answers import answer
+from trainer_core.evaluate.answers import QuestionSet, answer, mean_scores, score_fault
 from trainer_core.evaluate.benchmarks.runner import Benchmarks
 from trainer_core.evaluate.loss import evaluate
-from trainer_core.evaluate.questions import Quiz, mean_scores, score_fault
 from trainer_core.launch.job import Job
 from trainer_core.launch.signals import StopFlag
 from trainer_core.parallel.world import World
@@ -34,7 +33,7 @@ from trainer_core.startup.validation import Validation
 from trainer_core.train import idling
 from trainer_core.train.reporter import Reporter
 from trainer_core.train.rollback import Restart, RollBacks
-from trainer_core.train.rollouts import Halted, Roller
+from trainer_core.train.rollouts import Halted, RolloutRunner
 from trainer_core.train.saver import Saver
 from trainer_core.train.step import Outcome, Stepper, whole_size
 from trainer_core.train.stragglers import Pace
@@ -45,12 +44,12 @@ from trainer_core.train.usage import profiled, usage
 class Training:
     job: Job
     stepper: Stepper
-    roller: Roller
+    rollouts: RolloutRunner
     model: nn.Module
     flops_per_token: Mapping[Stage, float]
     world: World
     course: Course
-    quizzes: Mapping[Validation, Mapping[str, Quiz]]
+    questions: Mapping[Validation, Mapping[str, QuestionSet]]
     roll_backs: RollBacks
     benchmarks: Benchmarks
     plan: Plan
@@ -95,7 +94,7 @@ class Training:
         self._check_learning()  # a shorter length may have ended it
         if self.progress.step == 0 and recipe.eval.at_start:
             self._validate()
-            self.benchmarks.report(0, self.plan, self.reporter)
+            self._benchmark()
         if self._would_lose_its_origin():
             self.saver.save(self.progress)
         stop, _ = self._agree()
@@ -112,7 +111,7 @@ class Training:
                     self._check_learning()  # eval.patience may have ended it
                     self._evaluate("test")
                 if self.has_finished or self.plan.ends_period(step, recipe.eval.benchmark_period):
-                    self.benchmarks.report(step, self.plan, self.reporter)
+                    self._benchmark()
                 stop, overdue = self._agree()
                 overdue &= not self.progress.bad_steps
                 is_leaving = stop or self.has_finished or self._has_come_to_a_change
@@ -187,7 +186,7 @@ class Training:
             is_passed_over = self._history.passes_over(step)
             rollout, is_tried = Rollout(rows=(), size=size), self._tries(step)
             if stage.task.rolls_out and is_tried:
-                rollout = self.roller.roll_out(stage.task, parts, self.plan.rows_of(step), step)
+                rollout = self.rollouts.roll_out(stage.task, parts, self.plan.rows_of(step), step)
                 rows, size = rollout.rows, rollout.size
                 parts = list(micro_batches(stage.task, rows.__getitem__, range(len(rows)), self.world))
             outcome = Outcome(size) if is_passed_over else self.stepper.take(parts, size, step, lr, most)
@@ -281,13 +280,13 @@ class Training:
         if split not in (held := self._stage.validation).splits:
             return {}
         if held.task.rolls_out:
-            rollout = self.roller.held_out(held.task, held.splits[split], self.progress.step, split)
+            rollout = self.rollouts.held_out(held.task, held.splits[split], self.progress.step, split)
             scores = dict(rollout.metrics)
             self._keep_answers(rollout, f"{split}, sampled")
         else:
             scores = evaluate(held.task, self.stepper.engine, self.model, self.world, held.splits[split])
-        if split in self.quizzes[held]:
-            scores |= self._answer(self.quizzes[held][split])
+        if split in self.questions[held]:
+            scores |= self._answer(self.questions[held][split])
         record: Record = {
             "kind": "eval",
             "step": self.progress.step,
@@ -298,12 +297,16 @@ class Training:
         self.reporter.evaluation(record)
         return scores
 
+    def _benchmark(self) -> None:
+        for record in self.benchmarks.records(self.progress.step, self.plan, self.reporter.notice):
+            self.reporter.evaluation(record)
+
     def _keep_answers(self, rollout: Rollout, split: str) -> None:
         if rollout.answers and self.world.rank == 0:
             append_answers(self.job.folder, self.progress.step, [{**one, "split": split} for one in rollout.answers])
 
-    def _answer(self, quiz: Quiz) -> dict[str, float]:
-        answers = answer(quiz, self.stepper.engine, self.model, self.world)
+    def _answer(self, asked: QuestionSet) -> dict[str, float]:
+        answers = answer(asked, self.rollouts.generator)
         if self.world.rank == 0:
             append_answers(self.job.folder, self.progress.step, answers)
         if fault := score_fault(answers):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer_core.errors import RunError, refuse
+from trainer_core.evaluate.answers import question_sets
 from trainer_core.evaluate.benchmarks.runner import Benchmarks
-from trainer_core.evaluate.questions import quizzes
 from trainer_core.launch import watchdog
 from trainer_core.launch.cores import idle_cores, too_few_cores
 from trainer_core.launch.job import Job
@@ -50,7 +50,7 @@ from trainer_core.train.finishing import write_models
 from trainer_core.train.loop import Training
 from trainer_core.train.reporter import Reporter
 from trainer_core.train.rollback import Restart, RollBacks
-from trainer_core.train.rollouts import Roller
+from trainer_core.train.rollouts import RolloutRunner
 from trainer_core.train.saver import Saver
 from trainer_core.train.step import Stepper
 
@@ -119,7 +119,7 @@ class _Rank:
         refuse(continuing.course_problems(job, setup.registry, course, self._start))
         stages = course.stages
         asked = {
-            one: quizzes(one.task, setup.model, one.datasets, job.recipe.eval.generate)
+            one: question_sets(one.task, setup.model, one.datasets, job.recipe.eval.generate)
             for one in dict.fromkeys(stage.validation for stage in stages)
         }
         engine, world = self._load()
@@ -152,16 +152,17 @@ class _Rank:
         for task in {id(one): one for stage in stages for one in (stage.task, stage.validation.task)}.values():
             self._cleanup.callback(task.close)
         is_still_there = partial(can_be_retaken, recipe=job.recipe, registry=setup.registry, arrays=arrays)
+        generator = setup.generator(engine, world)
         return Training(
             job=job,
             stepper=Stepper(stages[0].task, engine, world, setup.spec, setup.registry.manager),
-            roller=Roller(setup, engine, world, plan.steps),
+            rollouts=RolloutRunner(generator, plan.steps),
             model=setup.model,
             flops_per_token={stage: blueprint.flops_per_token(stage.task.recipe.data.seq_len) for stage in stages},
             world=world,
             course=course,
-            quizzes=asked,
-            benchmarks=Benchmarks(setup.task, engine, setup.model, world, flag, setup.task.served_stops),
+            questions=asked,
+            benchmarks=Benchmarks(setup.task, generator, flag, setup.task.served_stops),
             roll_backs=RollBacks(job, world, saver, course.history, is_still_there, reporter.notice),
             plan=plan,
             schedule=schedule_of(job.recipe, plan),

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from indexed_data.errors import DataError
 from trainer_core.data.examples.sources import check_source
-from trainer_core.data.examples.transform import transform_parts
 from trainer_core.errors import Problem, UserError, choose_from, refuse
 from trainer_core.model.families import separates
 from trainer_core.model.labels import NO_LABEL
@@ -22,6 +21,7 @@ from trainer_core.model.prompt_format import BARE, CHAT, PromptFormat, starting_
 from trainer_core.plugins.datasets import Datasets, Earlier
 from trainer_core.plugins.task import Task, Weights
 from trainer_core.recipe.defaults import is_left_out
+from trainer_core.recipe.functions import file_and_name
 from trainer_core.recipe.phases import in_phase
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class ExampleRows(Task):
                 yield Problem(f"{self.recipe.task} has no such field; {choose_from(name, self.fields)}", key)
         if data.train_on_prompt and self.kind != "single":
             yield Problem(f"{self.recipe.task} compares answers; remove it, or use task: sft", "data.train_on_prompt")
-        if data.transform and not (file := transform_parts(data.transform)[0]).is_file():
+        if data.transform and not (file := file_and_name(data.transform)[0]).is_file():
             yield Problem(f"there is no file {file}; check the path", "data.transform")
         if data.bos is not None:
             yield Problem(
