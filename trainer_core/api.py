@@ -10,8 +10,8 @@ from indexed_data.streams import printable
 from trainer_core.errors import Problem, RunError, UserError, how_to_install
 from trainer_core.evaluate.grading import answer_part, boxed, is_exact_match
 from trainer_core.files import write_whole
+from trainer_core.model.companions import Companion, Pretrained, Reference, Teacher
 from trainer_core.model.labels import NO_LABEL, Batch
-from trainer_core.model.teacher import Teacher
 from trainer_core.plugins import removed
 from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
 from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Stretch
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from trainer_core.launch.function_process import CallFailed, CallTimedOut, FunctionProcess, function_in
     from trainer_core.model.context_parallel import cut_rows, why_rows_stay_whole
     from trainer_core.model.exported import exported_weights, load_exported
+    from trainer_core.model.frozen import companion, companions_of, language_companions, reference_of
     from trainer_core.model.losses.distillation import distillation_loss
     from trainer_core.model.losses.next_token import (
         hidden_states,
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
         token_losses,
         with_places,
     )
-    from trainer_core.model.reference import reference_of
     from trainer_core.model.weights.meta import Caller, materialize
     from trainer_core.model.weights.shards import Shard, load_shards, shard_state
     from trainer_core.model.weights.slices import Box, Flat, Slice
@@ -59,17 +59,17 @@ if TYPE_CHECKING:
 
 __all__ = [
     "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut", "Caller",
-    "CorpusTask", "DataSource", "Datasets", "Duration", "Earlier", "Engine", "ExampleTask", "Flat", "Framed",
-    "FunctionProcess", "Layout", "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask",
-    "ParameterGroup", "Positive", "Problem", "Prompt", "PromptTask", "Question", "RatedTask", "Record", "Result",
-    "Rollout", "Run", "RunError", "Sample", "Sampling", "Scorer", "Scores", "Shard", "Slice", "Source", "Spec",
-    "Statistics", "Stretch", "Task", "Teacher", "Tensors", "Turn", "Update", "UserError", "World", "answer_part",
-    "boxed", "clip_gradients", "cut_rows", "derive_seed", "distillation_loss", "expand_path", "expected_answer",
-    "exported_weights", "file_and_name", "function_in", "hidden_states", "holds_examples", "hookimpl", "how_to_install",
-    "is_exact_match", "load_exported", "load_shards", "materialize", "names_a_function", "next_token_loss",
-    "pair_reader", "preference_loss", "printable", "reference_of", "row_losses", "seconds_in", "shard_state",
-    "spread_owners", "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole", "with_places",
-    "write_whole",
+    "Companion", "CorpusTask", "DataSource", "Datasets", "Duration", "Earlier", "Engine", "ExampleTask", "Flat",
+    "Framed", "FunctionProcess", "Layout", "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output",
+    "PairTask", "ParameterGroup", "Positive", "Pretrained", "Problem", "Prompt", "PromptTask", "Question", "RatedTask",
+    "Record", "Reference", "Result", "Rollout", "Run", "RunError", "Sample", "Sampling", "Scorer", "Scores", "Shard",
+    "Slice", "Source", "Spec", "Statistics", "Stretch", "Task", "Teacher", "Tensors", "Turn", "Update", "UserError",
+    "World", "answer_part", "boxed", "clip_gradients", "companion", "companions_of", "cut_rows", "derive_seed",
+    "distillation_loss", "expand_path", "expected_answer", "exported_weights", "file_and_name", "function_in",
+    "hidden_states", "holds_examples", "hookimpl", "how_to_install", "is_exact_match", "language_companions",
+    "load_exported", "load_shards", "materialize", "names_a_function", "next_token_loss", "pair_reader",
+    "preference_loss", "printable", "reference_of", "row_losses", "seconds_in", "shard_state", "spread_owners",
+    "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole", "with_places", "write_whole",
 ]  # fmt: skip
 
 _ON_FIRST_USE = {
@@ -77,7 +77,7 @@ _ON_FIRST_USE = {
     "model.losses.distillation": ("distillation_loss",),
     "model.exported": ("exported_weights", "load_exported"),
     "model.losses.next_token": ("hidden_states", "next_token_loss", "row_losses", "token_losses", "with_places"),
-    "model.reference": ("reference_of",),
+    "model.frozen": ("companion", "companions_of", "language_companions", "reference_of"),
     "model.weights.meta": ("Caller", "materialize"),
     "model.weights.shards": ("Shard", "load_shards", "shard_state"),
     "model.weights.slices": ("Box", "Flat", "Slice"),

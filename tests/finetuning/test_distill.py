@@ -21,10 +21,10 @@ from trainer_core import EnvTrainer, Recipe, UserError, api
 from trainer_core.cli import main
 from trainer_core.conformance import TaskConformance
 from trainer_core.estimate.planner import Planner
+from trainer_core.model.frozen import attach
 from trainer_core.model.kernels import chunked_loss
 from trainer_core.model.kernels.output_layer import is_fused, study_output_layer
 from trainer_core.model.losses import distillation
-from trainer_core.model.reference import keep_whole
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
 from trainer_core.startup.setup import Setup
@@ -117,7 +117,7 @@ def test_the_loss_and_its_gradient_equal_trls(monkeypatch, family, reverse, temp
     kl = divergence(logits, taught, batch["labels"], beta=int(reverse), temperature=temperature)
     expected = 0.25 * functional.cross_entropy(logits.mT, batch["labels"]) + 0.75 * temperature**2 * kl
 
-    keep_whole(student, teacher)
+    attach(student, "teacher", teacher)
     found, count = api.distillation_loss(student, batch, temperature, 0.75, reverse), len(batch["labelled"])
     assert (found.kl / count).item() == pytest.approx(kl.item(), abs=1e-5, rel=0)
     assert (found.mixed / count).item() == pytest.approx(expected.item(), abs=1e-5, rel=0)
@@ -128,7 +128,7 @@ def test_the_loss_and_its_gradient_equal_trls(monkeypatch, family, reverse, temp
 def test_no_logits_are_whole(monkeypatch):
     monkeypatch.setattr(chunked_loss, "rows_in_chunk", lambda *_: 8)
     student, teacher = random_model(TINY, 0), random_model(TEACHER, 1)
-    study_output_layer(student), study_output_layer(teacher), keep_whole(student, teacher)
+    study_output_layer(student), study_output_layer(teacher), attach(student, "teacher", teacher)
     with torch.profiler.profile(record_shapes=True) as profile:
         api.distillation_loss(student, some_batch()).mixed.backward()
     shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if len(shape) > 1}
@@ -140,7 +140,7 @@ def test_no_logits_are_whole(monkeypatch):
 def test_ids_that_only_the_student_has_are_pushed_down(reverse):
     student, teacher = random_model(TINY | {"vocab_size": 300}, 0), random_model(TEACHER, 1)
     student.lm_head.bias = torch.nn.Parameter(torch.zeros(300))
-    keep_whole(student, teacher)
+    attach(student, "teacher", teacher)
     api.distillation_loss(student, some_batch(), reverse=reverse).mixed.backward()
     assert student.lm_head.bias.grad.isfinite().all() and student.lm_head.bias.grad[272:].min() > 0
 
@@ -211,7 +211,7 @@ def test_a_resume_takes_a_moved_teacher_and_refuses_another(tmp_path, capsys):
     assert "teacher Qwen3ForCausalLM" in capsys.readouterr().out
     shutil.copytree(tmp_path / "teacher", tmp_path / "moved")
     random_model(TEACHER, 2).save_pretrained(tmp_path / "teacher")
-    with pytest.raises(UserError, match=r"tasks\.distill\.teacher: these weights are not those that taught"):
+    with pytest.raises(UserError, match=r"tasks\.distill\.teacher: these weights are not those of the teacher"):
         job.fit()
     moved = {"tasks": {"distill": {"teacher": str(tmp_path / "moved")}}}
     job.assert_equals_plain_loop(starting_model(job, {}), job.fit(allow_change=["tasks.distill.teacher"], **moved))
@@ -268,7 +268,8 @@ def test_a_plan_counts_the_teacher_and_needs_no_weights_of_it(tmp_path):
     assert taught.guessed_because is None
     assert taught.as_written().bytes - alone.as_written().bytes > 4 * job.teacher.num_parameters()
     blocks = Setup(Recipe.load(job.values), Registry(), layout, continued=True).spec.blocks
-    assert [name for name in blocks if "frozen" in name] == [f"frozen_reference.model.layers.{n}" for n in range(3)]
+    frozen = [name for name in blocks if "frozen" in name]
+    assert frozen == [f"frozen_companions.teacher.model.layers.{n}" for n in range(3)]
 
 
 def test_the_kit(tmp_path):

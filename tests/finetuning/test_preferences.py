@@ -16,7 +16,7 @@ from tests.harness.runs import TINY, merged
 from trainer_core import UserError
 from trainer_core.cli import main
 from trainer_core.conformance import TaskConformance
-from trainer_core.model.reference import keep_whole
+from trainer_core.model.frozen import attach
 from trainer_core.run.plan import Plan, make_plan, training_rows
 from trainer_core.run.progress import Progress
 
@@ -130,7 +130,7 @@ def test_losses_and_gradients_equal_trls(tmp_path, monkeypatch, kind):
         expected = theirs.compute_loss(theirs.model, inputs)
 
     if task.needs_reference:
-        keep_whole(model, reference)
+        attach(model, "reference", reference)
     valid = task.datasets().valid
     batch = task.collate([valid[number] for number in range(len(valid))])
     output = task.loss(model, batch)

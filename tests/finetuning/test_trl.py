@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from tests.finetuning.support import ROWS, task_for
 from tests.harness.runs import TINY
-from trainer_core.model.reference import keep_whole
+from trainer_core.model.frozen import attach
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 
@@ -40,7 +40,7 @@ def test_losses_equal_trls(tmp_path, name):
     else:
         model, reference = (random_model(AutoModelForCausalLM, seed) for seed in (0, 1))
         theirs = trl.DPOTrainer(*copy.deepcopy([model, reference]), args=trl.DPOConfig(**settings), **common)
-        keep_whole(model, reference)
+        attach(model, "reference", reference)
     expected = theirs.compute_loss(theirs.model, theirs.data_collator(list(theirs.train_dataset))).item()
 
     opened = task.datasets()

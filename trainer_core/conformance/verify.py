@@ -18,8 +18,8 @@ from trainer_core.jobs.tolerances import TOLERANCES
 from trainer_core.jobs.trainer import EnvTrainer
 from trainer_core.launch.memory import reset_peak_memory
 from trainer_core.launch.topology import Topology
+from trainer_core.model.frozen import whole_models
 from trainer_core.model.kernels.output_layer import forget_output_layer
-from trainer_core.model.reference import with_twin
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
@@ -139,7 +139,7 @@ class Verification:
             load_whole(setup.blueprint, setup.blueprint, device.type, torch.float32),
         )
         # Outside a run the attention and the products are the libraries' own, and the loss now takes whole logits.
-        for whole in with_twin(model):
+        for whole in whole_models(model):
             forget_output_layer(whole)
         optimizer = setup.spec.make_optimizer(lambda group: map(model.get_parameter, group.names))
         for group in optimizer.param_groups:

@@ -12,13 +12,14 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer_core.errors import Problem, UserError
+from trainer_core.model.companions import Teacher
 from trainer_core.model.experts import stacked_weights
+from trainer_core.model.frozen import companions_of, is_companion, whole_models
 from trainer_core.model.kernels.attention import own_attention
 from trainer_core.model.kernels.chunked_loss import rows_in_chunk
 from trainer_core.model.kernels.output_layer import forget_output_layer, is_fused
 from trainer_core.model.labels import Batch
 from trainer_core.model.losses.distillation import tile_bytes
-from trainer_core.model.reference import is_reference, with_twin
 from trainer_core.model.weights.meta import materialize
 from trainer_core.plugins.backend import Spec
 from trainer_core.plugins.task import Task
@@ -57,16 +58,23 @@ class Activations:
 def measure_activations(task: Task, model: Any, spec: Spec, device: str, batch: Batch) -> Activations:
     """`batch` holds one row. The model must not recompute activations, and is used up."""
     size, tokens = spec.dtype.itemsize, max(tensor.numel() for tensor in batch.values())
-    teacher: Any = with_twin(model)[-1]
-    in_chunks = is_fused(teacher)
+    teachers = [companions_of(model)[name] for name, one in task.companions().items() if isinstance(one, Teacher)]
+    in_chunks = [is_fused(teacher) for teacher in teachers]  # the trial pass forgets this
     found = _of_one_model(task, model, spec, device, batch, tokens)
-    if task.teacher is None:
-        return found
+    for teacher, is_chunked in zip(teachers, in_chunks, strict=True):
+        found = _with_teacher(found, model, teacher, is_chunked, tokens, size, device)
+    return found
+
+
+def _with_teacher(
+    found: Activations, model: Any, teacher: Any, in_chunks: bool, tokens: int, size: int, device: str
+) -> Activations:
     config, student_ids = teacher.config.get_text_config(), model.config.get_text_config().vocab_size
     width, inner = config.hidden_size, getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     each = config.vocab_size * (4 if size == 4 else 6)
     kept = tokens * (width * size if in_chunks else config.vocab_size * size)
-    found = replace(found, outside=found.outside + kept, teaching=tokens * (6 * width + 3 * np.max(inner)) * size)
+    teaching = max(found.teaching, tokens * (6 * width + 3 * np.max(inner)) * size)
+    found = replace(found, outside=found.outside + kept, teaching=teaching)
     if not found.chunk:  # the mixture is then taken of whole logits too
         return replace(found, outside=found.outside + tokens * (each + 12 * student_ids))
     each += student_ids * size
@@ -80,8 +88,8 @@ def _of_one_model(task: Task, model: Any, spec: Spec, device: str, batch: Batch,
         raise UserError(Problem("memory is estimated for transformers models only; give a number", "train.micro_batch"))
     config = model.config.get_text_config()
     width, fused = config.hidden_size, is_fused(model)
-    blocks = max(sum(not is_reference(name) for name in spec.blocks), 1)
-    for whole in with_twin(model):
+    blocks = max(sum(not is_companion(name) for name in spec.blocks), 1)
+    for whole in whole_models(model):
         forget_output_layer(whole)
     failure = None
     try:

@@ -27,9 +27,8 @@ class Trained:
         """Reads no weights yet."""
         self._manifest, self._dtype, registry = manifest, dtype, Registry(recipe.plugins)
         self.task = registry.task(recipe)
-        self.task.needs_reference, self.task.teacher = False, None  # a frozen model would only take memory
         self.is_patched = bool(registry.hook.trainer_model_built.get_hookimpls())
-        self.blueprint = Blueprint(self.task, registry.hook, continued=True, dtype=dtype)
+        self.blueprint = Blueprint(self.task, registry.hook, continued=True, dtype=dtype, with_companions=False)
         refuse(model_problems(self.blueprint, manifest))
 
     def load(self, device: str = "cpu", earlier: Sequence[Manifest] = ()) -> nn.Module:

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer_core.model.frozen import language_companions
 from trainer_core.model.kernels.masks import reads_no_masks
 from trainer_core.model.labels import NO_LABEL, Batch
-from trainer_core.model.reference import with_twin
 from trainer_core.model.rotary import example_lengths
 
 _GROUPS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
@@ -20,8 +20,9 @@ _GROUPS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 def why_rows_stay_whole(model: Any, ways: int) -> Iterator[str]:
     """What keeps `cut_rows` from working on this model with so many ranks."""
-    own, *frozen = (list(_why_whole(whole, ways)) for whole in with_twin(model))
-    yield from own or (f"in the teacher, {reason}" for reasons in frozen for reason in reasons)
+    others = language_companions(model).items()
+    theirs = (f"in the {name}, {reason}" for name, other in others for reason in _why_whole(other, ways))
+    yield from list(_why_whole(model, ways)) or theirs
 
 
 def _why_whole(model: Any, ways: int) -> Iterator[str]:
@@ -42,7 +43,7 @@ def cut_rows(model: nn.Module, group: Any) -> None:
 
     Each gets the whole loss, and a gradient that is right when it is averaged over them.
     """
-    _GROUPS.update(dict.fromkeys(with_twin(model), group))
+    _GROUPS.update(dict.fromkeys([model, *language_companions(model).values()], group))
 
 
 def group_of(model: nn.Module) -> Any:

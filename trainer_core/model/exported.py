@@ -9,10 +9,18 @@ from typing import Any
 import torch
 import transformers
 
+from indexed_data.digests import whole_digest
 from trainer_core.errors import UserError
-from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG, BASE_CONFIG, QUANTIZED, digest_of_base
+from trainer_core.model.adapters.adapter_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE_CONFIG,
+    QUANTIZED,
+    digest_of_base,
+)
 from trainer_core.model.adapters.nf4 import as_quantized
 from trainer_core.model.weights.pretrained import weights_digest
+from trainer_core.model.weights.slices import Region, cut
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.values import expand_path
 
@@ -31,19 +39,45 @@ def quiet_transformers() -> Iterator[None]:
             logs.enable_progress_bar()
 
 
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file()
+
+
 def exported_config(folder: Path, trust_remote_code: bool = False) -> Any:
-    place = folder / BASE_CONFIG if (folder / ADAPTER_CONFIG).is_file() else folder
+    place = folder / BASE_CONFIG if is_adapter(folder) else folder
     return transformers.AutoConfig.from_pretrained(place, trust_remote_code=trust_remote_code)
 
 
-def load_exported(folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False) -> Any:
+def _own_class(config: Any, trust_remote_code: bool) -> Any:
+    """None if it is left to `AutoModelForCausalLM` to find."""
+    if trust_remote_code and hasattr(config, "auto_map"):
+        return None
+    return getattr(transformers, (config.architectures or [""])[0], None)
+
+
+def build_exported(folder: Path, trust_remote_code: bool = False) -> Any:
+    """What `load_exported` gives, with an adapter merged, but with no weights read."""
+    try:
+        config = exported_config(folder, trust_remote_code)
+        if kind := _own_class(config, trust_remote_code):
+            return kind._from_config(config, dtype=torch.float32)
+        maker = transformers.AutoModelForCausalLM
+        return maker.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(f"transformers cannot build {folder} ({cause}); name a model that it loads") from None
+
+
+def load_exported(
+    folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False, merge: bool = False
+) -> Any:
     """By transformers, and an adapter by peft. A base that trained in four bits gets those values, expanded."""
     config = exported_config(folder, trust_remote_code)
     options: dict[str, Any] = {"config": config, "dtype": dtype}
-    kind = getattr(transformers, (config.architectures or [""])[0], None)
-    if kind is None or (trust_remote_code and hasattr(config, "auto_map")):
+    kind = _own_class(config, trust_remote_code)
+    if kind is None:
         kind, options = transformers.AutoModelForCausalLM, options | {"trust_remote_code": trust_remote_code}
-    if not (folder / ADAPTER_CONFIG).is_file():
+    if not is_adapter(folder):
         return kind.from_pretrained(folder, **options)
     from peft import PeftModel
 
@@ -56,12 +90,35 @@ def load_exported(folder: Path, dtype: torch.dtype = torch.float32, trust_remote
     options |= {"revision": adapter.get("revision"), "ignore_mismatched_sizes": True}
     with quiet_transformers():  # it would report those, and a reward model's head, as newly initialised
         base = kind.from_pretrained(expand_path(name), **options)
-    model = PeftModel.from_pretrained(base, str(folder)).get_base_model()
+    adapted = PeftModel.from_pretrained(base, str(folder))
+    model = adapted.get_base_model()
     quantized = json.loads((folder / QUANTIZED).read_bytes()) if (folder / QUANTIZED).is_file() else []
     for name, weight in model.named_parameters():
         if name.replace(".base_layer.", ".") in quantized:
             weight.data = as_quantized(weight.data).to(weight.dtype)
-    return model.eval()
+    return (adapted.merge_and_unload() if merge else model).eval()
+
+
+class MergedWeights:
+    """Reads an adapter's folder as `PretrainedWeights` reads a model's. It holds all of them until `release`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tensors: dict[str, torch.Tensor] = {}
+
+    def has(self, name: str) -> bool:
+        return True
+
+    def read(self, name: str, region: Region) -> torch.Tensor:
+        if not self._tensors:
+            self._tensors = load_exported(self._folder, merge=True).state_dict()
+        return cut(self._tensors[name], region)
+
+    def digest(self) -> str:
+        return whole_digest(self._folder / ADAPTER_WEIGHTS)
+
+    def release(self) -> None:
+        self._tensors = {}
 
 
 def exported_weights(folder: Path) -> int:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.model import location
+from trainer_core.model.companions import REFERENCE, TEACHER, Companion, Reference, Teacher
 from trainer_core.model.labels import Batch
-from trainer_core.model.teacher import Teacher
 from trainer_core.plugins.datasets import Datasets, Earlier
 from trainer_core.plugins.rollout import Rollout, Sampling, Turn
 from trainer_core.recipe import options, schema
@@ -68,9 +68,9 @@ class Task(ABC):
     heads: ClassVar[Sequence[str]] = ()
     """Modules that published weights may lack. They then start fresh, and under LoRA they train in full."""
     needs_reference: bool = False
-    """Keep the starting model for `api.reference_of`. The model's own dropout is then off."""
+    """Whether its `companions` have the starting model, for `api.reference_of`."""
     teacher: Teacher | None = None
-    """In place of that: another model, frozen, for `api.distillation_loss`."""
+    """One of its `companions`, for `api.distillation_loss`."""
     uses_dropout: ClassVar[bool] = True
     """If not, the model's own dropout is off. An adapter's still applies."""
     text_only: ClassVar[bool] = False
@@ -114,6 +114,8 @@ class Task(ABC):
     def check(self) -> Iterable[Problem]:
         """Quick checks, such as for missing files, made before torch is imported."""
         yield from location.check_model(self.recipe.model)
+        for companion in self.companions().values():
+            yield from companion.check()
         for key, about in ExampleKeys.model_fields.items():
             # A stored recipe has these two whatever its task, and for full rows both are true.
             value = getattr(self.recipe.data, key)
@@ -145,6 +147,11 @@ class Task(ABC):
         from trainer_core.model.config import causal_model
 
         return causal_model(self.config)
+
+    def companions(self) -> Mapping[str, Companion]:
+        """The frozen models that it computes with, by name. The engine shards them, and `api.companion` gives one."""
+        named = {REFERENCE: Reference() if self.needs_reference else None, TEACHER: self.teacher}
+        return {name: one for name, one in named.items() if one is not None}
 
     @abstractmethod
     def datasets(self) -> Datasets:

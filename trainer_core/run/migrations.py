@@ -59,6 +59,8 @@ def migrate_manifest(stored: dict[str, Any], version: int) -> None:
     recipe["train"]["precision"] = stored["layout"]["precision"]
     if version == 1:
         plan["strides"] = [one | {"seq_len": recipe["data"]["seq_len"]} for one in plan["strides"]]
+    if "teacher" in (stored.get("base") or {}):
+        stored["base"]["companions"] = {"teacher": stored["base"].pop("teacher")}
     progress["idle_steps"] = None if progress["updates"] else 0
     progress |= {"valid_step": progress["best_step"], "valid_loss": progress["best_loss"]}
     periods = _periods(recipe, Plan.from_json(plan), range(progress["step"]), "start", marks)

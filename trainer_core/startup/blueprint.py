@@ -10,9 +10,10 @@ from torch import nn
 
 from indexed_data.digests import digest_of
 from trainer_core.errors import Problem, UserError, refuse
-from trainer_core.model import reference
+from trainer_core.model import frozen
 from trainer_core.model.adapters.lora import Adapter, Readers
 from trainer_core.model.adapters.nf4 import quantize_layers
+from trainer_core.model.companions import Pretrained, Reference
 from trainer_core.model.experts import idle_expert_weights
 from trainer_core.model.groups import freeze
 from trainer_core.model.towers import has_towers, towers_of
@@ -23,31 +24,35 @@ from trainer_core.model.weights.slices import WEIGHT, Flat, Region, Shape, cut
 from trainer_core.model.weights.source import StateLayout
 from trainer_core.plugins.task import Task
 from trainer_core.startup.adapter_origin import other_base
-from trainer_core.startup.held_teacher import HeldTeacher
+from trainer_core.startup.companion_weights import CompanionWeights
 from trainer_core.startup.patching import Patching
 
 
 class Blueprint:
     """The model, and a reader of the weights that it starts from."""
 
-    def __init__(self, task: Task, hook: Any, continued: bool, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, task: Task, hook: Any, continued: bool, dtype: torch.dtype = torch.float32, with_companions: bool = True
+    ) -> None:
         recipe = self._recipe = task.recipe
         self._hook = hook
         self._published: PretrainedWeights | None = None
         self.adapter: Adapter | None = None
         self.lost_changes: list[Problem] = []
         """A plugin's. A run that began with them goes on."""
-        leans_on_start = recipe.model.lora is not None or task.needs_reference
+        companions = task.companions() if with_companions else {}
+        references = [name for name, one in companions.items() if isinstance(one, Reference)]
+        leans_on_start = recipe.model.lora is not None or bool(references)
         refuse(() if continued else other_base(recipe.model))  # a checkpoint knows its own base
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
             with parameters_on_meta() as constructed:
-                self.model = task.model().train(task.uses_dropout and not task.needs_reference)
+                self.model = task.model().train(task.uses_dropout and not references)
             # Otherwise a checkpoint holds every weight, so a continued run neither downloads nor needs the first ones.
             readers = self._first_readers(constructed, task) if leans_on_start or not continued else {}
             self.towers = towers_of(self.model) if task.text_only else []
             unused = {one for name in self.towers for one in self.model.get_submodule(name).parameters()}
-            self._idle_weights = sum(one.numel() for one in unused) + idle_expert_weights(self.model)
+            idle_weights = sum(one.numel() for one in unused) + idle_expert_weights(self.model)
             in_nf4 = set(map(self.model.get_parameter, self._published.in_nf4 if self._published else ()))
             if recipe.model.lora is None:
                 for parameter in unused:
@@ -55,8 +60,8 @@ class Blueprint:
             else:
                 self.adapter = Adapter(self.model, recipe.model, task.heads, self.towers, recipe.seed)
                 readers |= self.adapter.readers
-                if task.needs_reference:
-                    reference.keep_parts(self.model, self.adapter.modules, self.adapter.dropouts)
+                if references:
+                    frozen.attach_starting_adapter(self.model, references, self.adapter.modules, self.adapter.dropouts)
             if hook.trainer_model_built.get_hookimpls():
                 patching = Patching(self.model, lambda: hook.trainer_model_built(model=self.model, recipe=recipe))
                 self.lost_changes = list(patching.lost_changes(task.uses_model_loss))
@@ -68,25 +73,26 @@ class Blueprint:
             if self.adapter is not None:
                 self.adapter.settle_dora(readers)
             self._readers = self._by_name(readers)
-            if task.needs_reference and self.adapter is None:
-                # Built anew, since a copy of a patched model may still call the original.
-                with parameters_on_meta():
-                    twin = task.model()
-                hook.trainer_model_built(model=twin, recipe=recipe)
-                reference.keep_whole(self.model, twin)
-            if task.teacher and task.needs_reference:
-                raise UserError(Problem("has both a `teacher` and `needs_reference`; it can hold only one", "task"))
-            self.teacher = HeldTeacher(task.teacher, task) if task.teacher else None
-        freeze(self.model, recipe.model.freeze)
-        if self.teacher is not None:
-            reference.keep_whole(self.model, self.teacher.model)
+            freeze(self.model, recipe.model.freeze)
+            looked_up = _looked_up(self.model)
+            self.pretrained: dict[str, CompanionWeights] = {}
+            """The companions that have weights of their own, by name."""
+            for name, companion in companions.items():
+                if isinstance(companion, Pretrained):
+                    self.pretrained[name] = CompanionWeights(companion, task)
+                    frozen.attach(self.model, name, self.pretrained[name].model)
+                elif self.adapter is None:
+                    frozen.attach(self.model, name, self._twin(task))
         materialize(self.model, lambda _, old: nn.Parameter(old.to("meta", torch.float32), old.requires_grad))
         self.shapes: dict[str, Shape] = {name: tuple(p.shape) for name, p in self.model.named_parameters()}
         self.trained = [name for name, p in self.model.named_parameters() if p.requires_grad]
         self.held_weights = sum(map(math.prod, self.shapes.values()))
         """Elements as an engine holds them, where one may pack several weights."""
-        self.weights = sum(map(math.prod, (self.shapes | self.quantized).values()))
+        sizes = {name: math.prod(shape) for name, shape in (self.shapes | self.quantized).items()}
+        self.weights = sum(sizes.values())
+        self.own_weights = sum(size for name, size in sizes.items() if not frozen.is_companion(name))
         self.trained_weights = sum(math.prod(self.shapes[name]) for name in self.trained)
+        self._count_flops(looked_up, idle_weights)
         stored = self.model.state_dict().keys()
         self._buffers = {
             name: (self.model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
@@ -97,14 +103,24 @@ class Blueprint:
         self.saved_shapes = {name: shapes[name] for name in self._saved(shapes)}
         """What a checkpoint holds. All else is read from the starting weights in every launch."""
         self.saved_weights = sum(map(math.prod, self.saved_shapes.values()))
-        self._start = self._identify_base(task.needs_reference) if leans_on_start else None
-        if self.teacher is not None and not continued:
-            self.teacher.open()
+        self._start = self._identify_base(bool(references)) if leans_on_start else None
+        if not continued:
+            self._identify_companions()  # so that weights which cannot be read are refused before the launch
 
     @property
     def base(self) -> dict[str, Any] | None:
         """Tells the weights that checkpoints leave out from any others."""
-        return self._start if self.teacher is None else (self._start or {}) | {"teacher": self.teacher.identity()}
+        return (self._start or {}) | {"companions": self._identify_companions()} if self.pretrained else self._start
+
+    def _identify_companions(self) -> dict[str, Any]:
+        return {name: one.identity for name, one in self.pretrained.items()}
+
+    def _twin(self, task: Task) -> nn.Module:
+        """Built anew, since a copy of a patched model may still call the original."""
+        with parameters_on_meta():
+            twin = task.model()
+        self._hook.trainer_model_built(model=twin, recipe=self._recipe)
+        return twin
 
     def _first_readers(self, constructed: dict[nn.Parameter, torch.Tensor], task: Task) -> Readers:
         section, parameters = self._recipe.model, dict(self.model.named_parameters())
@@ -145,13 +161,13 @@ class Blueprint:
                 named[name] = readers[tensor]
             elif not tensor.is_meta:
                 named[name] = partial(cut, tensor.detach())
-            elif not reference.is_reference(name):
+            elif not frozen.is_companion(name):
                 added = added or self._fresh({})
                 named[name] = partial(added.read, name)
         return named
 
     def _saved(self, names: Iterable[str]) -> list[str]:
-        own = [name for name in names if not reference.is_reference(name)]
+        own = [name for name in names if not frozen.is_companion(name)]
         if self.adapter is None:
             return own
         modules, trained = tuple(f"{module}." for module in self.adapter.modules), set(self.trained)
@@ -175,25 +191,26 @@ class Blueprint:
             "tied": {name: first[p] for name, p in every if name != first[p] and first[p] in self.saved_shapes},
         }
 
+    def _count_flops(self, looked_up: int, idle_weights: int) -> None:
+        active = self.own_weights - looked_up - idle_weights
+        trained = min(max(self.trained_weights - looked_up, 0), active)
+        self._weight_flops, self._attention_flops = 4 * active + 2 * trained, 6 * _attention(self.model)
+        for other in frozen.companions_of(self.model).values():  # forward alone
+            weights = sum(parameter.numel() for parameter in other.parameters())
+            self._weight_flops += 2 * (weights - idle_expert_weights(other) - _looked_up(other))
+            self._attention_flops += 2 * _attention(other)
+
     def flops_per_token(self, seq_len: int | None = None) -> float:
         """Forward and backward, with causal attention; recomputed activations do not count."""
-        teacher, length = self.teacher, seq_len or self._recipe.data.seq_len
-        looked_up = _looked_up(self.model, without=teacher.model if teacher else None)
-        active = self.weights - looked_up - self._idle_weights - (teacher.weights if teacher else 0)
-        trained = min(max(self.trained_weights - looked_up, 0), active)
-        flops = 4 * active + 2 * trained + 6 * _attention(self.model) * length
-        if teacher is not None:  # forward alone
-            flops += 2 * (teacher.active_weights - _looked_up(teacher.model) + _attention(teacher.model) * length)
-        return float(flops)
+        return float(self._weight_flops + self._attention_flops * (seq_len or self._recipe.data.seq_len))
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """The buffers that are saved with the weights, as they are now."""
         return {name: getattr(module, key) for name, (module, key) in self._buffers.items()}
 
     def read(self, name: str, kind: str, region: Region) -> torch.Tensor:
-        if self.teacher is not None and reference.is_reference(name):
-            return self.teacher.read(reference.original_name(name), region)
-        return self._readers[reference.original_name(name)](region)
+        owner, name = frozen.split_name(name)
+        return self.pretrained[owner].read(name, region) if owner in self.pretrained else self._readers[name](region)
 
     def optimizer_state(self, name: str) -> StateLayout:
         return {}
@@ -201,15 +218,14 @@ class Blueprint:
     def release(self) -> None:
         if self._published is not None:
             self._published.release()
-        if self.teacher is not None:
-            self.teacher.release()
+        for companion in self.pretrained.values():
+            companion.release()
 
 
-def _looked_up(model: nn.Module, without: nn.Module | None = None) -> int:
+def _looked_up(model: nn.Module) -> int:
     if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
         return 0  # the same matrix is also the output layer
-    modules = set(model.modules()) - set(without.modules() if without else ())
-    return sum(one.num_embeddings * one.embedding_dim for one in modules if isinstance(one, nn.Embedding))
+    return sum(one.num_embeddings * one.embedding_dim for one in model.modules() if isinstance(one, nn.Embedding))
 
 
 def _attention(model: nn.Module) -> int:

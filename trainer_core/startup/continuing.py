@@ -80,7 +80,7 @@ def _fingerprints(period: Period) -> list[str]:
 
 def model_problems(blueprint: Blueprint, manifest: Manifest) -> Iterator[Problem]:
     stored, wanted = manifest.weight_shapes(), blueprint.saved_shapes
-    if problem := _base_problem(blueprint.base, manifest):
+    if problem := _changed_companion(blueprint, manifest) or _base_problem(blueprint.base, manifest):
         yield problem
         return
     if differing := sorted(name for name in wanted.keys() | stored.keys() if wanted.get(name) != stored.get(name)):
@@ -89,13 +89,21 @@ def model_problems(blueprint: Blueprint, manifest: Manifest) -> Iterator[Problem
         yield Problem(f"{name} is {there} in {manifest.folder} and {here} here; use that run's model", "model")
 
 
+def _changed_companion(blueprint: Blueprint, manifest: Manifest) -> Problem | None:
+    before = (manifest.base or {}).get("companions", {})
+    for name, held in blueprint.pretrained.items():
+        first, now, key = before.get(name, held.identity), held.identity, held.companion.key
+        is_replaced = held.companion.is_replaceable and first["path"] != now["path"]
+        if first["weights"] != now["weights"] and not is_replaced:
+            message = f"these weights are not those of the {name} of {manifest.folder} ({first['path']} at that time)"
+            fix = f"name those, with --allow-change {key} if they have moved; or start a new run from an export"
+            return Problem(f"{message}; {fix}", key)
+    return None
+
+
 def _base_problem(now: Mapping[str, Any] | None, manifest: Manifest) -> Problem | None:
-    """A checkpoint leaves out an adapter's base, a reference and a teacher, so they must be found as they were."""
+    """A checkpoint leaves out an adapter's base and a reference, so they must be found as they were."""
     before, now = manifest.base or {}, now or {}
-    if (first := before.get("teacher")) and (teacher := now.get("teacher")) and first["weights"] != teacher["weights"]:
-        message = f"these weights are not those that taught {manifest.folder} ({first['path']} at that time)"
-        fix = f"name those, with --allow-change {teacher['key']} if they have moved; or start a new run from an export"
-        return Problem(f"{message}; {fix}", teacher["key"])
     if "weights" not in now:
         return None
     if "weights" not in before or now["reference"] > before["reference"]:

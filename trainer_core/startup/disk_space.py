@@ -11,7 +11,7 @@ from trainer_core.run.checkpoints.manifest import step_folders
 from trainer_core.run.plan import Plan
 
 
-def check_room(
+def check_disk_space(
     rules: Checkpoint,
     size: int,
     model: int,
@@ -36,15 +36,15 @@ def check_room(
     needed = min(saves, max(1, at_once - len(step_folders(folder / "checkpoints"))))
     kept = max(needed, coming(rules.period)) if rules.keep == "all" else min(saves, needed + coming(rules.keep_every))
     free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
-    room = f"the disk has {size_in_words(free)} free"
+    on_disk = f"the disk has {size_in_words(free)} free"
     if free < (least := needed * size + model):
         need = f"{needed} checkpoints of {size_in_words(size)} and the model need {size_in_words(least)}"
-        raise UserError(Problem(f"{need}, and {room}; make room, lower checkpoint.keep or change disks", "run_dir"))
+        raise UserError(Problem(f"{need}, and {on_disk}; make room, lower checkpoint.keep or change disks", "run_dir"))
     if free < least + merged and not (folder / "merged").is_dir():  # an earlier one goes first
         need = (
             f"the checkpoints and the adapter need {size_in_words(least)}, and a merged model {size_in_words(merged)}"
         )
         fix = "make room, or set checkpoint.precision=bf16 or checkpoint.merge=false"
-        raise UserError(Problem(f"{need}, but {room}; {fix}", "run_dir"))
+        raise UserError(Problem(f"{need}, but {on_disk}; {fix}", "run_dir"))
     if free < (in_all := kept * size + (1 + coming(rules.snapshot_every)) * model + merged):
-        notice(f"all that this run keeps will take {size_in_words(in_all)}, and {room}")
+        notice(f"all that this run keeps will take {size_in_words(in_all)}, and {on_disk}")

@@ -9,6 +9,7 @@ from indexed_data.digests import sampled_digest
 from trainer_core.errors import UserError
 from trainer_core.launch.job import Job
 from trainer_core.model.adapters.adapter_files import ADAPTER_WEIGHTS
+from trainer_core.model.companions import Pretrained
 from trainer_core.model.location import commits_of
 from trainer_core.model.weights.pretrained import weights_digest
 from trainer_core.plugins.task import Task
@@ -41,12 +42,12 @@ def describe(job: Job, model: object, earlier: Environment | None) -> Environmen
 
 def local_models(task: Task) -> dict[str, str]:
     """Digests of the weights that the recipe names as folders, by key. Those on the hub are known by their commit."""
-    model, digests = task.recipe.model, {}
-    sections = {"model.path": model} | ({task.teacher.key: task.teacher.section} if task.teacher else {})
-    for key, section in sections.items():
+    model, digests = task.recipe.model, dict[str, str]()
+    others = [(one.key, one.section) for one in task.companions().values() if isinstance(one, Pretrained)]
+    for key, section in [("model.path", model), *others]:
         with suppress(UserError):  # a continued run may do without them
             if section.path and not is_address(section.path) and Path(expand_path(section.path)).is_dir():
-                digests[key] = weights_digest(section)
+                digests[key] = digests.get(key, "") + weights_digest(section)  # a key may name several
     if model.lora and model.lora.adapter and not is_address(model.lora.adapter):
         with suppress(OSError), Path(expand_path(model.lora.adapter), ADAPTER_WEIGHTS).open("rb") as file:
             digests["model.lora.adapter"] = sampled_digest(file)

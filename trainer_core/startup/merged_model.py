@@ -20,6 +20,5 @@ def merged_bytes(task: Task, blueprint: Blueprint) -> int:
         reasons = lost_under_peft(Path(scratch), task.recipe.model, bool(blueprint.quantized))
     if not reasons:
         return 0
-    own = blueprint.weights - (blueprint.teacher.weights if blueprint.teacher else 0)
     precision = settled_precision(task.recipe.checkpoint.precision, task.recipe.model, "checkpoint.precision")
-    return own * DTYPES[precision].itemsize
+    return blueprint.own_weights * DTYPES[precision].itemsize

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from trainer_core.errors import Problem
 from trainer_core.model.experts import stacked_weights
+from trainer_core.model.frozen import is_companion
 from trainer_core.model.groups import matching
-from trainer_core.model.reference import is_reference
 from trainer_core.optim.factory import unused_keys
 from trainer_core.optim.traits import Traits
 from trainer_core.plugins.task import Task
@@ -17,10 +17,10 @@ from trainer_core.startup.blueprint import Blueprint
 def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str]:
     yield from task.notices()
     yield from map(str, blueprint.lost_changes)
-    if blueprint.teacher and not blueprint.teacher.is_vocabulary_checked:
-        yield "the teacher or the student has no tokenizer, so their vocabularies were compared by size alone"
+    for companion in blueprint.pretrained.values():
+        yield from companion.notices
     experts = [name for name, shape in blueprint.shapes.items() if "experts" in name and len(shape) == 3]
-    experts = [name for name in experts if not is_reference(name)]
+    experts = [name for name in experts if not is_companion(name)]
     if blueprint.adapter and experts and not any("experts" in name.split(".") for name in blueprint.trained):
         yield "no expert is adapted: their weights stay as they are"
     if blueprint.towers:
@@ -56,7 +56,7 @@ def _experts_left_out(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
     lora = task.recipe.model.lora
     if lora is None or lora.adapter is not None:
         return
-    fused = {name: one for name, one in stacked_weights(blueprint.model).items() if not is_reference(name)}
+    fused = {name: one for name, one in stacked_weights(blueprint.model).items() if not is_companion(name)}
     if fused and lora.dora and "all-linear" in lora.targets:
         fix = "turn model.lora.dora off, or name the other layers, as in [self_attn]"
         yield Problem(f"all-linear has the experts, and peft has no DoRA for them; {fix}", "model.lora.targets")

@@ -51,7 +51,7 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job
             row = training_rows(plan, stage.datasets)
             stage.task.collate([row(plan.rows_of(stage.after + 1).start), row(plan.rows_of(last).stop - 1)])
     if job.saves:
-        setup.check_room(job.folder, step, plan, notice=lambda _: None)
+        setup.check_disk_space(job.folder, step, plan, notice=lambda _: None)
     return replace(job, started_from=local_models(setup.task))
 
 

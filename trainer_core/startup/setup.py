@@ -8,11 +8,11 @@ from trainer_core.errors import Problem, RunError, UserError, refuse
 from trainer_core.generate.generator import Generator
 from trainer_core.model.blocks import find_blocks, recompute_activations
 from trainer_core.model.families import why_rows_mix
+from trainer_core.model.frozen import is_companion, language_companions, whole_models
 from trainer_core.model.kernels.compiling import Compilable, Compiler, is_worthwhile, missing_tool
 from trainer_core.model.kernels.masks import study_masks
 from trainer_core.model.kernels.output_layer import compile_output_layer, study_output_layer
 from trainer_core.model.losses.balance import routed_layers, watch_routers
-from trainer_core.model.reference import is_reference, with_twin
 from trainer_core.model.rotary import rotaries_by_length
 from trainer_core.optim.group_state import GroupState
 from trainer_core.optim.selection import Optimizers
@@ -27,7 +27,7 @@ from trainer_core.run.plan import Plan
 from trainer_core.startup.batch_norm import batch_norm_problems, batch_norms
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.devices import DTYPES
-from trainer_core.startup.disk_space import check_room
+from trainer_core.startup.disk_space import check_disk_space
 from trainer_core.startup.merged_model import merged_bytes
 from trainer_core.stores.addresses import address_of, is_address
 
@@ -45,7 +45,7 @@ class Setup:
         offered = registry.hook.trainer_parameter_groups(model=model, recipe=recipe)
         rules = [validated(GroupRule, dict(rule), "plugins") for rules in offered for rule in rules]
         blocks = find_blocks(model)
-        for whole in with_twin(model):
+        for whole in whole_models(model):
             study_output_layer(whole)
             study_masks(whole)
         if self.task.loss_is_log_perplexity:
@@ -83,15 +83,15 @@ class Setup:
         trained, per_weight = self.blueprint.trained_weights, 1 + self.optimizer_traits.state_per_weight
         return int(trained * 4 * per_weight + (self.blueprint.saved_weights - trained) * self.spec.dtype.itemsize)
 
-    def check_room(self, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]) -> None:
+    def check_disk_space(self, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]) -> None:
         sizes = self.checkpoint_bytes, 4 * self.blueprint.saved_weights
         if not is_address(address_of(folder)):
             merged = merged_bytes(self.task, self.blueprint)
-            check_room(self.recipe.checkpoint, *sizes, folder, step, plan, notice, merged)
+            check_disk_space(self.recipe.checkpoint, *sizes, folder, step, plan, notice, merged)
 
     def generator(self, engine: Engine, world: World) -> Generator:
-        blocks = [name for name in self.spec.blocks if not is_reference(name)]
-        weights = sum(math.prod(shape) for name, shape in self.blueprint.shapes.items() if not is_reference(name))
+        blocks = [name for name in self.spec.blocks if not is_companion(name)]
+        weights = sum(math.prod(shape) for name, shape in self.blueprint.shapes.items() if not is_companion(name))
         return Generator(engine, world, self.model, blocks, weights, self.spec.dtype)
 
     def compile_if_wanted(self, flops: float, notice: Callable[[str], None]) -> None:
@@ -168,7 +168,7 @@ class Setup:
             if name := next((name for name in rotaries_by_length(self.model) if name.startswith(inside)), None):
                 message = f"{name} would be computed again without its examples' lengths; turn it off"
                 yield Problem(message, "model.activation_checkpointing")
-        for whole in with_twin(self.model) if self.task.text_only else ():
+        for whole in [self.model, *language_companions(self.model).values()] if self.task.text_only else ():
             if hasattr(getattr(whole, "config", None), "model_type") and (problem := why_rows_mix(whole.config)):
                 yield problem
         replicas = self.layout.ranks // self.backend.ranks_per_replica()

@@ -1,27 +1,25 @@
 """The lines that describe a run at its start."""
 
 import json
-import math
 from collections.abc import Iterator
 
+from trainer_core.model.companions import Teacher
 from trainer_core.model.kernels.cpu_products import prefers_onednn
 from trainer_core.model.kernels.masks import takes_spans
 from trainer_core.model.kernels.output_layer import is_fused
-from trainer_core.model.reference import is_reference
 from trainer_core.recipe.defaults import filled_keys
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run.epochs import epoch_table
 from trainer_core.run.history import History
 from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.companion_weights import CompanionWeights
 from trainer_core.startup.course import Course, Stage
-from trainer_core.startup.held_teacher import HeldTeacher
 from trainer_core.startup.setup import Setup
 
 
 def counts_of(blueprint: Blueprint, course: Course) -> dict[str, int]:
-    shapes = blueprint.shapes | blueprint.quantized
     return {
-        "parameters": sum(math.prod(shape) for name, shape in shapes.items() if not is_reference(name)),
+        "parameters": blueprint.own_weights,
         "trained_parameters": blueprint.trained_weights,
         "train_rows": course.first.datasets.rows_in(1),
         "valid_rows": len(course.first.validation.splits.get("valid", ())),
@@ -49,10 +47,8 @@ def summarise(setup: Setup, course: Course) -> list[str]:
     recipe, layout, counts = setup.recipe, setup.layout, counts_of(setup.blueprint, course)
     total, trained = counts["parameters"], counts["trained_parameters"]
     share = f", of which {trained:,} train" if trained < total else ""
-    ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
-    engine = ", ".join(
-        filter(None, [recipe.env, ranks, layout.precision, "exact" * recipe.train.exact, setup.backend.describe()])
-    )
+    devices = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} {'ranks' if layout.ranks > 1 else 'rank'}"
+    engine = [recipe.env, devices, layout.precision, "exact" if recipe.train.exact else "", setup.backend.describe()]
     tuning = {
         "compiled": setup.compiled,
         "fused loss": is_fused(setup.model),
@@ -60,18 +56,18 @@ def summarise(setup: Setup, course: Course) -> list[str]:
         "oneDNN products": layout.device == "cpu" and prefers_onednn(),
     }
     held = ", base in nf4" if setup.blueprint.quantized else ""
-    rows = _rows_of(now)
-    return [
-        f"model   {type(setup.model).__name__}, {total:,} parameters{share}{held}",
-        *([_about(setup.blueprint.teacher)] if setup.blueprint.teacher else []),
-        *(f"{'' if number else 'data':8}{line}" for number, line in enumerate(data_lines(course))),
-        f"length  {plan.steps:,} steps of {rows}, {plan.epoch_at(plan.rows):.3g} epochs",
-        *[f"update  {setup.optimizers.describe()}"] * setup.optimizers.differs_by_group,
-        *(f"chosen  {line}" for line in filled_in_words(recipe)),
-        *(f"phase   after step {stage.after:,}: {_changes(recipe, stage)}" for stage in course.stages[1:]),
-        f"engine  {engine}",
-        *[f"speed   {', '.join(name for name, is_on in tuning.items() if is_on)}"] * any(tuning.values()),
-    ]
+    lines = [f"model   {type(setup.model).__name__}, {total:,} parameters{share}{held}"]
+    lines += [_about(name, companion) for name, companion in setup.blueprint.pretrained.items()]
+    lines += [f"{'' if number else 'data':8}{line}" for number, line in enumerate(data_lines(course))]
+    lines.append(f"length  {plan.steps:,} steps of {_rows_of(now)}, {plan.epoch_at(plan.rows):.3g} epochs")
+    if setup.optimizers.differs_by_group:
+        lines.append(f"update  {setup.optimizers.describe()}")
+    lines += [f"chosen  {line}" for line in filled_in_words(recipe)]
+    lines += [f"phase   after step {stage.after:,}: {_changes(recipe, stage)}" for stage in course.stages[1:]]
+    lines.append(f"engine  {', '.join(filter(None, engine))}")
+    if any(tuning.values()):
+        lines.append(f"speed   {', '.join(name for name, is_on in tuning.items() if is_on)}")
+    return lines
 
 
 def filled_in_words(recipe: Recipe) -> Iterator[str]:
@@ -86,9 +82,9 @@ def filled_in_words(recipe: Recipe) -> Iterator[str]:
             yield f"{', '.join(shown)} ({reason})"
 
 
-def _about(teacher: HeldTeacher) -> str:
-    whole = "" if is_fused(teacher.model) else "; its logits are held whole"
-    return f"teacher {type(teacher.model).__name__}, {teacher.weights:,} parameters{whole}"
+def _about(name: str, held: CompanionWeights) -> str:
+    whole = "; its logits are held whole" if isinstance(held.companion, Teacher) and not is_fused(held.model) else ""
+    return f"{name:7} {type(held.model).__name__}, {held.weights:,} parameters{whole}"
 
 
 def _rows_of(recipe: Recipe) -> str:
@@ -97,4 +93,4 @@ def _rows_of(recipe: Recipe) -> str:
 
 def _changes(recipe: Recipe, stage: Stage) -> str:
     others = [f"data.{key}" for key in recipe.phases[stage.period.phase - 1].data if key != "seq_len"]
-    return _rows_of(stage.task.recipe) + f", another {' and '.join(others)}" * bool(others)
+    return _rows_of(stage.task.recipe) + (f", another {' and '.join(others)}" if others else "")

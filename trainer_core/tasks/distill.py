@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
@@ -38,14 +37,9 @@ class Distill(api.Task):
         on_examples = api.holds_examples(recipe) if options.rows == "auto" else options.rows == "sft"
         return super().__new__(_OnExamples if on_examples else _OnCorpora)
 
-    def __init__(self, recipe: Any, options: DistillOptions) -> None:
-        super().__init__(recipe, options)
-        key = f"tasks.{recipe.task}.teacher"
-        self.teacher = api.Teacher(options.teacher, key, options.revision, options.trust_remote_code)
-
-    def check(self) -> Iterator[api.Problem]:
-        yield from super().check()
-        yield from self.teacher.check() if self.teacher else ()
+    def companions(self) -> dict[str, api.Companion]:
+        options, key = self.options, f"tasks.{self.recipe.task}.teacher"
+        return {"teacher": api.Teacher(options.teacher, key, options.revision, options.trust_remote_code)}
 
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
         options = self.options

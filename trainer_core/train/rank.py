@@ -128,7 +128,7 @@ class _Rank:
         if len(set(world.gather(str([stage.datasets.fingerprint for stage in stages])))) > 1:
             raise RunError("the nodes hold different data under data.train; copy the same files to each")
         if job.saves:
-            from_first(world, lambda: setup.check_room(self.folder.path, progress.step, plan, reporter.notice))
+            from_first(world, lambda: setup.check_disk_space(self.folder.path, progress.step, plan, reporter.notice))
 
         blueprint = setup.blueprint
         fingerprint = (

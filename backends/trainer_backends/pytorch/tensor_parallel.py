@@ -18,7 +18,7 @@ _BY_COLUMN = ("colwise", "colwise_gather_output")
 _BY_ROW = ("rowwise", "rowwise_split_input")
 _WHOLE_ON_PARTS = "replicated_with_grad_allreduce"
 _TABLE_BY_HEAD = "embedding_by_head"
-_REFERENCE = "frozen_reference."  # the core's name for a frozen twin, which is split as its original is
+_FROZEN = "frozen_companions."  # where the core keeps companions, and the starting copy of a module that trains
 # transformers publishes no plan for T5. This one goes by the last part of a name.
 _T5_TYPES = ("t5", "mt5")
 _T5_PLAN = {
@@ -30,13 +30,8 @@ _T5_PLAN = {
 
 def plan_faults(model: Any, ways: int) -> list[str]:
     """Why this model cannot be split `ways` ways."""
-    if teacher := _frozen_part(model):
-        return _faults(model, ways) or [f"in the teacher, {fault}" for fault in _faults(teacher, ways)]
-    return _faults(model, ways)
-
-
-def _frozen_part(model: Any) -> Any:
-    return model._modules.get(_REFERENCE[:-1])
+    others = api.language_companions(model).items()
+    return _faults(model, ways) or [f"in the {name}, {fault}" for name, one in others for fault in _faults(one, ways)]
 
 
 def _faults(model: Any, ways: int) -> list[str]:
@@ -67,9 +62,10 @@ def _faults(model: Any, ways: int) -> list[str]:
 
 def split_model(model: Any, group: Any) -> dict[str, api.Box]:
     """Shrink the planned parameters, which have no storage yet. Returns this rank's part of each."""
-    boxes, forks = {}, _Forks(group)
-    if frozen := _frozen_part(model):  # a teacher has a plan of its own
-        boxes = {_REFERENCE + name: box for name, box in split_model(frozen, group).items()}
+    boxes, forks = dict[str, api.Box](), _Forks(group)
+    for owner, companion in api.companions_of(model).items():
+        if not _faults(companion, group.size()):  # a reward model that has no plan stays whole
+            boxes |= {f"{_FROZEN}{owner}.{name}": box for name, box in split_model(companion, group).items()}
     for parent in {name.rpartition(".")[0] for name, style in _layer_plan(model).items() if style in _BY_COLUMN}:
         holder = model.get_submodule(parent)
         holder.forward = partial(forks.within, holder.forward)
@@ -100,8 +96,8 @@ def _layer_plan(model: Any) -> dict[str, str]:
     published = getattr(model, "_tp_plan", None) or {}
     is_t5 = getattr(getattr(model, "config", None), "model_type", None) in _T5_TYPES
     plan = {}
-    for name in (name for name, _ in model.named_modules() if not name.startswith(_REFERENCE)):
-        pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", f"{name}.".replace(_REFERENCE, "")[:-1])
+    for name in (name for name, _ in model.named_modules() if not name.startswith(_FROZEN)):
+        pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", f"{name}.".replace(_FROZEN, "")[:-1])
         if "*" in pattern and (style := _T5_PLAN.get(pattern.rpartition(".")[2]) if is_t5 else published.get(pattern)):
             plan[name] = style
     return plan
@@ -121,7 +117,7 @@ def _plan(model: Any) -> dict[str, str]:
 
 
 def _has_parts(module: nn.Module) -> bool:
-    return any(f"{name}." != _REFERENCE for name, _ in module.named_children())
+    return any(f"{name}." != _FROZEN for name, _ in module.named_children())
 
 
 class _Forks:

@@ -52,9 +52,9 @@ class CorpusTask(Task):
 
         if self.recipe.data.separate_documents:
             check_separates(self.config)
-        if self.teacher is not None:
+        for companion in self.companions().values():
             joined_by = "data.separate_documents" if self.recipe.data.separate_documents else None
-            self.teacher.check_rows(self.recipe, joined_by)
+            companion.check_rows(self.recipe, joined_by)
         return open_datasets(self.recipe, self.tokenizer, self._vocabulary, self.earlier)
 
     def collate(self, rows: Sequence[Any]) -> Batch:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from trainer_core.data.examples.settings import Settings
-from trainer_core.data.examples.sources import Source
+from trainer_core.data.examples.sources import RowReader
 from trainer_core.data.examples.store import Store
 from trainer_core.errors import Problem, blaming
 from trainer_core.model.location import FOR_MORE_TOKENS
@@ -55,7 +55,7 @@ def open_sources(recipe: Recipe, settings: Settings, tokenizer_folder: Path, wit
                 among_others=len(data.corpora("data.train")) > 1 and corpus.own_fields is None,
             )
             with blaming(own_key):
-                store = Store(Source(corpus, data), own, tokenizer_folder)
+                store = Store(RowReader(corpus, data), own, tokenizer_folder)
             examples = np.arange(len(store.lengths))
             whole.append(Part(own_key, corpus.label, ", ".join(corpus.path), corpus.weight, store, examples))
     if has_chats(whole):

@@ -23,8 +23,8 @@ class ExampleTask(ExampleRows):
 
         if self.packs and not separates(self.config):
             raise UserError(Problem(f"{self._why_not_packed}; set it to false, or remove it", "data.pack"))
-        if self.teacher is not None:
-            self.teacher.check_rows(self.recipe, "data.pack" if self.packs else None)
+        for companion in self.companions().values():
+            companion.check_rows(self.recipe, "data.pack" if self.packs else None)
         if self.recipe.data.pack == "auto" and not self.packs:
             self.length_of = lambda row: len(row[0].sides[0].ids)
         return super().datasets()

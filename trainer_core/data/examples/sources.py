@@ -40,7 +40,7 @@ def check_source(path: str) -> None:
         raise nothing_found(path)
 
 
-class Source:
+class RowReader:
     """One corpus's rows."""
 
     def __init__(self, corpus: Corpus, data: Data) -> None:

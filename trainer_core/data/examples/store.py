@@ -25,7 +25,7 @@ from indexed_data.readers import Row
 from trainer_core.data.examples.columns import UNUSED
 from trainer_core.data.examples.encoder import Encoded, Encoder, Example, Settings
 from trainer_core.data.examples.huge import size_of
-from trainer_core.data.examples.sources import Source
+from trainer_core.data.examples.sources import RowReader
 from trainer_core.data.examples.tokens import Marked
 
 _VERSION = 7
@@ -39,7 +39,7 @@ _CAUSES_SHOWN, _PLACES_SHOWN = 20, 10
 
 
 class Store:
-    def __init__(self, source: Source, settings: Settings, tokenizer_folder: Path) -> None:
+    def __init__(self, source: RowReader, settings: Settings, tokenizer_folder: Path) -> None:
         key = digest_of(_VERSION, source.identity(), asdict(settings), tokenizer_folder.name, version("transformers"))
         encoder = Encoder(settings, tokenizer_folder)
         fill = partial(_fill, source=source, encoder=encoder)
@@ -114,7 +114,7 @@ class Store:
         )
 
 
-def _fill(folder: Path, source: Source, encoder: Encoder) -> None:
+def _fill(folder: Path, source: RowReader, encoder: Encoder) -> None:
     counts, templates, arguments = Counter[str](), Counter[str](), Counter[str]()
     bad: list[str] = []
     small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "p_chosen": array("d"), "needed": array("q")}

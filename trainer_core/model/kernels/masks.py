@@ -14,7 +14,7 @@ from transformers.masking_utils import sdpa_mask
 
 from trainer_core.errors import RunError
 from trainer_core.model.families import SEPARATING_MODELS
-from trainer_core.model.reference import is_reference
+from trainer_core.model.frozen import is_companion
 from trainer_core.model.towers import towers_of
 
 _STOCK_PACKAGES = ("transformers", "kernels")  # the second, if installed, wraps some layers of the first
@@ -47,7 +47,7 @@ def study_masks(model: Any) -> None:
     if getattr(model.config.get_text_config(), "num_kv_shared_layers", 0):  # Gemma 4 then cuts its masks
         return
     towers = tuple(f"{name}." for name in towers_of(model))
-    own = ((name, one) for name, one in model.named_modules() if not is_reference(name) and not name.startswith(towers))
+    own = ((name, one) for name, one in model.named_modules() if not is_companion(name) and not name.startswith(towers))
     attending = [name for name, one in own if hasattr(one, "is_causal")]
     around = {".".join(name.split(".")[:depth]) for name in attending for depth in range(name.count(".") + 2)}
     readers = [module for module in map(model.get_submodule, around) if type(module) is not nn.ModuleList]

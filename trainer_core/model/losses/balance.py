@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer_core.model.config import causal_model
-from trainer_core.model.reference import is_reference
+from trainer_core.model.frozen import is_companion
 from trainer_core.model.towers import towers_of
 
 
@@ -68,7 +68,7 @@ def _routers_of(model: Any) -> dict[str, nn.Module]:
         if not kind.endswith(("Router", "TopKGating")) or "Hash" in kind or "vision_moe" in path:
             continue
         is_stock = type(module).__module__.startswith("transformers.")  # others may return anything
-        if is_stock and not is_reference(name) and not name.startswith(towers):
+        if is_stock and not is_companion(name) and not name.startswith(towers):
             layer = next(part for part in path if part.isdigit())
             routers[f"{layer}/{path[-2]}" if layer in routers else layer] = module
     return routers

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer_core.model.companions import TEACHER
 from trainer_core.model.context_parallel import group_of, own_part, summed
+from trainer_core.model.frozen import companion
 from trainer_core.model.kernels.chunk_scores import Scores, Squash
 from trainer_core.model.kernels.output_layer import fused_loss, is_fused, logits_on_demand
 from trainer_core.model.labels import Batch
 from trainer_core.model.losses import auxiliary
 from trainer_core.model.losses.balance import routed_layers
 from trainer_core.model.losses.next_token import model_inputs, weigh_experts
-from trainer_core.model.reference import CHILD
 
 _IN_TILE = {"cpu": 1 << 20, "cuda": 16 << 20}
 _TILES_HELD = 10
@@ -31,14 +32,19 @@ class Distilled(NamedTuple):
 
 
 def distillation_loss(
-    model: nn.Module, batch: Batch, temperature: float = 1.0, kl_weight: float = 1.0, reverse: bool = False
+    model: nn.Module,
+    batch: Batch,
+    temperature: float = 1.0,
+    kl_weight: float = 1.0,
+    reverse: bool = False,
+    teacher: str = TEACHER,
 ) -> Distilled:
-    """In a task with a `teacher`, for the batches of `next_token_loss`. KL(teacher, student), or its `reverse`."""
+    """For the batches of `next_token_loss`: KL(teacher, student), or its `reverse`. `teacher` names a companion."""
     group, asked = group_of(model), auxiliary.current() if torch.is_grad_enabled() else None
     part = batch if group is None else own_part(batch, group)
     labels, kept = part["labels"].flatten(), part["labelled"]
-    with torch.no_grad(), model_inputs(teacher := model.get_submodule(CHILD), part) as inputs:
-        taught = _logits_of(teacher, inputs)
+    with companion(model, teacher) as other, model_inputs(other, part) as inputs:
+        taught = _logits_of(other, inputs)
     mixing = _Mixing(taught, labels, temperature, kl_weight, reverse, asked.z_weight if asked else 0.0)
     with model_inputs(model, part) as inputs:
         if is_fused(model):
