@@ -2,17 +2,22 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 import transformers
 
-from tests.finetuning.support import Job, task_of
+from tests.finetuning.support import TINY_T5, Job, task_of
 from tests.grpo.support import PROMPTS, REWARDS, Grpo, without_times
+from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, records
 from trainer_core import RunError, UserError, api, score_pairs
 from trainer_core.cli import main
+from trainer_core.plugins.registry import Registry
+from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.loading import load_whole
 from trainer_core.tasks.grpo.rewards import Group
 
 MORE = pytest.mark.exhaustive
@@ -103,28 +108,39 @@ def test_answers_that_teach_nothing_are_left_out_with_no_change_to_the_run(tmp_p
 
 
 def scored(job, prompt, texts):
+    """By the task's own code, on whole models in this process."""
     task = task_of(job.values)
-    samples = [api.Sample([0], True, 0.0)] * len(texts)
-    turn = type("Turn", (), {"device": torch.device("cpu")})
-    try:
-        with torch.no_grad():
-            return task._rewards[0].scores([Group(0, prompt, samples, texts)], turn).values
-    finally:
-        task.close()
+    blueprint = Blueprint(task, Registry().hook, continued=False)
+    model = load_whole(blueprint, blueprint, "cpu", torch.float32)
+    groups = [Group(0, prompt, [api.Sample([0], True, 0.0)] * len(texts), texts)]
+    turn = SimpleNamespace(forward=lambda fn, batches: [fn(model, batch) for batch in batches])
+    task._rewards[0].prepare(groups, turn)
+    return task._rewards[0].scores(groups, turn).values
 
 
 @MORE
-@pytest.mark.parametrize("section", [{}, {"lora": {"rank": 2}}])
-def test_a_reward_runs_model_scores_as_score_pairs_does(tmp_path, section):
+@pytest.mark.parametrize(
+    ("config", "section", "layout"),
+    [
+        (TINY, {}, "deepspeed3"),
+        (TINY, {"lora": {"rank": 2}}, "tp"),
+        (TINY, {"lora": {"rank": 2}, "quantize": "nf4"}, "fsdp"),
+        (TINY_T5, {}, "bmtrain3"),
+    ],
+)
+def test_a_reward_runs_model_scores_as_score_pairs_does(tmp_path, config, section, layout):
     (tmp_path / "judge").mkdir()
-    judge = Job(tmp_path / "judge", "reward", data={"prompt_template": "Q: {prompt} A: "}, model=section)
+    judge = Job(tmp_path / "judge", "reward", config, data={"prompt_template": "Q: {prompt} A: "}, model=section)
     judge.fit()
     job, texts = Grpo(tmp_path, grpo={"rewards": str(judge.run / "model")}), ["yes!", "no way", "", "hm", "yes"]
     expected = score_pairs(judge.run / "model", [{"prompt": "why", "chosen": text, "rejected": "x"} for text in texts])
     found = scored(job, api.Prompt([0], "why", {}, "here"), texts)
     assert found == pytest.approx([chosen for chosen, _ in expected], abs=1e-5)
-    assert all(math.isfinite(record["reward/run"]) and record["grad_norm"] for record in job.fit(2))
-    assert task_of(job.values).held_bytes() > 4 * 20_000
+    assert all(math.isfinite(one["reward/run"]) and one["grad_norm"] for one in job.fit(2, **layout_keys(layout)))
+    answers = job.answers()
+    rows = [{"prompt": one["prompt"], "chosen": one["answer"], "rejected": "x"} for one in answers]
+    expected = [chosen for chosen, _ in score_pairs(judge.run / "model", rows)]
+    assert [one["reward"] for one in answers] == pytest.approx(expected, abs=1e-5)
 
 
 def test_any_classifier_with_one_label_is_a_reward(tmp_path):

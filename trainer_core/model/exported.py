@@ -119,9 +119,3 @@ class MergedWeights:
 
     def release(self) -> None:
         self._tensors = {}
-
-
-def exported_weights(folder: Path) -> int:
-    """About how many it has. None is read."""
-    with torch.device("meta"):
-        return int(transformers.AutoModel.from_config(exported_config(folder)).num_parameters())

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     import torch
+    from torch import nn
 
+    from trainer_core.model.labels import Batch
     from trainer_core.model.weights.slices import Slice
     from trainer_core.plugins.task import BatchSize
 
@@ -80,6 +82,10 @@ class Turn(ABC):
         self, batches: Sequence[Sequence[tuple[Sequence[int], Sequence[int]]]], stops: Sequence[int], how: Sampling
     ) -> list[list[list[Sample]]]:
         """For each prompt of each batch, given as its ids and some seeds, an answer to each seed."""
+
+    @abstractmethod
+    def forward(self, fn: Callable[[nn.Module, Batch], torch.Tensor], batches: Sequence[Batch]) -> list[torch.Tensor]:
+        """`fn(model, batch)` for each of this replica's batches, which may be none. Call it outside `pooled`."""
 
     @abstractmethod
     def pooled(self, work: Callable[[], T]) -> list[T]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from trainer_core.data.batches import dealt_share, read_row, share_of
 from trainer_core.errors import Problem, RunError, UserError
@@ -12,6 +14,7 @@ from trainer_core.evaluate.loss import evaluating
 from trainer_core.generate.decoding import Decoding, Request
 from trainer_core.generate.generator import Generator
 from trainer_core.launch import watchdog
+from trainer_core.model.labels import Batch
 from trainer_core.model.vocabulary import vocabulary_of
 from trainer_core.model.weights.slices import Slice
 from trainer_core.plugins.datasets import Rows
@@ -69,6 +72,25 @@ class _Turn(Turn):
         except torch.OutOfMemoryError:
             key = f"tasks.{self.task.recipe.task}"
             raise RunError(f"out of memory while writing answers; see `trainer plan`, and the keys in {key}") from None
+
+    def forward(self, fn: Callable[[nn.Module, Batch], Tensor], batches: Sequence[Batch]) -> list[Tensor]:
+        def run(batch: Batch, model: nn.Module) -> Tensor:
+            watchdog.beat()
+            return fn(model, {name: tensor.to(self.device) for name, tensor in batch.items()})
+
+        results = [self.generator.engine.evaluate(partial(run, batch)) for batch in self._padded(batches)]
+        return results[: len(batches)]
+
+    def _padded(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """Ranks that gather weights for each pass must make as many. Those with fewer repeat one of the busiest's."""
+        world = self.generator.world
+        counts = world.gather(len(batches))
+        if not self.generator.engine.is_sharded or min(counts) == max(counts):
+            return batches
+        busiest = counts.index(max(counts))
+        sent = {name: tensor.tolist() for name, tensor in batches[0].items()} if world.rank == busiest else {}
+        filler = {name: torch.tensor(values) for name, values in world.gather(sent)[busiest].items()}
+        return [*batches, *[filler] * (max(counts) - len(batches))]
 
     def pooled(self, work: Callable[[], T]) -> list[T]:
         world = self.generator.world

@@ -50,8 +50,11 @@ class Reward(ABC):
     def check_against_data(self) -> Iterator[str]:
         return iter(())
 
-    def held_bytes(self) -> int:
-        return 0
+    def companions(self) -> dict[str, api.Companion]:
+        return {}
+
+    def prepare(self, groups: Sequence[Group], turn: api.Turn) -> None:  # noqa: B027
+        """Every rank calls this with all of its replica's groups. One rank of the replica then asks for `scores`."""
 
     def scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
         found = self._scores(groups, turn)
@@ -137,7 +140,13 @@ class _Math(Reward):
 
 
 class _Model(Reward):
-    """It is whole on each replica."""
+    """A companion, so every rank takes part in its passes."""
+
+    def __init__(self, options: RewardOptions, task: api.PromptTask, scorer: api.Scorer) -> None:
+        super().__init__(options, task, scorer)
+        self._name = f"reward_{task.options.rewards.index(options)}"
+        self._found: dict[int, list[float]] = {}
+        self._unreadable: api.RunError | None = None
 
     def check(self) -> Iterator[str]:
         if not any((self._folder / name).is_file() for name in ("config.json", "adapter_config.json")):
@@ -150,31 +159,45 @@ class _Model(Reward):
         elif self._settings["version"] > SETTINGS_VERSION:
             yield f"{self._folder} was written by a newer EnvTrainer; upgrade this one"
 
-    def held_bytes(self) -> int:
-        return api.exported_weights(self._folder) * (4 if self._task.device_type == "cpu" else 2)
+    def companions(self) -> dict[str, api.Companion]:
+        return {self._name: api.Pretrained(self.options.source, KEY)}
 
-    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
-        model, rewards = self._model.to(turn.device), []
+    def prepare(self, groups: Sequence[Group], turn: api.Turn) -> None:
+        self._found, self._unreadable = {group.number: [] for group in groups}, None
+        batches: list[tuple[int, int, api.Batch]] = []
+        size = 1 if self._settings is None else _ANSWERS_AT_ONCE  # another trainer's model may have no pad token
         for group in groups:
             try:
-                for first in range(0, len(group.texts), _ANSWERS_AT_ONCE):
-                    rewards += self._scored(model, group.prompt, group.texts[first : first + _ANSWERS_AT_ONCE])
-            except api.UserError as error:
-                raise self._fault(f"cannot read it ({error})", [group], turn, "fix or remove the row") from None
-        return api.Scores(list(rewards))
+                for first in range(0, len(group.texts), size):
+                    texts = group.texts[first : first + size]
+                    batches.append((group.number, len(texts), self._batch(group.prompt, texts)))
+            except api.UserError as error:  # raised later, since the other ranks need this one for their passes
+                self._unreadable = self._fault(f"cannot read it ({error})", [group], turn, "fix or remove the row")
+                break
+        found = turn.forward(self._forward, [batch for *_, batch in batches])
+        for (number, count, _), scores in zip(batches, found, strict=True):
+            self._found[number] += scores.tolist()[:count]
 
-    def _scored(self, model: Any, prompt: api.Prompt, texts: Sequence[str]) -> list[float]:
+    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
+        if self._unreadable is not None:
+            raise self._unreadable
+        return api.Scores([score for group in groups for score in self._found[group.number]])
+
+    def _forward(self, model: Any, batch: api.Batch) -> Any:
+        with api.companion(model, self._name) as judge:
+            return judge(batch["input_ids"]).logits[0] if self._settings is None else scores_of(judge, batch)
+
+    def _batch(self, prompt: api.Prompt, texts: Sequence[str]) -> Any:
         if not isinstance(prompt.given, str) and prompt.given[-1]["role"] == "assistant":  # the texts continue it
             texts = [prompt.given[-1]["content"] + text for text in texts]
             prompt = replace(prompt, given=prompt.given[:-1])
         if self._settings is None:
-            return [model(self._as_in_trl(prompt, text).to(model.device)).logits.item() for text in texts]
+            return {"input_ids": self._as_in_trl(prompt, texts[0])}
         half = (len(texts) + 1) // 2  # it reads pairs, and gives every first side before any second one
         pairs = zip(texts[:half], [*texts[half:], texts[0]], strict=False)
         asked = prompt.unframed or prompt.given  # it puts its own template around it
         rows = [{"prompt": asked, "chosen": one, "rejected": other} for one, other in pairs]
-        batch = self._reader(rows, prompt.columns)
-        return scores_of(model, {name: one.to(model.device) for name, one in batch.items()}).tolist()[: len(texts)]
+        return self._reader(rows, prompt.columns)
 
     def _as_in_trl(self, prompt: api.Prompt, answer: str) -> Any:
         text = prompt.given + _completion(prompt, answer)
@@ -205,13 +228,6 @@ class _Model(Reward):
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
-
-    @cached_property
-    def _model(self) -> Any:
-        import torch
-
-        dtype = torch.float32 if self._task.device_type == "cpu" else torch.bfloat16
-        return api.load_exported(self._folder, dtype).eval()
 
 
 def _completion(prompt: api.Prompt, text: str) -> Any:

@@ -88,8 +88,9 @@ class Grpo(api.PromptTask):
         line = f"{prompts:,} prompts a step, each with {options.group} answers of up to {options.max_new_tokens} tokens"
         return replace(datasets, summary=[*datasets.summary, line])
 
-    def held_bytes(self) -> int:
-        return sum(reward.held_bytes() for reward in self._rewards)
+    def companions(self) -> dict[str, api.Companion]:
+        judges = {name: one for reward in self._rewards for name, one in reward.companions().items()}
+        return {**super().companions(), **judges}
 
     def close(self) -> None:
         self._scorer.close()
@@ -167,9 +168,15 @@ class Grpo(api.PromptTask):
         shares = turn.share(len(prompts), replace(self.sampling, group=count).prompts_at_once)
         batches = [[order[at] for at in share] for share in shares]
         written = self.sample([[seeded(place) for place in batch] for batch in batches], turn)
+        own = [
+            [self._group(turn.numbers[place], prompts[place], samples) for place, samples in zip(*pair, strict=True)]
+            for pair in zip(batches, written, strict=True)
+        ]
+        for reward in self._rewards:
+            reward.prepare([group for batch in own for group in batch], turn)
 
         def score() -> list[Any]:
-            return [self._scored(*pair, prompts, turn) for pair in zip(batches, written, strict=True)]
+            return [self._scored(*pair, turn) for pair in zip(batches, own, strict=True)]
 
         groups: list[list[Scored]] = [[] for _ in prompts]
         logged = defaultdict(list)
@@ -180,15 +187,12 @@ class Grpo(api.PromptTask):
                 logged[name].append(value)
         return groups, {name: mean(values) for name, values in sorted(logged.items())}
 
+    def _group(self, number: int, prompt: api.Prompt, samples: Sequence[api.Sample]) -> Group:
+        return Group(number, prompt, samples, [*map(self._text, samples)], self._asked(prompt))
+
     def _scored(
-        self, places: Sequence[int], written: Sequence[Sequence[api.Sample]], prompts: Sequence[Any], turn: api.Turn
+        self, places: Sequence[int], groups: Sequence[Group], turn: api.Turn
     ) -> tuple[list[Any], list[tuple[str, float]]]:
-        groups = [
-            Group(
-                turn.numbers[place], prompts[place], samples, [*map(self._text, samples)], self._asked(prompts[place])
-            )
-            for place, samples in zip(places, written, strict=True)
-        ]
         found = [reward.scores(groups, turn) for reward in self._rewards]
         extras = {name: values for scores in found for name, values in scores.extras.items()}
         each = (
