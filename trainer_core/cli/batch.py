@@ -57,18 +57,16 @@ def run(args: argparse.Namespace) -> int:
     start, end = ("\x1b[32m", "\x1b[0m") if sys.stdout.isatty() else ("\u27e6", "\u27e7")
     print(f"Step {args.step}: {len(rows)} rows. Tokens that carry loss are shown {start}like this{end}.")
     for row in rows:
-        chance = f", p_chosen {row['p_chosen']:g}: chosen, then rejected" if "p_chosen" in row else ""
-        if "desirable" in row:
-            chance = ": " + ", ".join("desirable" if one else "undesirable" for one in row["desirable"])
+        caption = f": {printable(row['caption'])}" if "caption" in row else ""
         origin = f", from {printable(row['corpus'])}" if "corpus" in row else ""
         origin += f", documents {', '.join(map(str, row['documents']))}" if "documents" in row else ""
-        print(f"\n--- row {row['row']}{origin}{chance} ---")
+        print(f"\n--- row {row['row']}{origin}{caption} ---")
         print("\n- - -\n".join(_marked(part, tokenizer, start, end) for part in _sequences(row)))
     return 0
 
 
 def _rows_of(recipe: Recipe, registry: Registry, start: Start, step: int) -> list[dict[str, Any]]:
-    from trainer_core.run.plan import data_identity, training_rows
+    from trainer_core.run.plan import data_identity, row_origins, training_rows
 
     is_past = 1 <= step <= start.step
     task, datasets, plan = (_past if is_past else _coming)(recipe, registry, start, step)
@@ -83,12 +81,7 @@ def _rows_of(recipe: Recipe, registry: Registry, start: Start, step: int) -> lis
             f"step {step} of the run in {recipe.run_dir} read data that has changed since; "
             "put that back, or set run_dir to a new folder to see a new run's step"
         )
-
-    def origin(number: int) -> dict[str, Any]:
-        segment, finders = plan.segment_of(number), {"corpus": datasets.corpus_of, "documents": datasets.documents_of}
-        stretches = plan.stretches(segment.stop)
-        return {name: find(stretches, number - segment.start) for name, find in finders.items() if find and stretches}
-
+    origin = row_origins(plan, datasets)
     return [{"row": number, **origin(number), **task.show(row(number))} for number in numbers]
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from trainer_core.plugins.removed import refuse_removed_arguments
 
 if TYPE_CHECKING:
     import numpy as np
@@ -31,15 +34,58 @@ class RowsBy:
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """A part of a run: the first `rows` of `Datasets.train(count, seed)`, from the data that `makeup` describes."""
+class Segment:
+    """A part of a run, which took the first `rows` of the `count` that it asked for."""
 
-    makeup: Any
     count: int
     seed: int
     rows: int
-    had_cursor: bool
-    """Whether `train` was given the stretches before it."""
+    fingerprint: str = ""
+    """Of its `Datasets`."""
+    description: Any = None
+    """Of its `Sampler`, if it had one."""
+    continues: bool = True
+    """Whether its sampler was given the earlier segments. Only runs of early releases have segments that were not."""
+
+
+class Sampler(ABC):
+    """A `Datasets.train` that decides how a changed run goes on. Each method is given the `count` and `seed` of one
+    segment, and the task's `earlier` segments."""
+
+    description: Any = None
+    """As JSON, what it will need to know of this data once the recipe names other data."""
+
+    def __call__(self, count: int, seed: int) -> Rows:
+        return self.rows(count, seed, ())
+
+    @abstractmethod
+    def rows(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
+        """At least `count` rows in training order, and always the same ones."""
+
+    def origins(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
+        """For `trainer batch` and `trainer replay`: a dict for each row, with its `corpus` and `documents` if known."""
+        return RowsBy(count, lambda _: {})
+
+    def summary(self, count: int, seed: int, earlier: Sequence[Segment]) -> Iterable[str]:
+        """Further lines to show at the start of a run."""
+        return ()
+
+    def rows_unseen_again(self, seed: int, earlier: Sequence[Segment]) -> float | None:
+        """If this is an edited form of the last segment's data: by how many rows fewer of it count as read. With None,
+        the run goes on at the same share of an epoch."""
+        return None
+
+
+class _Sequential(Sampler):
+    """Skips the rows that the run has already taken from the same data."""
+
+    def __init__(self, train: Callable[[int, int], Rows], fingerprint: str) -> None:
+        self._train, self._fingerprint = train, fingerprint
+
+    def rows(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
+        taken = sum(segment.rows for segment in earlier if segment.fingerprint == self._fingerprint)
+        rows = self._train(taken + count, seed)
+        return RowsBy(count, lambda number: rows[taken + number])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +97,7 @@ class Earlier:
     validates: bool = True
     """Whether the run is validated on this data. If not, it needs no validation or test rows of its own."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    """What is too large for `held_out` and `makeup`, such as hashes of rows. Checkpoints keep what a task adds."""
+    """What is too large for `held_out` and a sampler's `description`, such as hashes. Checkpoints keep what is added."""
     is_migrated: bool = False
     """Whether the run began before checkpoints recorded held-out rows. Those are then the last rows of each source,
     and its data is not refused or thinned by checks that are newer than the run."""
@@ -75,9 +121,9 @@ class DataSource:
 
 @dataclass(frozen=True, kw_only=True)
 class Datasets:
-    train: Callable[..., Rows]
-    """Given a count and a seed, at least that many rows in training order; always the same ones. If it has a parameter
-    `cursor`, a changed run gives it the stretches so far, to go on with what they have seen least."""
+    train: Callable[[int, int], Rows]
+    """Given a count and a seed, at least that many rows in training order. A larger count should only add rows, since
+    a changed run asks for more and skips those that it has taken. A `Sampler` can go on in another way."""
     rows_in: Callable[[float], int]
     """The rows in a number of epochs."""
     fingerprint: str
@@ -94,18 +140,15 @@ class Datasets:
     sources: Sequence[DataSource] = ()
     summary: Sequence[str] = ()
     """Lines to show at the start of a run."""
-    makeup: Any = None
-    """For a `train` with a cursor: what it will need to know of this data once the recipe names other data, as JSON."""
-    summary_of: Callable[[Sequence[Stretch]], Sequence[str]] | None = None
-    """In place of `summary` in a changed run, given all the stretches of its plan."""
-    rows_unseen_again: Callable[[Sequence[Stretch], int], float | None] | None = None
-    """If this is an edited form of the last stretch's data: by how many rows fewer of it count as read. It is also
-    given the seed. With None, the run goes on at the same share of an epoch."""
-    corpus_of: Callable[[Sequence[Stretch], int], str] | None = None
-    """The name of the corpus that gave a row of the last stretch, for `trainer replay`."""
-    documents_of: Callable[[Sequence[Stretch], int], list[int]] | None = None
-    """The numbers, in that corpus and from 0, of the documents that the row was cut from."""
     typical_rows: Callable[[], Rows] | None = None
     """A few rows to estimate memory by, where `train` would take long."""
     is_packed: bool = False
     """Whether a row holds several examples, which `data.pack: false` would give a row each."""
+
+    def __new__(cls, **arguments: Any) -> Self:
+        refuse_removed_arguments(arguments)
+        return super().__new__(cls)
+
+    @property
+    def sampler(self) -> Sampler:
+        return self.train if isinstance(self.train, Sampler) else _Sequential(self.train, self.fingerprint)

@@ -1,23 +1,21 @@
 """Which rows each step takes. A continued run only appends to its plan, so earlier rows keep their places."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Self
 
 from trainer_core.errors import Problem, UserError, blaming
-from trainer_core.plugins.datasets import Datasets, Rows, Stretch
+from trainer_core.plugins.datasets import Datasets, Rows, Segment
 from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.schema import MOST_STEPS, Recipe
 from trainer_core.recipe.values import epochs_in
 from trainer_core.run.progress import Progress
-from trainer_core.seeds import derive_seed
 
 
 @dataclass(frozen=True)
-class Segment:
-    """Rows `start` up to `stop` of the run: the first ones of `Datasets.train(count, seed)`."""
+class PlannedSegment:
+    """Rows `start` up to `stop` of the run: the first ones of the `count` that its sampler gives."""
 
     start: int
     stop: int
@@ -27,13 +25,18 @@ class Segment:
     """The fingerprint of the data, and the recipe's seed."""
     first_epoch: float
     rows_per_epoch: float
-    makeup: Any = None
-    has_cursor: bool = False
+    description: Any = None
+    """As its sampler gave it."""
+    continues: bool = True
     """Whether it goes on from what the segments before it have seen."""
     rows_read: int | None = None
     """If its data is an edited form of the last segment's: how many of its rows count as read before it."""
     task_start: int = 0
-    """The row at which its task began. Another task's stretches mean nothing to it."""
+    """The row at which its task began. Another task's segments mean nothing to it."""
+
+    @property
+    def fingerprint(self) -> str:
+        return self.data.rpartition("/")[0]
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,12 @@ class Stride:
 class Plan:
     steps: int = 0
     rows: int = 0
-    segments: tuple[Segment, ...] = ()
+    segments: tuple[PlannedSegment, ...] = ()
     strides: tuple[Stride, ...] = ()
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        segments = tuple(Segment(**segment) for segment in stored["segments"])
+        segments = tuple(PlannedSegment(**segment) for segment in stored["segments"])
         return cls(stored["steps"], stored["rows"], segments, tuple(Stride(**stride) for stride in stored["strides"]))
 
     def rows_of(self, step: int) -> range:
@@ -64,18 +67,20 @@ class Plan:
         ends = [later.row for later in self.strides if later.step >= step]
         return range(start, min(start + stride.batch, self.rows, *ends))
 
-    def segment_of(self, row: int) -> Segment:
+    def segment_of(self, row: int) -> PlannedSegment:
         return next(segment for segment in self.segments if row < segment.stop)
 
-    def stretches(self, before: int, since: int | None = None) -> list[Stretch]:
-        """Of the rows before that one, where their data is known. By default, since the last one's task began."""
-        if since is None:
-            since = max((one.task_start for one in self.segments if one.start < before), default=0)
+    def of_task(self, task_start: int, stop: int) -> list[Segment]:
+        """The segments between those rows, as a sampler sees them."""
         return [
-            Stretch(one.makeup, one.count, one.seed, min(one.stop, before) - one.start, one.has_cursor)
+            Segment(one.count, one.seed, one.stop - one.start, one.fingerprint, one.description, one.continues)
             for one in self.segments
-            if since <= one.start < before and one.makeup is not None
+            if task_start <= one.start < stop
         ]
+
+    def before(self, segment: PlannedSegment) -> list[Segment]:
+        """Those that it goes on from."""
+        return self.of_task(segment.task_start, segment.start) if segment.continues else []
 
     def tokens_before(self, row: int) -> int:
         """With each row taken to be full."""
@@ -85,12 +90,10 @@ class Plan:
         )
 
     def knowing(self, datasets: Datasets) -> Self:
-        """With the makeup of this data in the segments that read it, if they were planned without."""
-        if not takes_cursor(datasets):
-            return self
+        """With this data's description in the segments that read it, if they were planned without."""
         segments = (
-            replace(one, makeup=datasets.makeup)
-            if one.makeup is None and one.data.rpartition("/")[0] == datasets.fingerprint
+            replace(one, description=datasets.sampler.description)
+            if one.description is None and one.fingerprint == datasets.fingerprint
             else one
             for one in self.segments
         )
@@ -121,10 +124,6 @@ def data_identity(recipe: Recipe, datasets: Datasets) -> str:
     return f"{datasets.fingerprint}/{recipe.seed}"
 
 
-def takes_cursor(datasets: Datasets) -> bool:
-    return datasets.makeup is not None and "cursor" in inspect.signature(datasets.train).parameters
-
-
 def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress, is_new_task: bool = False) -> Plan:
     """A new task counts its epochs from zero."""
     data, batch, seq_len = data_identity(recipe, datasets), recipe.train.global_batch, recipe.data.seq_len
@@ -143,18 +142,17 @@ def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress,
         raise UserError(Problem(f"makes {steps:,} steps, and the most is {MOST_STEPS:,}; lower it", length_key(recipe)))
     if rows < earlier.rows:
         # Epochs that were shuffled together are even only if they are read to their end.
-        segments = _cut(segments, max([done.rows, *(one.stop for one in segments if not one.has_cursor)]))
+        segments = _cut(segments, max([done.rows, *(one.stop for one in segments if not one.continues)]))
     if rows > (start := segments[-1].stop if segments else 0):
         per_epoch = max(datasets.rows_in(1000), 1) / 1000
         # The mapping is built for whole batches, unless the padding alone would shuffle in another epoch.
         padding = -(rows - done.rows) % batch
         count = rows - start + (padding if padding < 0.8 * per_epoch else 0)
-        cursor = takes_cursor(datasets)
-        seed = derive_seed(recipe.seed, "segment", len(segments)) if segments and not cursor else recipe.seed
         task_start = start if is_new_task or not segments else segments[-1].task_start
         epoch = Plan(segments=tuple(segments)).epoch_at(start) if read is None else read / per_epoch
+        description = datasets.sampler.description
         segments.append(
-            Segment(start, rows, count, seed, data, epoch, per_epoch, datasets.makeup, cursor, read, task_start)
+            PlannedSegment(start, rows, count, recipe.seed, data, epoch, per_epoch, description, True, read, task_start)
         )
     strides = [stride for stride in earlier.strides if stride.step < done.step]
     last = strides[-1] if strides else None
@@ -167,16 +165,16 @@ def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress,
     return Plan(steps, rows, tuple(segments), tuple(strides))
 
 
-def _cut(segments: list[Segment], row: int) -> list[Segment]:
+def _cut(segments: list[PlannedSegment], row: int) -> list[PlannedSegment]:
     return [replace(old, stop=min(old.stop, row)) for old in segments if old.start < row]
 
 
 def _rows_read(recipe: Recipe, datasets: Datasets, kept: Plan) -> int | None:
-    """As `Segment.rows_read`, for a segment that would follow these."""
+    """As `PlannedSegment.rows_read`, for a segment that would follow these."""
     last = kept.segments[-1] if kept.segments else None
-    if not (last and last.makeup and datasets.rows_unseen_again) or last.data == data_identity(recipe, datasets):
+    if last is None or last.description is None or last.data == data_identity(recipe, datasets):
         return None
-    if (fewer := datasets.rows_unseen_again(kept.stretches(last.stop), recipe.seed)) is None:
+    if (fewer := datasets.sampler.rows_unseen_again(recipe.seed, kept.of_task(last.task_start, last.stop))) is None:
         return None
     return max(int(round(kept.epoch_at(last.stop) * last.rows_per_epoch) - fewer), 0)
 
@@ -201,12 +199,19 @@ def _total_rows(recipe: Recipe, datasets: Datasets, kept: Plan, done: Progress, 
 
 def training_rows(plan: Plan, datasets: Datasets) -> Callable[[int], Any]:
     """A function from a row's number in the run to the row."""
+    return _by_number(plan, datasets.sampler.rows)
 
+
+def row_origins(plan: Plan, datasets: Datasets) -> Callable[[int], Mapping[str, Any]]:
+    """The same for where a row came from."""
+    return _by_number(plan, datasets.sampler.origins)
+
+
+def _by_number(plan: Plan, open_rows: Callable[[int, int, Sequence[Segment]], Rows]) -> Callable[[int], Any]:
     @lru_cache(maxsize=2)
     def opened(start: int) -> Rows:
         segment = plan.segment_of(start)
-        cursor = plan.stretches(start, segment.task_start) if segment.has_cursor else []
-        return datasets.train(segment.count, segment.seed, **({"cursor": cursor} if cursor else {}))
+        return open_rows(segment.count, segment.seed, plan.before(segment))
 
     def row(number: int) -> Any:
         start = plan.segment_of(number).start

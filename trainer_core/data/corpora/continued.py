@@ -12,12 +12,11 @@ from indexed_data.dataset import IndexedDataset
 from indexed_data.least_seen import LeastSeenSamples, Reading
 from indexed_data.mappings import epochs_for
 from indexed_data.samples import SampleDataset
-from trainer_core.data.blend_counts import Dealing, Part
-from trainer_core.plugins.datasets import Stretch
+from trainer_core.data.blend_counts import BlendCounts, Part
 
 
 class ContinuedCorpus:
-    """One corpus in a run's last stretch: the rest of the order that it was in, and then what has been seen least."""
+    """One corpus in a run's last segment: the rest of the order that it was in, and then what has been seen least."""
 
     def __init__(self, dataset: IndexedDataset, parts: Sequence[Part]) -> None:
         self._dataset = dataset
@@ -43,13 +42,13 @@ class ContinuedCorpus:
 
     def _go_on(self, part: Part) -> None:
         """Also notes where the part begins in its order, and how many of its samples come from Megatron's mapping."""
-        stretch, makeup = part.stretch, part.stretch.makeup
-        own = Reading(part.member["documents"], makeup["seq_len"], stretch.seed, None, part.taken)
+        segment, description = part.segment, part.segment.description
+        own = Reading(part.member["documents"], description["seq_len"], segment.seed, None, part.taken)
         readings = self.readings = [reading for reading in self.readings if reading.taken]
         self._first = self._room = 0
-        if not readings or not stretch.had_cursor:
-            share, alone = part.member["share"], len(makeup["members"]) == 1
-            samples = stretch.count if alone else member_samples(stretch.count, share, makeup["rounding"])
+        if not readings or not segment.continues:
+            share, alone = part.member["share"], len(description["members"]) == 1
+            samples = segment.count if alone else member_samples(segment.count, share, description["rounding"])
             readings.append(replace(own, mapped_for=samples))
             self._room = sys.maxsize
             return
@@ -76,11 +75,12 @@ class ContinuedCorpus:
 
 
 class ContinuedBlend:
-    """The rows of the last stretch."""
+    """The rows of the last segment."""
 
-    def __init__(self, datasets: Sequence[IndexedDataset], stretches: Sequence[Stretch]) -> None:
-        self._dealing, self._size = Dealing(stretches), stretches[-1].rows
-        parts = (self._dealing.parts_of(member["keys"][0]) for member in stretches[-1].makeup["members"])
+    def __init__(self, datasets: Sequence[IndexedDataset], counts: BlendCounts) -> None:
+        last = counts.by_segment[-1]
+        self._counts, self._size = counts, last[0].segment.rows
+        parts = (counts.parts_of(part.member["keys"][0]) for part in last)
         self.corpora = [ContinuedCorpus(*pair) for pair in zip(datasets, parts, strict=True)]
 
     def __len__(self) -> int:
@@ -98,5 +98,5 @@ class ContinuedBlend:
         return samples.documents(place)
 
     def _locate(self, item: int) -> tuple[LeastSeenSamples | SampleDataset, int]:
-        corpus, own_item = self._dealing.locate(range(self._size)[item])
+        corpus, own_item = self._counts.locate(range(self._size)[item])
         return self.corpora[corpus].locate(own_item)

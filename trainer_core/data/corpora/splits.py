@@ -1,8 +1,7 @@
 """A recipe's corpora, split and blended into pretraining rows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from indexed_data.digests import digest_of
 from indexed_data.prefix import files_of
 from indexed_data.samples import SampleDataset
 from indexed_data.tokenizer import Tokenizer
-from trainer_core.data.blend_counts import corpus_of, told_apart
+from trainer_core.data.blend_counts import BlendCounts, told_apart
 from trainer_core.data.corpora.continued import ContinuedBlend
 from trainer_core.data.corpora.held_out import Part, divide
 from trainer_core.data.corpora.opening import (
@@ -22,9 +21,11 @@ from trainer_core.data.corpora.opening import (
     open_corpora,
 )
 from trainer_core.errors import blaming
-from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Rows, RowsBy, Stretch
+from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Rows, RowsBy, Sampler, Segment
 from trainer_core.recipe.data import Data
 from trainer_core.recipe.schema import Recipe
+
+_Samples = SampleDataset | BlendedDataset | ContinuedBlend
 
 
 def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, earlier: Earlier) -> Datasets:
@@ -49,7 +50,7 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, 
     summary = [", ".join(sizes), *_left_out_notes(parts), *_bad_row_notes([*train, *valid])]
     blended_valid = splits["valid"] if len(splits["valid"]) > 1 else []
     return Datasets(
-        train=partial(_training_rows, data, parts),
+        train=_CorpusSampler(data, parts),
         rows_in=rows_in,
         fingerprint=digest_of(
             [(part.dataset.fingerprint, part.documents.stop, part.share) for part in parts], data.seq_len
@@ -71,17 +72,13 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, 
             for part, size in zip(parts, tokens, strict=True)
         ],
         summary=summary,
-        makeup=_makeup(data, parts),
-        summary_of=lambda stretches: [*summary, *_untouched_notes(parts, stretches)],
-        corpus_of=corpus_of([part.corpus.name for part in parts]),
-        documents_of=_documents_of(data, parts),
         typical_rows=lambda: [
             {"input_ids": np.zeros(data.seq_len + 1, np.int64), "position_ids": np.arange(data.seq_len + 1)}
         ],
     )
 
 
-def _shaped(data: Data, samples: SampleDataset | BlendedDataset | ContinuedBlend) -> Rows:
+def _shaped(data: Data, samples: _Samples) -> Rows:
     def with_positions(index: int) -> dict[str, np.ndarray]:
         """They count from 0 in each document, and in the row's first even if it began earlier."""
         pieces = samples.pieces(index)
@@ -91,44 +88,47 @@ def _shaped(data: Data, samples: SampleDataset | BlendedDataset | ContinuedBlend
     return RowsBy(len(samples), with_positions) if data.separate_documents else samples
 
 
-def _makeup(data: Data, parts: Sequence[Part]) -> dict[str, Any]:
-    shares = np.array([part.share for part in parts])
-    members = [
-        {"keys": [key], "documents": part.documents.stop, "share": part.share}
-        for part, key in zip(parts, told_apart(part.corpus.dataset.fingerprint for part in parts), strict=True)
-    ]
-    dealt = (shares / shares.sum()).tolist()  # as BlendedDataset has them, to the last bit
-    return {"shares": dealt, "members": members, "seq_len": data.seq_len, "rounding": data.split_rounding}
+class _CorpusSampler(Sampler):
+    def __init__(self, data: Data, parts: Sequence[Part]) -> None:
+        self._data, self._parts = data, parts
+        members = [
+            {"keys": [key], "documents": part.documents.stop, "share": part.share}
+            for part, key in zip(parts, told_apart(part.corpus.dataset.fingerprint for part in parts), strict=True)
+        ]
+        given = np.array([part.share for part in parts])
+        shares = (given / given.sum()).tolist()  # as BlendedDataset has them, to the last bit
+        self.description = dict(shares=shares, members=members, seq_len=data.seq_len, rounding=data.split_rounding)
 
+    def rows(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
+        return _shaped(self._data, self._samples(count, seed, earlier))
 
-def _training_rows(data: Data, parts: Sequence[Part], count: int, seed: int, cursor: Sequence[Stretch] = ()) -> Rows:
-    return _shaped(data, _samples(data, parts, count, seed, cursor))
+    def origins(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
+        counts, samples = BlendCounts(self.description, count, seed, earlier), self._samples(count, seed, earlier)
+        names = [part.corpus.name for part in self._parts]
+        return RowsBy(count, lambda row: {"corpus": names[counts.locate(row)[0]], "documents": samples.documents(row)})
 
+    def summary(self, count: int, seed: int, earlier: Sequence[Segment]) -> Iterator[str]:
+        corpora = self._continued(count, seed, earlier).corpora if earlier else []
+        for part, corpus in zip(self._parts, corpora, strict=False):
+            if corpus.readings[-1].mapped_for is None and len({one.seq_len for one in corpus.readings[-2:]}) > 1:
+                with blaming(part.corpus.key):
+                    held = f"they hold {corpus.least_seen.untouched_tokens:,} tokens"
+                yield f"{part.corpus.name}: at this seq_len, untouched documents come first; {held}"
 
-def _samples(
-    data: Data, parts: Sequence[Part], count: int, seed: int, cursor: Sequence[Stretch]
-) -> SampleDataset | BlendedDataset | ContinuedBlend:
-    if cursor:
-        stretches = [*cursor, Stretch(_makeup(data, parts), count, seed, count, had_cursor=True)]
-        return ContinuedBlend([part.dataset for part in parts], stretches)
-    if len(parts) == 1:
-        return parts[0].samples(count, data.seq_len, seed)
-    members = [
-        part.samples(member_samples(count, part.share, data.split_rounding), data.seq_len, seed) for part in parts
-    ]
-    return BlendedDataset(members, [part.share for part in parts], count)
+    def _samples(self, count: int, seed: int, earlier: Sequence[Segment]) -> _Samples:
+        data, parts = self._data, self._parts
+        if any(segment.description for segment in earlier):
+            return self._continued(count, seed, earlier)
+        if len(parts) == 1:
+            return parts[0].samples(count, data.seq_len, seed)
+        members = [
+            part.samples(member_samples(count, part.share, data.split_rounding), data.seq_len, seed) for part in parts
+        ]
+        return BlendedDataset(members, [part.share for part in parts], count)
 
-
-def _documents_of(data: Data, parts: Sequence[Part]) -> Callable[[Sequence[Stretch], int], list[int]]:
-    opened: dict[int, SampleDataset | BlendedDataset | ContinuedBlend] = {}
-
-    def documents(stretches: Sequence[Stretch], row: int) -> list[int]:
-        *earlier, last = stretches
-        if len(earlier) not in opened:
-            opened[len(earlier)] = _samples(data, parts, last.count, last.seed, earlier if last.had_cursor else ())
-        return opened[len(earlier)].documents(row)
-
-    return documents
+    def _continued(self, count: int, seed: int, earlier: Sequence[Segment]) -> ContinuedBlend:
+        counts = BlendCounts(self.description, count, seed, earlier)
+        return ContinuedBlend([part.dataset for part in self._parts], counts)
 
 
 def _one_pass(recipe: Recipe, parts: Sequence[Part], record: Mapping[str, Any]) -> Rows:
@@ -142,15 +142,6 @@ def _one_pass(recipe: Recipe, parts: Sequence[Part], record: Mapping[str, Any]) 
     unseen = [number for number, (corpus, taken) in enumerate(served) if taken < len(members[corpus])]
     rows = _shaped(recipe.data, blend)
     return RowsBy(len(unseen), lambda index: rows[unseen[index]])
-
-
-def _untouched_notes(parts: Sequence[Part], stretches: Sequence[Stretch]) -> Iterator[str]:
-    corpora = ContinuedBlend([part.dataset for part in parts], stretches).corpora
-    for part, corpus in zip(parts, corpora, strict=True):
-        if corpus.readings[-1].mapped_for is None and len({one.seq_len for one in corpus.readings[-2:]}) > 1:
-            with blaming(part.corpus.key):
-                untouched = corpus.least_seen.untouched_tokens
-            yield f"{part.corpus.name}: at this seq_len, untouched documents come first; they hold {untouched:,} tokens"
 
 
 def _left_out_notes(parts: Sequence[Part]) -> Iterator[str]:

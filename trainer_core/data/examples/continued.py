@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer_core.data.blend_counts import Dealing, Part
+from trainer_core.data.blend_counts import BlendCounts, Part
 from trainer_core.data.examples.order import Packing
 from trainer_core.data.examples.seen import Catalogue, Seen
 from trainer_core.seeds import derive_seed
@@ -39,12 +39,12 @@ class _Order:
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """One source in one stretch."""
+    """One source in one segment."""
 
     catalogue: Catalogue
     order: _Order
     shape: Any
-    """What the order was made for. A later stretch of the same shape goes on with it."""
+    """What the order was made for. A later segment of the same shape goes on with it."""
     passed_over: np.ndarray
     """Times seen that the order took no account of."""
     gone: Seen
@@ -52,7 +52,7 @@ class Reading:
     first: int
     taken: int
     rows_before: int | None = None
-    """Of what was read before this stretch, in the rows of that time. None if these examples are all new."""
+    """Of what was read before this segment, in the rows of that time. None if these examples are all new."""
     is_edited: bool = False
 
     def row(self, number: int) -> np.ndarray:
@@ -72,15 +72,15 @@ class Reading:
 @dataclass(frozen=True, eq=False)
 class _Source:
     keys: Sequence[str]
-    stretches: int
+    segments: int
     reading: Reading | None
 
 
-def readings(dealing: Dealing, catalogue_of: Callable[[Any], Catalogue | None]) -> list[Reading]:
-    """Of each member of the last stretch."""
+def readings(counts: BlendCounts, catalogue_of: Callable[[Any], Catalogue | None]) -> list[Reading]:
+    """Of each member of the last segment."""
     known: list[_Source] = []
     now: list[_Source] = []
-    for parts in dealing.by_stretch:
+    for parts in counts.by_segment:
         before = [
             next((one for key in part.member["keys"] for one in reversed(known) if key in one.keys), None)
             for part in parts
@@ -88,7 +88,7 @@ def readings(dealing: Dealing, catalogue_of: Callable[[Any], Catalogue | None]) 
         known = [one for one in known if one not in before]
         retired, now = [one.reading for one in known if one.reading], []
         for part, source in zip(parts, before, strict=True):
-            number, reading = (source.stretches, source.reading) if source else (0, None)
+            number, reading = (source.segments, source.reading) if source else (0, None)
             if catalogue := catalogue_of(part.member):
                 reading = _next_reading(part, catalogue, number, reading, retired)
             now.append(_Source(part.member["keys"], number + 1, reading))
@@ -99,12 +99,12 @@ def readings(dealing: Dealing, catalogue_of: Callable[[Any], Catalogue | None]) 
 def _next_reading(
     part: Part, catalogue: Catalogue, number: int, last: Reading | None, retired: Sequence[Reading]
 ) -> Reading:
-    stretch = part.stretch
-    shape = part.member["keys"][0], part.member["examples"], catalogue.room, stretch.seed
-    if last is not None and last.shape == shape and stretch.had_cursor:
+    segment = part.segment
+    shape = part.member["keys"][0], part.member["examples"], catalogue.room, segment.seed
+    if last is not None and last.shape == shape and segment.continues:
         first, before = last.first + last.taken, last.rows_read(last.taken)
         return replace(last, first=first, taken=part.taken, rows_before=before, is_edited=False)
-    by_content = stretch.makeup.get("by_content", False)
+    by_content = segment.description.get("by_content", False)
     # A file that was edited and saved under another name has its record in one that the run no longer reads.
     related = [*filter(None, [last]), *(reversed(retired) if by_content else ())]
     seen, nearest = _carried(catalogue, related)
@@ -112,8 +112,8 @@ def _next_reading(
         nearest = last  # every row of the file was edited
     # New rows join the epoch that is under way. To catch up, a few rows would train many times in a row.
     seen[seen < 0] = nearest.times_seen().min() if by_content and nearest else 0
-    seed = derive_seed(stretch.seed, "source", part.place) if len(stretch.makeup["members"]) > 1 else stretch.seed
-    if stretch.had_cursor and (last or nearest):
+    seed = derive_seed(segment.seed, "source", part.place) if len(segment.description["members"]) > 1 else segment.seed
+    if segment.continues and (last or nearest):
         order, passed_over = _Order(catalogue.packing, derive_seed(seed, "stretch", number), seen), seen * 0
     else:
         order, passed_over = _Order(catalogue.packing, seed, seen * 0), seen

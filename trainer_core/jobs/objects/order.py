@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trainer_core.plugins.datasets import Stretch
+from trainer_core.plugins.datasets import Rows, RowsBy
 from trainer_core.seeds import derive_seed
 
 
@@ -32,19 +32,12 @@ class Shuffled:
         return np.random.RandomState(derive_seed(seed, "epoch", number)).permutation(self.rows_per_epoch)
 
 
-class Epochs:
-    """`count` rows of a dataset, epoch after epoch, from where the run has come to in them."""
+def in_epochs(dataset: Any, order: Order, count: int, seed: int) -> Rows:
+    """`count` rows of a dataset, epoch after epoch."""
+    indices = lru_cache(maxsize=2)(lambda epoch: order.epoch(epoch, seed))
 
-    def __init__(
-        self, dataset: Any, order: Order, fingerprint: str, count: int, seed: int, cursor: Sequence[Stretch] = ()
-    ) -> None:
-        self._first = sum(stretch.rows for stretch in cursor if stretch.makeup == fingerprint)
-        self._dataset, self._count, self._length = dataset, count, order.rows_per_epoch
-        self._epoch = lru_cache(maxsize=2)(lambda number: order.epoch(number, seed))
+    def row(number: int) -> Any:
+        epoch, place = divmod(number, order.rows_per_epoch)
+        return dataset[int(indices(epoch)[place])]
 
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, row: int) -> Any:
-        epoch, place = divmod(self._first + row, self._length)
-        return self._dataset[int(self._epoch(epoch)[place])]
+    return RowsBy(count, row)
