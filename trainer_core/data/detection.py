@@ -7,7 +7,7 @@ from indexed_data.prefix import names_dataset
 from indexed_data.readers import ReadOptions, read_rows
 from indexed_data.readers.fields import loosely
 from indexed_data.sources import matching_files
-from trainer_core.data.examples.layouts import COLUMNS
+from trainer_core.data.examples.fields import COLUMNS
 from trainer_core.recipe.examples import ExampleKeys
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import expand_path

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainer_core.data.examples.pairs import pair_batch, pair_encoder
+from trainer_core.data.examples.pairs import PairReader
 from trainer_core.errors import UserError
 from trainer_core.model.exported import load_exported
 from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, scores_of
@@ -26,15 +26,15 @@ def score_pairs(
     stored = json.loads((folder / SETTINGS_FILE).read_bytes())
     if stored.pop("version") > SETTINGS_VERSION:
         raise UserError(f"{folder} was written by a newer EnvTrainer; upgrade this one")
-    encode, pairs = pair_encoder(folder, stored), []
+    reader, pairs = PairReader(folder, stored), []
     for number, row in enumerate(rows, 1):
         try:
-            pairs.append(encode(row))
+            pairs.append(reader.encode(row))
         except UserError as fault:
             raise UserError(f"row {number}: {fault}") from None
     model, scores = load_exported(folder).to(device).eval(), []
     for start in range(0, len(pairs), batch_size):
-        batch = pair_batch(pairs[start : start + batch_size], stored["kind"])
+        batch = reader.collate(pairs[start : start + batch_size])
         with torch.no_grad():
             found = scores_of(model, {name: tensor.to(device) for name, tensor in batch.items()})
         scores += [(chosen, rejected) for chosen, rejected in found.view(2, -1).T.tolist()]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 SETTINGS_FILE = "reward.json"
-SETTINGS_VERSION = 4
+SETTINGS_VERSION = 5
 
 
 class Reward(PairTask):
@@ -27,8 +27,8 @@ class Reward(PairTask):
     scores_sequences = True
 
     @property
-    def settings(self) -> Any:
-        return replace(super().settings, scores_last_token=True)
+    def row_format(self) -> Any:
+        return replace(super().row_format, scores_last_token=True)
 
     def model(self) -> nn.Module:
         import torch
@@ -47,18 +47,16 @@ class Reward(PairTask):
     def loss(self, model: nn.Module, batch: Batch) -> Output:
         return preference_loss(scores_of(model, batch), batch["p_chosen"])
 
-    @property
-    def _prompt_templates(self) -> list[str | None]:
-        data = self.recipe.data
-        return [source.prompt_template or data.prompt_template for source in data.corpora("data.train").values()]
-
     def save_assets(self, model: nn.Module, folder: Path) -> None:
         super().save_assets(model, folder)
-        settings: dict[str, Any] = asdict(self.settings) | {"fields": {}, "prompt_template": self._prompt_templates[0]}
+        data, row_format = self.recipe.data, self.row_format
+        first, *_ = data.corpora("data.train").values()
+        settings = asdict(self.encoder.settings) | {"fields": {}, "row_format": asdict(row_format)}
+        settings["prompt_template"] = first.prompt_template or data.prompt_template
         (folder / SETTINGS_FILE).write_text(json.dumps({"version": SETTINGS_VERSION, **settings}, indent=2) + "\n")
-        if self.kind == "pair":
+        if not row_format.is_encoder_decoder:
             ends = {*self.stop_tokens(), self.tokenizer.eos_id if self.tokenizer else None}
-            settle_padding(folder, self.settings.unscored_end, ends)
+            settle_padding(folder, row_format.unscored_end, ends)
 
 
 def model_class(config: Any) -> Any:

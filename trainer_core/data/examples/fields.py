@@ -1,121 +1,224 @@
-"""Reads a row's fields as texts, turns, chats and numbers, or says what is wrong with them."""
+"""Reads a row's fields as texts, prompts, answers and chats, or says what is wrong with them."""
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from indexed_data.readers.fields import loosely
+from indexed_data.readers.fields import loosely, pick
 from indexed_data.readers.records import BadRow
-from trainer_core.data.examples.columns import Watched, as_switch
-from trainer_core.data.examples.framed import Framed
-from trainer_core.data.examples.messages import Chat, Message, decoded, read_messages, read_tools, with_call_ids
+from trainer_core.data.examples.columns import Watched
+from trainer_core.data.examples.framed import ALPACA, Framed, after, filled, with_headings
+from trainer_core.data.examples.messages import (
+    Chat,
+    Completion,
+    Message,
+    decoded,
+    read_messages,
+    read_tools,
+    with_call_ids,
+)
+from trainer_core.data.examples.settings import Settings
+from trainer_core.model.prompt_format import CHAT, PLACEHOLDER
+
+CHATS = ("messages", "conversations", "interactions", "conversation")
+PROMPTS = ("prompt", "context", "question")
+RESPONSES = ("response", "completion", "answer", "output")
+PROMPT_ORDER = ("prompt", "instruction", "question", "context", "input")
+DOCUMENTS = ("text", "content")
+COLUMNS = tuple(dict.fromkeys((*CHATS, *PROMPT_ORDER, *RESPONSES, *DOCUMENTS, "system", "tools", "input_ids")))
+"""Names by which a table's header is known, beside a row format's own."""
 
 
 class Fields(Watched):
-    notes: set[str]
-    """What was left out of it."""
+    """A row's columns, with those of `data.fields` under the format's names. A missing one makes it a bad row."""
+
+    def __init__(self, source: Mapping[str, Any], settings: Settings, has_chat_template: bool, notes: set[str]) -> None:
+        row = {_plain_name(name): value for name, value in source.items() if value is not None}
+        found, missing = {}, []
+        for name, column in settings.fields.items():
+            try:
+                found[name] = pick(source, column)
+            except BadRow as fault:
+                missing.append(fault)
+        if missing and (found or not settings.among_others):
+            raise BadRow(str(missing[0]).replace("--field (in a recipe, data.fields)", "data.fields"))
+        for name in found:
+            row.pop(_plain_name(settings.fields[name]), None)
+        template = settings.prompt_template
+        own = [*settings.fields.values(), *PLACEHOLDER.findall(template or ""), *getattr(source, "read", ())]
+        super().__init__(
+            row | {name: "" if value is None else value for name, value in found.items()},
+            (_plain_name(part) for column in own for part in (column, str(column).partition(".")[0])),
+        )
+        self.source, self.template, self._has_chat_template = source, template, has_chat_template
+        self.named = set(found)
+        """The fields that the recipe named."""
+        self.notes = notes
+        """What was left out of the row."""
+        self.takes_prefill = _plain_name(settings.fields.get("prompt")) not in CHATS
+        """Whether an assistant turn that ends `prompt` starts the answer. That of a column of whole chats does not."""
+
+    def __missing__(self, key: str) -> Any:
+        raise self.lacks(f"`{key}`", f"{{{key}: COLUMN}}")
+
+    def lacks(self, needed: str, mapping: str | None) -> BadRow:
+        names = ", ".join(repr(str(name)[:40]) for name, value in list(self.source.items())[:30] if value is not None)
+        fix = f"Name the columns in data.fields, as in {mapping}." if mapping else "Use one of those."
+        return BadRow(f"a row needs {needed}, and this one has: {names or 'nothing'}. {fix}")
+
+    def first_of(self, *keys: str) -> str | None:
+        return next((key for key in keys if key in self), None)
+
+    def text(self, key: str) -> str:
+        value = self[key]
+        if isinstance(value, bool) or not isinstance(value, str | int | float):
+            raise BadRow(f"`{key}` holds {str(value)[:40]}, not text. Fix or remove the row.")
+        return value if isinstance(value, Framed) else str(value)
 
     def messages(self, key: str) -> tuple[list[Message], list[bool]]:
+        """And whether each carries loss."""
         return read_messages(self[key], key, self.notes)
 
+    def example(self) -> Chat | Completion | str:
+        """A chat, a prompt with its response, or a document."""
+        if "text" in self.named:
+            return self.text("text")
+        key, answer = self.first_of(*CHATS), self.first_of(*RESPONSES)
+        if key and (key in self.named or not self.named & {"prompt", "response", "output"}):
+            turns, trained = self.messages(key)
+            if answer and turns[-1]["role"] != "assistant":
+                more, flags = self._answer_turns(answer)
+                turns, trained = turns + more, trained + flags
+            return _answered(self.chat(turns, trained), _is_true(self.get("only_last")))
+        if key := "output" if "output" in self.named else answer:
+            if not self[key] and self[key] != 0:
+                raise BadRow(f"`{key}` is empty. Write the answer, or remove the row.")
+            made = self.answer(self.prompt(), key)
+            return _answered(made, False) if isinstance(made, Chat) else made
+        if (key := self.first_of(*DOCUMENTS)) and not self.first_of(*PROMPTS, "instruction"):
+            return self.text(key)
+        raise self.lacks("`messages`, `prompt` and `response`, or `text`", "{prompt: COLUMN, response: COLUMN}")
 
-def answer_turns(row: Fields, key: str) -> tuple[list[Message], list[bool]]:
-    return (
-        row.messages(key) if is_messages(row[key]) else ([{"role": "assistant", "content": text_in(row, key)}], [True])
-    )
+    @property
+    def lacks_prompt(self) -> bool:
+        is_needed = self.template in (None, CHAT) or "{prompt}" in str(self.template)
+        return is_needed and not self.first_of(*PROMPT_ORDER)
 
+    def prompt(self) -> str | list[Message]:
+        """Text or messages, from `prompt`, `instruction`, `question`, `context` or `input`."""
+        if self.lacks_prompt:
+            raise self.lacks("a `prompt` before its answer", "{prompt: COLUMN}")
+        key = self.first_of(*sorted(PROMPT_ORDER, key=lambda key: key not in self.named))
+        if key is None:
+            return ""
+        if is_messages(self[key]):
+            return self.messages(key)[0]
+        if key != "instruction":
+            if key != "context" and dict.get(self, "context") and not self.named and self.template in (None, CHAT):
+                fix = f'Join them in data.prompt_template, as in "{{context}} {{{key}}}", or choose one in data.fields.'
+                raise BadRow(f"the row has both `{key}` and `context`. {fix}")
+            return self.text(key)
+        instruction, extra = self.text(key), self.first_of("input", "context")
+        given = self.text(extra) if extra else ""
+        joined = f"{instruction}\n\n{given}" if given else instruction
+        if self.template not in (None, CHAT):
+            # Alpaca's is the template of a run that starts from a model which was trained on those headings.
+            return with_headings(instruction, given) if self.template == ALPACA else joined
+        if self._has_chat_template or self.template == CHAT or self.get("history"):
+            return [*_history_turns(self.get("history") or []), {"role": "user", "content": joined}]
+        return with_headings(instruction, given)
 
-def part_prompt(row: Fields) -> None:
-    """Where two texts share their start, as HH-RLHF's do, that is the prompt, up to its last whole word."""
-    if not all(isinstance(row[side], str) for side in ("chosen", "rejected")):
-        return
-    shared = os.path.commonprefix([row["chosen"][:-1], row["rejected"][:-1]])  # noqa: RUF071
-    words = re.match(r".*\S(?=\s)", shared, re.S)
-    if prompt := words[0] if words else shared:
-        row.update(prompt=prompt, chosen=row["chosen"][len(prompt) :], rejected=row["rejected"][len(prompt) :])
+    def answer(self, prompt: str | list[Message], key: str, may_prefill: bool = True) -> Chat | Completion:
+        """The prompt in the recipe's template, followed by the answer in that field, which carries the loss."""
+        if isinstance(prompt, str):
+            if self.template != CHAT and not is_messages(self[key]):
+                return Completion(self.as_text(prompt), self.text(key))
+            prompt = self.as_turns(prompt)
+        turns, trained = self._answer_turns(key)
+        last = prompt[-1]
+        if may_prefill and self.takes_prefill and trained[0] and last["role"] == "assistant" and "tool_calls" not in last:
+            turns = [last | turns[0] | {"content": last["content"] + turns[0]["content"]}, *turns[1:]]
+            chat = self.chat([*prompt[:-1], *turns], [False] * (len(prompt) - 1) + trained)
+            return replace(chat, prefill=last["content"])
+        return self.chat([*prompt, *turns], [False] * len(prompt) + trained)
 
+    def chat(self, messages: list[Message], trains: list[bool]) -> Chat:
+        """With the row's system message, tools and arguments for the template."""
+        system = {"role": "system", "content": self._system_text()}
+        if system["content"] and messages[0] != system:
+            messages, trains = [system, *messages], [False, *trains]
+        answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        if not answers:
+            raise BadRow("the chat has no assistant message, so nothing to learn. Add one, or remove the row.")
+        if answers[0] == 0 and trains[0]:
+            raise BadRow("the chat starts with the assistant. Put a user message first, or give this one weight 0.")
+        stop = answers[-1] + 1  # what nobody answers teaches nothing
+        if stop < len(messages):
+            self.notes.add("with messages after the last answer, which are left out")
+        tools = self.get("tools") or self.get("available_tools") or self.get("functions")
+        arguments = decoded(self.get("chat_template_kwargs") or {}, "`chat_template_kwargs`")
+        if not isinstance(arguments, dict):
+            raise BadRow("`chat_template_kwargs` is not an object. Give each argument by name.")
+        return Chat(with_call_ids(messages[:stop]), trains[:stop], read_tools(tools), arguments)
 
-def plain_name(name: object) -> str:
-    """A spreadsheet's `P chosen` is `p_chosen`."""
-    return re.sub(r"[ -]", "_", loosely(str(name)))
+    def as_text(self, prompt: str) -> str:
+        system = self._system_text() if self.template in (None, ALPACA) else ""
+        return after(system, self.in_template(prompt))
 
+    def as_turns(self, prompt: str) -> list[Message]:
+        return [{"role": "user", "content": self.in_template(prompt)}]
 
-def first_of(row: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
-    return next((key for key in keys if key in row), None)
+    def in_template(self, prompt: str) -> str:
+        if self.template is None or self.template == CHAT or isinstance(prompt, Framed):
+            return prompt
+
+        def value(name: str) -> str:
+            try:
+                picked = prompt if name == "prompt" else pick(self.source, name)
+            except BadRow:
+                # A model's template may call the prompt as its own data did.
+                is_alone = set(PLACEHOLDER.findall(str(self.template))) == {name}
+                if prompt and is_alone and name in ("question", "instruction"):
+                    return prompt
+                raise self.lacks(f"`{name}`, for data.prompt_template (by default the starting model's)", None) from None
+            return "" if picked is None else str(picked)
+
+        return filled(self.template, value)
+
+    def _answer_turns(self, key: str) -> tuple[list[Message], list[bool]]:
+        if is_messages(self[key]):
+            return self.messages(key)
+        return [{"role": "assistant", "content": self.text(key)}], [True]
+
+    def _system_text(self) -> str:
+        key = self.first_of("system", "system_prompt")
+        return self.text(key) if key else ""
 
 
 def is_messages(value: Any) -> bool:
     return isinstance(value, list | Mapping)
 
 
-def text_in(row: Mapping[str, Any], key: str) -> str:
-    value = row[key]
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise BadRow(f"`{key}` holds {str(value)[:40]}, not text. Fix or remove the row.")
-    return value if isinstance(value, Framed) else str(value)
+def _plain_name(name: object) -> str:
+    """A spreadsheet's `P chosen` is `p_chosen`."""
+    return re.sub(r"[ -]", "_", loosely(str(name)))
 
 
-def is_true(value: Any) -> bool:
+def _is_true(value: Any) -> bool:
     return value.strip().lower() in ("true", "1") if isinstance(value, str) else bool(value)
 
 
-def system_text(row: Mapping[str, Any]) -> str:
-    key = first_of(row, ("system", "system_prompt"))
-    return text_in(row, key) if key else ""
-
-
-def history_turns(turns: Any) -> list[Message]:
+def _history_turns(turns: Any) -> list[Message]:
     if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
         raise BadRow("`history` is not a list of [question, answer]. Fix or remove the row.")
     roles = ("user", "assistant")
     return [{"role": role, "content": str(text)} for turn in turns for role, text in zip(roles, turn, strict=True)]
 
 
-def chat_of(row: Fields, messages: list[Message], trains: list[bool]) -> Chat:
-    if (system := system_text(row)) and messages[0] != (turn := {"role": "system", "content": system}):
-        messages, trains = [turn, *messages], [False, *trains]
-    answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-    if not answers:
-        raise BadRow("the chat has no assistant message, so nothing to learn. Add one, or remove the row.")
-    if answers[0] == 0 and trains[0]:
-        raise BadRow("the chat starts with the assistant. Put a user message first, or give this one weight 0.")
-    stop = answers[-1] + 1  # what nobody answers teaches nothing
-    if stop < len(messages):
-        row.notes.add("with messages after the last answer, which are left out")
-    tools = row.get("tools") or row.get("available_tools") or row.get("functions")
-    arguments = decoded(row.get("chat_template_kwargs") or {}, "`chat_template_kwargs`")
-    if not isinstance(arguments, dict):
-        raise BadRow("`chat_template_kwargs` is not an object. Give each argument by name.")
-    return Chat(with_call_ids(messages[:stop]), trains[:stop], read_tools(tools), arguments)
-
-
-def answered(chat: Chat, only_last: bool) -> Chat:
+def _answered(chat: Chat, only_last: bool) -> Chat:
     trains = [False] * (len(chat.trains) - 1) + chat.trains[-1:] if only_last else chat.trains
     for message, trained in zip(chat.messages, trains, strict=True):
         if trained and not message["content"].strip() and "tool_calls" not in message:
             raise BadRow("an assistant message is empty. Write it, give it weight 0, or remove the row.")
     return replace(chat, trains=trains)
-
-
-def chance_of(value: Any) -> float:
-    try:
-        if 0 <= (chance := float(1 if value == "" else value)) <= 1:
-            return chance
-    except (TypeError, ValueError):
-        pass
-    raise BadRow(f"`p_chosen` is {value!r}. Give a number from 0 to 1, as in 0.8.")
-
-
-def rating_in(row: Fields, key: str) -> bool:
-    rating = as_switch(value := row[key])
-    if rating is None and (rating := {"1": True, "0": False}.get(str(value).strip().removesuffix(".0"))) is None:
-        raise BadRow(f"`{key}` is {str(value)[:40]!r}. Give true or false, or 1 or 0.")
-    return rating
-
-
-def unknown_layout(source: Mapping[str, Any], needed: str, mapping: str | None) -> BadRow:
-    names = ", ".join(repr(str(name)[:40]) for name, value in list(source.items())[:30] if value is not None)
-    fix = f"Name the columns in data.fields, as in {mapping}." if mapping else "Use one of those."
-    return BadRow(f"a row needs {needed}, and this one has: {names or 'nothing'}. {fix}")

@@ -10,24 +10,24 @@ from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.chat_template import shared_length
 from trainer_core.data.examples.framed import Framed, parts_of
 from trainer_core.data.examples.huge import WINDOW, beginning, document_ids
-from trainer_core.data.examples.layouts import Completion
+from trainer_core.data.examples.messages import Completion
 from trainer_core.data.examples.messages import Chat
 from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.shortening import Side, each_turn, shortened
 from trainer_core.data.examples.tokenised import Tokenised
-from trainer_core.data.examples.tokens import Marked, Marker
+from trainer_core.data.examples.tokens import Tokens, Marker
 
 
 class Fitted(NamedTuple):
-    sides: tuple[Marked, ...]
+    sequences: tuple[Tokens, ...]
     is_cut: bool
 
 
 class Fitter:
     """Its methods raise NoRoom where a prompt cannot be made short enough."""
 
-    def __init__(self, settings: Settings, marker: Marker) -> None:
-        self._settings, self._marker = settings, marker
+    def __init__(self, settings: Settings, marker: Marker, scores_last_token: bool) -> None:
+        self._settings, self.marker, self._scores_last_token = settings, marker, scores_last_token
         self.last_tokens: set[int] = set()
         """Those that have ended an answer."""
         self.needed: list[int] = []
@@ -44,58 +44,59 @@ class Fitter:
             return [one for turn in each_turn(example) for one in self.single(turn, notes, is_cut)]
         return self.single(self._shortened([example])[0], notes, True)
 
-    def pair(self, sides: Sequence[Side], notes: set[str], is_cut: bool = False) -> Fitted:
-        if self._settings.kind == "encoder-decoder pair":
-            return self._pair_apart(sides)
+    def together(self, texts: Sequence[Side | str], notes: set[str], is_cut: bool = False) -> Fitted:
+        """One sequence for each text. Answers must share their prompt, which is then shortened alike for all."""
+        sides = [Completion("", text) if isinstance(text, str) else text for text in texts]
         each, scales = zip(*(self._marked(side, notes) for side in sides), strict=True)
         made = [marked for own in each for marked in own]
-        if len(made) > 2:
+        if len(made) > len(sides):
             raise BadRow("the chat template writes an answer's earlier turns otherwise than its last. Keep one turn.")
         if any(map(self._is_to_shorten, made)):
-            return self.pair(self._shortened(sides), notes, True)
-        if self._settings.scores_last_token:
-            made = [side.part(slice(-1)) if side.ids[-1] in self._marker.added_ends else side for side in made]
-        # One answer's first token may take in the prompt's last space. Both must be scored from the same place.
+            return self.together(self._shortened(sides), notes, True)
+        if self._scores_last_token:
+            made = [side.part(slice(-1)) if side.ids[-1] in self.marker.added_ends else side for side in made]
+        # One answer's first token may take in the prompt's last space. All must be scored from the same place.
         shared = min(side.prompt_length for side in made)
         for side in made:
             if side.in_answer.any():
                 side.in_answer[shared : side.prompt_length] = True
-        fitted = self._fitted(made, scales, is_cut)
-        return fitted._replace(sides=tuple(map(self._scored, fitted.sides)))
+        return self._fitted(made, scales, is_cut)
 
-    def prompt(self, read: Chat | str) -> Fitted:
-        limit, example = self._settings.max_prompt_len, Completion(read, "") if isinstance(read, str) else read
+    def prompt(self, example: Side) -> Fitted:
+        """Without its answer."""
+        limit = self._settings.max_prompt_len
         ids, scale = self._prompt_ids(example)
-        self.last_tokens |= {self._marker.end} if isinstance(read, str) else self._marker.stops
+        self.last_tokens |= {self.marker.end} if isinstance(example, Completion) else self.marker.stops
         self.needed.append(round(len(ids) * scale))
         kept = ids
         if limit is not None and len(ids) > limit and self._settings.too_long != "drop":
             [short] = shortened(
-                [example], limit, lambda one: len(self._prompt_ids(one)[0]) <= limit, self._marker.markers
+                [example], limit, lambda one: len(self._prompt_ids(one)[0]) <= limit, self.marker.markers
             )
             kept = self._prompt_ids(short)[0]
-        fitted = self._limited(Marked.after(len(kept), kept)).part(slice(self._settings.seq_len))
+        fitted = self._limited(Tokens.after(len(kept), kept)).part(slice(self._settings.seq_len))
         return Fitted((fitted,), len(fitted.ids) < len(ids))
 
-    def pieces(self, text: str) -> list[Marked]:
+    def pieces(self, text: str) -> list[Fitted]:
         """Plain text is never too long. Its pieces overlap by a token, so that each token is predicted once."""
         if len(text) > WINDOW:
-            ids = document_ids(text, self._marker)
+            ids = document_ids(text, self.marker)
         else:
-            ids = self._marker.completion(Completion("", text)).ids
-        self.last_tokens.add(self._marker.end)
+            ids = self.marker.completion(Completion("", text)).ids
+        self.last_tokens.add(self.marker.end)
         self.needed.append(0)
         size = self._settings.seq_len
-        return [Marked.after(1, ids[at : at + size].tolist()) for at in range(0, len(ids) - 1, size - 1)]
+        starts = range(0, len(ids) - 1, size - 1)
+        return [Fitted((Tokens.after(1, ids[at : at + size].tolist()),), False) for at in starts]
 
     def _beginning(self, example: Side) -> tuple[Side, float]:
-        return beginning(example, self._marker, max(self._settings.seq_len, self._settings.max_prompt_len or 0))
+        return beginning(example, self.marker, max(self._settings.seq_len, self._settings.max_prompt_len or 0))
 
     def _with_arguments(self, chat: Chat) -> Chat:
         return replace(chat, arguments=self._settings.template_args | dict(chat.arguments))
 
     def _prompt_ids(self, whole: Side) -> tuple[list[int], float]:
-        marker, (example, scale) = self._marker, self._beginning(whole)
+        marker, (example, scale) = self.marker, self._beginning(whole)
         if isinstance(example, Chat):
             return marker.prompt(self._with_arguments(example)), scale
         if parts_of(example.prompt)[-1]:  # a row's own last space stays, unlike a template's
@@ -103,24 +104,24 @@ class Fitter:
         ids = marker.plain(example.prompt)
         return ids if ids[:1] == marker.start else marker.start + ids, scale
 
-    def _as_given(self, example: Tokenised, notes: set[str]) -> Marked:
-        example.check_ids(self._marker.vocabulary)
+    def _as_given(self, example: Tokenised, notes: set[str]) -> Tokens:
+        example.check_ids(self.marker.vocabulary)
         # Other tools' labels may go on past a turn's end token, to the line break after it.
-        stops = self._marker.all_stops.intersection(example.ids[example.trains].tolist())
+        stops = self.marker.all_stops.intersection(example.ids[example.trains].tolist())
         self.last_tokens |= stops
         if example.trains.any() and not stops:
             notes.add("with no end token among the labels")
-        return Marked(example.ids.astype(np.int32), example.trains)
+        return Tokens(example.ids.astype(np.int32), example.trains)
 
-    def _marked(self, whole: Side, notes: set[str]) -> tuple[list[Marked], float]:
+    def _marked(self, whole: Side, notes: set[str]) -> tuple[list[Tokens], float]:
         """Of a huge row, its beginning; and how many times as long it all is."""
-        marker, (example, scale) = self._marker, self._beginning(whole)
+        marker, (example, scale) = self.marker, self._beginning(whole)
         if isinstance(example, Completion):
             made = [marker.completion(example)]
         else:
             chat = self._with_arguments(example)
             # A reward model reads finished chats, and a prefill takes the place of a prompt's end.
-            as_prompted = not self._settings.scores_last_token and not chat.prefill
+            as_prompted = not self._scores_last_token and not chat.prefill
             made = marker.served(chat, notes, as_prompted)
             if chat.prefill and any(chat.trains):
                 given = marker.prompt(each_turn(chat)[0])
@@ -129,7 +130,7 @@ class Fitter:
             self.last_tokens.update(marked.ids[marked.in_answer > np.r_[marked.in_answer[1:], False]].tolist())
         return made, scale
 
-    def _is_to_shorten(self, marked: Marked) -> bool:
+    def _is_to_shorten(self, marked: Tokens) -> bool:
         """A row that will be dropped is not worth the search."""
         limit = self._settings.max_prompt_len
         return self._settings.too_long != "drop" and limit is not None and marked.prompt_length > limit
@@ -138,9 +139,9 @@ class Fitter:
         def fits(side: Side) -> bool:
             return not self._is_to_shorten(self._marked(side, set())[0][0])
 
-        return shortened(sides, self._settings.max_prompt_len or 0, fits, self._marker.markers)
+        return shortened(sides, self._settings.max_prompt_len or 0, fits, self.marker.markers)
 
-    def _fitted(self, wholes: Sequence[Marked], scales: Sequence[float], is_cut: bool) -> Fitted:
+    def _fitted(self, wholes: Sequence[Tokens], scales: Sequence[float], is_cut: bool) -> Fitted:
         seq_len, sides = self._settings.seq_len, []
         for whole, scale in zip(wholes, scales, strict=True):
             limited = self._limited(whole)
@@ -150,23 +151,19 @@ class Fitter:
             is_cut |= len(sides[-1].ids) < len(whole.ids)
         return Fitted(tuple(sides), is_cut)
 
-    def _limited(self, whole: Marked) -> Marked:
+    def _limited(self, whole: Tokens) -> Tokens:
         """An answer loses its end. A prompt that is still too long loses its first tokens, but not its start token."""
         settings, prompt = self._settings, whole.prompt_length
         if settings.max_answer_len is not None:
             whole = whole.part(slice(prompt + settings.max_answer_len))
         if settings.max_prompt_len is not None and prompt > settings.max_prompt_len:
-            kept = int(whole.ids[:1].tolist() == self._marker.start)
+            kept = int(whole.ids[:1].tolist() == self.marker.start)
             whole = whole.part(np.r_[:kept, prompt - settings.max_prompt_len + kept : len(whole.ids)])
         return whole
 
-    def _scored(self, side: Marked) -> Marked:
-        kept = np.flatnonzero(side.ids != self._settings.unscored_end)
-        return side.part(slice(kept[-1] + 1)) if len(kept) else side
-
-    def _pair_apart(self, sides: Sequence[Side]) -> Fitted:
+    def for_encoder_decoder(self, sides: Sequence[Side]) -> Fitted:
         """The encoder's tokens, then the decoder's. Each has the limits to itself, and keeps its end token."""
-        settings, end = self._settings, [self._marker.end]
+        settings, end = self._settings, [self.marker.end]
         limits = settings.max_prompt_len, settings.max_answer_len
         rooms = [min(limit or settings.seq_len, settings.seq_len) - 1 for limit in limits]
         each, is_cut = [self._apart(side) for side in sides], False
@@ -181,13 +178,13 @@ class Fitter:
 
         has_form = isinstance(sides[0], Chat) or isinstance(sides[0].prompt, Framed)
         if has_form and is_cut and settings.too_long != "drop" and not fits(sides[0]):
-            each = list(map(self._apart, shortened(sides, rooms[0] + 1, fits, self._marker.markers)))
+            each = list(map(self._apart, shortened(sides, rooms[0] + 1, fits, self.marker.markers)))
         made = [(prompt[: rooms[0]] + end, answer[: rooms[1]] + end) for (prompt, _), (answer, _) in each]
-        return Fitted(tuple(Marked.after(len(prompt), prompt + answer) for prompt, answer in made), is_cut)
+        return Fitted(tuple(Tokens.after(len(prompt), prompt + answer) for prompt, answer in made), is_cut)
 
     def _apart(self, side: Side) -> list[tuple[list[int], float]]:
         """The prompt's tokens and the answer's, without end tokens; each with its scale, as in `_marked`."""
-        marker = self._marker
+        marker = self.marker
         if isinstance(side, Chat):
             first = side.first_trained
             if side.tools or any("tool_calls" in message for message in side.messages):

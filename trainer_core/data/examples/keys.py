@@ -5,37 +5,17 @@ Checkpoints hold these hashes, so the rules must never change.
 
 import hashlib
 import json
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from trainer_core.data.examples.framed import parts_of
-from trainer_core.data.examples.layouts import Completion, Pair
-from trainer_core.data.examples.messages import Chat
+from trainer_core.data.examples.messages import Chat, Completion
 from trainer_core.data.examples.tokenised import Tokenised
 
 CONTENT, PROMPT, ORIGIN = range(3)
-"""The columns of `Store.keys`. All are 0 for a row that was not read."""
-
-
-def keys_of(read: Chat | Completion | Tokenised | Pair | str) -> tuple[int, int]:
-    """Of its content, and of all that comes before its last answer. Plain text is its own prompt."""
-    sides = [_turns(side) for side in ((read.chosen, read.rejected) if isinstance(read, Pair) else (read,))]
-    content, prompt = _hash(sides), sides[0][:-1]
-    return content, _hash(prompt) if prompt else content
-
-
-def keys_of_prompt(read: Chat | str, columns: Mapping[str, Any]) -> tuple[int, int]:
-    """Where the model writes the answer. Without an expected one, any column may set the problem."""
-    prompt = _turns(Completion(read, "") if isinstance(read, str) else read)[:-1]
-    expected = {name: columns[name] for name in ("answer", "solution") if name in columns}
-    return _hash([prompt, expected or dict(columns)]), _hash(prompt)
-
-
-def key_of_origin(columns: Mapping[str, Any]) -> int:
-    """Of a row as its file has it, so that it is still known under another `data.transform` or `data.fields`."""
-    return _hash(dict(columns))
+"""The columns of `Store.keys`. All are 0 for a row that was not read. ORIGIN is of the row as its file has it, so that
+it is still known under another `data.transform` or `data.fields`."""
 
 
 def with_occurrence(keys: np.ndarray) -> np.ndarray:
@@ -59,7 +39,7 @@ def places_in(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return np.where(table[nearest] == keys, nearest, -1)
 
 
-def _turns(side: Chat | Completion | Tokenised | str) -> list[Any]:
+def turns_of(side: Chat | Completion | Tokenised | str) -> list[Any]:
     if isinstance(side, str):
         return [side]
     if isinstance(side, Tokenised):
@@ -72,10 +52,12 @@ def _turns(side: Chat | Completion | Tokenised | str) -> list[Any]:
     return [*asked, {"role": "assistant", "content": side.response}]
 
 
-def _hash(value: Any) -> int:
-    def plain(other: Any) -> Any:
-        return other.tolist() if hasattr(other, "tolist") else str(other)
+def as_json_value(value: Any) -> Any:
+    """For what `json` cannot write itself."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
+
+def key_of(value: Any) -> int:
     # Read back first, since keys of mixed types cannot be sorted.
-    text = json.dumps(json.loads(json.dumps(value, default=plain, skipkeys=True)), sort_keys=True)
+    text = json.dumps(json.loads(json.dumps(value, default=as_json_value, skipkeys=True)), sort_keys=True)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) or 1

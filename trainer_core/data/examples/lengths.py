@@ -11,7 +11,7 @@ from trainer_core.recipe.data import Data
 _MOST_CUT_PERCENT = 5
 
 
-def length_problems(data: Data, parts: Iterable[Part], new_tokens: int | None) -> Iterator[Problem]:
+def length_problems(data: Data, parts: Iterable[Part], new_tokens: int) -> Iterator[Problem]:
     """`new_tokens` is the room that a prompt leaves for its answer, where the model writes that."""
     if data.too_long is not None:
         return
@@ -19,7 +19,7 @@ def length_problems(data: Data, parts: Iterable[Part], new_tokens: int | None) -
         if not len(part.store.needed):
             continue
         needed = np.sort(part.store.needed)
-        if new_tokens is not None:
+        if new_tokens:
             needed = needed.clip(max=data.max_prompt_len or needed[-1]) + new_tokens
         cut, allowed = int((needed > data.seq_len).sum()), len(needed) * _MOST_CUT_PERCENT // 100
         if cut <= allowed:
@@ -27,7 +27,7 @@ def length_problems(data: Data, parts: Iterable[Part], new_tokens: int | None) -
         fix = f"set it to {needed[-1]}, which fits them all"
         if (enough := needed[-1 - allowed]) < needed[-1]:
             fix = f"set it to {enough}, which fits {100 - _MOST_CUT_PERCENT}% of them, or to {needed[-1]} for all"
-        beside = "" if new_tokens is None else f", beside {new_tokens:,} new tokens"
+        beside = f", beside {new_tokens:,} new tokens" if new_tokens else ""
         yield Problem(
             f"{data.seq_len} is too short for {cut:,} of the {len(needed):,} rows of {part.name} "
             f"({cut / len(needed):.0%}){beside}; {fix}. "

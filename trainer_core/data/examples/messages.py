@@ -25,6 +25,12 @@ _KNOWN = {*_PASSED_ON, *REASONING, *_CONTENT, *_SWITCHES, "role", "from", "weigh
 
 
 @dataclass(frozen=True)
+class Completion:
+    prompt: str
+    response: str
+
+
+@dataclass(frozen=True)
 class Chat:
     messages: list[Message]
     trains: list[bool]

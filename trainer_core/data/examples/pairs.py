@@ -9,10 +9,19 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from indexed_data.errors import DataError
 from indexed_data.readers.records import BadRow
-from trainer_core.data.examples.layouts import PAIR_FIELDS
-from trainer_core.data.examples.task import ExampleRows, next_labels, padded
+from trainer_core.data.examples.answers import questions_of
+from trainer_core.data.examples.columns import SWITCHES
+from trainer_core.data.examples.encoder import Encoder
+from trainer_core.data.examples.fields import Fields
+from trainer_core.data.examples.framed import after, followed_by
+from trainer_core.data.examples.messages import Chat, Completion
+from trainer_core.data.examples.pair_format import PairFormat
+from trainer_core.data.examples.row_format import Example
+from trainer_core.data.examples.settings import Settings
+from trainer_core.data.examples.tokens import Tokens
+from trainer_core.data.examples.task import RowFormatTask, padded, sequence_batch
 from trainer_core.errors import UserError
-from trainer_core.model.labels import NO_LABEL, Batch, count_labels
+from trainer_core.model.labels import Batch, count_labels
 from trainer_core.model.prompt_format import BARE, CHAT, PLACEHOLDER, stored_format
 from trainer_core.plugins.task import BatchSize, Output, Question
 from trainer_core.run.migrations import migrate_reward_settings
@@ -20,37 +29,41 @@ from trainer_core.run.migrations import migrate_reward_settings
 if TYPE_CHECKING:
     import torch
 
-    from trainer_core.data.examples.encoder import Example, Kind, Settings
 
-
-class PairTask(ExampleRows):
+class PairTask(RowFormatTask):
     """A batch has every chosen side and then every rejected one in `input_ids`, with `lengths`, and `p_chosen`.
     A decoder's has `labels` too, for `row_losses`; an encoder-decoder's has `prompt_ids` and `prompt_lengths`."""
 
-    fields = PAIR_FIELDS
+    Format = PairFormat
     scores_sequences: ClassVar[bool] = False
     """Whether the model gives each side one score, as transformers' sequence classifiers and encoder-decoders can."""
 
     @property
-    def kind(self) -> Kind:
-        return "encoder-decoder pair" if self.scores_sequences and self.config.is_encoder_decoder else "pair"
-
-    @property
-    def settings(self) -> Settings:
+    def row_format(self) -> PairFormat:
         """transformers scores the last token that is not its config's padding, and so must we."""
         from trainer_core.model.config import published_config
 
-        settings, model = super().settings, self.recipe.model
-        if not self.scores_sequences or self.kind != "pair":
-            return settings
-        if model.lora is not None:  # peft takes the base's config, which we cannot change
-            published = published_config(model)
-            return replace(settings, unscored_end=(published.get("text_config") or published).get("pad_token_id"))
+        if not self.scores_sequences:
+            return PairFormat()
+        if self._is_encoder_decoder:
+            return PairFormat(is_encoder_decoder=True)
+        if self.recipe.model.lora is not None:  # peft takes the base's config, which we cannot change
+            published = published_config(self.recipe.model)
+            return PairFormat(unscored_end=(published.get("text_config") or published).get("pad_token_id"))
         padding = getattr(self.config.get_text_config(), "pad_token_id", None)
-        return replace(settings, unscored_end=None if self.tokenizer and padding == self.tokenizer.eos_id else padding)
+        return PairFormat(unscored_end=None if self.tokenizer and padding == self.tokenizer.eos_id else padding)
+
+    @property
+    def _is_encoder_decoder(self) -> bool:
+        return self.scores_sequences and self.config.is_encoder_decoder
 
     def collate(self, rows: Sequence[Any]) -> Batch:
-        return pair_batch([pair for (pair,) in rows], self.kind, self.width_for)
+        return pair_batch([pair for (pair,) in rows], self._is_encoder_decoder, self.width_for)
+
+    def full_row(self) -> Any:
+        length = self.recipe.data.seq_len
+        side = Tokens.after(length // 2 if self._is_encoder_decoder else 1, [0] * length)
+        return [Example((side, side))]
 
     def measure(self, batch: Batch) -> BatchSize:
         pairs, tokens = len(batch["p_chosen"]), int(batch["lengths"].sum())
@@ -60,69 +73,83 @@ class PairTask(ExampleRows):
 
     def questions(self, split: str, most: int) -> Sequence[Question]:
         """The preferred answer is the expected one."""
-        from trainer_core.data.examples.answers import questions_of
-
         return super().questions(split, most) if self.scores_sequences else questions_of(self, split, most)
 
 
-def pair_batch(pairs: Sequence[Example], kind: Kind, width_for: Callable[[int], int] = int) -> Batch:
+def pair_batch(pairs: Sequence[Example], is_encoder_decoder: bool, width_for: Callable[[int], int] = int) -> Batch:
     """Every chosen side, then every rejected one."""
     import torch
 
-    from trainer_core.model.losses.next_token import with_places
-
-    def filled(rows: Sequence[Sequence[int]], filling: int = 0) -> torch.Tensor:
-        return padded(rows, width_for(max(map(len, rows))), filling)
-
-    sides = [pair.sides[index] for index in (0, 1) for pair in pairs]
-    batch = {"p_chosen": torch.tensor([pair.p_chosen for pair in pairs])}
-    if kind == "pair":
-        ids = [side.ids.tolist() for side in sides]
-        batch |= with_places({"labels": filled([next_labels(side) for side in sides], NO_LABEL)})
-    else:
-        ids = [side.ids[side.prompt_length :].tolist() for side in sides]
-        prompts = [side.ids[: side.prompt_length].tolist() for side in sides[: len(pairs)]]
-        batch |= {"prompt_ids": filled(prompts), "prompt_lengths": torch.tensor(list(map(len, prompts)))}
-    return batch | {"input_ids": filled(ids), "lengths": torch.tensor(list(map(len, ids)))}
+    sides = [pair.sequences[index] for index in (0, 1) for pair in pairs]
+    batch = {"p_chosen": torch.tensor([pair.target for pair in pairs])}
+    if not is_encoder_decoder:
+        return batch | sequence_batch(sides, width_for)
+    answers = [side.ids[side.prompt_length :].tolist() for side in sides]
+    prompts = [side.ids[: side.prompt_length].tolist() for side in sides[: len(pairs)]]
+    for ids, lengths, rows in (("input_ids", "lengths", answers), ("prompt_ids", "prompt_lengths", prompts)):
+        batch |= {ids: padded(rows, width_for(max(map(len, rows)))), lengths: torch.tensor(list(map(len, rows)))}
+    return batch
 
 
-def pair_encoder(folder: Path, stored: Mapping[str, Any]) -> Callable[..., Example]:
-    """From a row to a pair, by a finished model's tokenizer, format and limits. A second argument has further columns,
-    for a template that names them."""
-    from trainer_core.data.examples.encoder import Encoder, Settings
+class PairReader:
+    """Encodes new pairs by a finished model's tokenizer, format and limits, whatever a row says of training on it."""
 
-    values, check_row = migrate_reward_settings(stored)
-    settings, trained = Settings(**values), stored_format(folder)
-    if trained is not None and trained.is_chat:
-        template = settings.prompt_template or CHAT
-        settings = replace(settings, prompt_template=template, template_args=dict(trained.template_args))
-    elif trained is not None and trained.prompt_template != BARE:
-        settings = replace(settings, prompt_template=trained.prompt_template)
-    encoder, as_text = Encoder(settings, folder), trained is not None and not trained.is_chat
-    named = {name.partition(".")[0] for name in PLACEHOLDER.findall(settings.prompt_template or "")}
+    def __init__(self, folder: Path, stored: Mapping[str, Any]) -> None:
+        values, options, self._check_row = migrate_reward_settings(stored)
+        settings, trained = Settings(**values), stored_format(folder)
+        if trained is not None and trained.is_chat:
+            template = settings.prompt_template or CHAT
+            settings = replace(settings, prompt_template=template, template_args=dict(trained.template_args))
+        elif trained is not None and trained.prompt_template != BARE:
+            settings = replace(settings, prompt_template=trained.prompt_template)
+        self._format, self._as_text = PairFormat(**options), trained is not None and not trained.is_chat
+        self._encoder = Encoder(self._format, settings, folder)
+        self._named = {name.partition(".")[0] for name in PLACEHOLDER.findall(settings.prompt_template or "")}
 
-    def encode(row: Mapping[str, Any], columns: Mapping[str, Any] | None = None) -> Example:
-        further = {name: value for name, value in (columns or {}).items() if name in named}
-        check_row(row)
+    def __call__(self, rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Any] | None = None) -> Batch:
+        """`columns` are further ones, for a template that names them."""
+        further = {name: value for name, value in (columns or {}).items() if name in self._named}
+        return self.collate([self.encode(row, further) for row in rows])
+
+    def collate(self, pairs: Sequence[Example]) -> Batch:
+        return pair_batch(pairs, self._format.is_encoder_decoder)
+
+    def encode(self, row: Mapping[str, Any], further: Mapping[str, Any] | None = None) -> Example:
+        self._check_row(row)
+        row = {name: value for name, value in {**(further or {}), **row}.items() if name not in SWITCHES}
+        encoder, settings = self._encoder, self._encoder.settings
         try:
-            pair = encoder.pair({**further, **row}, as_text)
+            fields = Fields(row, settings, encoder.fitter.marker.has_chat_template, set())
+            parsed, _ = encoder.parse(fields)
+            if self._as_text and isinstance(parsed.texts[0], Chat):
+                chats, _ = encoder.parse(Fields(row, replace(settings, prompt_template=CHAT), True, set()))
+                parsed = parsed._replace(texts=[_as_text(chat, fields) for chat in chats.texts])
+            [fitted] = self._format.encode(parsed, encoder.fitter, set())
         except (BadRow, DataError) as fault:
             raise UserError(str(fault)) from None
-        if not all(side.in_answer.any() for side in pair.sides):
+        encoder.fitter.needed.clear()
+        if not all(side.in_answer.any() for side in fitted.sequences):
             raise UserError(f"the prompt leaves no room for an answer in {settings.seq_len} tokens; cut it")
-        return pair
-
-    return encode
+        return Example(fitted.sequences, parsed.target)
 
 
 def pair_reader(folder: Path, settings: Mapping[str, Any]) -> Callable[..., Batch]:
-    """As `pair_encoder`, from rows to a batch."""
-    encode = pair_encoder(folder, settings)
+    """From rows to the batch that a finished reward model reads."""
+    return PairReader(folder, settings)
 
-    def read(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Any] | None = None) -> Batch:
-        return pair_batch([encode(row, columns) for row in rows], settings["kind"])
 
-    return read
+def _as_text(chat: Chat, row: Fields) -> Completion:
+    """For a model that has only read prompts as text."""
+    if chat.tools or any("tool_calls" in message for message in chat.messages):
+        raise BadRow("it has tools, and the model was trained on no chats.")
+    prompt, first = "", chat.first_trained
+    for message in chat.messages[:first]:
+        text = message["content"]
+        if message["role"] == "assistant":
+            prompt = followed_by(prompt, text)
+        else:
+            prompt = after(prompt, row.in_template(text) if message["role"] == "user" else text)
+    return Completion(prompt, "\n\n".join(message["content"] for message in chat.messages[first:]))
 
 
 def preference_loss(scores: torch.Tensor, p_chosen: torch.Tensor) -> Output:

@@ -3,11 +3,10 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
-from trainer_core.data.examples.settings import Settings
+from trainer_core.data.examples.encoder import Encoder
 from trainer_core.data.examples.sources import RowReader
 from trainer_core.data.examples.store import Store
 from trainer_core.errors import Problem, blaming
@@ -42,20 +41,19 @@ class Part:
         return hashlib.sha256(self.examples.astype("<i8").tobytes()).hexdigest()[:32]
 
 
-def open_sources(recipe: Recipe, settings: Settings, tokenizer_folder: Path, with_valid: bool = True) -> list[Part]:
+def open_sources(recipe: Recipe, encoder: Encoder, with_valid: bool = True) -> list[Part]:
     """Each source whole, those of `data.train` first."""
-    data, whole = recipe.data, []
+    data, settings, whole = recipe.data, encoder.settings, []
     for key in ("data.train", "data.valid") if with_valid else ("data.train",):
         corpora = data.corpora(key)
         for own_key, corpus in corpora.items():
-            own = replace(
-                settings,
+            own = encoder.with_settings(
                 fields=settings.fields if corpus.own_fields is None else corpus.own_fields,
                 prompt_template=corpus.prompt_template or settings.prompt_template,
                 among_others=len(data.corpora("data.train")) > 1 and corpus.own_fields is None,
             )
             with blaming(own_key):
-                store = Store(RowReader(corpus, data), own, tokenizer_folder)
+                store = Store(RowReader(corpus, data, encoder.row_format.fields), own)
             examples = np.arange(len(store.lengths))
             whole.append(Part(own_key, corpus.label, ", ".join(corpus.path), corpus.weight, store, examples))
     if has_chats(whole):

@@ -5,20 +5,21 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from trainer_core.data.examples.prompt_layouts import PROMPT_FIELDS
-from trainer_core.data.examples.task import ExampleRows, padded
+from trainer_core.data.examples.prompt_only_format import PromptOnlyFormat
+from trainer_core.data.examples.row_format import Example
+from trainer_core.data.examples.splits import in_turn
+from trainer_core.data.examples.tokens import Tokens
+from trainer_core.data.examples.task import RowFormatTask, padded
 from trainer_core.errors import Problem
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
 from trainer_core.plugins.rollout import Sampling
 from trainer_core.plugins.task import BatchSize, Question
 
 if TYPE_CHECKING:
-    from trainer_core.data.examples.encoder import Kind, Settings
-    from trainer_core.data.examples.tokens import Marker
     from trainer_core.model.vocabulary import Vocabulary
 
 
@@ -56,23 +57,16 @@ class Prompt:
         return expected_answer(self.columns)
 
 
-class PromptTask(ExampleRows):
+class PromptTask(RowFormatTask):
     """A subclass sets `sampling` and has a `roll_out`, which reads its rows with `prompt_of`."""
 
-    fields = PROMPT_FIELDS
+    Format = PromptOnlyFormat
     rolls_out = True
     sampling: Sampling
 
     @property
-    def kind(self) -> Kind:
-        return "prompt"
-
-    @property
-    def settings(self) -> Settings:
-        """A prompt leaves room in `data.seq_len` for the longest answer."""
-        settings = super().settings
-        room = settings.seq_len - self.sampling.max_new_tokens
-        return replace(settings, max_prompt_len=min(room, settings.max_prompt_len or room))
+    def new_tokens(self) -> int:  # type: ignore[override]
+        return self.sampling.max_new_tokens
 
     def check(self) -> Iterator[Problem]:
         yield from (problem for problem in super().check() if problem.key != "data.train_on_prompt")
@@ -97,9 +91,8 @@ class PromptTask(ExampleRows):
 
     def prompt_of(self, row: Any) -> Prompt:
         (example,) = row
-        place, _, rest = example.record.partition("\n")
-        given, columns, *unframed = json.loads(rest)
-        return Prompt(example.sides[0].ids.tolist(), given, columns, json.loads(place), *unframed)
+        given, columns, *unframed = json.loads(example.extra)
+        return Prompt(example.sequences[0].ids.tolist(), given, columns, example.place, *unframed)
 
     def text_of(self, ids: Sequence[int]) -> str:
         """Without start, end and padding tokens. Other special ones, such as `<think>`, stay."""
@@ -130,20 +123,13 @@ class PromptTask(ExampleRows):
         labelled = count_labels(batch)
         return BatchSize(labelled, int(batch["lengths"].sum()), labelled)
 
-    def show(self, row: Any) -> Mapping[str, Any]:
-        prompt = self.prompt_of(row)
-        return {"input_ids": prompt.ids, "labels": [NO_LABEL] * len(prompt.ids), "columns": prompt.columns}
+    def full_row(self) -> Any:
+        length = self.encoder.settings.max_prompt_len or 1
+        return [Example((Tokens.after(length, [0] * length),), extra=json.dumps(["", {}]))]
 
     def questions(self, split: str, most: int) -> Sequence[Question]:
         """Of the rows that have a solution."""
-        from trainer_core.data.examples.splits import in_turn
-
         rows = in_turn(self._splits[split], most)
         prompts = (self.prompt_of(rows[number]) for number in range(len(rows)))
-        return [Question(one.ids, self._marker.plain(one.solution)) for one in prompts if one.solution is not None]
-
-    @cached_property
-    def _marker(self) -> Marker:
-        from trainer_core.data.examples.tokens import open_marker
-
-        return open_marker(self._tokenizer_folder)
+        marker = self.encoder.fitter.marker
+        return [Question(one.ids, marker.plain(one.solution)) for one in prompts if one.solution is not None]

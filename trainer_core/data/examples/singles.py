@@ -5,28 +5,72 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainer_core.data.examples.layouts import SFT_FIELDS
-from trainer_core.data.examples.task import ExampleRows, next_labels, padded
+from trainer_core.data.examples.answers import questions_of
+from trainer_core.data.examples.columns import is_empty
+from trainer_core.data.examples.fields import CHATS, DOCUMENTS, RESPONSES, Fields
+from trainer_core.data.examples.fitting import Fitted, Fitter
+from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
+from trainer_core.data.examples.tokenised import TOKEN_FIELDS, read_tokenised
+from trainer_core.data.examples.tokens import Tokens
+from trainer_core.data.examples.task import RowFormatTask, next_labels, padded
 from trainer_core.errors import Problem, UserError
 from trainer_core.model.families import separates
-from trainer_core.model.labels import NO_LABEL, Batch, count_labels
+from trainer_core.model.labels import NO_LABEL, Batch
 from trainer_core.plugins.datasets import Datasets
-from trainer_core.plugins.task import BatchSize, Question
+from trainer_core.plugins.task import Question
+
+_TEXT_FIELDS = ("prompt", "response", "instruction", "input", "output", "messages", "system", "tools", "text")
 
 
-class ExampleTask(ExampleRows):
+class ExampleFormat(RowFormat):
+    fields = (*_TEXT_FIELDS, *TOKEN_FIELDS)
+    uses_workers = True
+
+    def read(self, row: Fields) -> Parsed:
+        if not _is_tokenised(row):
+            return Parsed([row.example()])
+        if row.template:
+            row.notes.add("given as ids, and so without the prompt template")
+        return Parsed([read_tokenised(row, row.notes)])
+
+    def encode(self, parsed: Parsed, fitter: Fitter, notes: set[str]) -> list[Fitted]:
+        [text] = parsed.texts
+        if not isinstance(text, str):
+            return fitter.single(text, notes)
+        if text.strip():
+            return fitter.pieces(text)
+        notes.add("dropped as empty")
+        return []
+
+
+def _is_tokenised(row: Fields) -> bool:
+    """Ids come before the text beside them, as in TRL, unless the recipe names the text or has its own use for them."""
+    if "input_ids" in row.named:
+        return True
+    if "input_ids" not in row or not row.named.isdisjoint(_TEXT_FIELDS):
+        return False
+    is_for_training = "input_ids" not in row.read and not is_empty(dict.get(row, "input_ids"))
+    return is_for_training or not row.first_of(*CHATS, *RESPONSES, *DOCUMENTS)
+
+
+class ExampleTask(RowFormatTask):
     """Examples, packed if the recipe says so. A batch has `input_ids` and `labels`, for `next_token_loss`."""
 
-    fields = SFT_FIELDS
+    Format = ExampleFormat
+    counts_tokens = True
+
+    @property
+    def packs(self) -> bool:  # type: ignore[override]
+        pack = self.recipe.data.pack
+        return separates(self.config) if pack == "auto" else pack
 
     def datasets(self) -> Datasets:
-
         if self.packs and not separates(self.config):
             raise UserError(Problem(f"{self._why_not_packed}; set it to false, or remove it", "data.pack"))
         for companion in self.companions().values():
             companion.check_rows(self.recipe, "data.pack" if self.packs else None)
         if self.recipe.data.pack == "auto" and not self.packs:
-            self.length_of = lambda row: len(row[0].sides[0].ids)
+            self.length_of = lambda row: len(row[0].sequences[0].ids)
         return super().datasets()
 
     def notices(self) -> Iterator[str]:
@@ -43,7 +87,7 @@ class ExampleTask(ExampleRows):
 
         from trainer_core.model.losses.next_token import with_places
 
-        rows = [[example.sides[0] for example in row] for row in rows]
+        rows = [[example.sequences[0] for example in row] for row in rows]
         ids = [[token for side in row for token in side.ids.tolist()] for row in rows]
         labels = [[label for side in row for label in next_labels(side)] for row in rows]
         lengths = list(map(len, ids))
@@ -55,11 +99,8 @@ class ExampleTask(ExampleRows):
             batch["position_ids"] = torch.stack([torch.cat([torch.arange(size) for size in run]) for run in runs])
         return with_places(batch) | {"lengths": torch.tensor(lengths)}
 
-    def measure(self, batch: Batch) -> BatchSize:
-        labelled = count_labels(batch)
-        return BatchSize(labelled, int(batch["lengths"].sum()), labelled)
+    def full_row(self) -> Any:
+        return [Example((Tokens.after(1, [0] * self.recipe.data.seq_len),))]
 
     def questions(self, split: str, most: int) -> Sequence[Question]:
-        from trainer_core.data.examples.answers import questions_of
-
         return questions_of(self, split, most)

@@ -1,7 +1,7 @@
 """Where rows come from: files, or a Hugging Face dataset, through the user's transform. Checks need no torch."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
 from itertools import islice
@@ -15,7 +15,9 @@ from indexed_data.readers.fields import loosely
 from indexed_data.readers.records import BadRow, ExactObject
 from indexed_data.sources import find_files, matching_files, nothing_found, state_of
 from trainer_core.data.examples.columns import Watched
-from trainer_core.data.examples.layouts import COLUMNS, PLACEHOLDER
+from trainer_core.data.examples.fields import COLUMNS
+from trainer_core.data.examples.keys import key_of
+from trainer_core.model.prompt_format import PLACEHOLDER
 from trainer_core.data.examples.transform import Transform
 from trainer_core.errors import how_to_install
 from trainer_core.recipe.data import Corpus, Data
@@ -43,12 +45,12 @@ def check_source(path: str) -> None:
 class RowReader:
     """One corpus's rows."""
 
-    def __init__(self, corpus: Corpus, data: Data) -> None:
+    def __init__(self, corpus: Corpus, data: Data, fields: Sequence[str] = ()) -> None:
         data.check_split()
         named = (data.fields if corpus.fields is None else corpus.fields).values()
         self._transform = Transform(data.transform) if data.transform else None
         self._max_rows = data.max_rows
-        self._columns = (*named, *COLUMNS)
+        self._columns = tuple(dict.fromkeys((*named, *fields, *COLUMNS)))
         template = corpus.prompt_template or data.prompt_template or ""
         paths = [*named, *PLACEHOLDER.findall(template), corpus.field or ""]
         self._picked_from = {loosely(path.partition(".")[0]) for path in paths if "." in path}
@@ -80,10 +82,8 @@ class RowReader:
     def _transformed(
         self, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
     ) -> Iterator[tuple[Row, int]]:
-        from trainer_core.data.examples.keys import key_of_origin  # which needs numpy
-
         for row in islice(self._read(on_bad), self._max_rows):
-            origin = key_of_origin(row.fields)
+            origin = key_of(dict(row.fields))
             if self._transform is None:
                 yield row, origin
                 continue

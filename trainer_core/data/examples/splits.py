@@ -1,7 +1,8 @@
 """A recipe's sources, blended into rows. A row is a list of examples."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from itertools import zip_longest
 
@@ -9,74 +10,107 @@ import numpy as np
 
 from indexed_data.blends import shares_of
 from indexed_data.digests import digest_of
-from trainer_core.data.blend_counts import Dealing, corpus_of, told_apart
+from trainer_core.data.blend_counts import BlendCounts, told_apart
 from trainer_core.data.examples.continued import Reading, readings
-from trainer_core.data.examples.encoder import Example
+from trainer_core.data.examples.row_format import Example, RowFormat
 from trainer_core.data.examples.held_out import Division
-from trainer_core.data.examples.order import Packing
 from trainer_core.data.examples.parts import Part, changes_in
 from trainer_core.data.examples.seen import Catalogues
-from trainer_core.data.examples.tokens import Marked
-from trainer_core.plugins.datasets import Datasets, DataSource, RowsBy, Stretch
+from trainer_core.data.examples.tokens import Tokens
+from trainer_core.plugins.datasets import Datasets, DataSource, Rows, RowsBy, Sampler, Segment
 from trainer_core.recipe.schema import Recipe
 
 
-def as_datasets(
-    recipe: Recipe, division: Division, arrays: dict[str, np.ndarray], packed: bool, in_pairs: bool
-) -> Datasets:
-    splits, room = division.splits, recipe.data.seq_len if packed else None
-    parts, valid = splits["train"], splits["valid"]
-    members = [
-        {"keys": [key, part.name], "examples": part.selection, "room": room, "settings": asdict(part.store.settings)}
-        for part, key in zip(parts, told_apart(part.store.fingerprint for part in parts), strict=True)
-    ]
-    catalogues = Catalogues(parts, members, arrays)
-    packings = [catalogue.packing for catalogue in catalogues.current]
-    # Weights are shares of tokens, or of pairs or rated answers. The blend deals rows.
-    rates = [
-        len(rows) if part.weight is None else part.weight * (1 if in_pairs else len(rows) / part.tokens)
-        for part, rows in zip(parts, packings, strict=True)
-    ]
-    shares = shares_of(rates)
-    epoch = sum(map(len, packings))
-    makeup = {"shares": shares, "members": members, "by_content": True}
-    summary = list(_summary(recipe, splits, packings, shares, in_pairs))
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How a task makes rows of its examples. See `RowFormatTask`."""
 
-    def labelled(rows: RowsBy) -> RowsBy:
-        """Stores keep the answers' places, which length limits and generated answers go by."""
-        if not recipe.data.train_on_prompt:
-            return rows
-        return RowsBy(len(rows), lambda number: list(map(_with_loss_on_prompt, rows[number])))
+    packs: bool
+    counts_tokens: bool
+    group: int | None
 
-    def held_out(some: Sequence[Part]) -> RowsBy:
-        return labelled(in_turn(some, recipe.eval.max_samples))
 
-    def after(cursor: Sequence[Stretch], count: int, seed: int) -> tuple[Dealing, list[Reading]]:
-        dealing = Dealing([*cursor, Stretch(makeup, count, seed, count, had_cursor=True)])
-        return dealing, readings(dealing, catalogues.of)
+class _ExampleSampler(Sampler):
+    """Blends the sources' rows. With a group, that many rows of the blend make one of the task's."""
 
-    def train(count: int, seed: int, cursor: Sequence[Stretch] = ()) -> RowsBy:
-        dealing, sources = after(cursor, count, seed)
+    def __init__(self, recipe: Recipe, parts: Sequence[Part], arrays: dict[str, np.ndarray], batching: Batching) -> None:
+        self._recipe, self._parts, self._group = recipe, parts, batching.group or 1
+        self.room = recipe.data.seq_len if batching.packs else None
+        members = [
+            dict(keys=[key, part.name], examples=part.selection, room=self.room, settings=asdict(part.store.settings))
+            for part, key in zip(parts, told_apart(part.store.fingerprint for part in parts), strict=True)
+        ]
+        self._catalogues = Catalogues(parts, members, arrays)
+        self.sizes = [len(catalogue.packing) for catalogue in self._catalogues.current]
+        """The rows in one pass over each source."""
+        # Weights are shares of tokens or of examples, and the blend takes shares of rows.
+        rates = [
+            size if part.weight is None else part.weight * (size / part.tokens if batching.counts_tokens else 1)
+            for part, size in zip(parts, self.sizes, strict=True)
+        ]
+        self.shares = shares_of(rates)
+        self.description = {"shares": self.shares, "members": members, "by_content": True, "group": self._group}
+
+    def rows(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
+        counts = self._counts(count, seed, earlier)
+        sources = readings(counts, self._catalogues.of)
 
         def row(number: int) -> list[Example]:
-            source, taken = dealing.locate(number)
-            part = parts[source]
-            return [part.store[example] for example in part.examples[sources[source].row(taken)].tolist()]
+            examples = []
+            for source, taken in map(counts.locate, self._in_blend(number)):
+                part = self._parts[source]
+                examples += [part.store[example] for example in part.examples[sources[source].row(taken)].tolist()]
+            return _labelled(self._recipe, examples)
 
-        return labelled(RowsBy(count, row))
+        return RowsBy(count, row)
 
-    def rows_unseen_again(cursor: Sequence[Stretch], seed: int) -> int | None:
-        sources = after(cursor, 1, seed)[1]
-        if len(sources) != len(cursor[-1].makeup["members"]) or any(one.rows_before is None for one in sources):
+    def origins(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
+        counts = self._counts(count, seed, earlier)
+
+        def origin(number: int) -> dict[str, str]:
+            names = {self._parts[counts.locate(row)[0]].name for row in self._in_blend(number)}
+            return {"corpus": " and ".join(sorted(names))}
+
+        return RowsBy(count, origin)
+
+    def rows_unseen_again(self, seed: int, earlier: Sequence[Segment]) -> float | None:
+        first, *_ = known = [segment.description for segment in earlier if segment.description is not None]
+        sources = readings(self._counts(1, seed, earlier), self._catalogues.of)
+        if len(sources) != len(known[-1]["members"]) or known[-1].get("group", 1) != self._group:
             return None
-        if not cursor[0].makeup.get("by_content") and not any(one.is_edited for one in sources):
+        if any(one.rows_before is None for one in sources):
+            return None
+        if not first.get("by_content") and not any(one.is_edited for one in sources):
             return None  # the run was planned without this correction, and keeps its length
-        return sum((one.rows_before or 0) - one.rows_read(0) for one in sources)
+        return sum((one.rows_before or 0) - one.rows_read(0) for one in sources) / self._group
+
+    def _counts(self, count: int, seed: int, earlier: Sequence[Segment]) -> BlendCounts:
+        sized = ((one, (one.description or {}).get("group", 1)) for one in earlier)
+        in_blend = [replace(one, count=one.count * group, rows=one.rows * group) for one, group in sized]
+        return BlendCounts(self.description, count * self._group, seed, in_blend)
+
+    def _in_blend(self, row: int) -> range:
+        return range(row * self._group, (row + 1) * self._group)
+
+
+def as_datasets(
+    recipe: Recipe, division: Division, arrays: dict[str, np.ndarray], row_format: RowFormat, batching: Batching
+) -> Datasets:
+    splits, group = division.splits, batching.group or 1
+    parts, valid = splits["train"], splits["valid"]
+    sampler = _ExampleSampler(recipe, parts, arrays, batching)
+    fingerprint = digest_of([(part.store.fingerprint, part.selection) for part in parts], sampler.shares, sampler.room)
+
+    def held_out(some: Sequence[Part]) -> Rows:
+        """Neighbours in a file often share their prompt, so a group's examples are taken far apart."""
+        rows = in_turn(some, recipe.eval.max_samples)
+        count = max(1, len(rows) // group)
+        return RowsBy(count, lambda first: _labelled(recipe, [rows[at][0] for at in range(first, len(rows), count)]))
 
     return Datasets(
-        train=train,
-        rows_in=lambda epochs: int(Fraction(str(epochs)) * epoch),
-        fingerprint=digest_of([(part.store.fingerprint, part.selection) for part in parts], shares, room),
+        train=sampler,
+        rows_in=lambda epochs: math.ceil(int(Fraction(str(epochs)) * sum(sampler.sizes)) / group),
+        fingerprint=digest_of(fingerprint, group) if batching.group else fingerprint,
         valid=held_out(valid) if valid else None,
         valid_parts={part.name: held_out([part]) for part in valid if len(valid) > 1},
         test=held_out(splits["test"]) if splits["test"] else None,
@@ -88,16 +122,13 @@ def as_datasets(
                 path=part.path,
                 fingerprint=part.store.fingerprint,
                 share=share,
-                rows=len(rows),
+                rows=size / group,
                 tokens=part.tokens,
             )
-            for part, rows, share in zip(parts, packings, shares, strict=True)
+            for part, size, share in zip(parts, sampler.sizes, sampler.shares, strict=True)
         ],
-        summary=summary,
-        makeup=makeup,
-        rows_unseen_again=rows_unseen_again,
-        corpus_of=corpus_of([part.name for part in parts]),
-        is_packed=packed,
+        summary=list(_summary(recipe, splits, sampler, row_format, batching)),
+        is_packed=batching.packs,
     )
 
 
@@ -108,25 +139,27 @@ def in_turn(parts: Sequence[Part], most: int) -> RowsBy:
     return RowsBy(len(chosen), lambda index: [chosen[index][0][chosen[index][1]]])
 
 
-def _with_loss_on_prompt(example: Example) -> Example:
-    return Example(tuple(Marked.after(1, side.ids.tolist()) for side in example.sides))
+def _labelled(recipe: Recipe, examples: list[Example]) -> list[Example]:
+    """Stores keep the answers' places, which length limits and generated answers go by."""
+    if not recipe.data.train_on_prompt:
+        return examples
+    return [one._replace(sequences=tuple(Tokens.after(1, own.ids.tolist()) for own in one.sequences)) for one in examples]
 
 
 def _summary(
-    recipe: Recipe, splits: dict[str, list[Part]], packings: Sequence[Packing], shares: Sequence[float], in_pairs: bool
+    recipe: Recipe, splits: dict[str, list[Part]], sampler: _ExampleSampler, row_format: RowFormat, batching: Batching
 ) -> Iterator[str]:
-    train = splits["train"]
-    kind = train[0].store.settings.kind
-    unit = "pairs" if kind.endswith("pair") else "prompts" if kind == "prompt" else "examples"
+    train, unit, counts_tokens = splits["train"], row_format.unit, batching.counts_tokens
     sizes = (f"{sum(len(part.examples) for part in parts):,} {name}" for name, parts in splits.items() if parts)
     yield f"{unit}: {', '.join(sizes)}"
 
     def weight_of(part: Part) -> float:
-        return part.weight or (len(part.examples) if in_pairs else part.tokens)
+        return part.weight or (part.tokens if counts_tokens else len(part.examples))
 
     for part in (*train, *(part for part in splits["valid"] if part.key.startswith("data.valid"))):
         weight = weight_of(part) / sum(map(weight_of, train))
-        share = f", {weight:.1%} of the {unit if in_pairs else 'tokens'}" if part in train and len(train) > 1 else ""
+        of_what = "tokens" if counts_tokens else unit
+        share = f", {weight:.1%} of the {of_what}" if part in train and len(train) > 1 else ""
         bad = f"; bad rows left out: {part.store.bad_rows:,}, listed in {part.store.bad_row_list}"
         changes = changes_in(part.store) or ", none truncated or dropped"
         yield f"{part.name}: {len(part.store.lengths):,} {unit}{share}{changes}{bad if part.store.bad_rows else ''}"
@@ -136,17 +169,18 @@ def _summary(
         if part.became_chats:
             yield f"{part.name}: its prompts become chats, since other rows are chats"
         if unused := part.store.unused:
-            fate = "columns" if kind == "prompt" else "not used"
-            yield f"{part.name}: {fate}: {', '.join(unused[:20])}{', and more' * (len(unused) > 20)}"
-    if kind == "prompt":
-        return
+            fate = "columns" if row_format.keeps_columns else "not used"
+            more = ", and more" if len(unused) > 20 else ""
+            yield f"{part.name}: {fate}: {', '.join(unused[:20])}{more}"
 
     def in_a_row(total: Callable[[Part], int]) -> float:
-        return sum(share * total(part) / len(rows) for part, rows, share in zip(train, packings, shares, strict=True))
+        each = zip(train, sampler.sizes, sampler.shares, strict=True)
+        return sum(share * total(part) / size for part, size, share in each)
 
     tokens, labels = in_a_row(lambda part: part.tokens), in_a_row(lambda part: part.store.labels_in(part.examples))
     if recipe.data.train_on_prompt:
         labels = in_a_row(lambda part: part.tokens - len(part.examples))
-    per_step = in_a_row(lambda part: len(part.examples)) * recipe.train.global_batch
-    full = "" if in_pairs else f", rows are {tokens / recipe.data.seq_len:.1%} full"
-    yield f"{per_step:,.1f} {unit} a step, {labels / tokens:.1%} of tokens are labels{full}"
+    per_step = in_a_row(lambda part: len(part.examples)) * recipe.train.global_batch * (batching.group or 1)
+    full = f", rows are {tokens / recipe.data.seq_len:.1%} full" if counts_tokens else ""
+    if labels:
+        yield f"{per_step:,.1f} {unit} a step, {labels / tokens:.1%} of tokens are labels{full}"

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
 from itertools import chain, islice
@@ -23,25 +23,27 @@ from indexed_data.indexing.workers import Workers, usable_cores
 from indexed_data.memory_maps import map_array
 from indexed_data.readers import Row
 from trainer_core.data.examples.columns import UNUSED
-from trainer_core.data.examples.encoder import Encoded, Encoder, Example, Settings
+from trainer_core.data.examples.encoder import Encoded, Encoder
+from trainer_core.data.examples.row_format import Example
+from trainer_core.plugins.code_objects import digest_of_object
 from trainer_core.data.examples.huge import size_of
 from trainer_core.data.examples.sources import RowReader
-from trainer_core.data.examples.tokens import Marked
+from trainer_core.data.examples.tokens import Tokens
 
-_VERSION = 7
+_VERSION = 8
 """Grows when the files' layout changes, or the tokens that a row gives."""
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2**23
 _BATCHES_BEFORE_WORKERS = 32  # workers take seconds to start, which a small file would not win back
-_FILES = {"ids": np.int32, "in_answer": np.bool_, "lengths": np.int64, "rows": np.int64, "p_chosen": np.float64}
+_FILES = {"ids": np.int32, "in_answer": np.bool_, "lengths": np.int64, "rows": np.int64, "targets": np.float64}
 _BAD_ROWS = "bad-rows.txt"
-_RECORDS, _RECORD_STARTS = "records.bin", "record_starts.bin"
 _CAUSES_SHOWN, _PLACES_SHOWN = 20, 10
 
 
 class Store:
-    def __init__(self, source: RowReader, settings: Settings, tokenizer_folder: Path) -> None:
-        key = digest_of(_VERSION, source.identity(), asdict(settings), tokenizer_folder.name, version("transformers"))
-        encoder = Encoder(settings, tokenizer_folder)
+    def __init__(self, source: RowReader, encoder: Encoder) -> None:
+        row_format, tokenizer = encoder.row_format, [encoder.tokenizer_folder.name, version("transformers")]
+        of_format = [digest_of_object(row_format), row_format.version]
+        key = digest_of(_VERSION, source.identity(), asdict(encoder.settings), of_format, tokenizer)
         fill = partial(_fill, source=source, encoder=encoder)
         folder = cached_folder("examples", key, fill, depends_on=source.files_read)
         facts = json.loads((folder / "facts.json").read_bytes())
@@ -56,12 +58,11 @@ class Store:
         self.bad_rows: int = facts["bad_rows"]
         self.folder, self.bad_row_list = folder, folder / _BAD_ROWS
         self._arrays = {name: map_array(folder / f"{name}.bin", dtype) for name, dtype in _FILES.items()}
-        self._sides = 1 if settings.kind in ("single", "rated", "prompt") else 2
-        self._records = None
-        if settings.kind == "prompt":
-            self._records = map_array(folder / _RECORDS, np.uint8), map_array(folder / _RECORD_STARTS, np.int64)
+        self._extras = map_array(folder / "extras.bin", np.uint8)
+        self._offsets = map_array(folder / "offsets.bin", np.int64).reshape(-1, 2)
+        """Where each example's sequences and its extra begin, and where the last one's end."""
         self._starts = np.concatenate([[0], np.cumsum(self._arrays["lengths"])])
-        self.lengths = np.diff(self._starts[:: self._sides])
+        self.lengths = np.diff(self._starts[self._offsets[:, 0]])
         """The tokens in each example."""
         self.rows = self._arrays["rows"]
         """The source's row that each example was made from."""
@@ -71,19 +72,19 @@ class Store:
         self._labels = map_array(folder / "labels.bin", np.int64)
         self.needed = map_array(folder / "needed.bin", np.int64)
         """As in `Encoded`."""
-        self.settings, self._made_of = settings, (source, tokenizer_folder)
+        self.targets = self._arrays["targets"]
+        self.settings, self._source, self._encoder = encoder.settings, source, encoder
 
     def under(self, settings: Settings) -> "Store":
         """The same source's examples by other settings."""
-        return self if settings == self.settings else Store(self._made_of[0], settings, self._made_of[1])
+        return self if settings == self.settings else Store(self._source, replace(self._encoder, settings=settings))
 
     def __getitem__(self, number: int) -> Example:
-        spans = (slice(*self._starts[at : at + 2]) for at in range(number * self._sides, (number + 1) * self._sides))
-        sides = tuple(Marked(self._arrays["ids"][span], self._arrays["in_answer"][span]) for span in spans)
-        record = ""
-        if self._records is not None:
-            record = self._records[0][slice(*self._records[1][number : number + 2])].tobytes().decode()
-        return Example(sides, float(self._arrays["p_chosen"][number]), record)
+        own, extra = self._offsets[number : number + 2].T
+        spans = (slice(*self._starts[at : at + 2]) for at in range(*own))
+        sequences = tuple(Tokens(self._arrays["ids"][span], self._arrays["in_answer"][span]) for span in spans)
+        place, _, text = self._extras[slice(*extra)].tobytes().decode("utf-8", "surrogatepass").partition("\0")
+        return Example(sequences, float(self.targets[number]), text, place)
 
     def made_from(self, rows: np.ndarray) -> np.ndarray:
         """The examples of some of the source's rows, in their order."""
@@ -93,10 +94,6 @@ class Store:
 
     def labels_in(self, examples: np.ndarray) -> int:
         return int(self._labels[examples].sum())
-
-    def chosen_in(self, examples: np.ndarray) -> int:
-        """Of rated answers, the desirable ones."""
-        return int(np.count_nonzero(self._arrays["p_chosen"][examples]))
 
     def bad_row_report(self) -> str:
         places = defaultdict(list)
@@ -117,11 +114,11 @@ class Store:
 def _fill(folder: Path, source: RowReader, encoder: Encoder) -> None:
     counts, templates, arguments = Counter[str](), Counter[str](), Counter[str]()
     bad: list[str] = []
-    small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "p_chosen": array("d"), "needed": array("q")}
-    small |= {"keys": array("Q"), "labels": array("q")}
+    small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "targets": array("d"), "needed": array("q")}
+    small |= {"keys": array("Q"), "labels": array("q"), "offsets": array("q", [0, 0])}
     stops: set[int] = set()
     source_rows = largest = 0
-    record_starts, of_records = array("q", [0]), hashlib.sha256()
+    of_extras = hashlib.sha256()
 
     def note_bad(error: DataError) -> None:
         bad.append(" ".join(str(error).splitlines()).replace(": ", "\t", 1))
@@ -136,7 +133,7 @@ def _fill(folder: Path, source: RowReader, encoder: Encoder) -> None:
     with (
         (folder / "ids.bin").open("wb") as ids,
         (folder / "in_answer.bin").open("wb") as in_answer,
-        (folder / _RECORDS).open("wb") as records,
+        (folder / "extras.bin").open("wb") as extras,
     ):
         for batch, encoded in _encoded(rows(), encoder):
             counts += encoded.counts
@@ -152,25 +149,25 @@ def _fill(folder: Path, source: RowReader, encoder: Encoder) -> None:
                 note_bad(batch[number].place.error(cause))
             for number, example in encoded.examples:
                 small["rows"].append(source_rows + number)
-                small["p_chosen"].append(example.p_chosen)
-                small["labels"].append(sum(int(side.in_answer.sum()) for side in example.sides))
-                if example.record:  # its place may differ between machines, and is kept out of the fingerprint
-                    of_records.update(example.record.encode())
-                    records.write(f"{json.dumps(str(batch[number].place))}\n{example.record}".encode())
-                    record_starts.append(records.tell())
-                for side in example.sides:
+                small["targets"].append(example.target)
+                small["labels"].append(sum(int(side.in_answer.sum()) for side in example.sequences))
+                if example.extra:  # its place may differ between machines, and is kept out of the fingerprint
+                    of_extras.update(example.extra.encode("utf-8", "surrogatepass"))
+                    extras.write(f"{batch[number].place}\0{example.extra}".encode("utf-8", "surrogatepass"))
+                for side in example.sequences:
                     small["lengths"].append(len(side.ids))
                     largest = max(largest, int(side.ids.max()))
                     ids.write(side.ids.tobytes())
                     in_answer.write(side.in_answer.tobytes())
+                small["offsets"].extend((len(small["lengths"]), extras.tell()))
             source_rows += len(batch)
     for name, values in small.items():
         (folder / f"{name}.bin").write_bytes(values.tobytes())
     (folder / _BAD_ROWS).write_text("".join(f"{line}\n" for line in bad), "utf-8", "backslashreplace")
-    (folder / _RECORD_STARTS).write_bytes(record_starts.tobytes())
     digests = [whole_digest(folder / f"{name}.bin") for name in _FILES if name != "rows"]
-    fingerprint = digest_of(digests + [of_records.hexdigest()] * (len(record_starts) > 1))
-    facts = {"version": _VERSION, "counts": counts, "fingerprint": fingerprint, "source_rows": source_rows}
+    if small["offsets"][-1]:
+        digests.append(of_extras.hexdigest())
+    facts = {"version": _VERSION, "counts": counts, "fingerprint": digest_of(digests), "source_rows": source_rows}
     facts |= {"largest_id": largest, "bad_rows": len(bad), "stops": sorted(stops)}
     facts |= {"templates": templates, "arguments": arguments, "keys_digest": of_contents.hexdigest()[:32]}
     (folder / "facts.json").write_text(json.dumps(facts))
@@ -194,7 +191,7 @@ def _encoded(rows: Iterator[Row], encoder: Encoder) -> Iterator[tuple[list[Row],
         return [(number, row.fields) for number, row in enumerate(batch)]
 
     cores = usable_cores()
-    for batch in islice(batches, _BATCHES_BEFORE_WORKERS if cores > 1 else None):
+    for batch in islice(batches, _BATCHES_BEFORE_WORKERS if cores > 1 and encoder.row_format.uses_workers else None):
         yield batch, encoder(numbered(batch))
     pending: deque[tuple[list[Row], Future[Encoded]]] = deque()
     with closing(Workers(encoder, cores)) as workers:

@@ -1,25 +1,31 @@
-"""What the tasks on single examples and those on pairs share."""
+"""The base of the tasks whose rows are examples, in any row format."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from indexed_data.errors import DataError
+from trainer_core.data.examples.encoder import Encoder
+from trainer_core.data.examples.held_out import Division, divide
+from trainer_core.data.examples.lengths import length_problems
+from trainer_core.data.examples.parts import Part, has_chats, open_sources, source_problems
+from trainer_core.data.examples.row_format import RowFormat
+from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.sources import check_source
+from trainer_core.data.examples.splits import Batching, as_datasets
+from trainer_core.data.examples.tokens import Tokens
+from trainer_core.model.tokenizer import files_of
 from trainer_core.errors import Problem, UserError, choose_from, refuse
-from trainer_core.model.families import separates
-from trainer_core.model.labels import NO_LABEL
+from trainer_core.model.labels import NO_LABEL, Batch, count_labels
 from trainer_core.model.location import check_model
 from trainer_core.model.prompt_format import BARE, CHAT, PromptFormat, starting_format
 from trainer_core.plugins.datasets import Datasets, Earlier
-from trainer_core.plugins.task import Task, Weights
+from trainer_core.plugins.task import BatchSize, Task, Weights
 from trainer_core.recipe.defaults import is_left_out
 from trainer_core.recipe.functions import file_and_name
 from trainer_core.recipe.phases import in_phase
@@ -27,28 +33,41 @@ from trainer_core.recipe.phases import in_phase
 if TYPE_CHECKING:
     import torch
 
-    from trainer_core.data.examples.encoder import Kind, Settings
-    from trainer_core.data.examples.held_out import Division
-    from trainer_core.data.examples.parts import Part
-    from trainer_core.data.examples.tokens import Marked
 
+class RowFormatTask(Task):
+    """Set `Format` and add a `loss`. Unless you change `collate`, a batch has each sequence in a row of `input_ids` and
+    `labels`, for `row_losses`, with `lengths`, and each example's number in `targets`. Each example weighs 1."""
 
-class ExampleRows(Task):
-    fields: ClassVar[Sequence[str]]
-    """The names that `data.fields` may map."""
+    Format: ClassVar[type[RowFormat]]
+    counts_tokens: ClassVar[bool] = False
+    """Whether each label weighs 1 instead. A blend's weights are then shares of tokens."""
+    packs: bool = False
+    """Whether a row holds as many examples as fit in `data.seq_len`, which `collate` must then keep apart."""
+    group: int | None = None
+    """Or else the number of examples in each row, if a row is not simply one."""
+    new_tokens: int = 0
+    """The room that an example must leave in `data.seq_len` for what the model writes."""
     prefetches = True
     text_only = True
     uses_model_loss = False
     _divided: tuple[Earlier, Division] | None = None
 
     @property
-    def kind(self) -> Kind:
-        return "single"
+    def row_format(self) -> RowFormat:
+        """Override it to give the format arguments."""
+        return self.Format()
 
-    @property
-    def packs(self) -> bool:
-        pack = self.recipe.data.pack
-        return self.kind == "single" and (separates(self.config) if pack == "auto" else pack)
+    @cached_property
+    def encoder(self) -> Encoder:
+        if self.tokenizer is None:
+            raise UserError(Problem(f"{self.recipe.model.path} has no tokenizer; name one", "model.tokenizer"))
+        data = self.recipe.data
+        values = data.model_dump(include={"seq_len", "max_answer_len", "prompt_template", "fields", "template_args"})
+        longest = data.max_prompt_len
+        if self.new_tokens:
+            longest = min(data.seq_len - self.new_tokens, longest or data.seq_len)
+        settings = Settings(max_prompt_len=longest, too_long=data.too_long or "truncate", **values)
+        return Encoder(self.row_format, settings, files_of(self.tokenizer))
 
     def check(self) -> Iterator[Problem]:
         model, data = self.recipe.model, self.recipe.data
@@ -62,10 +81,10 @@ class ExampleRows(Task):
                 except DataError as error:
                     yield Problem(str(error), key)
         for key, name in data.named_fields().items():
-            if name not in self.fields:
-                yield Problem(f"{self.recipe.task} has no such field; {choose_from(name, self.fields)}", key)
-        if data.train_on_prompt and self.kind != "single":
-            yield Problem(f"{self.recipe.task} compares answers; remove it, or use task: sft", "data.train_on_prompt")
+            if name not in self.Format.fields:
+                yield Problem(f"{self.recipe.task} has no such field; {choose_from(name, self.Format.fields)}", key)
+        if data.train_on_prompt and not self.counts_tokens:
+            yield Problem(f"{self.recipe.task} does not train on prompts; remove it, or use task: sft", "data.train_on_prompt")
         if data.transform and not (file := file_and_name(data.transform)[0]).is_file():
             yield Problem(f"there is no file {file}; check the path", "data.transform")
         if data.bos is not None:
@@ -89,28 +108,22 @@ class ExampleRows(Task):
 
     def _a_phase_has_chats(self) -> bool:
         """One model is served in one format, so the other phases' prompts then become chats too."""
-        from trainer_core.data.examples.parts import has_chats, open_sources
-
         numbers = [number for number, phase in enumerate(self.recipe.phases, 1) if "train" in phase.data]
         for number in [0, *numbers] if numbers else ():
             task = type(self)(in_phase(self.recipe, number), self.options)
             with suppress(UserError):  # `datasets` reports it
-                if has_chats(open_sources(task.recipe, task.settings, self._tokenizer_folder, with_valid=False)):
+                if has_chats(open_sources(task.recipe, task.encoder, with_valid=False)):
                     return True
         return False
 
     def _template_after(self, trained: PromptFormat) -> str | None:
-        from trainer_core.data.examples.parts import has_chats, open_sources
-        from trainer_core.data.examples.tokens import open_marker
-
         if trained.is_chat:
-            can_chat = self.kind == "encoder-decoder pair" or open_marker(self._tokenizer_folder).has_chat_template
+            can_chat = not self.row_format.needs_chat_template or self.encoder.fitter.marker.has_chat_template
             return CHAT if can_chat else None
         if trained.prompt_template == BARE:  # which needs no key
             return None
         with suppress(UserError):  # `datasets` reports it, and `trainer plan` does without the data
-            settings = replace(self.settings, prompt_template=trained.prompt_template)
-            if has_chats(open_sources(self.recipe, settings, self._tokenizer_folder)):
+            if has_chats(open_sources(self.recipe, self.encoder.with_settings(prompt_template=trained.prompt_template))):
                 return None
         return trained.prompt_template
 
@@ -127,9 +140,19 @@ class ExampleRows(Task):
         return PromptFormat(CHAT, self.recipe.data.template_args | of_every_chat)
 
     def datasets(self) -> Datasets:
-        from trainer_core.data.examples.splits import as_datasets
+        batching = Batching(packs=self.packs, counts_tokens=self.counts_tokens, group=self.group)
+        return as_datasets(self.recipe, self._division, self.earlier.arrays, self.row_format, batching)
 
-        return as_datasets(self.recipe, self._division, self.earlier.arrays, self.packs, in_pairs=self.kind != "single")
+    def collate(self, rows: Sequence[Any]) -> Batch:
+        import torch
+
+        examples = [example for row in rows for example in row]
+        batch = sequence_batch([one for example in examples for one in example.sequences], self.width_for)
+        return batch | {"targets": torch.tensor([example.target for example in examples])}
+
+    def measure(self, batch: Batch) -> BatchSize:
+        labelled = count_labels(batch)
+        return BatchSize(labelled if self.counts_tokens else len(batch["targets"]), int(batch["lengths"].sum()), labelled)
 
     def stop_tokens(self) -> Sequence[int]:
         return sorted({token for part in self._splits["train"] for token in part.store.stops})
@@ -141,28 +164,15 @@ class ExampleRows(Task):
     @property
     def _division(self) -> Division:
         if self._divided is None or self._divided[0] is not self.earlier:
-            self._divided = self.earlier, self.divided(self.settings)
+            self._divided = self.earlier, self.divided(self.encoder)
         return self._divided[1]
 
-    def divided(self, settings: Settings) -> Division:
-        from trainer_core.data.examples.held_out import divide
-        from trainer_core.data.examples.lengths import length_problems
-        from trainer_core.data.examples.parts import open_sources, source_problems
-
+    def divided(self, encoder: Encoder) -> Division:
         data, vocabulary = self.recipe.data, self.config.get_text_config().vocab_size
-        sources = open_sources(self.recipe, settings, self._tokenizer_folder, self.earlier.validates)
-        new_tokens = self.sampling.max_new_tokens if self.sampling and self.kind == "prompt" else None
-        refuse(length_problems(data, sources, new_tokens) if settings == self.settings else ())
+        sources = open_sources(self.recipe, encoder, self.earlier.validates)
+        refuse(length_problems(data, sources, self.new_tokens) if encoder is self.encoder else ())
         refuse(problem for part in sources for problem in source_problems(part, data.skip_bad, vocabulary))
         return divide(data, sources, self.earlier)
-
-    @property
-    def settings(self) -> Settings:
-        from trainer_core.data.examples.encoder import Settings
-
-        keys = {"seq_len", "max_prompt_len", "max_answer_len", "prompt_template", "fields", "template_args"}
-        data = self.recipe.data
-        return Settings(kind=self.kind, too_long=data.too_long or "truncate", **data.model_dump(include=keys))
 
     def width_for(self, longest: int) -> int:
         """On a GPU, one of eight widths for each doubling: cuDNN's attention builds a plan for every new one."""
@@ -172,37 +182,21 @@ class ExampleRows(Task):
         return max(longest, min(-(-longest // step) * step, self.recipe.data.seq_len))
 
     def show(self, row: Any) -> Mapping[str, Any]:
-        sides = [side for example in row for side in example.sides]
+        sides = [side for example in row for side in example.sequences]
         shown = {
             "input_ids": [token for side in sides for token in side.ids.tolist()],
             "labels": [label for side in sides for label in labels_of(side)],
             "position_ids": [place for side in sides for place in range(len(side.ids))],
         }
-        return shown if self.kind == "single" else shown | {"p_chosen": row[0].p_chosen}
-
-    def full_row(self) -> Any:
-        from trainer_core.data.examples.encoder import Example
-        from trainer_core.data.examples.tokens import Marked
-
-        length = self.recipe.data.seq_len
-        side = Marked.after(length // 2 if self.kind == "encoder-decoder pair" else 1, [0] * length)
-        return [Example((side,) if self.kind == "single" else (side, side))]
-
-    @cached_property
-    def _tokenizer_folder(self) -> Path:
-        from trainer_core.model.tokenizer import files_of
-
-        if self.tokenizer is None:
-            raise UserError(Problem(f"{self.recipe.model.path} has no tokenizer; name one", "model.tokenizer"))
-        return files_of(self.tokenizer)
+        return shown | self.row_format.show(row)
 
 
-def labels_of(side: Marked) -> list[int]:
+def labels_of(side: Tokens) -> list[int]:
     """Each token where it carries loss. They are told by place and never by id, so padding may be any token."""
     return [token if kept else NO_LABEL for token, kept in zip(side.ids.tolist(), side.in_answer.tolist(), strict=True)]
 
 
-def next_labels(side: Marked) -> list[int]:
+def next_labels(side: Tokens) -> list[int]:
     """At each position, the token to predict from it."""
     return [*labels_of(side)[1:], NO_LABEL]
 
@@ -212,3 +206,16 @@ def padded(rows: Sequence[Sequence[int]], width: int, filling: int = 0) -> torch
     import torch
 
     return torch.tensor([[*row, *[filling] * (width - len(row))] for row in rows])
+
+
+def sequence_batch(sequences: Sequence[Tokens], width_for: Callable[[int], int]) -> dict[str, torch.Tensor]:
+    """`input_ids`, `labels` and `lengths`, with a sequence in each row."""
+    import torch
+
+    from trainer_core.model.losses.next_token import with_places
+
+    lengths = [len(one.ids) for one in sequences]
+    ids, labels = [one.ids.tolist() for one in sequences], list(map(next_labels, sequences))
+    width = width_for(max(lengths))
+    batch = with_places({"input_ids": padded(ids, width), "labels": padded(labels, width, NO_LABEL)})
+    return batch | {"lengths": torch.tensor(lengths)}

@@ -14,28 +14,28 @@ import numpy as np
 from indexed_data.errors import DataError
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.chat_template import ChatTemplate, shared_length
-from trainer_core.data.examples.layouts import Completion
+from trainer_core.data.examples.messages import Completion
 from trainer_core.data.examples.messages import Chat
 from trainer_core.data.examples.served import Text, left_out, served_texts
 from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.model.tokenizer import start_token
 
 
-class Marked(NamedTuple):
+class Tokens(NamedTuple):
     ids: np.ndarray
     in_answer: np.ndarray
     """For each token, whether it is to be predicted."""
 
     @classmethod
-    def after(cls, prompt_length: int, ids: list[int]) -> "Marked":
+    def after(cls, prompt_length: int, ids: list[int]) -> "Tokens":
         return cls(np.array(ids, np.int32), np.arange(len(ids)) >= prompt_length)
 
     @property
     def prompt_length(self) -> int:
         return int(self.in_answer.argmax()) if self.in_answer.any() else len(self.ids)
 
-    def part(self, index: Any) -> "Marked":
-        return Marked(self.ids[index], self.in_answer[index])
+    def part(self, index: Any) -> "Tokens":
+        return Tokens(self.ids[index], self.in_answer[index])
 
 
 class Marker(ABC):
@@ -65,11 +65,11 @@ class Marker(ABC):
     def plain(self, text: str) -> list[int]: ...
 
     @abstractmethod
-    def chat(self, chat: Chat) -> Marked:
+    def chat(self, chat: Chat) -> Tokens:
         """As the template writes it, whatever that leaves out."""
 
     @abstractmethod
-    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Marked]:
+    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Tokens]:
         """With nothing missing from the turns that train. `as_prompted` is as in `served_texts`."""
 
     def prompt(self, chat: Chat) -> list[int]:
@@ -82,7 +82,7 @@ class Marker(ABC):
         marked = self.completion(Completion(prompt, "a" if prompt.endswith(" ") else ""))
         return list(marked.ids[: marked.prompt_length].tolist())
 
-    def completion(self, completion: Completion) -> Marked:
+    def completion(self, completion: Completion) -> Tokens:
         # Tokenised as one text, as a model meets it. A token that spans the joint belongs to the response.
         ids = self.plain(completion.prompt + completion.response)
         prompt_length = shared_length(self.plain(completion.prompt), ids)
@@ -91,7 +91,7 @@ class Marker(ABC):
             prompt_length = shared_length(self.plain(completion.prompt + "a"), ids[:prompt_length])
         start = [] if ids[:1] == self.start else self.start
         end = [] if ids[prompt_length:][-1:] == [self.end] else [self.end]
-        return Marked.after(max(1, len(start) + prompt_length), start + ids + end)
+        return Tokens.after(max(1, len(start) + prompt_length), start + ids + end)
 
 
 def open_marker(folder: Path) -> Marker:
@@ -128,10 +128,10 @@ class TransformersMarker(Marker):
     def plain(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def chat(self, chat: Chat) -> Marked:
+    def chat(self, chat: Chat) -> Tokens:
         return self._tokenised(self._templates(json.dumps(chat.arguments, default=str)).marked(chat))
 
-    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Marked]:
+    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Tokens]:
         template = self._templates(json.dumps(chat.arguments, default=str))
         return list(map(self._tokenised, served_texts(template, chat, notes, as_prompted)))
 
@@ -143,7 +143,7 @@ class TransformersMarker(Marker):
             template.prefilled(chat) if chat.prefill else template.prompt_for(chat, len(chat.messages) - 1)
         )
 
-    def _tokenised(self, marked: Text) -> Marked:
+    def _tokenised(self, marked: Text) -> Tokens:
         text, spans = marked
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts, stops = np.array(encoded["offset_mapping"]).T
@@ -151,7 +151,7 @@ class TransformersMarker(Marker):
         for start, stop in spans:
             in_answer |= (stops > start) & (starts < stop)
         in_answer[0] = False
-        return Marked(np.array(encoded["input_ids"], np.int32), in_answer)
+        return Tokens(np.array(encoded["input_ids"], np.int32), in_answer)
 
     def _template(self, arguments: str) -> ChatTemplate:
         if not self.has_chat_template:
@@ -185,7 +185,7 @@ class MistralMarker(Marker):
     def plain(self, text: str) -> list[int]:
         return list(self._text.encode(text, bos=False, eos=False))
 
-    def chat(self, chat: Chat) -> Marked:
+    def chat(self, chat: Chat) -> Tokens:
         ids = self._encode(chat)
         turns = [pair for pair in zip(chat.messages, chat.trains, strict=True) if pair[0]["role"] == "assistant"]
         stops = [place + 1 for place, token in enumerate(ids) if token == self.end]
@@ -198,9 +198,9 @@ class MistralMarker(Marker):
         for (message, trains), after, stop in zip(turns, [0, *stops], stops, strict=False):
             if trains:
                 in_answer[self._turn_start(ids, after, stop, message["content"]) : stop] = True
-        return Marked(np.array(ids, np.int32), in_answer)
+        return Tokens(np.array(ids, np.int32), in_answer)
 
-    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Marked]:
+    def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Tokens]:
         if chat.arguments:
             raise BadRow(
                 f"Mistral's own tokenizers have no template to take `{next(iter(chat.arguments))}`. Remove it."
