@@ -10,7 +10,8 @@ from transformers import AutoTokenizer
 from indexed_data.errors import DataError
 from indexed_data.readers.records import BadRow
 from tests.harness.runs import hub_model
-from trainer_core.data.examples.layouts import Layouts
+from trainer_core.data.examples.fields import Fields
+from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.tokens import TransformersMarker
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,9 +81,14 @@ def real_template(name):
     return path.read_text()
 
 
+def example_in(row):
+    unset = dict.fromkeys(("max_prompt_len", "max_answer_len", "prompt_template"))
+    return Fields(row, Settings(seq_len=8, too_long="drop", fields={}, **unset), True, set()).example()
+
+
 def assert_masks(tokenizer, messages, tools, turns):
     """The ids are the template's, and the tokens that carry loss are exactly those of `turns`, in their places."""
-    marked = TransformersMarker(tokenizer).chat(Layouts({}, None, True).example({"messages": messages, "tools": tools}))
+    marked = TransformersMarker(tokenizer).chat(example_in({"messages": messages, "tools": tools}))
     text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, date_string="01 Jan 2025")
     text = text.replace("01 Jan 2025", "26 Jul 2024") if "26 Jul 2024" in tokenizer.decode(marked.ids) else text
     pieces = re.fullmatch("(.*)" + "(.*)".join(f"({re.escape(turn)})" for turn in turns) + "(.*)", text, re.S).groups()
@@ -148,19 +154,19 @@ def test_there_is_one_start_token_however_it_comes(styled):
     assert tokenizer("a").input_ids[0] == start
     rows = [{"prompt": prompt, "response": "b"} for prompt in ("a", LLAMA[0] + "a")]
     for row in rows:
-        marked = marker.completion(Layouts({}, None, True).example(row))
+        marked = marker.completion(example_in(row))
         assert marked.ids.tolist() == [start, 97, 98, tokenizer.eos_token_id]
         assert marked.in_answer.tolist() == [False, False, True, True]
-    assert marker.chat(Layouts({}, None, True).example({"messages": TALK})).ids.tolist().count(start) == 1
+    assert marker.chat(example_in({"messages": TALK})).ids.tolist().count(start) == 1
 
 
 def test_a_token_that_spans_prompt_and_response_is_the_responses(smol):
-    marked = TransformersMarker(smol).completion(Layouts({}, None, True).example({"prompt": "A: ", "response": "yes"}))
+    marked = TransformersMarker(smol).completion(example_in({"prompt": "A: ", "response": "yes"}))
     assert marked.ids.tolist() == [*smol("A: yes").input_ids, smol.eos_token_id]
     assert smol.decode(marked.ids[marked.in_answer]) == " yes<|im_end|>"
 
 
 def test_todays_date_stays_out_of_the_tokens(styled):
     tokenizer = styled(real_template("llama3_2"), LLAMA)
-    marked = TransformersMarker(tokenizer).chat(Layouts({}, None, True).example({"messages": TALK}))
+    marked = TransformersMarker(tokenizer).chat(example_in({"messages": TALK}))
     assert "Today Date: 01 Jan 2025" in tokenizer.decode(marked.ids)

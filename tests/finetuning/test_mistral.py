@@ -49,7 +49,7 @@ def test_ids_equal_mistral_commons(tmp_path, file, count):
     valid = task_for(tmp_path, rows, model={"tokenizer": str(DATA / file)}, seq_len=16384).datasets().valid
     assert len(valid) == len(rows)
     for number, row in enumerate(rows):
-        ours = valid[number][0].sides[0]
+        ours = valid[number][0].sequences[0]
         assert ours.ids.tolist() == their_ids(theirs, row["messages"], row.get("tools"))
         # A turn's tokens are what the package adds for it to the prompt before it.
         turns = []

@@ -29,7 +29,7 @@ def one_epoch(task, epoch=0):
 
 
 def texts(rows):
-    return [[bytes(example.sides[0].ids[:-1].tolist()).decode() for example in row] for row in rows]
+    return [[bytes(example.sequences[0].ids[:-1].tolist()).decode() for example in row] for row in rows]
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2"])
@@ -72,7 +72,7 @@ def test_weights_are_shares_of_tokens_over_instruct_and_text(tmp_path):
     sources = [{"path": write_rows(tmp_path / "chats.jsonl", ROWS), "weight": 3}, {"path": text, "weight": 1}]
     rows = task_for(tmp_path, text, train=sources, seq_len=64, pack=False).datasets().train(2000, 0)
     tokens = Counter()
-    for ids in (rows[number][0].sides[0].ids for number in range(2000)):
+    for ids in (rows[number][0].sequences[0].ids for number in range(2000)):
         tokens[ids[0] == ord("#")] += len(ids)
     assert tokens[True] / tokens.total() == pytest.approx(0.75, abs=0.005)
 
@@ -103,7 +103,7 @@ def test_unpacked_by_need_a_steps_rows_are_batched_by_length(tmp_path, exact):
     replicas = [SimpleNamespace(data_rank=rank, data_size=2, device=torch.device("cpu")) for rank in (0, 1)]
     rounds = zip(*(micro_batches(task, rows.__getitem__, range(11), world) for world in replicas), strict=True)
     lengths = [length for parts in rounds for part in parts for length in part.batch["lengths"].tolist()]
-    assert lengths == sorted((len(rows[number][0].sides[0].ids) for number in range(11)), reverse=True)
+    assert lengths == sorted((len(rows[number][0].sequences[0].ids) for number in range(11)), reverse=True)
 
 
 def test_each_epochs_mean_loss_is_logged_across_a_resume(tmp_path):

@@ -11,7 +11,7 @@ from tests.finetuning.support import Job, shown, task_for, write_rows
 from tests.finetuning.test_nothing_dropped import ANSWER, ASK, trained_text, under
 from tests.finetuning.test_real_templates import FOLDER, TEMPLATES, chat, in_parts
 from trainer_core import UserError, score_pairs
-from trainer_core.data.examples.layouts import Layouts
+from tests.finetuning.test_chat_templates import example_in
 from trainer_core.data.examples.tokens import TransformersMarker
 from trainer_core.model.tokenizer import files_of
 
@@ -28,7 +28,7 @@ def tokenizer_with(name):
 
 
 def marked_by(tokenizer, row):
-    [marked] = TransformersMarker(tokenizer).served(Layouts({}, None, True).example(row), set())
+    [marked] = TransformersMarker(tokenizer).served(example_in(row), set())
     return marked
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from indexed_data.idx_format import write_index
 from tests.finetuning.support import ROWS, Job, task_of, write_rows
 from tests.harness.runs import TINY, Tiny, merged
-from trainer_core.api import Earlier
+from trainer_core.api import Earlier, Sampler
 from trainer_core.cli import main
 from trainer_core.data.batches import share_of
 from trainer_core.run.epochs import totals_of
@@ -80,7 +80,8 @@ class Run:
         return np.array([counts[FIRST[name] + token] for token in range(size)])
 
     def summary(self):
-        return "\n".join(self.datasets.summary_of(self.plan.stretches(self.plan.rows)))
+        last = self.plan.segments[-1]
+        return "\n".join(self.datasets.sampler.summary(last.count, last.seed, self.plan.before(last)))
 
 
 @pytest.mark.parametrize("task", ["pretrain", "sft"])
@@ -178,15 +179,31 @@ def test_tokens_are_counted_at_the_length_that_each_row_had(folder):
         run.done = Progress(1100, 8800)
 
 
-def test_a_train_function_without_a_cursor_gets_a_new_seed_as_before(folder):
-    calls = []
+def test_a_plain_train_function_goes_on_after_the_rows_that_the_run_has_taken(folder):
+    def plain(datasets, fingerprint="first"):
+        def train(count, seed):
+            return [{"input_ids": np.array([100 * seed + number, 0])} for number in range(count)]
 
-    def released_form(datasets):
-        return replace(datasets, train=lambda count, seed: calls.append((count, seed)) or datasets.train(count, seed))
+        return replace(datasets, train=train, fingerprint=fingerprint)
 
-    Run(folder).go(steps=4, change=released_form).go(steps=6, change=released_form)
-    assert [count for count, _ in calls] == [16, 8]
-    assert calls[0][1] == 1 != calls[1][1]
+    run = Run(folder).go(share=0.5, steps=4, change=plain).go(steps=3, batch=2, change=plain)
+    run.go(steps=4, change=lambda datasets: plain(datasets, "other")).go(steps=5, change=plain)
+    assert [number for (number,) in run.rows] == [*range(100, 110), *range(100, 104), *range(110, 114)]
+
+
+def test_a_sampler_is_given_the_earlier_segments_with_their_descriptions(folder):
+    class Own(Sampler):
+        def __init__(self, name):
+            self.description = {"name": name}
+
+        def rows(self, count, seed, earlier):
+            given.append([(segment.description["name"], segment.rows) for segment in earlier])
+            return [{"input_ids": np.zeros(2, int)}] * count
+
+    given, run = [], Run(folder)
+    run.go(share=0.5, steps=4, change=lambda datasets: replace(datasets, train=Own("a"), fingerprint="a"))
+    run.go(steps=4, change=lambda datasets: replace(datasets, train=Own("b"), fingerprint="b"))
+    assert given == [[], [("a", 8)]]
 
 
 def test_real_launches_on_other_ranks_and_a_branch_see_no_example_twice(tmp_path, capsys):

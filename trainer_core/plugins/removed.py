@@ -1,8 +1,19 @@
 """Parts of the plugin API that a release had and this one lacks. A plugin that uses one is told how to upgrade."""
 
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
 from trainer_core.errors import Problem, UserError
 
+_SAMPLER = (
+    "Leave it out, and a changed run skips the rows that it has taken; or pass an `api.Sampler` as `train`, whose "
+    "`rows` is given the earlier segments and whose `description` is stored with each."
+)
+
 NAMES: dict[str, str] = {
+    "Stretch": "Write `api.Segment`, whose `description` is that of an `api.Sampler`.",
     "Callee": "Write `api.FunctionProcess`, which has the same methods.",
 }
 """The upgrade step for each name that `api` has lost."""
@@ -10,6 +21,12 @@ NAMES: dict[str, str] = {
 MEMBERS: dict[str, dict[str, str]] = {
     "Task": {
         "answers": "Return the prompts from `questions`, and judge the answers with `is_correct`.",
+    },
+    "Datasets": {
+        "makeup": _SAMPLER,
+        "summary_of": "Write `summary` in an `api.Sampler`.",
+        "rows_unseen_again": "Write that method in an `api.Sampler`.",
+        **dict.fromkeys(("corpus_of", "documents_of"), "Write `origins` in an `api.Sampler`."),
     },
     "Backend": {},
     "Engine": {},
@@ -25,3 +42,13 @@ def refuse_removed(plugin: object, base: str, key: str) -> None:
     for member, step in MEMBERS[base].items():
         if hasattr(plugin, member):
             raise upgrade_error(f"{type(plugin).__name__} has `{member}`, but {base}.{member}", step, key)
+
+
+def refuse_removed_arguments(arguments: Mapping[str, Any]) -> None:
+    """Of `Datasets`."""
+    for name, step in MEMBERS["Datasets"].items():
+        if name in arguments:
+            raise upgrade_error(f"Datasets.{name}", step, "task")
+    with suppress(TypeError, ValueError):  # it has no signature
+        if "cursor" in inspect.signature(arguments.get("train", ())).parameters:
+            raise upgrade_error("The parameter `cursor` of Datasets.train", _SAMPLER, "task")

@@ -19,7 +19,7 @@ from trainer_core.recipe.changes import deciding_keys, ending_of
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run.history import History, Period, RollBack
 from trainer_core.run.phases import naming_validation, steps_before
-from trainer_core.run.plan import Plan, Segment
+from trainer_core.run.plan import Plan, PlannedSegment
 
 _LAST_ROW_VERSION = 4  # its rows are the present ones
 _LAST_BUILD_VERSION = 3  # its models are the present ones
@@ -44,9 +44,12 @@ def migrate_recipe(values: dict[str, Any]) -> None:
 def migrate_manifest(stored: dict[str, Any], version: int) -> None:
     """Versions 1 and 2 have no history, which is taken to be one recipe. The run's `run.json` may know more."""
     recipe, plan, progress = stored["recipe"], stored["plan"], stored["progress"]
-    members = [member for one in plan["segments"] for member in (one.get("makeup") or {}).get("members", ())]
+    for segment in plan["segments"]:
+        segment |= {"description": segment.pop("makeup", None), "continues": segment.pop("has_cursor", False)}
+    members = [member for one in plan["segments"] for member in _members(one["description"])]
     examples = [member for member in members if "settings" in member]
     for member in examples:
+        _pop_row_format(member["settings"])
         if member["settings"].pop("row_version", _LAST_ROW_VERSION) < _LAST_ROW_VERSION:
             member["older_encoding"] = True
     bos = None if examples or recipe["task"] in _TASKS_ON_EXAMPLES else False
@@ -99,9 +102,13 @@ def migrate_state(state: dict[str, Any], folder: Path, newest: Any) -> None:
     state |= History(tuple(periods), tuple(RollBack(**one) for one in state.get("roll_backs", ()))).to_json()
 
 
-def migrate_reward_settings(stored: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], None]]:
-    """The settings that encode new rows as a reward model's own were, and a check that refuses a row where none do."""
+def migrate_reward_settings(
+    stored: Mapping[str, Any],
+) -> tuple[dict[str, Any], dict[str, Any], Callable[[Mapping[str, Any]], None]]:
+    """The settings and the row format's arguments that encode new rows as a reward model's own were, and a check that
+    refuses a row where none do."""
     settings = dict(stored)
+    row_format = settings.pop("row_format", None) or _pop_row_format(settings)
     row_version = settings.pop("row_version", _LAST_ROW_VERSION if "template_args" in settings else 1)
     is_older = row_version < _LAST_ROW_VERSION
     # Nothing is dropped in scoring. With `drop`, a long prompt loses its first tokens, whatever they are, as it did.
@@ -122,7 +129,7 @@ def migrate_reward_settings(stored: Mapping[str, Any]) -> tuple[dict[str, Any], 
             "so this row cannot be scored as in its training; leave the row out, or train the model again"
         )
 
-    return settings, check
+    return settings, row_format, check
 
 
 def with_migrated_values(recipe: Recipe, period: Period) -> Recipe:
@@ -136,17 +143,34 @@ def with_migrated_values(recipe: Recipe, period: Period) -> Recipe:
     return recipe.model_copy(update={"data": data, "model": model})
 
 
-def with_present_rows(plan: Plan, data: str, makeup: Any) -> Plan:
+def with_present_rows(plan: Plan, data: str, description: Any) -> Plan:
     """The segments that read `data`, which now gives other tokens, count as having read the present rows.
 
     Sources of examples are left as they are, since their rows are found again by content.
     """
 
-    def migrated(segment: Segment) -> Segment:
-        has_examples = segment.makeup and any("settings" in member for member in segment.makeup.get("members", ()))
-        return replace(segment, makeup=makeup) if segment.data == data and not has_examples else segment
+    def migrated(segment: PlannedSegment) -> PlannedSegment:
+        has_examples = any("settings" in member for member in _members(segment.description))
+        return replace(segment, description=description) if segment.data == data and not has_examples else segment
 
     return replace(plan, segments=tuple(map(migrated, plan.segments)))
+
+
+def _members(description: Any) -> list[dict[str, Any]]:
+    """The sources in a built-in sampler's description. A plugin's may be any JSON."""
+    members = description.get("members", ()) if isinstance(description, dict) else ()
+    return [member for member in members if isinstance(member, dict)]
+
+
+def _pop_row_format(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings once held the keys of every row format. Returns those of pairs."""
+    for key in ("row_check", "row_check_version"):
+        settings.pop(key, None)
+    return {
+        "is_encoder_decoder": settings.pop("kind", None) == "encoder-decoder pair",
+        "scores_last_token": settings.pop("scores_last_token", False),
+        "unscored_end": settings.pop("unscored_end", None),
+    }
 
 
 def _adapted_layers(tensors: Iterable[str]) -> list[str]:

@@ -87,7 +87,7 @@ class Opener:
                     period = replace(period, sources=sources_of(datasets))
                 elif phase == period.phase and may_differ and _has_raw_files(task.recipe.data):
                     period = replace(period, older_encoding=True)
-                    plan = with_present_rows(plan, period.data, datasets.makeup)
+                    plan = with_present_rows(plan, period.data, datasets.sampler.description)
                 if rows is None and phase == naming and (phase != period.phase or identity == period.data):
                     period = replace(period, held_out=Validation(task, datasets).described())
         return period, plan

@@ -29,12 +29,9 @@ def counts_of(blueprint: Blueprint, course: Course) -> dict[str, int]:
 
 def data_lines(course: Course) -> Iterator[str]:
     first = course.first
-    stretches = first.plan.stretches(first.plan.rows)
-    yield from (
-        first.datasets.summary_of(stretches)
-        if first.datasets.summary_of and len(stretches) > 1
-        else first.datasets.summary
-    )
+    last = first.plan.segments[-1]
+    yield from first.datasets.summary
+    yield from first.datasets.sampler.summary(last.count, last.seed, first.plan.before(last))
     if first.validation.task is not first.task and (rows := first.validation.splits.get("valid")):
         data = first.validation.task.recipe.data
         names = ", ".join(one.label for one in (data.corpora("data.valid") or data.corpora("data.train")).values())

@@ -70,7 +70,7 @@ class Reading:
 
 
 @dataclass(frozen=True, eq=False)
-class _Source:
+class _Member:
     keys: Sequence[str]
     segments: int
     reading: Reading | None
@@ -78,8 +78,8 @@ class _Source:
 
 def readings(counts: BlendCounts, catalogue_of: Callable[[Any], Catalogue | None]) -> list[Reading]:
     """Of each member of the last segment."""
-    known: list[_Source] = []
-    now: list[_Source] = []
+    known: list[_Member] = []
+    now: list[_Member] = []
     for parts in counts.by_segment:
         before = [
             next((one for key in part.member["keys"] for one in reversed(known) if key in one.keys), None)
@@ -91,7 +91,7 @@ def readings(counts: BlendCounts, catalogue_of: Callable[[Any], Catalogue | None
             number, reading = (source.segments, source.reading) if source else (0, None)
             if catalogue := catalogue_of(part.member):
                 reading = _next_reading(part, catalogue, number, reading, retired)
-            now.append(_Source(part.member["keys"], number + 1, reading))
+            now.append(_Member(part.member["keys"], number + 1, reading))
         known += now
     return [one.reading for one in now if one.reading]
 

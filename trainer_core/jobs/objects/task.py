@@ -14,7 +14,7 @@ from trainer_core.jobs.objects.batches import collated, forward
 from trainer_core.jobs.objects.metrics import Metrics
 from trainer_core.jobs.objects.models import digest_of, load_weights, sharing_copy
 from trainer_core.jobs.objects.optimizer import OwnOptimizer
-from trainer_core.jobs.objects.order import Epochs, Order
+from trainer_core.jobs.objects.order import Order, in_epochs
 from trainer_core.jobs.objects.parts import Parts
 from trainer_core.jobs.objects.weighing import Weigh
 from trainer_core.parallel.world import from_every_rank
@@ -127,8 +127,7 @@ class LiveTask(Task):
     def datasets(self) -> Datasets:
         live, per_epoch, valid = self.live, self.live.order.rows_per_epoch, self.live.parts.valid_data
         return Datasets(
-            train=partial(Epochs, live.parts.train_data, live.order, live.fingerprint),
-            makeup=live.fingerprint,
+            train=partial(in_epochs, live.parts.train_data, live.order),
             rows_in=lambda epochs: round(epochs * per_epoch),
             fingerprint=live.fingerprint,
             valid=None if valid is None else RowsBy(len(valid), lambda number: _ValidRow(number, valid[number])),
