@@ -1,23 +1,9 @@
+import gc
 import os
 
 import pytest
 
 from trainer_core.launch.forking import warm_up
-
-# Launches in this process fork their ranks from one that has imported these, which makes a launch a second long.
-SHARED_BY_WORKERS = [
-    "torchmetrics",
-    "peft",
-    "transformers.models.llama.modeling_llama",
-    "torch.distributed.fsdp",
-    "trainer_backends.deepspeed.on_cpu",
-    "trainer_backends.bmtrain.engine",
-    "trainer_core.observers.tensorboard",
-    "trainer_core.data.examples.splits",
-    "trainer_core.model.losses.next_token",
-    "transformers.models.t5.modeling_t5",
-    "tensorboard.compat.proto.event_pb2",
-]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,7 +16,8 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _warm_workers(request):
     if not all("indexed_data" in item.path.parts for item in request.session.items):
-        warm_up(SHARED_BY_WORKERS)
+        # Launches in this process fork their ranks from one that has imported this, which makes them a second long.
+        warm_up(["tests.harness.warm"])
 
 
 @pytest.fixture(autouse=True)
@@ -71,3 +58,17 @@ def store(tmp_path_factory):
 
 def pytest_configure():
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if hasattr(os, "SCHED_BATCH"):
+        # Ranks outnumber the cores. They use a tenth less time if each message does not interrupt its sender.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports the large libraries, and each later search for garbage would go through their objects."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()

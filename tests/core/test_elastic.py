@@ -28,12 +28,11 @@ def trainer_before_update():
 """
 
 
-@pytest.mark.exhaustive
 def test_the_first_node_dies_another_arrives_and_one_is_told_to_leave(tmp_path, capsys):
     tiny = Tiny(
         tmp_path,
         plugins=[FAULTS],
-        train={"steps": 400, "exact": True, "hang_timeout": "5m"},
+        train={"steps": 2000, "exact": True, "hang_timeout": "5m"},
         checkpoint={"every": "auto"},
     )
     tiny.file()
@@ -44,13 +43,16 @@ def test_the_first_node_dies_another_arrives_and_one_is_told_to_leave(tmp_path, 
             tiny.start(
                 "--nnodes=1:2",
                 f"--rendezvous=127.0.0.1:{free_port()}",
-                env=os.environ | {"TEST_FAULT": '{"pause": 0.4}'},
+                env=os.environ | {"TEST_FAULT": '{"pause": 0.1}'},
             )
         )
 
-    def sizes():
+    def launches():
         state = tiny.run / "run.json"
-        return [launch["ranks"] for launch in json.loads(state.read_text())["launches"]] if state.exists() else []
+        return json.loads(state.read_text())["launches"] if state.exists() else []
+
+    def sizes():
+        return [launch["ranks"] for launch in launches()]
 
     try:
         for act, expected in [
@@ -62,7 +64,7 @@ def test_the_first_node_dies_another_arrives_and_one_is_told_to_leave(tmp_path, 
         ]:
             act()
             wait_until(lambda expected=expected: sizes() == expected, f"teams of {expected}", 200)
-            time.sleep(2)
+            wait_until(lambda: tiny.last_step() > launches()[-1]["step"] + 1, "two steps of the new team")
         nodes[2].terminate()
         assert [node.wait(60) for node in nodes] == [-9, 143, 143], [node.output() for node in nodes]
     finally:

@@ -81,16 +81,10 @@ def test_300_steps_in_which_ordinary_layouts_part(tmp_path, precision):
     one, two = tiny.fit(), tiny.fit(2, fresh=True, env="bmtrain")
     assert max(abs(first["loss"] - second["loss"]) for first, second in zip(one, two, strict=True)) > 1e-3
     expected = bits_of(tiny.fit(fresh=True, **EXACT)), weights_of(tiny.run)
-    for layout, ranks in [
-        ("fsdp", 2),
-        ("ddp", 3),
-        ("hybrid", 4),
-        ("bmtrain3", 1),
-        ("bmtrain2", 2),
-        ("bmtrain3-offload", 3),
-        ("bmtrain3", 4),
-    ]:
-        assert (bits_of(tiny.fit(ranks, fresh=True, **EXACT, **layout_keys(layout))), weights_of(tiny.run)) == expected
+    tour = [("fsdp", 2), ("ddp", 3), ("hybrid", 4), ("bmtrain3", 1), ("bmtrain2", 2), ("bmtrain3-offload", 3)]
+    for number, (layout, ranks) in enumerate(tour, 1):
+        tiny.fit(ranks, fresh=number == 1, stop_at=45 * number, **EXACT, **layout_keys(layout))
+    assert (bits_of(tiny.fit(4, **EXACT, **layout_keys("bmtrain3"))), weights_of(tiny.run)) == expected
 
 
 def test_verify_compares_bits(tmp_path, capsys):

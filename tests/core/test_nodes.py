@@ -43,7 +43,7 @@ def tiny(tmp_path, monkeypatch):
 
 @pytest.fixture
 def two_hosts():
-    """Each host's command prefix, and the first one's address: in network namespaces where those can be made."""
+    """Each host's network namespace, where those can be made, and the first one's address."""
     names = [f"envtrainer{os.getpid()}{letter}" for letter in "ab"]
     steps = [f"netns add {name}" for name in names]
     steps.append(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
@@ -56,7 +56,7 @@ def two_hosts():
 
     made = all(map(ip, steps))
     print("in network namespaces" if made else "on loopback, since network namespaces cannot be made here")
-    yield ([["ip", "netns", "exec", name] for name in names], "10.77.0.1") if made else ([[], []], "127.0.0.1")
+    yield (names, "10.77.0.1") if made else ([None, None], "127.0.0.1")
     for name in names:
         ip(f"netns delete {name}")
 
@@ -70,21 +70,20 @@ def two_hosts():
     ],
 )
 def test_two_nodes_go_on_when_one_is_killed_and_returns(tiny, two_hosts, env, victim):
-    prefixes, address = two_hosts
+    networks, address = two_hosts
     tiny.file(env=env)
     shared = ["--nnodes=2", f"--rendezvous={address}:{free_port()}", "--max-restarts=2"]
-    nodes = [tiny.start(*shared, f"--node-rank={node}", before=prefixes[node]) for node in (0, 1)]
+    nodes = [tiny.start(*shared, f"--node-rank={node}", network=networks[node]) for node in (0, 1)]
     wait_until(lambda: tiny.last_step() >= 5 or any(node.poll() is not None for node in nodes), "five steps", 300)
     assert nodes[victim].poll() is None, nodes[victim].output()
     os.killpg(nodes[victim].pid, signal.SIGKILL)
-    nodes[victim] = tiny.start(*shared, f"--node-rank={victim}", before=prefixes[victim])
+    nodes[victim] = tiny.start(*shared, f"--node-rank={victim}", network=networks[victim])
     assert [node.wait(300) for node in nodes] == [0, 0], [node.output() for node in nodes]
     launches = json.loads((tiny.run / "run.json").read_text())["launches"]
     assert [(launch["ranks"], launch["step"] > 0) for launch in launches] == [(2, False), (2, True)]
     tiny.assert_equals(tiny.plain(), records(tiny.run))
 
 
-@pytest.mark.exhaustive
 def test_nodes_that_do_not_share_the_run_folder_are_refused(tiny):
     (plugin := tiny.folder / "impatient.py").write_text("from trainer_core.run import sharing\nsharing._PATIENCE = 2")
     tiny.file(run_dir="run", plugins=[str(plugin)])
@@ -118,7 +117,6 @@ def ssh_command(tmp_path):
     process.wait()
 
 
-@pytest.mark.exhaustive
 def test_a_hostfile_over_ssh_saves_on_a_signal(tiny, ssh_command, monkeypatch):
     monkeypatch.setenv("ENVTRAINER_SSH", ssh_command)
     tiny.values["train"]["steps"] = 2000
@@ -210,7 +208,6 @@ def test_srun_with_one_task_a_node(monkeypatch):
     assert (topology.nnodes, topology.node_rank, topology.rendezvous) == (4, 2, ("gpu07", 20007))
 
 
-@pytest.mark.exhaustive
 def test_with_sruns_variables_for_one_task_a_rank(tiny):
     tiny.file()
     port = free_port()

@@ -44,12 +44,15 @@ def test_a_plan_without_its_data_is_the_plan_with_it(tiny, planned, capsys):
     assert only_valid["epochs"] > 0 and only_valid["absent_data"] == {"data.valid": [absent]}
 
 
-@pytest.mark.parametrize(("task", "sides"), [("sft", 1), ("dpo", 2), ("reward", 2)])
-def test_absent_examples_are_taken_to_fill_their_rows(tmp_path, planned, task, sides):
+@pytest.mark.parametrize(("task", "sides", "outputs"), [("sft", 1, 257), ("dpo", 2, 257), ("reward", 2, 1)])
+def test_absent_examples_are_taken_to_fill_their_rows(tmp_path, planned, task, sides, outputs):
     (recipe := tmp_path / "r.yaml").write_text(json.dumps(Job(tmp_path, task, TINY).values))
     plan = planned(recipe, f"data.train={tmp_path / 'later.jsonl'}", "train.steps=3")
     assert plan["activations_guessed_because"] is None
-    assert plan["flops"] / plan["tokens"] / sides == pytest.approx(6 * plan["parameters"], rel=0.7)
+    # By hand, for each token: the weights that multiply it, and causal attention over a row of 64 in two layers.
+    layers = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32) + 32
+    forward = 2 * (layers + 32 * outputs) + 2 * 2 * 32 * 64
+    assert plan["flops"] == 3 * 5 * sides * 64 * 3 * forward  # steps, rows, tokens, and a backward pass that costs two
 
 
 @pytest.mark.parametrize(

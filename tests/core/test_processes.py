@@ -141,7 +141,6 @@ def test_the_command_under_signals_and_kills(tiny, fault):
     assert not list(tiny.run.rglob(".partial*"))
 
 
-@pytest.mark.exhaustive
 def test_under_torchrun(tiny):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     subprocess.run([*command, "--nproc-per-node=2", "-m", "trainer_core", "launch", tiny.file()], check=True)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -151,6 +152,17 @@ def test_compiled_blocks_equal_a_plain_loop(tmp_path, capfd, layout, recompute):
     tiny.values["data"]["split"] = "70,30"
     tiny.assert_equals(tiny.plain(), tiny.fit(2, **layout_keys(layout)))
     assert "compiled" in capfd.readouterr().out
+
+
+def test_a_compiled_run_equals_a_plain_loop(tmp_path, capsys):
+    """With batches of one shape and no validation, so that the compiler makes a single pair of graphs."""
+    train = {"compile": True, "global_batch": 4, "micro_batch": 4}
+    tiny = Tiny(tmp_path, train=train, data={"split": "100"})
+    graphs = counters["stats"]["unique_graphs"]
+    found, plain = tiny.fit(), tiny.plain()
+    assert "compiled" in capsys.readouterr().out and counters["stats"]["unique_graphs"] > graphs
+    assert [record["loss"] for record in found] == pytest.approx(plain.losses, abs=1e-5, rel=0)
+    assert [record["grad_norm"] for record in found] == pytest.approx(plain.norms, rel=1e-4)
 
 
 def test_compiling_with_no_compiler(tmp_path, monkeypatch):

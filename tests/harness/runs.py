@@ -2,7 +2,6 @@
 
 import json
 import socket
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from indexed_data import build_train_valid_test_datasets
+from tests.harness.forked import Forked
 from trainer_core import EnvTrainer, Recipe
 from trainer_core.cli import main
 
@@ -136,12 +136,11 @@ class Tiny:
         self.result = trainer.fit(stop_at=stop_at, fresh=fresh, start_from=start_from, allow_change=allow_change)
         return records(recipe.run_dir)
 
-    def start(self, *arguments, before=(), **popen):
-        """`trainer launch` on the file written last, as a process whose output goes to `self.output(process)`."""
+    def start(self, *arguments, **where):
+        """`trainer launch` on the file written last, as a process whose output is `process.output()`."""
         log = self.folder / f"output-{time.monotonic_ns()}.txt"
-        with log.open("w") as output:
-            command = [*before, *TRAINER, "launch", str(self.folder / "recipe.yaml"), *map(str, arguments)]
-            process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **popen)
+        log.touch()
+        process = Forked(["launch", str(self.folder / "recipe.yaml"), *map(str, arguments)], log, **where)
         process.output = log.read_text
         return process
 

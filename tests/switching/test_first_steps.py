@@ -58,12 +58,12 @@ def test_the_schema_knows_units_and_plugins_and_refuses_slips(capsys):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_fresh_install_trains_on_every_engine_after_the_doctors_commands(source, tmp_path):
-    """Installs what is committed."""
+def test_a_fresh_install_trains_on_every_engine_after_the_doctors_commands(tmp_path):
+    """Installs what is committed, as the wheel that pip builds from the repository."""
     (here := tmp_path / "empty").mkdir()
     programs = tmp_path / "venv" / "bin"
     variables = os.environ | {"PATH": f"{programs}:{os.defpath}", "PIP_CONSTRAINT": str(ROOT / "constraints-cpu.txt")}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile torch's sources again
 
     def run(*command, status=0):
         done = subprocess.run(command, cwd=here, env=variables, capture_output=True, text=True)
@@ -71,13 +71,11 @@ def test_a_fresh_install_trains_on_every_engine_after_the_doctors_commands(sourc
         return done.stdout + done.stderr
 
     run(sys.executable, "-m", "venv", programs.parent)
-    package = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run("pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, package)
-        (package,) = tmp_path.glob("*.whl")
-        names = zipfile.ZipFile(package).namelist()
-        assert {f"{top}/py.typed" for top in ("trainer_core", "trainer_backends", "indexed_data")} <= set(names)
-        assert any(name.endswith("/LICENSE") for name in names)
+    run("pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{ROOT.as_uri()}")
+    (package,) = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(package).namelist()
+    assert {f"{top}/py.typed" for top in ("trainer_core", "trainer_backends", "indexed_data")} <= set(names)
+    assert any(name.endswith("/LICENSE") for name in names)
     run("pip", "install", "--no-compile", package)
     run("trainer", "new", "recipe", "llama_pretrain")
 

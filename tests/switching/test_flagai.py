@@ -65,8 +65,8 @@ def reference_script(data_prefix):
 @pytest.mark.parametrize(
     ("env", "ranks", "data"),
     [
-        ("pytorch", 1, "tiny"),
-        pytest.param("bmtrain", 2, "tiny", marks=exhaustive),
+        ("bmtrain", 2, "tiny"),
+        pytest.param("pytorch", 1, "tiny", marks=exhaustive),
         pytest.param("deepspeed", 2, "tiny", marks=exhaustive),
         pytest.param("bmtrain", 2, "demo", marks=exhaustive),
     ],
