@@ -13,9 +13,11 @@ from benchmarks.ranks import LAYOUTS, on_ranks
 from trainer_core import Recipe
 from trainer_core.launch.memory import peak_memory, reset_peak_memory
 from trainer_core.parallel.world import World
+from trainer_core.plugins.callback import Trainer
 from trainer_core.run.checkpoints.finding import find_fault
 from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.run.checkpoints.reader import CheckpointReader
+from trainer_core.run.history import History
 from trainer_core.run.plan import Plan
 from trainer_core.run.progress import Progress
 from trainer_core.run.run_folder import RunFolder
@@ -31,9 +33,20 @@ def measure(setup: Setup, world: World) -> dict[str, float]:
     engine.accumulate(lambda model: model(ids, use_cache=False).logits.float().mean(), last=True)
     engine.step(1e-4)
     folder, process = RunFolder(Path(setup.recipe.run_dir)), psutil.Process()
-    described = {"plan": Plan(), "recipe": setup.recipe.model_dump(mode="json"), "layout": {}}
+    described = {"plan": Plan(), "history": History(), "recipe": setup.recipe.model_dump(mode="json"), "layout": {}}
     silent = Reporter(setup.recipe, setup.registry, False, ExitStack())
-    saver = Saver(setup.task, setup.blueprint, engine, world, folder, 0, described.copy, silent)
+    trainer = Trainer(
+        task=setup.task,
+        world=world,
+        engine=engine,
+        model=setup.model,
+        trained=setup.blueprint.trained,
+        progress=Progress(),
+        total_steps=3,
+        folder=folder.path,
+        notice=print,
+    )
+    saver = Saver(trainer, setup.blueprint, folder, lambda step: described, {}, silent, {})
     resident, held, blocking = process.memory_info().rss, [], []
     reset_peak_memory()
     for step in (1, 2, 3):

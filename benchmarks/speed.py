@@ -15,7 +15,7 @@ import torch
 from benchmarks.contender import ON_GPU, Contender
 from trainer_core.model.kernels.allocator import allocating, for_training
 from trainer_core.model.kernels.cpu_products import onednn_product
-from trainer_core.train.usage import peak_flops
+from trainer_core.train.callbacks.metrics import peak_flops
 
 ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M"

@@ -56,7 +56,7 @@ def _shown(value: Any) -> str:
 
 def reference() -> str:
     registry, parts = Registry(), [INTRODUCTION, *tables(Recipe, "")]
-    for kind in ("backends", "tasks", "observers"):
+    for kind in ("backends", "tasks", "callbacks", "observers"):
         for name in registry.names(kind):
             parts += tables(registry.find(kind, name, kind).Options, f"{kind}.{name}")
     return "\n".join(parts)

@@ -1,4 +1,4 @@
-"""The plugin API: all that a backend, task or observer needs, and all that the built-in ones use.
+"""The plugin API: all that a backend, task, callback or observer needs, and all that the built-in ones use.
 
 Importing it does not import torch. See docs/plugins.md.
 """
@@ -14,6 +14,7 @@ from trainer_core.model.companions import Companion, Pretrained, Reference, Teac
 from trainer_core.model.labels import NO_LABEL, Batch
 from trainer_core.plugins import removed
 from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
+from trainer_core.plugins.callback import Callback, Step, Trainer
 from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Stretch
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
 from trainer_core.plugins.observer import Observer, Record, Result, Run
@@ -56,20 +57,22 @@ if TYPE_CHECKING:
     from trainer_core.parallel.world import World
     from trainer_core.plugins.ordered_sum import OrderedSum
     from trainer_core.plugins.tensors import Statistics, Tensors
+    from trainer_core.run.checkpoints.plugin_state import SavedSlices
 
 __all__ = [
-    "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut", "Caller",
-    "Companion", "CorpusTask", "DataSource", "Datasets", "Duration", "Earlier", "Engine", "ExampleTask", "Flat",
-    "Framed", "FunctionProcess", "Layout", "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output",
+    "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut", "Callback",
+    "Caller", "Companion", "CorpusTask", "DataSource", "Datasets", "Duration", "Earlier", "Engine", "ExampleTask",
+    "Flat", "Framed", "FunctionProcess", "Layout", "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output",
     "PairTask", "ParameterGroup", "Positive", "Pretrained", "Problem", "Prompt", "PromptTask", "Question", "RatedTask",
-    "Record", "Reference", "Result", "Rollout", "Run", "RunError", "Sample", "Sampling", "Scorer", "Scores", "Shard",
-    "Slice", "Source", "Spec", "Statistics", "Stretch", "Task", "Teacher", "Tensors", "Turn", "Update", "UserError",
-    "World", "answer_part", "boxed", "clip_gradients", "companion", "companions_of", "cut_rows", "derive_seed",
-    "distillation_loss", "expand_path", "expected_answer", "exported_weights", "file_and_name", "function_in",
-    "hidden_states", "holds_examples", "hookimpl", "how_to_install", "is_exact_match", "language_companions",
-    "load_exported", "load_shards", "materialize", "names_a_function", "next_token_loss", "pair_reader",
-    "preference_loss", "printable", "reference_of", "row_losses", "seconds_in", "shard_state", "spread_owners",
-    "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole", "with_places", "write_whole",
+    "Record", "Reference", "Result", "Rollout", "Run", "RunError", "Sample", "Sampling", "SavedSlices", "Scorer",
+    "Scores", "Shard", "Slice", "Source", "Spec", "Statistics", "Step", "Stretch", "Task", "Teacher", "Tensors",
+    "Trainer", "Turn", "Update", "UserError", "World", "answer_part", "boxed", "clip_gradients", "companion",
+    "companions_of", "cut_rows", "derive_seed", "distillation_loss", "expand_path", "expected_answer",
+    "exported_weights", "file_and_name", "function_in", "hidden_states", "holds_examples", "hookimpl", "how_to_install",
+    "is_exact_match", "language_companions", "load_exported", "load_shards", "materialize", "names_a_function",
+    "next_token_loss", "pair_reader", "preference_loss", "printable", "reference_of", "row_losses", "seconds_in",
+    "shard_state", "spread_owners", "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole",
+    "with_places", "write_whole",
 ]  # fmt: skip
 
 _ON_FIRST_USE = {
@@ -85,6 +88,7 @@ _ON_FIRST_USE = {
     "optim.combined": ("spread_owners",),
     "optim.clipping": ("clip_gradients",),
     "plugins.ordered_sum": ("OrderedSum",),
+    "run.checkpoints.plugin_state": ("SavedSlices",),
     "plugins.tensors": ("Statistics", "Tensors"),
     "launch.function_process": ("CallFailed", "CallTimedOut", "FunctionProcess", "function_in"),
     "evaluate.scorer": ("Scorer", "Scores"),

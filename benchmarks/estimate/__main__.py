@@ -38,7 +38,9 @@ def count(overrides: list[str]) -> dict[str, float]:
     from trainer_core.model.kernels.attention import own_attention
     from trainer_core.parallel.world import Seat, joined
     from trainer_core.plugins.backend import Layout
+    from trainer_core.plugins.callback import Step
     from trainer_core.plugins.registry import Registry
+    from trainer_core.run.progress import Progress
     from trainer_core.startup import setup as setting_up
     from trainer_core.startup.loading import load_engine
     from trainer_core.train.step import Stepper, whole_size
@@ -56,9 +58,10 @@ def count(overrides: list[str]) -> dict[str, float]:
         counts.clear()
         log.take()
         parts = [MicroBatch(batch, task.measure(batch), False) for _ in range(size)]
-        stepper = Stepper(task, engine, world, setup.spec, setup.registry.manager)
-        update, seen = stepper.take(parts, whole_size(parts, world), 1, 1e-4).update, log.take()
-        if seen.faults or not update.applied:
+        step = Step(number=1, lr=1e-4, batches=parts, size=whole_size(parts, world))
+        Stepper(engine, world, setup.spec, setup.registry.manager).take(task, step, Progress())
+        seen = log.take()
+        if seen.faults or not step.applied:
             raise RuntimeError(f"the step made no update, or would fail on a GPU: {list(seen.faults)}")
         return counts + Counter(waits=seen.own_waits.total() + seen.library_waits.total())
 

@@ -21,12 +21,16 @@ from trainer_core.train.step import Stepper
 
 harm = {}
 
-def take(self, parts, size, step, lr, most, take=Stepper.take):
+def take(self, task, step, done, take=Stepper.take):
     harm.clear()
-    harm.update(self.task.recipe.tasks.get("harm", {}))
-    for part in parts if step in harm.get("rows", ()) else ():
+    harm.update(task.recipe.tasks.get("harm", {}))
+    for part in step.batches if step.number in harm.get("rows", ()) else ():
         part.batch["labels"].fill_(255)
-    return take(self, parts, size, step, 3.0 if step in harm.get("rates", ()) else lr, most)
+    lr = step.lr
+    step.lr = 3.0 if step.number in harm.get("rates", ()) else lr
+    done = take(self, task, step, done)
+    step.lr = lr
+    return done
 
 Stepper.take = take
 

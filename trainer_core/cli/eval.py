@@ -21,6 +21,7 @@ SUMMARY = "Evaluate a run's model, or a named checkpoint"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser, "RUN_DIR|CHECKPOINT", "evaluated under its own recipe")
     add_which(parser)
+    parser.add_argument("--ema", action="store_true", help="the moving average of the weights, from callbacks.ema")
     parser.add_argument("--env", metavar="NAME", help="the engine (default: the run's)")
     parser.add_argument("--nproc", type=int, metavar="N", help="ranks (default: this machine's GPUs, or 1)")
     parser.add_argument("--generate", action="store_true", help="also write answers, and score them")
@@ -38,6 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.recipe.schema import Recipe
     from trainer_core.run.answers import as_lines
     from trainer_core.run.checkpoints.choosing import reading_model
+    from trainer_core.run.checkpoints.moving_average import with_moving_average
     from trainer_core.run.start import Start
 
     if args.max_new_tokens is not None and args.max_new_tokens < 1:
@@ -46,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"{args.answers} exists, or its folder does not; give --answers a new file")
     target, overrides = target_and_overrides(args, env_override(args))
     with reading_model(to_read(target), args.which, lambda text: tell(f"note: {text}")) as manifest:
+        if args.ema:
+            manifest = with_moving_average(manifest)
         recipe = Recipe.load(manifest.recipe, overrides)
         recipe = _with_benchmarks(recipe, args)
 

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--push", metavar="REPO", help="upload it to the Hugging Face hub, with a model card")
     parser.add_argument("--public", action="store_true", help="with --push: anyone may read it (default: private)")
     add_which(parser)
+    parser.add_argument("--ema", action="store_true", help="the moving average of the weights, from callbacks.ema")
     parser.add_argument("--average", type=int, default=1, metavar="N", help="the mean of the newest N checkpoints")
     parser.add_argument(
         "--merge",
@@ -54,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from trainer_core.run.checkpoints.choosing import reading_model
+    from trainer_core.run.checkpoints.moving_average import with_moving_average
 
     shard_bytes = parse_size("2GB" if args.shard_size is None else args.shard_size, "--shard-size", 1000)
     _check_destination(args)
@@ -62,6 +64,8 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--base names the model to merge into; add --merge")
     if args.average < 1 or (args.average > 1 and args.which == "best"):
         raise UserError("--average takes a count of the newest checkpoints, 1 or more, and does not go with --best")
+    if args.ema and args.average > 1:
+        raise UserError("--ema and --average are two ways to average the weights; keep one")
     repository = None
     if args.push is not None:
         from trainer_core.export.hub import Repository
@@ -70,6 +74,8 @@ def run(args: argparse.Namespace) -> int:
     args.source = to_read(args.source)
     with ExitStack() as held:
         manifest = held.enter_context(reading_model(args.source, "last" if args.average > 1 else args.which, _note))
+        if args.ema:
+            manifest = with_moving_average(manifest)
         earlier = _averaged_with(manifest, args, held) if args.average > 1 else []
         output = args.output or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainer-export-")), "model")
         reason = _why_merge_too(manifest) if args.merge is None else None
@@ -168,6 +174,8 @@ def _export(
     except OSError as error:
         raise UserError(f"cannot write {output}: {error}; choose an --output that has room") from None
     what = f"the adapter of step {manifest.progress.step}" if as_adapter else f"step {manifest.progress.step}"
+    if args.ema:
+        what = f"the moving average up to step {manifest.progress.step}"
     if earlier:
         what = f"the mean of steps {', '.join(str(one.progress.step) for one in earlier)} and {manifest.progress.step}"
     how = f"in {precision} ({size_in_words(sum(file.stat().st_size for file in files.values()))})"
@@ -177,7 +185,9 @@ def _export(
         say(verdict, flush=True)
     if repository:
         library = "gguf" if args.format == "gguf" else "peft" if as_adapter else "transformers"
-        weights = f"{precision}, {what}; the results are those of the last alone" if earlier else precision
+        weights = precision
+        if earlier or args.ema:
+            weights += f", {what}; the results are those of the last step's own weights"
         card = model_card(manifest, repository.name.partition("/")[2], library, weights)
         address = repository.upload({**files, "README.md": card.encode()}, f"Upload {what} in {precision}", _note)
         say(f"Uploaded {what} to {address} {how}, where it is {'public' if args.public else 'private'}")

@@ -40,7 +40,7 @@ def schema_text() -> str:
     registry = Registry()
     plugins = {
         (kind, name): registry.find(kind, name, kind).Options
-        for kind in ("backends", "tasks", "observers")
+        for kind in ("backends", "tasks", "callbacks", "observers")
         for name in registry.names(kind)
     }
     models = dict.fromkeys([Recipe, *plugins.values()])
@@ -48,7 +48,7 @@ def schema_text() -> str:
     root = schema["$defs"].pop(Recipe.__name__)
     keys = root["properties"]
     for (kind, name), options in plugins.items():
-        switch = [{"type": "boolean"}] if kind == "observers" else []
+        switch = [{"type": "boolean"}] if kind in ("callbacks", "observers") else []
         keys[kind].setdefault("properties", {})[name] = {"anyOf": [places[options, "validation"], *switch]}
     keys["task"]["examples"], keys["env"]["examples"] = registry.names("tasks"), registry.names("backends")
     keys["extends"] = {"type": "string", "description": "A recipe file whose keys this one changes."}

@@ -129,7 +129,7 @@ class Planner:
                 frozen=self.setup.blueprint.held_weights - self.trained,
                 largest_block=self._blocks[0],
                 outside_blocks=self._blocks[1],
-                state_per_weight=self.setup.optimizer_traits.state_per_weight,
+                state_per_weight=self.setup.state_per_weight,
                 itemsize=self.setup.spec.dtype.itemsize,
                 accumulates=micro_batch < rows,
             )

@@ -9,11 +9,11 @@ import torch
 
 from trainer_core.errors import Problem, RunError, UserError
 from trainer_core.evaluate.grading import is_exact_match
-from trainer_core.evaluate.loss import evaluating
 from trainer_core.evaluate.scorer import Scorer
 from trainer_core.generate.decoding import Decoding, positions_of
 from trainer_core.generate.generator import Generator
 from trainer_core.launch.function_process import CallFailed, CallTimedOut
+from trainer_core.model.modes import evaluating
 from trainer_core.model.vocabulary import vocabulary_of
 from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.rollout import Sample

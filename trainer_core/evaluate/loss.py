@@ -1,16 +1,14 @@
 """The loss over the first rows of a split, each counted once."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
-import torch
 from torch import nn
 
 from trainer_core.data.batches import fed, micro_batches
 from trainer_core.errors import blaming
 from trainer_core.launch import watchdog
+from trainer_core.model.modes import evaluating
 from trainer_core.parallel.totals import Totals, sums
 from trainer_core.parallel.world import World
 from trainer_core.plugins.backend import Engine
@@ -33,16 +31,3 @@ def evaluate(task: Task, engine: Engine, model: nn.Module, world: World, rows: R
     if task.loss_is_log_perplexity:
         scores["perplexity"] = math.exp(scores["loss"]) if scores["loss"] < 700 else math.inf
     return scores
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    never_train = [module for module in model.modules() if not module.training]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train()
-        for module in never_train:
-            module.training = False

@@ -1,18 +1,15 @@
 """Evaluating a checkpoint outside its run. Nothing is written."""
 
 import json
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
-from itertools import chain
-from typing import Any
 
 from indexed_data.streams import tell
 from trainer_core.errors import RunError, UserError, refuse
 from trainer_core.estimate.absent_data import AbsentData
-from trainer_core.evaluate.answers import answer, mean_scores, question_sets, score_fault
+from trainer_core.evaluate.answers import question_sets, score_fault
 from trainer_core.evaluate.benchmarks.opening import check_benchmarks
 from trainer_core.evaluate.benchmarks.runner import Benchmarks
-from trainer_core.evaluate.loss import evaluate
 from trainer_core.launch.launcher import launch
 from trainer_core.launch.signals import StopFlag
 from trainer_core.launch.topology import Topology
@@ -20,14 +17,14 @@ from trainer_core.launch.worker import Assignment
 from trainer_core.model import generation_config
 from trainer_core.parallel.world import World
 from trainer_core.plugins.backend import Layout
-from trainer_core.plugins.datasets import Rows
+from trainer_core.plugins.callback import Trainer
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry
-from trainer_core.plugins.task import Task
 from trainer_core.recipe.changes import changed_keys, covers
 from trainer_core.recipe.schema import Generate, Recipe, located
 from trainer_core.recipe.values import seconds_in
 from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.plugin_state import start_callbacks
 from trainer_core.run.checkpoints.reader import CheckpointReader
 from trainer_core.run.phases import naming_validation
 from trainer_core.startup.continuing import model_problems
@@ -36,8 +33,9 @@ from trainer_core.startup.loading import chosen_kernels, load_engine
 from trainer_core.startup.opening import Opener
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.validation import Validation
+from trainer_core.train.evaluator import Evaluator
 from trainer_core.train.reporter import without_infinities
-from trainer_core.train.rollouts import Halted, RolloutRunner
+from trainer_core.train.rollouts import Halted
 
 _NAME_OTHER_ROWS = ("task", "phases", "data.train", "data.valid", "data.split", "data.max_rows", "data.seq_len")
 
@@ -61,11 +59,10 @@ def score_checkpoint(
         check_benchmarks(setup.task, setup.model, manifest)
     work = partial(_score, recipe, layout, manifest, generate, reads_data)
     assignment = Assignment(work, layout.device, seconds_in(recipe.train.hang_timeout), saves_on_signal=False)
-    records, written = launch(assignment, topology, layout.ranks_per_node)
-    if fault := score_fault(answers := [*chain(*written.values())]):
+    records, answers = launch(assignment, topology, layout.ranks_per_node)
+    if fault := score_fault(answers):
         tell(f"note: {fault}")
-    means = {split: mean_scores(found) for split, found in written.items()}
-    return [without_infinities(record | means.get(record["split"], {})) for record in records], answers
+    return [without_infinities(record) for record in records], answers
 
 
 def _validation(setup: Setup, manifest: Manifest) -> Validation:
@@ -91,38 +88,42 @@ def _score(
     reads_data: bool,
     world: World,
     flag: StopFlag,
-) -> tuple[list[Record], dict[str, Any]]:
+) -> tuple[list[Record], list[Record]]:
     setup = Setup(recipe, Registry(recipe.plugins), layout, continued=True)
     engine, world = load_engine(
         setup.backend, setup.blueprint, setup.spec, world, CheckpointReader(manifest, with_optimizer=False)
     )
     step, generator = manifest.progress.step, setup.generator(engine, world)
-
-    def scores(task: Task, split: str, rows: Rows) -> dict[str, float]:
-        if not task.rolls_out:
-            return evaluate(task, engine, setup.model, world, rows)
-        try:
-            return dict(RolloutRunner(generator, manifest.plan.steps).held_out(task, rows, step, split).metrics)
-        except Halted as halt:
-            raise halt.cause from None
-
-    with closing(engine), closing(setup.task), chosen_kernels(world.device, setup.spec):
-        stops = partial(_exported_stops, manifest)
-        benchmarks = Benchmarks(setup.task, generator, flag, stops, manifest)
+    with closing(engine), closing(setup.task), chosen_kernels(world.device, setup.spec), ExitStack() as cleanup:
+        benchmarks = Benchmarks(setup.task, generator, flag, partial(_exported_stops, manifest), manifest)
         faults: list[str] = []
         scored = benchmarks.records(step, manifest.plan, faults.append)
         if fault := world.gather(faults)[0]:
             raise RunError(fault[0])
         if not reads_data:
-            return scored, {}
+            return scored, []
         held = _validation(setup, manifest)
-        with closing(held.task):
-            records: list[Record] = [
-                {"kind": "eval", "step": step, "split": split} | scores(held.task, split, rows)
-                for split, rows in held.splits.items()
-            ]
-            asked = question_sets(held.task, setup.model, held.datasets, generate)
-            return records + scored, {split: answer(one, generator) for split, one in asked.items()}
+        held.task.callback = setup.task.callback
+        trainer = Trainer(
+            task=held.task,
+            world=world,
+            engine=engine,
+            model=setup.model,
+            trained=setup.blueprint.trained,
+            progress=manifest.progress,
+            total_steps=manifest.plan.steps,
+            folder=manifest.folder.parents[1],
+            notice=lambda _: None,
+        )
+        for one in (held.task, *setup.callbacks.values()):
+            cleanup.callback(one.close)
+        start_callbacks(setup.callbacks, trainer, manifest)
+        evaluator = Evaluator(generator, trainer, [held], generate, list(setup.callbacks.values()))
+        try:
+            found = [evaluator.evaluate(held, split) for split in held.splits]
+        except Halted as halt:
+            raise halt.cause from None
+        return [one.record for one in found] + scored, [answer for one in found for answer in one.answers]
 
 
 def _exported_stops(manifest: Manifest) -> list[int]:

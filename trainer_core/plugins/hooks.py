@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from trainer_core.model.labels import Batch
     from trainer_core.plugins.backend import Backend
+    from trainer_core.plugins.callback import Callback
     from trainer_core.plugins.observer import Observer, Record, Result, Run
     from trainer_core.plugins.task import Task
     from trainer_core.plugins.tensors import Tensors
@@ -35,6 +36,11 @@ def trainer_register_backends() -> Mapping[str, type[Backend] | str]:
 @hookspec
 def trainer_register_tasks() -> Mapping[str, type[Task] | str]:
     """Tasks by name, in the same forms."""
+
+
+@hookspec
+def trainer_register_callbacks() -> Mapping[str, type[Callback] | str]:
+    """Callbacks by name, in the same forms."""
 
 
 @hookspec

@@ -1,4 +1,4 @@
-"""Loads plugins and looks up the backends, tasks and observers that they register."""
+"""Loads plugins and looks up the backends, tasks, callbacks and observers that they register."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +15,7 @@ import pluggy
 from trainer_core.errors import Problem, UserError, choose_from, nearest, refuse
 from trainer_core.plugins import hooks
 from trainer_core.plugins.backend import Backend
+from trainer_core.plugins.callback import Callback
 from trainer_core.plugins.observer import Observer
 from trainer_core.plugins.removed import refuse_removed
 from trainer_core.plugins.task import Task
@@ -24,7 +25,7 @@ from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import expand_path
 
-_BASES: dict[str, type] = {"backends": Backend, "tasks": Task, "observers": Observer}
+_BASES: dict[str, type] = {"backends": Backend, "tasks": Task, "callbacks": Callback, "observers": Observer}
 
 
 class Registry:
@@ -108,14 +109,30 @@ class Registry:
         _check_roll_out(task)
         return task
 
+    def callbacks(self, recipe: Recipe) -> dict[str, Callback]:
+        """Those that the recipe turns on, by their recipe key."""
+        made = {}
+        for name, options in _turned_on(recipe.callbacks).items():
+            key = f"callbacks.{name}"
+            found = self.find("callbacks", name, key)
+            made[key] = found(validated(found.Options, options, key))
+        return made
+
     def task_options(self, recipe: Recipe) -> dict[str, Any]:
-        """With their defaults filled in, where the task still knows them, and without its free keys."""
-        written = recipe.tasks.get(recipe.task) or {}
+        """The sections `tasks` and `callbacks`, as far as they decide a run's result."""
+        task, callbacks = recipe.task, _turned_on(recipe.callbacks)
+        return {
+            "tasks": {task: self._deciding("tasks", task, recipe.tasks.get(task))},
+            "callbacks": {name: self._deciding("callbacks", name, one) or True for name, one in callbacks.items()},
+        }
+
+    def _deciding(self, kind: str, name: str, written: Any) -> dict[str, Any]:
+        """Options with their defaults filled in, where the plugin still knows them, and without its free keys."""
         try:
-            options = validated(self.find("tasks", recipe.task, "task").Options, written)
+            options = validated(self.find(kind, name, kind).Options, written)
             return dict(options.model_dump(mode="json", exclude=set(options.free_keys)))
         except (UserError, ValueError):
-            return dict(written)
+            return dict(written) if isinstance(written, dict) else {}
 
     def observers(self, recipe: Recipe) -> Iterator[Callable[[], Observer]]:
         """A constructor for each observer that is on, with its options checked."""
@@ -139,6 +156,7 @@ class Registry:
         checks: list[Callable[[], object]] = [
             lambda: self.backend(recipe),
             lambda: refuse(self.task(recipe).check()),
+            lambda: self.callbacks(recipe),
             lambda: list(self.observers(recipe)),
             lambda: refuse(self._phase_problems(recipe)),
         ]
@@ -181,3 +199,7 @@ def _import_plugin(name: str) -> ModuleType:
     path = Path(expand_path(name)).resolve()
     module_name = module_name_of(path)
     return sys.modules.get(module_name) or run_file(path, module_name)
+
+
+def _turned_on(section: dict[str, Any]) -> dict[str, Any]:
+    return {name: None if options is True else options for name, options in section.items() if options is not False}

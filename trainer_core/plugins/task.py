@@ -14,6 +14,7 @@ from trainer_core.errors import Problem, UserError
 from trainer_core.model import location
 from trainer_core.model.companions import REFERENCE, TEACHER, Companion, Reference, Teacher
 from trainer_core.model.labels import Batch
+from trainer_core.plugins import callback
 from trainer_core.plugins.datasets import Datasets, Earlier
 from trainer_core.plugins.rollout import Rollout, Sampling, Turn
 from trainer_core.recipe import options, schema
@@ -60,6 +61,8 @@ class Question:
 class Task(ABC):
     Options: ClassVar[type[options.Options]] = options.Options
     """Its part of the recipe, `tasks.NAME`."""
+    Callback: ClassVar[type[callback.Callback]] = callback.Callback
+    """Holds the task's state. A run makes one, with the task's options, and all its phases share it as `callback`."""
     learning_rates: ClassVar[Mapping[Weights, float]] = {"tuned": 2e-5, "adapted": 2e-4}
     """The defaults of `optimizer.lr` for trained weights, in a model 4,096 wide."""
     pretrains: ClassVar[bool] = False
@@ -99,6 +102,10 @@ class Task(ABC):
         self.options = options
         self.earlier = Earlier()
         """The core sets it before each call of `datasets`."""
+
+    @cached_property
+    def callback(self) -> Any:
+        return self.Callback(self.options)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

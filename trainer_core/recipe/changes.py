@@ -33,7 +33,7 @@ def changed_keys(stored: Mapping[str, Any], recipe: Recipe, task_options: TaskOp
     """The keys that change the training, each with its stored value and the recipe's."""
 
     def by_key(one: Recipe) -> dict[str, Any]:
-        return dict(flattened(stored_form(one) | without_secrets({"tasks": {one.task: task_options(one)}})))
+        return dict(flattened(stored_form(one) | without_secrets(task_options(one))))
 
     # Validated again, so that keys added since the run began take their defaults.
     before, now = by_key(Recipe.model_validate(stored)), by_key(recipe)

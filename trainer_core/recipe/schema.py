@@ -245,6 +245,8 @@ class Recipe(Options):
     """Each backend's options, under its name. Only the chosen one's are used."""
     tasks: FreeKeys = {}
     """Each task's own options, under its name."""
+    callbacks: FreeKeys = {}
+    """The [callbacks](callbacks.md) to run: under each one's name, its options, `true` or `false`."""
     observers: FreeKeys = {}
     """Each observer's options, under its name, or `true` or `false` to turn it on or off."""
 

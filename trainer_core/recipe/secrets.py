@@ -11,7 +11,7 @@ _SECRET_KEY = re.compile(
 )
 # Anywhere else these could be a column's name or a token of the vocabulary.
 _ANY_KEY = re.compile(r"(key|token)$")
-_SECTIONS_WITH_ACCOUNTS = ("observers", "backends")
+_SECTIONS_WITH_ACCOUNTS = ("observers", "callbacks", "backends")
 _ADDRESS = re.compile(r"(?<=://)\S+")
 _LOGIN = re.compile(r"^(?:[^/:@]*:(?!\d+(?:/|$)).*|[^/?#]*)@")
 _PARAMETER = re.compile(r"(?<=[?&;#])([\w.-]+)=[^&;#'\"]*[&;]?")

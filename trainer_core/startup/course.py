@@ -24,7 +24,7 @@ from trainer_core.startup.validation import Validation
 
 # A change to any other key may move the training loss or the gradient norm at once.
 _LEAVE_LOSSES_ALIKE = (
-    *("optimizer", "schedule", "eval", "seed", "data.valid", "model.path", "model.revision", *LENGTHS),
+    *("optimizer", "schedule", "eval", "callbacks", "seed", "data.valid", "model.path", "model.revision", *LENGTHS),
     *("train.skip_steps", "train.spikes", "train.exact", "train.micro_batch"),
 )
 _DEFINE_THE_LOSS = ("task", "tasks")

@@ -38,6 +38,7 @@ class Setup:
         self.backend = registry.backend(recipe)
         self.task = registry.task(recipe)
         self.task.device_type = layout.device
+        self.callbacks = {f"tasks.{recipe.task}": self.task.callback, **registry.callbacks(recipe)}
         self.optimizers = Optimizers(recipe, DTYPES[layout.precision], self.task.make_optimizer)
         self.group_state = GroupState(self.optimizers.make)
         self.blueprint = Blueprint(self.task, registry.hook, continued, DTYPES[layout.precision])
@@ -79,8 +80,13 @@ class Setup:
         refuse([*self._beyond_limits(), *self._against_exactness(), *self.backend.check(model, self.spec, layout)])
 
     @property
+    def state_per_weight(self) -> float:
+        """The fp32 numbers that the optimizer and the callbacks keep for each weight that trains."""
+        return self.optimizer_traits.state_per_weight + sum(one.state_per_weight for one in self.callbacks.values())
+
+    @property
     def checkpoint_bytes(self) -> int:
-        trained, per_weight = self.blueprint.trained_weights, 1 + self.optimizer_traits.state_per_weight
+        trained, per_weight = self.blueprint.trained_weights, 1 + self.state_per_weight
         return int(trained * 4 * per_weight + (self.blueprint.saved_weights - trained) * self.spec.dtype.itemsize)
 
     def check_disk_space(self, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]) -> None:

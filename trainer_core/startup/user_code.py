@@ -19,7 +19,7 @@ _SCORE = "eval.generate.score"
 # The other hooks only watch.
 _TRAINING_HOOKS = (
     *("trainer_register_backends", "trainer_register_tasks", "trainer_model_built", "trainer_initialize"),
-    *("trainer_parameter_groups", "trainer_before_backward", "trainer_before_update"),
+    *("trainer_parameter_groups", "trainer_before_backward", "trainer_before_update", "trainer_register_callbacks"),
 )
 
 
@@ -47,6 +47,9 @@ def code_of(recipe: Recipe, registry: Registry) -> dict[str, str]:
     for label, kind, name in (("the task", "tasks", recipe.task), ("the backend", "backends", recipe.env)):
         if file := _users_file(inspect.getmodule(registry.find(kind, name, label))):
             files[label] = file
+    for key, callback in registry.callbacks(recipe).items():
+        if file := _users_file(inspect.getmodule(type(callback))):
+            files[key] = file
     code["the plugin objects"] = digest_of(objects)
     return code | {name: CodeFiles(file).digest for name, file in files.items()}
 

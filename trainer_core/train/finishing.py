@@ -6,27 +6,27 @@ from trainer_core.errors import RunError, UserError
 from trainer_core.export.safetensors import export_model, why_merge
 from trainer_core.files import scratch_beside, unused_name, whole_folder
 from trainer_core.parallel.world import from_first
+from trainer_core.plugins.callback import Trainer
 from trainer_core.run.checkpoints.choosing import about_damaged_best
 from trainer_core.run.checkpoints.manifest import Manifest
+from trainer_core.run.run_folder import RunFolder
 from trainer_core.run.sharing import fault_in_own
 from trainer_core.startup.devices import DTYPES
-from trainer_core.train.loop import Training
 
 
-def write_models(training: Training, step: int, precision: str) -> bool:
+def write_models(folder: RunFolder, trainer: Trainer, step: int, precision: str) -> bool:
     """On every rank. Returns whether there is a merged one."""
-    folder, last = training.saver.folder, training.progress.step
-    if (fault := fault_in_own(folder, step, training.world)) is None:
-        return from_first(training.world, lambda: _write(training, step, precision))
+    last = trainer.progress.step
+    if (fault := fault_in_own(folder, step, trainer.world)) is None:
+        return from_first(trainer.world, lambda: _write(folder, trainer, step, precision))
     if step == last:
         message = f"the last checkpoint, {folder.checkpoint(step)}, is damaged: {fault}"
         raise RunError(f"{message}. No model is written; launch again to continue from the one before it")
     newest, best = folder.checkpoint(last), folder.checkpoint(step)
-    raise RunError(from_first(training.world, lambda: about_damaged_best(best, fault, Manifest.read(newest))))
+    raise RunError(from_first(trainer.world, lambda: about_damaged_best(best, fault, Manifest.read(newest))))
 
 
-def _write(training: Training, step: int, precision: str) -> bool:
-    folder = training.saver.folder
+def _write(folder: RunFolder, trainer: Trainer, step: int, precision: str) -> bool:
     try:
         folder.update(model_step=None)  # until the new one is whole
         if (earlier := folder.path / "merged").is_dir() and folder.update().get("merged"):
@@ -34,19 +34,19 @@ def _write(training: Training, step: int, precision: str) -> bool:
         manifest = Manifest.read(folder.checkpoint(step))
         with whole_folder(folder.path / "model") as scratch:
             export_model(manifest, scratch, DTYPES[precision])
-        merged = _write_merged(training, manifest, precision)
+        merged = _write_merged(trainer, manifest, precision)
         folder.update(finished=True, model_step=step, merged=merged)
     except OSError as error:
         raise RunError(f"cannot write {folder.path / 'model'}: {error}; make room, and launch again") from None
     return merged
 
 
-def _write_merged(training: Training, manifest: Manifest, precision: str) -> bool:
-    run, notice = training.saver.folder.path, training.reporter.notice
+def _write_merged(trainer: Trainer, manifest: Manifest, precision: str) -> bool:
+    run, notice = trainer.folder, trainer.notice
     try:
         if (reason := why_merge(manifest)) is None:
             return False
-        if not training.job.recipe.checkpoint.merge:
+        if not trainer.task.recipe.checkpoint.merge:
             notice(f"{reason}; `trainer export --merge` writes a model that does")
             return False
         notice(f"{reason}. The adapter is in {run / 'model'}, and is now merged into its base")

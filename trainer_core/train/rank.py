@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from trainer_core.errors import RunError, refuse
-from trainer_core.evaluate.answers import question_sets
 from trainer_core.evaluate.benchmarks.runner import Benchmarks
 from trainer_core.launch import watchdog
 from trainer_core.launch.cores import idle_cores, too_few_cores
@@ -21,12 +20,14 @@ from trainer_core.model.kernels.deterministic import deterministic_kernels, mach
 from trainer_core.model.precision import settled_precision
 from trainer_core.parallel.world import World, from_first
 from trainer_core.plugins.backend import Engine, Layout
+from trainer_core.plugins.callback import Callback, Trainer
 from trainer_core.plugins.observer import Result, Run
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.changes import flattened, stored_form
 from trainer_core.recipe.schema import located
 from trainer_core.recipe.values import seconds_in
 from trainer_core.run.checkpoints.choosing import shipped_step
+from trainer_core.run.checkpoints.plugin_state import start_callbacks
 from trainer_core.run.checkpoints.reader import CheckpointReader
 from trainer_core.run.checkpoints.retention import kept_from_pruning
 from trainer_core.run.history import History
@@ -45,12 +46,20 @@ from trainer_core.startup.setup import Setup
 from trainer_core.startup.summary import counts_of, summarise
 from trainer_core.stores.addresses import address_of
 from trainer_core.stores.bucket import Bucket
+from trainer_core.train.callbacks.checkpointing import Checkpointing, LastGoodStep, Restart
+from trainer_core.train.callbacks.data import DataLoading, Phases
+from trainer_core.train.callbacks.evaluation import Evaluation
+from trainer_core.train.callbacks.health import HealthChecks
+from trainer_core.train.callbacks.metrics import DeviceUsage, EpochLoss, Fingerprints, Profiler
+from trainer_core.train.callbacks.rollouts import Rollouts
+from trainer_core.train.callbacks.spikes import SpikeGuard
+from trainer_core.train.callbacks.stragglers import Stragglers
+from trainer_core.train.evaluator import Evaluator
 from trainer_core.train.fingerprint import Fingerprinter
 from trainer_core.train.finishing import write_models
-from trainer_core.train.loop import Training
+from trainer_core.train.loop import Loop
 from trainer_core.train.reporter import Reporter
-from trainer_core.train.rollback import Restart, RollBacks
-from trainer_core.train.rollouts import RolloutRunner
+from trainer_core.train.rollouts import Halted, RolloutRunner
 from trainer_core.train.saver import Saver
 from trainer_core.train.step import Stepper
 
@@ -62,30 +71,35 @@ def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
 
 
 def _until_the_end_or_a_restart(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result | None:
-    with ready_to_train(job, layout, world, flag) as training:
+    with ready_to_train(job, layout, world, flag) as rank:
         precision = settled_precision(job.recipe.checkpoint.precision, job.recipe.model, "checkpoint.precision")
         try:
-            training.run()
+            rank.loop.run()
         except Restart as event:
-            training.reporter.notice(str(event))
-            from_first(world, training.saver.folder.note_stop)
+            rank.loop.trainer.notice(str(event))
+            from_first(world, rank.folder.note_stop)
             return None
-        return _finish(training, precision)
+        return rank.finish(precision)
 
 
 @contextmanager
-def ready_to_train(job: Job, layout: Layout, world: World, flag: StopFlag) -> Iterator[Training]:
+def ready_to_train(job: Job, layout: Layout, world: World, flag: StopFlag) -> Iterator["Rank"]:
     Bucket.patience = seconds_in(job.recipe.train.hang_timeout)
     layout = replace(layout, ranks=world.size, ranks_per_node=world.local_size)
     with ExitStack() as cleanup, located(job.recipe), explaining_out_of_memory():
-        rank = _Rank(job, layout, world, cleanup)
-        training = rank.prepare(flag)
-        rank.announce(training)
+        rank = Rank(job, layout, world, cleanup)
+        rank.prepare(flag)
         cleanup.enter_context(allocating(for_training(world.device.type, world.size, rank.setup.blueprint.weights)))
-        yield training
+        try:
+            yield rank
+        except Halted as halt:
+            if job.saves:
+                rank.saver.save_last_good()
+            rank.saver.finish(is_sound=False)
+            raise halt.cause from None
 
 
-class _Rank:
+class Rank:
     def __init__(self, job: Job, layout: Layout, world: World, cleanup: ExitStack) -> None:
         """Opens the run folder, finds the checkpoint to start from, and builds the model without its weights."""
         job, folder = folder_of(job)
@@ -111,68 +125,85 @@ class _Rank:
         self._environment = environment.describe(job, setup.model, own.environment if own else None)
         self._environment["machine"] = machine(world.device)
 
-    def prepare(self, flag: StopFlag) -> Training:
-        job, setup, reporter, progress = self._job, self.setup, self._reporter, self._start.progress
+    def prepare(self, flag: StopFlag) -> None:
+        """Opens the data, loads the engine and makes the loop."""
+        job, setup, reporter, start = self._job, self.setup, self._reporter, self._start
         self._cleanup.enter_context(chosen_kernels(self._world.device, setup.spec))
         # Not beside the loading: both import, and both may draw from the process's random generators.
-        course = Course(setup.task, setup.registry, self._start, self._ahead, holds_out=job.holds_out)
-        refuse(continuing.course_problems(job, setup.registry, course, self._start))
-        stages = course.stages
-        asked = {
-            one: question_sets(one.task, setup.model, one.datasets, job.recipe.eval.generate)
-            for one in dict.fromkeys(stage.validation for stage in stages)
-        }
+        self.course = course = Course(setup.task, setup.registry, start, self._ahead, holds_out=job.holds_out)
+        refuse(continuing.course_problems(job, setup.registry, course, start))
+        plan, stages = course.plan, course.stages
+        for task in {id(one): one for stage in stages for one in (stage.task, stage.validation.task)}.values():
+            task.callback = setup.task.callback  # each phase has a task of its own, and the run has one state
+            self._cleanup.callback(task.close)
         engine, world = self._load()
-        plan, flops = course.plan, setup.blueprint.flops_per_token()
-        setup.compile_if_wanted(plan.tokens_before(plan.rows) * flops, reporter.notice)
+        setup.compile_if_wanted(plan.tokens_before(plan.rows) * setup.blueprint.flops_per_token(), reporter.notice)
         if len(set(world.gather(str([stage.datasets.fingerprint for stage in stages])))) > 1:
             raise RunError("the nodes hold different data under data.train; copy the same files to each")
         if job.saves:
-            from_first(world, lambda: setup.check_disk_space(self.folder.path, progress.step, plan, reporter.notice))
-
-        blueprint = setup.blueprint
-        fingerprint = (
-            Fingerprinter(engine, world, blueprint.saved_shapes, blueprint.trained) if setup.spec.exact else None
-        )
-
-        def described(step: int) -> dict[str, Any]:
-            stage = stage_of(stages, step)
-            fixed: dict[str, Any] = {
-                "plan": stage.plan,
-                "history": History(stage.periods, self._start.history.roll_backs),
-                "recipe": stored_form(job.recipe),
-                "layout": asdict(setup.layout),
-            }
-            fixed["fingerprint"] = fingerprint and fingerprint()
-            return fixed | {"environment": self._environment, "optimizer_groups": setup.group_state.changed()}
-
-        first, arrays = stages[0].task, course.opener.arrays
-        saver = Saver(first, blueprint, engine, world, self.folder, progress.step, described, arrays, reporter)
-        self._cleanup.push(saver.close)
-        for task in {id(one): one for stage in stages for one in (stage.task, stage.validation.task)}.values():
-            self._cleanup.callback(task.close)
-        is_still_there = partial(can_be_retaken, recipe=job.recipe, registry=setup.registry, arrays=arrays)
-        generator = setup.generator(engine, world)
-        return Training(
-            job=job,
-            stepper=Stepper(stages[0].task, engine, world, setup.spec, setup.registry.manager),
-            rollouts=RolloutRunner(generator, plan.steps),
-            model=setup.model,
-            flops_per_token={stage: blueprint.flops_per_token(stage.task.recipe.data.seq_len) for stage in stages},
+            from_first(world, lambda: setup.check_disk_space(self.folder.path, start.step, plan, reporter.notice))
+        trainer = Trainer(
+            task=course.first.task,
             world=world,
-            course=course,
-            questions=asked,
-            benchmarks=Benchmarks(setup.task, generator, flag, setup.task.served_stops),
-            roll_backs=RollBacks(job, world, saver, course.history, is_still_there, reporter.notice),
-            plan=plan,
-            schedule=schedule_of(job.recipe, plan),
-            progress=progress,
-            saver=saver,
-            reporter=reporter,
-            flag=flag,
-            fingerprint=fingerprint,
-            is_new_branch=self._start.branching,
+            engine=engine,
+            model=setup.model,
+            trained=setup.blueprint.trained,
+            progress=start.progress,
+            total_steps=plan.steps,
+            folder=self.folder.path,
+            notice=reporter.notice,
+            restart_at=course.until,
         )
+        stepper, schedule = Stepper(engine, world, setup.spec, setup.registry.manager), schedule_of(job.recipe, plan)
+        self.loop = Loop(trainer, stepper, plan, schedule, self._callbacks(trainer, flag), reporter)
+        self._announce()
+        for callback in self.loop.callbacks:
+            self._cleanup.callback(callback.close)
+        start_callbacks(setup.callbacks, trainer, start.manifest)
+
+    def _callbacks(self, trainer: Trainer, flag: StopFlag) -> list[Callback]:
+        """In the order in which they are called."""
+        job, setup, course, reporter, world = self._job, self.setup, self.course, self._reporter, trainer.world
+        blueprint, plan, arrays, fingerprint = setup.blueprint, course.plan, course.opener.arrays, None
+        if setup.spec.exact:
+            fingerprint = Fingerprinter(trainer.engine, world, blueprint.saved_shapes, blueprint.trained)
+        described = partial(self._described, fingerprint)
+        self.saver = saver = Saver(trainer, blueprint, self.folder, described, arrays, reporter, setup.callbacks)
+        self._cleanup.push(saver.close)
+        self.checkpointing = Checkpointing(job, saver, plan, flag, reporter, self._start.branching)
+        generator = setup.generator(trainer.engine, world)
+        plugins, held_out = list(setup.callbacks.values()), [stage.validation for stage in course.stages]
+        evaluator = Evaluator(generator, trainer, held_out, job.recipe.eval.generate, plugins)
+        benchmarks = Benchmarks(setup.task, generator, flag, setup.task.served_stops)
+        is_still_there = partial(can_be_retaken, recipe=job.recipe, registry=setup.registry, arrays=arrays)
+        return [
+            LastGoodStep(saver),
+            Phases(course, reporter),
+            DataLoading(course),
+            Profiler(),
+            SpikeGuard(job, world, saver, course.history, is_still_there, reporter.notice),
+            Rollouts(RolloutRunner(generator, plan.steps), plan),
+            DeviceUsage(blueprint.flops_per_token, setup.spec.dtype),
+            Stragglers(),
+            EpochLoss(plan),
+            Fingerprints(fingerprint),
+            HealthChecks(saver, setup.spec.dtype, course.history.first_step),
+            *plugins,
+            Evaluation(course, evaluator, benchmarks, reporter),
+            self.checkpointing,
+        ]
+
+    def _described(self, fingerprint: Fingerprinter | None, step: int) -> dict[str, Any]:
+        stage = stage_of(self.course.stages, step)
+        return {
+            "plan": stage.plan,
+            "history": History(stage.periods, self._start.history.roll_backs),
+            "recipe": stored_form(self._job.recipe),
+            "layout": asdict(self.setup.layout),
+            "fingerprint": fingerprint() if fingerprint else None,
+            "environment": self._environment,
+            "optimizer_groups": self.setup.group_state.changed(),
+        }
 
     def _load(self) -> tuple[Engine, World]:
         setup, start, checkpoint, groups = self.setup, self._start, None, None
@@ -189,8 +220,8 @@ class _Rank:
         setup.group_state.restore(groups or [])
         return engine, world
 
-    def announce(self, training: Training) -> None:
-        setup, course, plan = self.setup, training.course, training.plan
+    def _announce(self) -> None:
+        setup, course, plan = self.setup, self.course, self.course.plan
         counts = counts_of(setup.blueprint, course)
         sizes = {f"count.{name}": count for name, count in (counts | {"ranks": setup.layout.ranks}).items()}
         run = Run(
@@ -198,7 +229,7 @@ class _Rank:
             folder=self.folder.path,
             id=self._run_id,
             layout=setup.layout,
-            start_step=training.progress.step,
+            start_step=self._start.step,
             total_steps=plan.steps,
             summary=summarise(setup, course),
             counts=counts,
@@ -218,32 +249,28 @@ class _Rank:
                 f"an exact run takes one core for each rank, and leaves {idle} idle; raise --nproc to use them"
             )
         if (manifest := self._start.manifest) is not None:
-            notices.append(continuing.rate_jump(manifest, training.schedule))
+            notices.append(continuing.rate_jump(manifest, self.loop.schedule))
             notices += environment.changes(manifest.environment, self._environment, setup.recipe.train.exact)
         for key in environment.replaced_models(self._environment, self._job.started_from):
             notices.append(f"{key} now holds other weights; the run goes on from its own, which began as the old ones")
         for notice in filter(None, notices):
             self._reporter.notice(notice)
 
-
-def _finish(training: Training, precision: str) -> Result:
-    step, world, folder = training.progress.step, training.world, training.saver.folder
-    finished, best = training.has_finished, training.progress.best_step
-    shipped = shipped_step(training.progress, training.job.recipe.checkpoint.ship)
-    signal = None if finished else training.signal or None
-    result = Result(
-        folder=folder.path,
-        step=step,
-        finished=finished,
-        signal=signal,
-        best_step=best,
-        model_step=shipped if finished else None,
-    )
-    watchdog.stop()  # the other ranks have only to wait, for as long as the model takes to write
-    if finished:
-        result = replace(result, merged=write_models(training, shipped, precision))
-    if world.rank == 0:
-        folder.note_stop()
-    training.reporter.finished(result)
-    world.barrier()
-    return replace(result, folder=Path(address_of(folder.path)))
+    def finish(self, precision: str) -> Result:
+        trainer, folder = self.loop.trainer, self.folder
+        finished, shipped = trainer.has_finished, shipped_step(trainer.progress, self._job.recipe.checkpoint.ship)
+        watchdog.stop()  # the other ranks have only to wait, for as long as the model takes to write
+        result = Result(
+            folder=folder.path,
+            step=trainer.progress.step,
+            finished=finished,
+            signal=None if finished else self.checkpointing.signal or None,
+            best_step=trainer.progress.best_step,
+            model_step=shipped if finished else None,
+            merged=finished and write_models(folder, trainer, shipped, precision),
+        )
+        if trainer.world.rank == 0:
+            folder.note_stop()
+        self._reporter.finished(result)
+        trainer.world.barrier()
+        return replace(result, folder=Path(address_of(folder.path)))

@@ -6,7 +6,6 @@ from typing import Any
 
 from trainer_core.data.batches import micro_batches
 from trainer_core.errors import RunError
-from trainer_core.evaluate.loss import evaluating
 from trainer_core.launch import watchdog
 from trainer_core.launch.job import Job
 from trainer_core.launch.signals import StopFlag
@@ -15,8 +14,8 @@ from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.hooks import hookimpl
 from trainer_core.plugins.tensors import Tensors
 from trainer_core.run.plan import training_rows
-from trainer_core.startup.course import stage_of
-from trainer_core.train.loop import Training
+from trainer_core.startup.course import Stage, stage_of
+from trainer_core.train.loop import Loop
 from trainer_core.train.rank import ready_to_train
 
 SHOWN = 5
@@ -36,34 +35,31 @@ class _Gradients:
 def replay_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> dict[str, list[dict[str, Any]]]:
     """The rows and tensors that stand out at `job.stop_at`."""
     assert job.stop_at is not None
-    with ready_to_train(replace(job, stop_at=job.stop_at - 1), layout, world, flag) as training:
-        training.run()
-        if training.signal or training.progress.step < job.stop_at - 1:
-            raise RunError(f"the replay was stopped after step {training.progress.step}, by a signal or a plugin")
-        rows, gradients = _worst_rows(training, job.stop_at), _Gradients()
-        training.stepper.plugins.register(gradients)
-        training.step_once()
+    with ready_to_train(replace(job, stop_at=job.stop_at - 1), layout, world, flag) as rank:
+        rank.loop.run()
+        reached = rank.loop.trainer.progress.step
+        if rank.checkpointing.signal or reached < job.stop_at - 1:
+            raise RunError(f"the replay was stopped after step {reached}, by a signal or a plugin")
+        rows = _worst_rows(rank.loop, stage_of(rank.course.stages, job.stop_at), job.stop_at)
+        gradients = _Gradients()
+        rank.setup.registry.manager.register(gradients)
+        rank.loop.step()
         return {"rows": rows, "gradients": _highest(gradients.found, "norm")}
 
 
-def _worst_rows(training: Training, step: int) -> list[dict[str, Any]]:
+def _worst_rows(loop: Loop, stage: Stage, step: int) -> list[dict[str, Any]]:
     """Each row alone, with dropout off, under the weights that the step starts from."""
-    stage, engine, world, plan = (
-        stage_of(training.course.stages, step),
-        training.stepper.engine,
-        training.world,
-        training.plan,
-    )
+    world, plan = loop.trainer.world, loop.plan
     if (task := stage.task).rolls_out:  # a row has no loss of its own
         return []
     numbers, row, own = plan.rows_of(step), training_rows(plan, stage.datasets), {}
-    with evaluating(training.model):
-        for first in range(0, len(numbers), world.data_size):
-            [part] = micro_batches(task, row, some := numbers[first : first + world.data_size], world, most=1)
-            output = engine.evaluate(partial(task.loss, batch=part.on(world.device)))
-            if part.size.weight:
-                own[some[world.data_rank]] = output.loss.item() / part.size.weight
-            watchdog.beat()
+    for first in range(0, len(numbers), world.data_size):
+        some = numbers[first : first + world.data_size]
+        [part] = micro_batches(task, row, some, world, most=1)
+        output = loop.trainer.evaluate(partial(task.loss, batch=part.on(world.device)))
+        if part.size.weight:
+            own[some[world.data_rank]] = output.loss.item() / part.size.weight
+        watchdog.beat()
     losses = {int(number): loss for theirs in world.gather(own) for number, loss in theirs.items()}
     worst = _highest([{"row": number, "loss": loss} for number, loss in sorted(losses.items())], "loss")
     for found in worst:

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,12 @@ from trainer_core.launch import watchdog
 from trainer_core.model.weights.shards import Shard
 from trainer_core.model.weights.tensor_files import write_tensors
 from trainer_core.parallel.buffers import refuse_differing
-from trainer_core.parallel.world import World, for_another_thread, from_first
-from trainer_core.plugins.backend import Engine
+from trainer_core.parallel.world import for_another_thread, from_first
+from trainer_core.plugins.callback import Callback, Trainer
 from trainer_core.plugins.task import Task
 from trainer_core.run.checkpoints.division import divide, file_of
 from trainer_core.run.checkpoints.manifest import ARRAYS, ASSETS, Manifest, describe_file, step_name
+from trainer_core.run.checkpoints.plugin_state import PluginState, collect_state
 from trainer_core.run.checkpoints.retention import is_multiple, prune
 from trainer_core.run.launches import best_interval
 from trainer_core.run.plan import Plan
@@ -39,22 +41,22 @@ from trainer_core.train.reporter import Reporter
 class Saver:
     def __init__(
         self,
-        task: Task,
+        trainer: Trainer,
         blueprint: Blueprint,
-        engine: Engine,
-        world: World,
         folder: RunFolder,
-        step: int,
         described: Callable[[int], Mapping[str, Any]],
         arrays: Mapping[str, np.ndarray],
         reporter: Reporter,
+        callbacks: Mapping[str, Callback],
     ) -> None:
         """`described` gives the fields of a manifest that are not about its tensors and files."""
-        self.last_step, self._described, self._reporter = step, described, reporter
-        self.task, self._blueprint, self._engine, self._world, self.folder = task, blueprint, engine, world, folder
-        self._arrays = arrays
-        self._rules = task.recipe.checkpoint
-        self._writers = for_another_thread(world)
+        self._trainer, self._engine, self._world = trainer, trainer.engine, trainer.world
+        self._blueprint, self.folder, self._described, self._arrays = blueprint, folder, described, arrays
+        self._reporter, self._callbacks, self._recipe = reporter, callbacks, trainer.task.recipe
+        self.last_step, self.last_good = trainer.progress.step, trainer.progress
+        self._last_good_state: PluginState | None = None
+        self._rules = self._recipe.checkpoint
+        self._writers = for_another_thread(self._world)
         self._saved_at = time.monotonic()
         self._cost = 0.0
         """Seconds for which the last save held training up."""
@@ -64,7 +66,7 @@ class Saver:
         self._unproven: Progress | None = None
         """Of the newest checkpoint, until a step has shown that its weights still train."""
         self._pruning: Future[list[str]] | None = None
-        self._has_compared_buffers = False
+        self._has_checked_state = False
 
     def is_due(self, progress: Progress, plan: Plan) -> bool:
         rules = self._rules
@@ -82,10 +84,23 @@ class Saver:
             return waited >= min(best_interval(self.folder.launches, self._cost), 60 * (minutes or math.inf))
         return minutes is not None and waited >= minutes * 60
 
+    def note_good(self, progress: Progress) -> None:
+        self.last_good, self._last_good_state = progress, None
+
+    def note_bad(self) -> None:
+        """A step that is not finite leaves the weights alone, but a callback's state may move on."""
+        if self._last_good_state is None:
+            self._last_good_state = collect_state(self._callbacks, self._world).on_host()
+
+    def save_last_good(self) -> None:
+        """No update has been applied since, so the weights are still that step's."""
+        if self.last_good.step > self.last_step:
+            self.save(self.last_good)
+
     def save(self, progress: Progress) -> None:
         began = time.monotonic()
         self.wait()
-        self._compare_buffers()
+        refuse_differing(self._blueprint.buffers(), self._world)  # a checkpoint holds those of one rank
         self.poll(progress)
         self._end_pruning()
         blueprint = self._blueprint
@@ -96,37 +111,39 @@ class Saver:
         # Named anew each time, since a killed job's ranks may write on for a moment.
         token = from_first(self._world, lambda: uuid.uuid4().hex[:8])
         self._mark = "" if self.folder.is_shared else f"-{token}"
-        own, tensors = divide(kept, blueprint.saved_shapes, self._world, self._mark)
+        state = self._last_good_state if progress is self.last_good else None
+        state = state or collect_state(self._callbacks, self._world)
+        own, tensors = divide([*kept, *state.slices], blueprint.saved_shapes | state.shapes, self._world, self._mark)
+        plugin_tensors = {name: tensors.pop(name) for name in state.shapes}
         copies = {key: part.tensor.detach().to("cpu", copy=True).contiguous() for key, part in own.items()}
         manifest = Manifest(
             folder=self.folder.checkpoints / f"{SCRATCH_PREFIX}{step_name(progress.step)}-{token}",
             progress=progress,
             trained=blueprint.trained,
             tensors=tensors,
+            plugin_state=state.values,
+            plugin_tensors=plugin_tensors,
             files={},
             base=blueprint.base,
             **self._described(progress.step),
         )
         self.last_step, self._saved_at, self._unproven = progress.step, time.monotonic(), progress
-        self._thread = threading.Thread(target=self._write, args=(manifest, copies), name="checkpoint", daemon=True)
+        write = partial(self._write, manifest, copies, self._trainer.task)
+        self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
         self._thread.start()
         self._cost = time.monotonic() - began
         watchdog.beat()
 
     def poll(self, progress: Progress) -> None:
         self.folder.check_held()
-        if not self._has_compared_buffers:  # after a launch's first step, so that no more work is lost
-            self._compare_buffers()
+        if not self._has_checked_state:  # after a launch's first step, so that no more work is lost
+            self._has_checked_state = True
+            refuse_differing(self._blueprint.buffers(), self._world)
+            collect_state(self._callbacks, self._world)
         if self._thread is not None and not self._thread.is_alive():
             self.wait()
         if self._thread is None and self._unproven and progress.updates > self._unproven.updates:
             self._start_pruning()
-
-    def _compare_buffers(self) -> None:
-        """A checkpoint holds one rank's. A run that began before this check goes on."""
-        self._has_compared_buffers = True
-        if self.task.recipe.model.build_version not in (1, 2):
-            refuse_differing(self._blueprint.buffers(), self._world)
 
     def finish(self, is_sound: bool) -> None:
         """A run that is not sound keeps all its checkpoints."""
@@ -140,7 +157,7 @@ class Saver:
         if saved and self._world.rank == 0:
             thread = ThreadPoolExecutor(1, "prune")
             self._pruning = thread.submit(
-                list, prune(self.folder.checkpoints, self._rules, saved, self.task.recipe.train.spikes)
+                list, prune(self.folder.checkpoints, self._rules, saved, self._recipe.train.spikes)
             )
             thread.shutdown(wait=False)
 
@@ -164,9 +181,9 @@ class Saver:
         if self._thread is not None and self._world.size == 1 and failure is not KeyboardInterrupt:
             self._thread.join()
 
-    def _write(self, manifest: Manifest, copies: dict[str, torch.Tensor]) -> None:
+    def _write(self, manifest: Manifest, copies: dict[str, torch.Tensor], task: Task) -> None:
         try:
-            for files in self._together(manifest, lambda: self._write_own(manifest, copies)):
+            for files in self._together(manifest, lambda: self._write_own(manifest, copies, task)):
                 manifest.files.update(files)
             self._together(manifest, lambda: self._commit(manifest) if self._world.rank == 0 else None)
         except BaseException as error:
@@ -188,7 +205,7 @@ class Saver:
             raise RunError(f"cannot save {target}: {fault}; the earlier checkpoints are whole")
         return list(results)
 
-    def _write_own(self, manifest: Manifest, copies: dict[str, torch.Tensor]) -> dict[str, Any]:
+    def _write_own(self, manifest: Manifest, copies: dict[str, torch.Tensor], task: Task) -> dict[str, Any]:
         for key, tensor in copies.items():
             name, kind, _ = key.rsplit(":", 2)
             # Extremes keep a NaN, and need no second tensor. Buffers may hold infinite masks.
@@ -200,7 +217,7 @@ class Saver:
         copies.clear()
         if self._world.rank == 0:
             (scratch / ASSETS).mkdir()
-            self.task.save_assets(self._blueprint.model, scratch / ASSETS)
+            task.save_assets(self._blueprint.model, scratch / ASSETS)
             if (adapter := self._blueprint.adapter) is not None:
                 adapter.save_config(scratch / ASSETS)
             paths += [scratch / ASSETS, *(scratch / ASSETS).rglob("*")]

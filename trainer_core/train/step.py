@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -20,23 +20,12 @@ from trainer_core.parallel.buffers import SharedBatchNorm
 from trainer_core.parallel.totals import ExpertLoad, Totals, sums
 from trainer_core.parallel.world import World
 from trainer_core.plugins.backend import Engine, Spec, Update
+from trainer_core.plugins.callback import Step
 from trainer_core.plugins.task import BatchSize, Task
 from trainer_core.plugins.tensors import Slices, Tensors
-from trainer_core.run.spikes import Ceilings
+from trainer_core.run.progress import Progress
 from trainer_core.seeds import derive_seed
 from trainer_core.train.layer_norms import LayerNorms
-
-
-@dataclass(frozen=True)
-class Outcome:
-    size: BatchSize
-    update: Update | None = None
-    """None if no update was tried."""
-    loss: float = math.nan
-    metrics: dict[str, float] = field(default_factory=dict)
-    added: dict[str, float] = field(default_factory=dict)
-    """By plugins, and `log.layers`."""
-    spike: bool = False
 
 
 def whole_size(parts: Sequence[MicroBatch] | None, world: World, exact: bool = False) -> BatchSize | None:
@@ -45,23 +34,37 @@ def whole_size(parts: Sequence[MicroBatch] | None, world: World, exact: bool = F
     if exact:
         failed, weight, tokens, label_tokens = sums([[parts is None], *own], world, exact)
     else:
-        counts = not world.rank % world.ranks_per_replica
-        failed, weight, tokens, label_tokens = world.sum([parts is None, *(sum(terms) * counts for terms in own)])
+        is_copy = world.rank % world.ranks_per_replica
+        failed, weight, tokens, label_tokens = world.sum([parts is None, *(0 if is_copy else sum(one) for one in own)])
     return None if failed else BatchSize(weight, int(tokens), int(label_tokens))
 
 
 @dataclass(frozen=True)
 class Stepper:
-    task: Task
     engine: Engine
     world: World
     spec: Spec
     plugins: PluginManager
 
-    def take(self, parts: Sequence[MicroBatch], size: BatchSize, step: int, lr: float, most: Ceilings) -> Outcome:
-        task, world = self.task, self.world
-        if not size.weight or task.recipe.train.skips(step):
-            return Outcome(size)
+    def take(self, task: Task, step: Step, done: Progress) -> Progress:
+        """Fills in the step's results, and returns the counters of updates and of the loss scale after it."""
+        scale = self.spec.loss_scale
+        if scale.window is not None:
+            step.record["loss_scale"] = scale.value
+        if step.size and step.size.weight and not step.skip:
+            update = self._train(task, step, step.size)
+            step.grad_norm, step.applied = update.grad_norm, update.applied
+            if update.applied:
+                scale.grow()
+                done = replace(done, updates=done.updates + 1, bad_steps=0)
+            elif not (step.is_spike and math.isfinite(update.grad_norm)):
+                # No scale can cure a loss that is itself not finite.
+                is_cured = scale.shrink() and math.isfinite(step.loss)
+                done = done if is_cured else replace(done, bad_steps=done.bad_steps + 1)
+        return replace(done, loss_scale=None if scale.window is None else scale.value, steps_at_scale=scale.good_steps)
+
+    def _train(self, task: Task, step: Step, size: BatchSize) -> Update:
+        world, parts = self.world, step.batches
         totals, exact = Totals(world, bool(self.spec.exact)), self.spec.exact
         train, load = task.recipe.train, ExpertLoad(world)
         # Engines average over replicas, but for the ordered sum.
@@ -79,7 +82,7 @@ class Stepper:
             )
             if (hook := self.plugins.hook.trainer_before_backward).get_hookimpls():
                 tensors = self._tensors("there is none before the backward pass; ask in trainer_before_update")
-                for added in hook(step=step, model=model, batch=batch, loss=output.loss, tensors=tensors):
+                for added in hook(step=step.number, model=model, batch=batch, loss=output.loss, tensors=tensors):
                     named = _new_names(added, logged) if isinstance(added, Mapping) else {}
                     loss, logged = sum(named.values() if isinstance(added, Mapping) else [added], loss), logged | named
             totals.add(logged, counts=not part.dummy)
@@ -91,34 +94,39 @@ class Stepper:
         for number, part in enumerate(parts):
             first = number * world.data_size  # of this round's micro-batches, in an exact run
             if exact or not number:
-                seed_generators(derive_seed(task.recipe.seed, "dropout", step, first + world.data_rank), world.device)
+                seed_generators(
+                    derive_seed(task.recipe.seed, "dropout", step.number, first + world.data_rank), world.device
+                )
             if exact:
                 exact.begin_round(real - first)
             self.engine.accumulate(partial(loss_of, part), last=part is parts[-1])
             watchdog.beat()
         added_up, loads = totals.sent(), load.sent()
-        if train.spikes:  # the host must then wait for the loss before the update
-            added_up = cache(added_up)
-            self.spec.ceiling.value = most.grad_norm if added_up()["loss"] / size.weight <= most.loss else -1.0
-        update, added = self._update(step, lr)
-        if (
-            spike := self.spec.ceiling.value < update.grad_norm < math.inf or self.spec.ceiling.value < 0
-        ) and update.applied:
+        ceiling = self.spec.ceiling
+        if step.ceilings is not None:  # the host must then wait for the loss before the update
+            added_up, (highest_loss, highest_norm) = cache(added_up), step.ceilings
+            ceiling.value = highest_norm if added_up()["loss"] / size.weight <= highest_loss else -1.0
+        update, added = self._update(step.number, step.lr)
+        step.is_spike = ceiling.value < update.grad_norm < math.inf or ceiling.value < 0
+        if step.is_spike and update.applied:
             raise RunError(
                 f"train.spikes: the backend {task.recipe.env} applied a step above `spec.ceiling`; use another"
             )
         means = {name: total / size.weight for name, total in sorted(added_up().items())}
-        return Outcome(size, update, means.pop("loss"), means | loads(), added, spike)
+        step.loss = means.pop("loss")
+        step.record |= means | loads()
+        step.metrics = added | step.metrics
+        return update
 
     def _update(self, step: int, lr: float) -> tuple[Update, dict[str, float]]:
         added: dict[str, float] = {}
-        hook, log = self.plugins.hook.trainer_before_update, self.task.recipe.log
+        hook, log = self.plugins.hook.trainer_before_update, self.spec.recipe.log
         norms = LayerNorms(self.engine, self.spec, self.world) if log.layers and step % log.every == 0 else None
         if not hook.get_hookimpls() and norms is None:
             return self.engine.step(lr), added
 
         def look(gradients: Slices | None) -> None:
-            tensors = self._tensors(gradients or f"the backend {self.task.recipe.env} does not show them; use another")
+            tensors = self._tensors(gradients or f"the backend {self.spec.recipe.env} does not show them; use another")
             added.update({name: float(v) for found in hook(step=step, tensors=tensors) for name, v in found.items()})
             if norms is not None:
                 norms.before_update(gradients)

@@ -87,21 +87,22 @@ def _serve(pipes, port):
 
 def _fit(recipe, stop_at, objects):
     from tests.harness.shadow import log, runtime
-    from trainer_core.train.loop import Training
+    from trainer_core.train.loop import Loop
 
-    seen, step = Seen(), Training._step
+    seen, step = Seen(), Loop.step
 
     def logged_step(*args):
         seen.faults += log.take().faults
-        step(*args)
+        taken = step(*args)
         seen.steps.append(log.take())
         seen.faults += seen.steps[-1].faults
+        return taken
 
-    Training._step = logged_step
+    Loop.step = logged_step
     try:
         with runtime.on_the_stand_in():
             EnvTrainer(recipe, **objects).fit(stop_at=stop_at)
     finally:
-        Training._step = step
+        Loop.step = step
     seen.faults += log.take().faults
     return seen

@@ -10,11 +10,11 @@ from trainer_core.errors import RunError, UserError
 from trainer_core.evaluate.benchmarks.opening import open_benchmarks, served_tokenizer
 from trainer_core.evaluate.benchmarks.work import Writing
 from trainer_core.evaluate.likelihood import likelihoods
-from trainer_core.evaluate.loss import evaluating
 from trainer_core.generate.decoding import Decoding
 from trainer_core.generate.generator import Generator
 from trainer_core.launch import watchdog
 from trainer_core.launch.signals import StopFlag
+from trainer_core.model.modes import evaluating
 from trainer_core.model.vocabulary import vocabulary_of
 from trainer_core.parallel.world import from_first
 from trainer_core.plugins.observer import Record

@@ -17,7 +17,7 @@ from trainer_core.run.progress import Progress
 from trainer_core.stores.bucket import Ranges
 from trainer_core.stores.stubs import open_stored, size_of
 
-VERSION = 3
+VERSION = 4
 FILE = "manifest.json"
 ASSETS = "assets"
 ARRAYS = "rows.safetensors"
@@ -51,6 +51,10 @@ class Manifest:
     """The hub's `commits`, versions of `libraries`, hashes of the plugins' `code`, and the `machine`."""
     fingerprint: str | None = None
     """Of the weights, in an exact run."""
+    plugin_state: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By a callback's recipe key, then by the keys of its `state_dict`: the `type`, and for JSON data the `value`."""
+    plugin_tensors: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Like `tensors`, under names such as `callbacks.ema/weights/lm_head.weight`."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -96,6 +100,9 @@ class Manifest:
 
     def weight_shapes(self) -> dict[str, Shape]:
         return {name: tuple(kinds[WEIGHT]["shape"]) for name, kinds in self.tensors.items()}
+
+    def plugin_tensors_under(self, prefix: str) -> dict[str, dict[str, Any]]:
+        return {name[len(prefix) :]: kinds for name, kinds in self.plugin_tensors.items() if name.startswith(prefix)}
 
     def fault_in(self, name: str) -> str | None:
         """Reads the whole file."""

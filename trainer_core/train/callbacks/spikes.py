@@ -1,4 +1,4 @@
-"""What a run does when its spikes go on."""
+"""Skips the steps that are spikes or are listed, and rolls the run back when spikes go on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,19 +7,16 @@ from functools import partial
 from trainer_core.errors import RunError
 from trainer_core.launch.job import Job
 from trainer_core.parallel.world import World, from_first
+from trainer_core.plugins.callback import Callback, Step, Trainer
 from trainer_core.run.history import History, Period, RollBack
-from trainer_core.run.progress import Progress
 from trainer_core.run.sharing import fault_in_own
-from trainer_core.run.spikes import Ceilings, healthy_until
+from trainer_core.run.spikes import Ceilings, after_update, ceilings, healthy_until
+from trainer_core.train.callbacks.checkpointing import Restart
 from trainer_core.train.saver import Saver
 
 
-class Restart(Exception):
-    """Every rank must start again from the run's newest checkpoint. The message says why."""
-
-
 @dataclass
-class RollBacks:
+class SpikeGuard(Callback):
     job: Job
     world: World
     saver: Saver
@@ -28,17 +25,35 @@ class RollBacks:
     notice: Callable[[str], None]
     _tried: int | None = None
 
-    def consider(self, done: Progress, judged_by: Ceilings, is_last: bool) -> None:
-        """After a spike."""
+    def before_step(self, trainer: Trainer, step: Step) -> None:
+        train = self.job.recipe.train
+        step.skip = self.history.passes_over(step.number) or train.skips(step.number)
+        if train.spikes:
+            step.ceilings = ceilings(train.spikes, trainer.progress, self.history.ceilings_at(step.number))
+
+    def after_step(self, trainer: Trainer, step: Step) -> None:
+        done = trainer.progress
+        if step.applied and step.grad_norm is not None:
+            trainer.progress = after_update(self.job.recipe.train.spikes, done, step.loss, step.grad_norm)
+        if step.is_spike:
+            trainer.progress = replace(done, first_spike=done.first_spike or step.number)
+            step.record["spike"] = True
+        if self.history.passes_over(step.number):
+            step.record["passed_over"] = True
+
+    def between_steps(self, trainer: Trainer, step: Step) -> None:
+        if not step.is_spike:
+            return
+        done, is_last = trainer.progress, step.number == trainer.total_steps
         rules, first, folder = self.job.recipe.train.spikes, done.first_spike, self.saver.folder
-        assert rules is not None and first is not None
+        assert rules is not None and first is not None and step.ceilings is not None
         count = done.step - first + 1
         # With no update since the last return, the weights are healthy, and the rows are still bad.
         could_help = rules.roll_back and self.job.saves and not self.history.passes_over(first - 1)
         if could_help and (count >= rules.patience or is_last) and self._tried != first:
             self.saver.finish(is_sound=False)
             self._tried = first
-            self._go_back(range(first, done.step + 1), healthy_until(rules, first), judged_by)
+            self._go_back(range(first, done.step + 1), healthy_until(rules, first), Ceilings(*step.ceilings))
         if count >= rules.window:
             self.saver.finish(is_sound=False)
             raise RunError(

@@ -1,0 +1,1 @@
+"""What every run does around its steps. `train/rank.py` lists these callbacks in their order."""
