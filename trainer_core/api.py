@@ -6,6 +6,7 @@ Importing it does not import torch. See docs/plugins.md.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from indexed_data.readers.records import BadRow
 from indexed_data.streams import printable
 from trainer_core.errors import Problem, RunError, UserError, how_to_install
 from trainer_core.evaluate.grading import answer_part, boxed, is_exact_match
@@ -15,7 +16,7 @@ from trainer_core.model.labels import NO_LABEL, Batch
 from trainer_core.plugins import removed
 from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
 from trainer_core.plugins.callback import Callback, Step, Trainer
-from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Stretch
+from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Sampler, Segment
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
 from trainer_core.plugins.observer import Observer, Record, Result, Run
 from trainer_core.plugins.rollout import Rollout, Sample, Sampling, Turn
@@ -30,15 +31,20 @@ from trainer_core.seeds import derive_seed
 if TYPE_CHECKING:
     from trainer_core.data.corpora.task import CorpusTask
     from trainer_core.data.detection import holds_examples
+    from trainer_core.data.examples.fields import Fields
+    from trainer_core.data.examples.fitting import Fitted, Fitter
     from trainer_core.data.examples.framed import Framed
     from trainer_core.data.examples.pairs import PairTask, pair_reader, preference_loss
     from trainer_core.data.examples.prompts import Prompt, PromptTask, expected_answer
     from trainer_core.data.examples.rated import RatedTask
+    from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
     from trainer_core.data.examples.singles import ExampleTask
+    from trainer_core.data.examples.task import RowFormatTask
+    from trainer_core.data.examples.tokens import Tokens
     from trainer_core.evaluate.scorer import Scorer, Scores
     from trainer_core.launch.function_process import CallFailed, CallTimedOut, FunctionProcess, function_in
     from trainer_core.model.context_parallel import cut_rows, why_rows_stay_whole
-    from trainer_core.model.exported import exported_weights, load_exported
+    from trainer_core.model.exported import load_exported
     from trainer_core.model.frozen import companion, companions_of, language_companions, reference_of
     from trainer_core.model.losses.distillation import distillation_loss
     from trainer_core.model.losses.next_token import (
@@ -60,15 +66,16 @@ if TYPE_CHECKING:
     from trainer_core.run.checkpoints.plugin_state import SavedSlices
 
 __all__ = [
-    "API_VERSION", "NO_LABEL", "Backend", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut", "Callback",
-    "Caller", "Companion", "CorpusTask", "DataSource", "Datasets", "Duration", "Earlier", "Engine", "ExampleTask",
-    "Flat", "Framed", "FunctionProcess", "Layout", "Memory", "ModelSize", "Observer", "Options", "OrderedSum", "Output",
-    "PairTask", "ParameterGroup", "Positive", "Pretrained", "Problem", "Prompt", "PromptTask", "Question", "RatedTask",
-    "Record", "Reference", "Result", "Rollout", "Run", "RunError", "Sample", "Sampling", "SavedSlices", "Scorer",
-    "Scores", "Shard", "Slice", "Source", "Spec", "Statistics", "Step", "Stretch", "Task", "Teacher", "Tensors",
-    "Trainer", "Turn", "Update", "UserError", "World", "answer_part", "boxed", "clip_gradients", "companion",
-    "companions_of", "cut_rows", "derive_seed", "distillation_loss", "expand_path", "expected_answer",
-    "exported_weights", "file_and_name", "function_in", "hidden_states", "holds_examples", "hookimpl", "how_to_install",
+    "API_VERSION", "NO_LABEL", "Backend", "BadRow", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut",
+    "Callback", "Caller", "Companion", "CorpusTask", "DataSource", "Datasets", "Duration", "Earlier", "Engine",
+    "Example", "ExampleTask", "Fields", "Fitted", "Fitter", "Flat", "Framed", "FunctionProcess", "Layout", "Memory",
+    "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask", "ParameterGroup", "Parsed", "Positive",
+    "Pretrained", "Problem", "Prompt", "PromptTask", "Question", "RatedTask", "Record", "Reference", "Result",
+    "Rollout", "RowFormat", "RowFormatTask", "Run", "RunError", "Sample", "Sampler", "Sampling", "SavedSlices",
+    "Scorer", "Scores", "Segment", "Shard", "Slice", "Source", "Spec", "Statistics", "Step", "Task", "Teacher",
+    "Tensors", "Tokens", "Trainer", "Turn", "Update", "UserError", "World", "answer_part", "boxed", "clip_gradients",
+    "companion", "companions_of", "cut_rows", "derive_seed", "distillation_loss", "expand_path", "expected_answer",
+    "file_and_name", "function_in", "hidden_states", "holds_examples", "hookimpl", "how_to_install",
     "is_exact_match", "language_companions", "load_exported", "load_shards", "materialize", "names_a_function",
     "next_token_loss", "pair_reader", "preference_loss", "printable", "reference_of", "row_losses", "seconds_in",
     "shard_state", "spread_owners", "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole",
@@ -78,7 +85,7 @@ __all__ = [
 _ON_FIRST_USE = {
     "model.context_parallel": ("cut_rows", "why_rows_stay_whole"),
     "model.losses.distillation": ("distillation_loss",),
-    "model.exported": ("exported_weights", "load_exported"),
+    "model.exported": ("load_exported"),
     "model.losses.next_token": ("hidden_states", "next_token_loss", "row_losses", "token_losses", "with_places"),
     "model.frozen": ("companion", "companions_of", "language_companions", "reference_of"),
     "model.weights.meta": ("Caller", "materialize"),
@@ -94,6 +101,11 @@ _ON_FIRST_USE = {
     "evaluate.scorer": ("Scorer", "Scores"),
     "parallel.world": ("World",),
     "data.corpora.task": ("CorpusTask",),
+    "data.examples.fields": ("Fields",),
+    "data.examples.fitting": ("Fitted", "Fitter"),
+    "data.examples.row_format": ("Example", "Parsed", "RowFormat"),
+    "data.examples.task": ("RowFormatTask",),
+    "data.examples.tokens": ("Tokens",),
     "data.examples.framed": ("Framed",),
     "data.examples.pairs": ("PairTask", "pair_reader", "preference_loss"),
     "data.examples.prompts": ("Prompt", "PromptTask", "expected_answer"),

@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 def products(monkeypatch):
     """Turns oneDNN on, on any processor, and lists what it is given."""
     made, product = [], cpu_products.onednn_product
-    for module in ("models.speed.cpu_products", "models.speed.chunked_loss", "startup.summary"):
+    for module in ("model.kernels.cpu_products", "model.kernels.chunked_loss", "startup.summary"):
         monkeypatch.setattr(f"trainer_core.{module}.prefers_onednn", lambda: True)
     monkeypatch.setattr(cpu_products, "onednn_product", lambda *pair: made.append(len(pair[0])) or product(*pair))
     return made

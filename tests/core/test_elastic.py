@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,11 +12,12 @@ import torch
 
 from tests.harness.runs import FAULTS, Tiny, free_port, records, wait_until
 from trainer_core import UserError
+from trainer_core.api import Step
 from trainer_core.cli import main
 from trainer_core.conformance.reference import bits_of
 from trainer_core.launch.topology import find_topology
 from trainer_core.run.launches import best_interval
-from trainer_core.train import stragglers
+from trainer_core.train.callbacks import stragglers
 
 HUNGRY = """
 import torch
@@ -106,9 +108,11 @@ def test_a_rank_that_lags_twice_in_a_row_is_named_once():
     world = SimpleNamespace(
         size=3, device=torch.device("cpu"), gather=lambda _: [["host", one, 0] for one in next(paces)]
     )
-    watch = stragglers.Pace(world)
-    said = [watch.laggard(step, 0) for step in range(1, 4 * stragglers.EVERY + 1)]
-    assert {step: text[:14] for step, text in enumerate(said, 1) if text} == {3 * stragglers.EVERY: "rank 2 on host"}
+    watch, said = stragglers.Stragglers(), {}
+    for number in range(1, 4 * stragglers.EVERY + 1):
+        trainer = SimpleNamespace(world=world, notice=partial(said.__setitem__, number))
+        watch.after_step(trainer, Step(number=number, lr=0, seconds=1))
+    assert {step: text[:14] for step, text in said.items()} == {3 * stragglers.EVERY: "rank 2 on host"}
 
 
 @pytest.mark.parametrize(("nnodes", "node_rank"), [("3:2", 0), ("1:2", 1), ("1-2", 0), ("0:2", 0)])

@@ -15,7 +15,7 @@ from trainer_core.data.examples import store
 from trainer_core.plugins.registry import Registry
 
 RANKED = [{"prompt": row["prompt"], "best": row["chosen"], "middle": "hm", "worst": row["rejected"]} for row in ROWS]
-PLUGIN = '''
+PLUGIN = """
 from trainer_core import api
 
 
@@ -55,7 +55,7 @@ class Labelling(Ranking):
 @api.hookimpl
 def trainer_register_tasks():
     return {"rank": Ranking, "label": Labelling}
-'''
+"""
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from indexed_data.tokenizer import load_tokenizer
 from tests.finetuning.support import Job, shown, task_for, write_rows
+from tests.finetuning.test_chat_templates import example_in
 from tests.finetuning.test_nothing_dropped import ANSWER, ASK, trained_text, under
 from tests.finetuning.test_real_templates import FOLDER, TEMPLATES, chat, in_parts
 from trainer_core import UserError, score_pairs
-from tests.finetuning.test_chat_templates import example_in
 from trainer_core.data.examples.tokens import TransformersMarker
 from trainer_core.model.tokenizer import files_of
 

@@ -91,7 +91,7 @@ def _past(recipe: Recipe, registry: Registry, start: Start, step: int) -> tuple[
 
     assert start.manifest is not None
     period = start.history.at(step)
-    task = registry.task(start.pinned(as_it_was(period.recipe, recipe, registry.task_options)))
+    task = registry.task(start.pinned(as_it_was(period.recipe, recipe, registry.plugin_options)))
     opener = Opener(task, registry, start.manifest.arrays(), is_migrated=period.is_migrated)
     return *opener.training(period.phase, period.held_out), start.manifest.plan
 

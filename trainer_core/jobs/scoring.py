@@ -69,7 +69,7 @@ def _validation(setup: Setup, manifest: Manifest) -> Validation:
     """The checkpoint's own, unless the command names other rows."""
     period = manifest.period
     opener = Opener(setup.task, setup.registry, manifest.arrays(), is_migrated=period.is_migrated)
-    changed = changed_keys(manifest.recipe, setup.recipe, setup.registry.task_options)
+    changed = changed_keys(manifest.recipe, setup.recipe, setup.registry.plugin_options)
     if any(covers(_NAME_OTHER_ROWS, key) for key in changed):
         return opener.validation(0, None, is_named_anew=True)
     found = opener.validation(

@@ -97,7 +97,7 @@ class Earlier:
     validates: bool = True
     """Whether the run is validated on this data. If not, it needs no validation or test rows of its own."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    """What is too large for `held_out` and a sampler's `description`, such as hashes. Checkpoints keep what is added."""
+    """What is too large for `held_out` or a `description`, such as hashes. Checkpoints keep what is added."""
     is_migrated: bool = False
     """Whether the run began before checkpoints recorded held-out rows. Those are then the last rows of each source,
     and its data is not refused or thinned by checks that are newer than the run."""

@@ -118,7 +118,7 @@ class Registry:
             made[key] = found(validated(found.Options, options, key))
         return made
 
-    def task_options(self, recipe: Recipe) -> dict[str, Any]:
+    def plugin_options(self, recipe: Recipe) -> dict[str, Any]:
         """The sections `tasks` and `callbacks`, as far as they decide a run's result."""
         task, callbacks = recipe.task, _turned_on(recipe.callbacks)
         return {

@@ -9,7 +9,7 @@ from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.secrets import without_secrets
 
-TaskOptions = Callable[[Recipe], dict[str, Any]]
+PluginOptions = Callable[[Recipe], dict[str, Any]]
 LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)
 # These change speed, memory or what is recorded, never the weights. So does train.micro_batch, unless the run is exact.
 _FREE_KEYS = (
@@ -29,11 +29,13 @@ def covers(keys: Iterable[str], key: str) -> bool:
     return any(key == named or key.startswith(f"{named}.") for named in keys)
 
 
-def changed_keys(stored: Mapping[str, Any], recipe: Recipe, task_options: TaskOptions) -> dict[str, tuple[Any, Any]]:
+def changed_keys(
+    stored: Mapping[str, Any], recipe: Recipe, plugin_options: PluginOptions
+) -> dict[str, tuple[Any, Any]]:
     """The keys that change the training, each with its stored value and the recipe's."""
 
     def by_key(one: Recipe) -> dict[str, Any]:
-        return dict(flattened(stored_form(one) | without_secrets(task_options(one))))
+        return dict(flattened(stored_form(one) | without_secrets(plugin_options(one))))
 
     # Validated again, so that keys added since the run began take their defaults.
     before, now = by_key(Recipe.model_validate(stored)), by_key(recipe)
@@ -52,10 +54,10 @@ def changed_keys(stored: Mapping[str, Any], recipe: Recipe, task_options: TaskOp
 
 
 def refused_changes(
-    stored: Mapping[str, Any], recipe: Recipe, allowed: Iterable[str], task_options: TaskOptions
+    stored: Mapping[str, Any], recipe: Recipe, allowed: Iterable[str], plugin_options: PluginOptions
 ) -> Iterator[Problem]:
     unguarded = [*allowed, *LENGTHS, "train.exact", *(() if recipe.train.exact else ["train.micro_batch"])]
-    for key, (before, now) in changed_keys(stored, recipe, task_options).items():
+    for key, (before, now) in changed_keys(stored, recipe, plugin_options).items():
         if not covers(unguarded, key):
             yield Problem(
                 f"the run in {recipe.run_dir} has {before}, not {now}; "
@@ -64,9 +66,11 @@ def refused_changes(
             )
 
 
-def as_it_was(stored: Mapping[str, Any], recipe: Recipe, task_options: TaskOptions) -> Recipe:
+def as_it_was(stored: Mapping[str, Any], recipe: Recipe, plugin_options: PluginOptions) -> Recipe:
     """The recipe with the stored values of the keys that change the training. The starting model may have moved."""
-    changed = [key for key in changed_keys(stored, recipe, task_options) if key not in ("model.path", "model.revision")]
+    changed = [
+        key for key in changed_keys(stored, recipe, plugin_options) if key not in ("model.path", "model.revision")
+    ]
 
     def has_changed(key: str) -> bool:
         return any(covers([key], one) for one in changed)

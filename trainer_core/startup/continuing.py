@@ -44,7 +44,7 @@ def course_problems(job: Job, registry: Registry, course: Course, start: Start) 
         yield Problem(f"the rows that the run in {job.folder} validates on have changed or gone; {fix}", changed)
     then, now = start.manifest.plan if start.manifest else Plan(), course.first.plan
     is_shorter = now.steps < then.steps and now.rows < then.rows
-    has_other_length = not changed_keys(recorded.recipe, job.recipe, registry.task_options).keys().isdisjoint(LENGTHS)
+    has_other_length = not changed_keys(recorded.recipe, job.recipe, registry.plugin_options).keys().isdisjoint(LENGTHS)
     if is_shorter and has_other_length and not covers(job.allow_change, key):
         yield Problem(
             f"the run in {job.folder} has {then.steps} steps, not {now.steps}; use --stop-at to stop "
@@ -58,7 +58,7 @@ def changed_data(before: Period, now: Period, job: Job, registry: Registry) -> s
     then, held = before.held_out, now.held_out
     if before.phase != now.phase or held is None or before.older_encoding:
         return None
-    named = [*job.allow_change, *changed_keys(before.recipe, job.recipe, registry.task_options)]
+    named = [*job.allow_change, *changed_keys(before.recipe, job.recipe, registry.plugin_options)]
     keys = {".".join(key.split(".")[:2]) for key in named}
     of_both = {key for key in keys - {"data.train", "data.valid"} if key == "model" or covers(_DECIDE_ALL_ROWS, key)}
     # Other held-out rows leave other rows to train on.

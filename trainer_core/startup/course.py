@@ -56,15 +56,17 @@ def recipe_in_force(launched: Recipe, registry: Registry, start: Start) -> tuple
     once more: a new change holds from where the run stands.
     """
     ahead = start.history.changes_after(start.step) if start.launched else ()
-    if not ahead or changed_keys(ahead[-1].recipe, launched, registry.task_options):
+    if not ahead or changed_keys(ahead[-1].recipe, launched, registry.plugin_options):
         return launched, ()
-    return start.pinned(as_it_was(start.history.launched_at(start.step).recipe, launched, registry.task_options)), ahead
+    return start.pinned(
+        as_it_was(start.history.launched_at(start.step).recipe, launched, registry.plugin_options)
+    ), ahead
 
 
 def can_be_retaken(period: Period, recipe: Recipe, registry: Registry, arrays: dict[str, Any]) -> bool:
     """Whether all that the period read is still there, as it was. `recipe` is the one in force now."""
     try:
-        recipe = as_it_was(period.recipe, recipe, registry.task_options)
+        recipe = as_it_was(period.recipe, recipe, registry.plugin_options)
         registry.check(recipe)
         with closing(registry.task(recipe)) as first:
             opener = Opener(first, registry, arrays, is_migrated=period.is_migrated)
@@ -159,7 +161,7 @@ class Course:
         same_data = (period.phase, period.data, period.held_out) == (now.phase, now.data, now.held_out)
         if period.older_encoding:  # later periods must not pass for those of an earlier release
             return False
-        return same_data and not changed_keys(period.recipe, self._recipe, self._registry.task_options)
+        return same_data and not changed_keys(period.recipe, self._recipe, self._registry.plugin_options)
 
     def _stage(self, cause: Any, last: Stage | None, phase: int, validation: Validation, done: Progress) -> Stage:
         """After `last`, or else after the checkpoint."""
@@ -183,7 +185,7 @@ class Course:
         )
         if before := last.period if last else self.before:
             then = stored_form(last.task.recipe if last else before.in_force())
-            period = _following(before, period, changed_keys(then, task.recipe, self._registry.task_options))
+            period = _following(before, period, changed_keys(then, task.recipe, self._registry.plugin_options))
         past, plan = (last.periods, last.plan) if last else (self._start.past, self._plan)
         is_new_task = before is not None and before.recipe["task"] != task.recipe.task
         plan = make_plan(task.recipe, datasets, plan.knowing(datasets), done, is_new_task)

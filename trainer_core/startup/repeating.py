@@ -34,9 +34,9 @@ def recipe_problems(recipe: Recipe, allowed: Collection[str], registry: Registry
     if start.launched is None:
         return []
     allowed = [*allowed, "data.split"] if "data.valid" in allowed else allowed  # which must make way for it
-    problems = list(refused_changes(start.launched, recipe, allowed, registry.task_options))
+    problems = list(refused_changes(start.launched, recipe, allowed, registry.plugin_options))
     saved = start.past[-1].recipe if start.past else start.launched
-    return problems if problems and any(refused_changes(saved, recipe, allowed, registry.task_options)) else []
+    return problems if problems and any(refused_changes(saved, recipe, allowed, registry.plugin_options)) else []
 
 
 def is_finished(job: Job, registry: Registry, folder: RunFolder, start: Start) -> bool:
@@ -44,7 +44,7 @@ def is_finished(job: Job, registry: Registry, folder: RunFolder, start: Start) -
     state = folder.state() or {}
     if start.own is None or start.launched is None or job.return_number or not state.get("finished"):
         return False
-    if any(key in LENGTHS for key in changed_keys(start.launched, job.recipe, registry.task_options)):
+    if any(key in LENGTHS for key in changed_keys(start.launched, job.recipe, registry.plugin_options)):
         return False
     has_steps_left = start.step < state["total_steps"]
     if has_steps_left and covers(job.allow_change, "data.valid"):  # new validation rows bring new patience
@@ -77,7 +77,7 @@ def _only_continues(job: Job, registry: Registry, step: int) -> bool:
     allowed = (*job.allow_change, *reopened_keys(job.recipe, registry, start))
     recipe = with_defaults(start.pinned(with_stored(job.recipe, registry, start, allowed)), registry, start, allowed)
     since = [start.history.launched_at(step), *(one for one in start.history.changes_after(step) if one.by_hand)]
-    if any(problem for one in since for problem in refused_changes(one.recipe, recipe, (), registry.task_options)):
+    if any(problem for one in since for problem in refused_changes(one.recipe, recipe, (), registry.plugin_options)):
         return False
     lengths = ((start.launched["train"][key], getattr(recipe.train, key)) for key in LENGTH_KEYS)
     if any(then and now and now < then for then, now in lengths):

@@ -13,7 +13,7 @@ from trainer_core.parallel.world import World
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.hooks import hookimpl
 from trainer_core.plugins.tensors import Tensors
-from trainer_core.run.plan import training_rows
+from trainer_core.run.plan import row_origins, training_rows
 from trainer_core.startup.course import Stage, stage_of
 from trainer_core.train.loop import Loop
 from trainer_core.train.rank import ready_to_train
@@ -62,9 +62,9 @@ def _worst_rows(loop: Loop, stage: Stage, step: int) -> list[dict[str, Any]]:
         watchdog.beat()
     losses = {int(number): loss for theirs in world.gather(own) for number, loss in theirs.items()}
     worst = _highest([{"row": number, "loss": loss} for number, loss in sorted(losses.items())], "loss")
+    origin = row_origins(plan, stage.datasets)
     for found in worst:
-        segment, corpus_of = plan.segment_of(found["row"]), stage.datasets.corpus_of
-        found["corpus"] = corpus_of and corpus_of(plan.stretches(segment.stop), found["row"] - segment.start)
+        found["corpus"] = origin(found["row"]).get("corpus")
         found["text"] = task.tokenizer.decode(task.show(row(found["row"]))["input_ids"]) if task.tokenizer else None
     return worst
 

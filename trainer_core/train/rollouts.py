@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from trainer_core.data.batches import dealt_share, read_row, share_of
 from trainer_core.errors import Problem, RunError, UserError
-from trainer_core.evaluate.loss import evaluating
 from trainer_core.generate.decoding import Decoding, Request
 from trainer_core.generate.generator import Generator
 from trainer_core.launch import watchdog
 from trainer_core.model.labels import Batch
+from trainer_core.model.modes import evaluating
 from trainer_core.model.vocabulary import vocabulary_of
 from trainer_core.model.weights.slices import Slice
 from trainer_core.plugins.datasets import Rows

@@ -97,7 +97,12 @@ class _CorpusSampler(Sampler):
         ]
         given = np.array([part.share for part in parts])
         shares = (given / given.sum()).tolist()  # as BlendedDataset has them, to the last bit
-        self.description = dict(shares=shares, members=members, seq_len=data.seq_len, rounding=data.split_rounding)
+        self.description = {
+            "shares": shares,
+            "members": members,
+            "seq_len": data.seq_len,
+            "rounding": data.split_rounding,
+        }
 
     def rows(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
         return _shaped(self._data, self._samples(count, seed, earlier))

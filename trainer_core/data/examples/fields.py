@@ -137,7 +137,13 @@ class Fields(Watched):
             prompt = self.as_turns(prompt)
         turns, trained = self._answer_turns(key)
         last = prompt[-1]
-        if may_prefill and self.takes_prefill and trained[0] and last["role"] == "assistant" and "tool_calls" not in last:
+        if (
+            may_prefill
+            and self.takes_prefill
+            and trained[0]
+            and last["role"] == "assistant"
+            and "tool_calls" not in last
+        ):
             turns = [last | turns[0] | {"content": last["content"] + turns[0]["content"]}, *turns[1:]]
             chat = self.chat([*prompt[:-1], *turns], [False] * (len(prompt) - 1) + trained)
             return replace(chat, prefill=last["content"])
@@ -181,7 +187,9 @@ class Fields(Watched):
                 is_alone = set(PLACEHOLDER.findall(str(self.template))) == {name}
                 if prompt and is_alone and name in ("question", "instruction"):
                     return prompt
-                raise self.lacks(f"`{name}`, for data.prompt_template (by default the starting model's)", None) from None
+                raise self.lacks(
+                    f"`{name}`, for data.prompt_template (by default the starting model's)", None
+                ) from None
             return "" if picked is None else str(picked)
 
         return filled(self.template, value)

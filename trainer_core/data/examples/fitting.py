@@ -10,12 +10,11 @@ from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.chat_template import shared_length
 from trainer_core.data.examples.framed import Framed, parts_of
 from trainer_core.data.examples.huge import WINDOW, beginning, document_ids
-from trainer_core.data.examples.messages import Completion
-from trainer_core.data.examples.messages import Chat
+from trainer_core.data.examples.messages import Chat, Completion
 from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.shortening import Side, each_turn, shortened
 from trainer_core.data.examples.tokenised import Tokenised
-from trainer_core.data.examples.tokens import Tokens, Marker
+from trainer_core.data.examples.tokens import Marker, Tokens
 
 
 class Fitted(NamedTuple):

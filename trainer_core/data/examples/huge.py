@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer_core.data.examples.messages import Completion
-from trainer_core.data.examples.messages import Chat
+from trainer_core.data.examples.messages import Chat, Completion
 from trainer_core.data.examples.tokens import Marker
 
 WINDOW = 2**16

@@ -18,8 +18,8 @@ from trainer_core.data.examples.messages import Chat, Completion
 from trainer_core.data.examples.pair_format import PairFormat
 from trainer_core.data.examples.row_format import Example
 from trainer_core.data.examples.settings import Settings
-from trainer_core.data.examples.tokens import Tokens
 from trainer_core.data.examples.task import RowFormatTask, padded, sequence_batch
+from trainer_core.data.examples.tokens import Tokens
 from trainer_core.errors import UserError
 from trainer_core.model.labels import Batch, count_labels
 from trainer_core.model.prompt_format import BARE, CHAT, PLACEHOLDER, stored_format

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from trainer_core.data.examples.prompt_only_format import PromptOnlyFormat
 from trainer_core.data.examples.row_format import Example
 from trainer_core.data.examples.splits import in_turn
-from trainer_core.data.examples.tokens import Tokens
 from trainer_core.data.examples.task import RowFormatTask, padded
+from trainer_core.data.examples.tokens import Tokens
 from trainer_core.errors import Problem
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
 from trainer_core.plugins.rollout import Sampling

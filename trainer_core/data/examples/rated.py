@@ -48,7 +48,10 @@ class RatedFormat(RowFormat):
 
     def show(self, examples: Sequence[Example]) -> dict[str, Any]:
         desirable = [bool(example.target) for example in examples]
-        return {"desirable": desirable, "caption": ", ".join("desirable" if one else "undesirable" for one in desirable)}
+        return {
+            "desirable": desirable,
+            "caption": ", ".join("desirable" if one else "undesirable" for one in desirable),
+        }
 
 
 class RatedTask(RowFormatTask):

@@ -15,5 +15,4 @@ class Settings:
     prompt_template: str | None
     fields: dict[str, str]
     among_others: bool = False
-    row_version = 4
     template_args: dict[str, Any] = field(default_factory=dict)

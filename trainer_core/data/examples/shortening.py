@@ -8,8 +8,7 @@ from itertools import pairwise
 
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.framed import Framed, parts_of, template_of
-from trainer_core.data.examples.messages import Completion
-from trainer_core.data.examples.messages import Chat, Message
+from trainer_core.data.examples.messages import Chat, Completion, Message
 
 Side = Chat | Completion
 _INSTRUCTIONS = ("system", "developer")

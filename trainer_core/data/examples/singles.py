@@ -10,9 +10,9 @@ from trainer_core.data.examples.columns import is_empty
 from trainer_core.data.examples.fields import CHATS, DOCUMENTS, RESPONSES, Fields
 from trainer_core.data.examples.fitting import Fitted, Fitter
 from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
+from trainer_core.data.examples.task import RowFormatTask, next_labels, padded
 from trainer_core.data.examples.tokenised import TOKEN_FIELDS, read_tokenised
 from trainer_core.data.examples.tokens import Tokens
-from trainer_core.data.examples.task import RowFormatTask, next_labels, padded
 from trainer_core.errors import Problem, UserError
 from trainer_core.model.families import separates
 from trainer_core.model.labels import NO_LABEL, Batch

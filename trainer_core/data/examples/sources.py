@@ -17,9 +17,9 @@ from indexed_data.sources import find_files, matching_files, nothing_found, stat
 from trainer_core.data.examples.columns import Watched
 from trainer_core.data.examples.fields import COLUMNS
 from trainer_core.data.examples.keys import key_of
-from trainer_core.model.prompt_format import PLACEHOLDER
 from trainer_core.data.examples.transform import Transform
 from trainer_core.errors import how_to_install
+from trainer_core.model.prompt_format import PLACEHOLDER
 from trainer_core.recipe.data import Corpus, Data
 from trainer_core.recipe.values import expand_path
 

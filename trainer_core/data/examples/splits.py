@@ -11,10 +11,10 @@ import numpy as np
 from indexed_data.blends import shares_of
 from indexed_data.digests import digest_of
 from trainer_core.data.blend_counts import BlendCounts, told_apart
-from trainer_core.data.examples.continued import Reading, readings
-from trainer_core.data.examples.row_format import Example, RowFormat
+from trainer_core.data.examples.continued import readings
 from trainer_core.data.examples.held_out import Division
 from trainer_core.data.examples.parts import Part, changes_in
+from trainer_core.data.examples.row_format import Example, RowFormat
 from trainer_core.data.examples.seen import Catalogues
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.plugins.datasets import Datasets, DataSource, Rows, RowsBy, Sampler, Segment
@@ -33,11 +33,18 @@ class Batching:
 class _ExampleSampler(Sampler):
     """Blends the sources' rows. With a group, that many rows of the blend make one of the task's."""
 
-    def __init__(self, recipe: Recipe, parts: Sequence[Part], arrays: dict[str, np.ndarray], batching: Batching) -> None:
+    def __init__(
+        self, recipe: Recipe, parts: Sequence[Part], arrays: dict[str, np.ndarray], batching: Batching
+    ) -> None:
         self._recipe, self._parts, self._group = recipe, parts, batching.group or 1
         self.room = recipe.data.seq_len if batching.packs else None
         members = [
-            dict(keys=[key, part.name], examples=part.selection, room=self.room, settings=asdict(part.store.settings))
+            {
+                "keys": [key, part.name],
+                "examples": part.selection,
+                "room": self.room,
+                "settings": asdict(part.store.settings),
+            }
             for part, key in zip(parts, told_apart(part.store.fingerprint for part in parts), strict=True)
         ]
         self._catalogues = Catalogues(parts, members, arrays)
@@ -143,7 +150,9 @@ def _labelled(recipe: Recipe, examples: list[Example]) -> list[Example]:
     """Stores keep the answers' places, which length limits and generated answers go by."""
     if not recipe.data.train_on_prompt:
         return examples
-    return [one._replace(sequences=tuple(Tokens.after(1, own.ids.tolist()) for own in one.sequences)) for one in examples]
+    return [
+        one._replace(sequences=tuple(Tokens.after(1, own.ids.tolist()) for own in one.sequences)) for one in examples
+    ]
 
 
 def _summary(

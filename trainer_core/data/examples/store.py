@@ -24,11 +24,12 @@ from indexed_data.memory_maps import map_array
 from indexed_data.readers import Row
 from trainer_core.data.examples.columns import UNUSED
 from trainer_core.data.examples.encoder import Encoded, Encoder
-from trainer_core.data.examples.row_format import Example
-from trainer_core.plugins.code_objects import digest_of_object
 from trainer_core.data.examples.huge import size_of
+from trainer_core.data.examples.row_format import Example
+from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.sources import RowReader
 from trainer_core.data.examples.tokens import Tokens
+from trainer_core.plugins.code_objects import digest_of_object
 
 _VERSION = 8
 """Grows when the files' layout changes, or the tokens that a row gives."""

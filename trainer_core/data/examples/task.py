@@ -19,11 +19,11 @@ from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.sources import check_source
 from trainer_core.data.examples.splits import Batching, as_datasets
 from trainer_core.data.examples.tokens import Tokens
-from trainer_core.model.tokenizer import files_of
 from trainer_core.errors import Problem, UserError, choose_from, refuse
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
 from trainer_core.model.location import check_model
 from trainer_core.model.prompt_format import BARE, CHAT, PromptFormat, starting_format
+from trainer_core.model.tokenizer import files_of
 from trainer_core.plugins.datasets import Datasets, Earlier
 from trainer_core.plugins.task import BatchSize, Task, Weights
 from trainer_core.recipe.defaults import is_left_out
@@ -86,7 +86,9 @@ class RowFormatTask(Task):
             if name not in self.Format.fields:
                 yield Problem(f"{self.recipe.task} has no such field; {choose_from(name, self.Format.fields)}", key)
         if data.train_on_prompt and not self.counts_tokens:
-            yield Problem(f"{self.recipe.task} does not train on prompts; remove it, or use task: sft", "data.train_on_prompt")
+            yield Problem(
+                f"{self.recipe.task} does not train on prompts; remove it, or use task: sft", "data.train_on_prompt"
+            )
         if data.transform and not (file := file_and_name(data.transform)[0]).is_file():
             yield Problem(f"there is no file {file}; check the path", "data.transform")
         if data.bos is not None:
@@ -125,7 +127,9 @@ class RowFormatTask(Task):
         if trained.prompt_template == BARE:  # which needs no key
             return None
         with suppress(UserError):  # `datasets` reports it, and `trainer plan` does without the data
-            if has_chats(open_sources(self.recipe, self.encoder.with_settings(prompt_template=trained.prompt_template))):
+            if has_chats(
+                open_sources(self.recipe, self.encoder.with_settings(prompt_template=trained.prompt_template))
+            ):
                 return None
         return trained.prompt_template
 
@@ -154,7 +158,9 @@ class RowFormatTask(Task):
 
     def measure(self, batch: Batch) -> BatchSize:
         labelled = count_labels(batch)
-        return BatchSize(labelled if self.counts_tokens else len(batch["targets"]), int(batch["lengths"].sum()), labelled)
+        return BatchSize(
+            labelled if self.counts_tokens else len(batch["targets"]), int(batch["lengths"].sum()), labelled
+        )
 
     def stop_tokens(self) -> Sequence[int]:
         return sorted({token for part in self._splits["train"] for token in part.store.stops})

@@ -14,8 +14,7 @@ import numpy as np
 from indexed_data.errors import DataError
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.chat_template import ChatTemplate, shared_length
-from trainer_core.data.examples.messages import Completion
-from trainer_core.data.examples.messages import Chat
+from trainer_core.data.examples.messages import Chat, Completion
 from trainer_core.data.examples.served import Text, left_out, served_texts
 from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.model.tokenizer import start_token

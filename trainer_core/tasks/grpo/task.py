@@ -63,13 +63,13 @@ class Grpo(api.PromptTask):
             self.is_correct = maths.is_correct
 
     @property
-    def settings(self) -> Any:
+    def row_format(self) -> Any:
         """A row that `math` cannot grade teaches nothing, unless another reward applies to it."""
-        settings = super().settings
-        if settings.row_version < 4 or {one.source for one in self.options.rewards if one.weight} != {"math"}:
-            return settings
+        row_format: Any = super().row_format
+        if {one.source for one in self.options.rewards if one.weight} != {"math"}:
+            return row_format
         check = f"{maths.__name__}:{maths.why_ungradable.__name__}"
-        return replace(settings, row_check=check, row_check_version=maths.grader_version())
+        return replace(row_format, row_check=check, row_check_version=maths.grader_version())
 
     def check(self) -> Iterator[api.Problem]:
         yield from super().check()
