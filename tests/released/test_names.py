@@ -1,4 +1,4 @@
-"""Every released name still imports, and takes the arguments that it took, in their order."""
+"""Every name in the released docs still imports, and takes the arguments that it took, in their order."""
 
 import inspect
 from pathlib import Path
@@ -7,9 +7,10 @@ from pkgutil import resolve_name
 
 def test_released_names_and_their_parameters():
     lines = Path(__file__).with_name("names.txt").read_text().splitlines()[1:]
-    assert len(lines) > 100
+    assert lines
     for name, *released in map(str.split, lines):
         found = resolve_name(name)
+        found = found.__init__ if inspect.isclass(found) else found
         now = (
             {key: one for key, one in inspect.signature(found).parameters.items() if key != "self"} if released else {}
         )

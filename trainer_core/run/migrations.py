@@ -261,5 +261,6 @@ def _return_to(step: int, recipe: Mapping[str, Any]) -> str:
     """The digest by which version 1 knew a return."""
     tried = ("skip_steps", "spikes", "global_batch", "z_loss", "balance_loss")
     train = {key: value for key, value in recipe["train"].items() if key in tried}
-    chosen = [recipe.get(key) for key in ("seed", "optimizer", "schedule", "phases")]
+    optimizer = {key: value for key, value in recipe["optimizer"].items() if key != "split_fused"}  # a migration's
+    chosen = [recipe.get("seed"), optimizer, recipe.get("schedule"), recipe.get("phases")]
     return digest_of(f"step-{step:08d}", recipe["data"]["train"], train, chosen)

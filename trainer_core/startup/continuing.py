@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import pairwise
+from dataclasses import replace
 from typing import Any
 
 from indexed_data.splits import parse_split
@@ -35,7 +36,7 @@ def course_problems(job: Job, registry: Registry, course: Course, start: Start) 
         return
     changed = changed_data(course.before or recorded, period, job, registry)
     if recorded not in start.past:  # a launch that took no step may have been given leave
-        changed = changed and changed_data(recorded, period, job, registry)
+        changed = changed and changed_data(replace(recorded, older_encoding=False), period, job, registry)
     if changed == "data.train":
         fix = "put that back, or pass --allow-change data.train to go on with this data"
         yield Problem(f"the data is not what the run in {job.folder} was reading; {fix}", changed)

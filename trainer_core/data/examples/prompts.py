@@ -123,6 +123,9 @@ class PromptTask(RowFormatTask):
         labelled = count_labels(batch)
         return BatchSize(labelled, int(batch["lengths"].sum()), labelled)
 
+    def show(self, row: Any) -> Mapping[str, Any]:
+        return {name: value for name, value in super().show(row).items() if name != "position_ids"}
+
     def full_row(self) -> Any:
         length = self.encoder.settings.max_prompt_len or 1
         return [Example((Tokens.after(length, [0] * length),), extra=json.dumps(["", {}]))]
