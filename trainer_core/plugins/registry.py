@@ -156,6 +156,7 @@ class Registry:
         checks: list[Callable[[], object]] = [
             lambda: self.backend(recipe),
             lambda: refuse(self.task(recipe).check()),
+            lambda: refuse(problem for one in self.task(recipe).companions().values() for problem in one.check()),
             lambda: self.callbacks(recipe),
             lambda: list(self.observers(recipe)),
             lambda: refuse(self._phase_problems(recipe)),

@@ -121,8 +121,6 @@ class Task(ABC):
     def check(self) -> Iterable[Problem]:
         """Quick checks, such as for missing files, made before torch is imported."""
         yield from location.check_model(self.recipe.model)
-        for companion in self.companions().values():
-            yield from companion.check()
         for key, about in ExampleKeys.model_fields.items():
             # A stored recipe has these two whatever its task, and for full rows both are true.
             value = getattr(self.recipe.data, key)

@@ -79,11 +79,6 @@ class Model(Options):
     special_tokens: dict[Literal["bos_token", "eos_token", "pad_token", "unk_token"], Text] = {}
     """The tokens that play these roles, as in `{eos_token: <|im_end|>}`. A new one is added to the vocabulary. Under
     LoRA that takes `add_tokens` too, without which a new pad token is left out."""
-    build_version: Literal[1, 2, 3] | None = None
-    """The rules by which the model is built. Since 2, towers are kept and frozen, and LoRA reaches fused experts. Since
-    3, the matrices in a fused tensor are updated apart, batch norm is the same on any number of ranks, and an adapter's
-    tokenizer wins over `tokenizer` if it is a changed copy of it. A new run takes the newest, and a continued one its
-    own."""
 
     _commits: dict[str, str] = PrivateAttr(default_factory=dict)
     """For each hub repository of a launch, as `name@revision`."""

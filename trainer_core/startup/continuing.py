@@ -1,8 +1,8 @@
 """What a launch takes over from a checkpoint, and what it may not change."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import pairwise
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from indexed_data.splits import parse_split

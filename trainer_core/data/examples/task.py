@@ -72,8 +72,6 @@ class RowFormatTask(Task):
     def check(self) -> Iterator[Problem]:
         model, data = self.recipe.model, self.recipe.data
         yield from check_model(model)
-        for companion in self.companions().values():
-            yield from companion.check()
         if model.path is None and model.tokenizer is None:
             yield Problem("examples need a tokenizer; name one, such as bytes", "model.tokenizer")
         for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
