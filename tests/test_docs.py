@@ -122,6 +122,13 @@ def test_the_plugin_example_stops_a_run(tmp_path):
     assert ["grad_norm/lm_head.weight" in record for record in found] == [False, False, True]
 
 
+def test_the_callback_example_keeps_its_start_across_a_resume(tmp_path):
+    (tmp_path / "drift.py").write_text(blocks((ROOT / "docs/callbacks.md").read_text(), "python")[0])
+    tiny = Tiny(tmp_path, plugins=[str(tmp_path / "drift.py")], callbacks={"drift": {"every": 2}}, train={"steps": 4})
+    tiny.fit(stop_at=2)
+    assert tiny.fit()[-1]["drift"] == pytest.approx((tiny.plain().model.model.norm.weight - 1).norm().item(), abs=1e-5)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("block", "run"), [(0, "mine"), (1, "my-loss")], ids=["backend", "task"])
 def test_a_new_package_installs_passes_the_kit_and_trains(tmp_path, block, run):

@@ -1,7 +1,9 @@
 """Muon, and other optimizers that need whole tensors, on one GPU and over NCCL."""
 
 import pytest
+import torch
 
+from tests.core.test_callbacks import EMA, exported_average, plain_average
 from tests.core.test_exact import DROPPING, assert_a_tour_equals_one_rank
 from tests.core.test_fused import FUSED, HeldApart
 from tests.core.test_optimizers import MIXED, plain_mixed, torch_muon
@@ -37,6 +39,13 @@ def test_fused_tensors_are_updated_apart(tmp_path, name, precision):
     for number, layout in enumerate(("ddp", "bmtrain3-offload", "fsdp"), 1):
         found = tiny.fit(stop_at=2 * number, **layout_keys(layout))
     tiny.assert_equals(tiny.plain(lambda model: HeldApart(model, cuts, name)), found, precision)
+
+
+def test_the_moving_average_across_engines(tmp_path):
+    tiny = Tiny(tmp_path, device="cuda", callbacks=EMA, train={"steps": 8, "precision": "fp32"})
+    for number, layout in enumerate(("fsdp", "bmtrain3-offload", "deepspeed3", "ddp"), 1):
+        tiny.fit(stop_at=2 * number, **layout_keys(layout))
+    torch.testing.assert_close(exported_average(tiny.run), plain_average(tiny)[1], atol=1e-5, rtol=0)
 
 
 def test_an_exact_run_with_muon(tmp_path):

@@ -10,6 +10,7 @@ import transformers
 
 from tests.harness.runs import TOLERANCES, merged, records
 from tests.matrix.tasks import STEPS
+from trainer_core.cli import main
 
 LORA = {"model": {"lora": {"rank": 4}}}
 QLORA = merged(LORA, {"model": {"quantize": "nf4"}})
@@ -111,6 +112,17 @@ def resumed(keys, cell):
     assert_close(run, cell.on_one_plain_rank(keys))
 
 
+def moving_average(cell):
+    keys = {"callbacks": {"ema": {"decay": 0.5}}}
+    resumed(keys, cell)
+    runs = {"ours": cell.folder / "run", "theirs": cell.on_one_plain_rank(keys)}
+    for name, run in runs.items():
+        assert main(["export", str(run), "--ema", "--output", str(cell.folder / name)]) == 0
+    ours, theirs = (logits_of(cell.folder / name) for name in runs)
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+    assert (ours - logits_of(runs["ours"] / "model")).abs().max() > 1e-3
+
+
 FEATURES = {
     "lora": partial(as_on_one_rank, LORA, {}),
     "qlora": partial(as_on_one_rank, QLORA, LORA),
@@ -121,4 +133,5 @@ FEATURES = {
     "muon": partial(as_on_one_rank, {"optimizer": {"name": "muon"}}, {}),
     "bucket": bucket,
     "resume": partial(resumed, {}),
+    "ema": moving_average,
 }

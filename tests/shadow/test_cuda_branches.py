@@ -4,7 +4,9 @@ import json
 import math
 
 import pytest
+import torch
 
+from tests.core import test_callbacks as averaging
 from tests.core.test_optimizers import MIXED, plain_mixed
 from tests.finetuning.test_engines import JOBS, assert_export_equals, made, starting_model
 from tests.gpu.test_preferences_and_teachers import job_for
@@ -52,6 +54,13 @@ def test_pretraining(ranks, tmp_path, tour, precision):
     tiny = pretraining(tmp_path, precision, 6)
     travel(ranks, tiny, tour)
     tiny.assert_equals(tiny.plain(), records(tiny.run), precision)
+
+
+def test_a_moving_average_adds_no_wait(ranks, tmp_path):
+    tiny = pretraining(tmp_path, "fp32", 3, callbacks=averaging.EMA)
+    travel(ranks, tiny, ("fsdp", "bmtrain3-offload", "deepspeed3"))
+    found, (_, expected) = averaging.exported_average(tiny.run), averaging.plain_average(tiny)
+    torch.testing.assert_close(found, {name: expected[name] for name in found}, atol=1e-5, rtol=0)
 
 
 def test_an_exact_run(ranks, tmp_path):
