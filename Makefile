@@ -45,7 +45,7 @@ gpu-report:
 endif
 
 offline-kit: | $(BIN)/python
-	$(KIT_PIP) --only-binary=:all: --python-version $(KIT_PYTHON_VERSION) pydantic backports.zstd hjson
+	$(KIT_PIP) --only-binary=:all: --python-version $(KIT_PYTHON_VERSION) pydantic xopen charset-normalizer hjson
 	$(KIT_PIP) --no-deps --only-binary=:all: --python-version 3.11 bmtrain==1.0.1
 	$(KIT_PIP) --no-deps --no-compile . 'deepspeed>=0.20.3,<0.21'
 

@@ -37,7 +37,6 @@ def open_corpus(
     tokenizer: Callable[[], Tokenizer],
     *,
     bos: bool | None = None,
-    marks_once: bool = True,
     skip_bad: bool = False,
     cache_dir: Path | None = None,
     **reading: Any,
@@ -55,7 +54,7 @@ def open_corpus(
     indexed = [pattern for pattern in patterns if names_dataset(pattern)]
     if not indexed:
         options = ReadOptions(**reading)
-        settings = {"bos": bos, "marks_once": marks_once, "skip_bad": skip_bad}
+        settings = {"bos": bos, "skip_bad": skip_bad}
         return IndexedDataset(_index_once(find_files(patterns), tokenizer(), options, settings, cache_dir))
     if len(patterns) > 1:
         raise DataError(

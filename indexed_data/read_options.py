@@ -19,7 +19,6 @@ class ReadOptions:
     separator: str | None = None
     header_line: int | None = None
     quotes: bool = True
-    decode_json: bool = True  # read Arrow's JSON and map columns as objects
 
     @property
     def fields(self) -> tuple[str, ...]:

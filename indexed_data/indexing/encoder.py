@@ -30,7 +30,6 @@ class Encoder:
     fields: tuple[str, ...]
     bos_id: int | None
     eos_id: int | None
-    marks_once: bool  # a text that has its start or end token already gets no second one
 
     def __call__(self, contents: Sequence[Content]) -> Encoded:
         texts, faults = [], []
@@ -59,10 +58,11 @@ class Encoder:
         return Encoded(tokens.astype(token_type(self.tokenizer.vocab_size)), lengths, empty, faults)
 
     def _marked(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A text that has its start or end token already gets no second one."""
         before, after = self._marks
-        if self.marks_once and int(ids[0]) == self.bos_id:
+        if int(ids[0]) == self.bos_id:
             before = _NO_IDS
-        if self.marks_once and int(ids[-1]) == self.eos_id:
+        if int(ids[-1]) == self.eos_id:
             after = _NO_IDS
         return before, ids, after
 
@@ -84,7 +84,7 @@ class Encoder:
         """Of the two tokens, where a text can hold them."""
 
         def spelling(mark: int | None) -> str:
-            if mark is None or not self.marks_once:
+            if mark is None:
                 return ""
             text = self.tokenizer.decode([mark])
             return text if mark in self.tokenizer.encode_batch([text])[0] else ""

@@ -37,7 +37,6 @@ def index_files(
     *,
     bos: bool | None = None,
     eos: bool = True,
-    marks_once: bool = True,
     skip_bad: bool = False,
     shard: tuple[int, int] | None = None,
     workers: int | None = None,
@@ -50,15 +49,13 @@ def index_files(
     """
     if bos is None:
         bos = wants_bos(tokenizer, follows_eos=eos)
-    encoder = _encoder(tokenizer, options.fields, bos, eos, marks_once)
+    encoder = _encoder(tokenizer, options.fields, bos, eos)
     if not options.format:
         for path in files:
             check_name(path)
     whole = [whole_file(path) for path in files]
     parts = share_of(whole, *shard) if shard else whole
-    settings = digest_of(
-        TOKENS_VERSION, tokenizer.cache_key, encoder.bos_id, encoder.eos_id, marks_once, asdict(options)
-    )
+    settings = digest_of(TOKENS_VERSION, tokenizer.cache_key, encoder.bos_id, encoder.eos_id, asdict(options))
     # Nodes may mount the corpus in different places, or hold their own copies.
     job = digest_of(TOKENS_VERSION, tokenizer.fingerprint, asdict(options), [(f.path.name, f.size) for f in whole])
     share = Shard(*shard, job) if shard else None
@@ -105,7 +102,7 @@ def index_files(
     return description
 
 
-def _encoder(tokenizer: Tokenizer, fields: tuple[str, ...], bos: bool, eos: bool, marks_once: bool) -> Encoder:
+def _encoder(tokenizer: Tokenizer, fields: tuple[str, ...], bos: bool, eos: bool) -> Encoder:
     if bos and tokenizer.bos_id is None:
         raise DataError(f"The tokenizer {tokenizer.name} has no start token. Leave out {setting('bos')}.")
     if eos and tokenizer.eos_id is None:
@@ -113,7 +110,7 @@ def _encoder(tokenizer: Tokenizer, fields: tuple[str, ...], bos: bool, eos: bool
             f"The tokenizer {tokenizer.name} has no end token to close documents with. "
             "Set its eos_token, or run `trainer index` with --no-eos."
         )
-    return Encoder(tokenizer, fields, tokenizer.bos_id if bos else None, tokenizer.eos_id if eos else None, marks_once)
+    return Encoder(tokenizer, fields, tokenizer.bos_id if bos else None, tokenizer.eos_id if eos else None)
 
 
 def _fill(

@@ -20,9 +20,7 @@ from indexed_data.sources import is_regular, name_of
 _BATCH_ROWS = 128
 
 
-def columnar_records(
-    stream: Stream, kind: str, fields: Sequence[str] | None, decode_json: bool, advance: Advance
-) -> Records:
+def columnar_records(stream: Stream, kind: str, fields: Sequence[str] | None, advance: Advance) -> Records:
     """With `fields`, only their columns are read."""
     name = name_of(stream.path)
     with ExitStack() as stack:
@@ -39,7 +37,7 @@ def columnar_records(
         try:
             batches = _parquet(file, fields, name) if kind == "parquet" else _arrow(file, fields, name, stream.head)
             for batch, share in batches:
-                decoders = decoders_for(batch.schema) if decode_json else {}
+                decoders = decoders_for(batch.schema)
                 for first in range(0, batch.num_rows, _BATCH_ROWS):
                     for row in batch.slice(first, _BATCH_ROWS).to_pylist():
                         number += 1

@@ -7,6 +7,7 @@ from indexed_data.errors import DataError
 from indexed_data.read_options import ReadOptions, setting
 from indexed_data.readers.streams import Stream
 from indexed_data.sources import PACKED_ENDINGS, format_by_name, name_of
+from indexed_data.text import BYTE_ORDER_MARK
 
 _COLUMNAR_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _REFUSED_ENDINGS = {
@@ -44,7 +45,7 @@ def detect_format(stream: Stream, options: ReadOptions) -> str:
         return columnar
     if named in ("parquet", "arrow"):
         return named
-    text = head.decode(stream.encoding, "replace").lstrip("\ufeff")
+    text = head.decode(stream.encoding, "replace").lstrip(BYTE_ORDER_MARK)
     # Scraped text holds the odd NUL too. The last character may be one that the head's end has cut.
     if (nuls := text.count("\0")) and (nuls > 1 + len(text) // 100 or text.count("\ufffd") > 1 + len(text) // 100):
         raise DataError(

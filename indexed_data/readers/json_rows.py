@@ -24,7 +24,7 @@ def line_records(text: TextIO) -> Records:
 
 def parse_line(line: str) -> dict[str, Any]:
     try:
-        row = json.loads(line.lstrip("\ufeff"))  # joining files with `cat` leaves their byte-order marks inside
+        row = json.loads(line)
     except json.JSONDecodeError as error:
         raise BadRow(
             f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1}). "
@@ -59,7 +59,11 @@ def stream_records(text: TextIO, path: Path) -> Records:
 
 
 class _Cursor:
-    """A position in a text, of which only the row at hand is held."""
+    """A position in a text, of which only the row at hand is held.
+
+    The standard library parses each row, so that an array reads as JSONL does. The streaming parsers do not: ijson
+    refuses the NaN that Python writes, and json-stream a whole file for half a surrogate pair in one row.
+    """
 
     def __init__(self, text: TextIO, path: Path) -> None:
         self._text = text

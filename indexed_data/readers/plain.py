@@ -31,7 +31,7 @@ def _lines(text: TextIO, field: str) -> Records:
     for number, line in numbered_lines(text):
         if line is None:
             yield number, too_long()
-        elif (line := _unmarked(line)) and not line.isspace():
+        elif line.strip():
             yield number, {field: line.removesuffix("\n")}
 
 
@@ -39,7 +39,7 @@ def _paragraphs(text: TextIO, field: str) -> Records:
     first = 0
     paragraph: io.StringIO | None = io.StringIO()  # None while the rest of one that is too long goes by
     for number, line in numbered_lines(text):
-        if line is not None and not (line := _unmarked(line)).strip():
+        if line is not None and not line.strip():
             if paragraph and first:
                 yield first, {field: paragraph.getvalue().removesuffix("\n")}
             first, paragraph = 0, io.StringIO()
@@ -52,10 +52,6 @@ def _paragraphs(text: TextIO, field: str) -> Records:
                 paragraph.write(line)
     if paragraph and first:
         yield first, {field: paragraph.getvalue().removesuffix("\n")}
-
-
-def _unmarked(line: str) -> str:
-    return line.lstrip("\ufeff")  # joining files with `cat` leaves their byte-order marks inside
 
 
 def _smaller_unit(units: str) -> BadRow:

@@ -35,7 +35,7 @@ class SourceFile:
             from indexed_data.readers.columnar import columnar_records  # pyarrow is slow to import
 
             fields = options.fields if columns is None else None
-            return columnar_records(stream, self.format, fields, options.decode_json, self._advance)
+            return columnar_records(stream, self.format, fields, self._advance)
         if self.format == "jsonl":
             return line_records(stream.text())
         if self.format == "json":

@@ -1,48 +1,28 @@
 """Opening a file, a pipe or standard input as unpacked bytes, and those as text."""
 
 import bz2
-import codecs
-import gzip
 import io
 import lzma
 import re
 import sys
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+from xopen import xopen
+
 from indexed_data.errors import DataError
 from indexed_data.read_options import setting
 from indexed_data.readers import records
 from indexed_data.sources import STDIN, name_of
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from indexed_data.text import BYTE_ORDER_MARK, encoding_of
 
 Advance = Callable[[int], object]
 
 _HEAD_BYTES = 1 << 16
-# Large dumps are packed with `zstd --long=31`.
-_LONGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: zstd.open(file, options=_LONGEST_WINDOW),
-    rb"\xfd7zXZ\x00": lambda file: io.BufferedReader(_EveryStream(file, lzma.LZMADecompressor)),
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": lambda file: io.BufferedReader(_EveryStream(file, bz2.BZ2Decompressor)),
-}
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_DECOMPRESSORS = {bz2.BZ2File: bz2.BZ2Decompressor, lzma.LZMAFile: lzma.LZMADecompressor}
 
 
 @dataclass(frozen=True)
@@ -66,36 +46,49 @@ def open_stream(path: Path, encoding: str | None, advance: Advance, span: range 
         with ExitStack() as stack:
             file = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
             head = file.read(_HEAD_BYTES)
+            unpacked = None
             if span is None:
                 body = io.BufferedReader(_Rejoined(head, file, advance))
+                unpacked = _decompressed(body, head)
             else:
                 file.seek(span.start)
                 body = io.BufferedReader(_Rejoined(b"", file, advance, len(span)))
-            unpack = next((unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, head)), None)
-            if unpack:
-                unpacked = stack.enter_context(unpack(body))
-                head = unpacked.read(_HEAD_BYTES)
-                body = io.BufferedReader(_Rejoined(head, unpacked, lambda count: None))
-            marked = next((marked for mark, marked in _MARKS.items() if head.startswith(mark)), None)
-            yield Stream(path, head, body, unpack is not None, marked or encoding or "utf-8")
+            if unpacked is not None:
+                body = io.BufferedReader(_Rejoined(b"", stack.enter_context(unpacked), lambda count: None), _HEAD_BYTES)
+                head = body.peek()
+            yield Stream(path, head, body, unpacked is not None, encoding_of(head, encoding))
     except UnicodeError as error:
         raise DataError(
             f"{name} is cut short or in another encoding ({error}). Copy it again, or set {setting('encoding')}."
         ) from error
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        if reason := getattr(error, "strerror", None):
-            raise DataError(f"Cannot read {name}: {reason}. Make it readable, or leave it out.") from error
+    except OSError as error:
+        if error.strerror:
+            raise DataError(f"Cannot read {name}: {error.strerror}. Make it readable, or leave it out.") from error
         raise DataError(f"{name} is cut short or damaged ({error}). Copy it again, or leave it out.") from error
 
 
-def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | None]]:
-    """Each line, or None in place of one that is too long to hold."""
+def _decompressed(file: Any, head: bytes) -> Any:
+    """None if the file is not compressed."""
+    if head.startswith(b"BZh") and not re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", head):  # a text that starts like bz2
+        return None
+    # pzstd begins with a skippable frame, which xopen does not recognise.
+    opened = xopen(file, "rb", threads=0, format="zst" if head[1:4] == b"*M\x18" else None)
+    if decompressor := _DECOMPRESSORS.get(type(opened)):
+        return io.BufferedReader(_EveryStream(file, decompressor))
+    return None if opened is file else opened
+
+
+def numbered_lines(text: TextIO, keep_marks: bool = False) -> Iterator[tuple[int, str | None]]:
+    """Each line, or None in place of one that is too long to hold.
+
+    Files that were joined with `cat` have their byte-order marks at the starts of lines.
+    """
     limit = records.MAX_ROW_CHARACTERS
     number = 0
     while line := text.readline(limit + 1):
         number += 1
         if len(line) <= limit:
-            yield number, line
+            yield number, line if keep_marks else line.lstrip(BYTE_ORDER_MARK)
             continue
         yield number, None
         while line and not line.endswith(("\n", "\r")):
@@ -116,7 +109,10 @@ class _Rejoined(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer)[: self._left]
-        count = self._head.readinto(view) or self._rest.readinto(view)
+        try:
+            count = self._head.readinto(view) or self._rest.readinto(view)
+        except Exception as error:  # each decompressor that xopen may choose has error classes of its own
+            raise OSError(*error.args) from error
         self._left -= count
         self._advance(count)
         return count

@@ -14,6 +14,7 @@ from indexed_data.readers import records
 from indexed_data.readers.fields import loosely
 from indexed_data.readers.records import BadRow, Place, Records, too_long
 from indexed_data.readers.streams import numbered_lines
+from indexed_data.text import BYTE_ORDER_MARK
 
 _SEPARATORS = ",;\t|"
 _HEAD_LINES = 50
@@ -57,7 +58,7 @@ def table_records(text: TextIO, path: Path, options: ReadOptions, columns: Seque
         )
     least = _width(names)
     for number, cells in rows:
-        if len(names) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
+        if len(names) > 1 and [cells[0].lstrip(BYTE_ORDER_MARK), *cells[1:]] == header:
             continue  # files joined with `cat` repeat it
         if least <= len(cells) and (len(cells) == least or (len(names) > 1 and _width(cells) <= len(names))):
             yield number, dict(zip(names, cells, strict=False))
@@ -69,7 +70,7 @@ class _Lines:
     """The lines of a table, with a limit on how many characters one row may take from them."""
 
     def __init__(self, text: TextIO, path: Path) -> None:
-        self._lines = numbered_lines(text)
+        self._lines = numbered_lines(text, keep_marks=True)  # a line may start inside a cell
         self.place = Place(path, 1)
         self._taken = 0
 

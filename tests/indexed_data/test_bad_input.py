@@ -22,6 +22,10 @@ GOOD = b'{"text": "fine"}\n'
 MANY = b"".join(b'{"text": "%d"}\n' % (number * 7919) for number in range(500))
 
 
+def flipped(content, place):
+    return content[:place] + bytes([content[place] ^ 0xFF]) + content[place + 1 :]
+
+
 def parquet(**columns):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(columns), file)
@@ -72,6 +76,9 @@ REFUSALS = [
     ("a.jsonl.bz2", bz2.compress(MANY)[:-20], r"a.jsonl.bz2 is cut short or damaged"),
     ("a.jsonl.xz", lzma.compress(MANY) + b"x" + lzma.compress(GOOD), r"a.jsonl.xz is cut short or damaged"),
     ("a.jsonl.bz2", bz2.compress(MANY) + b"x" + bz2.compress(GOOD), r"a.jsonl.bz2 is cut short or damaged"),
+    ("a.jsonl.gz", flipped(gzip.compress(MANY), 12), r"a.jsonl.gz is cut short or damaged"),
+    ("a.jsonl.gz", gzip.compress(MANY) + b"x" + gzip.compress(GOOD), r"a.jsonl.gz is cut short or damaged"),
+    ("a.jsonl.zst", zstd.compress(MANY) + b"x" + zstd.compress(GOOD), r"a.jsonl.zst is cut short or damaged"),
     ("a.png", random.Random(0).randbytes(5000), r"a.png is a binary file"),
     ("a.tar.gz", gzip.compress(GOOD), r"a.tar.gz is an archive"),
 ]

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import struct
 import sys
 from types import SimpleNamespace
 
@@ -115,6 +116,36 @@ def test_each_format_packed_in_each_way_gives_the_clean_bytes(check, name):
     for ending, pack in PACKERS.items():
         check(f"{name}.{ending}", pack(content))
         check(name, pack(content[:100]) + pack(content[100:]))
+
+
+def test_the_files_of_parallel_and_long_range_compressors_are_read(check):
+    content = CLEAN["a.jsonl"]
+    frame = zstd.compress(content)
+    check("pzstd.jsonl.zst", struct.pack("<III", 0x184D2A50, 4, len(frame)) + frame)
+    # Without the size in advance, the frame asks for the whole window, as after `zstd --long=31` in a pipe.
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    check("long.jsonl.zst", packer.compress(content) + packer.flush())
+    for ending in ("gz", "xz", "BZ2"):
+        check(
+            f"padded.jsonl.{ending}", b"".join(PACKERS[ending](part) + bytes(4) for part in (content[:9], content[9:]))
+        )
+
+
+def test_a_text_that_starts_like_a_compressed_file_is_text(index, tmp_path):
+    lines = [f"BZh{number}" for number in range(10)]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    flags = ("--text-unit", "line", "--shard")
+    shards = [index(tmp_path / "a.txt", *flags, f"{number}/2", output=f"shard{number}") for number in range(2)]
+    assert [text for shard in shards for text in texts_of(shard)] == lines
+
+
+def test_an_array_may_hold_whatever_a_line_of_jsonl_may(tmp_path):
+    rows = [b'{"a": NaN, "b": %d}' % 10**30, b'{"a": "\\ud83d"}', b'{"a": "\xe9"}', b'{"a": 1e400}']
+    (tmp_path / "a.json").write_bytes(b"[\n" + b",\n".join(rows) + b",\n]")
+    errors = []
+    read = [row.fields for row in read_rows(tmp_path / "a.json", on_bad=errors.append)]
+    assert repr(read) == repr([json.loads(rows[0]), json.loads(rows[3])])
+    assert len(errors) == 2 and "line 3" in str(errors[0]) and "line 4" in str(errors[1])
 
 
 @pytest.mark.parametrize("name", CLEAN)

@@ -65,7 +65,6 @@ def test_the_cache_keeps_each_way_of_marking_apart(words, tmp_path):
     path, tokenizer = str(write_jsonl(tmp_path / "a.jsonl", ["a</s>"])), load_tokenizer(words())
     assert ids_of(open_corpus(path, lambda: tokenizer)) == [[START, A, END]]
     assert ids_of(open_corpus(path, lambda: tokenizer, bos=False)) == [[A, END]]
-    assert ids_of(open_corpus(path, lambda: tokenizer, bos=False, marks_once=False)) == [[A, END, END]]
 
 
 def test_datasets_indexed_both_ways_are_not_merged(index, merge, words, tmp_path):

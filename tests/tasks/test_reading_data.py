@@ -9,8 +9,6 @@ from tests.harness.runs import TINY
 from tests.indexed_data.support import save_word_tokenizer, write_jsonl
 from trainer_core import EnvTrainer, UserError
 from trainer_core.cli import main
-from trainer_core.data.examples.sources import RowReader
-from trainer_core.recipe.schema import Recipe
 from trainer_core.run.run_folder import RunFolder
 
 START, END, A = 0, 1, 3
@@ -113,13 +111,3 @@ def test_json_columns_give_the_rows_that_jsonl_gives(tmp_path):
     assert json.dumps(call["function"]["arguments"]) in expected[1]
     for path in (tmp_path / "saved/train", tmp_path / "a.parquet", f"hf:{tmp_path / 'saved'}:train"):
         assert shown(task_for(tmp_path, path, model=model)) == expected
-
-
-def test_an_older_run_still_gets_a_json_column_as_text(tmp_path):
-    import pyarrow.parquet
-
-    table = pyarrow.table({"text": pyarrow.array(['"a"'], pyarrow.json_())})
-    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    data = Recipe.load(pretraining(tmp_path, "bytes", train=str(tmp_path / "a.parquet"))).data
-    source = RowReader(data.corpora("data.train")["data.train"], data)
-    assert [next(source.rows(version, print, print))[0].fields["text"] for version in (3, 4)] == ['"a"', "a"]

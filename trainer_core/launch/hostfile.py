@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from indexed_data.text import read_text
 from trainer_core.errors import RunError, UserError
 from trainer_core.launch.signals import catching_signals
 
@@ -23,8 +24,7 @@ _GRACE = 15.0
 def read_hosts(path: Path) -> list[tuple[str, int | None]]:
     """Each host, and its ranks if the file says."""
     try:
-        content = path.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+        text = read_text(path, errors="replace")
     except OSError as error:
         raise UserError(f"cannot read the hostfile {path}: {error.strerror}") from None
     hosts = []

@@ -9,6 +9,7 @@ from typing import Any
 
 from indexed_data.cache import cached_folder
 from indexed_data.digests import digest_of, whole_digest
+from indexed_data.text import read_text
 from indexed_data.tokenizer import Tokenizer, load_tokenizer
 from indexed_data.tokenizer.base import PROBE
 from trainer_core.errors import Problem, UserError, blaming
@@ -89,7 +90,7 @@ def _template_source(section: Model, name: str) -> str | Path:
         with blaming("model.chat_template"):
             return files_of(load_tokenizer(expand_path(name), revision=revision_of(section, name)))
     try:
-        text = path.read_text("utf-8-sig")
+        text = read_text(path)
     except (OSError, ValueError) as error:
         raise UserError(Problem(f"cannot read {path}: {error}; save it as UTF-8", "model.chat_template")) from None
     if path.suffix != ".json":
