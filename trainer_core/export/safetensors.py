@@ -117,12 +117,12 @@ def is_adapter(manifest: Manifest) -> bool:
     return (manifest.folder / ASSETS / ADAPTER_CONFIG).is_file()
 
 
-def why_merge(manifest: Manifest, base_path: str | None = None) -> str | None:
+def why_merge(manifest: Manifest) -> str | None:
     """Says so if the checkpoint is of an adapter that needs a merged model beside it."""
     if not is_adapter(manifest):
         return None
     is_quantized = bool((manifest.base or {}).get("quantized"))
-    reasons = lost_under_peft(manifest.folder / ASSETS, base_of(manifest, base_path), is_quantized)
+    reasons = lost_under_peft(manifest.folder / ASSETS, base_of(manifest, None), is_quantized)
     return f"the adapter alone would not behave as trained under peft, as {' and '.join(reasons)}" if reasons else None
 
 

@@ -21,8 +21,9 @@ def too_few_cores(world: World) -> str | None:
         by_host[host].append(cores)
     for host, ranks in by_host.items():
         if (count := len(set().union(*ranks))) < len(ranks):
+            cores = "1 core" if count == 1 else f"{count} cores"
             return (
-                f"{len(ranks)} ranks share {count} core{'s' * (count > 1)} on {host}, and will wait for each other; "
+                f"{len(ranks)} ranks share {cores} on {host}, and will wait for each other; "
                 "give the job more cores (--cpus-per-task under Slurm), or start fewer ranks"
             )
     return None

@@ -21,7 +21,7 @@ from trainer_core.errors import RunError, UserError
 from trainer_core.launch import network
 from trainer_core.launch.job import Team
 from trainer_core.launch.launcher import attempt
-from trainer_core.launch.mailbox import Board, board_of
+from trainer_core.launch.mailbox import Mailbox, open_mailbox
 from trainer_core.launch.membership import BEAT, Notes, gather_team
 from trainer_core.launch.signals import StopFlag, catching_signals
 from trainer_core.launch.supervisor import RankFailure, Standbys
@@ -41,7 +41,8 @@ def run_elastic(
 ) -> Any:
     """This node's result. Raises Ended if it was outside the team when the job, or the node, was stopped."""
     assert topology.most_nodes is not None
-    board, node, sizes = board_of(run_dir), uuid.uuid4().hex[:12], range(topology.nnodes, topology.most_nodes + 1)
+    mailbox, node = open_mailbox(run_dir), uuid.uuid4().hex[:12]
+    sizes = range(topology.nnodes, topology.most_nodes + 1)
     host, port = topology.rendezvous or (_own_address(run_dir), 0)
     patience = Bucket.patience = assign(Team(0, {})).hang_seconds
     turn, failed, failures, progress_at = 0, set[str](), 0, time.monotonic()
@@ -50,11 +51,11 @@ def run_elastic(
     with catching_signals(at_terminal=True) as flag, closing(standbys):
         while True:
             offer = {"name": socket.gethostname(), "host": host, "port": port or _free_port(host), "digest": digest}
-            turn, members = gather_team(board, node, offer, turn, sizes, patience, lambda: flag.signal)
+            turn, members = gather_team(mailbox, node, offer, turn, sizes, patience, lambda: flag.signal)
             first, place = next(iter(members.values())), list(members).index(node)
             own = replace(topology, nnodes=len(members), node_rank=place, rendezvous=(first["host"], first["port"]))
             team = Team(turn, {one: theirs["name"] for one, theirs in members.items()})
-            watch = _Watch(board, turn, leads=not place, has_room=len(members) < sizes[-1], flag=flag)
+            watch = _Watch(mailbox, turn, leads=not place, can_grow=len(members) < sizes[-1], flag=flag)
             try:
                 result = attempt(assign(team), own, nproc, digest, watch.trouble, watch.stop, standbys)
             except (RunError, UserError) as error:
@@ -69,8 +70,8 @@ def run_elastic(
                     " is live (" in str(error) and not is_address(run_dir) and time.monotonic() - progress_at < patience
                 )
                 may_pass = isinstance(error, RankFailure) and failures <= max(topology.max_restarts, _LEAST_RETRIES)
-                if flag.signal or not (may_pass or (is_held and turn > 1) or Notes(board.names()).turn > turn):
-                    _end(board, turn, flag, str(error))
+                if flag.signal or not (may_pass or (is_held and turn > 1) or Notes(mailbox.names()).turn > turn):
+                    _end(mailbox, turn, flag, str(error))
                     raise
                 progress_at = progress_at if is_held else time.monotonic()
                 tell(f"note: {_in_short(error)}; the nodes that are left meet again")
@@ -78,16 +79,16 @@ def run_elastic(
             watch.close()
             failed, progress_at = set(), time.monotonic()
             if not result.signal or flag.signal:
-                _end(board, turn, flag, None)
+                _end(mailbox, turn, flag, None)
                 return replace(result, signal=result.signal and flag.signal)
 
 
 class _Watch:
     """While a team works. In a thread, since the store may be away."""
 
-    def __init__(self, board: Board, turn: int, leads: bool, has_room: bool, flag: StopFlag) -> None:
-        self._board, self._turn, self._leads, self._has_room, self._flag = board, turn, leads, has_room, flag
-        self._is_replaced = self._has_guest = False
+    def __init__(self, mailbox: Mailbox, turn: int, leads: bool, can_grow: bool, flag: StopFlag) -> None:
+        self._mailbox, self._turn, self._leads, self._can_grow, self._flag = mailbox, turn, leads, can_grow, flag
+        self._is_replaced = self._has_new_node = False
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="team", daemon=True).start()
 
@@ -95,7 +96,7 @@ class _Watch:
         return "the other nodes have gone on without this one" if self._is_replaced else None
 
     def stop(self) -> int:
-        return self._flag.signal or REGROUP * self._has_guest
+        return self._flag.signal or (REGROUP if self._has_new_node else 0)
 
     def close(self) -> None:
         self._closed.set()
@@ -103,14 +104,14 @@ class _Watch:
     def _watch(self) -> None:
         for number in count():
             with suppress(RunError, UserError, OSError):
-                notes = Notes(self._board.names())
+                notes = Notes(self._mailbox.names())
                 self._is_replaced = notes.turn > self._turn
                 if self._leads and not self._is_replaced:
-                    self._has_guest = self._has_room and bool(notes.joined(self._turn + 1))
-                    self._board.post(f"{self._turn}.beat.{number}", None)
+                    self._has_new_node = self._can_grow and bool(notes.joined(self._turn + 1))
+                    self._mailbox.post(f"{self._turn}.beat.{number}", None)
                     old = (name for name in notes.names if int(name.partition(".")[0]) < self._turn - 1)
                     for name in (*notes.of(self._turn, "beat"), *old):
-                        self._board.remove(name)
+                        self._mailbox.remove(name)
             if self._closed.wait(BEAT):
                 return
 
@@ -124,11 +125,11 @@ def _warm(modules: list[str], uses_store: bool) -> None:
         bucket()
 
 
-def _end(board: Board, turn: int, flag: StopFlag, error: str | None) -> None:
+def _end(mailbox: Mailbox, turn: int, flag: StopFlag, error: str | None) -> None:
     """A node that is told to stop speaks for itself alone."""
     if not flag.signal:
         with suppress(RunError, UserError, OSError):
-            board.post(f"{turn}.end", error)
+            mailbox.post(f"{turn}.end", error)
 
 
 def _in_short(error: Exception) -> str:

@@ -13,7 +13,7 @@ from trainer_core.stores.bucket import Changed, bucket
 _FOLDER = ".nodes"
 
 
-class Board(Protocol):
+class Mailbox(Protocol):
     def names(self) -> list[str]: ...
     def read(self, name: str) -> Any: ...
     def remove(self, name: str) -> None: ...
@@ -21,7 +21,7 @@ class Board(Protocol):
         """Unless there is one of that name."""
 
 
-def board_of(run_dir: Path) -> Board:
+def open_mailbox(run_dir: Path) -> Mailbox:
     return _InBucket(f"{key_of(run_dir)}/{_FOLDER}/") if is_address(run_dir) else _InFolder(run_dir / _FOLDER)
 
 

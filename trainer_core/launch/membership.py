@@ -1,4 +1,4 @@
-"""How an elastic job's nodes agree on a team, through a board and with no node special.
+"""How an elastic job's nodes agree on a team, through a mailbox and with no node special.
 
 The notes of turn N are `N.join.NODE` from each node that offers itself, `N.team`, which the first to write it decides,
 `N.beat.COUNT` while that team works, and `N.end` if it has stopped for good.
@@ -12,7 +12,7 @@ from typing import Any
 
 from indexed_data.streams import tell
 from trainer_core.errors import RunError, UserError
-from trainer_core.launch.mailbox import Board
+from trainer_core.launch.mailbox import Mailbox
 
 PAUSE, _HASTE = 0.25, 0.05
 BEAT = 1.0
@@ -41,7 +41,7 @@ class Ended(Exception):
 
 
 def gather_team(
-    board: Board,
+    mailbox: Mailbox,
     node: str,
     offer: dict[str, Any],
     after: int,
@@ -53,10 +53,10 @@ def gather_team(
     deadline, offered_for = time.monotonic() + patience, None
     first_seen: dict[str, float]
     while not is_stopped():
-        notes = Notes(board.names())
+        notes = Notes(mailbox.names())
         if (turn := notes.turn) != offered_for:
             try:
-                team = board.read(f"{turn}.team") if turn else {}
+                team = mailbox.read(f"{turn}.team") if turn else {}
             except FileNotFoundError:  # newer teams have cleared it away
                 continue
             if node in team and turn > after:
@@ -68,7 +68,7 @@ def gather_team(
             beats, silence, deadline = now, -1, time.monotonic() + patience
         silence += 1
         if notes.of(turn, "end") and not was_over and node not in team:
-            raise Ended(board.read(f"{turn}.end"))
+            raise Ended(mailbox.read(f"{turn}.end"))
         joined = notes.joined(turn + 1)
         is_over = was_over or node in team or silence > _SILENT_POLLS or not team.keys().isdisjoint(joined)
         fits = all(theirs["digest"] == offer["digest"] for theirs in team.values())
@@ -77,12 +77,12 @@ def gather_team(
                 "the job that is running in this run_dir has another recipe; give each node the same command"
             )
         if node not in joined and (fits or is_over):
-            board.post(f"{turn + 1}.join.{node}", offer)
+            mailbox.post(f"{turn + 1}.join.{node}", offer)
         elif is_over:
             chosen = _choice(team, joined, sizes, first_seen)
             if chosen:
                 with suppress(FileNotFoundError):
-                    board.post(f"{turn + 1}.team", {one: board.read(f"{turn + 1}.join.{one}") for one in chosen})
+                    mailbox.post(f"{turn + 1}.team", {one: mailbox.read(f"{turn + 1}.join.{one}") for one in chosen})
                 continue
             if len(joined) < sizes.start and not said and time.monotonic() - min(first_seen.values()) > _SETTLE:
                 said = True

@@ -23,6 +23,10 @@ from trainer_core.parallel.world import Seat
 
 _TICK = 0.2
 _HEAD_START = 2.0  # of the ranks over the standbys
+_LIKELY_CAUSES = {
+    signal.SIGKILL: "; if nobody sent that, the machine ran out of memory",
+    signal.SIGBUS: "; a file that it had mapped, such as a dataset's, was cut short",
+}
 
 
 class RankFailure(RunError):
@@ -148,9 +152,8 @@ def _first_error(ranks: list[_Rank], elsewhere: str | None, hang_seconds: float)
 def _death(status: int | None) -> str:
     if status is None or status >= 0:
         return f"ended with status {status} and no error message"
-    cause = "; if nobody sent that, the machine ran out of memory" if -status == signal.SIGKILL else ""
-    cause += "; a file that it had mapped, such as a dataset's, was cut short" * (-status == signal.SIGBUS)
-    return f"was killed by {signal.Signals(-status).name}{cause}"
+    killer = signal.Signals(-status)
+    return f"was killed by {killer.name}{_LIKELY_CAUSES.get(killer, '')}"
 
 
 def _hang(ranks: list[_Rank], seconds: float) -> RankFailure:

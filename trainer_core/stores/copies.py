@@ -52,7 +52,7 @@ def _named_by(key: str) -> dict[str, Entry]:
         return {name: one for name, one in listed(re.split(r"[*?\[]", key)[0]).items() if pattern.match(name)}
     prefixes = {key, key.removesuffix(".bin"), key.removesuffix(".idx")}
     own = {key, *(str(path) for prefix in prefixes for path in files_of(Path(prefix)))}
-    found = listed(min(prefixes, key=len) + "/" * ("/" not in key))
+    found = listed(min(prefixes, key=len) + ("" if "/" in key else "/"))
     return {name: one for name, one in found.items() if name in own or name.startswith(f"{key}/")}
 
 
