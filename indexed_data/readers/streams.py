@@ -22,7 +22,7 @@ from indexed_data.text import BYTE_ORDER_MARK, encoding_of
 Advance = Callable[[int], object]
 
 _HEAD_BYTES = 1 << 16
-_DECOMPRESSORS = {bz2.BZ2File: bz2.BZ2Decompressor, lzma.LZMAFile: lzma.LZMADecompressor}
+_DECOMPRESSORS: dict[type, type] = {bz2.BZ2File: bz2.BZ2Decompressor, lzma.LZMAFile: lzma.LZMADecompressor}
 
 
 @dataclass(frozen=True)
