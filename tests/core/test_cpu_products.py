@@ -5,7 +5,6 @@ import torch
 
 from tests.harness.runs import TINY, Tiny
 from trainer_core.model.kernels import cpu_products
-from trainer_core.model.kernels.cpu_half import usable_half
 
 CPU = torch.device("cpu")
 
@@ -25,7 +24,7 @@ def test_each_form_of_product_in_each_layout(products, dtype):
     torch.manual_seed(0)
     square, bias = torch.randn(300, 600).to(dtype), torch.randn(300).to(dtype)
     layouts = [square[:, :300].contiguous(), square[:, :300].contiguous().T, square[:, ::2], bias.expand(300, 300)]
-    with cpu_products.fast_products(CPU), usable_half(CPU, dtype):
+    with cpu_products.fast_products(CPU), cpu_products.usable_half(CPU, dtype):
         for left, right in ((left, right) for left in layouts for right in layouts):
             exact, blank = left.double() @ right.double(), torch.empty(300, 300, dtype=dtype)
             for found, expected in [

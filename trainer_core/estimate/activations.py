@@ -1,6 +1,7 @@
 """How much a forward pass keeps for the backward pass, found by running it on tensors that have no data."""
 
 import logging
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,13 +35,13 @@ class Activations:
     block_input: float
     outside: float
     blocks: int
-    fixed: float
+    fixed: float = 0
     logits: float = 0
     """Under the fused loss, which holds no more than a `chunk` of them."""
     chunk: float = 0
     guessed_because: str | None = None
     """Why the trial failed, if these come from the model's sizes alone."""
-    teaching: float = 0
+    teacher_peak: float = 0
     """At the height of a teacher's pass, which ends before the student's begins."""
 
     def peak(self, rows: float, recompute_every: int, ways: int = 1) -> float:
@@ -49,7 +50,7 @@ class Activations:
         # Tensor parallelism leaves the norms' activations whole, and one more block's worth is in flight.
         block = self.block * (1 + 3 / ways) / 4
         kept = (self.blocks - recomputed + 0.5 + bool(recomputed)) * block + recomputed * self.block_input
-        return max(rows * (kept + self.outside) + self.scratch(rows), rows * self.teaching)
+        return max(rows * (kept + self.outside) + self.scratch(rows), rows * self.teacher_peak)
 
     def scratch(self, rows: float) -> float:
         return self.fixed + min(rows * self.logits, self.chunk)
@@ -73,8 +74,8 @@ def _with_teacher(
     width, inner = config.hidden_size, getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     each = config.vocab_size * (4 if size == 4 else 6)
     kept = tokens * (width * size if in_chunks else config.vocab_size * size)
-    teaching = max(found.teaching, tokens * (6 * width + 3 * np.max(inner)) * size)
-    found = replace(found, outside=found.outside + kept, teaching=teaching)
+    teacher_peak = max(found.teacher_peak, tokens * (6 * width + 3 * np.max(inner)) * size)
+    found = replace(found, outside=found.outside + kept, teacher_peak=teacher_peak)
     if not found.chunk:  # the mixture is then taken of whole logits too
         return replace(found, outside=found.outside + tokens * (each + 12 * student_ids))
     each += student_ids * size
@@ -98,19 +99,14 @@ def _of_one_model(task: Task, model: Any, spec: Spec, device: str, batch: Batch,
         inside, outside, logits = _kept_bytes(task, model, spec, batch, config.vocab_size)
     except Exception as error:  # the model looks at its data
         failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
-        inside, outside, logits = (
-            blocks * tokens * width * 20 * size,
-            tokens * width * 12,
-            tokens * config.vocab_size * 4,
-        )
+        inside = blocks * tokens * width * 20 * size
+        outside, logits = tokens * width * 12, tokens * config.vocab_size * 4
+    found = Activations(inside / blocks, tokens * width * size, outside, blocks, guessed_because=failure)
     if not fused:
-        return Activations(
-            inside / blocks, tokens * width * size, outside + 3 * logits, blocks, 0, guessed_because=failure
-        )
+        return replace(found, outside=outside + 3 * logits)
     each = config.vocab_size * (4 if size == 4 else 12)
-    chunked = tokens * each, rows_in_chunk(device, config.vocab_size) * each
     gradient = 4 * width * config.vocab_size * model.get_output_embeddings().weight.requires_grad
-    return Activations(inside / blocks, tokens * width * size, outside, blocks, gradient, *chunked, failure)
+    return replace(found, fixed=gradient, logits=tokens * each, chunk=rows_in_chunk(device, config.vocab_size) * each)
 
 
 class _GroupedProducts(TorchDispatchMode):
@@ -149,8 +145,7 @@ def _kept_bytes(task: Task, model: nn.Module, spec: Spec, batch: Batch, vocabula
         inputs = {name: mode.from_tensor(tensor) for name, tensor in unpacked.items()}
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             task.loss(model, inputs)
-    sizes = [(where, storage.nbytes()) for where, storage in kept.values()]
-    inside, outside, logits = (
-        sum(n for where, n in sizes if where == name) for name in ("inside", "outside", "logits")
-    )
-    return inside, outside, logits
+    sizes: Counter[str] = Counter()
+    for where, storage in kept.values():
+        sizes[where] += storage.nbytes()
+    return sizes["inside"], sizes["outside"], sizes["logits"]

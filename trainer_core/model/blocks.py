@@ -38,10 +38,10 @@ def _list_members(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Modu
 
 def recompute_activations(block: nn.Module) -> None:
     # Inside the block's call, so that the hooks by which an engine gathers its weights do not run twice.
-    block.forward = partial(_checkpointed, block.forward)
+    block.forward = partial(checkpointed, block.forward)
 
 
-def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+def checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # No shape check: a sharded weight has another shape when it is saved than when it is used again.

@@ -23,8 +23,8 @@ from trainer_core.errors import Problem, UserError, nearest, refuse
 from trainer_core.model import config_changes
 from trainer_core.model.adapters.adapter_files import StoredAdapter, base_config_file
 from trainer_core.model.config_changes import construct
-from trainer_core.model.location import is_mistral_folder, model_folder, trained_config_of
-from trainer_core.model.repository_code import carry_own_class, copy_code, own_config_class
+from trainer_core.model.location import is_mistral_folder, model_folder
+from trainer_core.model.repository_code import copy_code, own_config_class, save_registered_class
 from trainer_core.model.towers import copy_processor, has_towers
 from trainer_core.model.weights.mistral_weights import config_of
 from trainer_core.model.weights.quantized_files import format_problems
@@ -46,7 +46,7 @@ def build_config(recipe: Recipe, tokenizer: Tokenizer | None) -> Any:
     if section.attention:
         values = values | {"attn_implementation": section.attention}
     config = construct(config_class, values)
-    trained_type = (trained_config_of(section) or {}).get("model_type", config.model_type)
+    trained_type = (section._trained_config or {}).get("model_type", config.model_type)
     if has_towers(config) and trained_type == config.get_text_config().model_type != config.model_type:
         config = config.get_text_config()  # the checkpoint holds the language model alone
     if tokenizer is not None:
@@ -85,7 +85,7 @@ def _changed(section: Model, config_class: Any, published: dict[str, Any]) -> di
     brought = {}
     if (file := base_config_file(section)) is not None:
         brought = config_changes.without_head(changes_in(section, file))
-    if (trained := trained_config_of(section)) is not None and (brought or section.config):
+    if (trained := section._trained_config) is not None and (brought or section.config):
         return config_changes.as_trained(config_class, published, brought | section.config, trained)
     if brought:
         published = config_changes.overlaid(construct(config_class, published), published, brought)
@@ -179,7 +179,7 @@ def save_config(model: Any, section: Model, folder: Path) -> None:
         return
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    carry_own_class(model, config, folder)
+    save_registered_class(model, config, folder)
     config.save_pretrained(folder)
     copy_code(section, config, folder)
     copy_processor(section, config, folder)

@@ -82,16 +82,16 @@ def by_heads(tensors: Sequence[Tensor], group: Any) -> list[Tensor]:
     times = math.lcm(key.shape[1], group.size()) // key.shape[1]
     # Under autocast, rotating may have widened the first two.
     repeated = query, *(one if times == 1 else one.repeat_interleave(times, 1) for one in (key, value))
-    return [_Trade.apply(one.to(value.dtype), group, 1, 2) for one in repeated]
+    return [_AllToAll.apply(one.to(value.dtype), group, 1, 2) for one in repeated]
 
 
 def by_positions(output: Tensor, group: Any) -> Tensor:
     """The way back, for rows x positions x heads x features."""
-    traded: Tensor = _Trade.apply(output, group, 1, 2)
-    return traded
+    exchanged: Tensor = _AllToAll.apply(output, group, 1, 2)
+    return exchanged
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: Tensor, group: Any, scattered: int, gathered: int) -> Tensor:
         context.back = group, gathered, scattered
@@ -101,7 +101,7 @@ class _Trade(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return _Trade.apply(gradient, *context.back), None, None, None
+        return _AllToAll.apply(gradient, *context.back), None, None, None
 
 
 class _Sum(torch.autograd.Function):

@@ -43,26 +43,22 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file()
 
 
-def exported_config(folder: Path, trust_remote_code: bool = False) -> Any:
+def _class_and_options(folder: Path, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
+    """The class that its config names, or else `AutoModelForCausalLM`, with the arguments that this takes."""
     place = folder / BASE_CONFIG if is_adapter(folder) else folder
-    return transformers.AutoConfig.from_pretrained(place, trust_remote_code=trust_remote_code)
-
-
-def _own_class(config: Any, trust_remote_code: bool) -> Any:
-    """None if it is left to `AutoModelForCausalLM` to find."""
-    if trust_remote_code and hasattr(config, "auto_map"):
-        return None
-    return getattr(transformers, (config.architectures or [""])[0], None)
+    config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=trust_remote_code)
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
+    if kind is None or (trust_remote_code and hasattr(config, "auto_map")):
+        return transformers.AutoModelForCausalLM, {"config": config, "trust_remote_code": trust_remote_code}
+    return kind, {"config": config}
 
 
 def build_exported(folder: Path, trust_remote_code: bool = False) -> Any:
     """What `load_exported` gives, with an adapter merged, but with no weights read."""
     try:
-        config = exported_config(folder, trust_remote_code)
-        if kind := _own_class(config, trust_remote_code):
-            return kind._from_config(config, dtype=torch.float32)
-        maker = transformers.AutoModelForCausalLM
-        return maker.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        kind, options = _class_and_options(folder, trust_remote_code)
+        build = kind.from_config if kind is transformers.AutoModelForCausalLM else kind._from_config
+        return build(**options, dtype=torch.float32)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"transformers cannot build {folder} ({cause}); name a model that it loads") from None
@@ -72,11 +68,8 @@ def load_exported(
     folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False, merge: bool = False
 ) -> Any:
     """By transformers, and an adapter by peft. A base that trained in four bits gets those values, expanded."""
-    config = exported_config(folder, trust_remote_code)
-    options: dict[str, Any] = {"config": config, "dtype": dtype}
-    kind = _own_class(config, trust_remote_code)
-    if kind is None:
-        kind, options = transformers.AutoModelForCausalLM, options | {"trust_remote_code": trust_remote_code}
+    kind, options = _class_and_options(folder, trust_remote_code)
+    options["dtype"] = dtype
     if not is_adapter(folder):
         return kind.from_pretrained(folder, **options)
     from peft import PeftModel

@@ -1,4 +1,4 @@
-"""Choosing parameters by name: and freezing them."""
+"""Choosing parameters by name, and freezing them."""
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase

@@ -82,10 +82,6 @@ def with_trained_config(model: Model, stored: Mapping[str, Any], file: Path) -> 
     return copy
 
 
-def trained_config_of(model: Model) -> dict[str, Any] | None:
-    return model._trained_config
-
-
 def is_at_hand(name: str, revision: str | None) -> bool:
     """Whether a model's weights can be read with no download."""
     from huggingface_hub import snapshot_download
@@ -114,7 +110,7 @@ def _with_revision(model: Model, name: str) -> tuple[str, str | None]:
 
 
 def _instead_of(path: Path) -> str:
-    if (path / "adapter_config.json").is_file():
+    if (path / ADAPTER_FILES[0]).is_file():
         return "it is an adapter: name its base here and it in model.lora.adapter, or use `trainer export --merge`"
     inner = path / "model"
     return f"did you mean {inner}?" if (inner / "config.json").is_file() else "give a transformers model folder"
@@ -168,23 +164,20 @@ def find_tokenizer(model: Model) -> Tokenizer | None:
     """None for a model that comes without one; it can still train on indexed data."""
     from trainer_core.model.tokenizer import changed, extends
 
-    is_changed = bool(model.chat_template or model.add_tokens or model.special_tokens)
+    is_changed = bool(_changing_keys(model))
     with blaming("model.tokenizer"):
         name = model.tokenizer or model.path
-        tokenizer = None if name is None else _tokenizer_at(model, name, is_changed, bool(model.tokenizer))
+        tokenizer = None if name is None else _tokenizer_at(model, name, named=bool(model.tokenizer))
         if name and tokenizer and not model.chat_template:
             tokenizer = _with_processors_template(model, name, tokenizer)
     if model.lora and model.lora.adapter:
         with blaming("model.lora.adapter"):
-            theirs = _tokenizer_at(model, model.lora.adapter, is_changed, False, adapter_folder(model))
+            theirs = _tokenizer_at(model, model.lora.adapter, place=adapter_folder(model))
         if theirs and (not model.tokenizer or not tokenizer or extends(theirs, tokenizer)):
             tokenizer = theirs
     if tokenizer is None and is_changed:
-        raise UserError(
-            Problem(
-                "model.chat_template, add_tokens and special_tokens change a tokenizer; name one", "model.tokenizer"
-            )
-        )
+        message = "model.chat_template, add_tokens and special_tokens change a tokenizer; name one"
+        raise UserError(Problem(message, "model.tokenizer"))
     with blaming("model.tokenizer"):
         return changed(tokenizer, model) if tokenizer and is_changed else tokenizer
 
@@ -201,19 +194,19 @@ def _with_processors_template(model: Model, name: str, tokenizer: Tokenizer) -> 
     )
 
 
-def _tokenizer_at(
-    model: Model, name: str, is_changed: bool, named: bool, place: Path | None = None
-) -> Tokenizer | None:
+def _changing_keys(model: Model) -> list[str]:
+    return [f"model.{key}" for key in ("chat_template", "add_tokens", "special_tokens") if getattr(model, key)]
+
+
+def _tokenizer_at(model: Model, name: str, named: bool = False, place: Path | None = None) -> Tokenizer | None:
     from indexed_data.tokenizer import load_tokenizer
     from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
 
     place = place or (Path(expand_path(name)) if named else model_folder(model, name))
-    if (native := native_file(place)) is not None and not (is_changed and (place / "tokenizer.json").is_file()):
-        if is_changed:
-            key = next(
-                f"model.{one}" for one in ("chat_template", "add_tokens", "special_tokens") if getattr(model, one)
-            )
-            raise UserError(Problem(f"{native} fixes its tokens and chat format; remove this key", key))
+    native, changing = native_file(place), _changing_keys(model)
+    if native is not None and not (changing and (place / "tokenizer.json").is_file()):
+        if changing:
+            raise UserError(Problem(f"{native} fixes its tokens and chat format; remove this key", changing[0]))
         return MistralTokenizer(native)
     if not named and not any((place / file).exists() for file in _TOKENIZER_FILES):
         return None

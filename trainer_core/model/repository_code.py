@@ -43,7 +43,7 @@ def copy_code(section: Model, config: Any, folder: Path) -> None:
             shutil.copyfile(file, folder / file.name)
 
 
-def carry_own_class(model: Any, config: Any, folder: Path) -> None:
+def save_registered_class(model: Any, config: Any, folder: Path) -> None:
     """A class that a plugin registered with `AutoModelForCausalLM` goes with its weights, for `trust_remote_code`."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
     from transformers.dynamic_module_utils import get_relative_import_files

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map
 
-from trainer_core.model.kernels.output_layer import answering
+from trainer_core.model.kernels.output_layer import patched_forward
 from trainer_core.model.labels import NO_LABEL, Batch
 
 _ROTARIES: WeakKeyDictionary[nn.Module, dict[str, nn.Module]] = WeakKeyDictionary()
@@ -58,7 +58,7 @@ def own_frequencies(model: nn.Module, lengths: Callable[[], Tensor]) -> Iterator
         if rotaries := rotaries_by_length(model):
             found = lengths()
             for rotary in rotaries.values():
-                patches.enter_context(answering(rotary, partial(_by_example, rotary, rotary.forward, found)))
+                patches.enter_context(patched_forward(rotary, partial(_by_example, rotary, rotary.forward, found)))
         yield
 
 
@@ -96,8 +96,8 @@ def _by_example(
 
     def as_if(length: int, positions: Tensor) -> Any:
         """The model's own embeddings for a batch of at least that length, which one more position tells it."""
-        told = functional.pad(positions, (0, 1), value=length - 1)
-        return tree_map(lambda one: one[..., :-1, :], forward(x, told, **more))
+        extended = functional.pad(positions, (0, 1), value=length - 1)
+        return tree_map(lambda one: one[..., :-1, :], forward(x, extended, **more))
 
     if kind == "growing":  # transformers keeps the frequencies of the longest batch, until it meets a short one
         as_if(1, positions[..., :0])

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from trainer_core.model.location import model_folder
+from trainer_core.model.tokenizer import PROCESSOR_TEMPLATE
 from trainer_core.recipe.model import Model
 
 _PROCESSOR_FILES = ("processor_config.json", "*preprocessor_config.json")
-_PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 def has_towers(config: Any) -> bool:
@@ -36,6 +36,6 @@ def copy_processor(section: Model, config: Any, folder: Path) -> None:
     if section.path is None or not has_towers(config):
         return
     source = model_folder(section, section.path)
-    for pattern in (*_PROCESSOR_FILES, _PROCESSOR_TEMPLATE) if section.chat_template is None else _PROCESSOR_FILES:
+    for pattern in (*_PROCESSOR_FILES, PROCESSOR_TEMPLATE) if section.chat_template is None else _PROCESSOR_FILES:
         for file in source.glob(pattern):
             shutil.copyfile(file, folder / file.name)

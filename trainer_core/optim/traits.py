@@ -38,7 +38,8 @@ class _Outcome(NamedTuple):
 
 
 def traits_of(section: schema.Optimizer, make: Make, in_group: bool = False) -> Traits:
-    if taken := sorted(section.args.keys() & {"lr", "weight_decay", *["betas"] * (not in_group)}):
+    own_keys = {"lr", "weight_decay"} if in_group else {"lr", "weight_decay", "betas"}
+    if taken := sorted(section.args.keys() & own_keys):
         place = f"the group's {taken[0]}" if in_group else f"optimizer.{taken[0]}"
         raise UserError(Problem(f"set it as {place}", f"optimizer.args.{taken[0]}"))
     drawn = torch.randn(_STEPS + 2, *_SHAPE, generator=torch.Generator().manual_seed(0))
@@ -82,7 +83,7 @@ def try_dimensions(section: schema.Optimizer, make: Make, dimensions: Iterable[i
         try:
             _trained(make, drawn[0], drawn[1:])
         except Exception as error:
-            message = f"{section.name} cannot update a tensor of {count} dimension{'s' * (count != 1)}: {error}"
+            message = f"{section.name} cannot update a tensor of {count} dimension{'' if count == 1 else 's'}: {error}"
             fix = "give those parameters another optimizer in optimizer.groups"
             raise UserError(Problem(f"{message}; {fix}", "optimizer.name")) from None
 

@@ -138,7 +138,7 @@ def joined(seat: Seat, store: dist.Store, device_type: str) -> Iterator[World]:
     try:
         world = World(**asdict(seat), device=device, store=store, _group=_host_group(seat.size))
         _check_own_gpu(world)
-        with _patient_groups():
+        with _long_default_timeouts():
             yield world
     finally:
         # With several ranks the process ends next, and closing a group that has lost a member can block.
@@ -147,7 +147,7 @@ def joined(seat: Seat, store: dist.Store, device_type: str) -> Iterator[World]:
 
 
 @contextmanager
-def _patient_groups() -> Iterator[None]:
+def _long_default_timeouts() -> Iterator[None]:
     """Engines and torch's meshes make groups with no way to name a timeout, and NCCL's would be ten minutes."""
     defaults = vars(dist.distributed_c10d)
     earlier = {name: defaults[name] for name in ("default_pg_timeout", "default_pg_nccl_timeout")}

@@ -9,8 +9,7 @@ from torch import nn
 
 from trainer_core.model.kernels.allocator import RETURN_FREED, allocating
 from trainer_core.model.kernels.attention import own_attention
-from trainer_core.model.kernels.cpu_half import usable_half
-from trainer_core.model.kernels.cpu_products import fast_products
+from trainer_core.model.kernels.cpu_products import fast_products, usable_half
 from trainer_core.model.kernels.deterministic import deterministic_kernels
 from trainer_core.model.weights.meta import materialize
 from trainer_core.model.weights.shards import Shard

@@ -13,8 +13,8 @@ import torch
 from indexed_data.digests import whole_digest
 from trainer_core.errors import Problem, UserError, how_to_install
 from trainer_core.model.location import ADAPTER_FILES, adapter_folder
-from trainer_core.model.weights.slices import Box, Region
-from trainer_core.model.weights.tensor_files import list_tensors, read_region
+from trainer_core.model.weights.slices import Region
+from trainer_core.model.weights.tensor_files import list_tensors, region_of
 from trainer_core.recipe.model import Model
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES
@@ -111,8 +111,7 @@ class StoredAdapter:
         self.whole = [key for key in self.tensors if not key.endswith(tuple(_STORED_ENDS))]
 
     def read(self, name: str, region: Region) -> torch.Tensor:
-        stored = self.tensors[name]
-        return read_region([(Box.whole(stored.shape), stored)], stored.shape, region)
+        return region_of(self.tensors[name], region)
 
     def digest(self) -> str:
         return whole_digest(self.folder / ADAPTER_WEIGHTS)

@@ -1,12 +1,12 @@
 """LoRA on experts whose weights are stacked in one tensor, with the names and layout of peft's `target_parameters`."""
 
 from collections.abc import Collection, Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+
+from trainer_core.model.blocks import checkpointed
 
 
 def wrappers_of(model: nn.Module, targets: Collection[str]) -> dict[str, str]:
@@ -48,10 +48,8 @@ class AdaptedExperts(nn.Module):
         self.lora_B = nn.ModuleDict({"default": _Matrix(outputs, rank * self._count)})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return self._adapted(*args, **kwargs)
         # Computed again in the backward pass, or every layer's adapted weights would stay whole on every rank.
-        return checkpoint(partial(self._adapted, **kwargs), *args, use_reentrant=False, determinism_check="none")
+        return checkpointed(self._adapted, *args, **kwargs)
 
     @torch.compiler.disable
     def _adapted(self, *args: Any, **kwargs: Any) -> Any:

@@ -50,15 +50,10 @@ class Adapter:
         experts = wrappers_of(model, stacked_weights(model).keys() & chosen)
         targets = [name for name in chosen if name not in experts]
         first = start.config if start else _shape_of(lora)
-        base = Path(expand_path(section.path))
         self._config = {
             "peft_type": "LORA",
             "task_type": _task_type(model),
-            "base_model_name_or_path": address_of(base)
-            if is_address(address_of(base))
-            else str(base.resolve())
-            if base.is_dir()
-            else section.path,
+            "base_model_name_or_path": _base_name(section.path),
             "revision": revision_of(section, section.path),
             **{key: first.get(key, False) for key in _shape_of(lora)},
             "lora_dropout": lora.dropout,
@@ -101,6 +96,13 @@ class Adapter:
 
     def save_config(self, folder: Path) -> None:
         (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config | {"inference_mode": True}, indent=2) + "\n")
+
+
+def _base_name(path: str) -> str:
+    base = Path(expand_path(path))
+    if is_address(address := address_of(base)):
+        return address
+    return str(base.resolve()) if base.is_dir() else path
 
 
 def _shape_of(lora: Lora) -> dict[str, Any]:
@@ -205,16 +207,14 @@ def _differences(start: StoredAdapter, model: Any, lora: Lora) -> Iterator[Probl
     for key in (*_PEFT_KEYS, "targets"):
         if getattr(lora, key) not in (start.config.get(_PEFT_KEYS.get(key)), Lora.model_fields[key].default):
             yield Problem(f"the adapter in {start.folder} sets this; remove it", f"model.lora.{key}")
-    parameters, layers = (
-        dict(model.named_parameters(remove_duplicate=False)),
-        {*_adaptable(model, ()), *_stored_experts(start, model).values()},
-    )
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    layers = {*_adaptable(model, ()), *_stored_experts(start, model).values()}
     ends = (UP, MAGNITUDE) if start.config.get("use_dora") else (UP,)
-    strangers = [
+    unplaced = [
         name for name in start.targets if name not in layers or any(name + end not in start.tensors for end in ends)
     ]
-    if strangers := strangers + [name for name in start.whole if name not in parameters]:
-        message = f"{start.folder} has {strangers[0]}, for which this model has no place"
+    if unplaced := unplaced + [name for name in start.whole if name not in parameters]:
+        message = f"{start.folder} has {unplaced[0]}, for which this model has no place"
         yield Problem(f"{message}; set model.path to its base, or merge it with peft", "model.lora.adapter")
         return
     for name in start.whole:

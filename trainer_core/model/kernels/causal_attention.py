@@ -35,10 +35,8 @@ class _Causal(torch.autograd.Function):
 def _gradients(
     upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, normaliser: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    kernel, sharing = (
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward,
-        query.shape[1] // key.shape[1],
-    )
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    sharing = query.shape[1] // key.shape[1]
     for_query, for_key, for_value = torch.zeros_like(query), torch.empty_like(key), torch.empty_like(value)
     for start in range(0, key.shape[2], KEYS_AT_ONCE):
         own, later = (slice(None), slice(None), slice(start, start + KEYS_AT_ONCE)), slice(start, None)

@@ -121,19 +121,18 @@ def _score(
     rows: Tensor, weight: Tensor, bias: Tensor | None, wanted: Tensor, scoring: Scoring, training: bool, buffer: Tensor
 ) -> Scores:
     buffer = buffer[: len(rows) * len(weight)]
-    if scoring.score is not None:
-        logits = torch.mm(rows, weight.T, out=buffer.view(len(rows), -1))
-        return scoring.score(logits, bias, wanted, scoring.squash, training)
-    if rows.is_cpu and rows.dtype == torch.float32 and scoring.squash.cap is None and not scoring.z_weight:
+    is_plain = scoring.score is None and scoring.squash.cap is None and not scoring.z_weight
+    if is_plain and rows.is_cpu and rows.dtype == torch.float32:
         # With the vocabulary as their long side, a CPU makes all three products faster.
         # oneDNN cannot write to a buffer that it is given.
         logits = torch.mm(weight, rows.T, out=None if prefers_onednn() else buffer.view(len(weight), -1)).T
         if (scores := by_odds(logits, bias, wanted, scoring.squash)) is not None:
             return scores
     logits = torch.mm(rows, weight.T, out=buffer.view(len(rows), -1))
-    return (scoring.softmax if training else by_softmax)(
-        logits, bias, wanted, scoring.squash, training, scoring.z_weight
-    )
+    if scoring.score is not None:
+        return scoring.score(logits, bias, wanted, scoring.squash, training)
+    softmax = scoring.softmax if training else by_softmax
+    return softmax(logits, bias, wanted, scoring.squash, training, scoring.z_weight)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

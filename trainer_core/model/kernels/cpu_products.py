@@ -1,12 +1,13 @@
-"""fp32 matrix products through oneDNN, on processors where torch's default, MKL, leaves AVX-512 unused.
+"""Faster matrix products on a CPU, in the place of torch's kernels, so that they serve backward passes and compiled
+blocks too.
 
 The choice rests on the processor and the shapes alone, never on a timing, so that a resume keeps its bits.
 """
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from torch import Tensor
 
 # Below these, rearranging the operands costs more than the product gains.
 _LEAST_SIDE, _LEAST_WORK = 64, 1 << 23
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_HALF_OPERATORS = (*_PRODUCTS, *(f"{name}.out" for name in _PRODUCTS), _ATTENTION, f"{_ATTENTION}_backward")
 
 
 @cache
@@ -33,17 +37,30 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     return product
 
 
-@contextmanager
-def fast_products(device: torch.device) -> Iterator[None]:
-    """In place of torch's own kernels, so that they serve backward passes and compiled blocks too."""
+def fast_products(device: torch.device) -> AbstractContextManager[None]:
+    """fp32 through oneDNN, on processors where torch's default, MKL, leaves AVX-512 unused."""
     if device.type != "cpu" or not prefers_onednn():
-        yield
-        return
+        return nullcontext()
+    return _overriding(("mm", "mm.out", "addmm", "addmm.out", "addmm_"), _product)
+
+
+def usable_half(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Without instructions for half precision, torch's own products are 7 to 30 times slower than fp32. These compute
+    in fp32 and round the result, as a GPU's do."""
+    native = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    if device.type != "cpu" or native:
+        return nullcontext()
+    return _overriding(_HALF_OPERATORS, partial(_in_fp32, dtype))
+
+
+@contextmanager
+def _overriding(operators: Sequence[str], replacement: Callable[..., Any]) -> Iterator[None]:
+    """`replacement` gets the operator's name and its earlier kernel before the arguments."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
-            for name in ("mm", "mm.out", "addmm", "addmm.out", "addmm_"):
+            for name in operators:
                 kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
-                library.impl(name, partial(_product, name, kernel), "CPU", with_keyset=True)
+                library.impl(name, partial(replacement, name, kernel), "CPU", with_keyset=True, allow_override=True)
         yield
 
 
@@ -69,3 +86,18 @@ def _suits(left: Tensor, right: Tensor, *added: Tensor) -> bool:
     is_dense = right.is_contiguous() or right.T.is_contiguous()
     is_large = min(rows, inner, columns) >= _LEAST_SIDE and rows * inner * columns >= _LEAST_WORK
     return inner == also_inner and is_dense and is_large
+
+
+def _in_fp32(dtype: torch.dtype, name: str, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def widened(value: Any) -> Any:
+        return value.float() if isinstance(value, torch.Tensor) and value.dtype == dtype else value
+
+    if args[0].dtype != dtype or args[1].dtype != dtype:
+        return kernel.call_boxed(keys, *args, **kwargs)
+    if (out := kwargs.pop("out", None)) is not None:  # as compiled blocks call them
+        result = getattr(torch, name.removesuffix(".out"))(*map(widened, args), **kwargs)
+        return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+    result = kernel.call_boxed(keys, *map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
+    if name == _ATTENTION:
+        return result[0].to(dtype), result[1]  # the second is the softmax's normaliser, always fp32
+    return tuple(part.to(dtype) for part in result) if isinstance(result, tuple) else result.to(dtype)

@@ -35,7 +35,7 @@ def study_output_layer(model: Any) -> None:
     decoded = _Decoded([torch.zeros(1, 3, head.in_features)])
     decoder = model.base_model if towers_of(model) and model.base_model is not model else model.get_decoder()
     try:
-        with answering(decoder, lambda *_, **__: decoded), answering(head, lambda _: probe.clone()):
+        with patched_forward(decoder, lambda *_, **__: decoded), patched_forward(head, lambda _: probe.clone()):
             logits = model(input_ids=torch.zeros(1, 3, dtype=torch.long), use_cache=False).logits
         scale, limit = logits[0, 0, 0].item() * 2**20, logits[0, 1, 0].item()
     except Exception:  # a model that needs more than this keeps its own output layer
@@ -88,7 +88,7 @@ def fused_loss(
         found.append(loss)
         return loss.new_zeros(1, 1, head.out_features)
 
-    with answering(head, forward), head.register_forward_hook(take):
+    with patched_forward(head, forward), head.register_forward_hook(take):
         model(**inputs)
     (loss,) = found
     return loss, scoring.normalisers
@@ -105,7 +105,7 @@ def logits_on_demand(model: Any, inputs: Mapping[str, Any]) -> Callable[[Tensor]
         found.extend(one if one is None else one.detach().to(dtype) for one in (hidden, head.weight, head.bias))
         return hidden.new_zeros(1, 1, head.out_features)
 
-    with torch.no_grad(), answering(head, forward):
+    with torch.no_grad(), patched_forward(head, forward):
         model(**inputs)
     hidden, weight, bias = found
 
@@ -121,7 +121,7 @@ def _is_patched(module: nn.Module) -> bool:
 
 
 @contextmanager
-def answering(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def patched_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     earlier, module.forward = vars(module).get("forward"), forward
     try:
         yield

@@ -13,9 +13,8 @@ import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from trainer_core.model.weights.derived import Derived, rows_of, whole
 from trainer_core.model.weights.slices import Shape
-from trainer_core.model.weights.tensor_files import Readable
+from trainer_core.model.weights.tensor_files import Derived, Readable, rows_of, whole
 
 Sources = Mapping[str, Sequence[Readable]]
 """By the converter's source pattern."""
@@ -66,9 +65,8 @@ def _converted(converter: Any, name: str, sources: Sources, skeleton: Any) -> di
     def rows(target: str, start: int, stop: int) -> torch.Tensor:
         if not keeps_rows:
             return convert(whole)[target][start:stop]
-        return (convert(whole, slice(start, stop)) if stacks else convert(lambda one: rows_of(one, start, stop)))[
-            target
-        ]
+        made = convert(whole, slice(start, stop)) if stacks else convert(lambda one: rows_of(one, start, stop))
+        return made[target]
 
     blanks = convert(lambda one: torch.empty(one.shape, dtype=one.dtype, device="meta"))
     return {key: Derived(first.path, one.dtype, tuple(one.shape), partial(rows, key)) for key, one in blanks.items()}

@@ -28,11 +28,8 @@ def parameters_on_meta() -> Iterator[dict[nn.Parameter, torch.Tensor]]:
             kept[empty] = parameter.detach()
         return empty
 
-    handle = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
-    try:
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield kept
-    finally:
-        handle.remove()
 
 
 def materialize(model: nn.Module, make: Callable[[str, nn.Parameter], nn.Parameter]) -> None:

@@ -1,13 +1,15 @@
 """Mistral's own model folders, with `params.json` and `consolidated.safetensors`, read as transformers' model."""
 
 import json
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from trainer_core.errors import Problem, UserError
-from trainer_core.model.weights.tensor_files import StoredTensor
+from trainer_core.model.weights.tensor_files import Derived, Readable, StoredTensor, whole
 
 FILE = "consolidated.safetensors"
 _SIZES = {
@@ -55,10 +57,12 @@ def renamed(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     return {new_name(name): tensor for name, tensor in stored.items()}
 
 
-def is_rotary(name: str) -> bool:
-    return name.endswith(("q_proj.weight", "k_proj.weight"))
-
-
-def in_halves(weight: torch.Tensor, head_size: int) -> torch.Tensor:
+def reordered(stored: Mapping[str, Readable], head_size: int) -> dict[str, Readable]:
     """Mistral rotates neighbouring features of a head together, and transformers its two halves."""
-    return weight.view(-1, head_size // 2, 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
+
+    def rows(weight: Readable, start: int, stop: int) -> torch.Tensor:
+        pairs = whole(weight).view(-1, head_size // 2, 2, weight.shape[1])
+        return pairs.transpose(1, 2).reshape(weight.shape)[start:stop]
+
+    rotary = {name: one for name, one in stored.items() if name.endswith(("q_proj.weight", "k_proj.weight"))}
+    return {**stored, **{name: Derived(t.path, t.dtype, t.shape, partial(rows, t)) for name, t in rotary.items()}}

@@ -13,11 +13,12 @@ import torch
 
 from indexed_data.digests import sampled_digest
 from trainer_core.errors import Problem, UserError, refuse
+from trainer_core.model.config import published_config
 from trainer_core.model.location import is_mistral_folder, model_folder
 from trainer_core.model.weights import mistral_weights, quantized_files
 from trainer_core.model.weights.conversion import as_in_memory, is_converted_on_load
-from trainer_core.model.weights.slices import Box, Flat, Region, Shape, cut
-from trainer_core.model.weights.tensor_files import Readable, StoredTensor, list_tensors, read_region
+from trainer_core.model.weights.slices import Flat, Region, Shape, cut
+from trainer_core.model.weights.tensor_files import Readable, StoredTensor, list_tensors, region_of, whole
 from trainer_core.recipe.model import Model
 
 _SAMPLE = 256
@@ -34,7 +35,7 @@ class PretrainedWeights:
     ) -> None:
         """The files may lack the `optional` tensors and, with `may_grow`, the last tokens' rows."""
         self._folder, self._files = _find_files(section)
-        quantization = _quantization_of(self._folder)
+        quantization = published_config(section).get("quantization_config") or {}
         stored = quantized_files.expanded(self._files, quantization)
         self._added = list(added_tokens)
         tables = (model.get_input_embeddings(), model.get_output_embeddings()) if added_tokens else ()
@@ -42,9 +43,10 @@ class PretrainedWeights:
         self._tables = {name for name, weight in model.named_parameters() if weight in weights}
         self._class, self._config = type(model), copy.deepcopy(model.config)
         self._vocabulary = model.config.get_text_config().vocab_size if may_grow else None
-        self._is_mistral = is_mistral_folder(self._folder)
-        converts = not self._is_mistral and is_converted_on_load(model)
-        stored = as_in_memory(model, stored) if converts else stored
+        if is_mistral_folder(self._folder):
+            stored = mistral_weights.reordered(stored, model.config.head_dim)
+        elif is_converted_on_load(model):
+            stored = as_in_memory(model, stored)
         self._loaded: dict[str, torch.Tensor] | None = None
         self._stored: dict[str, Readable] = {}
         self._shapes: dict[str, Shape] = {}
@@ -77,19 +79,9 @@ class PretrainedWeights:
 
     def read(self, name: str, region: Region) -> torch.Tensor:
         shape = self._shapes[name]
-        if self._in_place:
-            stored = self._stored[name]
-            reordered = self._is_mistral and mistral_weights.is_rotary(name)
-            wanted = (
-                region if stored.shape == shape and not (reordered or name in self._tables) else Box.whole(stored.shape)
-            )
-            values = read_region([(Box.whole(stored.shape), stored)], stored.shape, wanted)
-            if wanted is region:
-                return values
-            values = values.view(stored.shape)
-            values = mistral_weights.in_halves(values, self._config.head_dim) if reordered else values
-        else:
-            values = self._converted()[name]
+        if self._in_place and self._stored[name].shape == shape and name not in self._tables:
+            return region_of(self._stored[name], region)
+        values = whole(self._stored[name]) if self._in_place else self._converted()[name]
         # A new token starts as the mean of the others, which hardly moves any prediction.
         if name in self._tables:
             values = _with_added_tokens(values, shape[0], self._added)
@@ -162,16 +154,11 @@ def _mismatches(names: list[str], shape: tuple[int, ...], found: list[Readable])
         fix = "remove the change that resizes it. To grow the vocabulary, name the new tokens in model.add_tokens"
         yield Problem(f"{message}; {fix}", "model.config")
     elif len(found) > 1:
-        sample = Flat(0, min(4096, Box.whole(shape).numel))
-        first, second = (read_region([(Box.whole(shape), part)], shape, sample).float() for part in found[:2])
+        sample = Flat(0, min(4096, math.prod(shape)))
+        first, second = (region_of(part, sample).float() for part in found[:2])
         if not torch.equal(first, second):
             message = f"{' and '.join(names)} are tied by the config but differ in the files; set this to false"
             yield Problem(message, "model.config.tie_word_embeddings")
-
-
-def _quantization_of(folder: Path) -> dict[str, Any]:
-    config = json.loads((folder / "config.json").read_bytes()) if (folder / "config.json").is_file() else {}
-    return dict(config.get("quantization_config") or {})
 
 
 def _find_files(section: Model) -> tuple[Path, dict[str, StoredTensor]]:

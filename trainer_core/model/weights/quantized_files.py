@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from trainer_core.errors import Problem, UserError, how_to_install
-from trainer_core.model.weights.derived import Derived, rows_of, whole
-from trainer_core.model.weights.tensor_files import Readable
+from trainer_core.model.weights.tensor_files import Derived, Readable, rows_of, whole
 
 _NF4_STATE = ".quant_state.bitsandbytes__nf4"
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)

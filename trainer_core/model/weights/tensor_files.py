@@ -2,10 +2,9 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from safetensors.torch import save_file
@@ -20,18 +19,6 @@ _DTYPES = {
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
 }
 _LARGEST_HEADER = 100_000_000  # the format's own limit
-
-
-class Readable(Protocol):
-    @property
-    def path(self) -> Path: ...
-    @property
-    def dtype(self) -> torch.dtype: ...
-    @property
-    def shape(self) -> Shape: ...
-
-    def read(self, first: int, count: int) -> torch.Tensor:
-        """Elements of the flattened tensor."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +38,26 @@ class StoredTensor:
         return data.view(self.dtype)
 
 
+@dataclass(frozen=True)
+class Derived:
+    """A tensor that is computed from stored ones, some rows at a time."""
+
+    path: Path
+    dtype: torch.dtype
+    shape: Shape
+    rows: Callable[[int, int], torch.Tensor]
+    """From the first number up to the second, along the first dimension."""
+
+    def read(self, first: int, count: int) -> torch.Tensor:
+        size = math.prod(self.shape[1:])
+        start, skipped = divmod(first, size)
+        return self.rows(start, math.ceil((first + count) / size)).reshape(-1)[skipped : skipped + count]
+
+
+Readable = StoredTensor | Derived
+"""Its `read` gives elements of the flattened tensor."""
+
+
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """Raises ValueError if the file is cut or is not safetensors."""
     with open_stored(path) as file:
@@ -68,6 +75,19 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         start = 8 + length + entry["data_offsets"][0]
         found[name] = StoredTensor(path, start, _DTYPES[entry["dtype"]], tuple(entry["shape"]))
     return found
+
+
+def rows_of(tensor: Readable, start: int, stop: int) -> torch.Tensor:
+    size = math.prod(tensor.shape[1:])
+    return tensor.read(start * size, (stop - start) * size).view(stop - start, *tensor.shape[1:])
+
+
+def whole(tensor: Readable) -> torch.Tensor:
+    return tensor.read(0, math.prod(tensor.shape)).view(tensor.shape)
+
+
+def region_of(tensor: Readable, region: Region) -> torch.Tensor:
+    return read_region([(Box.whole(tensor.shape), tensor)], tensor.shape, region)
 
 
 def read_region(pieces: Sequence[tuple[Region, Readable]], shape: Shape, region: Region) -> torch.Tensor:
