@@ -23,6 +23,9 @@ class ZeroRedundancy(api.Backend):
 
 
 class ZeroRedundancyEngine(api.Engine):
+    is_sharded = False
+    shows_gradients = True
+
     def __init__(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World) -> None:
         import torch
         from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -54,10 +57,14 @@ class ZeroRedundancyEngine(api.Engine):
         (loss_fn(self._model) / self._world.size).backward()
 
     def step(self, lr: float) -> api.Update:
+        return self.step_after(lambda gradients: None, lr)
+
+    def step_after(self, look: Callable[[Any], None], lr: float) -> api.Update:
         import torch.distributed as dist
 
         for work in [dist.all_reduce(gradient, async_op=True) for gradient in self._gradients]:
             work.wait()
+        look(lambda: (shard.slice_of(shard.owner.grad) for shard in self._shards if shard.owner.grad is not None))
         update = api.clip_gradients(self._gradients, self._spec)
         if update.applied:
             self._spec.set_rate(self._optimizer, lr)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from trainer_core.conformance.case import TrainingCase, require
+from trainer_core.conformance.engine_checks import CLIP_VALUE, broken_promises
 from trainer_core.conformance.reference import bits_of
 from trainer_core.plugins.backend import Backend
 from trainer_core.plugins.registry import Registry
@@ -38,6 +39,16 @@ class BackendConformance:
             )
 
         return make
+
+    def test_each_method_of_the_engine(self, make_case: MakeCase) -> None:
+        backend = self._backend()
+        settings = {"frozen": ["layers.0.mlp"], "clip_value": None if "clip_value" in backend.limits() else CLIP_VALUE}
+        precisions = [precision for precision in ("fp32", "fp16", "bf16") if precision not in backend.limits()]
+        cases = [make_case(precision, **settings) for precision in precisions]
+        if backend.why_not_exact() is None:
+            cases.append(make_case(precisions[-1], exact=True, **settings))
+        broken = [promise for found in broken_promises(cases, self._ranks(2)) for promise in found]
+        require(not broken, "\n".join(broken))
 
     @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
     def test_equal_losses_and_gradient_norms(self, make_case: MakeCase, precision: str) -> None:
@@ -75,7 +86,7 @@ class BackendConformance:
         case = make_case("fp32" if "fp16" in self._backend().limits() else "fp16", dropout=0.2, steps=10)
         if self.device != "cpu":
             pytest.skip("exact to the bit on a CPU only")
-        ranks = self._ranks(3 if self._backend().ranks_per_replica() == 1 else 1)
+        ranks = self._ranks(3 if self._backend().ranks_per_replica() == 1 else 1, like_one_process=False)
         case.launch(ranks, stop_at=5)
         runs = case.launch(ranks), case.launch(ranks, run="unbroken")
         resumed, unbroken = ([(record["loss"], record["grad_norm"]) for record in run] for run in runs)
@@ -99,7 +110,9 @@ class BackendConformance:
         backend: Backend = found(validated(found.Options, dict(self.options), f"backends.{self.env}"))
         return backend
 
-    def _ranks(self, replicas: int) -> int:
+    def _ranks(self, replicas: int, like_one_process: bool = True) -> int:
+        if like_one_process and self._backend().replicas_differ():
+            replicas = 1
         size = self._backend().ranks_per_replica()
         if self.device == "cuda":
             replicas = min(replicas, torch.cuda.device_count() // size)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from trainer_core.errors import Problem
+from trainer_core.errors import Problem, RunError
+from trainer_core.plugins import removed
 from trainer_core.recipe import options, schema
 
 if TYPE_CHECKING:
@@ -132,6 +133,14 @@ class Engine(ABC):
 
     is_sharded: bool = True
     """Whether a replica's forward pass needs the other replicas to make theirs."""
+    can_gather: bool = False
+    """Whether it has `evaluate_gathered`. If a sharded engine has not, its replicas generate each token together."""
+    shows_gradients: bool = False
+    """Whether it has `step_after`. If not, `trainer_before_update`, `log.layers` and a replay see weights alone."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        removed.refuse_undeclared(cls)
 
     @abstractmethod
     def accumulate(self, loss_fn: Callable[[nn.Module], torch.Tensor], last: bool) -> None:
@@ -146,27 +155,23 @@ class Engine(ABC):
         """Return `fn(model)`. The core has turned gradients and dropout off."""
 
     def evaluate_gathered(self, fn: Callable[[nn.Module], None], blocks: Sequence[str]) -> None:
-        """Optional, if it `is_sharded`. Call `fn(model)` with these blocks and the weights outside all blocks held
-        whole, so that each replica may make any number of forward passes."""
-        raise NotImplementedError
-
-    @property
-    def can_gather(self) -> bool:
-        return type(self).evaluate_gathered is not Engine.evaluate_gathered
+        """If it `can_gather`: call `fn(model)` with these blocks and the weights outside all blocks held whole,
+        so that each replica may make any number of forward passes."""
+        raise RunError(f"{type(self).__name__} sets can_gather and has no evaluate_gathered; add it, or unset that")
 
     @abstractmethod
     def state(self) -> Iterable[Slice]:
         """The weights and optimizer state that this rank holds. The core writes a slice held by several once."""
 
     def weights(self) -> Iterable[Slice]:
-        """Those of `state`, for hooks."""
+        """Those of `state`, with the current fp32 master values of the weights that train. It may be called after
+        every update, so it must not communicate, and must give the same regions each time."""
         return (part for part in self.state() if part.kind == "weight")
 
-    def step_after(self, look: Callable[[Callable[[], Iterable[Slice]] | None], None], lr: float) -> Update:
-        """`step`, where a plugin has `trainer_before_update`. First call `look` with a function that gives this rank's
-        slices of the gradient, averaged over replicas and still scaled. With None, hooks can read weights alone."""
-        look(None)
-        return self.step(lr)
+    def step_after(self, look: Callable[[Callable[[], Iterable[Slice]]], None], lr: float) -> Update:
+        """`step`, for an engine that `shows_gradients`. First call `look` with a function that gives this rank's
+        slices of the gradient, averaged over replicas, still scaled and not yet clipped."""
+        raise RunError(f"{type(self).__name__} sets shows_gradients and has no step_after; add it, or unset that")
 
     def close(self) -> None:  # noqa: B027
         """Undo anything done to the process."""
@@ -225,6 +230,10 @@ class Backend(ABC):
     def ranks_per_replica(self) -> int:
         """How many neighbouring ranks compute on the same rows."""
         return 1
+
+    def replicas_differ(self) -> bool:
+        """Whether replicas keep weights or optimizer state of their own, as in local SGD. Each one's is then saved."""
+        return False
 
     def ranks_per_row(self) -> int:
         """How many of those divide each row's positions, through `api.cut_rows`."""

@@ -29,9 +29,11 @@ MEMBERS: dict[str, dict[str, str]] = {
         **dict.fromkeys(("corpus_of", "documents_of"), "Write `origins` in an `api.Sampler`."),
     },
     "Backend": {},
-    "Engine": {},
 }
 """The same for attributes and methods that the core no longer looks at, by their class."""
+
+DECLARATIONS = {"evaluate_gathered": "can_gather", "step_after": "shows_gradients"}
+"""An engine's optional methods, which the core now calls only if the engine sets that attribute."""
 
 
 def upgrade_error(name: str, step: str, key: str | None = None) -> UserError:
@@ -52,3 +54,12 @@ def refuse_removed_arguments(arguments: Mapping[str, Any]) -> None:
     with suppress(TypeError, ValueError):  # it has no signature
         if "cursor" in inspect.signature(arguments.get("train", ())).parameters:
             raise upgrade_error("The parameter `cursor` of Datasets.train", _SAMPLER, "task")
+
+
+def refuse_undeclared(engine: type) -> None:
+    own = {name for base in engine.__mro__ if base.__module__ != "trainer_core.plugins.backend" for name in vars(base)}
+    missing = {method: flag for method, flag in DECLARATIONS.items() if method in own and flag not in own}
+    if missing:
+        settings = " and ".join(f"`{flag} = True`" for flag in missing.values())
+        step = f"Set {settings} on the class {engine.__name__}."
+        raise upgrade_error(f"An undeclared {' or '.join(missing)}", step, "env")

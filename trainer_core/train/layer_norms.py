@@ -30,8 +30,8 @@ class LayerNorms:
         # On the host, so that looking cannot exhaust a device.
         self._before = [part.tensor.to("cpu", copy=True) for part in self._own(engine.weights)]
 
-    def before_update(self, gradients: Slices | None) -> None:
-        for part in self._own(gradients) if gradients else ():
+    def before_update(self, gradients: Slices) -> None:
+        for part in self._own(gradients):
             self._note("grad_norm", part, _sum_of_squares(part.tensor) / self._spec.loss_scale.value**2)
 
     def after_update(self) -> dict[str, float]:

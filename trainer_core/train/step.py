@@ -128,10 +128,14 @@ class Stepper:
         def look(gradients: Slices | None) -> None:
             tensors = self._tensors(gradients or f"the backend {self.spec.recipe.env} does not show them; use another")
             added.update({name: float(v) for found in hook(step=step, tensors=tensors) for name, v in found.items()})
-            if norms is not None:
+            if norms and gradients:
                 norms.before_update(gradients)
 
-        update = self.engine.step_after(look, lr)
+        if self.engine.shows_gradients:
+            update = self.engine.step_after(look, lr)
+        else:
+            look(None)
+            update = self.engine.step(lr)
         return update, added | (norms.after_update() if norms else {})
 
     def _tensors(self, gradients: Slices | str) -> Tensors:

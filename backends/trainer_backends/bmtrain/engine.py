@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 
 class BMTrainEngine(api.Engine):
+    can_gather = True
+    shows_gradients = True
+
     def __init__(
         self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World, zero_stage: int, offload: bool
     ) -> None:

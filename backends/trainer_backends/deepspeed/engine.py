@@ -46,6 +46,9 @@ class _AlwaysZero(deepspeed.DeepSpeedEngine):
 
 
 class DeepSpeedEngine(api.Engine):
+    can_gather = True
+    shows_gradients = True
+
     def __init__(
         self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World, config: dict[str, Any]
     ) -> None:
@@ -116,7 +119,8 @@ class DeepSpeedEngine(api.Engine):
         def is_invalid(scaled: Any) -> bool:
             if not (invalid := is_invalid_grad_norm(scaled)) and self._spec.ceiling.value < math.inf:
                 norm = float(scaled) / self._spec.loss_scale.value
-                too_large.extend([norm] * (norm > self._spec.ceiling.value))
+                if norm > self._spec.ceiling.value:
+                    too_large.append(norm)
             return bool(invalid or too_large)
 
         stage: Any = sys.modules[type(self._zero).__module__]

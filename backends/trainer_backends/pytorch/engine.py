@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class _TorchEngine(api.Engine):
+    shows_gradients = True
+
     def __init__(self, model: nn.Module, spec: api.Spec, world: api.World, span: int) -> None:
         """`span` is how many ranks hold one copy of the model between them."""
         self._model, self._spec, self._world, self._span = model, spec, world, span
@@ -123,6 +125,8 @@ class Replicated(_TorchEngine):
 
 class Sharded(_TorchEngine):
     """FSDP2: each block is gathered in the compute type for as long as it is used."""
+
+    can_gather = True
 
     def __init__(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World, span: int) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
