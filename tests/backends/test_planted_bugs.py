@@ -40,7 +40,18 @@ BUGS = {
     "gathers-nothing": ("fp32", "a forward pass in evaluate_gathered needs no other replica"),
     "denies-that-it-is-sharded": ("fp32", "a forward pass in evaluate needs no other replica"),
 }
-QUICK = ["ignores-group-rates", "reads-the-ceiling-once", "weights-communicates", "gathers-stale-weights"]
+QUICK = [
+    "ignores-group-rates",
+    "ignores-group-decay",
+    "ignores-betas",
+    "ignores-clip-value",
+    "zero-rate",
+    "keeps-a-spikes-gradient",
+    "counts-spikes-as-steps",
+    "shows-local-gradients",
+    "loads-through-bf16",
+    "gathers-stale-weights",
+]
 
 
 def planted(folder, precision, *bugs):
@@ -52,7 +63,7 @@ def planted(folder, precision, *bugs):
 @pytest.mark.parametrize(
     "bugs",
     [QUICK, pytest.param([bug for bug in BUGS if bug not in QUICK], marks=pytest.mark.exhaustive)],
-    ids=["some", "the rest"],
+    ids=["ten", "the rest"],
 )
 def test_the_kit_names_each_planted_bug_and_passes_the_backend_without_it(tmp_path, bugs):
     sound = [planted(tmp_path, precision) for precision in sorted({BUGS[bug][0] for bug in bugs})]

@@ -87,7 +87,8 @@ class Setup:
     @property
     def checkpoint_bytes(self) -> int:
         trained, per_weight = self.blueprint.trained_weights, 1 + self.state_per_weight
-        return int(trained * 4 * per_weight + (self.blueprint.saved_weights - trained) * self.spec.dtype.itemsize)
+        one = int(trained * 4 * per_weight + (self.blueprint.saved_weights - trained) * self.spec.dtype.itemsize)
+        return one * self.backend.copies(self.layout) if self.backend.replicas_differ() else one
 
     def check_disk_space(self, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]) -> None:
         sizes = self.checkpoint_bytes, 4 * self.blueprint.saved_weights

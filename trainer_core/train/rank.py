@@ -27,6 +27,7 @@ from trainer_core.recipe.changes import flattened, stored_form
 from trainer_core.recipe.schema import located
 from trainer_core.recipe.values import seconds_in
 from trainer_core.run.checkpoints.choosing import shipped_step
+from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.run.checkpoints.plugin_state import start_callbacks
 from trainer_core.run.checkpoints.reader import CheckpointReader
 from trainer_core.run.checkpoints.retention import kept_from_pruning
@@ -136,7 +137,8 @@ class Rank:
         for task in {id(one): one for stage in stages for one in (stage.task, stage.validation.task)}.values():
             task.callback = setup.task.callback  # each phase has a task of its own, and the run has one state
             self._cleanup.callback(task.close)
-        engine, world = self._load()
+        checkpoint = self._own_replica(start.manifest)
+        engine, world = self._load(checkpoint)
         setup.compile_if_wanted(plan.tokens_before(plan.rows) * setup.blueprint.flops_per_token(), reporter.notice)
         if len(set(world.gather(str([stage.datasets.fingerprint for stage in stages])))) > 1:
             raise RunError("the nodes hold different data under data.train; copy the same files to each")
@@ -159,7 +161,7 @@ class Rank:
         self._announce()
         for callback in self.loop.callbacks:
             self._cleanup.callback(callback.close)
-        start_callbacks(setup.callbacks, trainer, start.manifest)
+        start_callbacks(setup.callbacks, trainer, checkpoint)
 
     def _callbacks(self, trainer: Trainer, flag: StopFlag) -> list[Callback]:
         """In the order in which they are called."""
@@ -168,7 +170,16 @@ class Rank:
         if setup.spec.exact:
             fingerprint = Fingerprinter(trainer.engine, world, blueprint.saved_shapes, blueprint.trained)
         described = partial(self._described, fingerprint)
-        self.saver = saver = Saver(trainer, blueprint, self.folder, described, arrays, reporter, setup.callbacks)
+        self.saver = saver = Saver(
+            trainer,
+            blueprint,
+            self.folder,
+            described,
+            arrays,
+            reporter,
+            setup.callbacks,
+            setup.backend.replicas_differ(),
+        )
         self._cleanup.push(saver.close)
         self.checkpointing = Checkpointing(job, saver, plan, flag, reporter, self._start.branching)
         generator = setup.generator(trainer.engine, world)
@@ -205,9 +216,28 @@ class Rank:
             "optimizer_groups": self.setup.group_state.changed(),
         }
 
-    def _load(self) -> tuple[Engine, World]:
+    def _own_replica(self, manifest: Manifest | None) -> Manifest | None:
+        """Where replicas were saved apart, each gets its own back, provided that the ranks hold the same slices."""
+        if manifest is None or not manifest.has_replicas:
+            return manifest
+        recipe, layout, env = stored_form(self._job.recipe), asdict(self.setup.layout), self._job.recipe.env
+        is_same = (
+            self.setup.backend.replicas_differ()
+            and manifest.recipe["env"] == env
+            and manifest.recipe["backends"].get(env) == recipe["backends"].get(env)
+            and all(manifest.layout[key] == layout[key] for key in ("ranks", "ranks_per_node"))
+        )
+        if is_same:
+            return manifest.for_rank(self._world.rank)
+        self._reporter.notice(
+            "the checkpoint's replicas differ, and the ranks, the backend or its options have changed, so every "
+            "replica continues from the weights and optimizer state of the first"
+        )
+        return manifest
+
+    def _load(self, manifest: Manifest | None) -> tuple[Engine, World]:
         setup, start, checkpoint, groups = self.setup, self._start, None, None
-        if (manifest := start.manifest) is not None:
+        if manifest is not None:
             refuse(continuing.model_problems(setup.blueprint, manifest))
             trained, traits, scale = setup.blueprint.trained, setup.optimizer_traits, setup.spec.loss_scale
             keeps_state = continuing.keeps_optimizer_state(self._job, start, trained, traits, self._reporter.notice)

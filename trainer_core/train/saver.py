@@ -21,12 +21,14 @@ from trainer_core.export.safetensors import export_model
 from trainer_core.files import SCRATCH_PREFIX, publish, whole_folder
 from trainer_core.launch import watchdog
 from trainer_core.model.weights.shards import Shard
+from trainer_core.model.weights.slices import Slice
 from trainer_core.model.weights.tensor_files import write_tensors
 from trainer_core.parallel.buffers import refuse_differing
 from trainer_core.parallel.world import for_another_thread, from_first
 from trainer_core.plugins.callback import Callback, Trainer
 from trainer_core.plugins.task import Task
-from trainer_core.run.checkpoints.division import divide, file_of
+from trainer_core.run.checkpoints.copies import Holders, refuse_differing_copies
+from trainer_core.run.checkpoints.division import Tensors, divide, file_of, survey
 from trainer_core.run.checkpoints.manifest import ARRAYS, ASSETS, Manifest, describe_file, step_name
 from trainer_core.run.checkpoints.plugin_state import PluginState, collect_state
 from trainer_core.run.checkpoints.retention import is_multiple, prune
@@ -48,11 +50,13 @@ class Saver:
         arrays: Mapping[str, np.ndarray],
         reporter: Reporter,
         callbacks: Mapping[str, Callback],
+        replicas_differ: bool,
     ) -> None:
         """`described` gives the fields of a manifest that are not about its tensors and files."""
         self._trainer, self._engine, self._world = trainer, trainer.engine, trainer.world
         self._blueprint, self.folder, self._described, self._arrays = blueprint, folder, described, arrays
         self._reporter, self._callbacks, self._recipe = reporter, callbacks, trainer.task.recipe
+        self._replicas_differ = replicas_differ
         self.last_step, self.last_good = trainer.progress.step, trainer.progress
         self._last_good_state: PluginState | None = None
         self._rules = self._recipe.checkpoint
@@ -100,22 +104,20 @@ class Saver:
     def save(self, progress: Progress) -> None:
         began = time.monotonic()
         self.wait()
-        refuse_differing(self._blueprint.buffers(), self._world)  # a checkpoint holds those of one rank
+        self._has_checked_state = True
         self.poll(progress)
         self._end_pruning()
         blueprint = self._blueprint
-        buffers = blueprint.buffers()
-        slices = [*self._engine.state(), *(Shard.whole(name, one).slice_of(one) for name, one in buffers.items())]
-        left_out = {*blueprint.shapes, *buffers} - blueprint.saved_shapes.keys()
-        kept = [part for part in slices if part.name not in left_out]
         # Named anew each time, since a killed job's ranks may write on for a moment.
         token = from_first(self._world, lambda: uuid.uuid4().hex[:8])
         self._mark = "" if self.folder.is_shared else f"-{token}"
         state = self._last_good_state if progress is self.last_good else None
         state = state or collect_state(self._callbacks, self._world)
-        own, tensors = divide([*kept, *state.slices], blueprint.saved_shapes | state.shapes, self._world, self._mark)
+        slices, holders, held = self._checked_slices(state)
+        shapes = blueprint.saved_shapes | state.shapes
+        own, tensors = divide(holders, held, shapes, self._world, self._mark, apart=self._replicas_differ)
         plugin_tensors = {name: tensors.pop(name) for name in state.shapes}
-        copies = {key: part.tensor.detach().to("cpu", copy=True).contiguous() for key, part in own.items()}
+        copies = {key: slices[index].tensor.detach().to("cpu", copy=True).contiguous() for key, index in own.items()}
         manifest = Manifest(
             folder=self.folder.checkpoints / f"{SCRATCH_PREFIX}{step_name(progress.step)}-{token}",
             progress=progress,
@@ -134,12 +136,24 @@ class Saver:
         self._cost = time.monotonic() - began
         watchdog.beat()
 
+    def _checked_slices(self, state: PluginState) -> tuple[list[Slice], Holders, Tensors]:
+        """All that this rank has to save, and the `survey` of it."""
+        blueprint = self._blueprint
+        buffers = blueprint.buffers()
+        refuse_differing(buffers, self._world)  # a checkpoint holds those of one rank
+        slices = [*self._engine.state(), *(Shard.whole(name, one).slice_of(one) for name, one in buffers.items())]
+        left_out = {*blueprint.shapes, *buffers} - blueprint.saved_shapes.keys()
+        slices = [*(part for part in slices if part.name not in left_out), *state.slices]
+        holders, held = survey(slices, self._world)
+        if not self._replicas_differ:
+            refuse_differing_copies(slices, holders, state.shapes, self._world)
+        return slices, holders, held
+
     def poll(self, progress: Progress) -> None:
         self.folder.check_held()
         if not self._has_checked_state:  # after a launch's first step, so that no more work is lost
             self._has_checked_state = True
-            refuse_differing(self._blueprint.buffers(), self._world)
-            collect_state(self._callbacks, self._world)
+            self._checked_slices(collect_state(self._callbacks, self._world))
         if self._thread is not None and not self._thread.is_alive():
             self.wait()
         if self._thread is None and self._unproven and progress.updates > self._unproven.updates:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,7 +41,8 @@ class Manifest:
     layout: dict[str, Any]
     trained: list[str]
     tensors: dict[str, dict[str, Any]]
-    """By name, then by kind: `shape`, `dtype`, and `pieces`, each with its `file`, `key`, and `flat` or `box`."""
+    """By name, then by kind: `shape`, `dtype`, and `pieces`, each with its `file`, `key`, and `flat` or `box`.
+    Where replicas were saved apart, a piece's `copies` gives the file of each other rank that held it."""
     files: dict[str, dict[str, Any]]
     """The `bytes` and `sha256` of every other file."""
     base: dict[str, Any] | None = None
@@ -103,6 +105,19 @@ class Manifest:
 
     def plugin_tensors_under(self, prefix: str) -> dict[str, dict[str, Any]]:
         return {name[len(prefix) :]: kinds for name, kinds in self.plugin_tensors.items() if name.startswith(prefix)}
+
+    @property
+    def has_replicas(self) -> bool:
+        entries = (entry for kinds in self.tensors.values() for entry in kinds.values())
+        return any("copies" in piece for entry in entries for piece in entry["pieces"])
+
+    def for_rank(self, rank: int) -> Self:
+        """With that rank's own copies in place of the first replica's."""
+        tensors, plugin_tensors = deepcopy((self.tensors, self.plugin_tensors))
+        for kinds in (*tensors.values(), *plugin_tensors.values()):
+            for piece in (piece for entry in kinds.values() for piece in entry["pieces"]):
+                piece["file"] = piece.get("copies", {}).get(str(rank), piece["file"])
+        return replace(self, tensors=tensors, plugin_tensors=plugin_tensors)
 
     def fault_in(self, name: str) -> str | None:
         """Reads the whole file."""
