@@ -27,17 +27,14 @@ class MicroBatch:
         return {name: tensor.to(device, non_blocking=True) for name, tensor in self.batch.items()}
 
 
-def share_of(numbers: range, replica: int, replicas: int, most: int) -> list[range]:
+def share_of(numbers: range, replica: int, replicas: int, most: int, exact: bool = False) -> list[range]:
     """One replica's micro-batches. Every replica gets as many, so some may be empty."""
+    if exact:  # the batch is cut first, and micro-batch k goes to replica k mod N
+        firsts = range(0, len(numbers), most * replicas)
+        return [numbers[first + replica * most : first + (replica + 1) * most] for first in firsts]
     own = _part(numbers, replica, replicas)
     count = math.ceil(math.ceil(len(numbers) / replicas) / most)
     return [_part(own, index, count) for index in range(count)]
-
-
-def dealt_share(numbers: range, replica: int, replicas: int, size: int) -> list[range]:
-    """The same in an exact run, where the batch is cut first, and micro-batch k goes to replica k mod N."""
-    firsts = range(0, len(numbers), size * replicas)
-    return [numbers[first + replica * size : first + (replica + 1) * size] for first in firsts]
 
 
 def fed(task: Task, batches: Generator[T, None, None]) -> Generator[T, None, None]:
@@ -47,19 +44,21 @@ def fed(task: Task, batches: Generator[T, None, None]) -> Generator[T, None, Non
 def micro_batches(
     task: Task, row: Callable[[int], Any], numbers: range, world: World, most: int | None = None
 ) -> Generator[MicroBatch, None, None]:
-    share = dealt_share if task.recipe.train.exact else share_of
+    most, exact = most or task.recipe.train.rows_at_once, task.recipe.train.exact
     if task.length_of is not None:
-        row = _by_length(task, row, numbers, world, most or task.recipe.train.rows_at_once)
-    for part in share(numbers, world.data_rank, world.data_size, most or task.recipe.train.rows_at_once):
+        shares = [share_of(numbers, replica, world.data_size, most, exact) for replica in range(world.data_size)]
+        row = _by_length(task, row, numbers, shares)
+    for part in share_of(numbers, world.data_rank, world.data_size, most, exact):
         yield _micro_batch(task, [read_row(task, row, number) for number in part or numbers[:1]], not part, world)
 
 
-def _by_length(task: Task, row: Callable[[int], Any], numbers: range, world: World, size: int) -> Callable[[int], Any]:
+def _by_length(
+    task: Task, row: Callable[[int], Any], numbers: range, shares: list[list[range]]
+) -> Callable[[int], Any]:
     """The same rows under other numbers. Micro-batches that run at the same time get like lengths, and so does each."""
     assert task.length_of is not None
     rows = sorted((read_row(task, row, number) for number in numbers), key=task.length_of, reverse=True)
-    share = dealt_share if task.recipe.train.exact else share_of
-    rounds = zip(*(share(numbers, replica, world.data_size, size) for replica in range(world.data_size)), strict=True)
+    rounds = zip(*shares, strict=True)
     return dict(zip((number for parts in rounds for part in parts for number in part), rows, strict=True)).__getitem__
 
 

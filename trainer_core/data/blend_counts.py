@@ -56,7 +56,7 @@ class BlendCounts:
         return member, taken - self._before[member]
 
 
-def told_apart(fingerprints: Iterable[str]) -> list[str]:
+def unique_keys(fingerprints: Iterable[str]) -> list[str]:
     """A blend may name the same data twice."""
     met: Counter[str] = Counter()
     keys = []

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trainer_core.data.batches import dealt_share, read_row, share_of
+from trainer_core.data.batches import read_row, share_of
 from trainer_core.errors import Problem, RunError, UserError
 from trainer_core.generate.decoding import Decoding, Request
 from trainer_core.generate.generator import Generator
@@ -55,8 +55,8 @@ class _Turn(Turn):
     generator: Generator
 
     def share(self, count: int, most: int) -> list[range]:
-        world, share = self.generator.world, dealt_share if self.task.recipe.train.exact else share_of
-        return [part for part in share(range(count), world.data_rank, world.data_size, most) if part]
+        world, exact = self.generator.world, self.task.recipe.train.exact
+        return [part for part in share_of(range(count), world.data_rank, world.data_size, most, exact) if part]
 
     def sample(
         self, batches: Sequence[Sequence[Request]], stops: Sequence[int], how: Sampling

@@ -25,8 +25,8 @@ class ContinuedCorpus:
             self._go_on(part)
 
     def locate(self, item: int) -> tuple[LeastSeenSamples | SampleDataset, int]:
-        if item >= self._room:
-            return self.least_seen, self._first * (not self._room) + item - self._room
+        if item >= self._from_mapping:
+            return self.least_seen, item - self._from_mapping if self._from_mapping else self._first + item
         return self._mapped, (self._first + item) % len(self._mapped)
 
     @cached_property
@@ -45,25 +45,25 @@ class ContinuedCorpus:
         segment, description = part.segment, part.segment.description
         own = Reading(part.member["documents"], description["seq_len"], segment.seed, None, part.taken)
         readings = self.readings = [reading for reading in self.readings if reading.taken]
-        self._first = self._room = 0
+        self._first = self._from_mapping = 0
         if not readings or not segment.continues:
             share, alone = part.member["share"], len(description["members"]) == 1
             samples = segment.count if alone else member_samples(segment.count, share, description["rounding"])
             readings.append(replace(own, mapped_for=samples))
-            self._room = sys.maxsize
+            self._from_mapping = sys.maxsize
             return
         last = readings[-1]
         if replace(last, mapped_for=None, taken=own.taken) == own:
             if last.mapped_for is None:
                 self._first, readings[-1] = last.taken, replace(last, taken=last.taken + own.taken)
                 return
-            if len(readings) == 1 and (room := self._room_in(last, part.wanted)):
-                self._first, self._room = last.taken, room
-                readings[-1] = replace(last, taken=last.taken + min(room, own.taken))
-        if own.taken > self._room:
-            readings.append(replace(own, taken=own.taken - self._room))
+            if len(readings) == 1 and (left := self._left_in(last, part.wanted)):
+                self._first, self._from_mapping = last.taken, left
+                readings[-1] = replace(last, taken=last.taken + min(left, own.taken))
+        if own.taken > self._from_mapping:
+            readings.append(replace(own, taken=own.taken - self._from_mapping))
 
-    def _room_in(self, reading: Reading, wanted: int) -> int:
+    def _left_in(self, reading: Reading, wanted: int) -> int:
         """The samples left in Megatron's mapping, if going on with them is as even as a new run would be."""
         tokens = self._dataset.tokens_in(range(reading.documents))
         built = epochs_for(tokens, reading.mapped_for or 0, reading.seq_len)

@@ -11,15 +11,10 @@ from indexed_data.digests import digest_of
 from indexed_data.prefix import files_of
 from indexed_data.samples import SampleDataset
 from indexed_data.tokenizer import Tokenizer
-from trainer_core.data.blend_counts import BlendCounts, told_apart
+from trainer_core.data.blend_counts import BlendCounts, unique_keys
 from trainer_core.data.corpora.continued import ContinuedBlend
 from trainer_core.data.corpora.held_out import Part, divide
-from trainer_core.data.corpora.opening import (
-    Opened,
-    check_start_tokens,
-    check_tokenizers,
-    open_corpora,
-)
+from trainer_core.data.corpora.opening import Opened, check_start_tokens, check_tokenizers, open_corpora
 from trainer_core.errors import blaming
 from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Rows, RowsBy, Sampler, Segment
 from trainer_core.recipe.data import Data
@@ -46,8 +41,6 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, 
     def held_out(split: str, some: Sequence[Part]) -> Rows | None:
         return _one_pass(recipe, some, division.record[split]) if some else None
 
-    sizes = (f"{sum(part.tokens for part in some):,} {name} tokens" for name, some in splits.items() if some)
-    summary = [", ".join(sizes), *_left_out_notes(parts), *_bad_row_notes([*train, *valid])]
     blended_valid = splits["valid"] if len(splits["valid"]) > 1 else []
     return Datasets(
         train=_CorpusSampler(data, parts),
@@ -71,10 +64,7 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, 
             )
             for part, size in zip(parts, tokens, strict=True)
         ],
-        summary=summary,
-        typical_rows=lambda: [
-            {"input_ids": np.zeros(data.seq_len + 1, np.int64), "position_ids": np.arange(data.seq_len + 1)}
-        ],
+        summary=list(_summary(splits, [*train, *valid])),
     )
 
 
@@ -93,7 +83,7 @@ class _CorpusSampler(Sampler):
         self._data, self._parts = data, parts
         members = [
             {"keys": [key], "documents": part.documents.stop, "share": part.share}
-            for part, key in zip(parts, told_apart(part.corpus.dataset.fingerprint for part in parts), strict=True)
+            for part, key in zip(parts, unique_keys(part.corpus.dataset.fingerprint for part in parts), strict=True)
         ]
         given = np.array([part.share for part in parts])
         shares = (given / given.sum()).tolist()  # as BlendedDataset has them, to the last bit
@@ -149,13 +139,11 @@ def _one_pass(recipe: Recipe, parts: Sequence[Part], record: Mapping[str, Any]) 
     return RowsBy(len(unseen), lambda index: rows[unseen[index]])
 
 
-def _left_out_notes(parts: Sequence[Part]) -> Iterator[str]:
-    for part in parts:
+def _summary(splits: Mapping[str, Sequence[Part]], corpora: Sequence[Opened]) -> Iterator[str]:
+    yield ", ".join(f"{sum(part.tokens for part in some):,} {name} tokens" for name, some in splits.items() if some)
+    for part in splits["train"]:
         if part.left_out:
             yield f"{part.corpus.name}: {part.left_out:,} of its documents are held out, and do not train"
-
-
-def _bad_row_notes(corpora: Sequence[Opened]) -> Iterator[str]:
     for corpus in corpora:
         if (described := corpus.dataset.description) and described.bad_rows:
             listing = files_of(corpus.dataset.prefix).bad_rows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from indexed_data.corpus import check_exists
@@ -55,7 +56,8 @@ class CorpusTask(Task):
         for companion in self.companions().values():
             joined_by = "data.separate_documents" if self.recipe.data.separate_documents else None
             companion.check_rows(self.recipe, joined_by)
-        return open_datasets(self.recipe, self.tokenizer, self._vocabulary, self.earlier)
+        datasets = open_datasets(self.recipe, self.tokenizer, self._vocabulary, self.earlier)
+        return replace(datasets, typical_rows=lambda: [self.full_row()])
 
     def collate(self, rows: Sequence[Any]) -> Batch:
         import numpy as np

@@ -207,7 +207,8 @@ class ChatTemplate:
         if not after <= start <= before:
             return None
         for given in (self.prompt_only, self._header):
-            start += len(given) * text.startswith(given, start)
+            if text.startswith(given, start):
+                start += len(given)
         return start
 
     def _source_for(self, with_tools: bool) -> str:

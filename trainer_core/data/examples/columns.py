@@ -79,22 +79,15 @@ def is_switched_on(row: Watched) -> bool:
     return result
 
 
-def unread(row: Watched, is_chat: bool, prompt_is_chosen: bool) -> set[str]:
+def unread(row: Watched, is_ids: bool, is_chat: bool, prompt_is_chosen: bool) -> set[str]:
     """Notes on the columns that nothing has read. Those that would have changed what is learned are refused."""
     reasons = dict(_REFUSED)
-    if not is_chat:
+    if is_ids:  # what a chat template would have been given is in them already
+        del reasons["documents"], reasons["enable_thinking"]
+    elif not is_chat:
         reasons |= dict.fromkeys(_ONLY_FOR_CHATS, "only chats have those; data.prompt_template=chat makes it one")
         if not prompt_is_chosen:
             reasons |= dict.fromkeys(_PART_OF_A_PROMPT, "only rows with an `instruction` take it into their prompt")
-    return _unused(row, reasons)
-
-
-def unread_beside_ids(row: Watched) -> set[str]:
-    """What a chat template would have been given is in the ids already."""
-    return _unused(row, {name: why for name, why in _REFUSED.items() if name not in ("documents", "enable_thinking")})
-
-
-def _unused(row: Watched, reasons: Mapping[str, str]) -> set[str]:
     names = [name for name, value in row.items() if name not in row.read and not is_empty(value)]
     if refused := [name for name in names if name in reasons]:
         fix = "Use the column in data.prompt_template, or remove it, as data.transform can."

@@ -18,7 +18,7 @@ class _Order:
     def __init__(self, whole: Packing, seed: int, seen: np.ndarray) -> None:
         self._whole, self._seed, self._seen = whole, seed, seen
         behind = (np.flatnonzero(seen <= times) for times in range(seen.min(), seen.max()))
-        self._passes = [(examples, Packing(whole.lengths[examples], whole.room)) for examples in behind]
+        self._passes = [(examples, Packing(whole.lengths[examples], whole.capacity)) for examples in behind]
         self.rows_before = max(int(seen.max()) * len(whole) - sum(len(packing) for _, packing in self._passes), 0)
         """As many as a run would have read of these examples, had it always had them."""
 
@@ -100,14 +100,14 @@ def _next_reading(
     part: Part, catalogue: Catalogue, number: int, last: Reading | None, retired: Sequence[Reading]
 ) -> Reading:
     segment = part.segment
-    shape = part.member["keys"][0], part.member["examples"], catalogue.room, segment.seed
+    shape = part.member["keys"][0], part.member["examples"], catalogue.capacity, segment.seed
     if last is not None and last.shape == shape and segment.continues:
         first, before = last.first + last.taken, last.rows_read(last.taken)
         return replace(last, first=first, taken=part.taken, rows_before=before, is_edited=False)
     by_content = segment.description.get("by_content", False)
     # A file that was edited and saved under another name has its record in one that the run no longer reads.
     related = [*filter(None, [last]), *(reversed(retired) if by_content else ())]
-    seen, nearest = _carried(catalogue, related)
+    seen, nearest = _times_seen_before(catalogue, related)
     if nearest is None and by_content and last and last.catalogue.is_cut_like(catalogue):
         nearest = last  # every row of the file was edited
     # New rows join the epoch that is under way. To catch up, a few rows would train many times in a row.
@@ -132,7 +132,7 @@ def _next_reading(
     )
 
 
-def _carried(new: Catalogue, related: Sequence[Reading]) -> tuple[np.ndarray, Reading | None]:
+def _times_seen_before(new: Catalogue, related: Sequence[Reading]) -> tuple[np.ndarray, Reading | None]:
     """How often each example has been seen, or -1 for a new one; and the first reading that had any of them."""
     seen, nearest = np.full(len(new.keys), -1), None
     for reading in related:

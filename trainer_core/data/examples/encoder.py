@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from indexed_data.readers.records import BadRow
-from trainer_core.data.examples.columns import UNUSED, OnlyForChats, is_switched_on, unread, unread_beside_ids
+from trainer_core.data.examples.columns import UNUSED, OnlyForChats, is_switched_on, unread
 from trainer_core.data.examples.fields import Fields
 from trainer_core.data.examples.fitting import Fitter
 from trainer_core.data.examples.framed import template_of
@@ -17,9 +17,8 @@ from trainer_core.data.examples.keys import key_of
 from trainer_core.data.examples.messages import Chat, Completion
 from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
 from trainer_core.data.examples.settings import Settings
-from trainer_core.data.examples.shortening import NoRoom
-from trainer_core.data.examples.tokenised import Tokenised
-from trainer_core.data.examples.tokens import open_marker
+from trainer_core.data.examples.shortening import PromptTooLong
+from trainer_core.data.examples.tokens import Tokens, open_marker
 from trainer_core.model.prompt_format import BARE, CHAT
 
 _LONGEST_ARGUMENT = 100
@@ -64,16 +63,16 @@ class Encoder:
     def with_settings(self, **changes: Any) -> "Encoder":
         return replace(self, settings=replace(self.settings, **changes))
 
-    def __call__(self, rows: Sequence[tuple[int, Mapping[str, Any]]]) -> Encoded:
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Encoded:
         result, fitter = Encoded(), self.fitter
-        for number, row in rows:
+        for number, row in enumerate(rows):
             notes: set[str] = set()
             fitter.needed.clear()
             result.keys.append((0, 0))
             try:
                 fields = Fields(row, self.settings, fitter.marker.has_chat_template, notes)
                 result.examples += [(number, example) for example in self._examples(fields, result)]
-            except NoRoom:
+            except PromptTooLong:
                 result.counts["dropped since the template alone is over the prompt's limit"] += 1
             except BadRow as fault:
                 result.bad.append((number, str(fault)))
@@ -97,11 +96,8 @@ class Encoder:
         if self.row_format.keeps_columns:
             row.notes.update(UNUSED + str(name) for name in row.source)
             return parsed, True
-        is_wanted = is_switched_on(row)
-        if isinstance(parsed.texts[0], Tokenised):
-            row.notes |= unread_beside_ids(row)
-        else:
-            row.notes |= unread(row, isinstance(parsed.texts[0], Chat), bool(row.named or row.template))
+        is_wanted, text = is_switched_on(row), parsed.texts[0]
+        row.notes |= unread(row, isinstance(text, Tokens), isinstance(text, Chat), bool(row.named or row.template))
         return parsed, is_wanted
 
     def _examples(self, row: Fields, result: Encoded) -> Iterator[Example]:

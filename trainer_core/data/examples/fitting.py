@@ -13,7 +13,6 @@ from trainer_core.data.examples.huge import WINDOW, beginning, document_ids
 from trainer_core.data.examples.messages import Chat, Completion
 from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.shortening import Side, each_turn, shortened
-from trainer_core.data.examples.tokenised import Tokenised
 from trainer_core.data.examples.tokens import Marker, Tokens
 
 
@@ -23,7 +22,7 @@ class Fitted(NamedTuple):
 
 
 class Fitter:
-    """Its methods raise NoRoom where a prompt cannot be made short enough."""
+    """Its methods raise PromptTooLong where a prompt cannot be made short enough."""
 
     def __init__(self, settings: Settings, marker: Marker, scores_last_token: bool) -> None:
         self._settings, self.marker, self._scores_last_token = settings, marker, scores_last_token
@@ -32,9 +31,9 @@ class Fitter:
         self.needed: list[int] = []
         """The `seq_len` that each sequence would need; of a prompt, its whole length. A huge row's is an estimate."""
 
-    def single(self, example: Side | Tokenised, notes: set[str], is_cut: bool = False) -> list[Fitted]:
+    def single(self, example: Side | Tokens, notes: set[str], is_cut: bool = False) -> list[Fitted]:
         """A chat may give one for each turn."""
-        if isinstance(example, Tokenised):
+        if isinstance(example, Tokens):
             return [self._fitted([self._as_given(example, notes)], [1.0], False)]
         made, scale = self._marked(example, notes)
         if not any(map(self._is_to_shorten, made)):
@@ -103,14 +102,19 @@ class Fitter:
         ids = marker.plain(example.prompt)
         return ids if ids[:1] == marker.start else marker.start + ids, scale
 
-    def _as_given(self, example: Tokenised, notes: set[str]) -> Tokens:
-        example.check_ids(self.marker.vocabulary)
+    def _as_given(self, example: Tokens, notes: set[str]) -> Tokens:
+        ids, vocabulary = example.ids, self.marker.vocabulary
+        if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
+            raise BadRow(
+                f"`input_ids` holds {outside[0]}, and the tokenizer's ids go from 0 to {vocabulary - 1}. "
+                "Tokenise the row with the model's tokenizer, or name yours in model.tokenizer."
+            )
         # Other tools' labels may go on past a turn's end token, to the line break after it.
-        stops = self.marker.all_stops.intersection(example.ids[example.trains].tolist())
+        stops = self.marker.all_stops.intersection(ids[example.in_answer].tolist())
         self.last_tokens |= stops
-        if example.trains.any() and not stops:
+        if example.in_answer.any() and not stops:
             notes.add("with no end token among the labels")
-        return Tokens(example.ids.astype(np.int32), example.trains)
+        return Tokens(ids.astype(np.int32), example.in_answer)
 
     def _marked(self, whole: Side, notes: set[str]) -> tuple[list[Tokens], float]:
         """Of a huge row, its beginning; and how many times as long it all is."""
@@ -164,21 +168,21 @@ class Fitter:
         """The encoder's tokens, then the decoder's. Each has the limits to itself, and keeps its end token."""
         settings, end = self._settings, [self.marker.end]
         limits = settings.max_prompt_len, settings.max_answer_len
-        rooms = [min(limit or settings.seq_len, settings.seq_len) - 1 for limit in limits]
+        sizes = [min(limit or settings.seq_len, settings.seq_len) - 1 for limit in limits]
         each, is_cut = [self._apart(side) for side in sides], False
         for parts in each:
-            for (ids, scale), limit, room in zip(parts, limits, rooms, strict=True):
+            for (ids, scale), limit, size in zip(parts, limits, sizes, strict=True):
                 length = round(len(ids) * scale) + 1
                 self.needed.append(min(length, limit or length))
-                is_cut |= len(ids) > room
+                is_cut |= len(ids) > size
 
         def fits(side: Side) -> bool:
-            return len(self._apart(side)[0][0]) <= rooms[0]
+            return len(self._apart(side)[0][0]) <= sizes[0]
 
         has_form = isinstance(sides[0], Chat) or isinstance(sides[0].prompt, Framed)
         if has_form and is_cut and settings.too_long != "drop" and not fits(sides[0]):
-            each = list(map(self._apart, shortened(sides, rooms[0] + 1, fits, self.marker.markers)))
-        made = [(prompt[: rooms[0]] + end, answer[: rooms[1]] + end) for (prompt, _), (answer, _) in each]
+            each = list(map(self._apart, shortened(sides, sizes[0] + 1, fits, self.marker.markers)))
+        made = [(prompt[: sizes[0]] + end, answer[: sizes[1]] + end) for (prompt, _), (answer, _) in each]
         return Fitted(tuple(Tokens.after(len(prompt), prompt + answer) for prompt, answer in made), is_cut)
 
     def _apart(self, side: Side) -> list[tuple[list[int], float]]:

@@ -23,6 +23,11 @@ def parts_of(prompt: str) -> list[str]:
     return list(prompt.parts) if isinstance(prompt, Framed) else ["", prompt, ""]
 
 
+def unframed(prompt: str) -> str:
+    """The row's own text, without the template's."""
+    return "\n\n".join(filter(None, parts_of(prompt)[1::2]))
+
+
 def template_of(prompt: str) -> str:
     return prompt.template if isinstance(prompt, Framed) else BARE
 

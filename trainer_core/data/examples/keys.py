@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from trainer_core.data.examples.framed import parts_of
+from trainer_core.data.examples.framed import unframed
 from trainer_core.data.examples.messages import Chat, Completion
-from trainer_core.data.examples.tokenised import Tokenised
+from trainer_core.data.examples.tokens import Tokens
 
 CONTENT, PROMPT, ORIGIN = range(3)
 """The columns of `Store.keys`. All are 0 for a row that was not read. ORIGIN is of the row as its file has it, so that
@@ -39,15 +39,15 @@ def places_in(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return np.where(table[nearest] == keys, nearest, -1)
 
 
-def turns_of(side: Chat | Completion | Tokenised | str) -> list[Any]:
+def turns_of(side: Chat | Completion | Tokens | str) -> list[Any]:
     if isinstance(side, str):
         return [side]
-    if isinstance(side, Tokenised):
-        first = int(side.trains.argmax())
+    if isinstance(side, Tokens):
+        first = int(side.in_answer.argmax())
         return [part.tolist() for part in np.split(side.ids, [first] if first > 1 else [])]
     if isinstance(side, Chat):
         return [*([side.tools] if side.tools else []), *side.messages]
-    prompt = "\n\n".join(filter(None, parts_of(side.prompt)[1::2]))
+    prompt = unframed(side.prompt)
     asked = [{"role": "user", "content": prompt}] if prompt else []
     return [*asked, {"role": "assistant", "content": side.response}]
 

@@ -15,7 +15,7 @@ _ROLES = {
     **{"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "function_call": "assistant"},
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
+_PASSED_ON = ("name", "tool_call_id", "reasoning_content")
 REASONING = ("reasoning_content", "thinking", "reasoning", "thought")
 _CONTENT = ("content", "value", "text")
 # Other trainers' switches for a message's loss, and the value that turns it on.

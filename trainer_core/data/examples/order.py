@@ -23,20 +23,20 @@ class Packing:
     epochs, which changes their neighbours.
     """
 
-    def __init__(self, lengths: np.ndarray, room: int | None) -> None:
-        """With no `room`, each example has a row to itself."""
-        self.room = room
+    def __init__(self, lengths: np.ndarray, capacity: int | None) -> None:
+        """With no `capacity`, each example has a row to itself."""
+        self.capacity = capacity
         self.lengths = lengths = lengths.astype(np.int64)
-        if room is None:
+        if capacity is None:
             homes = np.arange(len(lengths))
         elif len(lengths) < _CACHE_FROM:
-            homes = best_fit(lengths, room)
+            homes = best_fit(lengths, capacity)
         else:
 
             def fill(folder: Path) -> None:
-                np.save(folder / "homes.npy", best_fit(lengths, room))
+                np.save(folder / "homes.npy", best_fit(lengths, capacity))
 
-            key = digest_of(_VERSION, hashlib.sha256(lengths.data).hexdigest(), room)
+            key = digest_of(_VERSION, hashlib.sha256(lengths.data).hexdigest(), capacity)
             homes = np.load(cached_folder("packings", key, fill) / "homes.npy")
         self._ranks = np.argsort(homes, kind="stable")
         self._starts = np.concatenate([[0], np.cumsum(np.bincount(homes))])
@@ -67,14 +67,14 @@ class Packing:
         return random.permutation(len(self)), np.lexsort((random.permutation(len(self.lengths)), -self.lengths))
 
 
-def best_fit(lengths: np.ndarray, room: int) -> np.ndarray:
-    """The row of each example, longest first: the fullest one that still has room for it."""
+def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """The row of each example, longest first: the fullest one that still has space for it."""
     rows_with: dict[int, list[int]] = defaultdict(list)
     spaces: list[int] = []
     homes, count = [], 0
     for length in np.sort(lengths)[::-1].tolist():
         if (at := bisect_left(spaces, length)) == len(spaces):
-            row, space, count = count, room, count + 1
+            row, space, count = count, capacity, count + 1
         else:
             space = spaces[at]
             row = rows_with[space].pop()

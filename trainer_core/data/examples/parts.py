@@ -12,7 +12,10 @@ from trainer_core.data.examples.store import Store
 from trainer_core.errors import Problem, blaming
 from trainer_core.model.location import FOR_MORE_TOKENS
 from trainer_core.model.prompt_format import CHAT
+from trainer_core.recipe.data import Data
 from trainer_core.recipe.schema import Recipe
+
+_MOST_CUT_PERCENT = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +89,31 @@ def source_problems(part: Part, skip_bad: bool, vocabulary: int) -> Iterator[Pro
     elif store.largest_id >= vocabulary:
         message = f"gives the id {store.largest_id} for {part.name}, and the model has {vocabulary} ids"
         yield Problem(f"{message}; {FOR_MORE_TOKENS}", "model.tokenizer")
+
+
+def length_problems(data: Data, parts: Sequence[Part], new_tokens: int) -> Iterator[Problem]:
+    """Refuses a `data.seq_len` that much of a source does not fit, beside the `new_tokens` that the model writes."""
+    if data.too_long is not None:  # the recipe has said what to do about that
+        return
+    for part in {part.store.folder: part for part in parts}.values():  # a file may be named twice
+        if not len(part.store.needed):
+            continue
+        needed = np.sort(part.store.needed)
+        if new_tokens:
+            needed = needed.clip(max=data.max_prompt_len or needed[-1]) + new_tokens
+        cut, allowed = int((needed > data.seq_len).sum()), len(needed) * _MOST_CUT_PERCENT // 100
+        if cut <= allowed:
+            continue
+        fix = f"set it to {needed[-1]}, which fits them all"
+        if (enough := needed[-1 - allowed]) < needed[-1]:
+            fix = f"set it to {enough}, which fits {100 - _MOST_CUT_PERCENT}% of them, or to {needed[-1]} for all"
+        beside = f", beside {new_tokens:,} new tokens" if new_tokens else ""
+        yield Problem(
+            f"{data.seq_len} is too short for {cut:,} of the {len(needed):,} rows of {part.name} "
+            f"({cut / len(needed):.0%}){beside}; {fix}. "
+            "To cut such rows or leave them out, set data.too_long to truncate or drop",
+            "data.seq_len",
+        )
 
 
 def changes_in(store: Store) -> str:

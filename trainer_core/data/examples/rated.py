@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from indexed_data.readers.records import BadRow
-from trainer_core.data.examples.answers import questions_of
 from trainer_core.data.examples.columns import as_switch
 from trainer_core.data.examples.fields import Fields
 from trainer_core.data.examples.fitting import Fitted, Fitter
@@ -76,7 +75,7 @@ class RatedTask(RowFormatTask):
 
         batch = super().collate(rows)
         answers = [[example.sequences[0] for example in row] for row in rows]
-        others = [self._mismatched(row[at], row[at - 1]) for row in answers for at in range(len(row))]
+        others = [[self._mismatched(row[at], row[at - 1])] for row in answers for at in range(len(row))]
         return {
             **batch,
             **{_MISMATCHED + name: tensor for name, tensor in sequence_batch(others, self.width_for).items()},
@@ -94,7 +93,7 @@ class RatedTask(RowFormatTask):
 
     def questions(self, split: str, most: int) -> Sequence[Question]:
         """Of the desirable examples."""
-        return questions_of(self, split, most)
+        return self._last_answers(split, most)
 
     def _mismatched(self, asked: Tokens, answered: Tokens) -> Tokens:
         prompt, answer = asked.part(slice(asked.prompt_length)), answered.part(slice(answered.prompt_length, None))

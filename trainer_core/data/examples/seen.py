@@ -37,7 +37,7 @@ class Catalogue:
 
     name: str
     settings: Settings
-    room: int | None
+    capacity: int | None
     keys: np.ndarray
     """Of the content of each example's row."""
     lengths: np.ndarray
@@ -46,7 +46,7 @@ class Catalogue:
 
     @cached_property
     def packing(self) -> Packing:
-        return Packing(self.lengths, self.room)
+        return Packing(self.lengths, self.capacity)
 
     @cached_property
     def row_ids(self) -> np.ndarray:

@@ -27,9 +27,7 @@ def served_texts(template: ChatTemplate, chat: Chat, notes: set[str], as_prompte
     text, spans = template.marked(given, from_reasoning=True)
     if any(not _has(text, turn["content"]) for turn, trains in zip(turns, chat.trains, strict=True) if not trains):
         notes.add("with a message that the template changes or leaves out")
-    if any(
-        turns[number].get("name", "") not in text for number in range(len(turns)) if turns[number]["role"] != "tool"
-    ):
+    if any(turn.get("name", "") not in text for turn in turns if turn["role"] != "tool"):
         notes.add("with a `name` that the template leaves out")
 
     def is_right(number: int, start: int, stop: int) -> bool:
@@ -40,7 +38,8 @@ def served_texts(template: ChatTemplate, chat: Chat, notes: set[str], as_prompte
     if all(is_right(number, *span) for number, span in zip(trained, spans, strict=True)):
         texts = [(text, spans)]
     else:
-        notes.update(["split by turn, since the template writes earlier turns otherwise"] * (len(trained) > 1))
+        if len(trained) > 1:
+            notes.add("split by turn, since the template writes earlier turns otherwise")
         texts = [_alone(template, given, number, turns[number]) for number in trained]
     for number, written in zip(trained, (one[slice(*span)] for one, own in texts for span in own), strict=True):
         if sum(written.count(stop) - str(turns[number]).count(stop) for stop in template.stops) > 1:

@@ -18,7 +18,7 @@ _FEWEST_CHARACTERS = 16
 """Of a question, before a system message gives up some of its own."""
 
 
-class NoRoom(BadRow):
+class PromptTooLong(BadRow):
     pass
 
 
@@ -62,7 +62,7 @@ def shortened(sides: Sequence[Side], limit: int, fits: Callable[[Side], bool], m
             or longest(with_texts_cut, range(1, stop))
         )
     if found is None:
-        raise NoRoom(f"its template and tools alone take more than the {limit} tokens that a prompt may have.")
+        raise PromptTooLong(f"its template and tools alone take more than the {limit} tokens that a prompt may have.")
     return found
 
 

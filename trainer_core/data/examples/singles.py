@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainer_core.data.examples.answers import questions_of
 from trainer_core.data.examples.columns import is_empty
 from trainer_core.data.examples.fields import CHATS, DOCUMENTS, RESPONSES, Fields
 from trainer_core.data.examples.fitting import Fitted, Fitter
 from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
-from trainer_core.data.examples.task import RowFormatTask, next_labels, padded
+from trainer_core.data.examples.task import RowFormatTask, sequence_batch
 from trainer_core.data.examples.tokenised import TOKEN_FIELDS, read_tokenised
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.errors import Problem, UserError
 from trainer_core.model.families import separates
-from trainer_core.model.labels import NO_LABEL, Batch
+from trainer_core.model.labels import Batch
 from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.task import Question
 
@@ -83,24 +82,10 @@ class ExampleTask(RowFormatTask):
         return f"{self.config.model_type}, with this attention, is not known to keep a row's examples apart"
 
     def collate(self, rows: Sequence[Any]) -> Batch:
-        import torch
-
-        from trainer_core.model.losses.next_token import with_places
-
-        rows = [[example.sequences[0] for example in row] for row in rows]
-        ids = [[token for side in row for token in side.ids.tolist()] for row in rows]
-        labels = [[label for side in row for label in next_labels(side)] for row in rows]
-        lengths = list(map(len, ids))
-        width = self.width_for(max(lengths))
-        batch = {"input_ids": padded(ids, width), "labels": padded(labels, width, NO_LABEL)}
-        if any(len(row) > 1 for row in rows):
-            # Positions that restart keep the examples apart. The padding counts as one more.
-            runs = ([*(len(side.ids) for side in row), width - n] for row, n in zip(rows, lengths, strict=True))
-            batch["position_ids"] = torch.stack([torch.cat([torch.arange(size) for size in run]) for run in runs])
-        return with_places(batch) | {"lengths": torch.tensor(lengths)}
+        return sequence_batch([[example.sequences[0] for example in row] for row in rows], self.width_for)
 
     def full_row(self) -> Any:
         return [Example((Tokens.after(1, [0] * self.recipe.data.seq_len),))]
 
     def questions(self, split: str, most: int) -> Sequence[Question]:
-        return questions_of(self, split, most)
+        return self._last_answers(split, most)

@@ -1,58 +1,52 @@
 """A recipe's sources, blended into rows. A row is a list of examples."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from fractions import Fraction
 from itertools import zip_longest
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from indexed_data.blends import shares_of
 from indexed_data.digests import digest_of
-from trainer_core.data.blend_counts import BlendCounts, told_apart
+from trainer_core.data.blend_counts import BlendCounts, unique_keys
 from trainer_core.data.examples.continued import readings
 from trainer_core.data.examples.held_out import Division
 from trainer_core.data.examples.parts import Part, changes_in
-from trainer_core.data.examples.row_format import Example, RowFormat
+from trainer_core.data.examples.row_format import Example
 from trainer_core.data.examples.seen import Catalogues
+from trainer_core.data.examples.store import Store
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.plugins.datasets import Datasets, DataSource, Rows, RowsBy, Sampler, Segment
 from trainer_core.recipe.schema import Recipe
 
-
-@dataclass(frozen=True, kw_only=True)
-class Batching:
-    """How a task makes rows of its examples. See `RowFormatTask`."""
-
-    packs: bool
-    counts_tokens: bool
-    group: int | None
+if TYPE_CHECKING:
+    from trainer_core.data.examples.task import RowFormatTask
 
 
 class _ExampleSampler(Sampler):
     """Blends the sources' rows. With a group, that many rows of the blend make one of the task's."""
 
-    def __init__(
-        self, recipe: Recipe, parts: Sequence[Part], arrays: dict[str, np.ndarray], batching: Batching
-    ) -> None:
-        self._recipe, self._parts, self._group = recipe, parts, batching.group or 1
-        self.room = recipe.data.seq_len if batching.packs else None
+    def __init__(self, task: RowFormatTask, parts: Sequence[Part]) -> None:
+        self._recipe, self._parts, self._group = task.recipe, parts, task.group or 1
+        self.capacity = task.recipe.data.seq_len if task.packs else None
         members = [
             {
                 "keys": [key, part.name],
                 "examples": part.selection,
-                "room": self.room,
+                "room": self.capacity,
                 "settings": asdict(part.store.settings),
             }
-            for part, key in zip(parts, told_apart(part.store.fingerprint for part in parts), strict=True)
+            for part, key in zip(parts, unique_keys(part.store.fingerprint for part in parts), strict=True)
         ]
-        self._catalogues = Catalogues(parts, members, arrays)
+        self._catalogues = Catalogues(parts, members, task.earlier.arrays)
         self.sizes = [len(catalogue.packing) for catalogue in self._catalogues.current]
         """The rows in one pass over each source."""
         # Weights are shares of tokens or of examples, and the blend takes shares of rows.
         rates = [
-            size if part.weight is None else part.weight * (size / part.tokens if batching.counts_tokens else 1)
+            size if part.weight is None else part.weight * (size / part.tokens if task.counts_tokens else 1)
             for part, size in zip(parts, self.sizes, strict=True)
         ]
         self.shares = shares_of(rates)
@@ -100,24 +94,23 @@ class _ExampleSampler(Sampler):
         return range(row * self._group, (row + 1) * self._group)
 
 
-def as_datasets(
-    recipe: Recipe, division: Division, arrays: dict[str, np.ndarray], row_format: RowFormat, batching: Batching
-) -> Datasets:
-    splits, group = division.splits, batching.group or 1
+def as_datasets(task: RowFormatTask, division: Division) -> Datasets:
+    recipe, splits, group = task.recipe, division.splits, task.group or 1
     parts, valid = splits["train"], splits["valid"]
-    sampler = _ExampleSampler(recipe, parts, arrays, batching)
-    fingerprint = digest_of([(part.store.fingerprint, part.selection) for part in parts], sampler.shares, sampler.room)
+    sampler = _ExampleSampler(task, parts)
+    selections = [(part.store.fingerprint, part.selection) for part in parts]
+    fingerprint = digest_of(selections, sampler.shares, sampler.capacity)
 
     def held_out(some: Sequence[Part]) -> Rows:
         """Neighbours in a file often share their prompt, so a group's examples are taken far apart."""
-        rows = in_turn(some, recipe.eval.max_samples)
-        count = max(1, len(rows) // group)
-        return RowsBy(count, lambda first: _labelled(recipe, [rows[at][0] for at in range(first, len(rows), count)]))
+        chosen = in_turn(some, recipe.eval.max_samples)
+        count = max(1, len(chosen) // group)
+        return RowsBy(count, lambda first: _labelled(recipe, [store[number] for store, number in chosen[first::count]]))
 
     return Datasets(
         train=sampler,
         rows_in=lambda epochs: math.ceil(int(Fraction(str(epochs)) * sum(sampler.sizes)) / group),
-        fingerprint=digest_of(fingerprint, group) if batching.group else fingerprint,
+        fingerprint=digest_of(fingerprint, group) if task.group else fingerprint,
         valid=held_out(valid) if valid else None,
         valid_parts={part.name: held_out([part]) for part in valid if len(valid) > 1},
         test=held_out(splits["test"]) if splits["test"] else None,
@@ -134,16 +127,15 @@ def as_datasets(
             )
             for part, size, share in zip(parts, sampler.sizes, sampler.shares, strict=True)
         ],
-        summary=list(_summary(recipe, splits, sampler, row_format, batching)),
-        is_packed=batching.packs,
+        summary=list(_summary(task, splits, sampler)),
+        is_packed=task.packs,
     )
 
 
-def in_turn(parts: Sequence[Part], most: int) -> RowsBy:
-    """Rows to evaluate on: the first examples, one from each source in turn. They do not depend on packing."""
+def in_turn(parts: Sequence[Part], most: int) -> list[tuple[Store, int]]:
+    """Where the examples to evaluate on are: the first ones, one from each source in turn, however rows are packed."""
     columns = [[(part.store, number) for number in part.examples[:most].tolist()] for part in parts]
-    chosen = [entry for turn in zip_longest(*columns) for entry in turn if entry][:most]
-    return RowsBy(len(chosen), lambda index: [chosen[index][0][chosen[index][1]]])
+    return [entry for turn in zip_longest(*columns) for entry in turn if entry][:most]
 
 
 def _labelled(recipe: Recipe, examples: list[Example]) -> list[Example]:
@@ -155,10 +147,9 @@ def _labelled(recipe: Recipe, examples: list[Example]) -> list[Example]:
     ]
 
 
-def _summary(
-    recipe: Recipe, splits: dict[str, list[Part]], sampler: _ExampleSampler, row_format: RowFormat, batching: Batching
-) -> Iterator[str]:
-    train, unit, counts_tokens = splits["train"], row_format.unit, batching.counts_tokens
+def _summary(task: RowFormatTask, splits: dict[str, list[Part]], sampler: _ExampleSampler) -> Iterator[str]:
+    recipe, row_format, counts_tokens = task.recipe, task.encoder.row_format, task.counts_tokens
+    train, unit = splits["train"], row_format.unit
     sizes = (f"{sum(len(part.examples) for part in parts):,} {name}" for name, parts in splits.items() if parts)
     yield f"{unit}: {', '.join(sizes)}"
 
@@ -186,10 +177,12 @@ def _summary(
         each = zip(train, sampler.sizes, sampler.shares, strict=True)
         return sum(share * total(part) / size for part, size, share in each)
 
-    tokens, labels = in_a_row(lambda part: part.tokens), in_a_row(lambda part: part.store.labels_in(part.examples))
+    tokens = in_a_row(lambda part: part.tokens)
     if recipe.data.train_on_prompt:
         labels = in_a_row(lambda part: part.tokens - len(part.examples))
-    per_step = in_a_row(lambda part: len(part.examples)) * recipe.train.global_batch * (batching.group or 1)
+    else:
+        labels = in_a_row(lambda part: int(part.store.labels[part.examples].sum()))
+    per_step = in_a_row(lambda part: len(part.examples)) * recipe.train.global_batch * (task.group or 1)
     full = f", rows are {tokens / recipe.data.seq_len:.1%} full" if counts_tokens else ""
     if labels:
         yield f"{per_step:,.1f} {unit} a step, {labels / tokens:.1%} of tokens are labels{full}"

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import asdict, replace
-from functools import partial
 from importlib.metadata import version
 from itertools import chain, islice
 from pathlib import Path
@@ -45,8 +44,7 @@ class Store:
         row_format, tokenizer = encoder.row_format, [encoder.tokenizer_folder.name, version("transformers")]
         of_format = [digest_of_object(row_format), row_format.version]
         key = digest_of(_VERSION, source.identity(), asdict(encoder.settings), of_format, tokenizer)
-        fill = partial(_fill, source=source, encoder=encoder)
-        folder = cached_folder("examples", key, fill, depends_on=source.files_read)
+        folder = cached_folder("examples", key, lambda new: _fill(new, source, encoder), depends_on=source.files_read)
         facts = json.loads((folder / "facts.json").read_bytes())
         self.counts = {what: count for what, count in facts["counts"].items() if not what.startswith(UNUSED)}
         self.unused = sorted(what.removeprefix(UNUSED) for what in facts["counts"] if what.startswith(UNUSED))
@@ -70,7 +68,8 @@ class Store:
         self.keys = map_array(folder / "keys.bin", np.uint64).reshape(-1, 3)
         """For each of the source's rows, the hashes of its content, its prompt and its origin."""
         self.keys_digest: str = facts["keys_digest"]
-        self._labels = map_array(folder / "labels.bin", np.int64)
+        self.labels = map_array(folder / "labels.bin", np.int64)
+        """The labels in each example."""
         self.needed = map_array(folder / "needed.bin", np.int64)
         """As in `Encoded`."""
         self.targets = self._arrays["targets"]
@@ -92,9 +91,6 @@ class Store:
         starts = np.searchsorted(self.rows, rows)
         counts = np.searchsorted(self.rows, rows, "right") - starts
         return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-
-    def labels_in(self, examples: np.ndarray) -> int:
-        return int(self._labels[examples].sum())
 
     def bad_row_report(self) -> str:
         places = defaultdict(list)
@@ -118,13 +114,12 @@ def _fill(folder: Path, source: RowReader, encoder: Encoder) -> None:
     small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "targets": array("d"), "needed": array("q")}
     small |= {"keys": array("Q"), "labels": array("q"), "offsets": array("q", [0, 0])}
     stops: set[int] = set()
+    origins = deque[int]()
     source_rows = largest = 0
-    of_extras = hashlib.sha256()
+    of_contents, of_extras = hashlib.sha256(), hashlib.sha256()
 
     def note_bad(error: DataError) -> None:
         bad.append(" ".join(str(error).splitlines()).replace(": ", "\t", 1))
-
-    origins, of_contents = deque[int](), hashlib.sha256()
 
     def rows() -> Iterator[Row]:
         for row, origin in source.rows(note_bad, lambda: counts.update(["dropped by data.transform"])):
@@ -187,17 +182,13 @@ def _batch(rows: Iterator[Row]) -> list[Row]:
 def _encoded(rows: Iterator[Row], encoder: Encoder) -> Iterator[tuple[list[Row], Encoded]]:
     """Batches in order, each with its result."""
     batches = iter(lambda: _batch(rows), [])
-
-    def numbered(batch: list[Row]) -> list[tuple[int, dict[str, Any]]]:
-        return [(number, row.fields) for number, row in enumerate(batch)]
-
     cores = usable_cores()
     for batch in islice(batches, _BATCHES_BEFORE_WORKERS if cores > 1 and encoder.row_format.uses_workers else None):
-        yield batch, encoder(numbered(batch))
+        yield batch, encoder([row.fields for row in batch])
     pending: deque[tuple[list[Row], Future[Encoded]]] = deque()
     with closing(Workers(encoder, cores)) as workers:
         for batch in batches:
-            pending.append((batch, workers.submit(numbered(batch))))
+            pending.append((batch, workers.submit([row.fields for row in batch])))
             if len(pending) > 2 * cores:
                 oldest, result = pending.popleft()
                 yield oldest, result.result()

@@ -9,15 +9,16 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from indexed_data.errors import DataError
 from trainer_core.data.examples.encoder import Encoder
 from trainer_core.data.examples.held_out import Division, divide
-from trainer_core.data.examples.lengths import length_problems
-from trainer_core.data.examples.parts import Part, has_chats, open_sources, source_problems
+from trainer_core.data.examples.parts import Part, has_chats, length_problems, open_sources, source_problems
 from trainer_core.data.examples.row_format import RowFormat
 from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.sources import check_source
-from trainer_core.data.examples.splits import Batching, as_datasets
+from trainer_core.data.examples.splits import as_datasets, in_turn
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.errors import Problem, UserError, choose_from, refuse
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
@@ -25,13 +26,15 @@ from trainer_core.model.location import check_model
 from trainer_core.model.prompt_format import BARE, CHAT, PromptFormat, starting_format
 from trainer_core.model.tokenizer import files_of
 from trainer_core.plugins.datasets import Datasets, Earlier
-from trainer_core.plugins.task import BatchSize, Task, Weights
+from trainer_core.plugins.task import BatchSize, Question, Task, Weights
 from trainer_core.recipe.defaults import is_left_out
 from trainer_core.recipe.functions import file_and_name
 from trainer_core.recipe.phases import in_phase
 
 if TYPE_CHECKING:
     import torch
+
+_LONGEST_QUESTION = 2**16
 
 
 class RowFormatTask(Task):
@@ -46,7 +49,7 @@ class RowFormatTask(Task):
     group: int | None = None
     """Or else the number of examples in each row, if a row is not simply one."""
     new_tokens: int = 0
-    """The room that an example must leave in `data.seq_len` for what the model writes."""
+    """The tokens of `data.seq_len` that an example must leave for what the model writes."""
     prefetches = True
     text_only = True
     uses_model_loss = False
@@ -144,14 +147,13 @@ class RowFormatTask(Task):
         return PromptFormat(CHAT, self.recipe.data.template_args | of_every_chat)
 
     def datasets(self) -> Datasets:
-        batching = Batching(packs=self.packs, counts_tokens=self.counts_tokens, group=self.group)
-        return as_datasets(self.recipe, self._division, self.earlier.arrays, self.row_format, batching)
+        return as_datasets(self, self._division)
 
     def collate(self, rows: Sequence[Any]) -> Batch:
         import torch
 
         examples = [example for row in rows for example in row]
-        batch = sequence_batch([one for example in examples for one in example.sequences], self.width_for)
+        batch = sequence_batch([[one] for example in examples for one in example.sequences], self.width_for)
         return batch | {"targets": torch.tensor([example.target for example in examples])}
 
     def measure(self, batch: Batch) -> BatchSize:
@@ -170,15 +172,31 @@ class RowFormatTask(Task):
     @property
     def _division(self) -> Division:
         if self._divided is None or self._divided[0] is not self.earlier:
-            self._divided = self.earlier, self.divided(self.encoder)
+            self._divided = self.earlier, self._divide(self.encoder)
         return self._divided[1]
 
-    def divided(self, encoder: Encoder) -> Division:
+    def _divide(self, encoder: Encoder) -> Division:
         data, vocabulary = self.recipe.data, self.config.get_text_config().vocab_size
         sources = open_sources(self.recipe, encoder, self.earlier.validates)
         refuse(length_problems(data, sources, self.new_tokens) if encoder is self.encoder else ())
         refuse(problem for part in sources for problem in source_problems(part, data.skip_bad, vocabulary))
         return divide(data, sources, self.earlier)
+
+    def _last_answers(self, split: str, most: int) -> list[Question]:
+        """Each held-out example's last answer, as a question to put to the model."""
+        parts = self._splits[split]
+        # Whole examples: one that was cut may have lost its final answer.
+        if any(count for part in parts for count in part.store.counts.values()):
+            longest = max(_LONGEST_QUESTION, self.recipe.data.seq_len)
+            whole = self.encoder.with_settings(
+                seq_len=longest, too_long="drop", max_prompt_len=None, max_answer_len=None
+            )
+            parts = self._divide(whole).splits[split]
+        examples = (store[number] for store, number in in_turn(parts, most))
+        # An undesirable answer has no other side to prefer.
+        preferred = (side for one in examples for side in one.sequences[int(one.target < 0.5) :][:1])
+        # Plain text has nothing but its first token before its labels, and asks no question.
+        return [_last_turn(side) for side in preferred if side.prompt_length > 1]
 
     def width_for(self, longest: int) -> int:
         """On a GPU, one of eight widths for each doubling: cuDNN's attention builds a plan for every new one."""
@@ -197,14 +215,15 @@ class RowFormatTask(Task):
         return shown | self.row_format.show(row)
 
 
+def _last_turn(example: Tokens) -> Question:
+    stop = int(np.flatnonzero(example.in_answer)[-1]) + 1
+    start = int(np.flatnonzero(~example.in_answer[:stop])[-1]) + 1
+    return Question(example.ids[:start].tolist(), example.ids[start : stop - 1].tolist())
+
+
 def labels_of(side: Tokens) -> list[int]:
     """Each token where it carries loss. They are told by place and never by id, so padding may be any token."""
     return [token if kept else NO_LABEL for token, kept in zip(side.ids.tolist(), side.in_answer.tolist(), strict=True)]
-
-
-def next_labels(side: Tokens) -> list[int]:
-    """At each position, the token to predict from it."""
-    return [*labels_of(side)[1:], NO_LABEL]
 
 
 def padded(rows: Sequence[Sequence[int]], width: int, filling: int = 0) -> torch.Tensor:
@@ -214,14 +233,19 @@ def padded(rows: Sequence[Sequence[int]], width: int, filling: int = 0) -> torch
     return torch.tensor([[*row, *[filling] * (width - len(row))] for row in rows])
 
 
-def sequence_batch(sequences: Sequence[Tokens], width_for: Callable[[int], int]) -> dict[str, torch.Tensor]:
-    """`input_ids`, `labels` and `lengths`, with a sequence in each row."""
+def sequence_batch(rows: Sequence[Sequence[Tokens]], width_for: Callable[[int], int]) -> dict[str, torch.Tensor]:
+    """`input_ids`, `lengths`, and as `labels` the token to predict from each position. A row's sequences are packed."""
     import torch
 
     from trainer_core.model.losses.next_token import with_places
 
-    lengths = [len(one.ids) for one in sequences]
-    ids, labels = [one.ids.tolist() for one in sequences], list(map(next_labels, sequences))
+    ids = [[token for side in row for token in side.ids.tolist()] for row in rows]
+    labels = [[label for side in row for label in (*labels_of(side)[1:], NO_LABEL)] for row in rows]
+    lengths = list(map(len, ids))
     width = width_for(max(lengths))
-    batch = with_places({"input_ids": padded(ids, width), "labels": padded(labels, width, NO_LABEL)})
-    return batch | {"lengths": torch.tensor(lengths)}
+    batch = {"input_ids": padded(ids, width), "labels": padded(labels, width, NO_LABEL)}
+    if any(len(row) > 1 for row in rows):
+        # Positions that restart keep the examples apart. The padding counts as one more.
+        runs = ([*(len(side.ids) for side in row), width - n] for row, n in zip(rows, lengths, strict=True))
+        batch["position_ids"] = torch.stack([torch.cat([torch.arange(size) for size in run]) for run in runs])
+    return with_places(batch) | {"lengths": torch.tensor(lengths)}

@@ -1,13 +1,13 @@
 """Rows that come as token ids, with the labels and masks of transformers and TRL."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.messages import decoded
+from trainer_core.data.examples.tokens import Tokens
 from trainer_core.model.labels import NO_LABEL
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
@@ -15,21 +15,7 @@ TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", *_LOSS_MASKS)
 _PACKED = "Give each example its own row; data.pack packs them."
 
 
-@dataclass(frozen=True)
-class Tokenised:
-    ids: np.ndarray
-    trains: np.ndarray
-    """For each token, whether it is to be predicted."""
-
-    def check_ids(self, vocabulary: int) -> None:
-        if len(outside := self.ids[(self.ids < 0) | (self.ids >= vocabulary)]):
-            raise BadRow(
-                f"`input_ids` holds {outside[0]}, and the tokenizer's ids go from 0 to {vocabulary - 1}. "
-                "Tokenise the row with the model's tokenizer, or name yours in model.tokenizer."
-            )
-
-
-def read_tokenised(row: Mapping[str, Any], notes: set[str]) -> Tokenised:
+def read_tokenised(row: Mapping[str, Any], notes: set[str]) -> Tokens:
     """Without its padding. A token carries loss if its label and every mask say so."""
     if (ids := _numbers(row, "input_ids")) is None or not len(ids):
         raise BadRow("`input_ids` is empty. Fix or remove the row.")
@@ -50,7 +36,7 @@ def read_tokenised(row: Mapping[str, Any], notes: set[str]) -> Tokenised:
         if labelled.sum() > labelled[kept].sum():
             notes.add("with labels on padding, which is left out")
     trains[kept.start] = False  # nothing predicts it
-    return Tokenised(ids[kept], trains[kept])
+    return Tokens(ids[kept], trains[kept])
 
 
 def _unpadded(attended: np.ndarray) -> slice:

@@ -67,7 +67,7 @@ def is_correct(prompt: str, answer: str, expected: str, stopped: bool) -> bool:
 
 
 def why_ungradable(row: Mapping[str, Any]) -> str | None:
-    """For `Settings.row_check`."""
+    """For `PromptOnlyFormat.row_check`."""
     expected = api.expected_answer(row)
     if expected is None:
         return "math needs the column `answer` or `solution`, and the row has neither. Add one, as data.transform can."

@@ -34,7 +34,7 @@ class Answer(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """An answer, as the ranks tell each other of it."""
+    """An answer, as the ranks exchange it."""
 
     sample: api.Sample
     correct: bool
@@ -201,8 +201,8 @@ class Grpo(api.PromptTask):
             for sample, text in zip(group.samples, group.texts, strict=True)
         )
         answers = [
-            [*told, [one.values[at] for one in found], {key: own[at] for key, own in extras.items() if at < len(own)}]
-            for at, told in enumerate(each)
+            [*judged, [one.values[at] for one in found], {key: own[at] for key, own in extras.items() if at < len(own)}]
+            for at, judged in enumerate(each)
         ]
         return answers, [(name, value) for one in found for name, values in one.metrics.items() for value in values]
 
