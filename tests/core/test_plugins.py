@@ -9,6 +9,7 @@ from tests.harness.runs import ROOT, Tiny, records
 from trainer_core import UserError
 from trainer_core.cli import main
 from trainer_core.conformance.case import TrainingCase
+from trainer_core.errors import RunError
 from trainer_core.plugins.registry import Registry
 
 EVERY_HOOK = """
@@ -119,7 +120,10 @@ def broken_backend(folder, name):
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_backend_broken_on_purpose_fails_the_kit(tmp_path, name):
     case = TrainingCase(folder=tmp_path, backend={"env": name, "plugins": [broken_backend(tmp_path, name)]}, steps=3)
-    with pytest.raises(AssertionError, match="Broken promise: the gradient norm is that of the whole global batch"):
+    error, message = AssertionError, "Broken promise: the gradient norm is that of the whole global batch"
+    if name == "missed-reduction":  # its replicas drift apart, which stops the run itself
+        error, message = RunError, "model.embed_tokens.weight differs between ranks 0 and 1"
+    with pytest.raises(error, match=message):
         case.assert_matches_reference(case.launch(2), name)
 
 
@@ -127,8 +131,11 @@ def test_verify_passes_the_engines_and_fails_the_broken_ones(tmp_path, capsys):
     plugins = [broken_backend(tmp_path, name) for name in MISTAKES]
     tiny = Tiny(tmp_path, plugins=plugins, model={"config": {"attention_dropout": 0.5}})
     assert main(["verify", tiny.file(), "--steps=3"]) == 1
-    table = {line.split()[0]: line.split()[-1] for line in capsys.readouterr().out.splitlines()[-6:]}
-    assert table == dict.fromkeys(MISTAKES, "DIFFERS") | dict.fromkeys(["pytorch", "bmtrain", "deepspeed"], "agrees")
+    table = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()[-6:])
+    assert table.pop("missed-reduction").startswith("FAILED: the weight of model.embed_tokens.weight differs")
+    expected = dict.fromkeys(["mean-of-means", "local-norm"], "DIFFERS")
+    expected |= dict.fromkeys(["pytorch", "bmtrain", "deepspeed"], "agrees")
+    assert {name: row.split()[-1] for name, row in table.items()} == expected
     assert main(["verify", tiny.file(), "--steps=2", "--layers=1", "--env", "bmtrain", "train.precision=fp16"]) == 0
     assert "in fp16 on 2 cpu ranks, dropout off, cut to its first 1 of 2 layers" in capsys.readouterr().out
     assert not tiny.run.exists()
