@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from tests.finetuning.support import Job, shown, task_for, write_rows
-from tests.harness.runs import TINY
+from tests.harness.runs import TINY, Tiny
 from trainer_core import EnvTrainer, UserError
+from trainer_core.cli import main
 from trainer_core.plugins.code_files import CodeFiles
 from trainer_core.plugins.code_objects import digest_of_object
 
@@ -219,3 +220,18 @@ def test_a_finished_run_is_refused_when_the_model_that_it_was_made_from_is_train
     with pytest.raises(UserError, match=f"{key}: .*not the weights that it was made from"):
         first.fit(**keys)
     first.fit(allow_change=[key], **keys)
+
+
+def test_a_launch_of_an_earlier_release_that_took_no_step_hides_no_change_of_indexed_data(tmp_path):
+    tiny = Tiny(tmp_path, train={"steps": 1})
+    tiny.fit()
+    state = json.loads((tiny.run / "run.json").read_text())
+    state["periods"].append({"after": 1, "cause": "change", "older_encoding": True})  # as a migration marks it
+    (tiny.run / "run.json").write_text(json.dumps(state))
+    assert len(tiny.fit()) == 1
+    write_rows(rows := tmp_path / "other.jsonl", [{"text": f"other row {number}"} for number in range(120)])
+    assert main(["index", str(rows), "--output", str(tmp_path / "other"), "--tokenizer", "bytes"]) == 0
+    for ending in ("bin", "idx", "description.json"):
+        (tmp_path / f"other.{ending}").replace(tmp_path / f"corpus.{ending}")
+    with pytest.raises(UserError, match="not the rows that it was trained on"):
+        tiny.fit()

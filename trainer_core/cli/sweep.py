@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -34,10 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from trainer_core.jobs.sweep import Sweep
-    from trainer_core.jobs.trainer import known_keys, seconds_until_stop
+    from trainer_core.jobs.trainer import known_keys, time_to_stop
     from trainer_core.launch.topology import find_topology
 
-    stop_time = None if args.stop_after is None else time.time() + seconds_until_stop(args.stop_after)
+    stop_time = time_to_stop(args.stop_after)
     recipe, words = target_and_overrides(args, env_override(args))
     sweep = Sweep(recipe, words, find_topology(args.nproc, 1, 0, None, 0), known_keys(args.allow_change))
     say(f"Checking {len(sweep.points)} points, for {sweep.folder}", flush=True)

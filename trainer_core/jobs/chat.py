@@ -134,10 +134,8 @@ class Conversation:
         yield text[shown:]
         if self.prompter.template == "chat":
             final = past_reasoning(text)  # servers give no earlier reasoning back
-            self._turns = [
-                *turns,
-                {"role": "assistant", "content": text if final in (None, text) else str(final).lstrip()},
-            ]
+            kept = text if final is None or final == text else final.lstrip()
+            self._turns = [*turns, {"role": "assistant", "content": kept}]
 
 
 def _is_export(folder: Path) -> bool:

@@ -57,9 +57,8 @@ def check_export(
         with quiet_transformers():
             expected = _expected(manifest, base, (path / ADAPTER_CONFIG).is_file(), earlier)
     except Exception as error:  # a user's task or model may need what only its own script gives it
-        cause = (
-            error if isinstance(error, UserError | DataError) else f"the trained model does not run ({error!r:.300})"
-        )
+        is_ours = isinstance(error, UserError | DataError)
+        cause = error if is_ours else f"the trained model does not run ({error!r:.300})"
         notice(f"the export was not loaded back: {cause}")
         return None
     gc.collect()
@@ -97,7 +96,7 @@ def _expected(manifest: Manifest, base: str | None, is_adapter: bool, earlier: S
         if not all("input_ids" in row for row in shown):
             raise UserError("the task's rows have no input_ids")
         rows, stops = [list(row["input_ids"])[:_TOKENS] for row in shown], task.served_stops()
-        source = f"{len(rows)} row{'s' * (len(rows) > 1)} of the run's data"
+        source = f"{len(rows)} row{'s' if len(rows) > 1 else ''} of the run's data"
     except (UserError, DataError, OSError):
         if task.tokenizer is None:
             raise UserError("the run's rows cannot be read here") from None
@@ -141,7 +140,8 @@ def _logits_agree(expected: _Expected, model: Any, precision: str) -> str:
         gaps.append((found - right).std(-1, correction=0) / spread.where(spread > 0, 1))
     gap = torch.cat(gaps).median().item()
     if not math.isfinite(gap):
-        raise _Differs("its logits are not finite" + ", as fp16 may overflow; try bf16" * (precision == "fp16"))
+        hint = ", as fp16 may overflow; try bf16" if precision == "fp16" else ""
+        raise _Differs(f"its logits are not finite{hint}")
     if gap > _LIMITS[precision]:
         raise _Differs(f"its logits are off by {gap:.2%}, and {precision} explains {_LIMITS[precision]:.2%} at most")
     return f"logits (median error {gap * 100:.2g}%)" if gap > 1e-6 else "logits"

@@ -45,7 +45,7 @@ def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None)
     run = RunFolder(folder)
     if (state := run.state()) is None:
         raise UserError(f"{folder} holds no run; name the run_dir of a recipe that was launched")
-    recorded = {record["step"]: record for record in read_records(folder) if record.get("kind") == "train"}
+    recorded = _training_records(folder)
     saved, history = run.standing(), History.from_json(state)
     if not history.periods:
         raise UserError(f"the run in {folder} has saved nothing that says how it trained; launch it again first")
@@ -90,17 +90,11 @@ def _legs(history: History, launches: Sequence[Mapping[str, Any]], after: int, s
     for launch in reversed([{"step": 0}, *launches]):
         while step > max(launch["step"], after):
             period = history.at(step)
-            train = period.recipe["train"] | (
-                {"micro_batch": launch["micro_batch"]} if launch.get("micro_batch") else {}
-            )
-            leg = _Leg(
-                period.recipe | {"train": train},
-                step,
-                launch.get("machine"),
-                period.held_out is not None,
-                period.data,
-                period.older_encoding,
-            )
+            train = period.recipe["train"]
+            if launch.get("micro_batch"):
+                train = train | {"micro_batch": launch["micro_batch"]}
+            recipe, holds_out = period.recipe | {"train": train}, period.held_out is not None
+            leg = _Leg(recipe, step, launch.get("machine"), holds_out, period.data, period.older_encoding)
             if not legs or replace(leg, last=legs[0].last) != legs[0]:
                 legs.insert(0, leg)
             step = max(launch["step"], period.after)
@@ -155,10 +149,11 @@ def _take_again(
                 f"step {leg.last} read data that has changed since, so it cannot be replayed; put that back"
             )
         machines.append(state["launches"][-1]["machine"])
-    replayed: dict[int, Record] = {
-        record["step"]: record for record in read_records(folder.path) if record["kind"] == "train"
-    }
-    return details, replayed, machines
+    return details, _training_records(folder.path), machines
+
+
+def _training_records(folder: Path) -> dict[int, Record]:
+    return {record["step"]: record for record in read_records(folder) if record.get("kind") == "train"}
 
 
 def _quiet(recipe: dict[str, Any], known: Manifest | None) -> dict[str, Any]:

@@ -72,9 +72,8 @@ def _validation(setup: Setup, manifest: Manifest) -> Validation:
     changed = changed_keys(manifest.recipe, setup.recipe, setup.registry.plugin_options)
     if any(covers(_NAME_OTHER_ROWS, key) for key in changed):
         return opener.validation(0, None, is_named_anew=True)
-    found = opener.validation(
-        naming_validation(setup.recipe, period.phase), held := period.held_out, is_named_anew=False
-    )
+    held = period.held_out
+    found = opener.validation(naming_validation(setup.recipe, period.phase), held, is_named_anew=False)
     if held and held.rows and held.data["valid"] is None and found.described().rows != held.rows:
         raise UserError("the rows that this run held out are gone from its data; put them back, or add data.valid=PATH")
     return found
@@ -90,9 +89,8 @@ def _score(
     flag: StopFlag,
 ) -> tuple[list[Record], list[Record]]:
     setup = Setup(recipe, Registry(recipe.plugins), layout, continued=True)
-    engine, world = load_engine(
-        setup.backend, setup.blueprint, setup.spec, world, CheckpointReader(manifest, with_optimizer=False)
-    )
+    weights = CheckpointReader(manifest, with_optimizer=False)
+    engine, world = load_engine(setup.backend, setup.blueprint, setup.spec, world, weights)
     step, generator = manifest.progress.step, setup.generator(engine, world)
     with closing(engine), closing(setup.task), chosen_kernels(world.device, setup.spec), ExitStack() as cleanup:
         benchmarks = Benchmarks(setup.task, generator, flag, partial(_exported_stops, manifest), manifest)

@@ -89,9 +89,8 @@ class Sweep:
 
     def why_not_ranked(self) -> str | None:
         """Whatever the keys, losses are only compared on the same rows."""
-        sets = {
-            one.model_record().get("data") for one in self.points if one.status == "finished" and one.model_record()
-        }
+        records = (one.model_record() for one in self.points if one.status == "finished")
+        sets = {record.get("data") for record in records if record}
         guessed = ("data", "phases", "seed", "eval.max_samples") if None in sets else ()  # rows that have no digest
         deciding = (*_CHANGE_THE_LOSS, *guessed)
         if keys := [key for key in self.keys if any(covers([key], one) or covers([one], key) for one in deciding)]:
@@ -122,7 +121,8 @@ class Sweep:
             is_over = point.status in ("finished", "diverged")
             if not is_over and stop_time is not None and time.time() >= stop_time:
                 break
-            say(f"\nPoint {number} of {len(self.points)}: {point.label}{f' has {point.status}' * is_over}", flush=True)
+            outcome = f" has {point.status}" if is_over else ""
+            say(f"\nPoint {number} of {len(self.points)}: {point.label}{outcome}", flush=True)
             if not is_over and (signal := self._train(point, stop_time)):
                 return signal
         return None

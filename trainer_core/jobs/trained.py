@@ -31,7 +31,7 @@ class Trained:
         self.blueprint = Blueprint(self.task, registry.hook, continued=True, dtype=dtype, with_companions=False)
         refuse(model_problems(self.blueprint, manifest))
 
-    def load(self, device: str = "cpu", earlier: Sequence[Manifest] = ()) -> nn.Module:
+    def load(self, earlier: Sequence[Manifest] = ()) -> nn.Module:
         """With `earlier` checkpoints, the mean."""
         reader = ContinuedReader(MeanReader(self._manifest, earlier), self.blueprint)
-        return load_whole(self.blueprint, reader, device, self._dtype).eval()
+        return load_whole(self.blueprint, reader, "cpu", self._dtype).eval()

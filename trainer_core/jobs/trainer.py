@@ -99,7 +99,7 @@ class EnvTrainer:
             start_from=None if start_from is None else Path(start_from),
             allow_change=known_keys(allow_change),
             stop_at=stop_at,
-            stop_time=None if stop_after is None else time.time() + seconds_until_stop(stop_after),
+            stop_time=time_to_stop(stop_after),
             plugins=ByValue(self._plugins),
         )
         with job.plugins, located(self.recipe):
@@ -224,8 +224,8 @@ def known_keys(keys: Sequence[str]) -> tuple[str, ...]:
     return named
 
 
-def seconds_until_stop(duration: str) -> float:
+def time_to_stop(duration: str | None) -> float | None:
     try:
-        return seconds_in(duration)
+        return None if duration is None else time.time() + seconds_in(duration)
     except ValueError as error:
         raise UserError(f"--stop-after {error}") from None

@@ -10,7 +10,7 @@ from trainer_core.api import Record, Run, warn
 from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars
 
 _RUN_TAG = "envtrainer_run"
-_MOST_PARAMETERS, _MOST_METRICS, _LONGEST_VALUE = 100, 1000, 6000
+_MOST_METRICS, _LONGEST_VALUE = 1000, 6000
 
 
 class MLflowOptions(TrackerOptions):
@@ -63,9 +63,7 @@ class MLflow(Tracker):
         from mlflow.entities import Param
 
         texts = {_allowed(key): str(value)[:_LONGEST_VALUE] for key, value in settings.items()}
-        new = [Param(key, text) for key, text in texts.items() if key not in recorded]
-        for start in range(0, len(new), _MOST_PARAMETERS):
-            self._client.log_batch(self._id, params=new[start : start + _MOST_PARAMETERS])
+        self._client.log_batch(self._id, params=[Param(key, texts[key]) for key in texts if key not in recorded])
         # A parameter cannot be changed, and a continued run may have another engine or length.
         for key, text in texts.items():
             if recorded.get(key, text) != text:

@@ -24,7 +24,7 @@ def totals_of(history: History, plan: Plan) -> tuple[list[Total], int]:
     by_key: dict[object, Total] = {}
     since = 0
     for period, end in zip(history.periods, ends, strict=True):
-        rows = _rows_before(plan, end) - _rows_before(plan, period.after)
+        rows = plan.rows_after(min(end, plan.steps)) - plan.rows_after(min(period.after, plan.steps))
         if (sources := period.sources or known.get(period.data)) is None and rows:
             by_key, since = {}, end
         for source in sources or ():
@@ -50,7 +50,3 @@ def epoch_table(history: History, plan: Plan) -> Iterator[str]:
     for name, one in zip(names, totals, strict=True):
         epochs = f"{one.epochs:.3g}" if one.epochs < 100 else f"{one.epochs:,.0f}"
         yield f"{name:<{width}}  {one.tokens_read / read:>7.2%}  {one.tokens:>17,}  {epochs:>8}"
-
-
-def _rows_before(plan: Plan, steps: int) -> int:
-    return plan.rows_of(min(steps, plan.steps)).stop if steps else 0

@@ -33,7 +33,7 @@ def naming_validation(recipe: Recipe, begun: int) -> int:
 def _has_come(recipe: Recipe, place: int, plan: Plan, steps: int) -> bool:
     """Whether a phase's time has come after so many steps. A share is one of the length, in its own unit."""
     after, train = recipe.phases[place].after, recipe.train
-    rows = plan.rows_of(steps).stop if steps > 0 else 0
+    rows = plan.rows_after(steps)
     if (epochs := epochs_in(after)) is not None:
         return plan.epoch_at(rows) >= epochs - 1e-12
     if "%" not in str(after) or train.steps is not None:

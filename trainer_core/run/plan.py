@@ -67,6 +67,10 @@ class Plan:
         ends = [later.row for later in self.strides if later.step >= step]
         return range(start, min(start + stride.batch, self.rows, *ends))
 
+    def rows_after(self, steps: int) -> int:
+        """How many have been read when so many steps are done."""
+        return self.rows_of(steps).stop if steps > 0 else 0
+
     def segment_of(self, row: int) -> PlannedSegment:
         return next(segment for segment in self.segments if row < segment.stop)
 
@@ -107,7 +111,7 @@ class Plan:
         """The whole ones in the first steps."""
         if (epochs := epochs_in(period)) is None:
             return steps // int(period) if period else 0
-        return int(self.epoch_at(self.rows_of(steps).stop) / epochs + 1e-12) if steps else 0
+        return int(self.epoch_at(self.rows_after(steps)) / epochs + 1e-12)
 
     def epoch_at(self, rows: int) -> float:
         if not rows:
@@ -156,11 +160,8 @@ def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress,
         )
     strides = [stride for stride in earlier.strides if stride.step < done.step]
     last = strides[-1] if strides else None
-    if not last or (last.batch, last.seq_len, last.row + (done.step - last.step) * batch) != (
-        batch,
-        seq_len,
-        done.rows,
-    ):
+    is_in_step = last and last.row + (done.step - last.step) * batch == done.rows  # not after a short batch
+    if not (last and is_in_step and (last.batch, last.seq_len) == (batch, seq_len)):
         strides.append(Stride(done.step, done.rows, batch, seq_len))
     return Plan(steps, rows, tuple(segments), tuple(strides))
 

@@ -34,7 +34,7 @@ def read_records(folder: Path, notice: Callable[[str], None] = lambda _: None) -
             elif line.endswith(b"\n") and line.strip():
                 bad.append(number)
     if bad:
-        more = f", and so are {len(bad) - 1:,} more" * (len(bad) > 1)
+        more = f", and so are {len(bad) - 1:,} more" if len(bad) > 1 else ""
         notice(f"note: line {bad[0]} of {path} is no record, and is left out{more}")
 
 
@@ -55,7 +55,8 @@ def _cut(path: Path, read: Callable[[bytes], dict[str, Any] | None], keeps: Call
                 kept.write(line.rstrip() + b"\n")
             else:
                 void.append(line.rstrip() + b"\n")
-                garbled += [number] * (record is None and line.endswith(b"\n"))
+                if record is None and line.endswith(b"\n"):
+                    garbled.append(number)
     if void:
         with void_path.open("ab") as file:
             file.writelines(void)

@@ -58,7 +58,7 @@ class RunFolder:
 
     @property
     def launches(self) -> list[dict[str, Any]]:
-        return list((self._written or self.update())["launches"])
+        return list(self.update()["launches"])
 
     @property
     def has_model(self) -> bool:
@@ -84,12 +84,8 @@ class RunFolder:
             return
         if job.fresh and job.start_from.resolve().is_relative_to(self.path.resolve()):
             raise UserError(f"--fresh would move {job.start_from} away; give the branch another run_dir instead")
-        if (
-            not job.fresh
-            and self.own_step(job.start_from) is None
-            and state["saved"]
-            and not _branched_from(state, job.start_from)
-        ):
+        is_known = self.own_step(job.start_from) is not None or _branched_from(state, job.start_from)
+        if state["saved"] and not job.fresh and not is_known:
             raise UserError(f"--from starts a new run, and {self.path} holds one; set run_dir to a new folder")
 
     def check_not_live(self) -> None:
@@ -158,7 +154,7 @@ class RunFolder:
         notice(f"the run goes back to step {step}{moved}")
 
     def note_saved(self, step: int) -> None:
-        first = {} if (self._written or self.update())["saved"] else {"first_saved": step}
+        first = {} if self.update()["saved"] else {"first_saved": step}
         self.update(saved=True, saved_at=time.time(), **first)
 
     def note_stop(self) -> None:

@@ -23,9 +23,8 @@ def ceilings(rules: Spikes | None, done: Progress, until_known: Ceilings) -> Cei
     for values in zip(*done.recent[-rules.window :], strict=True):
         mean = fmean(values)
         spread = math.sqrt(fmean((value - mean) * (value - mean) for value in values))
-        found.append(
-            mean + rules.sigma * max(spread, 1e-3 * abs(mean))
-        )  # equal values must not make a spike of any other
+        spread = max(spread, 1e-3 * abs(mean))  # equal values must not make a spike of any other
+        found.append(mean + rules.sigma * spread)
     return Ceilings(*found)
 
 

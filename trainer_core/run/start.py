@@ -119,9 +119,9 @@ def verified_start(
 
 def _find(run: RunFolder, state: dict[str, Any] | None, job: Job, world: World | None) -> tuple[Start, dict[Path, str]]:
     steps = list(standing_checkpoints(run.path, state)) if state else []
-    own, faults = newest_whole(
-        {step: run.checkpoint(step) for step in (world.gather(steps)[0] if world else steps)}, world
-    )
+    if world:
+        steps = world.gather(steps)[0]
+    own, faults = newest_whole({step: run.checkpoint(step) for step in steps}, world)
     if state and own is not None:
         return Start(own, history_with(own, state)), faults
     if faults or (state and state["saved"]):

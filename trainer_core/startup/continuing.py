@@ -1,7 +1,6 @@
 """What a launch takes over from a checkpoint, and what it may not change."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -34,9 +33,9 @@ def course_problems(job: Job, registry: Registry, course: Course, start: Start) 
     recorded, period = start.history.launched_at(start.step), course.first.period
     if course.goes_on_with(recorded, period):
         return
-    changed = changed_data(course.before or recorded, period, job, registry)
-    if recorded not in start.past:  # a launch that took no step may have been given leave
-        changed = changed and changed_data(replace(recorded, older_encoding=False), period, job, registry)
+    # The data may be the checkpoint's, or that of a later launch which was given leave and took no step.
+    changed = _changed_data(course.before or recorded, period, job, registry)
+    changed = changed and changed_since_launch(job, registry, course, start)
     if changed == "data.train":
         fix = "put that back, or pass --allow-change data.train to go on with this data"
         yield Problem(f"the data is not what the run in {job.folder} was reading; {fix}", changed)
@@ -54,7 +53,14 @@ def course_problems(job: Job, registry: Registry, course: Course, start: Start) 
         )
 
 
-def changed_data(before: Period, now: Period, job: Job, registry: Registry) -> str | None:
+def changed_since_launch(job: Job, registry: Registry, course: Course, start: Start) -> str | None:
+    """As `_changed_data`, against the period in which this launch finds the run."""
+    recorded = start.history.launched_at(start.step)
+    before = course.before if course.before and recorded in start.past else course.opener.migrated(recorded, Plan())[0]
+    return _changed_data(before, course.first.period, job, registry)
+
+
+def _changed_data(before: Period, now: Period, job: Job, registry: Registry) -> str | None:
     """`data.train` or `data.valid`, if its rows have changed and no key that may change accounts for that."""
     then, held = before.held_out, now.held_out
     if before.phase != now.phase or held is None or before.older_encoding:

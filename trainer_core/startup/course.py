@@ -58,9 +58,8 @@ def recipe_in_force(launched: Recipe, registry: Registry, start: Start) -> tuple
     ahead = start.history.changes_after(start.step) if start.launched else ()
     if not ahead or changed_keys(ahead[-1].recipe, launched, registry.plugin_options):
         return launched, ()
-    return start.pinned(
-        as_it_was(start.history.launched_at(start.step).recipe, launched, registry.plugin_options)
-    ), ahead
+    earlier = as_it_was(start.history.launched_at(start.step).recipe, launched, registry.plugin_options)
+    return start.pinned(earlier), ahead
 
 
 def can_be_retaken(period: Period, recipe: Recipe, registry: Registry, arrays: dict[str, Any]) -> bool:
@@ -91,14 +90,12 @@ class Course:
     ) -> None:
         self._recipe, self._registry, self._start, self._holds_out = task.recipe, registry, start, holds_out
         self._stored, self.ahead = stored_form(task.recipe), ahead
-        is_migrated = not holds_out or (
-            not start.branching and any(one.is_migrated for one in start.history.periods[-1:])
-        )
+        is_migrated = not holds_out or (start.launched is not None and start.history.periods[-1].is_migrated)
         self.opener = Opener(task, registry, start.manifest.arrays() if start.manifest else {}, open_data, is_migrated)
         self._plan = start.manifest.plan if start.manifest else Plan()
         self.before = start.past[-1] if start.past else None
         """The checkpoint's period."""
-        if self.before and (self.before.held_out is None or self.before.older_encoding):
+        if self.before:
             self.before, self._plan = self.opener.migrated(self.before, self._plan)
         try:
             self.first = self._first_stage()
@@ -106,9 +103,8 @@ class Course:
             if not (start.past and start.past[-1].older_encoding) or start.branching:
                 raise
             message = "an earlier release started this run, and from now on its rows are encoded by the present rules"
-            raise UserError(
-                *error.problems, Problem(f"{message}; pass --allow-change for a key that you change")
-            ) from None
+            advice = Problem(f"{message}; pass --allow-change for a key that you change")
+            raise UserError(*error.problems, advice) from None
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -125,7 +121,7 @@ class Course:
             validation = last.validation
             if naming_validation(self._recipe, place + 1) == place + 1:
                 validation = self.opener.validation(place + 1, last.period.held_out, is_named_anew=True)
-            done = Progress(step=after, rows=last.plan.rows_of(after).stop)
+            done = Progress(step=after, rows=last.plan.rows_after(after))
             stages.append(self._stage("phase", last, place + 1, validation, done))
         return stages
 

@@ -30,9 +30,8 @@ def reopened_keys(recipe: Recipe, registry: Registry, start: Start) -> Iterator[
         if section.kind_key is None:
             continue
         default = section.model_fields[section.kind_key].default
-        if section_in(stored, name).get(section.kind_key, default) != section_in(now, name).get(
-            section.kind_key, default
-        ):
+        before, after = (section_in(values, name).get(section.kind_key, default) for values in (stored, now))
+        if before != after:
             yield from (key for key in left_out if key.rpartition(".")[0] == name)
 
 

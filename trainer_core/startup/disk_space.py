@@ -1,27 +1,28 @@
 """Whether the disk can hold a run's checkpoints."""
 
 import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.files import size_in_words
-from trainer_core.recipe.schema import Checkpoint
+from trainer_core.model.adapters.adapter_base import lost_under_peft
+from trainer_core.model.precision import settled_precision
+from trainer_core.plugins.task import Task
 from trainer_core.run.checkpoints.manifest import step_folders
 from trainer_core.run.plan import Plan
+from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.devices import DTYPES
+from trainer_core.startup.setup import Setup
+from trainer_core.stores.addresses import address_of, is_address
 
 
-def check_disk_space(
-    rules: Checkpoint,
-    size: int,
-    model: int,
-    folder: Path,
-    step: int,
-    plan: Plan,
-    notice: Callable[[str], None],
-    merged: int = 0,
-) -> None:
-    """`size` is the bytes of a checkpoint, `model` those of the finished model, and `merged` of a merged one."""
+def check_disk_space(setup: Setup, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]) -> None:
+    if is_address(address_of(folder)):
+        return
+    rules, size = setup.recipe.checkpoint, setup.checkpoint_bytes
+    model, merged = 4 * setup.blueprint.saved_weights, _merged_bytes(setup.task, setup.blueprint)
 
     def coming(period: int | str | None) -> int:
         return plan.periods(plan.steps, period or 0) - plan.periods(step, period or 0)
@@ -41,10 +42,22 @@ def check_disk_space(
         need = f"{needed} checkpoints of {size_in_words(size)} and the model need {size_in_words(least)}"
         raise UserError(Problem(f"{need}, and {on_disk}; make room, lower checkpoint.keep or change disks", "run_dir"))
     if free < least + merged and not (folder / "merged").is_dir():  # an earlier one goes first
-        need = (
-            f"the checkpoints and the adapter need {size_in_words(least)}, and a merged model {size_in_words(merged)}"
-        )
+        need = f"the checkpoints and the adapter need {size_in_words(least)}"
         fix = "make room, or set checkpoint.precision=bf16 or checkpoint.merge=false"
-        raise UserError(Problem(f"{need}, but {on_disk}; {fix}", "run_dir"))
+        raise UserError(Problem(f"{need}, and a merged model {size_in_words(merged)}, but {on_disk}; {fix}", "run_dir"))
     if free < (in_all := kept * size + (1 + coming(rules.snapshot_every)) * model + merged):
         notice(f"all that this run keeps will take {size_in_words(in_all)}, and {on_disk}")
+
+
+def _merged_bytes(task: Task, blueprint: Blueprint) -> int:
+    """Of the merged model that a LoRA run will also write. Zero if the adapter alone will do."""
+    if blueprint.adapter is None or not task.recipe.checkpoint.merge:
+        return 0
+    with tempfile.TemporaryDirectory() as scratch:
+        task.save_assets(blueprint.model, Path(scratch))
+        blueprint.adapter.save_config(Path(scratch))
+        reasons = lost_under_peft(Path(scratch), task.recipe.model, bool(blueprint.quantized))
+    if not reasons:
+        return 0
+    precision = settled_precision(task.recipe.checkpoint.precision, task.recipe.model, "checkpoint.precision")
+    return blueprint.own_weights * DTYPES[precision].itemsize

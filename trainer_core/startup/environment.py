@@ -14,7 +14,7 @@ from trainer_core.model.location import commits_of
 from trainer_core.model.weights.pretrained import weights_digest
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.values import expand_path
-from trainer_core.startup.user_code import code_of_model
+from trainer_core.startup.user_code import code_of_model, differing
 from trainer_core.stores.addresses import is_address
 
 Environment = dict[str, dict[str, str]]
@@ -32,12 +32,8 @@ def describe(job: Job, model: object, earlier: Environment | None) -> Environmen
             libraries[name] = version(name)
     code = job.code | code_of_model(model) if recipe.model.trust_remote_code else job.code
     started_from = job.started_from if earlier is None else earlier.get("started_from", {})
-    return {
-        "commits": commits_of(recipe.model),
-        "libraries": libraries,
-        "user_code": code,
-        "started_from": started_from,
-    }
+    commits = commits_of(recipe.model)
+    return {"commits": commits, "libraries": libraries, "user_code": code, "started_from": started_from}
 
 
 def local_models(task: Task) -> dict[str, str]:
@@ -55,20 +51,16 @@ def local_models(task: Task) -> dict[str, str]:
 
 
 def replaced_models(before: Mapping[str, Mapping[str, str]], now: Mapping[str, str]) -> list[str]:
-    first = before.get("started_from", {})
-    return [key for key, digest in now.items() if first.get(key, digest) != digest]
+    return differing(before.get("started_from", {}), now)
 
 
 def changes(before: Mapping[str, Mapping[str, str]], now: Environment, exact: bool) -> Iterator[str]:
-    def differing(kind: str) -> list[str]:
-        return [name for name, value in now[kind].items() if before.get(kind, {}).get(name, value) != value]
-
-    if edited := differing("user_code"):
+    if edited := differing(before.get("user_code", {}), now["user_code"]):
         yield f"the code of {' and '.join(edited)} has changed since the checkpoint, so the run may differ from here on"
-    if names := differing("libraries"):
+    if names := differing(before.get("libraries", {}), now["libraries"]):
         listed = ", ".join(f"{name} {before['libraries'][name]} is now {now['libraries'][name]}" for name in names)
         yield f"since the checkpoint, {listed}"
-    if exact and (names := differing("machine")):
+    if exact and (names := differing(before.get("machine", {}), now["machine"])):
         listed = " and ".join(
             f"the {name} was {before['machine'][name]} and is {now['machine'][name]}" for name in names
         )

@@ -63,9 +63,8 @@ class Opener:
             if found:
                 return here
             # They must not train if they turn up again.
-            former = {
-                f"former {number}": one for number, one in enumerate(one for one in rows.values() if one["is_cut"])
-            }
+            cut = [one for one in rows.values() if one["is_cut"]]
+            former = {f"former {number}": one for number, one in enumerate(cut)}
             return Validation(task, self._open(task, former), phase)
 
     def migrated(self, period: Period, plan: Plan) -> tuple[Period, Plan]:
@@ -73,6 +72,8 @@ class Opener:
 
         `older_encoding` stays set only if the period's raw files now give other rows.
         """
+        if period.held_out is not None and not period.older_encoding:
+            return period, plan
         may_differ, period = period.older_encoding, replace(period, older_encoding=False)
         rows = period.held_out.rows or {} if period.held_out else None
         with suppress(UserError, DataError):

@@ -20,13 +20,10 @@ class _Following(TorchDispatchMode):
         self.written: dict[int, torch.UntypedStorage] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | (
-            kwargs or {}
-        )
-        changed = [
-            given.get(one.name) for one in operator._schema.arguments if one.alias_info and one.alias_info.is_write
-        ]
+        kwargs, arguments = kwargs or {}, operator._schema.arguments
+        result = operator(*args, **kwargs)
+        given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+        changed = [given.get(one.name) for one in arguments if one.alias_info and one.alias_info.is_write]
         self.written |= _storages(changed)
         name = operator._opname
         if not name.endswith("_like") and not name.startswith("new_") and _storages(given).keys() & self.derived.keys():
@@ -56,9 +53,8 @@ class Patching:
         return storage != self._before[tensor]._cdata or storage in self._following.written
 
     def lost_changes(self, uses_model_loss: bool) -> Iterator[Problem]:
-        if changed := [
-            name for name, weight in self._model.named_parameters() if weight.is_meta and self.has_changed(weight)
-        ]:
+        unloaded = {name: weight for name, weight in self._model.named_parameters() if weight.is_meta}
+        if changed := [name for name, weight in unloaded.items() if self.has_changed(weight)]:
             yield Problem(
                 f"trainer_model_built sets {changed[0]}, whose values are loaded after it. Put a new nn.Parameter with "
                 "values of its own in that place, or change a copy of the model and name that in model.path",

@@ -10,7 +10,6 @@ from trainer_core.evaluate.benchmarks.opening import check_benchmarks
 from trainer_core.launch.job import Job
 from trainer_core.model.precision import settled_precision
 from trainer_core.plugins.backend import Layout
-from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run.history import Period
@@ -20,6 +19,7 @@ from trainer_core.startup import continuing
 from trainer_core.startup.course import Course, recipe_in_force
 from trainer_core.startup.defaults import with_enough_steps
 from trainer_core.startup.devices import layout_for
+from trainer_core.startup.disk_space import check_disk_space
 from trainer_core.startup.environment import local_models
 from trainer_core.startup.notices import idle_keys
 from trainer_core.startup.setup import Setup
@@ -51,33 +51,32 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job
             row = training_rows(plan, stage.datasets)
             stage.task.collate([row(plan.rows_of(stage.after + 1).start), row(plan.rows_of(last).stop - 1)])
     if job.saves:
-        setup.check_disk_space(job.folder, step, plan, notice=lambda _: None)
+        check_disk_space(setup, job.folder, step, plan, notice=lambda _: None)
     return replace(job, started_from=local_models(setup.task))
 
 
 def check_with_data(setup: Setup, validation: Validation) -> None:
     """The checks that need neither weights nor a run folder, which `trainer plan` makes too."""
-    recipe, datasets = setup.recipe, validation.datasets
-    refuse(_needs_validation(recipe, datasets))
-    question_sets(validation.task, setup.model, datasets, recipe.eval.generate)
+    recipe = setup.recipe
+    refuse(_needs_validation(recipe, validation))
+    question_sets(validation.task, setup.model, validation.datasets, recipe.eval.generate)
     settled_precision(recipe.checkpoint.precision, recipe.model, "checkpoint.precision")
 
 
-def _needs_validation(recipe: Recipe, datasets: Datasets) -> Iterator[Problem]:
+def _needs_validation(recipe: Recipe, validation: Validation) -> Iterator[Problem]:
     ships_best = recipe.checkpoint.ship == "best"
     for key, is_set in {"eval.patience": recipe.eval.patience, "checkpoint.ship": ships_best}.items():
-        if is_set and not (datasets.valid and len(datasets.valid)):
+        if is_set and "valid" not in validation.splits:
             yield Problem("goes by the validation loss; set data.valid or data.split", key)
-    if recipe.eval.generate and not any(rows and len(rows) for rows in (datasets.valid, datasets.test)):
+    if recipe.eval.generate and validation.splits.keys().isdisjoint({"valid", "test"}):
         yield Problem("answers held-out examples; set data.valid or data.split", "eval.generate")
 
 
 def _best_is_gone(job: Job, start: Start, course: Course) -> Iterator[Problem]:
     best = course.first.period.entered(start.progress).best_step
     if job.recipe.checkpoint.ship == "best" and best and start.own and not start.own.beside(best).is_dir():
-        yield Problem(
-            f"the best step so far, {best}, was not kept; leave this at last, or branch with --from", "checkpoint.ship"
-        )
+        fix = "leave this at last, or branch with --from"
+        yield Problem(f"the best step so far, {best}, was not kept; {fix}", "checkpoint.ship")
 
 
 @contextmanager

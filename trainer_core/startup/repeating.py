@@ -95,11 +95,8 @@ def _replaced_models(job: Job, registry: Registry, manifest: Manifest) -> list[s
 
 
 def _changed_data(job: Job, registry: Registry, start: Start) -> str | None:
-    from trainer_core.startup.continuing import changed_data
+    from trainer_core.startup.continuing import changed_since_launch
     from trainer_core.startup.course import Course
 
     with closing(registry.task(job.recipe)) as task:
-        course = Course(task, registry, start)
-    recorded = start.history.launched_at(start.step)
-    before = course.before if course.before and recorded in start.past else recorded
-    return changed_data(before, course.first.period, job, registry)
+        return changed_since_launch(job, registry, Course(task, registry, start), start)

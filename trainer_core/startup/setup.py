@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from trainer_core.errors import Problem, RunError, UserError, refuse
 from trainer_core.generate.generator import Generator
@@ -23,13 +22,9 @@ from trainer_core.plugins.ordered_sum import OrderedSum
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.schema import GroupRule, Recipe
-from trainer_core.run.plan import Plan
 from trainer_core.startup.batch_norm import batch_norm_problems, batch_norms
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.devices import DTYPES
-from trainer_core.startup.disk_space import check_disk_space
-from trainer_core.startup.merged_model import merged_bytes
-from trainer_core.stores.addresses import address_of, is_address
 
 
 class Setup:
@@ -90,12 +85,6 @@ class Setup:
         one = int(trained * 4 * per_weight + (self.blueprint.saved_weights - trained) * self.spec.dtype.itemsize)
         return one * self.backend.copies(self.layout) if self.backend.replicas_differ() else one
 
-    def check_disk_space(self, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]) -> None:
-        sizes = self.checkpoint_bytes, 4 * self.blueprint.saved_weights
-        if not is_address(address_of(folder)):
-            merged = merged_bytes(self.task, self.blueprint)
-            check_disk_space(self.recipe.checkpoint, *sizes, folder, step, plan, notice, merged)
-
     def generator(self, engine: Engine, world: World) -> Generator:
         blocks = [name for name in self.spec.blocks if not is_companion(name)]
         weights = sum(math.prod(shape) for name, shape in self.blueprint.shapes.items() if not is_companion(name))
@@ -104,9 +93,8 @@ class Setup:
     def compile_if_wanted(self, flops: float, notice: Callable[[str], None]) -> None:
         """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""
         asked = self.recipe.train.compile
-        if self.recipe.train.exact or not (
-            is_worthwhile(flops / self.layout.ranks, self.layout.device) if asked == "auto" else asked
-        ):
+        is_wanted = is_worthwhile(flops / self.layout.ranks, self.layout.device) if asked == "auto" else asked
+        if self.recipe.train.exact or not is_wanted:
             return
 
         def do_without(reason: str) -> None:
@@ -152,15 +140,11 @@ class Setup:
         train = self.recipe.train
         for name in ("z_loss", "balance_loss"):
             if getattr(train, name) and not self.task.loss_is_log_perplexity:
-                yield Problem(
-                    f"goes with a next-token loss, and the task {self.recipe.task} has another; remove it",
-                    f"train.{name}",
-                )
+                message = f"goes with a next-token loss, and the task {self.recipe.task} has another; remove it"
+                yield Problem(message, f"train.{name}")
         if train.balance_loss and self.task.loss_is_log_perplexity and not routed_layers(self.model):
-            yield Problem(
-                "is for the routers that docs/pretraining.md lists, and this model has none; remove it",
-                "train.balance_loss",
-            )
+            message = "is for the routers that docs/pretraining.md lists, and this model has none; remove it"
+            yield Problem(message, "train.balance_loss")
         asked = self.recipe.model.config
         asks_for_balance = (asked.get("text_config") or asked).get("output_router_logits")
         if asks_for_balance and not self.task.loss_is_log_perplexity:
@@ -188,9 +172,8 @@ class Setup:
             able = [f"--env {name}" for name, backend in self._other_backends() if backend.why_not_exact() is None]
             yield Problem(f"{reason}; turn it off" + (f", or use {' or '.join(able)}" if able else ""), "train.exact")
         yield from self.optimizers.against_exactness()
-        if name := next(
-            (name for name, one in self.model.named_modules() if getattr(one, "track_running_stats", False)), None
-        ):
+        tracking = (name for name, one in self.model.named_modules() if getattr(one, "track_running_stats", False))
+        if name := next(tracking, None):
             yield Problem(f"{name} keeps statistics of one rank's batches; remove it, or turn this off", "train.exact")
 
     def _other_backends(self) -> Iterator[tuple[str, Backend]]:

@@ -38,10 +38,7 @@ def unlearnable_stops(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
     for token in (token for token, distance in zip(stops, apart, strict=True) if distance < 0.1 * spread):
         shown = task.tokenizer.decode([token]) if task.tokenizer else token
         module = name.removesuffix(".weight").rpartition(".")[2]
-        key, fix = (
-            ("model.lora.train_in_full", f"add {module} here")
-            if blueprint.adapter
-            else ("model.freeze", "let it train")
-        )
+        key = "model.lora.train_in_full" if blueprint.adapter else "model.freeze"
+        fix = f"add {module} here" if blueprint.adapter else "let it train"
         cause = f"answers end with {shown}, whose row in {name} was never trained and is frozen"
         yield Problem(f"{cause}, so the model could not learn to stop; {fix}, or set model.chat_template=plain", key)

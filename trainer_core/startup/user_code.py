@@ -60,12 +60,13 @@ def code_of_model(model: object) -> dict[str, str]:
     return {"the model's file": CodeFiles(file).digest} if file else {}
 
 
-def edited(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+def differing(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The names that both have, with other values."""
     return [name for name, digest in now.items() if before.get(name, digest) != digest]
 
 
 def edited_in_training(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    return [name for name in edited(before, now) if name != _SCORE]
+    return [name for name in differing(before, now) if name != _SCORE]
 
 
 def _functions_in(options: Any) -> Iterator[str]:

@@ -41,6 +41,7 @@ from trainer_core.run.start import verified_start
 from trainer_core.startup import continuing, environment, repeating
 from trainer_core.startup.course import Course, can_be_retaken, recipe_in_force, stage_of
 from trainer_core.startup.devices import layout_for
+from trainer_core.startup.disk_space import check_disk_space
 from trainer_core.startup.loading import chosen_kernels, load_engine
 from trainer_core.startup.notices import notices_of
 from trainer_core.startup.setup import Setup
@@ -143,7 +144,7 @@ class Rank:
         if len(set(world.gather(str([stage.datasets.fingerprint for stage in stages])))) > 1:
             raise RunError("the nodes hold different data under data.train; copy the same files to each")
         if job.saves:
-            from_first(world, lambda: setup.check_disk_space(self.folder.path, start.step, plan, reporter.notice))
+            from_first(world, lambda: check_disk_space(setup, self.folder.path, start.step, plan, reporter.notice))
         trainer = Trainer(
             task=course.first.task,
             world=world,

@@ -9,7 +9,7 @@ from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, po
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from trainer_core.errors import UserError
-from trainer_core.evaluate.benchmarks.work import Answerer, Writing
+from trainer_core.evaluate.benchmarks.work import Answerer, Generation
 from trainer_core.evaluate.likelihood import Likelihood
 from trainer_core.model.prompt_format import PromptFormat, without_answers_space
 from trainer_core.model.vocabulary import Vocabulary
@@ -105,15 +105,15 @@ class Requests(TemplateLM):
             alike.setdefault(json.dumps(request.args[1], sort_keys=True), []).append(number)
         texts: dict[int, str] = {}
         for numbers in alike.values():
-            writing, size = self._writing(requests[numbers[0]].args[1]), self._options.batch_size
-            room = self._max_length - writing["max_new_tokens"]
+            generation, size = self._generation(requests[numbers[0]].args[1]), self._options.batch_size
+            longest = self._max_length - generation["max_new_tokens"]
             prompts = {n: self._prompt(requests[n].args[0]) for n in numbers}
-            self.cut += sum(len(ids) > room for ids in prompts.values())
+            self.cut += sum(len(ids) > longest for ids in prompts.values())
             order = sorted(prompts.items(), key=lambda pair: -len(pair[1]))
-            batches = [[ids[-room:] for _, ids in order[start : start + size]] for start in range(0, len(order), size)]
-            for (number, _), written in zip(order, self._answer(batches, writing), strict=True):
+            batches = [[ids[-longest:] for _, ids in order[at : at + size]] for at in range(0, len(order), size)]
+            for (number, _), written in zip(order, self._answer(batches, generation), strict=True):
                 text = self._vocabulary.text_of(written)
-                texts[number] = postprocess_generated_text(text, writing["until"], None)
+                texts[number] = postprocess_generated_text(text, generation["until"], None)
         return [texts[number] for number in range(len(requests))]
 
     def _prompt(self, text: str) -> list[int]:
@@ -121,7 +121,7 @@ class Requests(TemplateLM):
             text = without_answers_space(self.tokenizer, text)
         return self.tok_encode(text) or [self.prefix_token_id]
 
-    def _writing(self, asked: dict[str, Any]) -> Writing:
+    def _generation(self, asked: dict[str, Any]) -> Generation:
         settings: dict[str, Any] = dict(normalize_gen_kwargs(asked))
         until = handle_stop_sequences(settings.pop("until"), self.tokenizer.decode(self.eot_token_id))
         if not 0 < (most := settings.pop("max_gen_toks")) < self._max_length:

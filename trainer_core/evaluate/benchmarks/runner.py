@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from trainer_core.errors import RunError, UserError
 from trainer_core.evaluate.benchmarks.opening import open_benchmarks, served_tokenizer
-from trainer_core.evaluate.benchmarks.work import Writing
+from trainer_core.evaluate.benchmarks.work import Generation
 from trainer_core.evaluate.likelihood import likelihoods
 from trainer_core.generate.decoding import Decoding
 from trainer_core.generate.generator import Generator
@@ -58,7 +58,7 @@ class Benchmarks:
     def _scored(self, step: int, trained: int, on_fault: Callable[[str], None]) -> Iterator[Record]:
         for one in self._opened:
             try:
-                scores = one.scores(self._dealt, trained)
+                scores = one.scores(self._scattered, trained)
                 yield {"kind": "benchmark", "step": step, "split": f"benchmark/{one.name}", **scores}
             except UserError as error:
                 if self._failure:  # in the middle of a round, so the ranks are out of step
@@ -68,15 +68,15 @@ class Benchmarks:
                 return
             watchdog.beat()
 
-    def _dealt(self, batches: Sequence[Sequence[Any]], writing: Writing | None) -> list[Any]:
+    def _scattered(self, batches: Sequence[Sequence[Any]], generation: Generation | None) -> list[Any]:
         world, results = self._world, []
         # All generation is one round, so that sharded weights are gathered once.
-        size = max(len(batches), 1) if writing else world.data_size
+        size = max(len(batches), 1) if generation else world.data_size
         rounds = [batches[first : first + size] for first in range(0, len(batches), size)]
         try:
-            for part in tqdm(rounds, "benchmark", unit=" batches", leave=False, disable=True if writing else None):
+            for part in tqdm(rounds, "benchmark", unit=" batches", leave=False, disable=True if generation else None):
                 shares = [part[rank // world.ranks_per_replica :: world.data_size] for rank in range(world.size)]
-                found = self._take_part(*world.scatter([(share, writing) for share in shares]))
+                found = self._take_part(*world.scatter([(share, generation) for share in shares]))
                 if self._is_signalled:
                     break
                 for number in range(len(part)):
@@ -88,13 +88,13 @@ class Benchmarks:
             raise UserError("a signal came; score the checkpoint with `trainer eval`")
         return results
 
-    def _take_part(self, batches: Sequence[Sequence[Any]], writing: Writing | None) -> list[list[Any]]:
+    def _take_part(self, batches: Sequence[Sequence[Any]], generation: Generation | None) -> list[list[Any]]:
         """One round, in which a rank may have no batch. Returns, for each replica, the results of each batch."""
         world, engine = self._world, self._generator.engine
         try:
             with evaluating(self._generator.model):
-                if writing:
-                    own: list[Any] = self._generated(batches, writing)
+                if generation:
+                    own: list[Any] = self._generated(batches, generation)
                 else:
                     own = [likelihoods(engine.evaluate, rows, world.device) for rows in batches or [[]]]
         except torch.OutOfMemoryError:
@@ -103,16 +103,16 @@ class Benchmarks:
         self._is_signalled = bool(world.max([self._flag.signal])[0])
         return world.gather([] if world.rank % world.ranks_per_replica else own)[:: world.ranks_per_replica]
 
-    def _generated(self, batches: Sequence[Sequence[Sequence[int]]], writing: Writing) -> list[list[list[int]]]:
+    def _generated(self, batches: Sequence[Sequence[Sequence[int]]], generation: Generation) -> list[list[list[int]]]:
         # A token has a byte at least, and decoding may change the first ones that it is given.
-        window = max((len(text.encode()) for text in writing["until"]), default=0) + 2
+        window = max((len(text.encode()) for text in generation["until"]), default=0) + 2
 
         def is_complete(ids: Sequence[int]) -> bool:
             ending = self._tokenizer.decode(ids[-window:])
-            return any(text in ending for text in writing["until"])
+            return any(text in ending for text in generation["until"])
 
         decoding = Decoding(
-            max_new_tokens=writing["max_new_tokens"],
+            max_new_tokens=generation["max_new_tokens"],
             stops=self._stops,
             vocabulary=self._vocabulary,
             is_complete=is_complete,

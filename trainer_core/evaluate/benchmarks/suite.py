@@ -7,17 +7,16 @@ from numbers import Real
 from typing import Any
 
 import lm_eval.api.task
-import numpy as np
-import torch
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.evaluator import evaluate
 from lm_eval.models.utils import resolve_max_length
 
 from indexed_data.streams import tell
+from trainer_core.data.randomness import generator_states, kept_generators, seed_generators
 from trainer_core.errors import Problem, UserError
 from trainer_core.evaluate.benchmarks.loading import load_benchmark
 from trainer_core.evaluate.benchmarks.requests import Lengths, Requests
-from trainer_core.evaluate.benchmarks.work import Answerer, Writing
+from trainer_core.evaluate.benchmarks.work import Answerer, Generation
 from trainer_core.model.prompt_format import PromptFormat
 from trainer_core.model.vocabulary import vocabulary_of
 from trainer_core.plugins.task import Task
@@ -27,8 +26,6 @@ _TRIED_DOCUMENTS = 8
 # A record's own names, which a metric of that name must not take.
 _TAKEN = ("kind", "step", "split", "data", "loss")
 
-_States = tuple[Any, Any, torch.Tensor]
-
 
 class OpenBenchmark:
     def __init__(self, options: Benchmark, task: Task, tokenizer: Any, prompt_format: PromptFormat) -> None:
@@ -37,13 +34,15 @@ class OpenBenchmark:
         self._has_told_of_cuts = False
         self._is_from_scratch = task.recipe.model.path is None
         self._positions = positions = resolve_max_length(task.config, tokenizer)
-        with self._blamed(), _generators_at(_seeded_as_by_lm_eval()):
+        with self._blamed(), kept_generators():
+            seed_generators(DEFAULT_OTHER_SEED)  # as lm-eval does
+            random.seed(DEFAULT_RANDOM_SEED)
             if (options.max_length or 0) > positions:
                 raise UserError(f"max_length is more than the model's {positions} positions; lower it")
             if options.apply_chat_template and (fault := prompt_format.fault_with(tokenizer)):
                 raise UserError(f"{fault}; remove apply_chat_template")
             self.name, self._loaded = load_benchmark(options.name)
-            self._states = _states()
+            self._states = generator_states()
             for name, one in self._loaded["tasks"].items():
                 if getattr(one, "UNSAFE_CODE", False):
                     raise UserError(f"{name} runs the code that the model writes; use it on the export, in a sandbox")
@@ -55,9 +54,9 @@ class OpenBenchmark:
         """Without a model, for what is wrong with its templates, settings or metrics."""
         trained = self._recipe.data.seq_len
         try:
-            self._scores(_unknowing, trained, min(self._options.limit or _TRIED_DOCUMENTS, _TRIED_DOCUMENTS))
+            self._scores(_dummy_answers, trained, min(self._options.limit or _TRIED_DOCUMENTS, _TRIED_DOCUMENTS))
         except Exception:  # some metrics need a document of every kind
-            self.scores(_unknowing, trained)
+            self.scores(_dummy_answers, trained)
 
     def scores(self, answer: Answerer, trained: int) -> dict[str, float]:
         """Under names such as `acc`, and for the tasks inside a group, `acc/TASK`. `trained` is the length of the
@@ -79,7 +78,8 @@ class OpenBenchmark:
         requests = Requests(
             self._recipe, self._options, self._tokenizer, self._vocabulary, self._format, lengths, answer
         )
-        with _generators_at(self._states), _without_bars():
+        # Tasks draw from the global generators: the same numbers each time, and none of the run's.
+        with kept_generators(self._states), _without_bars():
             results: Any = evaluate(
                 lm=requests,
                 task_dict=self._loaded,
@@ -89,7 +89,7 @@ class OpenBenchmark:
                 apply_chat_template=self._options.apply_chat_template,
                 fewshot_as_multiturn=True,
             )
-        if requests.cut and answer is not _unknowing and not self._has_told_of_cuts:
+        if requests.cut and answer is not _dummy_answers and not self._has_told_of_cuts:
             self._has_told_of_cuts = True
             tell(
                 f"note: {requests.cut:,} requests of {self.name} exceed {lengths.request} tokens, and lose their start"
@@ -106,12 +106,9 @@ class OpenBenchmark:
         try:
             yield
         except Exception as error:  # a task is its author's templates, functions and data
-            cause = error if isinstance(error, UserError) else f"lm-eval fails on it ({_in_a_line(error)})"
+            text = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+            cause = error if isinstance(error, UserError) else f"lm-eval fails on it ({text})"
             raise UserError(Problem(f"{self._options.name}: {cause}", "eval.benchmarks")) from None
-
-
-def _in_a_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
 
 
 def _metrics(found: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
@@ -122,37 +119,8 @@ def _metrics(found: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
             yield key if short in _TAKEN else short, float(value)
 
 
-def _unknowing(batches: Sequence[Sequence[Any]], writing: Writing | None) -> list[Any]:
-    return [[] if writing else [(-1.0, False)] * len(row[1]) for batch in batches for row in batch]
-
-
-def _seeded_as_by_lm_eval() -> _States:
-    return (
-        random.Random(DEFAULT_RANDOM_SEED).getstate(),
-        np.random.RandomState(DEFAULT_OTHER_SEED).get_state(),
-        torch.Generator().manual_seed(DEFAULT_OTHER_SEED).get_state(),
-    )
-
-
-def _states() -> _States:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-@contextmanager
-def _generators_at(states: _States) -> Iterator[None]:
-    """Tasks draw from the global generators: the same numbers each time, and none of the run's."""
-
-    def put(python: Any, numpy: Any, tensors: torch.Tensor) -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensors)
-
-    before = _states()
-    put(*states)
-    try:
-        yield
-    finally:
-        put(*before)
+def _dummy_answers(batches: Sequence[Sequence[Any]], generation: Generation | None) -> list[Any]:
+    return [[] if generation else [(-1.0, False)] * len(row[1]) for batch in batches for row in batch]
 
 
 @contextmanager

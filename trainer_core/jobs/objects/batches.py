@@ -15,33 +15,34 @@ from trainer_core.model.rotary import own_frequencies
 
 
 @dataclass(frozen=True)
-class Parcel:
+class UserBatch:
     """The loop moves it to a device as it would a tensor."""
 
-    batch: Any
+    content: Any
     rows: int
     weight: float = 0.0
     valid_numbers: Sequence[int] = ()
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
-        moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=non_blocking), self.batch)
-        return replace(self, batch=moved)
+        moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=non_blocking), self.content)
+        return replace(self, content=moved)
 
     def pin_memory(self) -> Self:
-        return replace(self, batch=tree_map_only(torch.Tensor, lambda tensor: tensor.cpu().pin_memory(), self.batch))
+        pinned = tree_map_only(torch.Tensor, lambda tensor: tensor.cpu().pin_memory(), self.content)
+        return replace(self, content=pinned)
 
     def entry(self, *keys: str) -> Any:
-        known = self.batch if isinstance(self.batch, dict) else {}
+        known = self.content if isinstance(self.content, dict) else {}
         return next((known[key] for key in keys if known.get(key) is not None), None)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in tree_leaves(self.batch) if isinstance(leaf, torch.Tensor)]
+        return [leaf for leaf in tree_leaves(self.content) if isinstance(leaf, torch.Tensor)]
 
     @property
     def labels(self) -> torch.Tensor | None:
-        is_pair = isinstance(self.batch, list | tuple) and len(self.batch) > 1
-        found = self.batch[-1] if is_pair else self.entry("labels", "target_ids")
+        is_pair = isinstance(self.content, list | tuple) and len(self.content) > 1
+        found = self.content[-1] if is_pair else self.entry("labels", "target_ids")
         return found if isinstance(found, torch.Tensor) else None
 
     @property
@@ -53,14 +54,14 @@ class Parcel:
         return self.rows if ids is None or ids.is_floating_point() else ids.numel()
 
 
-def collated(parts: Parts, rows: Sequence[Any]) -> Parcel:
+def collated(parts: Parts, rows: Sequence[Any]) -> UserBatch:
     try:
         batch = (parts.collate or default_collate)(list(rows))
     except (RuntimeError, TypeError) as error:
         if parts.collate is not None:
             raise
         raise UserError(f"the rows cannot be stacked ({error}); pass a collate function that pads them") from None
-    return Parcel(dict(batch) if isinstance(batch, Mapping) else batch, len(rows))
+    return UserBatch(dict(batch) if isinstance(batch, Mapping) else batch, len(rows))
 
 
 def _output(parts: Parts, model: Any, batch: Any) -> Any:
@@ -71,12 +72,12 @@ def _output(parts: Parts, model: Any, batch: Any) -> Any:
     return model(*batch) if isinstance(batch, list | tuple) else model(batch)
 
 
-def forward(parts: Parts, model: Any, parcel: Parcel) -> tuple[torch.Tensor, torch.Tensor | None]:
+def forward(parts: Parts, model: Any, batch: UserBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The batch's mean loss, and the logits if they came with it."""
-    mask = parcel.entry("attention_mask")
+    mask = batch.entry("attention_mask")
     has_lengths = isinstance(mask, torch.Tensor) and mask.ndim == 2
     with own_frequencies(model, lambda: mask.sum(1, keepdim=True)) if has_lengths else nullcontext():
-        output = _output(parts, model, parcel.batch)
+        output = _output(parts, model, batch.content)
 
     def member(name: str) -> Any:
         return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)

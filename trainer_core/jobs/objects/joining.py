@@ -1,9 +1,7 @@
 """Joins a user's objects with the recipe keys that they leave open."""
 
 import copy
-import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from trainer_core.data.randomness import kept_generators, seed_generators
 from trainer_core.errors import Problem, UserError, locating, refuse
 from trainer_core.jobs.objects.batches import collated
 from trainer_core.jobs.objects.metrics import Metrics
@@ -32,7 +31,8 @@ def join(source: Any, parts: Parts) -> tuple[Recipe, LivePlugin]:
     optimizer = None if parts.optimizer is None else OwnOptimizer.of(parts.optimizer, parts.model)
     data = parts.train_data
     code = _code_of(parts)  # before any of it has run
-    with _repeatable():
+    with kept_generators():
+        seed_generators(0)  # rows may be augmented at random, and a look at them must find the same in every launch
         samples = [collated(parts, [data[index]]) for index in (0, len(data) // 2, len(data) - 1)]
         weigh, about_loss = choose_weight(parts)
     own = max(1, *(one.tokens for one in samples)), digest_of(tensor for one in samples for tensor in one.tensors)
@@ -114,18 +114,3 @@ def _recipe(source: Any, parts: Parts, optimizer: OwnOptimizer | None, seq_len: 
             own = joined.get(section) or {}
             joined[section] = keys | own if section == "data" else own | keys
     return from_layers(joined, places)
-
-
-@contextmanager
-def _repeatable() -> Iterator[None]:
-    """Rows may be augmented at random, and a look at them must find the same in every launch."""
-    states = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

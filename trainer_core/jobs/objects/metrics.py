@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer_core.errors import UserError
-from trainer_core.jobs.objects.batches import Parcel
+from trainer_core.jobs.objects.batches import UserBatch
 
 
 class Metrics:
@@ -19,16 +19,16 @@ class Metrics:
         self._functions = functions
         self._rows: dict[int, tuple[torch.Tensor, torch.Tensor, Any]] = {}
 
-    def collect(self, parcel: Parcel, logits: torch.Tensor | None) -> None:
+    def collect(self, batch: UserBatch, logits: torch.Tensor | None) -> None:
         """Every rank calls this equally often. Rows are kept by number, so one that fills a gap counts once."""
         if not self._functions:
             return
-        labels, meta = parcel.labels, parcel.entry("meta")
-        if logits is None or labels is None or not len(logits) == len(labels) == parcel.rows:
+        labels, meta = batch.labels, batch.entry("meta")
+        if logits is None or labels is None or not len(logits) == len(labels) == batch.rows:
             raise UserError('metrics need `labels` in the batch, and an output such as {"loss": ..., "logits": ...}')
         logits, labels = logits.float().cpu(), labels.cpu()
-        metas = meta if isinstance(meta, list | tuple) and len(meta) == parcel.rows else [meta] * parcel.rows
-        own = dict(zip(parcel.valid_numbers, zip(logits, labels, metas, strict=True), strict=True))
+        metas = meta if isinstance(meta, list | tuple) and len(meta) == batch.rows else [meta] * batch.rows
+        own = dict(zip(batch.valid_numbers, zip(logits, labels, metas, strict=True), strict=True))
         gathered: list[Any] = [own] * dist.get_world_size() if dist.get_rank() == 0 else []
         if dist.get_world_size() > 1:
             dist.gather_object(own, gathered or None)

@@ -66,11 +66,8 @@ class LivePlugin:
     def hand_back(self, result: Result) -> None:
         """Put the weights of the step at which the run ended into the user's model."""
         if self.parts.model is not None and result.step:
-            load_weights(
-                self.parts.model,
-                whole_or_refused(RunFolder(local_view(result.folder)).checkpoint(result.model_step or result.step)),
-                True,
-            )
+            checkpoint = RunFolder(local_view(result.folder)).checkpoint(result.model_step or result.step)
+            load_weights(self.parts.model, whole_or_refused(checkpoint), only_trained=True)
 
     def check_ranks_start_alike(self, model: nn.Module) -> None:
         """When each rank runs the script, each makes its own model."""
@@ -136,21 +133,21 @@ class LiveTask(Task):
 
     def collate(self, rows: Sequence[Any]) -> Batch:
         numbers = [row.number for row in rows if isinstance(row, _ValidRow)]
-        parcel = collated(self.live.parts, [row.row for row in rows] if numbers else rows)
-        batch: dict[str, Any] = {"parcel": replace(parcel, weight=self.live.weigh(parcel), valid_numbers=numbers)}
+        wrapped = collated(self.live.parts, [row.row for row in rows] if numbers else rows)
+        batch: dict[str, Any] = {"wrapped": replace(wrapped, weight=self.live.weigh(wrapped), valid_numbers=numbers)}
         return batch
 
     def measure(self, batch: Mapping[str, Any]) -> BatchSize:
-        parcel = batch["parcel"]
-        return BatchSize(parcel.weight, parcel.tokens, round(parcel.weight))
+        wrapped = batch["wrapped"]
+        return BatchSize(wrapped.weight, wrapped.tokens, round(wrapped.weight))
 
     def loss(self, model: nn.Module, batch: Mapping[str, Any]) -> Output:
-        parcel = batch["parcel"]
-        mean, logits = forward(self.live.parts, model, parcel)
-        if parcel.valid_numbers:
-            self.live.metrics.collect(parcel, logits)
+        wrapped = batch["wrapped"]
+        mean, logits = forward(self.live.parts, model, wrapped)
+        if wrapped.valid_numbers:
+            self.live.metrics.collect(wrapped, logits)
         # A mean of nothing is NaN, and its sum is 0.
-        return Output((mean if parcel.weight else mean.nan_to_num()) * parcel.weight)
+        return Output((mean if wrapped.weight else mean.nan_to_num()) * wrapped.weight)
 
     def save_assets(self, model: nn.Module, folder: Path) -> None:
         super().save_assets(model, folder)

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from trainer_core.errors import UserError
-from trainer_core.jobs.objects.batches import Parcel, collated, forward
+from trainer_core.jobs.objects.batches import UserBatch, collated, forward
 from trainer_core.jobs.objects.models import sharing_copy
 from trainer_core.jobs.objects.parts import Parts
 from trainer_core.model.labels import NO_LABEL
 from trainer_core.parallel.world import from_every_rank
 
-Weigh = Callable[[Parcel], float]
+Weigh = Callable[[UserBatch], float]
 _ROWS_SEEN = 32
 
 
@@ -39,16 +39,16 @@ def choose_weight(parts: Parts) -> tuple[Weigh, str]:
     # The rows that differ most tell the counts apart best.
     ranked = sorted(range(len(rows)), key=lambda n: [count(singles[n]) for count in counts.values()])
     tried = sorted({ranked[0], ranked[len(ranked) // 3], ranked[2 * len(ranked) // 3], ranked[-1]})
-    parcels = [collated(parts, [rows[n] for n in tried]), *(singles[n] for n in tried)]
+    batches = [collated(parts, [rows[n] for n in tried]), *(singles[n] for n in tried)]
     try:
-        losses = _losses(parts, parts.model, parcels)
+        losses = _losses(parts, parts.model, batches)
     except RuntimeError as error:
         if parts.weight is None and not parts.takes_any_loss:
             error.add_note("If the model cannot run on its present device, pass weight=fn(batch) to skip this trial.")
             raise
         first = next(iter(counts))
         return counts[first], f"WARNING: the loss is taken for a mean over {first}, untried ({error})"
-    gaps = {name: _gap(losses, [count(parcel) for parcel in parcels]) for name, count in counts.items()}
+    gaps = {name: _gap(losses, [count(batch) for batch in batches]) for name, count in counts.items()}
     for theirs in from_every_rank(gaps) if parts.ranks_differ else ():
         gaps = {name: max(gap, theirs[name]) for name, gap in gaps.items()}
     best = min(gaps, key=gaps.__getitem__)
@@ -63,7 +63,7 @@ def choose_weight(parts: Parts) -> tuple[Weigh, str]:
         )
     # A loss that draws random numbers, or compares rows, fits no count. If one does fit, the given weight is wrong.
     for name, count in _possible_counts(singles[0]).items() if parts.weight else ():
-        if _gap(losses, [count(parcel) for parcel in parcels]) <= tolerance:
+        if _gap(losses, [count(batch) for batch in batches]) <= tolerance:
             raise UserError(f"{fault} by your weight, but it is a mean over {name}; leave weight out, or mend it")
     return counts[best], f"WARNING: {fault}, so it depends on the micro-batch and the ranks; it is weighed by {best}"
 
@@ -81,7 +81,7 @@ def _shifts_labels(model: Any) -> bool:
     return type(model) is MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] and model.loss_type == "ForCausalLM"
 
 
-def _possible_counts(example: Parcel) -> dict[str, Weigh]:
+def _possible_counts(example: UserBatch) -> dict[str, Weigh]:
     counts: dict[str, Weigh] = {}
     if isinstance(example.entry("loss_mask"), torch.Tensor):
         counts["loss_mask"] = partial(_marked, "loss_mask", 0)
@@ -92,25 +92,25 @@ def _possible_counts(example: Parcel) -> dict[str, Weigh]:
     if isinstance(example.entry("attention_mask"), torch.Tensor):
         counts["tokens"] = partial(_marked, "attention_mask", 0)
         counts["tokens after the first"] = partial(_marked, "attention_mask", 1)
-    return counts | {"rows": lambda parcel: parcel.rows}
+    return counts | {"rows": lambda batch: batch.rows}
 
 
-def _labels(first: int, parcel: Parcel) -> float:
-    assert parcel.labels is not None
-    return float((parcel.labels[..., first:] != NO_LABEL).sum())
+def _labels(first: int, batch: UserBatch) -> float:
+    assert batch.labels is not None
+    return float((batch.labels[..., first:] != NO_LABEL).sum())
 
 
-def _marked(key: str, first: int, parcel: Parcel) -> float:
-    return float(parcel.entry(key)[..., first:].sum())
+def _marked(key: str, first: int, batch: UserBatch) -> float:
+    return float(batch.entry(key)[..., first:].sum())
 
 
-def _given(weight: Callable[[Any], Any], parcel: Parcel) -> float:
-    if not 0 <= (count := float(weight(parcel.batch))) < math.inf:
+def _given(weight: Callable[[Any], Any], batch: UserBatch) -> float:
+    if not 0 <= (count := float(weight(batch.content))) < math.inf:
         raise UserError(f"the weight function returned {count}; return the number of terms in the batch's mean loss")
     return count
 
 
-def _losses(parts: Parts, original: nn.Module, parcels: list[Parcel]) -> list[float]:
+def _losses(parts: Parts, original: nn.Module, batches: list[UserBatch]) -> list[float]:
     def refuse(*_: Any) -> None:
         raise UserError("the loss function calls your model itself, which would learn nothing; call its first argument")
 
@@ -118,7 +118,7 @@ def _losses(parts: Parts, original: nn.Module, parcels: list[Parcel]) -> list[fl
     with torch.no_grad(), ExitStack() as hooks:
         for module in original.modules():
             hooks.enter_context(module.register_forward_pre_hook(refuse))
-        return [forward(parts, model, parcel.to(device))[0].item() for parcel in parcels]
+        return [forward(parts, model, batch.to(device))[0].item() for batch in batches]
 
 
 def _gap(losses: list[float], counts: list[float]) -> float:
