@@ -8,6 +8,7 @@ from trainer_core.errors import Problem, UserError
 from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Task, Weights
+from trainer_core.recipe.changes import stored_form
 from trainer_core.recipe.defaults import filled, is_left_out, open_keys, section_in, sections_of
 from trainer_core.recipe.schema import Recipe, min_lr_fault
 from trainer_core.run.start import Start
@@ -23,7 +24,8 @@ def reopened_keys(recipe: Recipe, registry: Registry, start: Start) -> Iterator[
     if (stored := _earlier_recipe(recipe, start)) is None:
         return
     now, left_out = recipe.model_dump(mode="json"), _left_out(recipe, registry)
-    has_other_data = stored["data"]["train"] != now["data"]["train"]
+    # Validated again, so that keys added to a blend's sources since the run began take their defaults.
+    has_other_data = stored_form(Recipe.model_validate(stored))["data"]["train"] != stored_form(recipe)["data"]["train"]
     if has_other_data and stored["data"]["prompt_template"] is None and "data.prompt_template" in left_out:
         yield "data.prompt_template"  # so that new prompts are written as the earlier ones were
     for name, section in sections_of(recipe, registry.find("tasks", recipe.task, "task").Options).items():
