@@ -14,12 +14,12 @@ from trainer_core import Recipe
 from trainer_core.launch.memory import peak_memory, reset_peak_memory
 from trainer_core.parallel.world import World
 from trainer_core.plugins.callback import Trainer
+from trainer_core.plugins.progress import Progress
 from trainer_core.run.checkpoints.finding import find_fault
 from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.run.checkpoints.reader import CheckpointReader
 from trainer_core.run.history import History
 from trainer_core.run.plan import Plan
-from trainer_core.run.progress import Progress
 from trainer_core.run.run_folder import RunFolder
 from trainer_core.startup.loading import load_engine
 from trainer_core.startup.setup import Setup

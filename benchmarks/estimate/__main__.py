@@ -36,11 +36,11 @@ def count(overrides: list[str]) -> dict[str, float]:
     from trainer_core import Recipe
     from trainer_core.data.batches import MicroBatch
     from trainer_core.model.kernels.attention import own_attention
-    from trainer_core.parallel.world import Seat, joined
+    from trainer_core.parallel.world import RankInfo, joined
     from trainer_core.plugins.backend import Layout
     from trainer_core.plugins.callback import Step
+    from trainer_core.plugins.progress import Progress
     from trainer_core.plugins.registry import Registry
-    from trainer_core.run.progress import Progress
     from trainer_core.startup import setup as setting_up
     from trainer_core.startup.loading import load_engine
     from trainer_core.train.step import Stepper, whole_size
@@ -65,7 +65,7 @@ def count(overrides: list[str]) -> dict[str, float]:
             raise RuntimeError(f"the step made no update, or would fail on a GPU: {list(seen.faults)}")
         return counts + Counter(waits=seen.own_waits.total() + seen.library_waits.total())
 
-    with runtime.on_the_stand_in(Ledger), joined(Seat(), dist.HashStore(), "cuda") as world:
+    with runtime.on_the_stand_in(Ledger), joined(RankInfo(), dist.HashStore(), "cuda") as world:
         engine, world = load_engine(setup.backend, setup.blueprint, setup.spec, world, None)
         with closing(engine), own_attention():
             setup.compile_if_wanted(train.tokens * setup.blueprint.flops_per_token(), print)

@@ -14,9 +14,9 @@ from torch.nn import functional
 from tests.harness.families import class_for
 from tests.harness.runs import TINY, TOLERANCES, merged, records
 from trainer_core import EnvTrainer, Recipe
+from trainer_core.plugins.progress import Progress
 from trainer_core.plugins.registry import Registry
 from trainer_core.run.plan import Plan, make_plan, training_rows
-from trainer_core.run.progress import Progress
 
 END = 256
 TINY_T5 = {

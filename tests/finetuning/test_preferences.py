@@ -17,8 +17,8 @@ from trainer_core import UserError
 from trainer_core.cli import main
 from trainer_core.conformance import TaskConformance
 from trainer_core.model.frozen import attach
+from trainer_core.plugins.progress import Progress
 from trainer_core.run.plan import Plan, make_plan, training_rows
-from trainer_core.run.progress import Progress
 
 MORE = pytest.mark.exhaustive
 RATED = [{"prompt": row["prompt"], "completion": row["response"], "label": n % 3 > 0} for n, row in enumerate(ROWS)]

@@ -16,10 +16,10 @@ from tests.harness.runs import TINY, Tiny, merged
 from trainer_core.api import Earlier, Sampler
 from trainer_core.cli import main
 from trainer_core.data.batches import share_of
+from trainer_core.plugins.progress import Progress
 from trainer_core.run.epochs import totals_of
 from trainer_core.run.history import History, Period
 from trainer_core.run.plan import Plan, make_plan, training_rows
-from trainer_core.run.progress import Progress
 
 SIZES = {"web": 2400, "code": 1600}
 FIRST = {"web": 0, "code": 2400}

@@ -21,10 +21,10 @@ from trainer_core.launch.topology import Topology
 from trainer_core.model.frozen import whole_models
 from trainer_core.model.kernels.output_layer import forget_output_layer
 from trainer_core.plugins.backend import Layout
+from trainer_core.plugins.progress import Progress
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run.plan import Plan, make_plan, training_rows
-from trainer_core.run.progress import Progress
 from trainer_core.run.records import read_records
 from trainer_core.run.schedule import schedule_of
 from trainer_core.run.start import Start

@@ -14,11 +14,11 @@ from trainer_core.errors import UserError, blaming
 from trainer_core.estimate.activations import measure_activations
 from trainer_core.plugins.backend import Backend, Layout, ModelSize
 from trainer_core.plugins.datasets import Datasets
+from trainer_core.plugins.progress import Progress
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run.plan import Plan, make_plan
-from trainer_core.run.progress import Progress
 from trainer_core.startup.setup import Setup
 
 # Python, torch and transformers on a CPU; CUDA's context, cuBLAS and NCCL on a GPU.

@@ -16,7 +16,7 @@ from trainer_core.launch.signals import catching_signals
 from trainer_core.launch.supervisor import RankFailure, Standbys, supervise
 from trainer_core.launch.topology import Topology
 from trainer_core.launch.worker import Assignment
-from trainer_core.parallel.world import NO_TIMEOUT, Seat, joined
+from trainer_core.parallel.world import NO_TIMEOUT, RankInfo, joined
 
 
 def launch(assignment: Assignment, topology: Topology, nproc: int, digest: str = "") -> Any:
@@ -25,7 +25,7 @@ def launch(assignment: Assignment, topology: Topology, nproc: int, digest: str =
     if nproc == topology.nnodes == 1 and not topology.max_restarts:
         # In the calling process, so that breakpoint() works.
         with _variables(network.interface_settings(network.LOOPBACK)):
-            return _here(assignment, Seat(), dist.HashStore())
+            return _here(assignment, RankInfo(), dist.HashStore())
     for restart in count(1):
         try:
             return attempt(assignment, topology, nproc, digest)
@@ -56,40 +56,40 @@ def attempt(
         del store
 
 
-def _here(assignment: Assignment, seat: Seat, store: dist.Store) -> Any:
-    signals = catching_signals(at_terminal=seat.size == 1, enabled=assignment.saves_on_signal)
-    unset = {name: value for name, value in seat.variables.items() if name not in os.environ}
-    with signals as flag, _variables(unset), joined(seat, store, assignment.device) as world:
+def _here(assignment: Assignment, info: RankInfo, store: dist.Store) -> Any:
+    signals = catching_signals(at_terminal=info.size == 1, enabled=assignment.saves_on_signal)
+    unset = {name: value for name, value in info.variables.items() if name not in os.environ}
+    with signals as flag, _variables(unset), joined(info, store, assignment.device) as world:
         return assignment.work(world, flag)
 
 
 def _as_given_rank(assignment: Assignment, given: Mapping[str, str]) -> Any:
-    seat = Seat(*(int(given[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+    info = RankInfo(*(int(given[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
     host, port = given["MASTER_ADDR"], int(given["MASTER_PORT"])
-    one_node = seat.size == seat.local_size
-    share_cores(seat.local_size)
+    one_node = info.size == info.local_size
+    share_cores(info.local_size)
     store: dist.Store
     if dist.is_initialized():
         store = dist.distributed_c10d._get_default_store()
     elif given.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store = network.reach_store(host, port, assignment.hang_seconds)
-    elif seat.rank == 0:
+    elif info.rank == 0:
         store = network.host_store(network.LOOPBACK if one_node else "", port)
     else:
         store = network.reach_store(network.LOOPBACK if one_node else host, port, assignment.hang_seconds)
     # torchrun keeps its store from one restart to the next.
     store = dist.PrefixStore(f"envtrainer/{given.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     store.set_timeout(NO_TIMEOUT)
-    if seat.size > 1:
+    if info.size > 1:
         watchdog.start(assignment.hang_seconds, 2)
     try:
         peer = network.LOOPBACK if one_node else host
-        if seat.rank == seat.size - 1:
+        if info.rank == info.size - 1:
             store.set("last address", network.own_address(peer))
         if network.is_loopback(network.own_address(peer)):
             peer = store.get("last address").decode()
         with _variables(network.interface_settings(peer)):
-            return _here(assignment, seat, store)
+            return _here(assignment, info, store)
     finally:
         watchdog.stop()
 

@@ -19,7 +19,7 @@ from trainer_core.launch import worker
 from trainer_core.launch.forking import Descriptor, start_process
 from trainer_core.launch.network import Meeting
 from trainer_core.launch.signals import catching_signals
-from trainer_core.parallel.world import Seat
+from trainer_core.parallel.world import RankInfo
 
 _TICK = 0.2
 _HEAD_START = 2.0  # of the ranks over the standbys
@@ -44,10 +44,10 @@ class _Rank:
         with theirs:
             self.process = start_process(device, worker.main, theirs, files, warm)
 
-    def assign(self, assignment: worker.Assignment, seat: Seat, meeting: Meeting) -> None:
-        self.number = seat.rank
+    def assign(self, assignment: worker.Assignment, info: RankInfo, meeting: Meeting) -> None:
+        self.number = info.rank
         with suppress(ConnectionError):  # `poll` will find it dead
-            self.link.send((assignment, seat, meeting, dict(os.environ)))
+            self.link.send((assignment, info, meeting, dict(os.environ)))
 
     @property
     def failed(self) -> bool:
@@ -109,7 +109,7 @@ def supervise(
         try:
             ranks += ((standbys and standbys.take()) or _Rank(assignment.device) for _ in range(nproc))
             for local, rank in enumerate(ranks):
-                rank.assign(assignment, Seat(meeting.first_rank + local, meeting.size, local, nproc), meeting)
+                rank.assign(assignment, RankInfo(meeting.first_rank + local, meeting.size, local, nproc), meeting)
             elsewhere, told, began = None, False, time.monotonic()
             while running := [rank for rank in ranks if not rank.ended]:
                 if (number := stop() if stop else flag.signal) and not told:

@@ -21,7 +21,7 @@ from trainer_core.launch import watchdog
 from trainer_core.launch.cores import share_cores
 from trainer_core.launch.network import Meeting, reach_store
 from trainer_core.launch.signals import StopFlag, catching_signals
-from trainer_core.parallel.world import NO_TIMEOUT, Seat, World, joined
+from trainer_core.parallel.world import NO_TIMEOUT, RankInfo, World, joined
 
 Work = Callable[[World, StopFlag], Any]
 STACK_SIGNAL = signal.SIGUSR2
@@ -56,17 +56,17 @@ def main(launcher: Connection, files: list[int], warm: Callable[[], None] | None
             with suppress(Exception):  # the work would meet the same fault, and report it
                 warm()
         try:
-            assignment, seat, meeting, environment = launcher.recv()
+            assignment, info, meeting, environment = launcher.recv()
         except EOFError:
             os._exit(0)
         os.environ.clear()
-        os.environ.update(environment | meeting.environment | seat.variables)
+        os.environ.update(environment | meeting.environment | info.variables)
         faulthandler.enable(stacks)
         faulthandler.register(STACK_SIGNAL, stacks)
         tqdm.set_lock(threading.RLock())  # its own is a semaphore, which `_exit` would leave behind
-        share_cores(seat.local_size)
+        share_cores(info.local_size)
         threading.Thread(target=_follow, args=(launcher, flag), daemon=True).start()
-        report = _run(assignment, seat, meeting, flag, stacks)
+        report = _run(assignment, info, meeting, flag, stacks)
         # Sent before this rank's connections close, so that the first error is also the first to arrive.
         with suppress(OSError):
             launcher.send(report)
@@ -76,12 +76,12 @@ def main(launcher: Connection, files: list[int], warm: Callable[[], None] | None
         os._exit(0)
 
 
-def _run(assignment: Assignment, seat: Seat, meeting: Meeting, flag: StopFlag, stacks: int) -> Report:
+def _run(assignment: Assignment, info: RankInfo, meeting: Meeting, flag: StopFlag, stacks: int) -> Report:
     try:
-        if seat.size > 1:
+        if info.size > 1:
             watchdog.start(assignment.hang_seconds, stacks)
         store = reach_store(meeting.host, meeting.port, NO_TIMEOUT.total_seconds())
-        with joined(seat, dist.PrefixStore("ranks", store), assignment.device) as world:
+        with joined(info, dist.PrefixStore("ranks", store), assignment.device) as world:
             result = assignment.work(world, flag)
         return Report(time.time(), result)
     except (UserError, RunError) as error:

@@ -20,7 +20,7 @@ NO_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -125,24 +125,24 @@ def for_another_thread(world: World) -> World:
 
 
 @contextmanager
-def joined(seat: Seat, store: dist.Store, device_type: str) -> Iterator[World]:
+def joined(info: RankInfo, store: dist.Store, device_type: str) -> Iterator[World]:
     device = torch.device("cpu")
     if device_type == "cuda":
         # A scheduler may show each rank its own GPU alone.
-        device = torch.device("cuda", seat.local_rank if torch.cuda.device_count() > 1 else 0)
+        device = torch.device("cuda", info.local_rank if torch.cuda.device_count() > 1 else 0)
         torch.cuda.set_device(device)
     ours = not dist.is_initialized()
     if ours:
         backend = "nccl" if device_type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=NO_TIMEOUT)
+        dist.init_process_group(backend, store=store, rank=info.rank, world_size=info.size, timeout=NO_TIMEOUT)
     try:
-        world = World(**asdict(seat), device=device, store=store, _group=_host_group(seat.size))
+        world = World(**asdict(info), device=device, store=store, _group=_host_group(info.size))
         _check_own_gpu(world)
         with _long_default_timeouts():
             yield world
     finally:
         # With several ranks the process ends next, and closing a group that has lost a member can block.
-        if ours and seat.size == 1:
+        if ours and info.size == 1:
             dist.destroy_process_group()
 
 
@@ -163,9 +163,9 @@ def _check_own_gpu(world: World) -> None:
     if world.device.type != "cuda" or world.size == 1:
         return
     host = os.environ.get("NCCL_HOSTID", socket.gethostname())
-    seats = world.gather([host, str(torch.cuda.get_device_properties(world.device).uuid)])
+    devices = world.gather([host, str(torch.cuda.get_device_properties(world.device).uuid)])
     first_at: dict[tuple[str, str], int] = {}
-    for rank, (host, gpu) in enumerate(seats):
+    for rank, (host, gpu) in enumerate(devices):
         if (first := first_at.setdefault((host, gpu), rank)) != rank:
             raise UserError(
                 f"ranks {first} and {rank} are on the same GPU of {host}; start one rank for each GPU, "

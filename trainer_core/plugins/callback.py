@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from trainer_core.model.weights.slices import Slice
     from trainer_core.parallel.world import World
     from trainer_core.plugins.backend import Engine
+    from trainer_core.plugins.progress import Progress
     from trainer_core.plugins.task import BatchSize, Task
-    from trainer_core.run.progress import Progress
 
 T = TypeVar("T")
 

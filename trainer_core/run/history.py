@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
+from trainer_core.plugins.progress import Progress
 from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
-from trainer_core.run.progress import Progress
 from trainer_core.run.spikes import Ceilings
 
 

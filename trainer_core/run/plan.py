@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from trainer_core.errors import Problem, UserError, blaming
 from trainer_core.plugins.datasets import Datasets, Rows, Segment
+from trainer_core.plugins.progress import Progress
 from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.schema import MOST_STEPS, Recipe
 from trainer_core.recipe.values import epochs_in
-from trainer_core.run.progress import Progress
 
 
 @dataclass(frozen=True)

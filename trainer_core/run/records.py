@@ -8,8 +8,8 @@ from typing import Any
 
 from indexed_data.streams import tell
 from trainer_core.files import publish, scratch_beside
+from trainer_core.plugins.progress import is_lowest
 from trainer_core.run import answers
-from trainer_core.run.progress import is_lowest
 
 _NUMBERS = ("loss", "lr", "grad_norm", "tokens", "tokens_per_s", "peak_memory", "exact_match", "score")
 _TYPES: dict[str, Any] = {"kind": str, "split": str, "skipped": bool} | dict.fromkeys(_NUMBERS, int | float | None)

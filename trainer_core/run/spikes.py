@@ -5,8 +5,8 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
+from trainer_core.plugins.progress import Progress
 from trainer_core.recipe.schema import Spikes
-from trainer_core.run.progress import Progress
 
 
 class Ceilings(NamedTuple):

@@ -12,6 +12,7 @@ from trainer_core.errors import UserError
 from trainer_core.files import unused_name
 from trainer_core.launch.job import Job
 from trainer_core.model.location import pinned, with_trained_config
+from trainer_core.plugins.progress import Progress
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run.checkpoints.choosing import with_kept_best
 from trainer_core.run.checkpoints.finding import newest_whole, whole_or_refused
@@ -19,7 +20,6 @@ from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
 from trainer_core.run.history import History, Period
 from trainer_core.run.migrations import with_migrated_values
 from trainer_core.run.places import folder_of
-from trainer_core.run.progress import Progress
 from trainer_core.run.run_folder import RunFolder, history_up_to, history_with
 from trainer_core.run.run_state import standing_checkpoints
 

@@ -10,6 +10,7 @@ from typing import Any
 from indexed_data.errors import DataError
 from trainer_core.errors import Problem, UserError
 from trainer_core.plugins.datasets import Datasets
+from trainer_core.plugins.progress import Progress
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.changes import LENGTHS, as_it_was, changed_keys, covers, stored_form
@@ -17,7 +18,6 @@ from trainer_core.recipe.schema import Recipe
 from trainer_core.run.history import History, Period
 from trainer_core.run.phases import begun_at, naming_validation, steps_before
 from trainer_core.run.plan import Plan, data_identity, make_plan
-from trainer_core.run.progress import Progress
 from trainer_core.run.start import Start
 from trainer_core.startup.opening import Opener, sources_of
 from trainer_core.startup.validation import Validation

@@ -26,6 +26,7 @@ from trainer_core.model.weights.tensor_files import write_tensors
 from trainer_core.parallel.buffers import refuse_differing
 from trainer_core.parallel.world import for_another_thread, from_first
 from trainer_core.plugins.callback import Callback, Trainer
+from trainer_core.plugins.progress import Progress
 from trainer_core.plugins.task import Task
 from trainer_core.run.checkpoints.copies import Holders, refuse_differing_copies
 from trainer_core.run.checkpoints.division import Tensors, divide, file_of, survey
@@ -34,7 +35,6 @@ from trainer_core.run.checkpoints.plugin_state import PluginState, collect_state
 from trainer_core.run.checkpoints.retention import is_multiple, prune
 from trainer_core.run.launches import best_interval
 from trainer_core.run.plan import Plan
-from trainer_core.run.progress import Progress
 from trainer_core.run.run_folder import RunFolder
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.train.reporter import Reporter

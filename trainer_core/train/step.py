@@ -21,9 +21,9 @@ from trainer_core.parallel.totals import ExpertLoad, Totals, sums
 from trainer_core.parallel.world import World
 from trainer_core.plugins.backend import Engine, Spec, Update
 from trainer_core.plugins.callback import Step
+from trainer_core.plugins.progress import Progress
 from trainer_core.plugins.task import BatchSize, Task
 from trainer_core.plugins.tensors import Slices, Tensors
-from trainer_core.run.progress import Progress
 from trainer_core.seeds import derive_seed
 from trainer_core.train.layer_norms import LayerNorms
 

@@ -99,7 +99,7 @@ def first_loss_scale(options: DeepSpeedOptions) -> float | None:
 
 def unused_keys(options: DeepSpeedOptions) -> list[str]:
     given = _users_keys(options)
-    return ["fp16.hysteresis"] * (given.get("fp16.hysteresis", 1) != 1)
+    return ["fp16.hysteresis"] if given.get("fp16.hysteresis", 1) != 1 else []
 
 
 def _is_idle(key: str, precision: str) -> bool:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Literal
 
 from trainer_core.errors import RunError, UserError
+from trainer_core.plugins.progress import Progress
 from trainer_core.recipe.schema import Checkpoint
 from trainer_core.run.checkpoints.finding import find_fault, held, is_checkpoint, named_checkpoint, whole_or_refused
 from trainer_core.run.checkpoints.manifest import Damaged, Manifest, step_folders
-from trainer_core.run.progress import Progress
 from trainer_core.run.run_state import read_state
 
 Which = Literal["last", "best"]

@@ -11,10 +11,10 @@ from typing import Any, Self
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
 from trainer_core.model.weights.slices import WEIGHT, Box, Flat, Region, Shape
+from trainer_core.plugins.progress import Progress
 from trainer_core.run.history import History, Period
 from trainer_core.run.migrations import migrate_manifest
 from trainer_core.run.plan import Plan
-from trainer_core.run.progress import Progress
 from trainer_core.stores.bucket import Ranges
 from trainer_core.stores.stubs import open_stored, size_of
 

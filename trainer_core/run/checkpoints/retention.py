@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from trainer_core.files import SCRATCH_PREFIX, unused_name
+from trainer_core.plugins.progress import Progress
 from trainer_core.recipe.schema import Checkpoint, Spikes
 from trainer_core.run.checkpoints.manifest import FILE, Damaged, Manifest, step_folders
-from trainer_core.run.progress import Progress
 from trainer_core.run.spikes import healthy_until
 
 _PRUNED = f"{SCRATCH_PREFIX}pruned-"
