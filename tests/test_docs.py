@@ -126,7 +126,11 @@ def test_the_callback_example_keeps_its_start_across_a_resume(tmp_path):
     (tmp_path / "drift.py").write_text(blocks((ROOT / "docs/callbacks.md").read_text(), "python")[0])
     tiny = Tiny(tmp_path, plugins=[str(tmp_path / "drift.py")], callbacks={"drift": {"every": 2}}, train={"steps": 4})
     tiny.fit(stop_at=2)
-    assert tiny.fit()[-1]["drift"] == pytest.approx((tiny.plain().model.model.norm.weight - 1).norm().item(), abs=1e-5)
+    drift = tiny.fit()[-1]["drift"]
+    first, last = (
+        one.model.embed_tokens.weight for one in (tiny.finished_model(tmp_path / "start"), tiny.plain().model)
+    )
+    assert drift == pytest.approx((last - first).norm().item(), abs=1e-5)
 
 
 @pytest.mark.exhaustive

@@ -72,7 +72,13 @@ class Odd(api.Callback):
         self.rank = trainer.world.rank
 
     def state_dict(self):
-        return {"value": {"keys": {1: 2}, "rank": self.rank}[self.options.how]}
+        part, short = (api.Slice("w", (2,), api.Flat(0, 2), torch.zeros(size)) for size in (2, 1))
+        kinds = {"keys": {1: 2}, "rank": self.rank, "twice": [part, part], "short": [short]}
+        kinds["complex"] = torch.tensor(1j)
+        return {"value": kinds[self.options.how]}
+
+    def load_state_dict(self, state):
+        pass
 
 class Steer(api.Callback):
     def before_step(self, trainer, step):
@@ -81,9 +87,36 @@ class Steer(api.Callback):
     def after_step(self, trainer, step):
         trainer.wants_stop = step.number == 5 and trainer.world.rank == 1
 
+class Wrong(api.Callback):
+    class Options(api.Options):
+        does: str
+
+    def before_step(self, trainer, step):
+        exec(self.options.does)
+
+class Plateau(api.Callback):
+    scale = 1.0
+
+    def before_step(self, trainer, step):
+        step.lr *= self.scale
+        trainer.wants_stop = step.number == 3
+
+    def on_evaluation(self, trainer, split, scores):
+        self.scale /= 2
+
+    def state_dict(self):
+        return {"scale": self.scale}
+
+    def load_state_dict(self, state):
+        self.scale = state["scale"]
+
+class Cap(api.Callback):
+    def before_step(self, trainer, step):
+        step.lr = min(step.lr, 1e-4)
+
 @hookimpl
 def trainer_register_callbacks():
-    return {"kill": Kill, "count": Count, "odd": Odd, "steer": Steer}
+    return {"wrong": Wrong, "plateau": Plateau, "cap": Cap, "kill": Kill, "count": Count, "odd": Odd, "steer": Steer}
 
 @hookimpl
 def trainer_register_tasks():
@@ -212,7 +245,16 @@ def test_a_run_that_fails_saves_the_state_of_its_last_good_step(tiny):
     assert state["callbacks.count"]["steps"]["value"] == 4
 
 
-@pytest.mark.parametrize(("how", "ranks", "message"), [("keys", 1, "would not come back"), ("rank", 2, "differs")])
+@pytest.mark.parametrize(
+    ("how", "ranks", "message"),
+    [
+        ("keys", 1, "would not come back"),
+        ("rank", 2, "differs"),
+        ("twice", 1, "has two"),
+        ("short", 1, "has 1 values"),
+        ("complex", 1, "is complex"),
+    ],
+)
 def test_state_that_a_checkpoint_would_change_ends_the_run_after_one_step(tiny, how, ranks, message):
     with pytest.raises(RunError, match=rf"callbacks\.odd: state_dict\(\)\['value'\] {message}"):
         tiny.fit(ranks, callbacks={"odd": {"how": how}})
@@ -232,3 +274,58 @@ def test_a_callback_skips_a_step_and_stops_the_run_from_any_rank(tiny):
 def test_a_wrong_callback_is_refused(tiny, callbacks, message):
     with pytest.raises(UserError, match=message):
         tiny.fit(callbacks=callbacks)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ("def after_steps(self, trainer, step): pass", "did you mean after_step"),
+        ("def on_step_end(self, trainer, step): pass", "on_step_end is not an event"),
+        ("def on_end(self): pass", r"write on_end\(self, trainer\)"),
+        ("def __init__(self): pass", r"write __init__\(self, options\)"),
+        ("def state_dict(self): return {'a': 1}", "needs both"),
+        ("def load_state_dict(self, state): pass", "needs both"),
+        ("class Options: pass", "must subclass api.Options"),
+    ],
+)
+def test_a_callback_that_would_be_ignored_or_fail_late_is_refused(tiny, members, message):
+    register = "@api.hookimpl\ndef trainer_register_callbacks(): return {'mine': Mine}\n"
+    (plugin := tiny.folder / "mine.py").write_text(
+        f"from trainer_core import api\nclass Mine(api.Callback):\n    {members}\n{register}"
+    )
+    with pytest.raises(UserError, match=message):
+        tiny.fit(plugins=[str(plugin)], callbacks={"mine": True})
+    assert not tiny.run.exists()
+
+
+@pytest.mark.parametrize(
+    ("does", "ranks", "message"),
+    [
+        ("step.lr *= 1 + trainer.world.rank", 2, "step.lr is .* on rank 0 and .* on rank 1"),
+        ("step.skip = trainer.world.rank == 0", 2, "step.skip is True on rank 0 and False on rank 1"),
+        ("step.lr = -1", 1, "give a rate of 0 or more"),
+        ("step.lr = float('nan')", 1, "give a rate of 0 or more"),
+        ("step.metrics['a'] = torch.ones(2)", 1, "give one number"),
+    ],
+)
+def test_a_step_that_a_callback_has_spoilt_stops_the_run(tiny, does, ranks, message):
+    with pytest.raises(RunError, match=message):
+        tiny.fit(ranks, callbacks={"wrong": {"does": does}})
+
+
+def test_a_misspelt_attribute_fails_and_a_metric_is_not_dropped_in_silence(tiny, capsys):
+    with pytest.raises(AttributeError, match="learning_rate"):
+        tiny.fit(callbacks={"wrong": {"does": "step.learning_rate = 0"}})
+    tiny.fit(fresh=True, stop_at=2, callbacks={"wrong": {"does": "step.metrics['loss'] = 0"}})
+    assert capsys.readouterr().out.count("step.metrics['loss'] is not logged") == 1
+
+
+def test_a_callback_that_acts_on_validation_resumes_in_any_order_and_replays(tiny, capsys):
+    same = {"train": {"exact": True}, "eval": {"every": 2}, "checkpoint": {"every": 0, "keep": 1}}
+    assert len(tiny.fit(callbacks={"plateau": True, "cap": True}, **same)) == 3
+    found = tiny.fit(callbacks={"cap": True, "plateau": True}, stop_at=6, **same)
+    assert [record["lr"] for record in found] == [1e-4, 1e-4, 5e-5, 5e-5, 2.5e-5, 2.5e-5]
+    assert "the rate jumps" not in capsys.readouterr().out
+    assert main(["replay", str(tiny.run), "--step", "6", "--json"]) == 0
+    replayed = json.loads(capsys.readouterr().out)
+    assert (replayed["from_step"], replayed["exact"], replayed["matches"]) == (0, True, True)

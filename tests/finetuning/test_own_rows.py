@@ -163,3 +163,35 @@ def test_bad_rows_are_reported_and_a_target_and_an_extra_are_kept(job):
 def test_the_released_way_to_go_on_is_refused_with_its_upgrade_step(old, name):
     with pytest.raises(UserError, match=f"{name}.*no longer part of the plugin API.*api.Sampler"):
         api.Datasets(**{"train": lambda count, seed: range(count), "rows_in": int, "fingerprint": ""} | old)
+
+
+@pytest.mark.parametrize(
+    "returned", ['api.Parsed(row.text("best"))', "api.Parsed([])", 'api.Parsed(["a"], target="cat")', "None"]
+)
+def test_a_format_that_returns_another_shape_is_refused(job, tmp_path, returned):
+    (tmp_path / "wrong.py").write_text(re.sub(r"return api.Parsed\(\[row.answer.*", f"return {returned}", PLUGIN))
+    with pytest.raises(UserError, match=r"Ranked\.read returns .*; return api\.Parsed with a list"):
+        opened(job, plugins=[str(tmp_path / "wrong.py")])
+
+
+def test_formats_that_type_makes_are_cached_apart(job, tmp_path):
+    texts = []
+    for column in ("best", "middle"):
+        made = f"{{'fields': Ranked.fields, 'read': lambda self, row: api.Parsed([row.text('{column}')])}}"
+        (plugin := tmp_path / f"{column}.py").write_text(
+            f"{PLUGIN}\nRanking.Format = type('F', (api.RowFormat,), {made})"
+        )
+        _, datasets = opened(job, plugins=[str(plugin)])
+        texts.append(bytes(datasets.train(1, 0)[0][0].sequences[0].ids[:-1].tolist()))
+    assert texts[0] != b"hm" == texts[1]
+
+
+def test_a_description_that_no_checkpoint_could_hold_is_refused():
+    class Mine(api.Sampler):
+        description = {1, 2}
+
+        def rows(self, count, seed, earlier):
+            return range(count)
+
+    with pytest.raises(UserError, match="`description` must be JSON"):
+        api.Datasets(train=Mine(), rows_in=int, fingerprint="")

@@ -64,16 +64,18 @@ def test_each_rank_holds_a_part_and_the_scores_are_transformers(tmp_path, config
 
 
 def test_other_weights_in_its_folder_are_refused_and_another_folder_is_a_change(tmp_path, capsys):
-    job = Grpo(tmp_path, grpo={"rewards": str(tmp_path / "judge")}, train={"steps": 2})
+    job = Grpo(tmp_path, grpo={"rewards": str(tmp_path / "judge")}, train={"steps": 3}, log={"every": 1})
     saved_judge(tmp_path / "judge")
     job.fit(stop_at=1)
-    saved_judge(tmp_path / "judge", seed=2)
-    with pytest.raises(UserError, match=r"tasks\.grpo\.rewards: these weights are not those of the reward_0"):
+    retrained = saved_judge(tmp_path / "judge", seed=2)
+    with pytest.raises(UserError, match=r"tasks\.grpo\.rewards: the weights in .*judge have changed"):
         job.fit()
+    job.fit(stop_at=2, allow_change=["tasks.grpo.rewards"])
+    assert_scored_by(retrained, [one for one in job.answers() if one["step"] == 2])
     other = saved_judge(tmp_path / "other" / "judge", seed=3)
     job.fit(allow_change=["tasks.grpo.rewards"], tasks={"grpo": {"rewards": str(tmp_path / "other" / "judge")}})
-    assert_scored_by(other, [one for one in job.answers() if one["step"] == 2])
-    capsys.readouterr()
+    assert_scored_by(other, [one for one in job.answers() if one["step"] == 3])
+    assert "goes on from its own" not in capsys.readouterr().out
     assert main(["eval", str(job.run), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["valid"]["reward"] == records(job.run, "eval")[-1]["reward"]
 

@@ -50,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
     with reading_model(to_read(target), args.which, lambda text: tell(f"note: {text}")) as manifest:
         if args.ema:
             manifest = with_moving_average(manifest)
+            tell(f"note: these are the scores of the moving average after step {manifest.progress.step}")
         recipe = Recipe.load(manifest.recipe, overrides)
         recipe = _with_benchmarks(recipe, args)
 

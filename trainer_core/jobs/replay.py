@@ -157,15 +157,18 @@ def _training_records(folder: Path) -> dict[int, Record]:
 
 
 def _quiet(recipe: dict[str, Any], known: Manifest | None) -> dict[str, Any]:
-    """With every step recorded, and nothing evaluated, saved or sent."""
-    observers = {name: name == "metrics" for name in Registry(recipe["plugins"]).names("observers")}
+    """With every step recorded, and nothing saved or sent. It validates only for callbacks, which may act on that."""
+    registry, validation = Registry(recipe["plugins"]), {"every": 0, "max_samples": 1}
+    if registry.has_callbacks(Recipe.model_validate(recipe)):
+        validation = {key: recipe["eval"][key] for key in ("every", "max_samples", "at_start", "generate")}
+    observers = {name: name == "metrics" for name in registry.names("observers")}
     model, commits = recipe["model"], known.environment.get("commits", {}) if known else {}
     revision = commits.get(f"{model['path']}@{model.get('revision') or 'main'}", model.get("revision"))
     spikes = recipe["train"].get("spikes")
     return recipe | {
         "model": model | {"revision": revision},
         "train": recipe["train"] | {"max_bad_steps": 10**9, "spikes": spikes and spikes | {"roll_back": False}},
-        "eval": {"every": 0, "max_samples": 1},
+        "eval": validation,
         "checkpoint": {"every": 0, "keep": "all"},
         "log": {},
         "observers": observers,

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Step:
     """One training step. Every rank has the same values, and a callback that changes one must do so on every rank."""
 
@@ -54,7 +54,7 @@ class Step:
     is_logged: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Trainer:
     """A run, as one of its ranks sees it."""
 

@@ -7,6 +7,7 @@ import dis
 import hashlib
 import inspect
 import sys
+from abc import ABC
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
@@ -139,7 +140,8 @@ class _Walk:
         return {name: self._as_used(entries[name], uses, depth + 1) for name in named}
 
     def _class(self, kind: type) -> object:
-        if not is_users(kind.__module__):
+        is_made_by_type = kind.__module__ == "abc" and kind is not ABC  # type() on an abstract base names that module
+        if not (is_users(kind.__module__) or is_made_by_type):
             return kind.__qualname__
         members = {
             name: value

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+from trainer_core.errors import Problem, UserError
 from trainer_core.plugins.removed import refuse_removed_arguments
 
 if TYPE_CHECKING:
@@ -53,7 +55,8 @@ class Sampler(ABC):
     segment, and the task's `earlier` segments."""
 
     description: Any = None
-    """As JSON, what it will need to know of this data once the recipe names other data."""
+    """What it will need to know of this data once the recipe names other data. It is stored as JSON, so use lists, and
+    strings as keys."""
 
     def __call__(self, count: int, seed: int) -> Rows:
         return self.rows(count, seed, ())
@@ -148,6 +151,14 @@ class Datasets:
     def __new__(cls, **arguments: Any) -> Self:
         refuse_removed_arguments(arguments)
         return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.train, type) and issubclass(self.train, Sampler):
+            raise UserError(Problem(f"Datasets.train is the class {self.train.__name__}; pass an instance", "task"))
+        try:
+            json.dumps(self.sampler.description)
+        except (TypeError, ValueError) as error:  # the first save would fail
+            raise UserError(Problem(f"its sampler's `description` must be JSON data: {error}", "task")) from None
 
     @property
     def sampler(self) -> Sampler:

@@ -16,6 +16,7 @@ from trainer_core.errors import Problem, UserError, choose_from, nearest, refuse
 from trainer_core.plugins import hooks
 from trainer_core.plugins.backend import Backend
 from trainer_core.plugins.callback import Callback
+from trainer_core.plugins.checks import callback_problems, companion_problems, task_problems
 from trainer_core.plugins.observer import Observer
 from trainer_core.plugins.removed import refuse_removed
 from trainer_core.plugins.task import Task
@@ -106,17 +107,22 @@ class Registry:
         found = self.find("tasks", recipe.task, "task")
         task: Task = found(recipe, validated(found.Options, recipe.tasks.get(recipe.task), f"tasks.{recipe.task}"))
         refuse_removed(task, "Task", "task")
-        _check_roll_out(task)
+        refuse(task_problems(task))
         return task
 
     def callbacks(self, recipe: Recipe) -> dict[str, Callback]:
-        """Those that the recipe turns on, by their recipe key."""
+        """Those that the recipe turns on, by their recipe key. They are sorted, since a mapping has no order."""
         made = {}
-        for name, options in _turned_on(recipe.callbacks).items():
+        for name, options in sorted(_turned_on(recipe.callbacks).items()):
             key = f"callbacks.{name}"
             found = self.find("callbacks", name, key)
+            refuse(callback_problems(found, key))
             made[key] = found(validated(found.Options, options, key))
         return made
+
+    def has_callbacks(self, recipe: Recipe) -> bool:
+        """Whether the recipe turns one on, or its task has one."""
+        return bool(_turned_on(recipe.callbacks)) or self.find("tasks", recipe.task, "task").Callback is not Callback
 
     def plugin_options(self, recipe: Recipe) -> dict[str, Any]:
         """The sections `tasks` and `callbacks`, as far as they decide a run's result."""
@@ -156,7 +162,7 @@ class Registry:
         checks: list[Callable[[], object]] = [
             lambda: self.backend(recipe),
             lambda: refuse(self.task(recipe).check()),
-            lambda: refuse(problem for one in self.task(recipe).companions().values() for problem in one.check()),
+            lambda: refuse(companion_problems(self.task(recipe))),
             lambda: self.callbacks(recipe),
             lambda: list(self.observers(recipe)),
             lambda: refuse(self._phase_problems(recipe)),
@@ -180,16 +186,6 @@ class Registry:
             for name in getattr(recipe, kind):
                 if name not in self._entries[kind] and (guess := nearest(name, self.names(kind), cutoff=0.8)):
                     yield Problem(f"unknown key; did you mean {kind}.{guess}?", f"{kind}.{name}")
-
-
-def _check_roll_out(task: Task) -> None:
-    """A `roll_out` that is not declared would never be called."""
-    name, has_own = type(task).__name__, type(task).roll_out is not Task.roll_out
-    if has_own and not task.rolls_out:
-        step = "Set `rolls_out = True` on the class. See CHANGELOG.md"
-        raise UserError(Problem(f"{name} has a `roll_out`, but does not declare it. {step}", "task"))
-    if task.rolls_out and not has_own:
-        raise UserError(Problem(f"{name} declares `rolls_out`, but has no `roll_out`; add that method", "task"))
 
 
 def _import_plugin(name: str) -> ModuleType:

@@ -1,6 +1,6 @@
 """What a launch takes over from a checkpoint, and what it may not change."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -85,9 +85,9 @@ def _fingerprints(period: Period) -> list[str]:
     return [source["fingerprint"] for source in period.sources or ()]
 
 
-def model_problems(blueprint: Blueprint, manifest: Manifest) -> Iterator[Problem]:
+def model_problems(blueprint: Blueprint, manifest: Manifest, allowed: Sequence[str] = ()) -> Iterator[Problem]:
     stored, wanted = manifest.weight_shapes(), blueprint.saved_shapes
-    if problem := _changed_companion(blueprint, manifest) or _base_problem(blueprint.base, manifest):
+    if problem := _changed_companion(blueprint, manifest, allowed) or _base_problem(blueprint.base, manifest):
         yield problem
         return
     if differing := sorted(name for name in wanted.keys() | stored.keys() if wanted.get(name) != stored.get(name)):
@@ -96,15 +96,19 @@ def model_problems(blueprint: Blueprint, manifest: Manifest) -> Iterator[Problem
         yield Problem(f"{name} is {there} in {manifest.folder} and {here} here; use that run's model", "model")
 
 
-def _changed_companion(blueprint: Blueprint, manifest: Manifest) -> Problem | None:
+def _changed_companion(blueprint: Blueprint, manifest: Manifest, allowed: Sequence[str]) -> Problem | None:
     before = (manifest.base or {}).get("companions", {})
     for name, held in blueprint.pretrained.items():
         first, now, key = before.get(name, held.identity), held.identity, held.companion.key
-        is_replaced = held.companion.is_replaceable and first["path"] != now["path"]
-        if first["weights"] != now["weights"] and not is_replaced:
+        if first["weights"] == now["weights"]:
+            continue
+        if not held.companion.is_replaceable:
             message = f"these weights are not those of the {name} of {manifest.folder} ({first['path']} at that time)"
             fix = f"name those, with --allow-change {key} if they have moved; or start a new run from an export"
             return Problem(f"{message}; {fix}", key)
+        if first["path"] == now["path"] and not covers(allowed, key):  # another path is a change of the recipe
+            message = f"the weights in {now['path']} have changed since {manifest.folder} was saved"
+            return Problem(f"{message}; put the old ones back, or launch with --allow-change {key}", key)
     return None
 
 

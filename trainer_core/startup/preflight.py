@@ -34,7 +34,7 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job
     with explaining_retaken_steps(job, start, ahead):
         setup = Setup(recipe, registry, layout_for(recipe, layout), continued=start.manifest is not None)
         if start.manifest is not None:
-            refuse(continuing.model_problems(setup.blueprint, start.manifest))
+            refuse(continuing.model_problems(setup.blueprint, start.manifest, job.allow_change))
         continuing.keeps_optimizer_state(now, start, setup.blueprint.trained, setup.optimizer_traits, lambda _: None)
         refuse(idle_keys(setup.task, setup.blueprint) if is_new and not job.as_stored else ())
         if is_new and (fuller := with_enough_steps(recipe, registry, start, setup.task.datasets())) is not recipe:

@@ -39,7 +39,8 @@ class Loop:
         step.is_logged = number % trainer.task.recipe.log.every == 0 or number == self.plan.steps or not step.applied
         call_each(self.callbacks, "after_step", trainer, step)
         added = {name: float(value) for name, value in step.metrics.items() if name not in step.record}
-        self.reporter.step(step.record | added, step.is_logged)
+        step.record |= added
+        self.reporter.step(step.record, step.is_logged)
         return step
 
     def _advance(self, step: Step) -> dict[str, Any]:
@@ -52,14 +53,14 @@ class Loop:
             rows=self.plan.rows_of(step.number).stop,
             tokens=before.tokens + step.size.tokens,
             label_tokens=before.label_tokens + step.size.label_tokens,
-            lr=step.lr,
+            lr=self.schedule.rate(step.number),
             seconds=before.seconds + step.seconds,
         )
         return {
             "kind": "train",
             "step": done.step,
             "loss": step.loss,
-            "lr": done.lr,
+            "lr": step.lr,
             "grad_norm": step.grad_norm,
             "tokens": done.tokens,
             "label_tokens": done.label_tokens,

@@ -53,6 +53,7 @@ from trainer_core.train.callbacks.data import DataLoading, Phases
 from trainer_core.train.callbacks.evaluation import Evaluation
 from trainer_core.train.callbacks.health import HealthChecks
 from trainer_core.train.callbacks.metrics import DeviceUsage, EpochLoss, Fingerprints, Profiler
+from trainer_core.train.callbacks.plugin_checks import PluginChecks
 from trainer_core.train.callbacks.rollouts import Rollouts
 from trainer_core.train.callbacks.spikes import SpikeGuard
 from trainer_core.train.callbacks.stragglers import Stragglers
@@ -201,6 +202,7 @@ class Rank:
             Fingerprints(fingerprint),
             HealthChecks(saver, setup.spec.dtype, course.history.first_step),
             *plugins,
+            *([PluginChecks()] if setup.registry.has_callbacks(job.recipe) else []),
             Evaluation(course, evaluator, benchmarks, reporter),
             self.checkpointing,
         ]
@@ -239,7 +241,7 @@ class Rank:
     def _load(self, manifest: Manifest | None) -> tuple[Engine, World]:
         setup, start, checkpoint, groups = self.setup, self._start, None, None
         if manifest is not None:
-            refuse(continuing.model_problems(setup.blueprint, manifest))
+            refuse(continuing.model_problems(setup.blueprint, manifest, self._job.allow_change))
             trained, traits, scale = setup.blueprint.trained, setup.optimizer_traits, setup.spec.loss_scale
             keeps_state = continuing.keeps_optimizer_state(self._job, start, trained, traits, self._reporter.notice)
             checkpoint, groups = CheckpointReader(manifest, keeps_state), keeps_state and manifest.optimizer_groups
@@ -283,7 +285,10 @@ class Rank:
             notices.append(continuing.rate_jump(manifest, self.loop.schedule))
             notices += environment.changes(manifest.environment, self._environment, setup.recipe.train.exact)
         for key in environment.replaced_models(self._environment, self._job.started_from):
-            notices.append(f"{key} now holds other weights; the run goes on from its own, which began as the old ones")
+            if key not in (held.companion.key for held in setup.blueprint.pretrained.values()):
+                notices.append(
+                    f"{key} now holds other weights; the run goes on from its own, which began as the old ones"
+                )
         for notice in filter(None, notices):
             self._reporter.notice(notice)
 

@@ -5,8 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.columns import UNUSED, OnlyForChats, is_switched_on, unread
@@ -19,6 +22,7 @@ from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
 from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.shortening import PromptTooLong
 from trainer_core.data.examples.tokens import Tokens, open_marker
+from trainer_core.errors import UserError
 from trainer_core.model.prompt_format import BARE, CHAT
 
 _LONGEST_ARGUMENT = 100
@@ -93,6 +97,11 @@ class Encoder:
     def parse(self, row: Fields) -> tuple[Parsed, bool]:
         """And whether the row is to be trained on. A column that would have changed what is learned is refused."""
         parsed = self.row_format.read(row)
+        if not _is_well_formed(parsed):
+            raise UserError(
+                f"{type(self.row_format).__name__}.read returns {parsed!r:.80}; return api.Parsed with a list of one "
+                "or more texts, a number as `target` and a string as `extra`"
+            )
         if self.row_format.keeps_columns:
             row.notes.update(UNUSED + str(name) for name in row.source)
             return parsed, True
@@ -117,3 +126,9 @@ class Encoder:
             else:
                 result.counts["truncated"] += is_cut
                 yield Example(sequences, parsed.target, parsed.extra)
+
+
+def _is_well_formed(parsed: Any) -> bool:
+    if not isinstance(parsed, Parsed) or type(parsed.texts) not in (list, tuple):
+        return False
+    return bool(parsed.texts) and isinstance(parsed.target, Real | np.bool_) and isinstance(parsed.extra, str)

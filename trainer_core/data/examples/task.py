@@ -74,6 +74,9 @@ class RowFormatTask(Task):
 
     def check(self) -> Iterator[Problem]:
         model, data = self.recipe.model, self.recipe.data
+        if not hasattr(getattr(self, "Format", None), "fields"):
+            fix = "set it to a subclass of api.RowFormat that lists its `fields`"
+            raise UserError(Problem(f"{type(self).__name__} has no usable `Format`; {fix}", "task"))
         yield from check_model(model)
         if model.path is None and model.tokenizer is None:
             yield Problem("examples need a tokenizer; name one, such as bytes", "model.tokenizer")

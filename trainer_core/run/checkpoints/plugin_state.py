@@ -1,7 +1,7 @@
 """Moves callbacks' state into a checkpoint and back. A tensor is stored by region, as the weights are."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,7 +29,10 @@ class SavedSlices:
         """Copy the saved values into each slice's tensor."""
         for part in slices:
             if self.shapes.get(part.name) != tuple(part.shape):
-                raise RunError(f"the checkpoint has no tensor {self._prefix}{part.name} of shape {list(part.shape)}")
+                raise RunError(
+                    f"the checkpoint has no tensor {self._prefix}{part.name} of shape {list(part.shape)}. If that "
+                    "weight has only now begun to train, fill just the slices whose names are in the state's `shapes`"
+                )
             if part.region.numel:
                 part.tensor.copy_(self._reader.read(part.name, WEIGHT, part.region).reshape(part.tensor.shape))
 
@@ -57,7 +60,9 @@ def collect_state(callbacks: Mapping[str, Callback], world: World) -> PluginStat
     values: dict[str, dict[str, Any]] = {}
     slices, faults = [], []
     for owner, callback in callbacks.items():
-        for key, value in callback.state_dict().items():
+        if not isinstance(state := callback.state_dict(), Mapping):
+            raise RunError(f"{owner}: state_dict() returns {state!r:.80}; return a dictionary")
+        for key, value in state.items():
             entry, parts = _stored(value)
             if entry is None or not isinstance(key, str) or "/" in key:
                 faults.append(
@@ -65,6 +70,7 @@ def collect_state(callbacks: Mapping[str, Callback], world: World) -> PluginStat
                     "slash, and a value a tensor, a list of slices, or JSON data (use lists, and strings as keys)"
                 )
                 continue
+            faults += [f"{owner}: state_dict()[{key!r}] {fault}" for fault in _slice_faults(parts)]
             values.setdefault(owner, {})[key] = entry
             slices += [replace(part, name=f"{owner}/{key}/{part.name}", kind=WEIGHT) for part in parts]
     everyones = world.gather([values, {part.name: part.shape for part in slices}, faults])
@@ -81,6 +87,17 @@ def _stored(value: Any) -> tuple[dict[str, Any] | None, Sequence[Slice]]:
     if isinstance(value, list) and value and all(isinstance(part, Slice) for part in value):
         return {"type": "slices"}, value
     return ({"type": "json", "value": value} if _is_json(value) else None), []
+
+
+def _slice_faults(parts: Sequence[Slice]) -> Iterator[str]:
+    held = [part for part in parts if part.tensor.numel() or part.region.numel]
+    if len({(part.name, part.region) for part in held}) < len(held) or len({part.kind for part in held}) > 1:
+        yield "has two tensors under one name, or slices of two kinds. Give each tensor a name or a key of its own"
+    for part in held:
+        if part.tensor.numel() != part.region.numel:
+            yield f"has {part.tensor.numel()} values for a region of {part.region.numel} in {part.name}; give one each"
+        if part.tensor.is_complex():
+            yield "is complex, which a checkpoint cannot hold; save torch.view_as_real of it"
 
 
 def _is_json(value: Any) -> bool:

@@ -48,7 +48,7 @@ class Checkpointing(Callback):
         """Sets `is_stopping`, and returns whether a timed save is due. Signals and clocks differ between ranks."""
         job, step = self._job, trainer.progress.step
         asks = (
-            trainer.wants_stop
+            (trainer.wants_stop and not job.as_stored)  # a replay goes on, as the run did
             or self._reporter.wants_stop
             or (job.stop_at is not None and step >= job.stop_at)
             or (job.stop_time is not None and time.time() >= job.stop_time)
