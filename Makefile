@@ -15,7 +15,12 @@ KIT_PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --up
 KIT_PYTHON_VERSION ?= 3.12
 OLDEST := VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt PYTHON=$(or $(OLDEST_PYTHON),python3.12)
 
-.PHONY: demo test test-all test-gpu test-oldest gpu-report offline-kit bench lint install docs
+QUICK := tests/indexed_data tests/matrix tests/released/test_released.py tests/grpo/test_prompts.py \
+	$(patsubst %,tests/core/test_%.py,bad_input callbacks command_line own_tasks plugins resume) \
+	$(patsubst %,tests/finetuning/test_%.py,chat_templates own_rows packing rows sources trl) \
+	$(patsubst %,tests/tasks/test_%.py,pretrain_blends pretrain_documents)
+
+.PHONY: demo test test-quick test-all test-gpu test-oldest gpu-report offline-kit bench lint install docs
 
 demo: $(VENV)/.core
 	$(BIN)/trainer launch recipes/llama_pretrain.yaml --env bmtrain --nproc $(if $(filter 1,$(GPUS)),1,2) --fresh
@@ -25,6 +30,10 @@ demo: $(VENV)/.core
 test: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q trainer_core indexed_data backends
 	CUDA_VISIBLE_DEVICES= $(PYTEST) $(ARGS)
+
+# For the inner loop: each task, feature and engine once, and the cheap tests of data and recipes.
+test-quick:
+	$(MAKE) test ARGS="$(QUICK) $(ARGS)"
 
 test-all: $(VENV)/.dev
 	CUDA_VISIBLE_DEVICES= $(PYTEST) -m 'not gpu' $(ARGS)

@@ -55,6 +55,9 @@ class Drift(api.Callback):
     def state_dict(self):
         return {"values": [api.Slice("table", (5000,), api.Flat(0, 5000), self.values)]}
 
+    def load_state_dict(self, state):
+        self.values = state["values"].read("table")
+
 @api.hookimpl
 def trainer_register_callbacks():
     return {"dump": Dump, "drift": Drift}

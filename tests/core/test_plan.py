@@ -52,7 +52,8 @@ def test_absent_examples_are_taken_to_fill_their_rows(tmp_path, planned, task, s
     # By hand, for each token: the weights that multiply it, and causal attention over a row of 64 in two layers.
     layers = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32) + 32
     forward = 2 * (layers + 32 * outputs) + 2 * 2 * 32 * 64
-    assert plan["flops"] == 3 * 5 * sides * 64 * 3 * forward  # steps, rows, tokens, and a backward pass that costs two
+    passes = 4 if task == "dpo" else 3  # a backward pass costs two, and DPO's reference one more
+    assert plan["flops"] == 3 * 5 * sides * 64 * passes * forward  # steps, rows and tokens
 
 
 @pytest.mark.parametrize(

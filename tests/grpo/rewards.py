@@ -17,6 +17,10 @@ def low_ids(prompts, completion_ids, limit, **_):
     return [most and sum(one < most for one in ids) / len(ids) for ids, most in zip(completion_ids, limit, strict=True)]
 
 
+def mean_id(completion_ids, **_):
+    return [sum(ids) / len(ids) / 256 for ids in completion_ids]
+
+
 async def noisy(completions, trainer_state, log_metric, log_extra, **_):
     await asyncio.sleep(0)
     log_metric("steps_done", trainer_state.global_step)

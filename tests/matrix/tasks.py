@@ -32,7 +32,7 @@ ROWS_OF = {
 }
 OPTIONS_OF = {
     "distill": lambda folder: {"teacher": saved_model(folder / "teacher", seed=1)},
-    "grpo": lambda _: {"rewards": [f"{REWARDS}:noisy"], "group": 2, "max_new_tokens": 4, "beta": 0.1},
+    "grpo": lambda _: {"rewards": [f"{REWARDS}:mean_id"], "group": 2, "max_new_tokens": 4, "beta": 0.1},
 }
 
 
