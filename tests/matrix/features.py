@@ -28,10 +28,12 @@ def logits_of(model):
     if (model / "adapter_config.json").exists():
         is_causal = json.loads((model / "adapter_config.json").read_text())["task_type"] == "CAUSAL_LM"
         loader = peft.AutoPeftModelForCausalLM if is_causal else peft.AutoPeftModelForSequenceClassification
+        arguments = {} if is_causal else {"num_labels": 1}
     else:
         loader = getattr(transformers, transformers.AutoConfig.from_pretrained(model).architectures[0])
+        arguments = {}
     with torch.no_grad():
-        return loader.from_pretrained(model)(input_ids=torch.tensor([[*b"#7# why so on"]])).logits
+        return loader.from_pretrained(model, **arguments)(input_ids=torch.tensor([[*b"#7# why so on"]])).logits
 
 
 def assert_close(run, reference, skipped=()):
@@ -59,7 +61,7 @@ def assert_same_bits(run, reference):
 
 def assert_differs(run, without):
     """A feature that is ignored on both sides would equal its reference too."""
-    ours, theirs = (records(one)[-1]["grad_norm"] for one in (run, without))
+    ours, theirs = ([step["grad_norm"] for step in records(one)] for one in (run, without))
     assert ours != pytest.approx(theirs, rel=10 * TOLERANCES["fp32"][1])
 
 
