@@ -13,6 +13,19 @@ from trainer_backends.bmtrain.library import bmt
 from trainer_core import api
 
 
+def _release(block: Any) -> None:
+    """A block is left open after its backward pass if no gradient flows to what comes before it, as under LoRA."""
+    block.release(2 if block._zero_level == 2 else 0)
+
+
+def _release_before_backward(block: Any, _: Any, output: Any) -> None:
+    """If a loss runs the model twice, BMTrain would enter a block that is still open, and lose its gradient."""
+    outputs = output if isinstance(output, tuple) else (output,)
+    tensors = [one for one in outputs if isinstance(one, torch.Tensor) and one.requires_grad]
+    if tensors:
+        tensors[0].register_hook(lambda _: _release(block))
+
+
 class Blocks:
     def __init__(self, model: nn.Module, spec: api.Spec, zero_stage: int) -> None:
         group_of = {name: str(number) for number, group in enumerate(spec.groups) for name in group.names}
@@ -33,6 +46,7 @@ class Blocks:
             api.materialize(layer := model.get_submodule(name), partial(distribute, f"{name}."))
             # The core does any recomputing, the same way for every engine.
             self._layers[name] = bmt.Block(layer, use_checkpoint=False, zero_level=zero_stage)
+            self._layers[name].register_forward_hook(_release_before_backward)
             parent, _, index = name.rpartition(".")
             model.get_submodule(parent)._modules[index] = self._layers[name]
         api.materialize(model, partial(distribute, ""))
@@ -79,9 +93,8 @@ class Blocks:
         context = bmt.zero_context.ZeroContext(self._rest)
         context.enter(requires_grad=backward)
         yield
-        # A block is left open if no gradient flows to what comes before it.
         for block in reversed(self._layers.values()) if backward else ():
-            block.release(2 if block._zero_level == 2 else 0)
+            _release(block)
         context.exit(backward=backward)
 
     @contextmanager
