@@ -320,6 +320,22 @@ def test_a_misspelt_attribute_fails_and_a_metric_is_not_dropped_in_silence(tiny,
     assert capsys.readouterr().out.count("step.metrics['loss'] is not logged") == 1
 
 
+def test_a_score_or_extra_metric_is_not_dropped_in_silence(tiny, capsys):
+    (plugin := tiny.folder / "mine.py").write_text(
+        "from trainer_core import api\n"
+        "class Mine(api.Callback):\n"
+        "    def on_evaluation(self, trainer, split, scores): scores['loss'] = 0\n"
+        "@api.hookimpl\n"
+        "def trainer_register_callbacks(): return {'mine': Mine}\n"
+        "@api.hookimpl\n"
+        "def trainer_extra_metrics(): return {'lr': 0}\n"
+    )
+    tiny.fit(stop_at=2, plugins=[str(plugin)], callbacks={"mine": True}, eval={"every": 1})
+    shown = capsys.readouterr().out
+    assert shown.count("score 'loss' is not logged") == shown.count("metric 'lr' is not logged") == 1
+    assert all(record["loss"] > 1 for record in records(tiny.run, "eval"))
+
+
 def test_a_callback_that_acts_on_validation_resumes_in_any_order_and_replays(tiny, capsys):
     same = {"train": {"exact": True}, "eval": {"every": 2}, "checkpoint": {"every": 0, "keep": 1}}
     assert len(tiny.fit(callbacks={"plateau": True, "cap": True}, **same)) == 3

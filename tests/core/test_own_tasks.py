@@ -80,3 +80,23 @@ def test_labels_that_change_after_their_places_were_found_are_refused(tmp_path):
         return api.Output(api.next_token_loss(model, batch))"""
     with pytest.raises(UserError, match=r"return api\.with_places"):
         own_job(tmp_path, body).fit()
+
+
+@pytest.mark.parametrize("train", ["lambda count, seed: [found.train(count, seed)[0]]", "Few()"])
+def test_too_few_training_rows_are_refused(tmp_path, train):
+    body = f"""
+    def loss(self, model, batch):
+        return api.Output(api.next_token_loss(model, batch))
+
+    def datasets(self):
+        import dataclasses
+
+        class Few(api.Sampler):
+            def rows(self, count, seed, earlier):
+                return [found.train(count, seed)[0]]
+
+        found = super().datasets()
+        return dataclasses.replace(found, train={train})
+"""
+    with pytest.raises(UserError, match=r"asked for \d+ rows and gave 1; return at least"):
+        own_job(tmp_path, body).fit()

@@ -47,9 +47,10 @@ def answers_of(run, step=None):
     return [answer for answer in found if step in (None, answer.get("step"))]
 
 
-def generated(model, ids):
+def generated(model, ids, **options):
     asked = torch.tensor([ids])
-    written = model.generate(asked, attention_mask=torch.ones_like(asked), max_new_tokens=MOST, do_sample=False)
+    options |= {"attention_mask": torch.ones_like(asked), "max_new_tokens": MOST, "do_sample": False}
+    written = model.generate(asked, **options)
     return written[0, len(ids) :].tolist()
 
 
@@ -108,7 +109,7 @@ def test_padded_batches_with_each_kind_of_cache(family):
     assert decoded(model, prompts, END) == right
     assert widths == [15] + [1] * (MOST - 1)
     stop = right[0][3]  # the first row now leaves the batch before the others
-    assert decoded(model, prompts, stop) == [ids[: ids.index(stop) + 1] if stop in ids else ids for ids in right]
+    assert decoded(model, prompts, stop) == [generated(model, prompt, eos_token_id=stop) for prompt in prompts]
 
 
 def test_a_cache_of_a_familys_own_class_survives_an_answer_that_ends_early():

@@ -48,6 +48,7 @@ class Anchoring(Job):
     [
         ({}, TOUR),
         pytest.param(LORA, TOUR, marks=MORE),
+        pytest.param(LORA, ("bmtrain2",), marks=MORE),
         pytest.param({}, OTHER_TOUR, marks=MORE),
         pytest.param(LORA, ("fsdp+cp", "tp"), marks=MORE),
     ],
@@ -82,3 +83,11 @@ def test_a_name_that_is_unknown_or_unusable_is_refused():
     for name in ("a.b", "train"):
         with pytest.raises(UserError, match="cannot name a companion"):
             attach(model, name, torch.nn.Linear(1, 1))
+
+
+def test_a_reference_that_is_used_after_its_block_is_refused(tmp_path):
+    source = Path(__file__).with_name("two_companions.py").read_text()
+    (tmp_path / "late.py").write_text(source.replace("token_losses(other, batch)", "token_losses(start, batch)"))
+    job = Anchoring(tmp_path, model=LORA, train={"steps": 1})
+    with pytest.raises(UserError, match="uses its reference model after the `with` block"):
+        job.fit(**job.keys | {"plugins": [str(tmp_path / "late.py")]})

@@ -113,6 +113,7 @@ def test_a_change_equals_editing_the_file(tmp_path, case, saved_by):
     [
         (LLAMA, {"rope_scaling": {"factor": 2.0}}, "give a rope_type too"),
         (LLAMA, {"rope_scaling": YARN | {"beta_fsat": 16}}, "did you mean beta_fast"),
+        (LLAMA, {"partial_rotary_factor": 0.5}, "ignores partial_rotary_factor"),
         ({"model_type": "gpt2"}, {"rope_theta": 1e5}, "no rotary embeddings"),
         (QWEN, {"sliding_window": 4}, r"set model\.config\.use_sliding_window too"),
         (QWEN, {"use_sliding_window": True}, r"model\.config\.sliding_window: .* set it too"),

@@ -144,6 +144,7 @@ def test_the_plan_puts_a_7b_in_8_gib(tmp_path, capsys):
                 "plan",
                 str(tmp_path / "recipe.yaml"),
                 "data.seq_len=1024",
+                "data.too_long=truncate",
                 "train.micro_batch=1",
                 "--device-memory=8G",
                 "--json",

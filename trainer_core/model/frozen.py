@@ -7,7 +7,7 @@ import copy
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -64,6 +64,39 @@ class _Switch:
         self.expected: set[str] = set()
 
 
+class _Reference:
+    """The model while it stands in for its reference. Afterwards it is the training model again, so any use fails."""
+
+    def __init__(self, model: nn.Module, switch: _Switch) -> None:
+        vars(self).update(_model=model, _switch=switch)
+
+    def _while_valid(self) -> nn.Module:
+        if not self._switch.on:
+            raise UserError(Problem("uses its reference model after the `with` block; move that code inside", "task"))
+        model: nn.Module = self._model
+        return model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._while_valid()(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._while_valid(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._while_valid(), name, value)
+
+    # The kernels look up what they know of a model by the model itself.
+    def __hash__(self) -> int:
+        return hash(self._model)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._model
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._model)
+
+
 def attach_starting_adapter(
     model: nn.Module, names: Collection[str], paths: Sequence[str], dropouts: Sequence[nn.Module]
 ) -> None:
@@ -93,7 +126,7 @@ def companion(model: nn.Module, name: str) -> Iterator[nn.Module]:
     with torch.no_grad():
         if switch is not None and name in switch.names:
             with _as_at_the_start(switch):
-                yield model
+                yield cast(nn.Module, _Reference(model, switch))
         elif name in companions_of(model):
             yield companions_of(model)[name]
         else:

@@ -1,7 +1,9 @@
 """Changes to a config's rotary embeddings, in the spelling of transformers 4 or 5."""
 
 import copy
+import inspect
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
@@ -64,6 +66,10 @@ def _changed(parameters: Values, asked: Values, base: Any, key: str) -> Values:
     if kind == "default" and (idle := [name for name in _OF_SCALING if name in asked]):
         fix = f"give a rope_type too: {', '.join(sorted(ROPE_INIT_FUNCTIONS))}"
         raise UserError(Problem(f"{idle[0]} does nothing without a kind of scaling; {fix}", key))
+    is_partial = asked.get("partial_rotary_factor", 1) != 1 and kind != "proportional"
+    if is_partial and not _rotates_part_of_a_head(base):
+        message = f"a {base.model_type} model rotates whole heads and ignores partial_rotary_factor; remove that key"
+        raise UserError(Problem(message, key))
     if kind != parameters["rope_type"]:
         parameters = {name: value for name, value in parameters.items() if name not in (*_OF_SCALING, "type")}
         if kind in ("yarn", "llama3", "longrope"):
@@ -72,6 +78,13 @@ def _changed(parameters: Values, asked: Values, base: Any, key: str) -> Values:
         elif "llama_4_scaling_beta" not in parameters:  # which reads it with any kind
             parameters.pop(_ORIGINAL, None)
     return parameters | asked
+
+
+def _rotates_part_of_a_head(config: Any) -> bool:
+    """Every config accepts the key, so only the family's code tells whether it is read."""
+    file = Path(inspect.getfile(type(config)))
+    modeling = file.with_name(file.name.replace("configuration_", "modeling_"))
+    return not modeling.is_file() or "partial_rotary_factor" in modeling.read_text("utf-8")
 
 
 def _kinds_reached(config_class: Any, values: Values, name: str, kinds: list[str], under: str) -> list[str]:

@@ -79,6 +79,13 @@ class Sampler(ABC):
         return None
 
 
+def enough_rows(rows: Rows, count: int) -> Rows:
+    if len(rows) < count:
+        fix = "return at least as many, starting a new epoch when the data runs out"
+        raise UserError(Problem(f"its `Datasets.train` was asked for {count} rows and gave {len(rows)}; {fix}", "task"))
+    return rows
+
+
 class _Sequential(Sampler):
     """Skips the rows that the run has already taken from the same data."""
 
@@ -87,7 +94,7 @@ class _Sequential(Sampler):
 
     def rows(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
         taken = sum(segment.rows for segment in earlier if segment.fingerprint == self._fingerprint)
-        rows = self._train(taken + count, seed)
+        rows = enough_rows(self._train(taken + count, seed), taken + count)
         return RowsBy(count, lambda number: rows[taken + number])
 
 

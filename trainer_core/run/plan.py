@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 from trainer_core.errors import Problem, UserError, blaming
-from trainer_core.plugins.datasets import Datasets, Rows, Segment
+from trainer_core.plugins.datasets import Datasets, Rows, Segment, enough_rows
 from trainer_core.plugins.progress import Progress
 from trainer_core.recipe.layers import LENGTH_KEYS
 from trainer_core.recipe.schema import MOST_STEPS, Recipe
@@ -212,7 +212,7 @@ def _by_number(plan: Plan, open_rows: Callable[[int, int, Sequence[Segment]], Ro
     @lru_cache(maxsize=2)
     def opened(start: int) -> Rows:
         segment = plan.segment_of(start)
-        return open_rows(segment.count, segment.seed, plan.before(segment))
+        return enough_rows(open_rows(segment.count, segment.seed, plan.before(segment)), segment.count)
 
     def row(number: int) -> Any:
         start = plan.segment_of(number).start

@@ -33,6 +33,7 @@ class Evaluator:
     ) -> None:
         """The `callbacks` get `on_evaluation`."""
         self._generator, self._trainer, self._callbacks = generator, trainer, callbacks
+        self._reported: set[str] = set()
         self._rollouts = RolloutRunner(generator, trainer.total_steps)
         self._questions = {one: question_sets(one.task, trainer.model, one.datasets, how) for one in set(sets)}
 
@@ -49,5 +50,9 @@ class Evaluator:
             scores |= mean_scores(answers)
         record = {"kind": "eval", "step": step, "split": split, **scores}
         call_each(self._callbacks, "on_evaluation", trainer, split, scores)
+        for name in sorted(scores.keys() & record.keys() - self._reported):
+            if scores[name] is not record[name]:
+                self._reported.add(name)
+                trainer.notice(f"a callback's score {name!r} is not logged, since the record has that field; rename it")
         added = {name: float(value) for name, value in scores.items() if name not in record}
         return Evaluated(record | added, sampled, answers)

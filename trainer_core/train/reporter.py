@@ -16,6 +16,7 @@ class Reporter:
         self.wants_stop = False
         self._hook = registry.hook if active else None
         self._run: Run | None = None
+        self._reported: set[str] = set()
         for make in registry.observers(recipe) if active else ():
             observer = make()
             cleanup.callback(observer.close)
@@ -59,6 +60,9 @@ class Reporter:
             return
         record = without_infinities(record)
         for extra in self._hook.trainer_extra_metrics(run=self._run, record=record):
+            for name in sorted(extra.keys() & record.keys() - self._reported):
+                self._reported.add(name)
+                self.notice(f"the extra metric {name!r} is not logged, since the record has that field; rename it")
             added = {name: float(value) for name, value in extra.items() if name not in record}
             record = {**record, **without_infinities(added)}
         self._run.best.update(new_best(self._run.best, record))
