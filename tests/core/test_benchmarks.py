@@ -75,14 +75,15 @@ def lm_evals_own(tasks, export, name="all", model=None, **options):
     manager = TaskManager(include_path=tasks, include_defaults=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # which lists every package
+        patch.setenv("DISABLE_MULTIPROC", "1")
         found = lm_eval.simple_evaluate(
-            "hf", arguments, [name], task_manager=manager, device="cpu", bootstrap_iters=0, **options
+            "hf", arguments, [name], task_manager=manager, device="cpu", bootstrap_iters=1000, **options
         )
     return {
         key.removesuffix(",none") + f"/{task}" * (task != name): value
         for task, scores in found["results"].items()
         for key, value in scores.items()
-        if key.endswith(",none") and "_stderr" not in key
+        if key.endswith(",none") and value != "N/A"
     }
 
 
@@ -96,7 +97,11 @@ def assert_same(record, expected):
         {name: math.log(value) if "perplexity" in name else value for name, value in scores.items()}
         for scores in (scores_in(record), expected)
     )
-    assert found == {name: pytest.approx(v, rel=0 if "digest" in name else 1e-5) for name, v in expected.items()}
+
+    def tolerance(name):  # a standard error is made of differences between scores, which have fewer exact digits
+        return 0 if "digest" in name else 1e-4 if "_stderr" in name else 1e-5
+
+    assert found == {name: pytest.approx(value, rel=tolerance(name)) for name, value in expected.items()}
 
 
 def evaluated(capsys, *words):
@@ -140,10 +145,38 @@ def test_scores_on_two_sharded_ranks_are_lm_evals_on_the_export(sharded, capsys)
     assert [(record["step"], record["split"]) for record in found] == [(25, "benchmark/all"), (40, "benchmark/all")]
     assert_same(found[-1], expected)
     assert 0 < expected["length/writing"] < 12 and expected["greedy/letters"] > 0
+    assert {"acc_stderr", "acc_stderr/choices", "perplexity_stderr/ending"} <= expected.keys()
+    assert expected["acc_stderr"] > 0
     events = EventAccumulator(str(tiny.run / "tensorboard")).Reload().Scalars("benchmark/all/acc")
     assert [event.value for event in events] == pytest.approx([record["acc"] for record in found])
     assert main(["inspect", str(tiny.run)]) == 0
-    assert f"benchmark/all at step 40: acc {expected['acc']:.4f}\n" in capsys.readouterr().out
+    assert f"benchmark/all at step 40: acc {expected['acc']:.4f} " in capsys.readouterr().out
+
+
+def test_resampled_standard_errors_are_lm_evals_and_start_no_process(monkeypatch, capsys):
+    from lm_eval.api import metrics
+
+    from trainer_core.evaluate.benchmarks.standard_errors import BOOTSTRAP_ITERS, bootstrap_in_this_process
+
+    labels, numbers = [(n % 2, n % 3 % 2) for n in range(20)], [-(n**0.5) for n in range(20)]
+    cases = [(metrics.f1_score, labels, 100), (metrics.median, numbers, 1000), (metrics.perplexity, numbers, 1000)]
+    monkeypatch.setattr("multiprocessing.Pool", None)
+    with bootstrap_in_this_process():
+        found = [metrics.stderr_for_metric(metric, BOOTSTRAP_ITERS)(items) for metric, items, _ in cases]
+        assert metrics.stderr_for_metric(metrics.ter, 100)([("a b", "a c")] * 2) == "N/A"
+        assert metrics.stderr_for_metric(metrics.perplexity, 100)([-1.0, -900.0]) == "N/A"
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setenv("DISABLE_MULTIPROC", "1")
+    assert found == [metrics.bootstrap_stderr(*case) for case in cases]
+
+
+def test_a_standard_error_is_named_after_its_score():
+    from trainer_core.evaluate.benchmarks.suite import _metrics
+
+    scores = {"alias": "quiz", "em,strict": 0.5, "loss,none": 2.0, "bleu,none": 9.0, "median,none": 1.0}
+    errors = {"em_stderr,strict": 0.1, "loss_stderr,none": 0.2, "bleu_stderr,none": "N/A"}
+    found = dict(_metrics(scores | errors | {"median_stderr,none": math.nan}))
+    assert list(found) == ["em,strict", "em_stderr,strict", "loss,none", "loss_stderr,none", "bleu", "median"]
 
 
 def test_a_checkpoint_is_scored_without_its_data(sharded, tasks, capsys):
@@ -225,7 +258,7 @@ def test_benchmarks_change_no_bit_of_a_run_and_a_failing_one_does_not_end_it(tmp
     assert [record["fingerprint"] for record in found] == [record["fingerprint"] for record in without]
     assert [record["step"] for record in records(tiny.run, "benchmark")] == [0, 1, 2, 3]
     output = capsys.readouterr().out
-    assert f"no scores at step 3 for {names[0]}: lm-eval fails on it (ValueError: no way)" in output
+    assert f"no scores at step 3 for {names[0]}: lm-eval failed on this benchmark (ValueError: no way)" in output
     assert "benchmark/ending at step 3: perplexity" in output
 
 
@@ -237,7 +270,7 @@ def test_a_signal_saves_the_run_without_waiting_for_its_benchmarks(tmp_path, tas
     names = [str(tasks / "writing.yaml"), str(tasks / "ending.yaml")]
     tiny = Tiny(tmp_path, SHORT, plugins=[str(plugin)], eval={"benchmarks": names, "every": 2})
     assert main(["launch", tiny.file()]) == 143
-    assert capsys.readouterr().out.count("a signal came") == 1 and not records(tiny.run, "benchmark")
+    assert capsys.readouterr().out.count("a signal interrupted") == 1 and not records(tiny.run, "benchmark")
     assert (tiny.run / "checkpoints" / "step-00000002").is_dir()
 
 
@@ -247,10 +280,10 @@ def test_a_signal_saves_the_run_without_waiting_for_its_benchmarks(tmp_path, tas
         ("{{q}}", "{{question}}", "'question' is undefined"),
         ("rows.jsonl", "gone.jsonl", "gone.jsonl"),
         ("max_gen_toks: 12", "max_gen_toks: 64", "lower max_gen_toks"),
-        ("max_gen_toks: 12", "max_gen_toks: 12, do_sample: true", "do_sample: True, and ours is greedy"),
+        ("max_gen_toks: 12", "max_gen_toks: 12, do_sample: true", "do_sample: True, but only greedy decoding"),
         ("task: writing", "task: writing\nunsafe_code: true", "runs the code that the model writes"),
-        ("task: writing", "", "no task file of lm-eval"),
-        ("task: writing", "[", "lm-eval fails on it"),
+        ("task: writing", "", "not an lm-eval task file"),
+        ("task: writing", "[", "lm-eval failed on this benchmark"),
     ],
 )
 def test_a_bad_task_file_is_refused_before_launch(sharded, tasks, tmp_path, capsys, old, new, message):

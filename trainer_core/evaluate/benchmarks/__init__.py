@@ -1,1 +1,1 @@
-"""Benchmarks through lm-eval. It makes the requests and the scores, and our ranks answer."""
+"""Benchmarks through lm-eval, which builds the requests and computes the scores. The training ranks run the model."""

@@ -19,13 +19,13 @@ _KEY = "eval.benchmarks"
 
 
 def check_benchmarks(task: Task, model: Any, checkpoint: Manifest | None = None) -> None:
-    """The model needs no weights. This also downloads their data."""
+    """Refuses benchmarks that cannot be scored, and downloads the others' data. The model needs no weights."""
     if not task.recipe.eval.benchmarks:
         return
     if find_spec("lm_eval") is None:
         raise UserError(Problem(f"benchmarks need the lm-eval package; {how_to_install('lm-eval')}", _KEY))
     if not (hasattr(model, "can_generate") and model.can_generate()) or model.config.is_encoder_decoder:
-        raise UserError(Problem("benchmarks are for transformers' causal language models; remove them", _KEY))
+        raise UserError(Problem("benchmarks need a causal language model from transformers; remove this key", _KEY))
     opened = open_benchmarks(task, served_tokenizer(task), checkpoint)
     names = [one.name for one in opened]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -44,14 +44,14 @@ def open_benchmarks(task: Task, tokenizer: Any, checkpoint: Manifest | None = No
 
 
 def _trained_format(task: Task, checkpoint: Manifest | None) -> PromptFormat:
-    """A checkpoint has it stored. The task would need its data, which `trainer eval` may lack."""
+    """Prefers the prompt format in the checkpoint, because `trainer eval` may not have the training data."""
     found = task.prompt_format() if checkpoint is None else stored_format(checkpoint.folder / ASSETS, checkpoint.recipe)
     found = found or PromptFormat()
     return replace(found, template_args={**found.template_args, **task.recipe.data.template_args})
 
 
 def served_tokenizer(task: Task) -> Any:
-    """As transformers opens it from the export."""
+    """Returns the tokenizer as transformers would load it from the exported model."""
     from transformers import AutoTokenizer
 
     folder = None if task.tokenizer is None else files_of(task.tokenizer)
@@ -59,5 +59,5 @@ def served_tokenizer(task: Task) -> Any:
         raise UserError(Problem("benchmarks need a tokenizer in transformers' format; name one", "model.tokenizer"))
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if tokenizer.eos_token_id is None:
-        raise UserError(Problem("benchmarks need a tokenizer with an end token; name one", "model.tokenizer"))
+        raise UserError(Problem("benchmarks need a tokenizer with an EOS token; name one", "model.tokenizer"))
     return tokenizer

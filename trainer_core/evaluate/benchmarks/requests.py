@@ -22,9 +22,9 @@ _AS_IN_GREEDY_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalt
 
 class Lengths(NamedTuple):
     request: int
-    """The most tokens read at once."""
+    """The most tokens that the model reads in one request."""
     window: int
-    """Of a rolling perplexity, which fills every one of its positions."""
+    """The window size for rolling perplexity, which uses every position in it."""
 
 
 class Requests(TemplateLM):
@@ -44,7 +44,7 @@ class Requests(TemplateLM):
         self._recipe, self._options, self._format = recipe, options, prompt_format
         self._start = tokenizer.decode(self.prefix_token_id)
         self.cut = 0
-        """Requests that were too long, and lost their first tokens."""
+        """How many requests were too long, and were truncated on the left."""
 
     @property
     def eot_token_id(self) -> int:
@@ -56,7 +56,7 @@ class Requests(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return "own"  # for a cache of requests, which is off
+        return "own"  # lm-eval uses this only in its cache of requests, which is off
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         return self._format.render(self.tokenizer, chat_history, add_generation_prompt)
@@ -82,7 +82,8 @@ class Requests(TemplateLM):
         sharing: dict[tuple[int, ...], list[int]] = {}
         for number, (_texts, context, ending) in enumerate(requests):
             if not 0 < len(ending) <= self._max_length:
-                raise UserError(f"a target has {len(ending)} tokens, and must have 1 to max_length, {self._max_length}")
+                fix = "raise max_length" if ending else "check the task's doc_to_target"
+                raise UserError(f"a target has {len(ending)} tokens, but must have 1 to {self._max_length}; {fix}")
             self.cut += len(context) + len(ending) > self._max_length + 1
             sharing.setdefault(tuple((context + ending)[-self._max_length - 1 : -1]), []).append(number)
         rows = sorted(sharing, key=len, reverse=True)
@@ -126,8 +127,9 @@ class Requests(TemplateLM):
         until = handle_stop_sequences(settings.pop("until"), self.tokenizer.decode(self.eot_token_id))
         if not 0 < (most := settings.pop("max_gen_toks")) < self._max_length:
             fix = "lower max_gen_toks, or set a larger max_length"
-            raise UserError(f"it asks for {most} new tokens, and max_length is {self._max_length}; {fix}")
+            raise UserError(f"the task asks for {most} new tokens, but max_length is {self._max_length}; {fix}")
         for key in sorted(settings.keys() - _ONLY_FOR_SAMPLING):
             if (key, settings[key]) not in _AS_IN_GREEDY_DECODING.items():
-                raise UserError(f"it generates with {key}: {settings[key]}, and ours is greedy; use it on the export")
+                fix = "export the model, and run lm-eval on it"
+                raise UserError(f"the task sets {key}: {settings[key]}, but only greedy decoding is supported; {fix}")
         return {"until": [text for text in until if text], "max_new_tokens": most}

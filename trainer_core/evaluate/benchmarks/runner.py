@@ -1,4 +1,4 @@
-"""Scores benchmarks on the model as the engine holds it. The first rank runs lm-eval, and deals its batches out."""
+"""Scores benchmarks on the model in training, sharded or not. Rank 0 runs lm-eval, and sends batches to every rank."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -43,7 +43,7 @@ class Benchmarks:
             from_first(self._world, lambda: self._opened.extend(open_benchmarks(task, self._tokenizer, checkpoint)))
 
     def records(self, step: int, plan: Plan, on_fault: Callable[[str], None]) -> list[Record]:
-        """Every rank calls it, and the first gets them. A benchmark whose own code fails has none."""
+        """Every rank must call this. Rank 0 gets a record for each benchmark, except those whose own code fails."""
         if not self._are_asked:
             return []
         if self._world.rank:
@@ -85,7 +85,7 @@ class Benchmarks:
             self._failure = error
             raise
         if self._is_signalled:  # the time that is left is for the checkpoint
-            raise UserError("a signal came; score the checkpoint with `trainer eval`")
+            raise UserError("a signal interrupted the benchmark; score the checkpoint with `trainer eval`")
         return results
 
     def _take_part(self, batches: Sequence[Sequence[Any]], generation: Generation | None) -> list[list[Any]]:
@@ -98,7 +98,8 @@ class Benchmarks:
                 else:
                     own = [likelihoods(engine.evaluate, rows, world.device) for rows in batches or [[]]]
         except torch.OutOfMemoryError:
-            raise RunError("out of memory in eval.benchmarks; lower that one's max_length or batch_size") from None
+            fix = "lower its max_length or batch_size in eval.benchmarks"
+            raise RunError(f"out of memory while scoring a benchmark; {fix}") from None
         watchdog.beat()
         self._is_signalled = bool(world.max([self._flag.signal])[0])
         return world.gather([] if world.rank % world.ranks_per_replica else own)[:: world.ranks_per_replica]

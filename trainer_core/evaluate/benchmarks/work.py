@@ -10,5 +10,5 @@ class Generation(TypedDict):
 
 
 Answerer = Callable[[Sequence[Sequence[Any]], Generation | None], list[Any]]
-"""Given batches, a result for each of their rows in turn. With `Generation` a row is a prompt, and its result the
-tokens that follow. Without, they are those of `likelihoods`."""
+"""Takes batches, and returns one result for each row, in order. With a `Generation`, a row is a prompt and its result
+is the generated tokens. Without one, rows and results are as in `likelihoods`."""
