@@ -1,25 +1,37 @@
-"""As many of a run's answers as a page can show."""
+"""Picks as many of a run's generated answers as a page can show."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+from trainer_core.cli.report_page.held_out import split_name
 from trainer_core.run.answers import read_answers
 
-_MOST_VALIDATIONS, _MOST_ANSWERS, _MOST_CHARACTERS = 12, 32, 2000
+_MOST_STEPS, _FEWEST_STEPS_OF_A_SPLIT, _MOST_ANSWERS, _MOST_CHARACTERS = 12, 4, 32, 2000
 
 
 def sampled_answers(folder: Path) -> list[dict[str, Any]]:
-    """The first answers of validations that are spread from the run's first to its last."""
-    counts = Counter((answer["step"], answer["split"]) for answer in read_answers(folder))
-    keys = list(counts)
-    places = (round(place * (len(keys) - 1) / (_MOST_VALIDATIONS - 1)) for place in range(_MOST_VALIDATIONS))
-    kept: dict[tuple[int, str], list[Any]] = {keys[place]: [] for place in places if keys}
+    """Returns the first answers at a few steps of each split, which are spread from its first step to its last."""
+    counts = Counter((answer["split"], answer["step"]) for answer in read_answers(folder))
+    steps = defaultdict(list)
+    for split, step in counts:
+        steps[split].append(step)
+    most = max(_MOST_STEPS // max(len(steps), 1), _FEWEST_STEPS_OF_A_SPLIT)
+    kept: dict[tuple[str, int], list[Any]] = {
+        (split, own[round(place * (len(own) - 1) / (most - 1))]): []
+        for split, own in sorted(steps.items(), key=lambda pair: pair[0] != "train")
+        for place in range(most)
+    }
     for answer in read_answers(folder):
-        if (rows := kept.get((answer["step"], answer["split"]))) is not None and len(rows) < _MOST_ANSWERS:
+        if (rows := kept.get((answer["split"], answer["step"]))) is not None and len(rows) < _MOST_ANSWERS:
             rows.append([*(_clipped(answer[name]) for name in ("prompt", "expected", "answer")), _verdict(answer)])
-    return [{"step": key[0], "split": key[1], "count": counts[key], "rows": rows} for key, rows in kept.items()]
+    return [{"label": _label(*key), "count": counts[key], "rows": rows} for key, rows in kept.items()]
+
+
+def _label(split: str, step: int) -> str:
+    split, comma, how = split.partition(",")  # as in `valid, sampled`
+    return f"{split_name(split)}{comma}{how}, step {step:,}"
 
 
 def _clipped(text: str) -> str:
@@ -33,4 +45,4 @@ def _verdict(answer: dict[str, Any]) -> str:
         parts = [f"reward {reward:.4g}"]
     if isinstance(score := answer.get("score"), float) and math.isfinite(score):
         parts.append(f"score {score:.4g}")
-    return "\n".join([*parts, "did not stop"] if answer.get("stopped") is False else parts)
+    return "\n".join([*parts, "hit the token limit"] if answer.get("stopped") is False else parts)

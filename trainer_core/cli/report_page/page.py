@@ -1,57 +1,62 @@
-"""Gathers what the report shows, and joins it with its script and style in one file."""
+"""Gathers what the report shows, and joins it with its scripts and style in one HTML file."""
 
 import base64
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, pairwise
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import Template
 from typing import Any
 
-import yaml
+import numpy as np
 
 from trainer_core.cli.report_page.answers import sampled_answers
-from trainer_core.cli.report_page.curves import curves_of, held_out_sets, read_table
+from trainer_core.cli.report_page.charts import Charts, first_and_last, reading
+from trainer_core.cli.report_page.curves import Records, column
+from trainer_core.cli.report_page.held_out import HeldOutSet, explained_sets, held_out_sets, number_sets
+from trainer_core.cli.report_page.marks import engine_of, marks_of
+from trainer_core.cli.report_page.settings import compared, stored_recipe
 from trainer_core.errors import UserError
-from trainer_core.recipe.changes import flattened
-from trainer_core.recipe.secrets import without_secrets
-from trainer_core.recipe.yaml_files import load_yaml, read_limited
 from trainer_core.run import lock
-from trainer_core.run.launches import kept_share, node_events
+from trainer_core.run.history import History
+from trainer_core.run.launches import kept_share
 from trainer_core.run.run_folder import RunFolder
 
 _ASSETS = Path(__file__).parent
+_SCRIPTS = ("elements.js", "chart.js", "page.js")
 
 
 def report_page(folders: Sequence[Path]) -> str:
-    known: dict[str, list[str]] = {}
-    recipes = [_recipe_of(folder) for folder in folders]
-    tables = [read_table(folder) for folder in folders]
-    sets = [held_out_sets(table, _data_keys(recipe)) for table, recipe in zip(tables, recipes, strict=True)]
-    for split, digest in dict.fromkeys(chain(*sets)):
-        known.setdefault(split, []).append(digest)
-
-    def which(split: str, digest: str) -> str:
-        return f", set {known[split].index(digest) + 1}" if len(known[split]) > 1 else ""
-
-    runs = [
-        _describe(folder, name, curves_of(table, {(key[0], which(*key)): rows for key, rows in own.items()}))
-        for folder, name, table, own in zip(folders, _names(folders), tables, sets, strict=True)
-    ]
-    keys = dict.fromkeys(key for recipe in recipes for key in recipe if key != "run_dir")
-    settings = [[key, [recipe.get(key, "") for recipe in recipes]] for key in keys]
     # With no `<` in the data, nothing in it can end its element.
-    data = json.dumps({"runs": runs, "settings": settings}, separators=(",", ":")).replace("<", "\\u003c")
-    script, style, page = ((_ASSETS / name).read_text("utf-8") for name in ("page.js", "page.css", "page.html"))
+    data = json.dumps(_contents(folders), separators=(",", ":")).replace("<", "\\u003c")
+    style, page, *scripts = ((_ASSETS / name).read_text("utf-8") for name in ("page.css", "page.html", *_SCRIPTS))
+    script = "\n".join(scripts)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return Template(page).substitute(data=data, script=script, style=style, script_digest=digest)
 
 
-def _data_keys(recipe: Mapping[str, str]) -> str:
-    """What decides the held-out rows, for a run that has not recorded their digest."""
-    deciding = ("task", "seed", "data.", "model.tokenizer", "model.path", "eval.max_samples")
-    return str({key: value for key, value in recipe.items() if key.startswith(deciding)})
+def _contents(folders: Sequence[Path]) -> dict[str, Any]:
+    states = [_state_of(folder) for folder in folders]
+    histories = [History.from_json(state) for state in states]
+    recipes = [stored_recipe(folder) for folder in folders]
+    records = [Records(folder) for folder in folders]
+    sets = list(map(held_out_sets, records, histories, recipes))
+    number_sets([one for own in sets for one in own])
+    charts, runs = Charts(), []
+    for run, (folder, name) in enumerate(zip(folders, _names(folders), strict=True)):
+        charts.add_run(run, records[run], sets[run])
+        details = {"marks": marks_of(states[run], histories[run], records[run]), "answers": sampled_answers(folder)}
+        runs.append({"name": name, **_summary(folder, states[run], records[run], sets[run]), **details})
+    contents = {"runs": runs, "sets": explained_sets(sets), "groups": charts.groups(), "scores": charts.scores()}
+    return contents | compared(recipes)
+
+
+def _state_of(folder: Path) -> dict[str, Any]:
+    if (state := RunFolder(folder).state()) is None:
+        inner = sorted(str(path.parent) for path in folder.glob("*/run.json"))
+        fix = f"did you mean {' '.join(inner)}?" if inner else "name the run_dir of a recipe that you have launched"
+        raise UserError(f"{folder} is not a run folder; {fix}")
+    return state
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
@@ -59,47 +64,24 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return [name if short.count(name) == 1 else str(folder) for name, folder in zip(short, folders, strict=True)]
 
 
-def _describe(folder: Path, name: str, found: dict[str, Any]) -> dict[str, Any]:
-    if (state := RunFolder(folder).state()) is None:
-        inner = sorted(str(path.parent) for path in folder.glob("*/run.json"))
-        fix = f"did you mean {' '.join(inner)}?" if inner else "name the run_dir of a recipe that was launched"
-        raise UserError(f"{folder} holds no run; {fix}")
-    launches, newest = state["launches"], RunFolder(folder).newest_manifest()
-    skips = [{"kind": "skip", "step": step, "text": f"step {step:,} skipped"} for step in found.pop("skipped_steps")]
-    return found | {
-        "name": name,
+def _summary(folder: Path, state: Mapping[str, Any], records: Records, sets: Sequence[HeldOutSet]) -> dict[str, Any]:
+    newest = RunFolder(folder).newest_manifest()
+    return {
         "status": "running" if lock.is_live(folder) else "finished" if state["finished"] else "stopped",
+        "step": records.last_step,
         "total_steps": state["total_steps"],
-        "engine": _engine(launches[-1]) if launches else "",
-        "answers": sampled_answers(folder),
-        "kept": kept_share(state, newest.progress.seconds) if newest else None,
-        "marks": [*_resumes(launches), *_roll_backs(state), *skips],
+        "tokens": int(records.tokens_at(records.last_step)),
+        "skipped": len(records.skipped_steps),
+        "engine": engine_of(state["launches"][-1]) if state["launches"] else "",
+        "goodput": kept_share(state, newest.progress.seconds) if newest else None,
+        "training_loss": first_and_last(records.train, column(records.train, "loss")),
+        "validations": [_validation_summary(one) for one in sets if one.split == "valid"],
     }
 
 
-def _engine(launch: Mapping[str, Any]) -> str:
-    return f"{launch['env']}, {launch['ranks']} {launch['device']}, {launch['precision']}"
-
-
-def _resumes(launches: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
-    for before, after in pairwise(launches):
-        changed = _engine(before) != _engine(after)
-        text = f"resumed after step {after['step']:,}" + (f" on {_engine(after)}" if changed else "")
-        resume = {"kind": "engine" if changed else "resume", "step": after["step"], "text": text}
-        yield from list(node_events([before, after])) or [resume]
-
-
-def _roll_backs(state: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    for one in state.get("roll_backs", ()):
-        text = f"went back to step {one['to']:,} after spikes, and passed over {one['first']:,} to {one['last']:,}"
-        yield {"kind": "back", "step": one["to"], "text": text}
-
-
-def _recipe_of(folder: Path) -> dict[str, str]:
-    path = folder / "recipe.yaml"
-    try:
-        recipe = without_secrets(load_yaml(read_limited(path), str(path))) if path.exists() else {}
-        values = dict(flattened(recipe))
-    except (yaml.YAMLError, AttributeError):
-        raise UserError(f"{path} is not the recipe that the run wrote; mend it, or move it away") from None
-    return {key: v if isinstance(v, str) else json.dumps(v, default=str) for key, v in values.items()}
+def _validation_summary(held_out: HeldOutSet) -> dict[str, Any]:
+    losses = column(held_out.rows, "loss")
+    # Unlike other values, a loss that is not finite is shown: it means that the run has diverged.
+    ends = [reading(held_out.rows, losses, place) for place in dict.fromkeys([0, len(losses) - 1])]
+    lowest = int(np.argmin(np.where(np.isfinite(losses), losses, np.inf)))
+    return {"set": held_out.number, "ends": ends, "best": reading(held_out.rows, losses, lowest)}
