@@ -18,4 +18,3 @@ tasks:
 
 train: {epochs: 2, global_batch: 4, micro_batch: 4}
 optimizer: {lr: 2e-4}
-eval: {at_start: true}

@@ -22,4 +22,4 @@ tasks:
 train: {steps: 20, global_batch: 8, micro_batch: 32}   # 8 prompts a step, and 32 answers in a pass
 optimizer: {lr: 5e-4, weight_decay: 0}
 schedule: {name: linear, warmup: 2}
-eval: {at_start: true, every: 5}
+eval: {every: 5}

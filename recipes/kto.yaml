@@ -18,4 +18,3 @@ tasks:
 
 train: {epochs: 2, global_batch: 2, micro_batch: 1}   # both count groups
 optimizer: {lr: 2e-4}
-eval: {at_start: true}

@@ -17,4 +17,3 @@ data:
 train: {epochs: 3, global_batch: 2, micro_batch: 2}
 optimizer: {lr: 1e-4}
 schedule: {name: constant, warmup: 1 epoch}
-eval: {at_start: true}

@@ -17,4 +17,3 @@ data:
 train: {steps: 10, global_batch: 2, micro_batch: 2}
 optimizer: {lr: 1e-3}
 schedule: {name: one_cycle, warmup: 20%}
-eval: {at_start: true}

@@ -15,4 +15,4 @@ data:
 
 train: {epochs: 1, global_batch: 32, micro_batch: 16}
 optimizer: {lr: 1.5e-3, weight_decay: 0.1}
-eval: {at_start: true, max_samples: 400}
+eval: {max_samples: 400}

@@ -72,6 +72,15 @@ def unused_name(path: Path) -> Path:
     return next(name for name in names if not name.exists())
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def epochs_in_words(epochs: float) -> str:
+    number = f"{epochs:.3g}" if epochs < 100 else f"{epochs:,.0f}"
+    return "1 epoch" if number == "1" else f"{number} epochs"
+
+
 def size_in_words(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:

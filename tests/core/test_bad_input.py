@@ -87,7 +87,7 @@ def test_every_problem_is_named_at_once_with_its_line(refused, tmp_path):
     path = tmp_path / "bad.yaml"
     path.write_text("task: pretrain\nmodel: {path: m}\ndata:\n  train: d\n  seq_length: 8\ntrain:\n  steps: -1\n")
     message = refused(path=str(path))
-    assert f"{path}:5: data.seq_length: unknown key; did you mean data.seq_len?" in message
+    assert f"{path}:5: data.seq_length: unknown key; use data.seq_len" in message
     assert f"{path}:7: train.steps" in message
 
 

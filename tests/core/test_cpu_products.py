@@ -52,7 +52,7 @@ def test_a_run_equals_a_plain_loop_and_resumes_to_the_bit(tmp_path, products, ca
     tiny.fit(stop_at=3)
     tiny.assert_equals(tiny.plain(), resumed := tiny.fit())
     assert [record["loss"] for record in resumed] == [record["loss"] for record in unbroken]
-    assert {128, 256, 257, 512} <= set(products) and "oneDNN products" in capsys.readouterr().out
+    assert {128, 256, 257, 512} <= set(products) and "oneDNN matrix multiplication" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

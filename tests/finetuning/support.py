@@ -92,6 +92,7 @@ class Job:
             "train": {"steps": 8, "global_batch": 5, "micro_batch": 2, "hang_timeout": "2m"},
             "optimizer": {"lr": 2e-3, "weight_decay": 0},
             "schedule": {"name": "constant", "warmup": 0},
+            "eval": {"at_start": False},
             "observers": {"tensorboard": False},
         }
         self.values = merged(base, changes)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -133,7 +134,7 @@ def test_a_small_set_gets_at_least_twenty_steps(tmp_path, capsys, task, count, c
     assert main(["plan", str(file), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["steps"] == steps
     job.fit(stop_at=1)
-    assert f"length  {steps} steps of {batch} rows" in capsys.readouterr().out
+    assert re.search(rf"^length   {steps} steps? \(.*\), each with {batch} ", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_a_small_corpus_gets_twenty_steps_too(tmp_path):

@@ -208,7 +208,7 @@ def test_the_rows_are_told_by_the_data(tmp_path, name, text, changes, kind):
 def test_a_resume_takes_a_moved_teacher_and_refuses_another(tmp_path, capsys):
     job = Distilling(tmp_path, train={"steps": 3})
     job.fit(stop_at=1)
-    assert "teacher Qwen3ForCausalLM" in capsys.readouterr().out
+    assert "teacher  Qwen3ForCausalLM" in capsys.readouterr().out
     shutil.copytree(tmp_path / "teacher", tmp_path / "moved")
     random_model(TEACHER, 2).save_pretrained(tmp_path / "teacher")
     with pytest.raises(UserError, match=r"tasks\.distill\.teacher: these weights are not those of the teacher"):

@@ -57,8 +57,8 @@ def test_each_epoch_holds_every_example_whole_in_a_new_order(tmp_path):
     tokens, labels = (sum(len(row["response"]) + 1 + n * len(row["prompt"]) for row in ROWS) for n in (1, 0))
     assert len(first) <= tokens / 64 + 2
     assert task.datasets().summary[-1] == (
-        f"{8 * 30 / len(first):.1f} examples a step, {labels / tokens:.1%} of tokens are labels, "
-        f"rows are {tokens / len(first) / 64:.1%} full"
+        f"{8 * 30 / len(first):.1f} examples per step; {labels / tokens:.1%} of the tokens count toward the loss; "
+        f"sequences fill {tokens / len(first) / 64:.1%} of data.seq_len"
     )
 
 

@@ -238,7 +238,7 @@ def test_a_bad_rated_row_is_named(tmp_path, row, message):
 def test_a_changed_run_goes_on_with_unseen_examples(tmp_path, capsys):
     job = Preferring(tmp_path, "kto", train={"steps": 2, "global_batch": 2})
     job.fit()
-    assert "24 train, 6 valid" in (out := capsys.readouterr().out) and "6.0 examples a step" in out
+    assert "24 train, 6 valid" in (out := capsys.readouterr().out) and "6.0 examples per step" in out
     job.fit(train={"steps": 4})
     capsys.readouterr()
     for step in range(1, 5):

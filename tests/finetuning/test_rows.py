@@ -73,14 +73,16 @@ def test_long_examples_are_cut_or_dropped_and_counted(tmp_path, data, expected, 
     rows = [{"prompt": p, "response": r} for p, r in (("ab", "c"), ("ab", "cdefgh"), ("abcdefg", "h"))]
     task = task_for(tmp_path, rows, **data)
     assert shown(task) == expected
-    assert f"rows.jsonl: {len(expected)} examples, {counted}" in task.datasets().summary
+    assert (
+        f"rows.jsonl: {len(expected)} example{'s' if len(expected) > 1 else ''}, {counted}" in task.datasets().summary
+    )
 
 
 def test_a_pair_that_truncation_makes_identical_is_dropped(tmp_path):
     rows = [{"prompt": "q", "chosen": chosen, "rejected": "aaab"} for chosen in ("aaaa", "b")]
     task = task_for(tmp_path, rows, "reward", seq_len=4, too_long="truncate")
     assert shown(task) == ["q[b$]q[aaa]"]
-    assert "rows.jsonl: 1 pairs, 1 dropped with identical answers, 1 truncated" in task.datasets().summary
+    assert "rows.jsonl: 1 pair, 1 dropped with identical answers, 1 truncated" in task.datasets().summary
 
 
 def test_long_text_is_predicted_once_in_pieces(tmp_path):

@@ -26,10 +26,16 @@ def job_for(folder, name, options=None, **changes):
 @pytest.mark.parametrize(
     ("name", "options", "changes", "cause", "line"),
     [
-        ("none", {}, {}, "every reward was None", "reward none  flat groups 100%"),
+        ("none", {}, {}, "every reward was None", "reward none  groups with equal rewards 100%"),
         # Decay moves the weights off the reference, so the KL term has a gradient.
-        ("one", {"beta": 0.1}, {"optimizer": {"weight_decay": 1}}, "equal, at 1", "reward 1.0000  flat groups 100%"),
-        ("varied", {"mask_cut_off": True}, {}, "mask_cut_off left out every answer", "flat groups 0%"),
+        (
+            "one",
+            {"beta": 0.1},
+            {"optimizer": {"weight_decay": 1}},
+            "equal, at 1",
+            "reward 1.0000  groups with equal rewards 100%",
+        ),
+        ("varied", {"mask_cut_off": True}, {}, "mask_cut_off left out every answer", "groups with equal rewards 0%"),
         pytest.param("by_row", {}, {"eval": {"every": 1, "patience": 1}}, "within each group", "100%", marks=MORE),
     ],
 )

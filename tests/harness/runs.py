@@ -117,7 +117,7 @@ class Tiny:
             "train": {"steps": 20, "global_batch": 7, "micro_batch": 2, "hang_timeout": "2m"},
             "optimizer": {"lr": 2e-3},
             "schedule": {"name": "linear", "warmup": 4, "min_lr": 0},
-            "eval": {"max_samples": 5},
+            "eval": {"max_samples": 5, "at_start": False},
         }
         self.values = merged(base, changes)
 

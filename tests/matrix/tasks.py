@@ -64,7 +64,7 @@ class TinyTask:
             "train": {"steps": STEPS, "global_batch": 3, "micro_batch": 2, "hang_timeout": "2m"},
             "optimizer": {"lr": 1e-3},
             "schedule": {"name": "constant", "warmup": 0},
-            "eval": {"max_samples": 3},
+            "eval": {"max_samples": 3, "at_start": False},
             "observers": {"tensorboard": False},
         }
 

@@ -16,8 +16,9 @@ import yaml
 from tests.harness.runs import ROOT, records
 from trainer_core import Recipe
 from trainer_core.cli import main
+from trainer_core.cli.new_recipe import STARTERS
 
-SHIPPED = sorted(path.stem for path in (ROOT / "recipes").glob("*.yaml"))
+SHIPPED = sorted(path.stem for path in (ROOT / "recipes").glob("*.yaml") if path.stem not in STARTERS)
 
 
 def test_doctor_trains_on_every_engine(capsys):
@@ -76,6 +77,7 @@ def test_a_fresh_install_trains_on_every_engine_after_the_doctors_commands(tmp_p
     names = zipfile.ZipFile(package).namelist()
     assert {f"{top}/py.typed" for top in ("trainer_core", "trainer_backends", "indexed_data")} <= set(names)
     assert any(name.endswith("/LICENSE") for name in names)
+    assert {f"trainer_core/cli/templates/recipes/{name}" for name in ("lora.yaml", "rewards.py.in")} <= set(names)
     run("pip", "install", "--no-compile", package)
     run("trainer", "new", "recipe", "llama_pretrain")
 

@@ -83,7 +83,7 @@ def test_the_reference_script_trains_with_only_its_imports_and_data_path_changed
     flags += ["--env_type", env, "--num_gpus", str(ranks), "--bmt_async_load", "True"]
     done = subprocess.run([sys.executable, "pretrain.py", *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"engine  {env}, {ranks} CPU rank{'s' * (ranks > 1)}, fp16" in done.stdout
+    assert f"engine   {env}, {ranks} CPU rank{'s' * (ranks > 1)}, fp16" in done.stdout
 
     dataset = flagai._build_train_valid_test_datasets(prefix, "mmap", "90,10", [90, 10], 1024, 2023, True)[0]
     batches, found = list(flagai_batches(dataset, ranks, 1, 1)), records("checkpoints_out")

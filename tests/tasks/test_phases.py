@@ -32,7 +32,9 @@ def test_phases_are_the_same_changes_made_by_hand(tmp_path, capsys):
 
     tiny.values["phases"] = [{"after": 3, "train": {"global_batch": 10}}, {"after": "70%", "data": longer}]
     tiny.fit(stop_at=2)
-    assert "phase   after step 7: 10 rows of 24 tokens, another data.train" in capsys.readouterr().out
+    assert (
+        "after step 7: 10 sequences of 24 tokens per step, with a new value for data.train" in capsys.readouterr().out
+    )
     tiny.fit(2, stop_at=7, env="bmtrain")
     tiny.fit(stop_at=8)
     found = tiny.fit()

@@ -11,6 +11,7 @@ from indexed_data.prefix import refuse_address
 from indexed_data.streams import settle_streams, tell
 from trainer_core.errors import RunError, UserError, choose_from
 from trainer_core.recipe.flags import Parser
+from trainer_core.recipe.foreign_keys import advice_for
 
 # Each is a module here with SUMMARY, add_arguments(parser) and run(args) -> exit status.
 COMMANDS = (
@@ -62,7 +63,19 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         module.add_arguments(command)
         command.set_defaults(run=module.run, words=argv[1:])
     if argv and argv[0] in COMMANDS:
-        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+        return _parse_command(commands.choices[argv[0]], argv[1:])
     if argv and not argv[0].startswith("-"):
         raise UserError(f"{argv[0]} is not a command; {choose_from(argv[0], COMMANDS)}")
     return parser.parse_args(argv or ["--help"])
+
+
+def _parse_command(command: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    args, unknown = command.parse_known_intermixed_args(words)
+    if not unknown:
+        return args
+    message = f"unrecognized arguments: {' '.join(unknown)}"
+    # Other trainers take their settings as flags, such as --learning_rate 1e-4.
+    name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
+    if hasattr(args, "overrides") and (advice := advice_for("", name)):
+        message += f". Recipe keys are written KEY=VALUE, and for {name}, {advice}"
+    command.error(message)

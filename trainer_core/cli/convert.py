@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from indexed_data.streams import say
 from trainer_core.errors import UserError, locating
+from trainer_core.recipe.foreign_keys import fine_tuner_of
 
 if TYPE_CHECKING:
     from trainer_core.recipe.convert.draft import Draft
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
 SUMMARY = "Print an Axolotl, LLaMA-Factory, FlagAI or mistral-finetune config as a recipe"
 
 _TOOLS = "Axolotl's, LLaMA-Factory's, FlagAI's {} mistral-finetune's"
-_AXOLOTL = {"base_model", "sequence_len", "pretraining_dataset"}
-_LLAMA_FACTORY = {"stage", "finetuning_type", "cutoff_len", "template", "dataset_dir", "lora_target"}
 # They share keys such as `lora_r` and `warmup_steps` with the four, and would come out as some other job.
 _OTHER_TOOLS = {
     "TRL or Trainer": ("model_name_or_path", "per_device_train_batch_size", "datasets"),
@@ -58,10 +57,8 @@ def _converter(config: dict[str, Any], file: Path) -> tuple[str, Callable[[dict[
 
     if "extends" in config or {"task", "model"} <= config.keys():
         raise UserError(f"{file} is a recipe already; run: trainer launch {file}")
-    if config.keys() & _AXOLOTL:
-        return "Axolotl", partial(from_axolotl, file=file)
-    if "model_name_or_path" in config and config.keys() & _LLAMA_FACTORY:
-        return "LLaMA-Factory", partial(from_llama_factory, file=file)
+    if name := fine_tuner_of(config):
+        return name, partial(from_axolotl if name == "Axolotl" else from_llama_factory, file=file)
     for tool, keys in _OTHER_TOOLS.items():
         if found := [key for key in keys if key in config]:
             fix = f"only {_TOOLS.format('and')} are converted. Start from a recipe that `trainer new` writes"

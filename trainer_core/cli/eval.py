@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import argparse
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from indexed_data.streams import say, tell
-from trainer_core.cli.arguments import add_recipe, add_which, env_override, target_and_overrides, to_read
+from trainer_core.cli.arguments import add_recipe, add_which, env_override, target_and_overrides
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
 
 if TYPE_CHECKING:
     from trainer_core.recipe.schema import Recipe
+    from trainer_core.run.checkpoints.manifest import Manifest
 
-SUMMARY = "Evaluate a run's model, or a named checkpoint"
+SUMMARY = "Evaluate a run's model, a checkpoint, or a model or adapter folder"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_recipe(parser, "RUN_DIR|CHECKPOINT", "evaluated under its own recipe")
+    add_recipe(parser, "RUN_DIR|CHECKPOINT|FOLDER", "a folder outside its run needs data.valid=PATH or --benchmark")
     add_which(parser)
     parser.add_argument("--ema", action="store_true", help="the moving average of the weights, from callbacks.ema")
     parser.add_argument("--env", metavar="NAME", help="the engine (default: the run's)")
@@ -38,7 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from trainer_core.recipe.schema import Recipe
     from trainer_core.run.answers import as_lines
-    from trainer_core.run.checkpoints.choosing import reading_model
     from trainer_core.run.checkpoints.moving_average import with_moving_average
     from trainer_core.run.start import Start
 
@@ -47,31 +48,53 @@ def run(args: argparse.Namespace) -> int:
     if args.answers and (args.answers.exists() or not args.answers.parent.is_dir()):
         raise UserError(f"{args.answers} exists, or its folder does not; give --answers a new file")
     target, overrides = target_and_overrides(args, env_override(args))
-    with reading_model(to_read(target), args.which, lambda text: tell(f"note: {text}")) as manifest:
+    reads_data = bool(args.generate or args.answers or not args.benchmark)
+    with ExitStack() as held:
+        manifest = _open(target, overrides, args, reads_data, held)
         if args.ema:
             manifest = with_moving_average(manifest)
             tell(f"note: these are the scores of the moving average after step {manifest.progress.step}")
-        recipe = Recipe.load(manifest.recipe, overrides)
+        recipe = Recipe.load(manifest.recipe, () if manifest.from_folder else overrides)
         recipe = _with_benchmarks(recipe, args)
 
         from trainer_core.evaluate.answers import asked_outside_a_run
         from trainer_core.jobs.scoring import score_checkpoint
 
         generate = asked_outside_a_run(recipe, args.max_new_tokens) if args.generate or args.answers else None
-        reads_data = bool(generate or not args.benchmark)
         records, answers = score_checkpoint(Start(manifest).pinned(recipe), manifest, args.nproc, generate, reads_data)
+    step = manifest.from_folder.step if manifest.from_folder else manifest.progress.step
+    records = [{**record, "step": step} for record in records]
     if args.answers:
         try:
             write_whole(args.answers, as_lines(answers))
         except OSError as error:
             raise UserError(f"cannot write {args.answers}: {error.strerror}; choose another --answers") from None
     if args.json:
-        say(json.dumps({"step": manifest.progress.step, **{record["split"]: record for record in records}}))
+        say(json.dumps({"step": step, **{record["split"]: record for record in records}}))
     else:
         from trainer_core.observers.console import eval_line
 
         say("\n".join(map(eval_line, records)))
     return 0
+
+
+def _open(target: str, overrides: list[str], args: argparse.Namespace, reads_data: bool, held: ExitStack) -> Manifest:
+    from trainer_core.jobs.sources import ModelFolder, find_source, its_checkpoint
+    from trainer_core.run.checkpoints.choosing import reading_model
+
+    source = find_source(target)
+    if not isinstance(source, ModelFolder):
+        return held.enter_context(reading_model(source, args.which, _note))
+    source.refuse_choices(last=args.which == "last", best=args.which == "best", ema=args.ema)
+    if (checkpoint := held.enter_context(its_checkpoint(source, _note))) is not None:
+        return checkpoint
+    from trainer_core.jobs.model_folders import as_checkpoint
+
+    return held.enter_context(as_checkpoint(source, overrides, _note, needs_data=reads_data))
+
+
+def _note(text: str) -> None:
+    tell(f"note: {text}")
 
 
 def _with_benchmarks(recipe: Recipe, args: argparse.Namespace) -> Recipe:

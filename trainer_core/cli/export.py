@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import add_which, parse_size, to_read
+from trainer_core.cli.arguments import add_which, parse_size
 from trainer_core.errors import UserError, how_to_install
 from trainer_core.files import publish, scratch_beside, size_in_words, unused_name, whole_folder
 
@@ -20,12 +21,15 @@ if TYPE_CHECKING:
     from trainer_core.export.hub import Repository
     from trainer_core.run.checkpoints.manifest import Manifest
 
-SUMMARY = "Write or upload a checkpoint's model as safetensors, with its config and tokenizer, or as GGUF"
+SUMMARY = "Write or upload a model as safetensors or GGUF, from a run, a checkpoint, or a model or adapter folder"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", type=Path, metavar="RUN_DIR|CHECKPOINT", help="the checkpoint that a run ships, or this one"
+        "source",
+        type=Path,
+        metavar="RUN_DIR|CHECKPOINT|FOLDER",
+        help="a run, a checkpoint, or a model or adapter folder",
     )
     parser.add_argument("--output", type=Path, metavar="DIR|FILE.gguf", help="a new or empty folder, or a new file")
     parser.add_argument("--push", metavar="REPO", help="upload it to the Hugging Face hub, with a model card")
@@ -51,10 +55,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantize", choices=("q8_0",), help="gguf: store the matrices in eight bits")
     parser.add_argument("--shard-size", metavar="SIZE", help="safetensors: the largest file (default: 2GB)")
     parser.add_argument("--no-check", action="store_true", help="do not load it back to compare it with the checkpoint")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the Python code in a model folder")
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.run.checkpoints.choosing import reading_model
     from trainer_core.run.checkpoints.moving_average import with_moving_average
 
     shard_bytes = parse_size("2GB" if args.shard_size is None else args.shard_size, "--shard-size", 1000)
@@ -71,9 +75,8 @@ def run(args: argparse.Namespace) -> int:
         from trainer_core.export.hub import Repository
 
         repository = Repository(args.push, args.public)
-    args.source = to_read(args.source)
     with ExitStack() as held:
-        manifest = held.enter_context(reading_model(args.source, "last" if args.average > 1 else args.which, _note))
+        manifest = _open(args, held)
         if args.ema:
             manifest = with_moving_average(manifest)
         earlier = _averaged_with(manifest, args, held) if args.average > 1 else []
@@ -87,6 +90,29 @@ def run(args: argparse.Namespace) -> int:
             args.merge = True
             _export(manifest, earlier, args, output / "merged", shard_bytes, None)
     return 0
+
+
+def _open(args: argparse.Namespace, held: ExitStack) -> Manifest:
+    from trainer_core.jobs.sources import ModelFolder, find_source, its_checkpoint
+    from trainer_core.run.checkpoints.choosing import reading_model
+
+    source = find_source(args.source)
+    if not isinstance(source, ModelFolder):
+        return held.enter_context(reading_model(source, "last" if args.average > 1 else args.which, _note))
+    source.refuse_choices(last=args.which == "last", best=args.which == "best", ema=args.ema, average=args.average > 1)
+    if not source.is_adapter:
+        if args.merge is False or args.base:
+            flag = "--base" if args.base else "--no-merge"
+            raise UserError(f"{flag} is for an adapter, and {source.path} holds a whole model; remove the flag")
+        args.merge = True  # a run's merged/ was written from the checkpoint of an adapter
+    if (checkpoint := held.enter_context(its_checkpoint(source, _note))) is not None:
+        return checkpoint
+    from trainer_core.jobs.model_folders import as_checkpoint
+
+    overrides = [f"model.path={json.dumps(args.base, ensure_ascii=False)}"] if args.base else []
+    if args.trust_remote_code:
+        overrides.append("model.trust_remote_code=true")
+    return held.enter_context(as_checkpoint(source, overrides, _note))
 
 
 def _why_merge_too(manifest: Manifest) -> str | None:
@@ -174,6 +200,8 @@ def _export(
     except OSError as error:
         raise UserError(f"cannot write {output}: {error}; choose an --output that has room") from None
     what = f"the adapter of step {manifest.progress.step}" if as_adapter else f"step {manifest.progress.step}"
+    if manifest.from_folder:
+        what = "the adapter" if as_adapter else "the merged model" if is_adapter(manifest) else "the model"
     if args.ema:
         what = f"the moving average up to step {manifest.progress.step}"
     if earlier:

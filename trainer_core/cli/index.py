@@ -10,6 +10,8 @@ from indexed_data.prefix import as_prefix, files_of
 from indexed_data.read_options import FORMATS, TEXT_UNITS, ReadOptions
 from indexed_data.sources import find_files
 from indexed_data.streams import say, tell
+from trainer_core.files import counted
+from trainer_core.recipe.hub_datasets import refuse_hub_name
 from trainer_core.stores.addresses import address_of, is_address, key_of
 
 SUMMARY = "Tokenise JSON, text, CSV, Parquet or Arrow files into a .bin/.idx dataset"
@@ -58,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
     options = ReadOptions(
         fields, args.text_unit, args.format, args.encoding, args.separator, args.header_line, not args.no_quotes
     )
+    for pattern in args.inputs:
+        refuse_hub_name(pattern, reads_hub=False)
     files = find_files(args.inputs, exclude=files_of(prefix))
 
     from indexed_data.indexing.indexer import index_files
@@ -97,10 +101,6 @@ def output_prefix(output: str) -> Path:
     if output.endswith("/") or Path(output).name in ("", ".."):
         raise DataError(f"--output {output} is a folder. Add a name for the files: {Path(output, 'corpus')}.")
     return as_prefix(output)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _positive(text: str) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from indexed_data.errors import DataError
 from indexed_data.streams import say
-from trainer_core.cli.index import counted
+from trainer_core.files import counted
 
 _BAR_WIDTH = 40
 

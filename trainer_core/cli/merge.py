@@ -7,7 +7,8 @@ from pathlib import Path
 from indexed_data.errors import DataError
 from indexed_data.prefix import as_prefix, names_dataset, prefix_of
 from indexed_data.streams import say
-from trainer_core.cli.index import counted, output_prefix
+from trainer_core.cli.index import output_prefix
+from trainer_core.files import counted
 
 SUMMARY = "Join indexed datasets, or the shards of one, into a single dataset"
 

@@ -2,62 +2,45 @@
 
 import argparse
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 
 from indexed_data.streams import say
-from trainer_core.errors import UserError, choose_from
-from trainer_core.files import whole_folder, write_whole
+from trainer_core.errors import UserError
+from trainer_core.files import whole_folder
 
-SUMMARY = "Write a shipped recipe, or a package with a new backend or task"
+SUMMARY = "Write a recipe to start from, or a package with a new backend or task"
 _TEMPLATES = Path(__file__).with_name("templates")
-_SCHEMA_FILE = "recipe.schema.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", choices=("recipe", "backend", "task"))
-    parser.add_argument("name", metavar="NAME", help="a shipped recipe, such as llama_pretrain, or a new name")
+    parser.add_argument("kind", choices=("recipe", "backend", "task"), help="what to write")
+    parser.add_argument(
+        "name",
+        nargs="?",
+        metavar="NAME",
+        help="for a recipe: pretrain, sft, lora, qlora, reward, dpo, kto, grpo, distill or a shipped example (leave it "
+        "out to list them); for a backend or task: the name to give it",
+    )
+    parser.add_argument("--model", metavar="NAME", help="recipe: the model to start from, as a hub name or a folder")
+    parser.add_argument("--data", metavar="PATH", help="recipe: the training data, as a path or hf:NAME:SPLIT")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.kind != "recipe" and (args.model is not None or args.data is not None):
+        raise UserError(f"--model and --data are for `trainer new recipe`; remove them to write a {args.kind}")
+    if args.kind != "recipe" and args.name is None:
+        raise UserError(f"give the {args.kind} a name, as in `trainer new {args.kind} my-{args.kind}`")
     try:
-        _new_recipe(args.name) if args.kind == "recipe" else _new_package(args.kind, args.name)
+        if args.kind == "recipe":
+            from trainer_core.cli.new_recipe import new_recipe
+
+            new_recipe(args.name, args.model, args.data)
+        else:
+            _new_package(args.kind, args.name)
     except OSError as error:
         raise UserError(f"cannot write in {Path.cwd()}: {error.strerror}; go to a folder of your own") from None
     return 0
-
-
-def _shipped() -> dict[str, Path]:
-    from trainer_core.recipe.values import expand_path
-
-    folder = Path(expand_path("${SHIPPED_RECIPES}"))
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def _new_recipe(name: str) -> None:
-    from trainer_core.cli.schema import schema_text
-
-    name = name.removesuffix(".yaml")
-    if name not in _shipped():
-        raise UserError(f"no shipped recipe is called {name}; {choose_from(name, _shipped())}")
-    if (target := Path(f"{name}.yaml")).exists():
-        raise UserError(f"{target} exists; move it, or go to another folder")
-    texts = dict(_with_parents(name))
-    for path, text in texts.items():
-        if path.exists() and path.read_text("utf-8") != text:
-            raise UserError(f"{target} extends {path}, and another file has that name here; go to another folder")
-    write_whole(Path(_SCHEMA_FILE), schema_text())
-    for path, text in texts.items():
-        write_whole(path, text)
-    say(f"Wrote {', '.join(map(str, texts))}, and {_SCHEMA_FILE} for your editor. Then:\n  trainer launch {target}")
-
-
-def _with_parents(name: str) -> Iterator[tuple[Path, str]]:
-    text = re.sub(r"\brecipes/(?=\w+\.yaml)", "", _shipped()[name].read_text("utf-8"))
-    yield Path(f"{name}.yaml"), f"# yaml-language-server: $schema={_SCHEMA_FILE}\n{text}"
-    if parent := re.search(r"^extends: *(\w+)\.yaml", text, re.MULTILINE):
-        yield from _with_parents(parent[1])
 
 
 def _new_package(kind: str, name: str) -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, env_override, load_recipe, parse_size
 from trainer_core.errors import Problem, UserError, choose_from, refuse
-from trainer_core.files import size_in_words
+from trainer_core.files import counted, epochs_in_words, size_in_words
 from trainer_core.startup.gpus import GPUS, Gpu, gpu_called
 
 if TYPE_CHECKING:
@@ -202,11 +202,11 @@ def _gpu_here(layout: Layout) -> Gpu | None:
 
 
 def _overview(facts: dict[str, Any], data: Sequence[str], planner: Planner, layout: Layout) -> Iterator[str]:
-    yield f"model       {planner.parameters:,} parameters, of which {planner.trained:,} train"
+    yield f"model       {planner.parameters:,} parameters, {planner.trained:,} of them trainable"
     for number, line in enumerate(data):
         yield f"{'' if number else 'data':12}{line}"
-    epochs = "" if facts["epochs"] is None else f", {facts['epochs']:.3g} epochs"
-    yield f"length      {facts['steps']:,} steps, up to {facts['tokens']:,} tokens{epochs}"
+    epochs = "" if facts["epochs"] is None else f", {epochs_in_words(facts['epochs'])}"
+    yield f"length      {counted(facts['steps'], 'step')}, up to {facts['tokens']:,} tokens{epochs}"
     yield f"checkpoint  {size_in_words(facts['checkpoint_bytes'])}"
     devices = f"{layout.ranks} {facts['gpu'] or layout.device} of {size_in_words(planner.device_memory)}"
     yield f"devices     {devices}, {layout.precision}"

@@ -9,6 +9,7 @@ from indexed_data.readers.fields import loosely
 from indexed_data.sources import matching_files
 from trainer_core.data.examples.fields import COLUMNS
 from trainer_core.recipe.examples import ExampleKeys
+from trainer_core.recipe.hub_datasets import hub_name
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import expand_path
 
@@ -21,9 +22,9 @@ def holds_examples(recipe: Recipe) -> bool:
     if set(data.named_fields().values()) - {"text"}:
         return True
     for corpus in data.corpora("data.train").values():
-        path = expand_path(corpus.path[0])
-        if corpus.prompt_template or path.startswith("hf:"):
+        if corpus.prompt_template or hub_name(corpus.path[0]):
             return True
+        path = expand_path(corpus.path[0])
         if data.fields_of(corpus) or names_dataset(path):
             continue
         with suppress(DataError, StopIteration):  # whatever reads the data says what is wrong

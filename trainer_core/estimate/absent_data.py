@@ -14,9 +14,11 @@ from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.plugins.datasets import Datasets, RowsBy
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Task
+from trainer_core.recipe.hub_datasets import hub_advice, hub_name
 from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import epochs_in, expand_path
+from trainer_core.stores.addresses import is_address
 
 
 class AbsentData:
@@ -35,7 +37,7 @@ class AbsentData:
             self.problems = error.problems
         phases = [in_phase(recipe, number) for number in range(len(recipe.phases) + 1)] if self.problems else []
         self._named = {path for one in phases for key in ("data.train", "data.valid") for path in _paths(one, key)}
-        by_fault = {_fault_of(path): path for path in self._named}
+        by_fault = {fault: path for path in self._named for fault in _faults_of(path)}
         if any(problem.message not in by_fault for problem in self.problems):
             refuse(self.problems)
         for problem in self.problems:
@@ -85,6 +87,13 @@ def _is_slip(given: str, near: str) -> bool:
         return False
     shared = sum(block.size for block in SequenceMatcher(None, given, near, autojunk=False).get_matching_blocks())
     return max(len(given), len(near)) - shared <= 2
+
+
+def _faults_of(path: str) -> list[str | None]:
+    """What a task may say about a path with nothing at it."""
+    if hub_name(path) is None:
+        return [_fault_of(path)]
+    return [] if is_address(path) else [hub_advice(path, reads_hub=True), hub_advice(path, reads_hub=False)]
 
 
 def _fault_of(path: str) -> str | None:

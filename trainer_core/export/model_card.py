@@ -32,6 +32,8 @@ def hub_base(manifest: Manifest) -> str | None:
 
 
 def model_card(manifest: Manifest, name: str, library: str, precision: str) -> str:
+    if manifest.from_folder:
+        return _card_of_folder(manifest, name, library, precision)
     recipe, base, done = Recipe.model_validate(manifest.recipe), hub_base(manifest), manifest.progress
     paths = {
         key: [p for one in recipe.data.corpora(f"data.{key}").values() for p in one.path] for key in ("train", "valid")
@@ -57,6 +59,21 @@ def model_card(manifest: Manifest, name: str, library: str, precision: str) -> s
         lines += ["## Results", "", *_table(("Split", "Step", "Measure", "Value"), results)]
     return text_without_secrets(
         "\n".join([*lines, "## Settings", "", *_table(("Key", "Value"), [*_settings(manifest)])])
+    )
+
+
+def _card_of_folder(manifest: Manifest, name: str, library: str, precision: str) -> str:
+    """A folder does not say how its model was trained, so neither does its card."""
+    base = hub_base(manifest)
+    front = {"library_name": library, **({"base_model": base} if base else {})}
+    about = {
+        "Base model": base and _code(base),
+        "Prompt format": _prompt_format(manifest),
+        "Weights": f"{precision}, a LoRA adapter" if library == "peft" else precision,
+    }
+    table = _table(("", ""), [(key, value) for key, value in about.items() if value])
+    return "\n".join(
+        ["---", yaml.safe_dump(front) + "---", "", f"# {name}", "", "Exported with EnvTrainer.", "", *table]
     )
 
 

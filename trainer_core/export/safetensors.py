@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from trainer_core.errors import UserError
 from trainer_core.export.averaging import MeanReader, mean_of
 from trainer_core.export.merging import MergedWeights, base_of
 from trainer_core.model.adapters.adapter_base import lost_under_peft
@@ -24,8 +25,8 @@ from trainer_core.model.adapters.adapter_files import (
     stored_name,
 )
 from trainer_core.model.weights.conversion import as_in_files, is_converted_on_load
-from trainer_core.model.weights.slices import WEIGHT, Box
-from trainer_core.model.weights.tensor_files import write_tensors
+from trainer_core.model.weights.slices import WEIGHT, Box, Shape
+from trainer_core.model.weights.tensor_files import list_tensors, whole, write_tensors
 from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
 
 SHARD_BYTES = 2 * 10**9
@@ -84,13 +85,10 @@ def export_model(
 
 
 def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtype, shard_bytes: int) -> None:
-    shapes = weights.shapes
-    weight: Callable[[str], torch.Tensor] = partial(weights.read, dtype=dtype)
+    shapes, weight = _in_files(manifest, weights, dtype)
     shutil.copytree(manifest.folder / ASSETS, output, dirs_exist_ok=True)
     if is_adapter(manifest) and not weights.merged:
-        # peft holds each module that trained in full apart, tied or not.
-        sources = {name: name for name in shapes} | (manifest.base or {})["tied"]
-        write_tensors({stored_name(name): weight(own) for name, own in sources.items()}, output / ADAPTER_WEIGHTS)
+        write_tensors({name: weight(name) for name in shapes}, output / ADAPTER_WEIGHTS)
         (output / BASE_WEIGHTS).write_text(json.dumps({"digest": (manifest.base or {})["weights"]}) + "\n")
         if quantized := (manifest.base or {}).get("quantized"):
             (output / QUANTIZED).write_text(json.dumps(quantized, indent=2) + "\n")
@@ -101,8 +99,6 @@ def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtyp
     if (config := output / "config.json").is_file():
         settings = json.loads(config.read_bytes()) | {"dtype": str(dtype).removeprefix("torch.")}
         config.write_text(json.dumps(settings, indent=2) + "\n")
-        if (model := _model_to_convert(output, settings)) is not None:
-            shapes, weight = as_in_files(model, shapes, weight)
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     shards = _shards(sizes, shard_bytes)
     for file, names in shards.items():
@@ -111,6 +107,51 @@ def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtyp
         places = {name: file for file, names in shards.items() for name in names}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         (output / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _in_files(
+    manifest: Manifest, weights: Weights, dtype: torch.dtype
+) -> tuple[Mapping[str, Shape], Callable[[str], torch.Tensor]]:
+    """Returns the tensors' shapes under the names that the exported files give them, and a reader of those."""
+    weight, assets = partial(weights.read, dtype=dtype), manifest.folder / ASSETS
+    if is_adapter(manifest) and not weights.merged:
+        # peft holds each module that trained in full apart, tied or not.
+        sources = {name: name for name in weights.shapes} | (manifest.base or {})["tied"]
+        own_names = {stored_name(name): own for name, own in sources.items()}
+        return {name: weights.shapes[own] for name, own in own_names.items()}, lambda name: weight(own_names[name])
+    if (assets / "config.json").is_file() and (model := _model_to_convert(assets)) is not None:
+        return as_in_files(model, weights.shapes, weight)
+    return weights.shapes, weight
+
+
+def difference_from(manifest: Manifest, folder: Path) -> str | None:
+    """Says how a folder differs from an export of this checkpoint in the folder's precision. Reads every weight."""
+    as_adapter = (folder / ADAPTER_CONFIG).is_file()
+    try:
+        if name := next(_edited_assets(manifest.folder / ASSETS, folder, as_adapter), None):
+            return f"{name} differs"
+        stored = {name: one for file in folder.glob("*.safetensors") for name, one in list_tensors(file).items()}
+        dtype = next((one.dtype for one in stored.values() if one.dtype.is_floating_point), torch.float32)
+        shapes, weight = _in_files(manifest, Weights(manifest, merge=not as_adapter, base_path=None), dtype)
+        if dict(shapes) != {name: one.shape for name, one in stored.items()}:
+            return "it has other tensors"
+        return next((f"{name} differs" for name in shapes if not torch.equal(whole(stored[name]), weight(name))), None)
+    except (OSError, ValueError, KeyError, TypeError, UserError) as error:
+        return f"they cannot be compared: {str(error).split('; ')[0]}"
+
+
+def _edited_assets(assets: Path, folder: Path, as_adapter: bool) -> Iterator[str]:
+    for file in sorted(path for path in assets.rglob("*") if path.is_file()):
+        name = file.relative_to(assets).as_posix()
+        if name == "config.json":
+            name = BASE_CONFIG if as_adapter else name
+            ours, theirs = (json.loads(path.read_bytes()) | {"dtype": None} for path in (file, folder / name))
+            if ours != theirs:
+                yield name
+        elif (as_adapter or name != ADAPTER_CONFIG) and file.read_bytes() != (folder / name).read_bytes():
+            yield name
+    if (folder / "chat_template.jinja").is_file() and not (assets / "chat_template.jinja").is_file():
+        yield "chat_template.jinja"
 
 
 def is_adapter(manifest: Manifest) -> bool:
@@ -140,10 +181,11 @@ def _shards(sizes: dict[str, int], most: int) -> dict[str, list[str]]:
     return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": names for number, names in enumerate(groups, 1)}
 
 
-def _model_to_convert(folder: Path, settings: dict[str, Any]) -> Any:
+def _model_to_convert(folder: Path) -> Any:
     """An empty model, if its published files name or join tensors otherwise than it does in memory."""
     import transformers
 
+    settings = json.loads((folder / "config.json").read_bytes())
     kind = getattr(transformers, (settings.get("architectures") or [""])[0], None)
     if kind is None:
         return None

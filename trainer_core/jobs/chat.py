@@ -19,9 +19,10 @@ from trainer_core.evaluate.grading import past_reasoning
 from trainer_core.generate.decoding import Decoding, decode, positions_of
 from trainer_core.jobs.trained import Trained, recipe_of
 from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG
-from trainer_core.model.exported import load_exported, quiet_transformers
+from trainer_core.model.exported import load_exported
 from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.model.prompt_format import PromptFormat, stored_format
+from trainer_core.model.quiet import quiet_transformers
 from trainer_core.model.vocabulary import Vocabulary
 from trainer_core.run.checkpoints.choosing import Which, reading_model
 from trainer_core.run.checkpoints.manifest import ASSETS

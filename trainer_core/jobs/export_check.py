@@ -20,11 +20,12 @@ from trainer_core.errors import RunError, UserError
 from trainer_core.files import size_in_words
 from trainer_core.jobs.trained import Trained, recipe_of
 from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG
-from trainer_core.model.exported import load_exported, quiet_transformers
+from trainer_core.model.exported import load_exported
 from trainer_core.model.generation_config import generation_settings
 from trainer_core.model.location import is_mistral_folder, model_folder
 from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.model.prompt_format import PromptFormat, stored_format
+from trainer_core.model.quiet import quiet_transformers
 from trainer_core.plugins.task import Task
 from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
 
@@ -103,7 +104,7 @@ def _expected(manifest: Manifest, base: str | None, is_adapter: bool, earlier: S
         rows = [task.tokenizer.encode_batch([PROBE])[0].tolist()[: task.recipe.data.seq_len]]
         ends = [] if task.tokenizer.eos_id is None else [task.tokenizer.eos_id]
         stops = generation_settings(task.recipe.model, task.config, ends)["eos_token_id"]
-        source = "a sample text, since the run's rows cannot be read here"
+        source = "a sample text" + ("" if manifest.from_folder else ", since the run's rows cannot be read here")
     model: Any = trained.load(earlier=earlier)
     outputs = _outputs(model, rows)
     writes = hasattr(model, "can_generate") and model.can_generate()

@@ -158,7 +158,7 @@ def _training_records(folder: Path) -> dict[int, Record]:
 
 def _quiet(recipe: dict[str, Any], known: Manifest | None) -> dict[str, Any]:
     """With every step recorded, and nothing saved or sent. It validates only for callbacks, which may act on that."""
-    registry, validation = Registry(recipe["plugins"]), {"every": 0, "max_samples": 1}
+    registry, validation = Registry(recipe["plugins"]), {"every": 0, "max_samples": 1, "at_start": False}
     if registry.has_callbacks(Recipe.model_validate(recipe)):
         validation = {key: recipe["eval"][key] for key in ("every", "max_samples", "at_start", "generate")}
     observers = {name: name == "metrics" for name in registry.names("observers")}

@@ -46,8 +46,9 @@ def score_checkpoint(
     """A record for each split and benchmark and, given `generate`, the answers that the model wrote."""
     topology, registry = Topology(nproc=nproc), Registry(recipe.plugins)
     with located(recipe):
-        absent = AbsentData(recipe, registry)
-        refuse(absent.problems if reads_data else ())
+        if reads_data or not manifest.from_folder:  # a folder that is only benchmarked has no data to check
+            absent = AbsentData(recipe, registry)
+            refuse(absent.problems if reads_data else ())
         layout = choose_layout(recipe, topology)
         setup = Setup(recipe, registry, layout, continued=True)
         refuse(model_problems(setup.blueprint, manifest))
@@ -69,6 +70,12 @@ def _validation(setup: Setup, manifest: Manifest) -> Validation:
     """The checkpoint's own, unless the command names other rows."""
     period = manifest.period
     opener = Opener(setup.task, setup.registry, manifest.arrays(), is_migrated=period.is_migrated)
+    if manifest.from_folder:
+        found = opener.validation(0, None, is_named_anew=True)
+        if period.held_out and found.digest("valid") != period.held_out.digest:
+            message = "without a checkpoint, the rows that this run held out cannot be found in its data as it is now"
+            raise UserError(f"{message}; add data.valid=PATH to the command")
+        return found
     changed = changed_keys(manifest.recipe, setup.recipe, setup.registry.plugin_options)
     if any(covers(_NAME_OTHER_ROWS, key) for key in changed):
         return opener.validation(0, None, is_named_anew=True)

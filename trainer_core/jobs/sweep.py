@@ -49,9 +49,10 @@ class Point:
         return last.get(None, {}), last.get("valid", {})
 
     def model_record(self) -> dict[str, Any]:
-        """The validation of the step that it ships, or else its last."""
+        """The validation of the step that it ships, or else its last one after a training step."""
         step = (RunFolder(self.job.folder).state() or {}).get("model_step") if self.status == "finished" else None
         found = {one["step"]: one for one in read_records(self.job.folder) if one.get("split") == "valid"}
+        found.pop(0, None)
         return found.get(step, found[max(found)]) if found else {}
 
 

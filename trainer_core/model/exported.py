@@ -1,8 +1,6 @@
 """An exported model, as others load it."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,24 +17,11 @@ from trainer_core.model.adapters.adapter_files import (
     digest_of_base,
 )
 from trainer_core.model.adapters.nf4 import as_quantized
+from trainer_core.model.quiet import import_bitsandbytes, quiet_transformers, without_progress_bars
 from trainer_core.model.weights.pretrained import weights_digest
 from trainer_core.model.weights.slices import Region, cut
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.values import expand_path
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    logs = transformers.utils.logging
-    level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logs.set_verbosity(level)
-        if had_bars:
-            logs.enable_progress_bar()
 
 
 def is_adapter(folder: Path) -> bool:
@@ -71,7 +56,9 @@ def load_exported(
     kind, options = _class_and_options(folder, trust_remote_code)
     options["dtype"] = dtype
     if not is_adapter(folder):
-        return kind.from_pretrained(folder, **options)
+        with without_progress_bars():
+            return kind.from_pretrained(folder, **options)
+    import_bitsandbytes(is_used=(folder / QUANTIZED).is_file())
     from peft import PeftModel
 
     adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())

@@ -22,7 +22,7 @@ class Console(Observer):
     def trainer_run_started(self, run: Run) -> None:
         for line in run.summary:
             self._say(line)
-        self._say(f"folder  {run.folder}" + (f", continuing after step {run.start_step}" if run.start_step else ""))
+        self._say(f"folder   {run.folder}" + (f", continuing after step {run.start_step}" if run.start_step else ""))
         self._started = time.monotonic()
         if sys.stdout.isatty():
             from tqdm import tqdm
@@ -49,11 +49,11 @@ class Console(Observer):
             return
         # From the first step's end, which leaves out compiling and an evaluation at the start.
         left = (time.monotonic() - self._first_step) / max(step - run.start_step - 1, 1) * (run.total_steps - step)
-        line = f"{head}  {loss}  lr {record['lr']:.2e}  norm {_number(record['grad_norm'], '.3f')}  {speed}"
+        line = f"{head}  {loss}  lr {record['lr']:.2e}  grad norm {_number(record['grad_norm'], '.3f')}  {speed}"
         line += f"  {_clock(left)} left" if step > run.start_step + 1 else ""
         (self._say if self._bar is None else log.info)(line)
         if "epoch_loss" in record:
-            self._say(f"epoch {int(record['epoch'] + 1e-12)}: mean loss {record['epoch_loss']:.4f}")
+            self._say(f"epoch {int(record['epoch'] + 1e-12)}: mean training loss {record['epoch_loss']:.4f}")
 
     @hookimpl
     def trainer_eval_finished(self, record: Record) -> None:
@@ -71,16 +71,22 @@ class Console(Observer):
     def trainer_run_finished(self, run: Run, result: Result) -> None:
         self.close()
         if result.finished and result.step < run.total_steps:
-            self._say(f"No lower validation loss in {run.recipe.eval.patience} validations, so the run ends here.")
+            self._say(
+                f"Stopping early: the validation loss stopped improving (eval.patience={run.recipe.eval.patience})."
+            )
         if result.finished and result.best_step not in (None, result.step):
             kept = run.folder / "checkpoints" / f"step-{result.best_step:08d}"
-            place = f"in {kept}" if kept.is_dir() else "which was not kept; checkpoint.ship=best keeps and ships it"
-            self._say(f"The lowest validation loss was at step {result.best_step}, {place}")
+            place = (
+                f"in {kept}" if kept.is_dir() else "which was not kept; with checkpoint.ship=best it would be the model"
+            )
+            self._say(f"The lowest validation loss during training was at step {result.best_step}, {place}")
         if result.finished:
             took = _clock(time.monotonic() - self._started)
             self._say(f"Finished in {took}. The model of step {result.model_step} is in {result.model}")
+            for line in result.summary:
+                self._say(line)
         elif result.signal not in (None, *signal.valid_signals()):
-            self._say(f"Saved after step {result.step}, to take in a new node.")
+            self._say(f"Saved after step {result.step}, so that a new node can join.")
         else:
             self._say(f"Stopped after step {result.step} of {run.total_steps}. Launch the recipe again to continue.")
 
@@ -103,7 +109,8 @@ def eval_line(record: Record) -> str:
     if record["kind"] == "benchmark":  # a group's own scores, if it has any, without those of its many tasks
         names = [name for name in names if "/" not in name] or names
     scores = (f"{name} {_number(record[name], '.4f')}" for name in names)
-    return f"{record['split']} at step {record['step']}: {'  '.join(scores)}"
+    when = "" if record["step"] is None else f" at step {record['step']}"
+    return f"{record['split']}{when}: {'  '.join(scores)}"
 
 
 def _rewards(record: Record) -> str:
@@ -111,21 +118,21 @@ def _rewards(record: Record) -> str:
     if "reward" in record:
         text += "  reward none" if record["reward"] is None else f"  reward {record['reward']:.4f}"
     if record.get("flat_groups") is not None:
-        text += f"  flat groups {record['flat_groups']:.0%}"
+        text += f"  groups with equal rewards {record['flat_groups']:.0%}"
     return text
 
 
 def _why_skipped(run: Run, record: Record) -> str:
     if run.recipe.train.skips(record["step"]):
-        return "listed in train.skip_steps"
+        return "it is listed in train.skip_steps"
     if record.get("passed_over"):
-        return "passed over since the run went back"
+        return "the run rolled back after loss spikes, and leaves this batch out"
     if record.get("spike") and record["loss"] is not None:
-        return f"a spike, with loss {record['loss']:.4f} and norm {_number(record['grad_norm'], '.3f')}"
+        return f"a spike, with loss {record['loss']:.4f} and grad norm {_number(record['grad_norm'], '.3f')}"
     if record["loss"] is None:
-        return "the loss is not finite, or no token carries any"
+        return "the loss is not finite, or no token in the batch counts toward it"
     scale = record.get("loss_scale", 1)
-    return f"overflow at loss scale {scale:g}, which is now halved" if scale > 1 else "the gradient is not finite"
+    return f"fp16 overflow at loss scale {scale:g}, which is now halved" if scale > 1 else "the gradient is not finite"
 
 
 def _number(value: float | None, style: str) -> str:

@@ -150,6 +150,8 @@ class Datasets:
     sources: Sequence[DataSource] = ()
     summary: Sequence[str] = ()
     """Lines to show at the start of a run."""
+    row_name: str = "row"
+    """What those lines call one row of a batch, such as `sequence` or `pair`."""
     typical_rows: Callable[[], Rows] | None = None
     """A few rows to estimate memory by, where `train` would take long."""
     is_packed: bool = False

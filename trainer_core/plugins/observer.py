@@ -21,6 +21,8 @@ class Run:
     layout: Layout
     start_step: int
     """Steps done before this launch. Records of later steps, from an earlier launch, are void."""
+    is_new_branch: bool = False
+    """Whether this launch starts from another run's checkpoint, so that no earlier record stands."""
     total_steps: int
     summary: Sequence[str]
     """Lines that describe the model, data and engine."""
@@ -35,7 +37,7 @@ class Run:
 
     def keeps(self, step: int) -> bool:
         """Whether an earlier launch's record of `step` still stands."""
-        return self.start_step > 0 and step <= self.start_step
+        return self.start_step > 0 and step <= self.start_step and not self.is_new_branch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,8 @@ class Result:
     """The step whose weights are in `model/`."""
     merged: bool = False
     """Whether `merged/` is written too, because the adapter in `model/` alone would not behave as trained."""
+    summary: Sequence[str] = field(default=(), compare=False, repr=False)
+    """The lines that end a finished run: its validation scores before and after training, and commands to try next."""
 
     @property
     def model(self) -> Path:

@@ -21,6 +21,7 @@ from trainer_core.plugins.observer import Observer
 from trainer_core.plugins.removed import refuse_removed
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.explain import validated
+from trainer_core.recipe.foreign_keys import advice_for
 from trainer_core.recipe.functions import module_name_of, run_file
 from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
@@ -183,9 +184,13 @@ class Registry:
     def _mistyped_sections(self, recipe: Recipe) -> Iterator[Problem]:
         # Options for a plugin that is not installed here are fine, unless they look like a slip.
         for kind in ("backends", "tasks"):
-            for name in getattr(recipe, kind):
-                if name not in self._entries[kind] and (guess := nearest(name, self.names(kind), cutoff=0.8)):
+            for name, options in getattr(recipe, kind).items():
+                if name in self._entries[kind]:
+                    continue
+                if guess := nearest(name, self.names(kind), cutoff=0.8):
                     yield Problem(f"unknown key; did you mean {kind}.{guess}?", f"{kind}.{name}")
+                elif not isinstance(options, dict | None) and (advice := advice_for(kind, name)):
+                    yield Problem(f"unknown key; {advice}", f"{kind}.{name}")
 
 
 def _import_plugin(name: str) -> ModuleType:

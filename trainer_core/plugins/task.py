@@ -68,6 +68,8 @@ class Task(ABC):
     pretrains: ClassVar[bool] = False
     """Whether trained weights keep pretraining's defaults: its weight decay, and an expert model's balance loss."""
     loss_is_log_perplexity: ClassVar[bool] = False
+    main_scores: ClassVar[Sequence[str]] = ()
+    """The validation scores that a finished run compares with those before training. By default, all of them."""
     heads: ClassVar[Sequence[str]] = ()
     """Modules that published weights may lack. They then start fresh, and under LoRA they train in full."""
     needs_reference: bool = False
@@ -142,7 +144,8 @@ class Task(ABC):
             rate *= math.sqrt(_RATES_WIDTH / width)
         as_pretraining = weights == "fresh" or self.pretrains
         decay = 0.1 if as_pretraining and weights != "adapted" else 0.0
-        chosen = {"optimizer.lr": float(f"{rate:.1e}"), "optimizer.weight_decay": decay}
+        chosen: dict[str, Any] = {"optimizer.lr": float(f"{rate:.1e}"), "optimizer.weight_decay": decay}
+        chosen["eval.at_start"] = weights != "fresh"
         if self.loss_is_log_perplexity and config is not None:
             chosen |= balance.defaults(self.config, as_pretraining)
         return chosen | adapter_files.defaults(self.recipe.model)

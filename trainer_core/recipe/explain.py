@@ -1,5 +1,6 @@
 """Turns pydantic's findings into one problem for each key."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, TypeVar, get_args
 
@@ -7,8 +8,11 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from trainer_core.errors import Problem, UserError, nearest
+from trainer_core.recipe.foreign_keys import advice_for, equivalent_of
 
 M = TypeVar("M", bound=BaseModel)
+# Other trainers give these sections a single value, as in `optimizer: adamw`.
+_MAIN_KEYS = {"model": "model.path", "data": "data.train", "optimizer": "optimizer.name", "schedule": "schedule.name"}
 
 
 def validated(schema: type[M], values: Any, under: str = "") -> M:
@@ -59,24 +63,48 @@ def _key_path(detail: ErrorDetails, values: Any) -> list[str]:
 def _message(schema: type[BaseModel], detail: ErrorDetails, path: list[str], under: str) -> str:
     kind, given = detail["type"], detail["input"]
     if kind == "extra_forbidden":
-        return f"unknown key; {_suggestion(schema, path, under)}"
+        return f"unknown key; {_suggestion(schema, path, under)}{_about_inner_keys(schema, under, given)}"
     if kind == "missing":
         return "is required; add it"
     if kind == "value_error":
         return str(detail["ctx"]["error"])
     if kind in ("model_type", "dict_type"):
-        return f"should hold keys and values, not {given!r:.200}"
+        main_key = _MAIN_KEYS.get(_join(under, *path)) if _is_of_recipe(schema, under) else None
+        advice = f"; did you mean {main_key}?" if main_key and isinstance(given, str) else ""
+        return f"should hold keys and values, not {given!r:.200}{advice}"
     wanted = detail["msg"].removeprefix("Input ").split(", unable to")[0]
     return f"{wanted[0].lower()}{wanted[1:]}, not {given!r:.200}"
+
+
+def _is_of_recipe(schema: type[BaseModel], under: str) -> bool:
+    """Whether these are the keys of a recipe or of its task, and not those of a converted config or a tracker."""
+    from trainer_core.recipe.schema import Recipe
+
+    return issubclass(schema, Recipe) or under.startswith(("tasks.", "phases."))
+
+
+def _about_inner_keys(schema: type[BaseModel], under: str, given: Any) -> str:
+    """For an unknown section, such as `training_args` or `lora`, that holds other trainers' keys."""
+    names = given if isinstance(given, dict) and _is_of_recipe(schema, under) else ()
+    found = [(name, equivalent_of("", str(name))) for name in names]
+    pairs = [f"{name} is {one.ours}" for name, one in found if one and one.ours]
+    return f" (inside it, {', '.join(pairs)})" if pairs else ""
 
 
 def _suggestion(schema: type[BaseModel], path: list[str], under: str) -> str:
     section = _join(under, *(part for part in path[:-1] if not part.isdigit()))
     keys = list(dotted_keys(schema, under))
     siblings = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == section]
+    if _is_of_recipe(schema, under):
+        if advice := advice_for(re.sub(r"^phases\.(\d+\.)?", "", section), path[-1]):
+            return advice
+        from trainer_core.recipe.schema import Recipe  # which imports this module
+
+        keys = list(dict.fromkeys([*keys, *dotted_keys(Recipe)]))
+    if elsewhere := [key for key in keys if key.rpartition(".")[2] == path[-1]]:
+        depth = min(key.count(".") for key in elsewhere)
+        return f"did you mean {' or '.join(key for key in elsewhere if key.count('.') == depth)}?"
     if close := nearest(path[-1], siblings, cutoff=0.75):
         return f"did you mean {_join(section, close)}?"
-    if elsewhere := [key for key in keys if key.rpartition(".")[2] == path[-1]]:
-        return f"did you mean {' or '.join(elsewhere)}?"
     guess = nearest(path[-1], siblings)
     return (f"did you mean {_join(section, guess)}? " if guess else "") + f"the keys here are: {', '.join(siblings)}"

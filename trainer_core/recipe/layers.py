@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 
 from trainer_core.errors import Problem, UserError
+from trainer_core.recipe.foreign_keys import fine_tuner_of
 from trainer_core.recipe.yaml_files import MOST_LEVELS, Loader, explaining_yaml, load_yaml
 
 LENGTH_KEYS = ("steps", "epochs", "tokens")
@@ -45,6 +47,9 @@ def _read_file(path: Path, places: dict[str, str], children: tuple[Path, ...]) -
         _note_places(yaml.compose(content, Loader), "", path, own_places, set())
     if not isinstance(values, dict):
         raise UserError(f"{path} is not a recipe: it should hold keys such as task, model, data and train")
+    if values.keys().isdisjoint(("task", "extends", "model", "train")) and (tool := fine_tuner_of(values)):
+        command = f"trainer convert {shlex.quote(str(path))} > {shlex.quote(path.stem + '_recipe.yaml')}"
+        raise UserError(f"{path} looks like a config for {tool}, and not a recipe; convert it first: {command}")
     merged = _with_parent(values, path.parent, places, (*children, path.resolve()))
     places.update(own_places)
     return merged

@@ -145,6 +145,8 @@ def _by_name(value: Any) -> Any:
 
 
 class Eval(Options):
+    open_keys = ("at_start",)
+
     every: Period = 500
     """Steps between validations, or epochs (`1 epoch`); 0 for none but the one after the last step."""
     patience: Count | None = None
@@ -152,7 +154,8 @@ class Eval(Options):
     max_samples: Count = 1024
     """The most rows in one evaluation."""
     at_start: bool = False
-    """Validate before the first step too."""
+    """Also validate, and score the benchmarks, before the first step. The default is `true` for a run that starts
+    from trained weights. That validation never counts as the best step, or toward `patience`."""
     generate: Generate | None = None
     """Also write answers at each validation, greedily, and score them. `{}` takes the defaults."""
 

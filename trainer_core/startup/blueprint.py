@@ -37,6 +37,7 @@ class Blueprint:
         recipe = self._recipe = task.recipe
         self._hook = hook
         self._published: PretrainedWeights | None = None
+        self._heads: list[str] = []
         self.adapter: Adapter | None = None
         self.lost_changes: list[Problem] = []
         """A plugin's. A run that began with them goes on."""
@@ -112,6 +113,18 @@ class Blueprint:
         """Tells the weights that checkpoints leave out from any others."""
         return (self._start or {}) | {"companions": self._identify_companions()} if self.pretrained else self._start
 
+    @property
+    def unused_tensors(self) -> list[str]:
+        """The tensors in the starting weights for which the model has no place. Under LoRA, the base keeps those."""
+        return sorted(self._published.unused) if self._published and self.adapter is None else []
+
+    @property
+    def fresh_heads(self) -> list[str]:
+        """The parameters of the task's heads that neither the starting weights nor a starting adapter holds."""
+        start = self.adapter.start if self.adapter else None
+        lacking = [name for name in self._heads if self._published and self._published.lacks(name)]
+        return [name for name in lacking if start is None or name not in start.tensors]
+
     def _identify_companions(self) -> dict[str, Any]:
         return {name: one.identity for name, one in self.pretrained.items()}
 
@@ -127,7 +140,7 @@ class Blueprint:
         if section.path is None:
             fresh = self._fresh(constructed)
             return {p: partial(fresh.read, name) for name, p in parameters.items() if p.is_meta}
-        heads = [name for name in parameters if name.rpartition(".")[0] in task.heads]
+        self._heads = heads = [name for name in parameters if name.rpartition(".")[0] in task.heads]
         added = []
         tokens = section.add_tokens if section.lora else [*section.add_tokens, *section.special_tokens.values()]
         if tokens and task.tokenizer:

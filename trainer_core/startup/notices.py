@@ -22,13 +22,13 @@ def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str
     experts = [name for name, shape in blueprint.shapes.items() if "experts" in name and len(shape) == 3]
     experts = [name for name in experts if not is_companion(name)]
     if blueprint.adapter and experts and not any("experts" in name.split(".") for name in blueprint.trained):
-        yield "no expert is adapted: their weights stay as they are"
+        yield "no expert is adapted by LoRA, so the experts' weights will not change"
     if blueprint.towers:
-        yield f"the rows are text, so {' and '.join(blueprint.towers)} stay as they are"
+        yield f"the data is only text, so these parts of the model are not trained: {', '.join(blueprint.towers)}"
     if blueprint.quantized and experts:
-        yield "the experts' weights are not linear layers, and are not quantised"
+        yield "the experts' weights are not quantised to 4 bits, because only linear layers are"
     if not traits.resumable:
-        yield f"{traits.name} keeps state where no checkpoint reaches it, so this run cannot be resumed"
+        yield f"{traits.name} keeps state that a checkpoint cannot save, so this run cannot be resumed"
 
 
 def idle_keys(task: Task, blueprint: Blueprint) -> Iterator[Problem]:

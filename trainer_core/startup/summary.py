@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterator
 
+from trainer_core.files import counted, epochs_in_words
 from trainer_core.model.companions import Teacher
 from trainer_core.model.kernels.cpu_products import prefers_onednn
 from trainer_core.model.kernels.masks import takes_spans
 from trainer_core.model.kernels.output_layer import is_fused
 from trainer_core.recipe.defaults import filled_keys
 from trainer_core.recipe.schema import Recipe
+from trainer_core.recipe.values import epochs_in
 from trainer_core.run.epochs import epoch_table
 from trainer_core.run.history import History
 from trainer_core.startup.blueprint import Blueprint
@@ -35,36 +37,26 @@ def data_lines(course: Course) -> Iterator[str]:
     if first.validation.task is not first.task and (rows := first.validation.splits.get("valid")):
         data = first.validation.task.recipe.data
         names = ", ".join(one.label for one in (data.corpora("data.valid") or data.corpora("data.train")).values())
-        yield f"validation stays on its {len(rows):,} rows of {names}"
+        yield f"validation keeps using the same {counted(len(rows), first.datasets.row_name)} from {names}"
     yield from epoch_table(History(course.stages[-1].periods), course.plan)
 
 
-def summarise(setup: Setup, course: Course) -> list[str]:
-    plan, now = course.plan, course.first.task.recipe
-    recipe, layout, counts = setup.recipe, setup.layout, counts_of(setup.blueprint, course)
-    total, trained = counts["parameters"], counts["trained_parameters"]
-    share = f", of which {trained:,} train" if trained < total else ""
-    devices = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} {'ranks' if layout.ranks > 1 else 'rank'}"
-    engine = [recipe.env, devices, layout.precision, "exact" if recipe.train.exact else "", setup.backend.describe()]
-    tuning = {
-        "compiled": setup.compiled,
-        "fused loss": is_fused(setup.model),
-        "attention without masks": takes_spans(setup.model),
-        "oneDNN products": layout.device == "cpu" and prefers_onednn(),
-    }
-    held = ", base in nf4" if setup.blueprint.quantized else ""
-    lines = [f"model   {type(setup.model).__name__}, {total:,} parameters{share}{held}"]
-    lines += [_about(name, companion) for name, companion in setup.blueprint.pretrained.items()]
-    lines += [f"{'' if number else 'data':8}{line}" for number, line in enumerate(data_lines(course))]
-    lines.append(f"length  {plan.steps:,} steps of {_rows_of(now)}, {plan.epoch_at(plan.rows):.3g} epochs")
-    if setup.optimizers.differs_by_group:
-        lines.append(f"update  {setup.optimizers.describe()}")
-    lines += [f"chosen  {line}" for line in filled_in_words(recipe)]
-    lines += [f"phase   after step {stage.after:,}: {_changes(recipe, stage)}" for stage in course.stages[1:]]
-    lines.append(f"engine  {', '.join(filter(None, engine))}")
-    if any(tuning.values()):
-        lines.append(f"speed   {', '.join(name for name, is_on in tuning.items() if is_on)}")
-    return lines
+def summarise(setup: Setup, course: Course, is_resumed: bool) -> list[str]:
+    plan, recipe = course.plan, setup.recipe
+    length = f"{counted(plan.steps, 'step')} ({epochs_in_words(plan.epoch_at(plan.rows))})"
+    sections = [
+        ("model", [_model(setup)]),
+        *((name, [_companion(held)]) for name, held in setup.blueprint.pretrained.items()),
+        ("data", list(data_lines(course))),
+        ("length", [f"{length}, each with {_batch(course.first)}"]),
+        ("phases", [f"after step {stage.after:,}: {_changes(recipe, stage)}" for stage in course.stages[1:]]),
+        ("validate", list(_validation_times(course, is_resumed))),
+        ("update", [setup.optimizers.describe()] if setup.optimizers.differs_by_group else []),
+        ("settings", list(filled_in_words(recipe))),
+        ("engine", [_engine(setup)]),
+        ("kernels", list(_kernels(setup))),
+    ]
+    return [f"{'' if number else label:8} {line}" for label, lines in sections for number, line in enumerate(lines)]
 
 
 def filled_in_words(recipe: Recipe) -> Iterator[str]:
@@ -73,21 +65,66 @@ def filled_in_words(recipe: Recipe) -> Iterator[str]:
         shown = [
             f"{key}={json.dumps(value)}"
             for key, value in values.items()
-            if value not in (None, {}, "auto") and (value or key not in ("train.balance_loss", "data.bos"))
+            if value not in (None, {}, "auto")
+            and (value or key not in ("train.balance_loss", "data.bos"))
+            and key != "eval.at_start"  # which has a line of its own
         ]
         if shown:
             yield f"{', '.join(shown)} ({reason})"
 
 
-def _about(name: str, held: CompanionWeights) -> str:
-    whole = "; its logits are held whole" if isinstance(held.companion, Teacher) and not is_fused(held.model) else ""
-    return f"{name:7} {type(held.model).__name__}, {held.weights:,} parameters{whole}"
+def _model(setup: Setup) -> str:
+    total, trained = setup.blueprint.own_weights, setup.blueprint.trained_weights
+    trainable = f", {trained:,} of them trainable" if trained < total else ""
+    quantized = ", base weights in 4 bits (NF4)" if setup.blueprint.quantized else ""
+    return f"{type(setup.model).__name__}, {total:,} parameters{trainable}{quantized}"
 
 
-def _rows_of(recipe: Recipe) -> str:
-    return f"{recipe.train.global_batch} rows of {recipe.data.seq_len} tokens"
+def _companion(held: CompanionWeights) -> str:
+    line = f"{type(held.model).__name__}, {held.weights:,} parameters"
+    if isinstance(held.companion, Teacher) and not is_fused(held.model):
+        line += "; its logits are computed all at once, which takes more memory"
+    return line
+
+
+def _batch(stage: Stage) -> str:
+    recipe, name = stage.task.recipe, stage.datasets.row_name
+    limit = "" if name == "sequence" else "up to "
+    return f"{counted(recipe.train.global_batch, name)} of {limit}{counted(recipe.data.seq_len, 'token')}"
 
 
 def _changes(recipe: Recipe, stage: Stage) -> str:
     others = [f"data.{key}" for key in recipe.phases[stage.period.phase - 1].data if key != "seq_len"]
-    return _rows_of(stage.task.recipe) + (f", another {' and '.join(others)}" if others else "")
+    return f"{_batch(stage)} per step" + (f", with a new value for {' and '.join(others)}" if others else "")
+
+
+def _validation_times(course: Course, is_resumed: bool) -> Iterator[str]:
+    if "valid" not in course.first.validation.splits:
+        return
+    rules = course.first.task.recipe.eval
+    times = []
+    if rules.at_start and not is_resumed:
+        times.append("before the first step")
+    if (epochs := epochs_in(rules.every)) is not None:
+        times.append(f"every {epochs_in_words(epochs).removeprefix('1 ')}")
+    elif 0 < int(rules.every) < course.plan.steps:
+        times.append(f"every {counted(int(rules.every), 'step').removeprefix('1 ')}")
+    yield f"{', '.join(times)} and after the last step" if times else "after the last step"
+
+
+def _engine(setup: Setup) -> str:
+    recipe, layout = setup.recipe, setup.layout
+    ranks = counted(layout.ranks, "GPU rank" if layout.device == "cuda" else "CPU rank")
+    parts = [recipe.env, ranks, layout.precision, "exact" if recipe.train.exact else "", setup.backend.describe()]
+    return ", ".join(filter(None, parts))
+
+
+def _kernels(setup: Setup) -> Iterator[str]:
+    kernels = {
+        "compiled blocks (torch.compile)": setup.compiled,
+        "fused cross-entropy": is_fused(setup.model),
+        "variable-length attention": takes_spans(setup.model),
+        "oneDNN matrix multiplication": setup.layout.device == "cpu" and prefers_onednn(),
+    }
+    if any(kernels.values()):
+        yield ", ".join(name for name, is_on in kernels.items() if is_on)

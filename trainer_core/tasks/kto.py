@@ -45,7 +45,7 @@ class KahnemanTversky(api.RatedTask):
 
     def datasets(self) -> api.Datasets:
         datasets = super().datasets()
-        line = "a desirable answer weighs {:.3g}, and an undesirable one {:.3g}".format(*self._weights)
+        line = "loss weights: {:.3g} for a desirable answer, {:.3g} for an undesirable one".format(*self._weights)
         return replace(datasets, summary=[*datasets.summary, line])
 
     @cached_property

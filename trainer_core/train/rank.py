@@ -57,6 +57,7 @@ from trainer_core.train.callbacks.plugin_checks import PluginChecks
 from trainer_core.train.callbacks.rollouts import Rollouts
 from trainer_core.train.callbacks.spikes import SpikeGuard
 from trainer_core.train.callbacks.stragglers import Stragglers
+from trainer_core.train.ending import Ending
 from trainer_core.train.evaluator import Evaluator
 from trainer_core.train.fingerprint import Fingerprinter
 from trainer_core.train.finishing import write_models
@@ -203,7 +204,7 @@ class Rank:
             HealthChecks(saver, setup.spec.dtype, course.history.first_step),
             *plugins,
             *([PluginChecks()] if setup.registry.has_callbacks(job.recipe) else []),
-            Evaluation(course, evaluator, benchmarks, reporter),
+            Evaluation(course, evaluator, benchmarks, reporter, is_resumed=self._start.own is not None),
             self.checkpointing,
         ]
 
@@ -263,8 +264,9 @@ class Rank:
             id=self._run_id,
             layout=setup.layout,
             start_step=self._start.step,
+            is_new_branch=self._start.branching,
             total_steps=plan.steps,
-            summary=summarise(setup, course),
+            summary=summarise(setup, course, is_resumed=self._start.own is not None),
             counts=counts,
             settings=dict(flattened(stored_form(setup.recipe))) | sizes,
             records=partial(read_records, self.folder.path),
@@ -272,7 +274,7 @@ class Rank:
         try:
             begin = partial(self.folder.begin, run, self._launched, course.history, self._environment, self._job.team)
             from_first(self._world, begin)
-            self._reporter.started(run, course.first.period.compared_since)
+            self._reporter.started(run, max(course.first.period.compared_since, course.history.first_step))
         except OSError as error:
             raise RunError(f"cannot write to {self.folder.path}: {error}; make room, and launch again") from None
         notices = [too_few_cores(self._world), *notices_of(setup.task, setup.blueprint, setup.optimizer_traits)]
@@ -307,6 +309,10 @@ class Rank:
         )
         if trainer.world.rank == 0:
             folder.note_stop()
+        if trainer.world.rank == 0 and finished:
+            is_resumed, has_own_objects = self._start.own is not None, bool(self._job.plugins.value)
+            ending = Ending(result, self.course, trainer.model, self._reporter.evaluations, is_resumed, has_own_objects)
+            result = replace(result, summary=ending.lines())
         self._reporter.finished(result)
         trainer.world.barrier()
         return replace(result, folder=Path(address_of(folder.path)))

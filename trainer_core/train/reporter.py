@@ -14,6 +14,8 @@ from trainer_core.run.records import new_best
 class Reporter:
     def __init__(self, recipe: Recipe, registry: Registry, active: bool, cleanup: ExitStack) -> None:
         self.wants_stop = False
+        self.evaluations: list[Record] = []
+        """The run's validation and benchmark records, including those of earlier launches."""
         self._hook = registry.hook if active else None
         self._run: Run | None = None
         self._reported: set[str] = set()
@@ -30,10 +32,13 @@ class Reporter:
             self._hook.trainer_notice(message=message)
 
     def started(self, run: Run, compared_since: int) -> None:
+        """Only validations after the step `compared_since` can be the best."""
         self._run = run
         if self._hook:
             for record in run.records():
-                if record["step"] > compared_since or not compared_since:
+                if "split" in record:
+                    self.evaluations.append(record)
+                if record["step"] > compared_since:
                     run.best.update(new_best(run.best, record))
             self._hook.trainer_run_started(run=run)
 
@@ -65,7 +70,10 @@ class Reporter:
                 self.notice(f"the extra metric {name!r} is not logged, since the record has that field; rename it")
             added = {name: float(value) for name, value in extra.items() if name not in record}
             record = {**record, **without_infinities(added)}
-        self._run.best.update(new_best(self._run.best, record))
+        if "split" in record:
+            self.evaluations.append(record)
+        if record["step"] > self._run.start_step:  # the weights before the first step are not this run's
+            self._run.best.update(new_best(self._run.best, record))
         getattr(self._hook, hook)(run=self._run, record=record, **more)
         self.wants_stop |= any(self._hook.trainer_should_stop(run=self._run, record=record))
 

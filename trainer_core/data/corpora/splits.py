@@ -65,6 +65,7 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, 
             for part, size in zip(parts, tokens, strict=True)
         ],
         summary=list(_summary(splits, [*train, *valid])),
+        row_name="sequence",
     )
 
 
@@ -108,7 +109,7 @@ class _CorpusSampler(Sampler):
             if corpus.readings[-1].mapped_for is None and len({one.seq_len for one in corpus.readings[-2:]}) > 1:
                 with blaming(part.corpus.key):
                     held = f"they hold {corpus.least_seen.untouched_tokens:,} tokens"
-                yield f"{part.corpus.name}: at this seq_len, untouched documents come first; {held}"
+                yield f"{part.corpus.name}: seq_len has changed, so the documents not yet seen come first; {held}"
 
     def _samples(self, count: int, seed: int, earlier: Sequence[Segment]) -> _Samples:
         data, parts = self._data, self._parts
@@ -143,7 +144,7 @@ def _summary(splits: Mapping[str, Sequence[Part]], corpora: Sequence[Opened]) ->
     yield ", ".join(f"{sum(part.tokens for part in some):,} {name} tokens" for name, some in splits.items() if some)
     for part in splits["train"]:
         if part.left_out:
-            yield f"{part.corpus.name}: {part.left_out:,} of its documents are held out, and do not train"
+            yield f"{part.corpus.name}: {part.left_out:,} of its documents are held out, and are not trained on"
     for corpus in corpora:
         if (described := corpus.dataset.description) and described.bad_rows:
             listing = files_of(corpus.dataset.prefix).bad_rows

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from indexed_data.corpus import check_exists
 from indexed_data.errors import DataError
 from trainer_core.errors import Problem, UserError
 from trainer_core.model.families import check_separates
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
 from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.task import BatchSize, Task, Weights
-from trainer_core.recipe.values import expand_path
+from trainer_core.recipe.hub_datasets import check_corpus_path
 
 if TYPE_CHECKING:
     import numpy as np
@@ -32,7 +31,7 @@ class CorpusTask(Task):
         for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
             for path in corpus.path:
                 try:
-                    check_exists(expand_path(path))
+                    check_corpus_path(path)
                 except DataError as error:
                     yield Problem(str(error), key)
             if corpus.prompt_template:

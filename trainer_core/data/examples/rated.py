@@ -67,7 +67,7 @@ class RatedTask(RowFormatTask):
 
     def datasets(self) -> Datasets:
         datasets = super().datasets()
-        line = "{:,} desirable and {:,} undesirable answers, in rows of {}".format(*self.ratings(), self.group)
+        line = "answers: {:,} desirable, {:,} undesirable, batched in groups of {}".format(*self.ratings(), self.group)
         return replace(datasets, summary=[*datasets.summary, line])
 
     def collate(self, rows: Sequence[Any]) -> Batch:

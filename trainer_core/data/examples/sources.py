@@ -21,13 +21,14 @@ from trainer_core.data.examples.transform import Transform
 from trainer_core.errors import how_to_install
 from trainer_core.model.prompt_format import PLACEHOLDER
 from trainer_core.recipe.data import Corpus, Data
+from trainer_core.recipe.hub_datasets import PREFIX, refuse_hub_name
 from trainer_core.recipe.values import expand_path
-
-_DATASET = "hf:"
 
 
 def check_source(path: str) -> None:
-    if path.startswith(_DATASET):
+    if path.startswith("hf://") or not path.startswith(PREFIX):
+        refuse_hub_name(path, reads_hub=True)
+    if path.startswith(PREFIX):
         _dataset_parts(path)
         if find_spec("datasets") is None:
             raise DataError(f"{path} needs the datasets package; {how_to_install('datasets')}")
@@ -55,7 +56,7 @@ class RowReader:
         paths = [*named, *PLACEHOLDER.findall(template), corpus.field or ""]
         self._picked_from = {loosely(path.partition(".")[0]) for path in paths if "." in path}
         self._options = ReadOptions(**data.reading(corpus))
-        self._datasets = {path: _open_dataset(path) for path in corpus.path if path.startswith(_DATASET)}
+        self._datasets = {path: _open_dataset(path) for path in corpus.path if path.startswith(PREFIX)}
         self._files = find_files([expand_path(path) for path in corpus.path if path not in self._datasets])
 
     def identity(self) -> list[Any]:
@@ -145,7 +146,7 @@ def _without_nulls(value: Any) -> Any:
 
 def _dataset_parts(path: str) -> tuple[str, str | None, str]:
     # A split may be a slice with a colon of its own, as in train[:100].
-    name, *rest = re.split(r":(?![^\[]*\])", path.removeprefix(_DATASET))
+    name, *rest = re.split(r":(?![^\[]*\])", path.removeprefix(PREFIX))
     if not name or len(rest) not in (1, 2) or not all(rest):
         raise DataError(f"Write {path} as hf:NAME:SPLIT or hf:NAME:SUBSET:SPLIT, as in hf:openai/gsm8k:main:train.")
     return expand_path(name), rest[0] if len(rest) == 2 else None, rest[-1]

@@ -19,6 +19,7 @@ from trainer_core.data.examples.row_format import Example
 from trainer_core.data.examples.seen import Catalogues
 from trainer_core.data.examples.store import Store
 from trainer_core.data.examples.tokens import Tokens
+from trainer_core.files import counted
 from trainer_core.plugins.datasets import Datasets, DataSource, Rows, RowsBy, Sampler, Segment
 from trainer_core.recipe.schema import Recipe
 
@@ -128,8 +129,15 @@ def as_datasets(task: RowFormatTask, division: Division) -> Datasets:
             for part, size, share in zip(parts, sampler.sizes, sampler.shares, strict=True)
         ],
         summary=list(_summary(task, splits, sampler)),
+        row_name=_row_name(task),
         is_packed=task.packs,
     )
+
+
+def _row_name(task: RowFormatTask) -> str:
+    if task.packs:
+        return "packed sequence"
+    return "group" if (task.group or 1) > 1 else task.encoder.row_format.unit.removesuffix("s")
 
 
 def in_turn(parts: Sequence[Part], most: int) -> list[tuple[Store, int]]:
@@ -162,14 +170,15 @@ def _summary(task: RowFormatTask, splits: dict[str, list[Part]], sampler: _Examp
         share = f", {weight:.1%} of the {of_what}" if part in train and len(train) > 1 else ""
         bad = f"; bad rows left out: {part.store.bad_rows:,}, listed in {part.store.bad_row_list}"
         changes = changes_in(part.store) or ", none truncated or dropped"
-        yield f"{part.name}: {len(part.store.lengths):,} {unit}{share}{changes}{bad if part.store.bad_rows else ''}"
+        total = counted(len(part.store.lengths), unit.removesuffix("s"))
+        yield f"{part.name}: {total}{share}{changes}{bad if part.store.bad_rows else ''}"
         if part.left_out:
             reason = "since they equal held-out rows or share a prompt with them"
             yield f"{part.name}: {part.left_out:,} of its rows are left out of training, {reason}"
         if part.became_chats:
             yield f"{part.name}: its prompts become chats, since other rows are chats"
         if unused := part.store.unused:
-            fate = "columns" if row_format.keeps_columns else "not used"
+            fate = "other columns" if row_format.keeps_columns else "columns not used"
             more = ", and more" if len(unused) > 20 else ""
             yield f"{part.name}: {fate}: {', '.join(unused[:20])}{more}"
 
@@ -183,6 +192,6 @@ def _summary(task: RowFormatTask, splits: dict[str, list[Part]], sampler: _Examp
     else:
         labels = in_a_row(lambda part: int(part.store.labels[part.examples].sum()))
     per_step = in_a_row(lambda part: len(part.examples)) * recipe.train.global_batch * (task.group or 1)
-    full = f", rows are {tokens / recipe.data.seq_len:.1%} full" if counts_tokens else ""
+    full = f"; sequences fill {tokens / recipe.data.seq_len:.1%} of data.seq_len" if counts_tokens else ""
     if labels:
-        yield f"{per_step:,.1f} {unit} a step, {labels / tokens:.1%} of tokens are labels{full}"
+        yield f"{per_step:,.1f} {unit} per step; {labels / tokens:.1%} of the tokens count toward the loss{full}"

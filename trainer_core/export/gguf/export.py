@@ -13,9 +13,11 @@ from gguf import GGMLQuantizationType as Kind
 
 from trainer_core.errors import UserError
 from trainer_core.export.gguf.modelfile import modelfile
-from trainer_core.export.gguf.vocabulary import add_vocabulary
+from trainer_core.export.gguf.vocabulary import add_vocabulary, read_tokenizer
 from trainer_core.export.gguf.weights import Decoder, unsupported
 from trainer_core.export.safetensors import Weights
+from trainer_core.model.adapters.adapter_files import BASE_CONFIG
+from trainer_core.model.exported import is_adapter
 from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.model.weights.slices import Shape
 from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
@@ -26,6 +28,13 @@ _FORMATS = {
     "bf16": (Kind.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "q8_0": (Kind.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
+
+
+def check_supported(folder: Path) -> None:
+    """Raises UserError if `export_gguf` cannot write the architecture or the tokenizer of an exported model."""
+    config = folder / BASE_CONFIG if is_adapter(folder) else folder
+    Decoder(transformers.AutoConfig.from_pretrained(config, trust_remote_code=False))
+    read_tokenizer(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
 
 
 def export_gguf(

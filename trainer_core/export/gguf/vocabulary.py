@@ -31,6 +31,18 @@ def _steps(step: dict[str, Any] | None) -> tuple[str, ...]:
     return ("unknown",)
 
 
+def read_tokenizer(tokenizer: Any) -> tuple[dict[str, Any], str]:
+    """Returns its `tokenizer.json` and llama.cpp's name for its pre-tokenizer, or refuses one that GGUF cannot hold."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise unsupported("a tokenizer without tokenizer.json")
+    whole = json.loads(tokenizer.backend_tokenizer.to_str())
+    model, normalizer = whole["model"], whole["normalizer"]
+    splitter = _SPLITTERS.get((_steps(whole["pre_tokenizer"]), bool(model.get("ignore_merges"))))
+    if model["type"] != "BPE" or splitter is None or not model["merges"] or normalizer not in (None, {"type": "NFC"}):
+        raise unsupported("this tokenizer, only the byte-level BPE of GPT-2, SmolLM, Llama 3 and Qwen")
+    return whole, splitter
+
+
 def add_vocabulary(
     writer: gguf.GGUFWriter,
     tokenizer: Any,
@@ -40,14 +52,9 @@ def add_vocabulary(
     notice: Callable[[str], None],
 ) -> None:
     """`template` is the chat template to serve with."""
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise unsupported("a tokenizer without tokenizer.json")
-    whole = json.loads(tokenizer.backend_tokenizer.to_str())
-    model, normalizer = whole["model"], whole["normalizer"]
-    splitter = _SPLITTERS.get((_steps(whole["pre_tokenizer"]), bool(model.get("ignore_merges"))))
-    if model["type"] != "BPE" or splitter is None or not model["merges"] or normalizer not in (None, {"type": "NFC"}):
-        raise unsupported("this tokenizer, only the byte-level BPE of GPT-2, SmolLM, Llama 3 and Qwen")
-    if normalizer:
+    whole, splitter = read_tokenizer(tokenizer)
+    model = whole["model"]
+    if whole["normalizer"]:
         notice("llama.cpp does not normalise text to NFC as this tokenizer does, so give it text in that form")
     tokens = [(f"[PAD{number}]", gguf.TokenType.UNUSED) for number in range(rows)]
     for text, number in model["vocab"].items():

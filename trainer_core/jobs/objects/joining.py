@@ -48,7 +48,7 @@ def join(source: Any, parts: Parts) -> tuple[Recipe, LivePlugin]:
         weigh=weigh,
         metrics=Metrics(parts.metrics),
         fingerprint=f"{order.rows_per_epoch}/{'+'.join(digests)}",
-        summary=[f"{type(data).__name__}: {order.rows_per_epoch:,} rows an epoch{valid}", about_loss],
+        summary=[f"{type(data).__name__}: {order.rows_per_epoch:,} rows per epoch{valid}", about_loss],
         code_digests=code,
     )
 

@@ -22,6 +22,7 @@ from trainer_core.model.adapters.nf4 import NF4Linear
 from trainer_core.model.experts import stacked_weights
 from trainer_core.model.groups import matching, unmatched
 from trainer_core.model.location import revision_of
+from trainer_core.model.quiet import import_bitsandbytes
 from trainer_core.model.weights.meta import parameters_on_meta
 from trainer_core.model.weights.slices import Box, Region, Shape, cut
 from trainer_core.recipe.model import Lora, Model
@@ -39,6 +40,7 @@ class Adapter:
 
     def __init__(self, model: Any, section: Model, heads: Sequence[str], unused: Sequence[str], seed: int) -> None:
         """`unused` are modules that the task never calls."""
+        import_bitsandbytes(is_used=section.quantize is not None)
         from peft import LoraConfig, inject_adapter_in_model
 
         assert section.lora is not None and section.path is not None

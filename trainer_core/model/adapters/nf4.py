@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer_core.errors import Problem, RunError, UserError
+from trainer_core.model.quiet import import_bitsandbytes
 from trainer_core.model.weights.slices import Box, Region, Shape, cut
 
 _BLOCK = 64
@@ -53,8 +54,7 @@ def quantize_layers(
     model: Any, dtype: torch.dtype, readers: dict[Tensor, Read], chosen: Container[Tensor]
 ) -> dict[str, Shape]:
     """The chosen frozen linear layers but the output layer, in a model with no storage. Returns their shapes."""
-    import bitsandbytes  # noqa: F401  # it registers its operators, which a thread that reads weights must not do
-
+    import_bitsandbytes(is_used=True)  # it registers its operators, which a thread that reads weights must not do
     head, shapes = model.get_output_embeddings(), {}
     for name, layer in model.named_modules():
         if (
@@ -100,6 +100,5 @@ def expanded(stored: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
 
 def as_quantized(weight: Tensor) -> Tensor:
     """The values that training computed with."""
-    import bitsandbytes  # noqa: F401
-
+    import_bitsandbytes(is_used=True)
     return expanded(packed(weight), tuple(weight.shape), torch.float32)

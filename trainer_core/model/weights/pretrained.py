@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from indexed_data.digests import sampled_digest
 from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.model.config import published_config
 from trainer_core.model.location import is_mistral_folder, model_folder
+from trainer_core.model.quiet import quiet_transformers
 from trainer_core.model.weights import mistral_weights, quantized_files
 from trainer_core.model.weights.conversion import as_in_memory, is_converted_on_load
 from trainer_core.model.weights.slices import Flat, Region, Shape, cut
@@ -22,6 +24,7 @@ from trainer_core.model.weights.tensor_files import Readable, StoredTensor, list
 from trainer_core.recipe.model import Model
 
 _SAMPLE = 256
+_OLD_BUFFERS = (r"\.inv_freq$", r"\.position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
 
 
 class PretrainedWeights:
@@ -57,8 +60,12 @@ class PretrainedWeights:
         self._needed = {name for name, _ in model.named_parameters()} - set(optional)
         problems: list[Problem] = []
         prefix = f"{model.base_model_prefix}."
+        ignored = [*_OLD_BUFFERS, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+        self.unused = {key for key in stored if not any(re.search(pattern, key) for pattern in ignored)}
+        """The tensors in the files for which the model has no place."""
         for names in aliases.values():
-            keys = (key for name in names for key in (name, name.removeprefix(prefix), prefix + name))
+            keys = [key for name in names for key in (name, name.removeprefix(prefix), prefix + name)]
+            self.unused.difference_update(keys)
             found = [stored[key] for key in dict.fromkeys(keys) if key in stored]
             if found:
                 shape = self._shapes[names[0]]
@@ -101,9 +108,10 @@ class PretrainedWeights:
             config = copy.deepcopy(self._config)
             if self._vocabulary is not None:
                 config.get_text_config().vocab_size = config.from_pretrained(self._folder).get_text_config().vocab_size
-            model, report = self._class.from_pretrained(
-                self._folder, config=config, dtype=torch.float32, output_loading_info=True
-            )
+            with quiet_transformers():  # missing weights are reported below
+                model, report = self._class.from_pretrained(
+                    self._folder, config=config, dtype=torch.float32, output_loading_info=True
+                )
             absent = set(report["missing_keys"])
             if missing := sorted(self._needed & absent):
                 raise UserError(self._lacks(missing))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainer_core.errors import Problem, UserError, how_to_install
+from trainer_core.model.quiet import import_bitsandbytes
 from trainer_core.model.weights.tensor_files import Derived, Readable, rows_of, whole
 
 _NF4_STATE = ".quant_state.bitsandbytes__nf4"
@@ -56,6 +57,7 @@ def expanded(stored: Mapping[str, Readable], settings: Mapping[str, Any]) -> dic
 
 
 def _from_nf4(codes: Readable, parts: Mapping[str, Readable]) -> Derived:
+    import_bitsandbytes(is_used=True)
     from bitsandbytes import functional
 
     facts = json.loads(whole(parts[_NF4_STATE[1:]]).numpy().tobytes())

@@ -36,6 +36,10 @@ class Draft:
 
     def validate_on_every_row(self) -> None:
         self.set("eval.max_samples", 10**9, "all the validation rows")
+        self.skip_validation_at_start()
+
+    def skip_validation_at_start(self) -> None:
+        self.set("eval.at_start", False, "true also validates before the first step")
 
     def text(self, heading: str) -> str:
         lines = [_comment(heading)]

@@ -52,6 +52,7 @@ def training_keys(flags: Flags, ranks: int) -> Draft:
     else:
         draft.set("schedule.warmup", percent(flags.warm_up), "warm_up")
     steps("eval.every", "eval_interval")
+    draft.skip_validation_at_start()
     steps("checkpoint.every", "save_interval")
     draft.set("checkpoint.keep", "all", "as FlagAI does; a number keeps only the newest")
     steps("log.every", "log_interval")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -28,6 +29,17 @@ _STEP_FOLDER = re.compile(r"step-(\d{8,})")
 
 class Damaged(Exception):
     """Says what is wrong with a checkpoint."""
+
+
+@dataclass(frozen=True)
+class FromFolder:
+    """The model or adapter folder that a manifest stands for, when there is no checkpoint."""
+
+    path: Path
+    step: int | None
+    """The step of the run that wrote it, if that is known."""
+    open_weights: Callable[[], Any]
+    """Returns a reader of its weights. It can be pickled, so each rank opens its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +69,8 @@ class Manifest:
     """By a callback's recipe key, then by the keys of its `state_dict`: the `type`, and for JSON data the `value`."""
     plugin_tensors: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Like `tensors`, under names such as `callbacks.ema/weights/lm_head.weight`."""
+    from_folder: FromFolder | None = None
+    """Never stored. If it is set, `folder` holds only the assets, and `tensors` only the shapes."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -80,7 +94,7 @@ class Manifest:
     def write(self) -> None:
         stored = {"version": VERSION, **vars(self), "progress": asdict(self.progress), "plan": asdict(self.plan)}
         stored["history"] = self.history.to_json()
-        del stored["folder"]
+        del stored["folder"], stored["from_folder"]
         write_whole(self.folder / FILE, json.dumps(stored | {"sha256": _digest(stored)}))
 
     @property

@@ -3,7 +3,7 @@
 import torch
 
 from trainer_core.model.weights.slices import WEIGHT, Region
-from trainer_core.model.weights.source import StateLayout
+from trainer_core.model.weights.source import Reader, StateLayout
 from trainer_core.model.weights.tensor_files import StoredTensor, list_tensors, read_region
 from trainer_core.run.checkpoints.manifest import Manifest, region_from_json
 
@@ -13,8 +13,11 @@ class CheckpointReader:
         self._manifest = manifest
         self._with_optimizer = with_optimizer
         self._files: dict[str, dict[str, StoredTensor]] = {}
+        self._folder_weights: Reader | None = manifest.from_folder.open_weights() if manifest.from_folder else None
 
     def read(self, name: str, kind: str, region: Region) -> torch.Tensor:
+        if self._folder_weights is not None:
+            return self._folder_weights.read(name, kind, region)
         entry = self._manifest.tensors[name][kind]
         shape = tuple(entry["shape"])
         wanted = region.boxes(shape)
@@ -34,6 +37,8 @@ class CheckpointReader:
 
     def release(self) -> None:
         self._files.clear()
+        if self._folder_weights is not None:
+            self._folder_weights.release()
 
     def _stored(self, file: str) -> dict[str, StoredTensor]:
         if file not in self._files:

@@ -47,6 +47,7 @@ class Grpo(api.PromptTask):
     options: GrpoOptions
     learning_rates = {"tuned": 2e-6, "adapted": 2e-4}
     uses_dropout = False
+    main_scores = ("reward", "exact_match", "score", "answer_length")
 
     def __init__(self, recipe: Any, options: GrpoOptions) -> None:
         super().__init__(recipe, options)
@@ -84,8 +85,8 @@ class Grpo(api.PromptTask):
             faults = [api.Problem(fault, KEY) for reward in self._rewards for fault in reward.check_against_data()]
         if faults:
             raise api.UserError(*faults)
-        prompts, options = self.recipe.train.global_batch, self.options
-        line = f"{prompts:,} prompts a step, each with {options.group} answers of up to {options.max_new_tokens} tokens"
+        options = self.options
+        line = f"{options.group} answers are sampled for each prompt, with max_new_tokens={options.max_new_tokens}"
         return replace(datasets, summary=[*datasets.summary, line])
 
     def companions(self) -> dict[str, api.Companion]:

@@ -12,31 +12,35 @@ from trainer_core.train.reporter import Reporter
 
 
 class Evaluation(Callback):
-    def __init__(self, course: Course, evaluator: Evaluator, benchmarks: Benchmarks, reporter: Reporter) -> None:
+    def __init__(
+        self, course: Course, evaluator: Evaluator, benchmarks: Benchmarks, reporter: Reporter, is_resumed: bool
+    ) -> None:
+        self._is_resumed = is_resumed
         self._course, self._evaluator, self._benchmarks, self._reporter = course, evaluator, benchmarks, reporter
 
     def on_start(self, trainer: Trainer) -> None:
-        if trainer.progress.step == 0 and trainer.task.recipe.eval.at_start:
-            self._validate(trainer, was_skipped=False)
+        if trainer.task.recipe.eval.at_start and not self._is_resumed:
+            self._validate(trainer)  # these weights have no checkpoint here, so they cannot become the best
             self._score_benchmarks(trainer)
         trainer.ends_early = _is_out_of_patience(trainer)
 
     def between_steps(self, trainer: Trainer, step: Step) -> None:
         rules, plan = trainer.task.recipe.eval, self._course.plan
         if step.number == plan.steps or plan.ends_period(step.number, rules.every):
-            self._validate(trainer, step.skip)
+            trainer.progress = trainer.progress.validated(self._validate(trainer), step.skip)
         trainer.ends_early = _is_out_of_patience(trainer)
         if trainer.has_finished:
             self._evaluate(trainer, "test")
         if trainer.has_finished or plan.ends_period(step.number, rules.benchmark_period):
             self._score_benchmarks(trainer)
 
-    def _validate(self, trainer: Trainer, was_skipped: bool) -> None:
+    def _validate(self, trainer: Trainer) -> float | None:
+        """Returns the validation loss, or None if there is no validation data."""
         scores = self._evaluate(trainer, "valid")
         for split in stage_of(self._course.stages, trainer.progress.step).validation.splits:
             if split.startswith("valid/"):
                 self._evaluate(trainer, split)
-        trainer.progress = trainer.progress.validated(scores.get("loss"), was_skipped)
+        return scores.get("loss")
 
     def _evaluate(self, trainer: Trainer, split: str) -> dict[str, Any]:
         step = trainer.progress.step
