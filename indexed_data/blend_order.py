@@ -23,7 +23,7 @@ _CACHE_FROM = 1_000_000
 
 
 class BlendOrder:
-    """The first `size` positions. Item i is its corpus, and how many earlier positions took that corpus."""
+    """The first `size` positions of a blend. Item i is position i's corpus, and how often it was chosen before."""
 
     def __init__(self, weights: Sequence[float], size: int, cache_dir: Path | None = None) -> None:
         self._weights = [float(weight) for weight in weights]
@@ -77,7 +77,7 @@ def block_starts(weights: list[float], size: int) -> np.ndarray:
 
 
 def _replay(weights: list[float], counts: list[int], first: int, steps: int) -> list[tuple[int, int]]:
-    """The rule itself. `counts` is brought up to date."""
+    """Apply the blending rule to `steps` positions from `first`, and update `counts` in place."""
     served = []
     for position in range(first, first + steps):
         due = max(position, 1)

@@ -56,7 +56,7 @@ class BlendedDataset:
 
 
 def shares_of(weights: Sequence[float], rounding: Rounding = "flagai") -> list[float]:
-    # Each tool's own way of adding.
+    # Sum as the chosen tool does, because the rounding affects the order of the blend.
     total = float(np.sum(weights)) if rounding == "megatron" else added_in_order(weights)
     if not 0 < total < math.inf or min(weights) < 0:
         raise DataError(f"The weights {list(weights)} are not valid. Give numbers of 0 or more, not all of them 0.")
@@ -79,9 +79,12 @@ def build_weighted_datasets(
     rounding: Rounding = "flagai",
     cache_dir: Path | None = None,
 ) -> tuple[BlendedDataset | None, BlendedDataset | None, BlendedDataset | None]:
-    """Split each dataset of `[weight, prefix, weight, prefix, ...]`, and blend their train, valid and test parts.
+    """Return the train, validation and test samples of a weighted blend of indexed datasets.
 
-    A blend is as long as its members together, unless `train_max_samples` sets the first one's length.
+    `weighted` is `[weight, prefix, weight, prefix, ...]`. Each dataset is split and sampled as in
+    `build_train_valid_test_datasets`, which describes the other arguments, and the parts are interleaved by weight. A
+    blend is as long as its members together, unless `train_max_samples` sets the length of the training blend. A split
+    with no documents is None.
     """
     try:
         pairs = [(float(weight), prefix) for weight, prefix in zip(weighted[::2], weighted[1::2], strict=True)]

@@ -32,7 +32,7 @@ def cached_folder(
 ) -> Path:
     """Return the folder for `key`. If it is absent or damaged, `fill` first writes its files into an empty one.
 
-    `depends_on` is asked after `fill` for the files that it turned out to read. A change to one makes the folder stale.
+    `depends_on` is called after `fill`, and returns the files that it read. A change to one makes the folder stale.
     """
     root = Path(cache_dir or default_cache_dir()).absolute()
     folder = root / kind / key
@@ -85,7 +85,7 @@ def _manifest(folder: Path, inputs: Iterable[Path]) -> dict[str, object]:
 
 
 def _state(path: Path) -> str | None:
-    """None for a file that is absent or cannot be read, which is a state too."""
+    """Return a digest of the file's state, or None if it is missing or unreadable."""
     try:
         return digest_of(state_of([path]))
     except DataError:

@@ -76,7 +76,7 @@ def _index_once(
         index_files(files, folder / "corpus", tokenizer, options, resumable=False, **settings)
         if state_of(files) != state:
             raise DataError(
-                f"{files[0]} or a file listed with it changed while being indexed. Try again when it is done."
+                f"{files[0]} or a file listed with it changed while being indexed. Try again when it is complete."
             )
 
     marks = [tokenizer.bos_id, tokenizer.eos_id, tokenizer.adds_bos]

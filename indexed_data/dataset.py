@@ -23,7 +23,11 @@ _HASH_AGAIN_UP_TO = 4 << 30
 
 
 class IndexedDataset:
-    """The documents in PREFIX.bin and PREFIX.idx. Item i is a read-only array of document i's token ids."""
+    """A memory-mapped, tokenised corpus in Megatron's format, read from `PREFIX.bin` and `PREFIX.idx`.
+
+    `len(dataset)` is the number of documents, and `dataset[i]` is a read-only array of document i's token ids. Missing
+    or damaged files raise `DataError`.
+    """
 
     def __init__(self, prefix: str | Path) -> None:
         self.prefix = as_prefix(prefix)
@@ -90,26 +94,34 @@ class IndexedDataset:
 
     @property
     def boundaries(self) -> np.ndarray | None:
-        """Which items other tools group into one document. Sampling ignores this."""
+        """The index's document boundaries, with which Megatron groups several items into one document.
+
+        Sampling ignores them. The value is None for a fairseq index, which has none.
+        """
         return self._index.boundaries
 
     def token_starts(self, documents: np.ndarray) -> np.ndarray:
+        """Return the offset of each given document's first token, counted from the start of the corpus."""
         return self._index.byte_starts[documents] // self.tokens.itemsize
 
     def span(self, start: int, stop: int) -> np.ndarray:
-        """Tokens of one document, by their places among all the tokens."""
+        """Return the tokens from corpus offset `start` up to `stop`. The range must lie within one document."""
         return self.tokens[start:stop]
 
     def tokens_in(self, documents: range) -> int:
+        """Return the total number of tokens in a range of consecutive documents."""
         return self._index.token_start(documents.stop) - self._index.token_start(documents.start)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Identifies the contents by the lengths and samples of the tokens, wherever the files are copied to."""
+        """A hash of the document lengths and a sample of the tokens. It stays the same when the files are copied."""
         return self._fingerprint()
 
     def check_unchanged(self) -> None:
-        """Call it before reading. A map shows what is written to its file, and kills the process if that shrinks."""
+        """Raise `DataError` if a file was overwritten or truncated after it was opened.
+
+        Call it before reading: a memory map shows later writes, and reading a truncated one kills the process.
+        """
         for path, opened in self._opened.items():
             try:
                 now = path.stat()
@@ -121,7 +133,7 @@ class IndexedDataset:
                 opened.st_mtime_ns,
             ):
                 continue
-            # Clusters purge old files, and so people touch theirs.
+            # A new timestamp alone is harmless: people touch their files so that a cluster does not purge them.
             if now.st_size != opened.st_size or not self._is_as_opened(path, now.st_size):
                 how = "cut short" if now.st_size < opened.st_size else "overwritten"
                 raise DataError(f"{path} was {how} while in use. Put it back, and write new data under a new name.")
@@ -142,7 +154,7 @@ class IndexedDataset:
         return digest_of(self.tokens.dtype.str, len(data), self.lengths_digest, blocks.hexdigest())
 
     def largest_sampled_id(self) -> int:
-        """The largest id in at most 4 MiB spread over the corpus, or -1 if it has no tokens."""
+        """Return the largest token id in up to 4 MiB sampled across the corpus, or -1 if there are no tokens."""
         largest = -1
         width = self.tokens.itemsize
         for span in sampled_spans(self.tokens.nbytes):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 HASH_WHOLE_UP_TO = 64 << 20
-"""Larger files are told apart by their times."""
+"""The most bytes that are hashed in full. Changes to larger files are detected by their timestamps."""
 _BLOCKS = 64
 _BLOCK_BYTES = 1 << 16
 

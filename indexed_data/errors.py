@@ -2,4 +2,4 @@
 
 
 class DataError(Exception):
-    """Bad data or data settings. The message names the place and the fix, and needs no traceback."""
+    """Raised for bad data or data settings. The message says where the problem is and how to fix it."""

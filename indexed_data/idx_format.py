@@ -1,4 +1,4 @@
-"""Reading, checking and writing the `.idx` file. docs/data.md has the layout."""
+"""Reading, checking and writing the `.idx` file. docs/reference/formats.md has the layout."""
 
 import hashlib
 import os
@@ -35,7 +35,7 @@ class Index(NamedTuple):
     boundaries: np.ndarray | None  # None in fairseq's layout
 
     def token_start(self, sequence: int) -> int:
-        """The tokens before a sequence, which may be the one after the last."""
+        """Return the number of tokens before a sequence. `sequence` may be one past the last."""
         if sequence < len(self.lengths):
             return int(self.byte_starts[sequence]) // self.dtype.itemsize
         return self.token_start(sequence - 1) + int(self.lengths[-1]) if sequence else 0
@@ -82,7 +82,7 @@ def map_index(file: BinaryIO, path: Path) -> Index:
 
 
 def check_index(index: Index, path: Path) -> str:
-    """Refuse an index that contradicts itself. Return the hash of its lengths, which takes the same walk."""
+    """Raise DataError if the index is inconsistent. Return the hash of its lengths, computed in the same pass."""
     digest = hashlib.sha256()
     position = 0
     for first in range(0, len(index.lengths), _CHUNK):

@@ -1,4 +1,4 @@
-"""What a dataset holds, and whether its files are whole. Unlike opening one, this reads all of it."""
+"""What a dataset holds, and whether its files are intact. Unlike opening one, this reads all of it."""
 
 import hashlib
 from dataclasses import asdict
@@ -19,7 +19,7 @@ _SAMPLE_TOKENS = 64
 
 
 def inspect(dataset: IndexedDataset) -> dict[str, Any]:
-    """Facts that JSON can hold. `faults` is empty if the files are whole."""
+    """Return a JSON-serialisable summary of the dataset. Its `faults` list is empty if the files are intact."""
     tokenizer, why_not = _tokenizer_of(dataset)
     smallest, largest, checksum = _scan(dataset)
     return {

@@ -29,7 +29,7 @@ class Reading:
     seq_len: int
     seed: int
     mapped_for: int | None
-    """The samples that Megatron's mapping was built for. None for the order of least seen first."""
+    """The number of samples that Megatron's mapping was built for, or None for the least-seen-first order."""
     taken: int
 
 
@@ -104,7 +104,7 @@ def _last_stream(dataset: IndexedDataset, readings: Sequence[Reading]) -> _Strea
 
 
 def _spans_read(stream: _Stream, reading: Reading) -> tuple[np.ndarray, np.ndarray]:
-    """Where they start and stop in the dataset."""
+    """Return the dataset offsets at which the spans that `reading` consumed start and stop."""
     is_read = np.zeros(stream.edges[-1] // reading.seq_len + 1, bool)
     is_read[stream.order[: reading.taken]] = True
     cuts = _joined(stream.edges, np.flatnonzero(np.diff(is_read, prepend=False)) * reading.seq_len)
@@ -118,7 +118,7 @@ def _spans_read(stream: _Stream, reading: Reading) -> tuple[np.ndarray, np.ndarr
 def _least_seen_first(
     documents: np.ndarray, opens: np.ndarray, closes: np.ndarray, reading: Reading, random: np.random.RandomState
 ) -> _Stream:
-    """Each pass holds all that has been seen least by then: whole documents, and then what is left of others."""
+    """Order the tokens in passes. Each takes the least seen: complete documents first, then partly read ones."""
     cuts = _joined(documents, opens[opens < documents[-1]], closes[closes < documents[-1]])
     seen = opens.searchsorted(cuts[:-1], "right") - closes.searchsorted(cuts[:-1], "right")
     between_documents = np.zeros(len(cuts), bool)
@@ -151,6 +151,6 @@ def _edges(lengths: np.ndarray) -> np.ndarray:
 
 
 def _joined(*ordered: np.ndarray) -> np.ndarray:
-    """Their values in order, each once. A stable sort merges what is sorted already, and np.unique would not."""
+    """Merge sorted arrays and drop duplicates. A stable sort is fast on sorted runs, and np.unique is not."""
     values = np.sort(np.concatenate(ordered), kind="stable")
     return values[np.r_[True, values[1:] != values[:-1]]]

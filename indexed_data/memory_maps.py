@@ -1,4 +1,4 @@
-"""Read-only memory maps that hold no file open. numpy's keep a descriptor each, which a blend of many corpora lacks."""
+"""Read-only memory maps that keep no file open. With numpy's, a large blend would run out of file descriptors."""
 
 import ctypes
 import mmap

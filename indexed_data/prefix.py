@@ -31,7 +31,7 @@ def files_of(prefix: Path) -> DatasetFiles:
 
 
 def prefix_of(path: Path) -> Path | None:
-    """The prefix of the dataset that `path` is one of the files of, if it is."""
+    """Return the prefix of the dataset that `path` belongs to, or None if it belongs to none."""
     ending = next((ending for ending in _ENDINGS if path.name.endswith(ending) and path.name != ending), None)
     prefix = path.with_name(path.name.removesuffix(ending)) if ending else None
     return prefix if prefix and files_of(prefix).idx.exists() else None
@@ -42,7 +42,7 @@ def staging_folder(prefix: Path) -> Path:
 
 
 def names_dataset(path: str | Path) -> bool:
-    """Whether `path` means an indexed dataset, whole or not, rather than raw text."""
+    """Whether `path` means an indexed dataset, complete or not, rather than raw text."""
     path = Path(path).expanduser()
     if path.suffix not in _PAIR_ENDINGS and path.is_file():
         return False
@@ -51,8 +51,8 @@ def names_dataset(path: str | Path) -> bool:
 
 
 def refuse_address(path: str | Path) -> None:
-    """Taken as a path, s3://bucket/run would make a folder `s3:` here, and nothing would reach the bucket."""
+    """Raise DataError for a URL. As a path, s3://bucket/run would only create a local folder named `s3:`."""
     if found := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+):/", str(path)):
         raise DataError(
-            f"{found[1]}:// is an address, and this is written to a folder of this machine. Name one, or a mount."
+            f"{found[1]}:// is a URL, but this output must be a local path. Give a local or mounted folder."
         )

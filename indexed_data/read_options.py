@@ -1,4 +1,4 @@
-"""What a user can say about raw files where their names and first bytes do not tell."""
+"""Options for reading raw files, for what cannot be detected from their names and first bytes."""
 
 import codecs
 import io
@@ -46,5 +46,5 @@ class ReadOptions:
 
 
 def setting(name: str) -> str:
-    """How a message names an option, which the reader may have been given by a flag or by a recipe."""
+    """Name an option in a message, both as a flag and as a recipe key, because the user may have set either."""
     return f"--{name.replace('_', '-')} (in a recipe, data.{name})"

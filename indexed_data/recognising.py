@@ -17,7 +17,7 @@ from indexed_data.digests import digest_of
 _VERSION = 1
 _MOST_SINGLES, _BLOCKS = 32_768, 4096
 _LARGE = 2**30
-"""Tokens. In a larger dataset too many documents share a length, so single ones are only found in runs."""
+"""A number of tokens. In a larger dataset too many documents share a length, so they are matched only in runs."""
 _RUN = 6
 _PROBES, _HASHED = 8, 2**16
 _CHUNK, _CACHE_FROM = 2**20, 10_000
@@ -41,7 +41,7 @@ def marks_of(dataset: IndexedDataset, documents: range) -> np.ndarray:
 
 
 def find_marked(dataset: IndexedDataset, marks: np.ndarray, documents: int) -> tuple[np.ndarray, np.ndarray]:
-    """Every copy in the dataset of the documents that were marked; and one copy of each, in the order they had."""
+    """Return every copy of the marked documents in the dataset, and one copy of each in their original order."""
     size, offsets = block_size(documents), _block_starts(documents)
 
     def search() -> np.ndarray:
@@ -69,7 +69,7 @@ def _block_starts(documents: int) -> np.ndarray:
 
 
 def _candidates(dataset: IndexedDataset, marks: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    """Where a block may start, by the lengths."""
+    """Yield the documents at which a marked block may start, judging by lengths alone."""
     run = min(_RUN, len(marks)) if size == 1 and len(dataset.tokens) > _LARGE else 1
     wanted = np.sort(_running(marks[:, _LENGTHS], run))
     for first in range(0, len(dataset) - run * size + 1, _CHUNK):
@@ -93,7 +93,7 @@ def _scrambled(values: np.ndarray) -> np.ndarray:
 
 
 def _probes(dataset: IndexedDataset, documents: np.ndarray) -> np.ndarray:
-    """They spare a corpus whose documents all have one length from being hashed whole."""
+    """Hash a few tokens of each document, so that a corpus of equal-length documents need not be hashed in full."""
     starts, lengths = dataset.token_starts(documents), dataset.lengths[documents].astype(np.int64)
     probes = np.zeros(len(documents), np.uint64)
     for number in range(_PROBES):
@@ -103,7 +103,7 @@ def _probes(dataset: IndexedDataset, documents: np.ndarray) -> np.ndarray:
 
 
 def _contents(dataset: IndexedDataset, documents: np.ndarray, size: int) -> np.ndarray:
-    """The same whatever the type that the tokens are stored in."""
+    """Hash each block's tokens and lengths. The result does not depend on the dtype in which tokens are stored."""
     hashes = np.empty(len(documents), np.uint64)
     for at, (document, start) in enumerate(
         zip(documents.tolist(), dataset.token_starts(documents).tolist(), strict=True)

@@ -71,7 +71,7 @@ class SampleDataset:
         return pieces
 
     def documents(self, item: int) -> list[int]:
-        """The numbers of those documents, but for empty ones."""
+        """Return the indices of the non-empty documents that the sample takes tokens from."""
         doc_idx, sample_idx, shuffle_idx = self.mappings
         sample = int(shuffle_idx[item])
         numbers = doc_idx[sample_idx[sample, 0] : sample_idx[sample + 1, 0] + 1]
@@ -92,9 +92,12 @@ def build_train_valid_test_datasets(
     rounding: Rounding = "flagai",
     cache_dir: Path | None = None,
 ) -> tuple[SampleDataset | None, SampleDataset | None, SampleDataset | None]:
-    """Split the dataset at `prefix` by document, and sample each part. A part with no documents is None.
+    """Split the indexed dataset at `prefix` by document, and return its train, validation and test samples.
 
-    `samples` holds the least number of samples for train, valid and test. Zero, or no number, means one epoch.
+    `split` gives the shares, as in `"90,10"` or `"98,1,1"`. A split with no documents is None. `samples` gives the
+    minimum number of samples for each split, where zero or a missing number means one epoch. Each sample is a dict
+    whose `input_ids` has `seq_len + 1` tokens, and `seed` sets their order. `rounding` chooses whether the split is
+    rounded as in FlagAI or as in megatron-core.
     """
     if len(samples) > len(SPLIT_NAMES):
         raise DataError(f"Got {len(samples)} sample counts. Give at most three: train, valid and test.")

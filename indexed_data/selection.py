@@ -1,4 +1,4 @@
-"""Some of a dataset's documents, to cut samples from."""
+"""A subset of a dataset's documents, from which samples can be drawn."""
 
 import hashlib
 from functools import cached_property
@@ -20,7 +20,7 @@ class Selection(IndexedDataset):
 
     @classmethod
     def without(cls, dataset: IndexedDataset, documents: np.ndarray) -> "Selection":
-        """They become empty, so that the others keep their numbers."""
+        """Return `dataset` with `documents` made empty, so that the other documents keep their indices."""
         lengths = np.array(dataset.lengths)
         lengths[documents] = 0
         return cls(dataset, lengths)

@@ -1,4 +1,4 @@
-"""Cutting a corpus into train, valid and test ranges of documents."""
+"""Splitting a corpus into train, valid and test ranges of documents."""
 
 import math
 import re
@@ -13,7 +13,7 @@ SPLIT_NAMES = ("train", "valid", "test")
 
 
 def added_in_order(values: Iterable[float]) -> float:
-    """As `sum` did until Python 3.12, whose other rounding would move splits and blends."""
+    """Add from left to right. Since Python 3.12 `sum` rounds differently, which would change splits and blends."""
     return [0.0, *accumulate(values)][-1]
 
 

@@ -1,4 +1,4 @@
-"""Output whose reader has gone, as after `| head` or when `tee` is killed, is no reason to lose long work."""
+"""Terminal output that survives a closed pipe, as after `| head`, so that a long job is not lost to one."""
 
 import os
 import re
@@ -12,12 +12,15 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """A name or a row must not steer the terminal."""
+    """Return `text` with its control characters escaped, so that a file name or a data row is safe to print.
+
+    Newlines and tabs are kept. The path of a cached copy of an `s3://` object is replaced with its URL.
+    """
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], with_addresses(text))
 
 
 def with_addresses(text: str) -> str:
-    """With the URL in place of each local copy of it, whose path in the cache ends with that URL."""
+    """Replace the path of each cached copy of an S3 object with the object's URL."""
     if "/stores/" not in text:
         return text
     from indexed_data.cache import default_cache_dir
@@ -30,14 +33,14 @@ def say(text: object = "", end: str = "\n", flush: bool = False) -> None:
 
 
 def tell(line: str) -> None:
-    """A line on stderr, if that can still be written."""
+    """Print a line to stderr, and ignore the error if stderr is closed."""
     with suppress(OSError):
         print(printable(line), file=sys.stderr, flush=True)
     settle_streams()
 
 
 def settle_streams() -> bool:
-    """Sends what no one reads to /dev/null, or Python would fail on it at each new process and at exit.
+    """Redirect stdout or stderr to /dev/null if its pipe is closed, or Python would fail at each fork and at exit.
 
     Returns whether there was such a stream.
     """

@@ -1,4 +1,4 @@
-"""Reading the parts in batches, and having those encoded in parallel but returned in order."""
+"""Reads the input in batches, encodes them in parallel, and returns them in order."""
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence

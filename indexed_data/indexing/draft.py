@@ -1,4 +1,4 @@
-"""The growing files of an unfinished dataset, and the journal from which a killed job continues."""
+"""The growing files of an unfinished dataset, and the journal from which a killed job resumes."""
 
 import hashlib
 import json
@@ -109,7 +109,7 @@ class Draft:
             file.flush()
             os.fsync(file.fileno())
         if self._can_continue:
-            # One mark in an earlier file is kept, to go back to if a bad row in this one gets mended.
+            # One mark in an earlier file is kept, to go back to if a bad row in this one gets fixed.
             self._marks = [*[earlier for earlier in self._marks if earlier.part < part][-1:], replace(mark)]
             self._write_journal()
         self._saved_at = time.monotonic()
@@ -135,7 +135,7 @@ class Draft:
         }
 
     def _files_reach(self, mark: Mark) -> bool:
-        """Whether the files still hold what they did at `mark`. If so, the checksum goes on from there."""
+        """Whether the files still hold what they did at `mark`. If so, the checksum resumes from there."""
         sizes = self._sizes(mark)
         if any((path.stat().st_size if path.exists() else 0) < size for path, size in sizes.items()):
             return False

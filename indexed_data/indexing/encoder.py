@@ -58,7 +58,7 @@ class Encoder:
         return Encoded(tokens.astype(token_type(self.tokenizer.vocab_size)), lengths, empty, faults)
 
     def _marked(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A text that has its start or end token already gets no second one."""
+        """Return the start token, `ids` and the end token, leaving out either token if `ids` already has it."""
         before, after = self._marks
         if int(ids[0]) == self.bos_id:
             before = _NO_IDS
@@ -67,7 +67,7 @@ class Encoder:
         return before, ids, after
 
     def _trimmed(self, text: str) -> str:
-        """Without white space outside its own start and end tokens, such as a file's last line feed."""
+        """Strip white space outside the text's own start and end tokens, such as a file's final newline."""
         start, end = self._spellings
         if start and text[0].isspace() and text.lstrip().startswith(start):
             text = text.lstrip()
@@ -81,7 +81,7 @@ class Encoder:
 
     @cached_property
     def _spellings(self) -> list[str]:
-        """Of the two tokens, where a text can hold them."""
+        """The text of the start token and of the end token. Each is empty if no text encodes to that token."""
 
         def spelling(mark: int | None) -> str:
             if mark is None:

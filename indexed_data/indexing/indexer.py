@@ -45,7 +45,7 @@ def index_files(
 ) -> Description:
     """Write the documents of `files` as a dataset at `prefix`. After a failure, what was there is unchanged.
 
-    With `bos` None, documents start as the tokenizer starts a text.
+    If `bos` is None, documents get a start token if the tokenizer adds one by default.
     """
     if bos is None:
         bos = wants_bos(tokenizer, follows_eos=eos)

@@ -83,12 +83,12 @@ def _check_tokenizers(datasets: Sequence[IndexedDataset]) -> None:
         if other.tokenizer_fingerprint != first.tokenizer_fingerprint:
             raise DataError(
                 f"{first_prefix} was indexed with the tokenizer {first.tokenizer_name}, and {prefix} with a different "
-                f"one, {other.tokenizer_name}. Index them with the same."
+                f"one, {other.tokenizer_name}. Index both with the same tokenizer."
             )
         if (other.bos_id, other.eos_id) != (first.bos_id, first.eos_id):
             raise DataError(
                 f"{first_prefix} and {prefix} mark their documents with different start or end tokens. "
-                "Index them alike, with the same choice of --bos or --no-bos, and of --no-eos."
+                "Index them again with the same choice of --bos or --no-bos, and of --no-eos."
             )
 
 

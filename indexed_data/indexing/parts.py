@@ -36,7 +36,7 @@ def whole_file(path: Path) -> Part:
 
 
 def share_of(files: Sequence[Part], index: int, count: int) -> list[Part]:
-    """Share `index` of `count` equal runs of the files' bytes. In order, the shares hold each row once."""
+    """Return shard `index` of `count` equal byte ranges of the files. Together the shards hold each row once."""
     for file in files:
         if file.stamp is None:
             raise DataError(f"{name_of(file.path)} is a pipe, which --shard cannot divide. Save it to a file first.")
@@ -61,7 +61,7 @@ class PartReader:
         self._lines_before: int | None = None
 
     def records(self, skip: int, advance: Advance) -> Iterator[tuple[int, Content]]:
-        """The part's records after the first `skip`. `advance` is told of no more than the part's own bytes."""
+        """The part's records after the first `skip`. `advance` counts only the part's own bytes."""
         part = self._part
         first, last = 0, None
         unreported = 0  # bytes that are read only to reach the part

@@ -13,7 +13,7 @@ _LOG_EVERY_SECONDS = 60
 
 
 class _AsLines(io.StringIO):
-    """For a log file, where a bar cannot be drawn over the one before."""
+    """Writes each update of the bar as a new line, for log files, where a bar cannot be redrawn."""
 
     def write(self, text: str) -> int:
         if text.strip():

@@ -35,7 +35,7 @@ class Staging:
         self.journal.unlink(missing_ok=True)
 
     def _move_into_place(self) -> None:
-        """Can be cut off anywhere and called again."""
+        """Move the finished files to the prefix. It is safe to call this again after an interruption at any point."""
         names = json.loads(self._ready.read_bytes())["files"]
         new, target, old = files_of(self.new), files_of(self._prefix), files_of(self.folder / "old")
         if new.idx.exists():
@@ -85,7 +85,7 @@ def staged(prefix: Path) -> Iterator[Staging]:
 
 
 def write_json(path: Path, value: object) -> None:
-    """Replace a small file whole, even across a power cut."""
+    """Replace a small file atomically, even across a power cut."""
     temporary = path.with_suffix(".tmp")
     temporary.write_text(json.dumps(value))
     sync(temporary)

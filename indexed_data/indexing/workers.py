@@ -1,6 +1,6 @@
 """Worker processes that each encode one batch at a time.
 
-Threads would share one interpreter for parsing and for unpacking the tokenizer's results, which caps the rate.
+Threads would share one interpreter for parsing and for unpacking the tokenizer's results, which limits throughput.
 `multiprocessing` would fork a trainer that has threads, or run its script again, and leaves workers behind when their
 parent is killed. These end when their pipe closes.
 """
@@ -23,7 +23,7 @@ _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENB
 
 
 def usable_cores() -> int:
-    """Under Slurm or `taskset`, fewer than the machine has."""
+    """Return how many cores this process may use. Slurm or `taskset` may allow fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -31,8 +31,8 @@ def read_rows(
 ) -> Iterator[Row]:
     """Yield the rows of one file. A document of plain text is a row with the one field `options.field`.
 
-    `columns` are names that a table's header may hold, which tell it from a title above it.
-    A bad row raises DataError, unless `on_bad` is there to be given that error.
+    `columns` are expected column names, which distinguish a table's header from a title above it.
+    A bad row raises DataError, or is skipped after passing that error to `on_bad` if that is given.
     """
     path = Path(path)
     with open_source(path, options or ReadOptions()) as source:

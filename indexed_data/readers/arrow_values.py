@@ -1,4 +1,4 @@
-"""Arrow's values as JSON would give them. It holds JSON as text, and a map as a list of pairs."""
+"""Converts Arrow values to what JSON would give. Arrow stores JSON as text, and a map as a list of pairs."""
 
 import json
 from collections.abc import Callable
@@ -14,7 +14,7 @@ Decode = Callable[[Any], Any]
 
 
 def decoders_for(fields: Any) -> dict[str, Decode]:
-    """For each field of a schema or struct that holds JSON or a map at some depth."""
+    """Return a decoder for each field of a schema or struct that contains JSON or a map at any depth."""
     found = {field.name: _decoder(field) for field in fields}
     return {name: decode for name, decode in found.items() if decode}
 

@@ -78,7 +78,7 @@ def check_characters(value: object) -> None:
         if 0xDC80 <= code <= 0xDCFF:
             raise BadRow(
                 f"the byte 0x{code - 0xDC00:02x} ({where}) is not UTF-8, or not in the encoding given. "
-                f"Save the file as UTF-8, or set {setting('encoding')} to its own, such as cp1252."
+                f"Save the file as UTF-8, or set {setting('encoding')} to its encoding, such as cp1252."
             )
         raise BadRow(f"\\u{code:04x} ({where}) is half of a surrogate pair, which is no character. Fix or remove it.")
 

@@ -22,7 +22,7 @@ _LFS_POINTER = b"version https://git-lfs."
 
 
 def check_name(path: Path) -> None:
-    """Refuse what the name alone rules out, so that it need not wait for hours of work on other files."""
+    """Reject a file by its extension, so that the error does not come after hours of work on other files."""
     endings = [ending for ending in map(str.lower, path.suffixes) if ending not in PACKED_ENDINGS]
     if endings and (reason := _REFUSED_ENDINGS.get(endings[-1])):
         raise DataError(f"{path} {reason}.")
@@ -38,7 +38,7 @@ def detect_format(stream: Stream, options: ReadOptions) -> str:
     if head.startswith(_LFS_POINTER):
         raise DataError(f"{name} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`.")
     if not head and not stream.packed and path.suffix.lower() in PACKED_ENDINGS:
-        raise DataError(f"{name} has no bytes, not even those of an empty archive. Copy it again, or leave it out.")
+        raise DataError(f"{name} has no bytes, so it is not a valid compressed file. Copy it again, or leave it out.")
 
     columnar = next((kind for magic, kind in _COLUMNAR_MAGIC.items() if head.startswith(magic)), None)
     if columnar and (b"\0" in head or named in ("parquet", "arrow")):

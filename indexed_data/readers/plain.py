@@ -1,4 +1,4 @@
-"""Plain text, cut into documents by file, line or paragraph."""
+"""Plain text, split into documents by file, line or paragraph."""
 
 import io
 from typing import TextIO
@@ -37,7 +37,7 @@ def _lines(text: TextIO, field: str) -> Records:
 
 def _paragraphs(text: TextIO, field: str) -> Records:
     first = 0
-    paragraph: io.StringIO | None = io.StringIO()  # None while the rest of one that is too long goes by
+    paragraph: io.StringIO | None = io.StringIO()  # None while skipping the rest of an overlong paragraph
     for number, line in numbered_lines(text):
         if line is not None and not line.strip():
             if paragraph and first:
@@ -55,4 +55,4 @@ def _paragraphs(text: TextIO, field: str) -> Records:
 
 
 def _smaller_unit(units: str) -> BadRow:
-    return too_long(f"Cut the text smaller: set {setting('text_unit')} to {units}.")
+    return too_long(f"Split the text into smaller documents: set {setting('text_unit')} to {units}.")

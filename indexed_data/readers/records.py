@@ -13,11 +13,14 @@ MAX_NESTING = 200
 
 
 class BadRow(Exception):
-    """One row cannot be used, but the rows after it can. Its text is the cause and the fix, without the place."""
+    """Raise this for a data row that cannot be used, when the rows after it can still be read.
+
+    Give the cause and the fix as the message. EnvTrainer adds the file and line.
+    """
 
 
 class ExactObject(dict[str, Any]):
-    """An object from Arrow whose nulls are its own. A struct's may stand for keys that only other rows have."""
+    """An Arrow object whose nulls are real values. In a struct, a null may mean a key that only other rows have."""
 
 
 # A row's fields; or a line of JSON, left for a worker process to parse; or why there is no row.
@@ -38,7 +41,7 @@ class Place(NamedTuple):
         return DataError(f"{self}: {problem}")
 
 
-def too_long(fix: str = "Cut it into smaller ones.") -> BadRow:
+def too_long(fix: str = "Split it into smaller rows.") -> BadRow:
     return BadRow(f"one row has over {MAX_ROW_CHARACTERS:,} characters. {fix}")
 
 

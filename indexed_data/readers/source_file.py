@@ -29,7 +29,10 @@ class SourceFile:
         return by_line and not self._stream.packed and self._stream.encoding in ("utf-8", "utf-8-sig")
 
     def records(self, columns: Sequence[str] | None = None) -> Records:
-        """With no `columns`, only `options.fields` are sure to be read. Otherwise they help find a table's header."""
+        """Return the file's records. `columns` helps to find a table's header.
+
+        If `columns` is None, only `options.fields` are guaranteed to be read.
+        """
         stream, options = self._stream, self._options
         if self.unit == "row":
             from indexed_data.readers.columnar import columnar_records  # pyarrow is slow to import

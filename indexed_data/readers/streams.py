@@ -40,7 +40,10 @@ class Stream:
 
 @contextmanager
 def open_stream(path: Path, encoding: str | None, advance: Advance, span: range | None = None) -> Iterator[Stream]:
-    """`advance` is told of the file's own bytes as they are read. `span` picks bytes of a file that is not packed."""
+    """Open a file, decompressing it if needed.
+
+    `advance` is called with the number of raw bytes read. `span` selects a byte range of an uncompressed file.
+    """
     name = name_of(path)
     try:
         with ExitStack() as stack:
@@ -68,7 +71,7 @@ def open_stream(path: Path, encoding: str | None, advance: Advance, span: range 
 
 
 def _decompressed(file: Any, head: bytes) -> Any:
-    """None if the file is not compressed."""
+    """Return a decompressing reader, or None if the file is not compressed."""
     if head.startswith(b"BZh") and not re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", head):  # a text that starts like bz2
         return None
     # pzstd begins with a skippable frame, which xopen does not recognise.
@@ -119,7 +122,7 @@ class _Rejoined(io.RawIOBase):
 
 
 class _EveryStream(io.RawIOBase):
-    """A file of bz2 or xz streams, unpacked. Python's own readers stop without a word at a damaged later stream."""
+    """A file of bz2 or xz streams, unpacked. Python's own readers stop silently at a damaged later stream."""
 
     def __init__(self, file: BinaryIO, new_decompressor: Callable[[], Any]) -> None:
         self._file = file

@@ -1,4 +1,4 @@
-"""CSV and TSV, with whatever separator, and whatever title stands above the header."""
+"""Reads CSV and TSV files, detecting the separator and skipping any title lines above the header."""
 
 import csv
 import re
@@ -23,7 +23,7 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*$', re.IGNORECASE)
 
 
 def table_records(text: TextIO, path: Path, options: ReadOptions, columns: Sequence[str], tabs: bool) -> Records:
-    """`columns` are names by which to know the header; any one of them will do."""
+    """Yield the rows of a table. Its header is recognised by any one of the names in `columns`."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * records.MAX_ROW_CHARACTERS))  # ours comes first
     lines = _Lines(text, path)
     head = lines.head(options.header_line or 1)
@@ -127,7 +127,7 @@ def _first_naming(head: list[str], separators: str, columns: Sequence[str]) -> t
 
 
 def _below_titles(head: list[str], start: int, separator: str, separators: str) -> bool:
-    """A data row may hold a column's name too, but then a row as wide as itself stands above it."""
+    """Whether only titles precede line `start`. If a row as wide precedes it, the line is data and not the header."""
     above = [line for line in head[:start] if line.strip() and not line.startswith("#")]
     if (width := _width(_cells(head[start], separator))) > 1:
         return all(_width(_cells(line, separator)) < width for line in above)
@@ -160,7 +160,7 @@ def _width(cells: list[str]) -> int:
 def _misshapen(cells: int, names: list[str], separator: str) -> BadRow:
     return BadRow(
         f"the row has {cells} cell{'' if cells == 1 else 's'}, but the header has {len(names)}: "
-        f"{_listed(names)}. Put quotes round text that holds {separator!r} or a line break, "
+        f"{_listed(names)}. Put quotes around text that holds {separator!r} or a line break, "
         f"or set {setting('separator')} or {setting('header_line')}."
     )
 

@@ -14,5 +14,5 @@ def load_tokenizer(name: str, cache_dir: Path | None = None, revision: str | Non
 
 
 def wants_bos(tokenizer: Tokenizer, follows_eos: bool) -> bool:
-    """Whether documents get a start token by default. Where it is also the end token, one stands between two."""
+    """Whether documents get a start token by default. They do not if the same token ends the previous document."""
     return tokenizer.adds_bos and not (follows_eos and tokenizer.bos_id == tokenizer.eos_id)

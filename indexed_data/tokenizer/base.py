@@ -20,7 +20,7 @@ class Tokenizer(Protocol):
     vocab_size: int  # one more than the largest id, added tokens included
     bos_id: int | None
     eos_id: int | None
-    adds_bos: bool  # many name a start token and never put it before a text
+    adds_bos: bool  # many tokenizers define a start token but never add it
     fingerprint: str  # what the ids mean: the same by any name, after saving, and across library versions
     cache_key: str  # stricter: changes with anything that could change an id
 

@@ -30,7 +30,7 @@ def locate(name: str, revision: str | None = None) -> Location:
 
 
 def _folder_state(folder: Path) -> object:
-    """Covers every file but weights, as each tokenizer class names its files in its own way."""
+    """Identify the folder by all its files except weights, because tokenizer classes use different file names."""
     try:
         state: dict[str, object] = {}
         for path in [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]:

@@ -1,4 +1,4 @@
-"""A child process that loads a tokenizer with transformers, and writes down what came of it."""
+"""A child process that loads a tokenizer with transformers, and saves the result to a folder."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""FlagAI's names over this trainer's loop, so that its scripts change only their imports. See docs/flagai.md."""
+"""FlagAI's API on this training loop, so that its scripts change only their imports. See docs/guides/flagai.md."""
 
 from trainer_core.flagai.args import EnvArgs
 from trainer_core.flagai.datasets import _build_train_valid_test_datasets, _build_train_valid_test_weighted_datasets

@@ -73,7 +73,7 @@ def boolean(text: str) -> bool:
 
 
 def checked_flags(env_args: argparse.Namespace) -> Flags:
-    """The flags as the script has left them."""
+    """Validate the flags, including any changes that the script made after parsing them."""
     given = dict(vars(env_args))
     if path := given.get("yaml_config"):
         for name, items in read_config(Path(path))[0].items():
@@ -83,16 +83,16 @@ def checked_flags(env_args: argparse.Namespace) -> Flags:
 
 
 def unused_flags(flags: Flags, ranks: int) -> dict[str, str]:
-    """The reason for each."""
+    """Return the flags that were set but have no effect, each with the reason."""
     notes = {}
     for name in sorted((flags.model_extra or {}).keys() - declared):
         guess = nearest(name, Flags.model_fields, cutoff=0.85)
         notes[name] = "it is not a FlagAI flag; " + (f"did you mean {guess}?" if guess else "the script may read it")
     for name in Flags.model_fields:
         if name.startswith(("enable_", "IGNORE_", "bmt_pre_load")) and is_changed(flags, name):
-            notes[name] = "it is for the script to read"
+            notes[name] = "it has an effect only if the script reads it"
     if flags.env_type == "pytorch" and flags.num_gpus * flags.num_nodes > ranks:
-        notes["num_gpus"] = "env_type pytorch is one process; use pytorchDDP for several"
+        notes["num_gpus"] = "env_type pytorch runs one process; use pytorchDDP for several"
     if flags.env_type == "pytorch" and flags.pytorch_device not in ("cpu", "cuda", "cuda:0"):
         notes["pytorch_device"] = "set CUDA_VISIBLE_DEVICES to choose a GPU"
     if flags.save_dir is None:
@@ -101,7 +101,7 @@ def unused_flags(flags: Flags, ranks: int) -> dict[str, str]:
 
 
 def command_line_of(flags: Flags) -> list[str]:
-    """For a training script that is not the one in which the flags were set."""
+    """Return the flags as arguments, to launch a training script other than the one that set them."""
     values = flags.model_dump(exclude={"yaml_config", "wandb_key", "local_rank", *(flags.model_extra or ())})
     own = {name: value for name, value in (flags.model_extra or {}).items() if name in declared and value is not None}
     return [f"--{name}={value}" for name, value in (values | own).items()]

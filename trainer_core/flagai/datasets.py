@@ -18,7 +18,7 @@ def _build_train_valid_test_datasets(
     seed: int,
     skip_warmup: bool = True,
 ) -> tuple[Any, Any, Any]:
-    """`skip_warmup` has no effect on the samples: it is about reading the files ahead."""
+    """Build the three splits of one dataset. `skip_warmup` is ignored: in FlagAI it only controls read-ahead."""
     _check_format(data_impl)
     return build_train_valid_test_datasets(data_prefix, splits_string, train_valid_test_num_samples, seq_length, seed)
 
@@ -34,7 +34,7 @@ def _build_train_valid_test_weighted_datasets(
     skip_warmup: bool = True,
     train_max_num_samples: int | None = None,
 ) -> tuple[Any, Any, Any]:
-    """`data_prefix` is `[weight, prefix, weight, prefix, ...]`."""
+    """Build the three splits of a blend. `data_prefix` is `[weight, prefix, weight, prefix, ...]`."""
     _check_format(data_impl)
     counts, most = train_valid_test_num_samples, train_max_num_samples
     return build_weighted_datasets(data_prefix, splits_string, counts, seq_length, seed, train_max_samples=most)

@@ -1,4 +1,4 @@
-"""`load_dir`, and the turns in which ranks load their models."""
+"""Applies FlagAI's `load_dir`, and makes ranks take turns to load their models."""
 
 import os
 import tempfile
@@ -33,9 +33,11 @@ def apply_load_dir(flags: Flags, model: nn.Module, run: RunFolder) -> Path | Non
     source = Path(flags.load_dir)
     if source.resolve().is_relative_to(run.path.resolve()):
         if flags.load_type == "best" or source.resolve() != run.path.resolve():
-            raise _refusal("a run continues from its newest checkpoint; to go back, choose a new save_dir")
+            raise _refusal("a run resumes from its newest checkpoint; to start from another, choose a new save_dir")
         if run.newest_manifest() is None:
-            raise _refusal(f"{source} holds no checkpoint; leave load_dir out, since save_dir is always continued")
+            raise _refusal(
+                f"{source} holds no checkpoint; leave load_dir out, since a run in save_dir resumes by itself"
+            )
     if run.newest_manifest() is not None:
         return None
     if (source / "latest_iteration.txt").exists() or any(source.glob("*/pytorch_model.bin")):
@@ -43,7 +45,9 @@ def apply_load_dir(flags: Flags, model: nn.Module, run: RunFolder) -> Path | Non
     checkpoint = named_checkpoint(source)
     if flags.load_type == "best":
         if (best := whole_or_refused(checkpoint).progress.best_step) is None:
-            raise _refusal(f"the run in {source} had no validation data, so it has no best; use load_type latest")
+            raise _refusal(
+                f"the run in {source} had no validation data, so it has no best checkpoint; use load_type latest"
+            )
         checkpoint = RunFolder(checkpoint.parent.parent).checkpoint(best)
     if flags.load_optim or flags.resume_dataset:
         return checkpoint

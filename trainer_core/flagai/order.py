@@ -17,7 +17,7 @@ from trainer_core.seeds import derive_seed
 
 @dataclass(frozen=True, kw_only=True)
 class SharedData:
-    """That of torch's DistributedSampler, with the last partial batch of each epoch left out."""
+    """The order of torch's DistributedSampler, without the last partial batch of each epoch."""
 
     rows: int
     ranks: int
@@ -56,12 +56,12 @@ class SplitData:
 
 
 def choose_order(flags: Flags, ranks: int, rows: int, rank_split: bool, run: RunFolder) -> tuple[Order, dict[str, Any]]:
-    """The order, and what a continued run must know of it."""
+    """Return the data order, and the settings that a resumed run needs to reproduce it."""
     order = None
     shape: dict[str, Any] = {"ranks": ranks, "batch": flags.batch_size, "shuffle": flags.shuffle_dataset}
     if rank_split and ranks > 1:
         if not dist.is_initialized():
-            raise UserError("rank_split needs the ranks to have met; let the script launch itself")
+            raise UserError("rank_split needs an initialised process group; let the script launch itself")
         per_step, fewest = flags.batch_size * flags.gradient_accumulation_steps, min(from_every_rank(rows))
         order = SplitData(
             rows=rows,

@@ -19,12 +19,12 @@ from trainer_core.launch.topology import Topology, parse_address
 
 _HANG_SECONDS = 6 * 3600  # until training starts, which sets its own limit: a script may be slow to load its data
 stop_flag: StopFlag | None = None
-"""In a rank that was started here, what the launcher has been told."""
+"""The stop signal that the launcher has received. It is set only in ranks that this module started."""
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """End a script as `trainer` ends, without a traceback. A rank's error is for its launcher to print, once."""
+    """Print an error and exit without a traceback, as `trainer` does. In a rank, leave it for the launcher to print."""
     try:
         yield
     except (UserError, DataError, RunError) as error:
@@ -66,7 +66,7 @@ def _device_for(nproc: int) -> str:
 
     gpus = gpu_count()
     if 0 < gpus < nproc:
-        raise UserError(f"num_gpus is {nproc}, and this machine has {gpus}; lower it")
+        raise UserError(f"num_gpus is {nproc}, but the number of GPUs on this machine is {gpus}; lower it")
     return "cuda" if gpus else "cpu"
 
 

@@ -1,4 +1,4 @@
-"""FlagAI's `EnvTrainer`: launches its script, then hands the script's objects to the one loop."""
+"""FlagAI's `EnvTrainer`: launches its script, then passes the script's objects to the training loop."""
 
 import argparse
 import os
@@ -49,7 +49,7 @@ class EnvTrainer:
         self.model: nn.Module | None = None
         if (bmtrain := sys.modules.get("bmtrain")) is not None:  # it starts with training, and scripts ask earlier
             bmtrain.config.update(rank=self.rank, world_size=self.world_size, local_rank=self.local_rank)
-        # The waves take the place of the script's own sleep.
+        # Ranks take turns through a lock, which replaces the script's own sleep.
         env_args.bmt_async_load = False
         self._turn = turn_to_load(self.local_rank) if flags.bmt_async_load and is_a_rank else ExitStack()
         random.seed(flags.seed)
@@ -58,11 +58,11 @@ class EnvTrainer:
 
     def __getattr__(self, name: str) -> Any:
         if name not in Flags.model_fields:
-            raise AttributeError(f"FlagAI's EnvTrainer.{name} is not offered here; see docs/flagai.md")
+            raise AttributeError(f"FlagAI's EnvTrainer.{name} is not supported; see docs/guides/flagai.md")
         return getattr(self._flags, name)
 
     def pre_train(self, model: nn.Module, find_unused_parameters: bool = True) -> None:
-        """Unused parameters are always allowed."""
+        """Set the model to train. `find_unused_parameters` is ignored, because unused parameters are always allowed."""
         self._end_if_launcher()
         self.model = model
         self._turn.close()
@@ -93,14 +93,16 @@ class EnvTrainer:
         if valid_dataset is not None:
             check_dataset(valid_dataset, "valid_dataset")
             if len(set(from_every_rank(len(valid_dataset)))) > 1:
-                raise UserError("the ranks' valid_datasets differ; give each the whole one, also with rank_split")
+                raise UserError(
+                    "the ranks' valid_datasets differ; give every rank the full dataset, even with rank_split"
+                )
             values["eval"]["max_samples"], values["checkpoint"]["keep_best"] = len(valid_dataset), True
         elif metric_methods:
             notes["metric_methods"] = "there is no valid_dataset"
         if optimizer is not None:
             values["optimizer"] = {"clip_norm": flags.clip_grad}
             own = ("lr", "weight_decay", "eps", "adam_beta1", "adam_beta2")
-            notes |= {name: "the script's optimizer has its own" for name in own if is_changed(flags, name)}
+            notes |= {name: "the script's optimizer sets it" for name in own if is_changed(flags, name)}
         order, about_order = choose_order(flags, self.world_size, len(train_dataset), rank_split, run)
         values["tasks"] = {"python": {"order": about_order}}
         parts = Parts(
@@ -136,7 +138,7 @@ class EnvTrainer:
             raise UserError("do_train has no model; call pre_train(model) first")
         if self._flags.lora and all(parameter.requires_grad for parameter in self.model.parameters()):
             fix = "wrap the model with peft before pre_train, or make a recipe with `trainer convert`"
-            raise UserError(Problem(f"is for the script to apply, and every weight would train; {fix}", "lora"))
+            raise UserError(Problem(f"is set, but no weight is frozen, so every weight would train; {fix}", "lora"))
         return self.model
 
 
@@ -152,7 +154,7 @@ def _rank_and_size() -> tuple[int, int]:
 
 
 def _as_torch_optimizer(optimizer: Any) -> Any:
-    """BMTrain's Adam works on BMTrain's blocks alone. Its backend goes back to it, with these settings."""
+    """Convert BMTrain's Adam, which works only on BMTrain's blocks, to torch's AdamW with the same settings."""
     kind = type(optimizer)
     if not (kind.__module__.startswith("bmtrain.") and kind.__name__.startswith("Adam")):
         return optimizer

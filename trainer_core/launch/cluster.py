@@ -17,7 +17,7 @@ from trainer_core.launch.supervisor import RankFailure
 from trainer_core.launch.topology import Topology
 
 _SILENCE = 60.0
-_ELASTIC_SILENCE = 15.0  # to be wrong costs only a new team
+_ELASTIC_SILENCE = 15.0  # shorter, because a false alarm only makes the nodes regroup
 _PAUSE = 0.1
 
 
@@ -29,7 +29,7 @@ class Cluster:
     _asked_at: float = 0.0
 
     def trouble(self) -> str | None:
-        """Say that this node lives, and find out whether the job does. Each node listens for the next one."""
+        """Send this node's heartbeat, and return why the job has failed, if it has. Each node watches the next one."""
         if (now := time.monotonic()) - self._asked_at < 1:
             return None
         self._asked_at = now
@@ -48,7 +48,7 @@ class Cluster:
         return None
 
     def leave(self, error: Exception | None) -> Exception | None:
-        """Returns the job's first error, on whichever node."""
+        """Report that this node is leaving, and return the job's first error from any node."""
         node = self.topology.node_rank
         with suppress(dist.DistError):
             if error is not None:
@@ -58,7 +58,7 @@ class Cluster:
                     kinds = {"UserError": UserError, "RunError": RunError}
                     error = kinds.get(first["kind"], RankFailure)(first["message"])
             self.store.set(f"left/{node}", "")
-            # The store goes with node 0, so the others get a moment to read it.
+            # The store closes when node 0 exits, so the others get a moment to read it.
             deadline = time.monotonic() + (
                 (0.3 if self.topology.most_nodes else 3) if error else _silence(self.topology)
             )
@@ -70,7 +70,7 @@ class Cluster:
 
 @contextmanager
 def gathered(topology: Topology, nproc: int, digest: str, patience: float) -> Iterator[tuple[network.Meeting, Cluster]]:
-    """Wait for every node. `digest` stands for what they must agree on."""
+    """Wait for every node. `digest` is a hash of the settings that they must agree on."""
     assert topology.rendezvous is not None
     host, port = topology.rendezvous
     if topology.most_nodes:
@@ -116,7 +116,8 @@ def _meet(topology: Topology, own: dict[str, Any], deadline: float) -> tuple[Clu
         time.sleep(_PAUSE)
     if topology.most_nodes:
         raise RankFailure(
-            f"node {missing[0]} did not come to {host}:{port}; if that is no address of its, see --rendezvous"
+            f"node {missing[0]} did not join at {host}:{port}; if other nodes cannot reach that address, "
+            "set --rendezvous HOST:PORT on each node to its own address"
         )
     raise RunError(
         f"node {missing[0]} did not join at {host}:{port} within train.hang_timeout; "

@@ -1,4 +1,4 @@
-"""The cores that a node's ranks have between them."""
+"""Divides a node's CPU cores among its ranks."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ def share_cores(local_size: int) -> None:
 
 
 def too_few_cores(world: World) -> str | None:
-    """A warning. Every rank must ask, since a scheduler may bind each to cores of its own."""
+    """Return a warning if a node has fewer cores than ranks. Every rank must call this, to report its own cores."""
     by_host = defaultdict(list)
     for host, cores in world.gather([socket.gethostname(), sorted(os.sched_getaffinity(0))]):
         by_host[host].append(cores)
@@ -30,5 +30,5 @@ def too_few_cores(world: World) -> str | None:
 
 
 def idle_cores(world: World) -> int:
-    """Of this rank's, with one thread for each rank of the node."""
+    """Return how many of this rank's cores are left over if each rank on the node uses one."""
     return max(len(os.sched_getaffinity(0)) - world.local_size, 0)

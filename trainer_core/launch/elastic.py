@@ -1,4 +1,4 @@
-"""One node's life in an elastic job: join a team, work until the team changes, and join the next."""
+"""Runs one node of an elastic job. It joins a team (the current set of nodes), and rejoins when that changes."""
 
 import re
 import socket
@@ -31,7 +31,7 @@ from trainer_core.stores.addresses import is_address
 from trainer_core.stores.bucket import Bucket, bucket
 
 REGROUP = 1000
-"""In place of a signal's number: save, so that a node can be taken in."""
+"""A pseudo signal number that tells the ranks to save and stop, so that a new node can join."""
 _LEAST_RETRIES = 3
 _WARMED = ("trainer_core.", "trainer_backends.", "transformers.models.")
 
@@ -63,7 +63,10 @@ def run_elastic(
                 failures, failed = failures + 1 if failed == members.keys() else 1, set(members)
                 if "out of memory" in str(error) and len(members) < sizes[-1] and not flag.signal:
                     sizes = range(len(members) + 1, sizes.stop)
-                    tell(f"error: {error}\n{len(members)} nodes lack the memory, so the job waits for {sizes.start}.")
+                    tell(
+                        f"error: {error}\n{len(members)} nodes have too little memory, so the job waits for "
+                        f"{sizes.start} nodes."
+                    )
                     continue
                 # A node that is frozen keeps its lock on a shared folder until it wakes or dies.
                 is_held = (
@@ -74,7 +77,7 @@ def run_elastic(
                     _end(mailbox, turn, flag, str(error))
                     raise
                 progress_at = progress_at if is_held else time.monotonic()
-                tell(f"note: {_in_short(error)}; the nodes that are left meet again")
+                tell(f"note: {_in_short(error)}; restarting with the remaining nodes")
                 continue
             watch.close()
             failed, progress_at = set(), time.monotonic()
@@ -84,7 +87,7 @@ def run_elastic(
 
 
 class _Watch:
-    """While a team works. In a thread, since the store may be away."""
+    """Watches for changes of membership while a team trains. It uses a thread, because the store may be down."""
 
     def __init__(self, mailbox: Mailbox, turn: int, leads: bool, can_grow: bool, flag: StopFlag) -> None:
         self._mailbox, self._turn, self._leads, self._can_grow, self._flag = mailbox, turn, leads, can_grow, flag
@@ -93,7 +96,7 @@ class _Watch:
         threading.Thread(target=self._watch, name="team", daemon=True).start()
 
     def trouble(self) -> str | None:
-        return "the other nodes have gone on without this one" if self._is_replaced else None
+        return "the other nodes have continued without this one" if self._is_replaced else None
 
     def stop(self) -> int:
         return self._flag.signal or (REGROUP if self._has_new_node else 0)
@@ -117,7 +120,7 @@ class _Watch:
 
 
 def _warm(modules: list[str], uses_store: bool) -> None:
-    """What this launcher needed for its checks, a rank needs too."""
+    """Import the modules that the launcher used for its checks, because a rank needs them too."""
     for name in modules:
         with suppress(ImportError):
             import_module(name)
@@ -126,7 +129,7 @@ def _warm(modules: list[str], uses_store: bool) -> None:
 
 
 def _end(mailbox: Mailbox, turn: int, flag: StopFlag, error: str | None) -> None:
-    """A node that is told to stop speaks for itself alone."""
+    """Tell the other nodes that the job has ended, unless a signal stopped only this node."""
     if not flag.signal:
         with suppress(RunError, UserError, OSError):
             mailbox.post(f"{turn}.end", error)
@@ -140,7 +143,7 @@ def _in_short(error: Exception) -> str:
 
 
 def _own_address(run_dir: Path) -> str:
-    """On the way to the bucket, or else by the host's name."""
+    """Return the IP address of the interface that reaches the bucket, or else the address of this host's name."""
     if is_address(run_dir):
         return network.own_address(urlsplit(bucket().endpoint).hostname or "")
     return socket.gethostbyname(socket.gethostname())

@@ -1,6 +1,6 @@
-"""Users' functions in a process of their own, which can be ended if one hangs.
+"""Runs users' functions in a separate process, which can be killed if one hangs.
 
-A thread could not be, and would keep them from using signals, as math-verify does.
+A thread could not be killed, and would keep the functions from using signals, as math-verify does.
 """
 
 import asyncio
@@ -33,23 +33,32 @@ _PR_SET_PDEATHSIG = 1
 
 
 class CallFailed(Exception):
-    """Its text goes on from the function's name, as in `raised KeyError('x')`."""
+    """Raised by `FunctionProcess.call` when the function raises an exception, times out or ends its process.
+
+    The message is written to follow the function's name, as in `raised KeyError('x')`.
+    """
 
 
 class CallTimedOut(CallFailed):
-    pass
+    """Raised by `FunctionProcess.call` when the function exceeds its time limit. Its process has been killed."""
 
 
 class FunctionProcess:
-    """The process starts at the first call, and again after one that it did not survive."""
+    """A child process for calling code that may hang or crash, such as a user's reward function.
+
+    The process starts at the first call, and starts again after a call that timed out or crashed it. It belongs to the
+    rank that created it, so calls need no coordination between ranks.
+    """
 
     def __init__(self) -> None:
         self._link: Connection | None = None
 
     def call(self, seconds: float, function: Callable[..., Any], *args: Any, cpu_time: bool = False) -> Any:
-        """`function` must be one that can be imported. It may get a user's from `function_in`.
+        """Call `function` with `args` in the child process, and return its result.
 
-        With `cpu_time`, only the seconds in which the process computes count, however long it waits for a core.
+        `function` must be importable, and its arguments and result must be picklable. It can load a function from a
+        user's file with `function_in`. The call raises `CallTimedOut` after `seconds`, and `CallFailed` on any other
+        failure. With `cpu_time`, the limit counts the process's CPU time instead of wall-clock time.
         """
         link = self._link or self._start()
         try:
@@ -70,6 +79,7 @@ class FunctionProcess:
         return result
 
     def close(self) -> None:
+        """Kill the child process, if it is running. A later call starts a new one."""
         if self._link is not None:
             self._link.close()
             self._link = None
@@ -103,7 +113,12 @@ class FunctionProcess:
 
 
 def function_in(file: str, name: str, seed: int | None = None) -> Callable[..., Any]:
-    """Inside a `FunctionProcess`: a function of a file, which is run once. An `async` one is waited for."""
+    """Return the function `name` from the Python file `file`. Call this inside a `FunctionProcess`.
+
+    The file is imported once in each process, and an `async` function is wrapped so that it can be called like any
+    other. If `seed` is given, it seeds `random`, and numpy and torch if they are imported. `CallFailed` is raised if
+    the function cannot be loaded.
+    """
     try:
         function = function_of(_module_of(file), name)
     except UserError as error:
@@ -131,7 +146,7 @@ def _module_of(file: str) -> ModuleType:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since clients keep their connections in it."""
+    """Return the event loop that all calls share, because async clients keep their connections in it."""
     return asyncio.new_event_loop()
 
 

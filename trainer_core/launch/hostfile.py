@@ -22,7 +22,7 @@ _GRACE = 15.0
 
 
 def read_hosts(path: Path) -> list[tuple[str, int | None]]:
-    """Each host, and its ranks if the file says."""
+    """Return each host in the file, with its `slots` count if it has one."""
     try:
         text = read_text(path, errors="replace")
     except OSError as error:
@@ -34,7 +34,7 @@ def read_hosts(path: Path) -> list[tuple[str, int | None]]:
                 raise UserError(f"{path}:{number}: cannot read {entry[:60]!r}; write HOST, or HOST slots=N")
             hosts.append((match[1], int(match[2]) if match[2] else None))
     if not hosts:
-        raise UserError(f"{path} names no host; write one a line, as in node0 slots=8")
+        raise UserError(f"{path} names no host; write one host per line, as in node0 slots=8")
     return hosts
 
 
@@ -48,7 +48,10 @@ def run_on_hosts(
     """Run `trainer launch ARGUMENTS` on each host, with this folder and this Python. Returns the exit status."""
     hosts = read_hosts(path)
     if least is not None and (rendezvous or not 1 <= least <= len(hosts)):
-        raise UserError(f"--min-nodes takes 1 to the {len(hosts)} hosts of {path}, and no --rendezvous")
+        raise UserError(
+            f"--min-nodes must be from 1 to {len(hosts)}, the number of hosts in {path}, "
+            "and cannot be combined with --rendezvous"
+        )
     rendezvous = rendezvous or f"{hosts[0][0].rpartition('@')[2]}:{20000 + secrets.randbelow(10000)}"
     ssh = [*shlex.split(os.environ.get("ENVTRAINER_SSH", "ssh")), "-T", "-o", "BatchMode=yes"]
     nodes: list[subprocess.Popen[bytes]] = []
@@ -63,7 +66,7 @@ def run_on_hosts(
                     command += [f"--nnodes={least}:{len(hosts)}", f"--rendezvous={own}"]
                 command += [f"--nproc={slots}"] if slots else []
                 remote = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(command)}"
-                # In a session of its own, or Ctrl-C would cut the connection before the save.
+                # In a session of its own, or Ctrl-C would close the connection before the save.
                 nodes.append(subprocess.Popen([*ssh, host, remote], stdin=subprocess.PIPE, start_new_session=True))
             told, deadline = False, float("inf")
             while None in (statuses := [node.poll() for node in nodes]) and time.monotonic() < deadline:
@@ -89,7 +92,7 @@ def run_on_hosts(
         return 0
     if _SSH_FAILED in statuses:
         host = hosts[statuses.index(_SSH_FAILED)][0]
-        raise RunError(f"ssh to {host} failed or was cut; check that `ssh {host} true` works with no password")
+        raise RunError(f"ssh to {host} failed or was disconnected; check that `ssh {host} true` works with no password")
     return next((status for status in statuses if status), 0)
 
 

@@ -11,11 +11,11 @@ from trainer_core.recipe.values import filled_in
 
 @dataclass(frozen=True)
 class Team:
-    """The nodes of an elastic job, from one change to the next."""
+    """The nodes that train together in an elastic job, until one joins or leaves."""
 
     turn: int
     nodes: dict[str, str]
-    """Each one's host name, by an id that lasts as long as its command."""
+    """Each node's host name, keyed by an id that lasts as long as that node's `trainer launch` command."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,13 +24,13 @@ class Job:
     fresh: bool = False
     start_from: Path | None = None
     return_number: int | None = None
-    """If it goes back to `start_from`: which of the run's returns by hand that is, so that restarts make it once."""
+    """If the run rolls back to `start_from`, the number of this manual rollback, so that restarts do not repeat it."""
     allow_change: tuple[str, ...] = ()
     stop_at: int | None = None
     stop_time: float | None = None
-    """Seconds since the epoch."""
+    """The Unix time at which to stop."""
     saves: bool = True
-    """A replay writes no checkpoint."""
+    """Whether to write checkpoints. It is False in a replay."""
     as_stored: bool = False
     """Whether the recipe is one that a run stored, to which today's defaults must add nothing."""
     holds_out: bool = True
@@ -40,14 +40,14 @@ class Job:
     code: dict[str, str] = field(default_factory=dict)
     """Digests of the user's code, taken once in the launcher, by the names that messages use."""
     started_from: dict[str, str] = field(default_factory=dict)
-    """Likewise, of the local models that the recipe names, by key."""
+    """Digests of the local models that the recipe names, by recipe key."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """The same in each restart of one launch, so that `fresh` acts once."""
+    """Identifies the launch. It stays the same across restarts, so that `fresh` takes effect only once."""
 
     team: Team | None = None
-    """In an elastic job."""
+    """The current nodes of an elastic job, or None if the job is not elastic."""
     working_folder: Path | None = None
-    """Where this process has the run, if `run_dir` is a URL."""
+    """This process's local copy of the run folder, if `run_dir` is a URL."""
 
     @property
     def folder(self) -> Path:

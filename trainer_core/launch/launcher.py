@@ -44,7 +44,7 @@ def attempt(
     stop: Callable[[], int] | None = None,
     standbys: Standbys | None = None,
 ) -> Any:
-    """The last three are those of `supervise`."""
+    """Start this node's ranks once, and return the result. `trouble`, `stop` and `standbys` go to `supervise`."""
     if topology.nnodes > 1:
         with gathered(topology, nproc, f"{digest}/{topology.nnodes}", assignment.hang_seconds) as (meeting, cluster):
             return supervise(assignment, meeting, nproc, lambda: trouble() or cluster.trouble(), stop, standbys)

@@ -18,7 +18,7 @@ class Mailbox(Protocol):
     def read(self, name: str) -> Any: ...
     def remove(self, name: str) -> None: ...
     def post(self, name: str, note: Any) -> None:
-        """Unless there is one of that name."""
+        """Write a note, unless one with that name already exists."""
 
 
 def open_mailbox(run_dir: Path) -> Mailbox:

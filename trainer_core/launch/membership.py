@@ -26,7 +26,7 @@ class Notes:
 
     @property
     def turn(self) -> int:
-        """Of the newest team."""
+        """The number of the newest team, or 0 if there is none."""
         return max((int(name.partition(".")[0]) for name in self.names if name.endswith(".team")), default=0)
 
     def of(self, turn: int, kind: str) -> list[str]:
@@ -37,7 +37,7 @@ class Notes:
 
 
 class Ended(Exception):
-    """The team that this node waited behind has stopped for good."""
+    """Raised when the job ends, or this node is stopped, while the node is waiting to join."""
 
 
 def gather_team(
@@ -49,7 +49,7 @@ def gather_team(
     patience: float,
     is_stopped: Callable[[], object],
 ) -> tuple[int, dict[str, Any]]:
-    """The first team `after` that turn that has this node: its turn, and its members' offers in order."""
+    """Wait to join a team with a turn later than `after`. Return its turn, and its members' offers in order."""
     deadline, offered_for = time.monotonic() + patience, None
     first_seen: dict[str, float]
     while not is_stopped():
@@ -74,7 +74,7 @@ def gather_team(
         fits = all(theirs["digest"] == offer["digest"] for theirs in team.values())
         if not fits and not is_over and not silence:
             raise UserError(
-                "the job that is running in this run_dir has another recipe; give each node the same command"
+                "the job that is running in this run_dir has a different recipe; give each node the same command"
             )
         if node not in joined and (fits or is_over):
             mailbox.post(f"{turn + 1}.join.{node}", offer)
@@ -88,13 +88,13 @@ def gather_team(
                 said = True
                 tell(f"Waiting for more nodes: {len(joined)} of the {sizes.start} that this job needs are here.")
         if time.monotonic() > deadline:
-            raise RunError(f"{sizes.start} nodes did not come within train.hang_timeout; start more, or raise it")
+            raise RunError(f"{sizes.start} nodes did not join within train.hang_timeout; start more, or raise it")
         time.sleep(_HASTE if is_over and not said else PAUSE)
     raise Ended(None)
 
 
 def _choice(earlier: dict[str, Any], joined: list[str], sizes: range, first_seen: dict[str, float]) -> list[str]:
-    """None yet, while more are likely to come. Those that have worked already keep their order, and go first."""
+    """Choose the next team, or no nodes while more are likely to join. Earlier members come first, in order."""
     now = time.monotonic()
     waited = [now - first_seen.setdefault(node, now) for node in joined]
     absent = len(earlier.keys() - set(joined))

@@ -12,7 +12,7 @@ from trainer_core.errors import RunError
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: of tensors on a GPU, and of the whole process on a CPU."""
+    """Return the peak memory in bytes: that of tensors on a GPU, and that of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     # getrusage would also count what the parent process held.
@@ -30,7 +30,7 @@ def explaining_out_of_memory() -> Iterator[None]:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise
         raise RunError(
-            f"out of memory ({str(error).partition('. If reserved')[0]}).\nWith the same losses, you can lower "
+            f"out of memory ({str(error).partition('. If reserved')[0]}).\nWithout changing the losses, lower "
             "train.micro_batch, set model.activation_checkpointing=true, or shard over more devices; "
             "`trainer plan` compares the layouts"
         ) from None

@@ -26,7 +26,7 @@ class ByValue(ExitStack):
 
 
 def _pack(value: Any, scratch: Path) -> bytes:
-    """Parameters go through a file that all workers map, so that eight ranks do not hold eight copies."""
+    """Pickle `value`. Parameters go in files that all workers map, so that eight ranks do not hold eight copies."""
     import cloudpickle
     from safetensors import SafetensorError
     from safetensors.torch import save_file

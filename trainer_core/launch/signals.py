@@ -17,7 +17,7 @@ class StopFlag:
 
 @contextmanager
 def catching_signals(*, at_terminal: bool, enabled: bool = True) -> Iterator[StopFlag]:
-    """In the process that the user started, `at_terminal`, a second Ctrl-C raises KeyboardInterrupt."""
+    """Record stop signals in a flag. With `at_terminal`, a second Ctrl-C raises KeyboardInterrupt."""
     flag = StopFlag()
 
     def handle(number: int, _frame: object) -> None:

@@ -22,7 +22,7 @@ from trainer_core.launch.signals import catching_signals
 from trainer_core.parallel.world import RankInfo
 
 _TICK = 0.2
-_HEAD_START = 2.0  # of the ranks over the standbys
+_HEAD_START = 2.0  # seconds between starting the ranks and starting the standbys
 _LIKELY_CAUSES = {
     signal.SIGKILL: "; if nobody sent that, the machine ran out of memory",
     signal.SIGBUS: "; a file that it had mapped, such as a dataset's, was cut short",
@@ -71,7 +71,7 @@ class _Rank:
 
 
 class Standbys:
-    """Processes that make their imports while an attempt runs, and are the ranks of the next."""
+    """Spare processes that do their imports during one attempt, and become the ranks of the next."""
 
     def __init__(self, warm: Callable[[], None]) -> None:
         self._warm, self._waiting = warm, list[_Rank]()
@@ -99,9 +99,10 @@ def supervise(
     stop: Callable[[], int] | None = None,
     standbys: Standbys | None = None,
 ) -> Any:
-    """The first local rank's result. `trouble` is asked now and then whether another node has failed.
+    """Run this node's ranks, and return the first one's result.
 
-    A caller that catches signals itself gives `stop`, for the one to pass on.
+    `trouble` is polled to learn whether another node has failed. A caller that catches signals itself passes `stop`,
+    which returns the signal to forward to the ranks, or 0.
     """
     sys.stdout.flush()
     ranks: list[_Rank] = []

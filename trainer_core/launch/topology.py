@@ -13,7 +13,7 @@ class Topology:
     nproc: int | None = None
     nnodes: int = 1
     most_nodes: int | None = None
-    """In an elastic job, where `nnodes` is the least until a team has met."""
+    """The maximum number of nodes in an elastic job. `nnodes` is then the minimum, until a team has formed."""
     node_rank: int = 0
     rendezvous: tuple[str, int] | None = None
     max_restarts: int = 0
@@ -42,7 +42,7 @@ def find_topology(
         raise UserError("--nproc and --nnodes must be 1 or more, and --max-restarts 0 or more")
     if most is not None:
         if most < nnodes or node_rank:
-            raise UserError("--nnodes MIN:MAX needs MIN up to MAX, and numbers the nodes itself; leave out --node-rank")
+            raise UserError("--nnodes MIN:MAX needs MIN <= MAX, and assigns node ranks itself; leave out --node-rank")
         own = parse_address(rendezvous) if rendezvous else None
         return Topology(nproc=nproc, nnodes=nnodes, most_nodes=most, rendezvous=own, max_restarts=restarts)
     if not 0 <= node_rank < nnodes:

@@ -22,7 +22,7 @@ def start(seconds: float, descriptor: int) -> None:
 
 
 def beat() -> None:
-    # Winding starts a thread, so it is not done at every beat.
+    # Resetting the timer starts a thread, so it is not done at every beat.
     if _watch is not None and (now := time.monotonic()) - _watch.wound_at > (slack := min(1.0, _watch.seconds / 10)):
         _watch.wound_at = now
         faulthandler.dump_traceback_later(_watch.seconds + slack, file=_watch.descriptor, exit=True)

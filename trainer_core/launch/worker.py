@@ -35,7 +35,7 @@ class Assignment:
     device: str
     hang_seconds: float
     saves_on_signal: bool = True
-    """If not, a signal ends the job at once."""
+    """Whether a stop signal lets the ranks save first. If False, a signal ends the job at once."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Report:
 
 
 def main(launcher: Connection, files: list[int], warm: Callable[[], None] | None) -> None:
-    """Waits for its work, which for a standby may never come."""
+    """Wait for an assignment from the launcher, and run it. A standby may never get one."""
     out, err, stacks = files
     os.dup2(out, 1)
     os.dup2(err, 2)

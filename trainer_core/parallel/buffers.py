@@ -54,7 +54,7 @@ class SharedBatchNorm(TorchFunctionMode):
 
 
 class _Summed(torch.autograd.Function):
-    """Over the ranks, each of which has a loss of its own."""
+    """A differentiable sum over the ranks. Each rank has its own loss, so the gradients are summed too."""
 
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
@@ -67,14 +67,14 @@ class _Summed(torch.autograd.Function):
 
 
 def refuse_differing(buffers: Mapping[str, Tensor], world: World) -> None:
-    """A sum, a mean and a maximum over the rows look alike from outside, so the ranks' values cannot be joined."""
+    """Raise UserError if a buffer differs between ranks, since we cannot tell how its values should be combined."""
     if world.size == 1 or not buffers:
         return
     own = [hashlib.sha256(_bytes_of(buffer)).hexdigest() for buffer in buffers.values()]
     for name, *digests in zip(buffers, *world.gather(own), strict=True):
         if len(set(digests)) > 1:
             raise UserError(
-                f"the model changes its buffer {name} by the rows that it sees, so the number of ranks would change "
+                f"the model changes its buffer {name} based on its inputs, so the number of ranks would change "
                 "the model; train on one rank, or all-reduce that change in the model's forward pass"
             )
 

@@ -22,7 +22,7 @@ class Totals:
                 terms[-1] += value.detach() if isinstance(value, torch.Tensor) else value
 
     def sent(self) -> Callable[[], dict[str, float]]:
-        """Starts the copy to the host. The result waits for it, and adds over the replicas."""
+        """Start copying the totals to the CPU. Return a function that waits for them and sums over the replicas."""
         terms = dict(sorted(self._terms.items()))
         own = _sent_to_host(torch.stack([term for name in terms for term in terms[name]]))
 
@@ -60,7 +60,7 @@ class ExpertLoad:
 
 
 def sums(terms: Sequence[Sequence[float]], world: World, exact: bool) -> list[float]:
-    """Of each list, over the replicas. In an exact run, rounded once."""
+    """Return the sum of each list over the replicas. In an exact run, each sum is rounded only once."""
     if not exact:
         return world.sum_over_replicas([sum(own) for own in terms])
     everyones = [[term for own in lists for term in own] for lists in zip(*world.gather(terms), strict=True)]
@@ -68,8 +68,11 @@ def sums(terms: Sequence[Sequence[float]], world: World, exact: bool) -> list[fl
 
 
 def _sent_to_host(values: torch.Tensor) -> Callable[[], list[float]]:
-    """They arrive while the engine waits for its gradient's norm. The device then makes its update while the host logs
-    this step and begins the next."""
+    """Start an asynchronous copy to the CPU, and return a function that waits for it.
+
+    The values arrive while the engine waits for the gradient norm, so the GPU can update the weights while the CPU logs
+    this step and begins the next.
+    """
     if values.is_cpu:
         return values.tolist
     copy, arrived = values.to("cpu", non_blocking=True), torch.cuda.Event()

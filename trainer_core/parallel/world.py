@@ -28,47 +28,63 @@ class RankInfo:
 
     @property
     def variables(self) -> dict[str, str]:
-        """As torchrun sets them. Engines read them, and adding one is not safe once NCCL's or gloo's threads run."""
+        """The environment variables that torchrun would set. Set them before NCCL's or gloo's threads start."""
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         return dict(zip(names, map(str, astuple(self)), strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
 class World:
-    """torch's default process group spans these ranks. The methods here use a group of their own, on the host."""
+    """The ranks of a job, as seen from one rank, with collective operations on small Python values.
+
+    Every rank must call the same methods in the same order. They use a separate gloo group on the CPU. For tensors, use
+    `torch.distributed`, whose default process group spans the same ranks.
+    """
 
     rank: int
+    """This process's rank in the job, counted from 0."""
     size: int
+    """The number of ranks in the job."""
     local_rank: int
+    """This process's rank on its node, counted from 0."""
     local_size: int
+    """The number of ranks on this node."""
     device: torch.device
+    """The device on which this rank computes."""
     store: dist.Store
+    """The `torch.distributed` key-value store that all ranks share."""
     ranks_per_replica: int = 1
+    """How many consecutive ranks work on the same rows. It is above 1 with tensor or context parallelism."""
     _group: Any = field(repr=False)
 
     @property
     def data_rank(self) -> int:
+        """The data-parallel rank, which is the index of this rank's replica."""
         return self.rank // self.ranks_per_replica
 
     @property
     def data_size(self) -> int:
+        """The number of data-parallel replicas."""
         return self.size // self.ranks_per_replica
 
     def sum(self, values: Sequence[float]) -> list[float]:
+        """Return the element-wise sum of `values` over all ranks, computed in float64."""
         return self._everyones(values).sum(0).tolist()
 
     def max(self, values: Sequence[float]) -> list[float]:
+        """Return the element-wise maximum of `values` over all ranks."""
         return self._everyones(values).amax(0).tolist()
 
     def sum_over_replicas(self, values: Sequence[float]) -> list[float]:
-        """As `sum`, counting once the ranks that compute on the same rows."""
+        """Return the element-wise sum of `values` over the replicas, counting only the first rank of each."""
         return self.sum([0.0] * len(values) if self.rank % self.ranks_per_replica else values)
 
     def barrier(self) -> None:
+        """Wait until every rank has called this method."""
         self.sum([0.0])
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, sent as JSON."""
+        """Return the list of every rank's `value`, in rank order, on every rank. Values are sent as JSON."""
         text = json.dumps(value).encode()
         if self.size == 1:
             return [json.loads(text)]
@@ -76,7 +92,7 @@ class World:
         return [json.loads(part.numpy().tobytes()) for part in self._stacked(own)]
 
     def scatter(self, values: Sequence[Any] | None) -> Any:
-        """This rank's own of the values that the first rank gives, sent as JSON."""
+        """Return this rank's item of the `values` that rank 0 passes, sent as JSON. Other ranks pass None."""
         texts = [json.dumps(value).encode() for value in values or ()]
         if self.size == 1:
             return json.loads(texts[0])
@@ -113,7 +129,7 @@ def from_first(world: World, fn: Callable[[], T]) -> T:
 
 
 def from_every_rank(value: Any) -> list[Any]:
-    """`World.gather` for a user's script and its tensors, where the ranks may have met and there is no world."""
+    """Gather a picklable value from every rank, in a user's script that has no `World` yet."""
     values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
     if len(values) > 1:
         dist.all_gather_object(values, value)

@@ -1,4 +1,4 @@
-"""The few calls that we make of an object store. While it is slow or away, they are tried again."""
+"""The object store calls that we use. Each is retried while the store is slow or unreachable."""
 
 import io
 import time
@@ -22,11 +22,11 @@ class Entry(NamedTuple):
 
 
 class Changed(Exception):
-    """A conditional write found the object other than was expected."""
+    """Raised when a conditional write finds that the object is not in the expected state."""
 
 
 class Bucket:
-    """Keys begin with the bucket's name."""
+    """An S3 client with retries. Every key begins with the bucket's name."""
 
     patience = 20.0
     """Seconds of failures after which a call gives up. A run raises it, once the store has answered."""
@@ -44,7 +44,7 @@ class Bucket:
         return str(self._files.s3.meta.endpoint_url)
 
     def list(self, prefix: str) -> dict[str, Entry]:
-        """Every key that begins so, over as many pages as it takes."""
+        """Return every key that starts with `prefix`, with its size and ETag."""
         name, _, start = prefix.partition("/")
         found: dict[str, Entry] = {}
         more: dict[str, str] = {}
@@ -59,7 +59,7 @@ class Bucket:
         return bytes(self._retried(key, lambda: self._files.cat_file(key, start=start, end=stop, max_concurrency=1)))
 
     def write(self, key: str, content: bytes, over: str | None) -> str:
-        """Only over the object with that tag, or with None where there is none. Returns the new tag."""
+        """Write an object if its ETag is `over`, or if it does not exist and `over` is None. Return the new ETag."""
         name, _, own = key.partition("/")
         condition = {"IfNoneMatch": "*"} if over is None else {"IfMatch": over}
         try:
@@ -95,14 +95,14 @@ class Bucket:
             try:
                 return call()
             except (NoCredentialsError, ParamValidationError, PermissionError) as error:
-                fix = (
-                    "check the name, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or your profile, and AWS_ENDPOINT_URL"
-                )
+                fix = "check the URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or your profile, and AWS_ENDPOINT_URL"
                 raise UserError(f"cannot use s3://{key} ({error}); {fix}") from None
             except Exception as error:  # botocore, aiohttp and the system each raise their own
                 _raise_if_final(key, error)
                 if (waited := time.monotonic() - began) > self.patience:
-                    raise RunError(f"s3://{key} has failed for {waited:.0f} s ({error}); check the store") from None
+                    raise RunError(
+                        f"requests for s3://{key} have failed for {waited:.0f} s ({error}); check the object store"
+                    ) from None
                 if waited > _NOTE_AFTER and time.monotonic() - self._noted_at > 60:
                     self._noted_at = time.monotonic()
                     tell(f"note: the store does not answer ({error!s:.200}); trying again")

@@ -32,14 +32,16 @@ def fetched(address: str) -> Path:
         size, free = sum(entry.size for entry in entries.values()), shutil.disk_usage(folder).free
         if size > free:
             message = f"s3://{key} takes {size_in_words(size)}, and this node's cache has {size_in_words(free)} free"
-            raise UserError(f"{message}; set ENVTRAINER_CACHE to a larger disk, or mount the bucket and name the mount")
+            raise UserError(
+                f"{message}; set ENVTRAINER_CACHE to a larger disk, or mount the bucket and use its local path"
+            )
         tell(f"Copying s3://{key} ({size_in_words(size)}) to this node")
         for name in entries:
             bucket().download(name, folder / "s3" / name)
         if _named_by(key) != entries or any(
             (folder / "s3" / name).stat().st_size != one.size for name, one in entries.items()
         ):
-            raise RunError(f"s3://{key} changed while it was being copied; launch again when it is whole")
+            raise RunError(f"s3://{key} changed while it was being copied; launch again when its upload has finished")
 
     return cached_folder("stores", digest_of(sorted(entries.items()))[:32], fill) / "s3" / key
 
@@ -57,12 +59,12 @@ def _named_by(key: str) -> dict[str, Entry]:
 
 
 def listed(prefix: str) -> dict[str, Entry]:
-    """Keys are anyone's text, and none may lead out of the folder that it is copied to."""
+    """List the objects under `prefix`, without keys such as `a/../b` that could escape the local folder."""
     return {name: one for name, one in bucket().list(prefix).items() if not {"", ".", ".."} & set(name.split("/"))}
 
 
 def working_path(key: str) -> Path:
-    """A place of this process's own that stands for a URL. It goes when the process does, or with the next one."""
+    """Return a private local path for a URL. It is deleted at exit or, after a crash, by the next process."""
     return _own_root(default_cache_dir().absolute() / "stores") / uuid.uuid4().hex / "s3" / key
 
 

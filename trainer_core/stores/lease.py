@@ -22,7 +22,7 @@ def lease_seconds() -> float:
 
 
 class Lease:
-    """No clocks are compared. A lease has lapsed for one who has seen it stay the same for a period."""
+    """A lock on a bucket's folder. It expires when a waiting job sees no renewal, so no clocks are compared."""
 
     def __init__(self, folder: str, team: str, turn: int) -> None:
         """A later `turn` of the same `team` takes over at once: those before it are known to have ended."""
@@ -53,7 +53,7 @@ class Lease:
                     self._write({"holder": None})
 
     def confirm(self, afresh: bool = False) -> None:
-        """Before a write. A lease that has lapsed and that nobody took is ours again."""
+        """Renew the lease if it is due, and raise RunError if another job has taken it. Call this before a write."""
         with self._writing:
             if not self.is_lost and (afresh or time.time() - self._renewed_at > lease_seconds() / 6):
                 try:
@@ -73,7 +73,10 @@ class Lease:
             self._tag, theirs = _read(self._key)
             is_earlier_turn = theirs.get("team") == self._own["team"] and theirs["turn"] <= self._own["turn"]
             if theirs.get("holder") and not is_earlier_turn:
-                tell(f"s3://{self._folder} is with {theirs['holder']}; waiting {lease_seconds():g} s for it to lapse")
+                tell(
+                    f"s3://{self._folder} is locked by {theirs['holder']}; "
+                    f"waiting {lease_seconds():g} s for its lease to expire"
+                )
                 for _ in range(6):
                     time.sleep(lease_seconds() / 6)
                     if (now := _read(self._key))[0] != self._tag:
@@ -91,7 +94,7 @@ class Lease:
 
 
 def is_held(folder: str) -> bool:
-    """For display alone, since it trusts the holder's clock."""
+    """Whether a job holds the lease. Use this only for display, because it trusts the holder's clock."""
     found = _read(f"{folder}/{FILE}")[1]
     return bool(found.get("holder")) and time.time() - found["time"] < lease_seconds()
 

@@ -19,12 +19,12 @@ class Mirror:
     def __init__(self, key: str) -> None:
         self.key, self.path = key, working_path(key)
         self._tags: dict[str, str | None] = {}
-        """Of what the bucket holds, by the path within the folder."""
+        """The ETag of each object in the bucket, keyed by its path within the run folder."""
         self._sent: dict[str, tuple[int, ...]] = {}
         self._pushing = threading.Lock()
 
     def pull(self, records: bool = True) -> None:
-        """Into the empty local folder. Without `records`, only what a resume needs."""
+        """Replace the local folder with the bucket's. If `records` is False, fetch only what a resume needs."""
         while True:
             found = {key.removeprefix(f"{self.key}/"): entry for key, entry in listed(f"{self.key}/").items()}
             found = {name: entry for name, entry in found.items() if not name.startswith(".")}
@@ -49,14 +49,14 @@ class Mirror:
         self._sent[name] = _version_of(path)
 
     def push(self, may_write: Callable[..., None]) -> None:
-        """Make the bucket's folder like the local one, in an order that leaves a run whole wherever it ends."""
+        """Sync the local folder to the bucket, in an order that leaves the run intact if it is interrupted."""
         with self._pushing:
             own = {
                 name.removesuffix(ENDING)
                 for path in self.path.rglob("*")
                 if path.is_file() and "/." not in f"/{(name := path.relative_to(self.path).as_posix())}"
             }
-            # A manifest is the last of a checkpoint to come and the first to go, and old ones go when the new is whole.
+            # Upload manifests after the files that they list, and delete them first. Delete only after all uploads.
             for name in sorted(own, key=lambda name: (name == _STATE, _is_manifest(name), name)):
                 self._send(name, may_write)
             for name in sorted(self._tags.keys() - own, key=lambda name: not _is_manifest(name)):
@@ -81,7 +81,7 @@ class Mirror:
             self._tags[name], self._sent[name] = self._write(key, path, self._tags.get(name), may_write), version
 
     def _write(self, key: str, path: Path, tag: str | None, may_write: Callable[..., None]) -> str | None:
-        """Conditional, so that a job which wakes between the check and the write cannot undo another's."""
+        """Write conditionally, so that a job that stalled after checking its lease cannot overwrite another's file."""
         may_write()
         if path.stat().st_size > _LARGEST_CONDITIONAL:
             bucket().upload(path, key)
@@ -112,7 +112,7 @@ def _is_unfinished(name: str, found: Container[str]) -> bool:
 
 
 def local_view(path: Path | str) -> Path:
-    """To read a run or a checkpoint. A URL gives a copy of all but the weights, which are read where they are."""
+    """Return a local folder for reading a run or checkpoint. For a URL, all but the weights are downloaded."""
     if not is_address(address := address_of(path)) or Path(path).is_dir():
         return Path(path)
     (mirror := Mirror(key_of(address))).pull()

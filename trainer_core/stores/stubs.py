@@ -16,7 +16,7 @@ class Stub(NamedTuple):
 
     @classmethod
     def at(cls, path: Path) -> "Stub | None":
-        """For the file that would be at `path`."""
+        """Return the stub that replaces the file at `path`, or None if there is none."""
         own = path.with_name(path.name + ENDING)
         return cls(*json.loads(own.read_bytes())) if own.is_file() else None
 
@@ -26,7 +26,7 @@ class Stub(NamedTuple):
 
 
 def open_stored(path: Path) -> Any:
-    """A file to read, wherever it is."""
+    """Open a file for reading, either locally or through its stub from the bucket."""
     stub = None if path.exists() else Stub.at(path)
     if stub is None:
         return path.open("rb")

@@ -20,9 +20,11 @@ _VERSION = "1.0.1"
 
 class BMTrainOptions(api.Options):
     zero_stage: Literal[2, 3] = 3
-    """3 gathers a block's weights again for the backward pass; 2 keeps them from the forward pass."""
+    """The ZeRO stage. Stage 3 frees a block's gathered weights after the forward pass and gathers them again for the
+    backward pass. Stage 2 keeps them in between, which takes more memory and less communication.
+    """
     offload: bool = False
-    """Keep master weights and optimizer state in host memory, and update them there."""
+    """Keep the fp32 master weights and the optimizer state in CPU memory, and run the optimizer step on the CPU."""
 
 
 class BMTrain(api.Backend):
@@ -47,7 +49,7 @@ class BMTrain(api.Backend):
         return f"BMTrain {state}; run: {command} bmtrain=={_VERSION}"
 
     def limits(self) -> dict[str, str]:
-        return {"coupled_optimizers": "this optimizer needs all tensors on one rank, and BMTrain cuts them up"}
+        return {"coupled_optimizers": "this optimizer needs all tensors on one rank, and BMTrain shards them"}
 
     def copies(self, layout: api.Layout) -> int:
         return 1
@@ -59,7 +61,7 @@ class BMTrain(api.Backend):
             masters = 4 if half or self.options.offload else 0
             held += trained * (masters + 4 * size.state_per_weight - 2 * (layout.precision == "fp16"))
         gradients = trained * (size.itemsize + 4 * (half and size.accumulates))
-        # Open blocks have their weights and a buffer for their gradients.
+        # Each gathered block holds its weights and a buffer for their gradients.
         held += size.itemsize * (size.outside_blocks + 2 * size.largest_block) * (1 + size.trained / total)
         if self.options.zero_stage == 2:
             held += size.itemsize * (total - size.outside_blocks)

@@ -1,4 +1,4 @@
-"""Puts a model's layers into BMTrain's blocks, and the rest of its weights into one more."""
+"""Wraps each layer of a model in a BMTrain block, and puts the remaining weights in one extra block."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,12 +14,12 @@ from trainer_core import api
 
 
 def _release(block: Any) -> None:
-    """A block is left open after its backward pass if no gradient flows to what comes before it, as under LoRA."""
+    """Free a block that BMTrain left gathered, as it does when no gradient flows to earlier layers (under LoRA)."""
     block.release(2 if block._zero_level == 2 else 0)
 
 
 def _release_before_backward(block: Any, _: Any, output: Any) -> None:
-    """If a loss runs the model twice, BMTrain would enter a block that is still open, and lose its gradient."""
+    """Release the block first: if a loss runs the model twice, re-entering a gathered block loses its gradient."""
     outputs = output if isinstance(output, tuple) else (output,)
     tensors = [one for one in outputs if isinstance(one, torch.Tensor) and one.requires_grad]
     if tensors:
@@ -58,7 +58,7 @@ class Blocks:
             storage.data.zero_()  # its padding is never written
 
     def _link(self) -> None:
-        """A linked block is reduced while the one before it computes."""
+        """Link neighbouring blocks, so that each one's gradients are reduced while the previous one computes."""
         for (first_name, first), (second_name, second) in pairwise(self._layers.items()):
             if first_name.rpartition(".")[0] == second_name.rpartition(".")[0]:
                 second.set_pre_module(first)
@@ -87,9 +87,9 @@ class Blocks:
 
     @contextmanager
     def gathered(self, backward: bool) -> Iterator[None]:
-        """Around a forward pass, and its backward pass if there is one."""
+        """Keep the weights outside the layers gathered for one forward pass, and its backward pass if it has one."""
         for parameter in self._names:
-            parameter.grad = None  # a view of the shard's, whose shape would stop a compiler
+            parameter.grad = None  # it is a view of the shard's gradient, and torch.compile rejects its shape
         context = bmt.zero_context.ZeroContext(self._rest)
         context.enter(requires_grad=backward)
         yield
@@ -99,7 +99,7 @@ class Blocks:
 
     @contextmanager
     def held(self, names: Sequence[str]) -> Iterator[None]:
-        """A layer's own hooks leave it alone while it is gathered already."""
+        """Keep the named layers gathered. BMTrain's hooks do not free a layer that was already gathered."""
         contexts = [bmt.zero_context.ZeroContext(self._layers[name]) for name in names]
         for context in contexts:
             context.enter()

@@ -1,4 +1,4 @@
-"""Stands in for `bmtrain.nccl`, over torch's process group: gloo on a CPU, and NCCL on GPUs."""
+"""A replacement for `bmtrain.nccl` that uses torch's process group: gloo on a CPU, and NCCL on GPUs."""
 # The names are BMTrain's.
 
 from collections.abc import Callable, Iterator
@@ -64,7 +64,7 @@ def reduceScatter(src: Any, dst: Any, op: str, comm: NCCLCommunicator) -> None:
     whole, own = _tensor(src), _tensor(dst)
     if _in_place_of_sum:
         _finish(None, _in_place_of_sum[-1](whole, own))
-    elif whole.is_cpu and op == "sum":  # gloo would reduce the whole on every rank
+    elif whole.is_cpu and op == "sum":  # gloo would reduce the full tensor on every rank
         parts = whole.new_empty(comm.size, len(own))
         _finish(dist.all_to_all_single(parts.view(-1), whole, async_op=True), lambda: torch.sum(parts, 0, out=own))
     else:
@@ -73,7 +73,7 @@ def reduceScatter(src: Any, dst: Any, op: str, comm: NCCLCommunicator) -> None:
 
 @contextmanager
 def reducing_by(start: Reduce) -> Iterator[None]:
-    """`start` is given a reduce-scatter's tensors in its place, and returns what finishes it."""
+    """Replace reduce-scatter with `start`, which takes its two tensors and returns a function that finishes it."""
     _in_place_of_sum.append(start)
     try:
         yield
@@ -101,7 +101,7 @@ def groupEnd() -> None:
 
 
 def _finish(work: Any, then: Callable[[], object] = lambda: None) -> None:
-    """A block has a buffer for each parameter group. Within a group of calls, their delays overlap."""
+    """Wait for `work`, or defer that to `groupEnd` so that the collectives of a block's buffers overlap."""
     if alone := not _groups:
         groupStart()
     _groups[-1].append((work, then))

@@ -58,7 +58,7 @@ class BMTrainEngine(api.Engine):
         def send(whole: torch.Tensor, own: torch.Tensor) -> Callable[[], None]:
             storage = next(one for one in storages if one.grad is not None and one.grad.data_ptr() == own.data_ptr())
             total.add(storage, whole)
-            storage.grad = None  # BMTrain's blank for the result
+            storage.grad = None  # drop the placeholder that BMTrain allocated for the result
             return total.wait
 
         with collectives.reducing_by(send), self._blocks.gathered(backward=True):

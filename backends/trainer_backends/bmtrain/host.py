@@ -1,4 +1,4 @@
-"""What BMTrain's code sees in place of CUDA: the real thing on a GPU, and on a CPU something that does nothing."""
+"""The `torch.cuda` that BMTrain's code sees: the real module on a GPU, and no-op replacements on a CPU."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -8,7 +8,7 @@ import torch
 
 
 class _InOrder:
-    """A stream or an event. On a CPU everything has already happened."""
+    """A no-op CUDA stream or event. CPU operations are synchronous, so there is nothing to wait for."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Holds one of BMTrain's native kernels to its torch version, in each precision that it takes."""
+"""Checks one of BMTrain's native kernels against its torch version, in each precision that it supports."""
 
 from collections.abc import Callable
 from typing import Any

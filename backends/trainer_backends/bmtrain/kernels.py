@@ -53,7 +53,7 @@ _NATIVE = _SHIPPED | {(bmt.optim._function, "adam_cpu"): _native_adam_on_host}
 
 
 def choose_kernels(device: torch.device) -> str:
-    """Returns a few words on which are in use."""
+    """Install the native kernels if they work, or else the torch versions, and return a description of the choice."""
     fault = "no GPU" if device.type != "cuda" else extension_fault or _native_fault(device)
     for (module, name), kernel in (_PORTABLE if fault else _NATIVE).items():
         setattr(module, name, kernel)
@@ -61,7 +61,7 @@ def choose_kernels(device: torch.device) -> str:
 
 
 def _native_fault(device: torch.device) -> str | None:
-    """A kernel built for other GPUs does nothing and says nothing, so each is tried against its torch version."""
+    """Test each native kernel against its torch version, because one built for another GPU silently does nothing."""
     try:
         for module, name in _PORTABLE:
             if fault := fault_of(name, _NATIVE[module, name], _PORTABLE[module, name], device):

@@ -61,7 +61,7 @@ class _Finder(MetaPathFinder):
 
 
 def _extension() -> tuple[ModuleType, str | None]:
-    """The native extension, or an empty module and the reason."""
+    """Return the native extension, or an empty module and the reason why the extension cannot be loaded."""
     package = PathFinder.find_spec("bmtrain")
     spec = PathFinder.find_spec("bmtrain.C", package.submodule_search_locations) if package else None
     if spec is None or not isinstance(spec.loader, ExtensionFileLoader):

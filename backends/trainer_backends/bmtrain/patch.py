@@ -26,7 +26,7 @@ def replace_llama_attn_with_bmt() -> ExitStack:
 
 
 def patch_blocks() -> ExitStack:
-    """The first part alone, which changes no bit of the result."""
+    """Patch only the blocks' forward pass. Unlike the attention patch, this does not change any result."""
     undo = ExitStack()
     undo.callback(setattr, bmt.Block, "forward", bmt.Block.forward)
     bmt.Block.forward = _block_forward
@@ -34,7 +34,7 @@ def patch_blocks() -> ExitStack:
 
 
 def _block_forward(block: Any, *args: Any, **kwargs: Any) -> Any:
-    """BMTrain's own drops keyword arguments, and takes only tensors as results."""
+    """Replace `Block.forward`, which drops keyword arguments and accepts only tensors as results."""
     args, kwargs = _through(bmt.hook_func.PreHookFunc, block, (args, kwargs))
     run = partial(checkpoint, block._module, use_reentrant=False) if block._use_checkpoint else block._module
     with _not_keeping_weights(block) if block._zero_level == 3 else nullcontext():
@@ -52,7 +52,7 @@ def _through(hook: Any, block: Any, values: Any) -> Any:
 
 
 def _not_keeping_weights(block: Any) -> Any:
-    """Autograd would hold every block's gathered weights until the backward pass, which gathers them anyway."""
+    """Keep autograd from saving the gathered weights, because the backward pass gathers them again."""
     gathered = block._forward_block_ctx._param_tensor
     keys = {tensor.untyped_storage()._cdata: key for key, tensor in gathered.items()}
 

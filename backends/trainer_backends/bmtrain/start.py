@@ -1,4 +1,4 @@
-"""Starts BMTrain in a world that has already met.
+"""Starts BMTrain on a process group that is already initialised.
 
 Its `init_distributed` is not called: that changes the environment, the cores, the threads, cuDNN and the random
 generators of the whole process, under NCCL's threads and the user's.
@@ -11,7 +11,7 @@ from trainer_core import api
 
 
 def start(world: api.World) -> str:
-    """Returns a few words on which kernels are in use."""
+    """Fill in BMTrain's global config, and return a description of the kernels in use."""
     host.use(world.device.type)
     config, everyone = bmt.config, collectives.NCCLCommunicator(world.size, world.rank)
     config.update(rank=world.rank, world_size=world.size, local_size=world.local_size)

@@ -97,7 +97,7 @@ class OwnAdam(TorchUpdater):
         self._spec.set_rate(self._adam, lr)
         counter = self._adam.state[self.storages[0]]
         before = counter["step"]
-        # Its search for an overflow waits for the device, and no element is larger than the norm.
+        # BMTrain's overflow check waits for the device, so skip it when the norm shows that every element fits.
         largest = min(update.grad_norm, self._spec.recipe.optimizer.clip_norm or math.inf) * self.manager.loss_scale
         self.manager.loss_scale_enabled = self._spec.dtype == torch.float16 and largest > _SURELY_FP16
         self.manager.step()  # skips if a sum of micro-batches does not fit in fp16

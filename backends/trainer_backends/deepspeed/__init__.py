@@ -12,17 +12,21 @@ from trainer_core import api
 if TYPE_CHECKING:
     from torch import nn
 
-# State moves through its private attributes, so only a tested series is accepted.
+# Loading and saving state uses DeepSpeed's private attributes, so only a tested release series is accepted.
 _SERIES = "0.20"
 
 
 class DeepSpeedOptions(api.Options):
     zero_stage: Literal[1, 2, 3] = 2
-    """1 shards the optimizer's state, 2 also the gradients, and 3 also the weights."""
+    """The ZeRO stage. Stage 1 shards the optimizer state, stage 2 also shards the gradients, and stage 3 also shards
+    the weights.
+    """
     offload: bool = False
-    """Keep master weights and optimizer state in host memory, and update them there."""
+    """Keep the fp32 master weights and the optimizer state in CPU memory, and run the optimizer step on the CPU."""
     config: str | dict[str, Any] | None = None
-    """A DeepSpeed JSON file, or its keys, for tuning: buckets, overlap, NVMe. It may not contradict the recipe."""
+    """The path of a DeepSpeed JSON config, or the same keys written inline. Use it to tune speed and memory, for
+    example with bucket sizes, communication overlap or NVMe offload. A key that contradicts the recipe is an error.
+    """
 
 
 class DeepSpeed(api.Backend):
@@ -48,7 +52,7 @@ class DeepSpeed(api.Backend):
         return config_problems(self.options, spec, layout)
 
     def limits(self) -> dict[str, str]:
-        return {"coupled_optimizers": "this optimizer needs all tensors on one rank, and DeepSpeed cuts them up"}
+        return {"coupled_optimizers": "this optimizer needs all tensors on one rank, and DeepSpeed shards them"}
 
     def copies(self, layout: api.Layout) -> int:
         return 1
@@ -69,7 +73,7 @@ class DeepSpeed(api.Backend):
         return api.Memory(held + gradients * (size.accumulates or stage == 3), held + gradients + 4 * trained)
 
     def why_not_exact(self) -> str:
-        return "DeepSpeed averages its buckets, and takes the norm and clips, inside its own step"
+        return "DeepSpeed averages and clips gradients in its own step, in an order that depends on the layout"
 
     def first_loss_scale(self) -> float | None:
         from trainer_backends.deepspeed.config import first_loss_scale

@@ -14,7 +14,7 @@ from torch import nn
 
 @contextmanager
 def gathered_whole(blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """Around the making of the engine."""
+    """Make stage 3 gather each block as one unit. Create the DeepSpeed engine inside this context."""
     for block in blocks:
         set_z3_leaf_module(block, True)
         block.forward = partial(_not_keeping_weights, block, block.forward)
@@ -28,7 +28,7 @@ def gathered_whole(blocks: Sequence[nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def held_whole(offload: Any, parameters: list[nn.Parameter]) -> Iterator[None]:
-    """With DeepSpeed's hooks set aside: they would free the weights, and compare the ranks' passes."""
+    """Keep `parameters` gathered, with DeepSpeed's hooks removed: they would free them and compare ranks' passes."""
     offload.partition_all_parameters()
     handles = [*offload.forward_hooks, *offload.backward_hooks]
     before = {id(hooks): (hooks, hooks.copy()) for hooks in (handle.hooks_dict_ref() for handle in handles)}
@@ -42,7 +42,7 @@ def held_whole(offload: Any, parameters: list[nn.Parameter]) -> Iterator[None]:
 
 
 def _not_keeping_weights(block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Autograd would hold views of every block's gathered weights until the backward pass, which gathers them again."""
+    """Run `forward` without letting autograd save the gathered weights, which the backward pass gathers again."""
     owners: dict[int, list[nn.Parameter]] = {}
     for weight in block.parameters():
         owners.setdefault(weight.untyped_storage()._cdata, []).append(weight)

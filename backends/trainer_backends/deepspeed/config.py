@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _KEY = "backends.deepspeed.config"
 _ZERO = "zero_optimization"
 _OFFLOAD = f"{_ZERO}.offload_optimizer.device"
-# Keys that change speed, memory or logging only. Any other could change the losses without a word.
+# Keys that change speed, memory or logging only. Any other could silently change the losses.
 _TUNING = {
     *("aio", "comms_logger", "dump_state", "flops_profiler", "memory_breakdown", "steps_per_print"),
     *("wall_clock_breakdown", "communication_data_type", "zero_allow_untested_optimizer"),
@@ -31,8 +31,11 @@ _TUNING = {
 
 
 def bucket_size(weights: int, ranks: int) -> int:
-    """Elements. With DeepSpeed's own sizes, a model of under a billion weights would be held whole at any stage.
-    Below the least, the delay of each collective costs more than the memory is worth."""
+    """Return the size of a communication bucket, in elements.
+
+    With DeepSpeed's defaults, a model of under a billion weights would fit in one bucket, so no stage would save
+    memory. Below the minimum here, the latency of each collective costs more than the saved memory is worth.
+    """
     return 2 * min(max(weights // (16 * ranks), 2_000_000), 50_000_000)
 
 
@@ -79,15 +82,15 @@ def config_problems(options: DeepSpeedOptions, spec: api.Spec, layout: api.Layou
         if key in fixed:
             allowed, recipe_key = fixed[key]
             if (value.lower() if isinstance(value, str) else value) not in allowed:
-                fault = f"contradicts {recipe_key}; remove it, or change that"
+                fault = f"contradicts {recipe_key}; remove it, or change the recipe"
         elif not _is_tuning(key):
-            fault = "is not a tuning key; remove it, and set what it means in the recipe"
+            fault = "is not a tuning key; remove it, and use the recipe's equivalent key"
         elif key == f"{_ZERO}.overlap_comm" and value and options.zero_stage != 2:
-            fault = "works with zero_stage 2 alone, since the loop owns accumulation; remove it"
+            fault = "needs zero_stage 2, because EnvTrainer controls gradient accumulation; remove it"
         elif key == f"{_ZERO}.offload_param.device" and value == "nvme":
             fault = "is not supported for weights; use cpu"
         elif key == f"{_ZERO}.offload_param.device" and value != "none" and options.zero_stage != 3:
-            fault = "needs zero_stage 3; change that, or remove it"
+            fault = "needs zero_stage 3; set that stage, or remove the key"
         if fault:
             yield api.Problem(f"{key}: {json.dumps(value)}{where} {fault}", _KEY)
 
@@ -103,7 +106,7 @@ def unused_keys(options: DeepSpeedOptions) -> list[str]:
 
 
 def _is_idle(key: str, precision: str) -> bool:
-    """Whether it is of a precision that is not in use, or only puts off lowering the scale."""
+    """Whether `key` is ignored, because it configures an unused precision or the loss scale's hysteresis."""
     section, _, name = key.partition(".")
     return section in ("fp16", "bf16") and name != "enabled" and (section != precision or name == "hysteresis")
 
@@ -143,7 +146,7 @@ def _is_tuning(key: str) -> bool:
 
 
 def _users_keys(options: DeepSpeedOptions) -> dict[str, Any]:
-    """By dotted name. `auto`, which transformers' configs use, leaves a key to the recipe."""
+    """Return the user's config by dotted key, without `auto` values, which leave a key to the recipe."""
     found: Any = options.config or {}
     if isinstance(found, str):
         try:
@@ -151,7 +154,7 @@ def _users_keys(options: DeepSpeedOptions) -> dict[str, Any]:
         except OSError as error:
             raise api.UserError(api.Problem(f"cannot read {found}: {error.strerror}; check the path", _KEY)) from None
         except (ValueError, RecursionError) as error:
-            raise api.UserError(api.Problem(f"{found} is not valid JSON: {error}; mend it", _KEY)) from None
+            raise api.UserError(api.Problem(f"{found} is not valid JSON: {error}; fix the file", _KEY)) from None
     if not isinstance(found, dict):
         raise api.UserError(api.Problem(f"{options.config} should hold one JSON object", _KEY))
     return {key: value for key, value in _flattened(found) if value not in ("auto", None)}

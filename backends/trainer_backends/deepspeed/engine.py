@@ -32,10 +32,10 @@ class _AlwaysZero(deepspeed.DeepSpeedEngine):
         return str(ZERO_OPTIMIZATION)
 
     def _broadcast_model(self) -> None:
-        """The weights have no values yet."""
+        """Skip the broadcast, because the weights have no values yet."""
 
     def _take_model_step(self, *args: Any, **kwargs: Any) -> None:
-        """Only here has every stage reduced its gradients."""
+        """Call `before_update` first. This is the only point at which every stage has reduced its gradients."""
         if self.before_update is not None:
             self.before_update()
         super()._take_model_step(*args, **kwargs)
@@ -88,7 +88,7 @@ class DeepSpeedEngine(api.Engine):
         self._partitions.load(source)
 
     def _join(self, world: api.World) -> None:
-        """DeepSpeed reads its place from the environment, and keeps its groups and patches in globals."""
+        """Initialise DeepSpeed's distributed state. `close` restores the variables and globals that this changes."""
         self._undo.callback(deepspeed.utils.logger.setLevel, deepspeed.utils.logger.level)
         self._undo.enter_context(warnings.catch_warnings())
         deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -107,7 +107,7 @@ class DeepSpeedEngine(api.Engine):
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
 
     def accumulate(self, loss_fn: Callable[[nn.Module], torch.Tensor], last: bool) -> None:
-        # Its scale is static, and follows the core's: stage 3 unscales wrongly on a step that moves its own.
+        # DeepSpeed gets the core's loss scale as a static one: stage 3 unscales wrongly when its own scale changes.
         self._zero.loss_scaler.cur_scale = self._spec.loss_scale.value
         self._engine.backward(self._engine(loss_fn), scale_wrt_gas=False)
 
@@ -115,7 +115,7 @@ class DeepSpeedEngine(api.Engine):
         self._spec.set_rate(self._zero.optimizer, lr)
         too_large: list[float] = []
 
-        # ZeRO asks this of its norm, and drops the gradient if it says yes.
+        # ZeRO calls this with the gradient norm, and skips the update if it returns True.
         def is_invalid(scaled: Any) -> bool:
             if not (invalid := is_invalid_grad_norm(scaled)) and self._spec.ceiling.value < math.inf:
                 norm = float(scaled) / self._spec.loss_scale.value

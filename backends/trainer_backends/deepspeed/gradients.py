@@ -1,6 +1,6 @@
-"""Hands gradients to ZeRO in one order on every rank.
+"""Passes gradients to ZeRO in the same order on every rank.
 
-Left alone it reduces them as they come, so ranks whose rows used other weights hang, or add unlike gradients.
+By default ZeRO reduces them as they arrive, so ranks whose rows used different weights hang or sum unrelated ones.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 
 class OrderedGradients:
-    """A block's go when its backward pass ends, and the others when the whole pass does."""
+    """Reduces a block's gradients when its backward pass ends, and all other gradients when the whole pass ends."""
 
     def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], zero: Any, cut: bool) -> None:
         groups = zero.fp16_groups if cut else zero.bit16_groups

@@ -10,7 +10,7 @@ from trainer_core import api
 
 
 class FlatGroups:
-    """Stages 1 and 2: each group is one flat buffer, cut among the ranks. Frozen weights are whole."""
+    """Stages 1 and 2: each group is one flat buffer, sharded across the ranks. Frozen weights are not sharded."""
 
     def __init__(self, model: nn.Module, spec: api.Spec, zero: Any) -> None:
         self._zero, self._parameters = zero, dict(model.named_parameters())
@@ -46,7 +46,7 @@ class FlatGroups:
 
 
 class CutParameters:
-    """Stage 3: each parameter is cut among the ranks, and the parts are joined into sub-groups."""
+    """Stage 3: each parameter is sharded across the ranks, and the parts are joined into sub-groups."""
 
     def __init__(self, model: nn.Module, zero: Any, rank: int) -> None:
         self._zero, self._parameters = zero, dict(model.named_parameters())
@@ -64,7 +64,7 @@ class CutParameters:
                 self._frozen.append(api.Shard(name, shape, region, parameter.ds_tensor, 0))
 
     def shards(self) -> list[api.Shard]:
-        """Of the parameters that train."""
+        """Return this rank's shards of the trainable parameters."""
         return [shard for shards in self._sub_groups for shard in shards]
 
     def load(self, source: api.Source) -> None:

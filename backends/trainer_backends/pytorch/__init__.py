@@ -16,13 +16,21 @@ if TYPE_CHECKING:
 
 class PyTorchOptions(api.Options):
     strategy: Literal["ddp", "fsdp"] = "ddp"
-    """`ddp` keeps the whole model on each replica; `fsdp` shards weights, gradients and optimizer state."""
+    """How the model is distributed over the ranks. `ddp` keeps a full copy on each replica, and `fsdp` shards the
+    weights, gradients and optimizer state.
+    """
     shard_within: Literal["job", "node"] | PositiveInt = "job"
-    """`fsdp`: shard over the whole job, or within each node or each N ranks and replicate across them."""
+    """The group of ranks over which `fsdp` shards one copy of the model: `job` for all ranks, `node` for the ranks of
+    each node, or a number of ranks. The model is replicated across the groups. `ddp` ignores this key.
+    """
     tensor_parallel: PositiveInt = 1
-    """Ranks that split each layer's matrices between them."""
+    """The number of ranks that split each layer's weight matrices between them (tensor parallelism). It must divide the
+    number of ranks and the model's numbers of attention heads and key-value heads.
+    """
     context_parallel: PositiveInt = 1
-    """Ranks that split each row's positions between them, for long rows."""
+    """The number of ranks that split each sequence between them (context parallelism), for sequences that are too long
+    for one device. It must divide the number of ranks, and cannot be combined with `tensor_parallel`.
+    """
 
 
 class PyTorch(api.Backend):
@@ -55,7 +63,9 @@ class PyTorch(api.Backend):
     def _context_problems(self, model: nn.Module, ranks: int) -> Iterator[api.Problem]:
         ways, key = self.options.context_parallel, "backends.pytorch.context_parallel"
         if self.options.tensor_parallel > 1:
-            yield api.Problem("does not go with tensor_parallel, which divides the heads too; use one, with fsdp", key)
+            yield api.Problem(
+                "cannot be combined with tensor_parallel, which also splits the heads; use one of them, with fsdp", key
+            )
         elif ranks % ways:
             yield api.Problem(
                 f"{ranks} ranks do not divide into groups of {ways}; use --nproc {-(-ranks // ways) * ways}", key
@@ -66,9 +76,9 @@ class PyTorch(api.Backend):
     def limits(self) -> dict[str, str]:
         limits = {}
         if self.options.tensor_parallel > 1 or self.options.strategy == "fsdp":
-            limits["coupled_optimizers"] = "this optimizer needs all tensors on one rank, and these options cut them"
+            limits["coupled_optimizers"] = "this optimizer needs all tensors on one rank, and these options shard them"
         if self.options.tensor_parallel > 1:
-            limits["quantize"] = "tensor_parallel would cut a layer through its 4-bit blocks"
+            limits["quantize"] = "tensor_parallel would split a layer in the middle of its 4-bit quantization blocks"
         return limits
 
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
@@ -96,8 +106,10 @@ class PyTorch(api.Backend):
 
     def why_not_exact(self) -> str | None:
         if self.options.context_parallel > 1:
-            return "context_parallel cuts the sums over a row's positions"
-        return "tensor_parallel cuts the sums inside a layer's products" if self.options.tensor_parallel > 1 else None
+            return "context_parallel splits the sums over a sequence across ranks, which changes their rounding"
+        if self.options.tensor_parallel > 1:
+            return "tensor_parallel splits matrix multiplications across ranks, which changes their rounding"
+        return None
 
     def ranks_per_replica(self) -> int:
         return self.options.tensor_parallel * self.options.context_parallel

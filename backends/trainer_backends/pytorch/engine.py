@@ -91,7 +91,7 @@ class Replicated(_TorchEngine):
         self._load(source)
         self._root: Any = api.Caller(model)
         if world.data_size > 1:
-            # Given from the start: DDP averages a gradient that is not yet in its bucket with other rounding.
+            # Allocate gradients now: DDP averages a gradient that is not yet in its bucket with other rounding.
             for parameter in self._trained.values():
                 parameter.grad = torch.empty_like(parameter)
             # DDP warns when it looks for unused parameters and finds none.
@@ -173,7 +173,7 @@ class Sharded(_TorchEngine):
 
 
 def _reduce_all(group: Any, reduce: Callable[..., None], *args: Any) -> None:
-    """FSDP reduces only the gradients that this rank has, and another rank's rows may have used other weights."""
+    """Give unused weights a zero gradient before FSDP reduces, because another rank's rows may have used them."""
     for sharded in group.fsdp_params:
         whole = getattr(sharded, "_unsharded_param", None)
         if whole is not None and whole.requires_grad and whole.grad is None:
@@ -182,7 +182,7 @@ def _reduce_all(group: Any, reduce: Callable[..., None], *args: Any) -> None:
 
 
 def _rows_of(box: api.Box, place: int, count: int) -> api.Box:
-    """FSDP cuts the first dimension as torch.chunk does."""
+    """Return one rank's part of `box`. FSDP shards the first dimension as torch.chunk does."""
     size = math.ceil(box.sizes[0] / count)
     start = min(place * size, box.sizes[0])
     return api.Box((box.offsets[0] + start, *box.offsets[1:]), (min(size, box.sizes[0] - start), *box.sizes[1:]))

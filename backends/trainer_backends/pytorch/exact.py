@@ -1,6 +1,6 @@
-"""Exact runs. FSDP gathers the weights, and the ordered sum takes the place of its reduction.
+"""The engine for exact runs. FSDP gathers the weights, and an ordered sum replaces its gradient reduction.
 
-`ddp` is the same with every weight whole on each rank, so that both compute from half copies as BMTrain does.
+`ddp` uses this engine too, unsharded, so that both strategies compute from half-precision copies as BMTrain does.
 """
 
 from collections.abc import Callable
@@ -42,7 +42,7 @@ class Exact(Sharded):
                 sharded.sharded_param.grad = sharded.to_sharded_dtensor(part[: shape.numel()].view(shape))
 
     def _send(self, group: Any, post_backward: Callable[..., None], *args: Any) -> None:
-        self._sum.wait()  # the unit before this one has been travelling meanwhile
+        self._sum.wait()  # for the previous unit's gradients, which were sent during this backward pass
         trained, ranks = self._groups[group], self._world.size
         size = -(-sum(sharded.padded_sharded_param_size.numel() for sharded in trained) // self._copies)
         by_shard = torch.zeros(self._span, self._copies * size, dtype=self._spec.dtype, device=self._world.device)

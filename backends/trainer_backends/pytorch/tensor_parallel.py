@@ -1,6 +1,6 @@
 """Megatron's tensor parallelism, by the plan that transformers publishes for each model.
 
-Embeddings and the output layer stay whole, so tied weights stay one tensor.
+Embeddings and the output layer are not split, so tied weights stay one tensor.
 """
 
 import re
@@ -19,7 +19,7 @@ _BY_ROW = ("rowwise", "rowwise_split_input")
 _WHOLE_ON_PARTS = "replicated_with_grad_allreduce"
 _TABLE_BY_HEAD = "embedding_by_head"
 _FROZEN = "frozen_companions."  # where the core keeps companions, and the starting copy of a module that trains
-# transformers publishes no plan for T5. This one goes by the last part of a name.
+# transformers publishes no plan for T5. This one is keyed by the last part of a module's name.
 _T5_TYPES = ("t5", "mt5")
 _T5_PLAN = {
     **dict.fromkeys(("q", "k", "v", "wi", "wi_0", "wi_1"), "colwise"),
@@ -64,7 +64,7 @@ def split_model(model: Any, group: Any) -> dict[str, api.Box]:
     """Shrink the planned parameters, which have no storage yet. Returns this rank's part of each."""
     boxes, forks = dict[str, api.Box](), _Forks(group)
     for owner, companion in api.companions_of(model).items():
-        if not _faults(companion, group.size()):  # a reward model that has no plan stays whole
+        if not _faults(companion, group.size()):  # a reward model that has no plan is not split
             boxes |= {f"{_FROZEN}{owner}.{name}": box for name, box in split_model(companion, group).items()}
     for parent in {name.rpartition(".")[0] for name, style in _layer_plan(model).items() if style in _BY_COLUMN}:
         holder = model.get_submodule(parent)
@@ -92,7 +92,7 @@ def split_model(model: Any, group: Any) -> dict[str, api.Box]:
 
 
 def _layer_plan(model: Any) -> dict[str, str]:
-    """Styles by module name, for the layers."""
+    """Return the tensor-parallel style of each module inside the model's layers, by module name."""
     published = getattr(model, "_tp_plan", None) or {}
     is_t5 = getattr(getattr(model, "config", None), "model_type", None) in _T5_TYPES
     plan = {}
@@ -104,7 +104,7 @@ def _layer_plan(model: Any) -> dict[str, str]:
 
 
 def _plan(model: Any) -> dict[str, str]:
-    """The same, with each LoRA layer as its base and the one of its two matrices that has the side being split."""
+    """Return `_layer_plan`, with each LoRA layer replaced by its base layer and the adapter matrix that is split."""
     plan = {}
     for name, style in _layer_plan(model).items():
         if not hasattr(layer := model.get_submodule(name), "lora_A"):
@@ -172,7 +172,7 @@ def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
 
 
 class _Fork(torch.autograd.Function):
-    """Each rank goes on with the same tensor, so their gradients add."""
+    """The identity in the forward pass, and an all-reduce of the gradient in the backward pass."""
 
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
@@ -185,7 +185,7 @@ class _Fork(torch.autograd.Function):
 
 
 class _Join(torch.autograd.Function):
-    """The ranks' partial results add, and each gets the same gradient."""
+    """An all-reduce of the ranks' partial results in the forward pass, and the identity in the backward pass."""
 
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
