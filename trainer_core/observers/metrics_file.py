@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one object a line, and each step once."""
+"""Writes `metrics.jsonl`, with one JSON object per line and each step once."""
 
 import json
 from contextlib import suppress

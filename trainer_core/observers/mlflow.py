@@ -19,7 +19,8 @@ class MLflowOptions(TrackerOptions):
     variables_for = {"project": "MLFLOW_EXPERIMENT_NAME"}
 
     tracking_uri: str | None = None
-    """A server or a store. By default `MLFLOW_TRACKING_URI`, or else `mlflow.db` beside the run folder."""
+    """The address of the MLflow server or store. The default is `MLFLOW_TRACKING_URI`, or else the file `mlflow.db`
+    beside the run folder."""
 
 
 class MLflow(Tracker):
@@ -80,7 +81,7 @@ class MLflow(Tracker):
                 self._log_by_name(batch)
 
     def _log_by_name(self, metrics: list[Any]) -> None:
-        """One name that a server will never take must not hold up the others."""
+        """Logs each metric separately, so that one name that the server rejects does not block the others."""
         for name in dict.fromkeys(metric.key for metric in metrics):
             if refusal := self._refusal_of([metric for metric in metrics if metric.key == name]):
                 self._refused |= {name}
@@ -99,7 +100,7 @@ class MLflow(Tracker):
 
 
 def _allowed(name: str) -> str:
-    """MLflow's names are also paths, of at most 250 characters."""
+    """Returns a name that MLflow accepts. Its names are also paths, of at most 250 characters."""
     parts = re.sub(r"[^\w./ -]", "_", name).split("/")
     plain = "/".join(re.sub(r"^\.+", lambda dots: "_" * len(dots[0]), part) for part in parts if part)
     return plain if len(plain) <= 240 else f"{plain[:120]}...{plain[-117:]}"

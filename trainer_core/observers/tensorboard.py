@@ -20,9 +20,11 @@ _Name = Annotated[str, Field(pattern=r"^[^/.][^/]*$")]
 
 class TensorBoardOptions(Options):
     project: _Name | None = None
-    """TensorBoard names a run by its folder, so this and `run_name` are folders inside `tensorboard/`."""
+    """The name of a folder inside the run's `tensorboard/` folder to write the events to. TensorBoard names a run by
+    its folder, so this becomes part of the name that it shows."""
     run_name: _Name | None = None
-    """Inside the project's folder, if there is one."""
+    """The run's name in TensorBoard. It becomes a folder inside `tensorboard/`, or inside the folder of `project` if
+    that is set."""
 
 
 class TensorBoard(Observer):
@@ -72,7 +74,7 @@ class TensorBoard(Observer):
             _cut_void_events(path, run)
         self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
         self._write(file_version="brain.Event:2")
-        # A TensorBoard that is already showing the void steps drops them on this.
+        # This event makes a running TensorBoard drop the steps that will be repeated.
         self._write(step=run.start_step + bool(run.start_step), session_log=SessionLog(status=SessionLog.START))
 
     def _write(self, **fields: Any) -> None:
@@ -86,7 +88,7 @@ class TensorBoard(Observer):
         try:
             yield
         except Exception as error:
-            warn(f"tensorboard failed ({type(error).__name__}: {error}); training goes on without it")
+            warn(f"tensorboard failed ({type(error).__name__}: {error}); training continues without it")
             self.close()
 
 
@@ -101,7 +103,10 @@ def _cut_void_events(path: Path, run: Run) -> None:
 
 
 def _events(data: bytes) -> Iterator[tuple[int, Any]]:
-    """Each whole event and the byte at which it ends. A record is its length, a checksum, the event and a checksum."""
+    """Yields each complete event and the offset at which it ends.
+
+    A record consists of its length, a checksum, the event and another checksum.
+    """
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 

@@ -21,15 +21,17 @@ _PAUSE, _PAUSE_AFTER_FAILURE, _LAST_WAIT = 1.0, 60.0, 120.0
 
 class TrackerOptions(Options):
     project: str = "envtrainer"
-    """The project, or experiment, that the run is filed under."""
+    """The W&B project or MLflow experiment that the run is logged to. If the recipe leaves it out, `WANDB_PROJECT` or
+    `MLFLOW_EXPERIMENT_NAME` overrides the default for its own tracker."""
     run_name: str | None = None
-    """By default the run folder's name."""
+    """The run's name in the tracker. The default is the name of the run folder, or for W&B the value of `WANDB_NAME` if
+    that is set."""
 
     client: ClassVar[str]
     client_variables: ClassVar[Mapping[str, str]] = {}
 
     variables_for: ClassVar[Mapping[str, str]] = {}
-    """By key, the client's own variable, which stands in where the recipe is silent."""
+    """Maps a key to the client's environment variable, whose value is used if the recipe leaves that key out."""
 
     @model_validator(mode="before")
     @classmethod
@@ -62,7 +64,7 @@ def scalars(record: Record) -> dict[str, float]:
 
 
 class Tracker(Observer, ABC):
-    """The abstract methods are called on the tracker's own thread."""
+    """An observer that sends records to a tracker. All abstract methods but `destination` run on its own thread."""
 
     name: ClassVar[str]
 
@@ -124,10 +126,10 @@ class Tracker(Observer, ABC):
         if self._thread is not None:
             self._thread.join(_LAST_WAIT)
             if self._waiting:
-                warn(f"{self.name} has not got the last {len(self._waiting):,} records; they are in metrics.jsonl")
+                warn(f"{self.name} has not received the last {len(self._waiting):,} records; they are in metrics.jsonl")
 
     def _offer(self, record: Record) -> None:
-        # A tracker cannot forget, so steps that are taken again after a crash keep their first values there.
+        # A tracker cannot forget, so steps that are repeated after a crash keep their first values there.
         if self._last_steps is not None and record["step"] > self._last_steps.get(section_of(record), -1):
             self._waiting.append(record)
 
@@ -148,7 +150,7 @@ class Tracker(Observer, ABC):
                 failing = False
             except Exception as error:
                 if not failing:
-                    warn(f"{self.name} failed ({type(error).__name__}: {error}); training goes on")
+                    warn(f"{self.name} failed ({type(error).__name__}: {error}); training continues")
                 failing = True
             if is_last:
                 return

@@ -14,9 +14,10 @@ class WandbOptions(TrackerOptions):
     variables_for = {"project": "WANDB_PROJECT", "run_name": "WANDB_NAME"}
 
     entity: str | None = None
-    """The team or user that owns the project."""
+    """The W&B team or user that owns the project."""
     offline: bool = True
-    """Write to the run folder alone, for `wandb sync`. With `false` it uploads, as the user of `wandb login`."""
+    """If true, W&B writes only to the run folder, and you can upload the run later with `wandb sync`. If false, it
+    uploads during training, with the account from `wandb login`."""
 
 
 class WeightsAndBiases(Tracker):
@@ -30,7 +31,7 @@ class WeightsAndBiases(Tracker):
 
     @property
     def _mode(self) -> Literal["online", "offline", "disabled"]:
-        """The environment may hold back more than the recipe does, and never less."""
+        """The W&B mode. Environment variables can turn uploads off, but never on."""
         asked = os.environ.get("WANDB_MODE", "").lower()
         if asked == "disabled" or os.environ.get("WANDB_DISABLED", "").lower() in ("true", "1"):
             return "disabled"
@@ -39,7 +40,7 @@ class WeightsAndBiases(Tracker):
     @hookimpl
     def trainer_run_started(self, run: Run) -> None:
         if self._mode == "disabled":
-            warn("wandb is disabled by the environment; a later launch without that sends what it has missed")
+            warn("wandb is disabled by the environment; a later launch with it enabled sends the missed records")
         else:
             super().trainer_run_started(run)
 

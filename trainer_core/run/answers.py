@@ -1,4 +1,4 @@
-"""A run's `answers.jsonl`: what the model wrote at each validation, an answer a line."""
+"""A run's `answers.jsonl`: the answers that the model generated at each validation, one per line."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping

@@ -12,13 +12,14 @@ class Total:
     name: str
     path: str
     tokens: int
-    """In one pass, when it was last read."""
+    """The tokens in one epoch of the source, at the time when it was last read."""
     epochs: float = 0.0
     tokens_read: float = 0.0
 
 
 def totals_of(history: History, plan: Plan) -> tuple[list[Total], int]:
-    """And the step that they count from, since a migrated period may not say what it read."""
+    """Returns each source's totals, and the step that they count from. That step is not 0 if a migrated period does not
+    record its sources."""
     known = {period.data: period.sources for period in history.periods if period.sources}
     ends = [*(period.after for period in history.periods[1:]), plan.steps]
     by_key: dict[object, Total] = {}
@@ -39,7 +40,7 @@ def totals_of(history: History, plan: Plan) -> tuple[list[Total], int]:
 
 
 def epoch_table(history: History, plan: Plan) -> Iterator[str]:
-    """Nothing for a run on one source, whose epochs are the run's."""
+    """Yields a table of each source's share, tokens and epochs. A run on one source gets no table."""
     totals, since = totals_of(history, plan)
     if len(totals) < 2:
         return

@@ -1,4 +1,4 @@
-"""A run's history: the settings, data and validation set that each step has, and where the run has gone back."""
+"""A run's history: the settings, data and validation set of each step, and the run's roll-backs."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -19,7 +19,7 @@ class HeldOut:
     rows: Any
     """The task's `Datasets.held_out`."""
     digest: str | None
-    """Of the rows as they are evaluated."""
+    """A hash of the validation rows as they are evaluated."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,23 +27,23 @@ class Period:
     """The steps from one change to the next."""
 
     after: int
-    """The steps before it."""
+    """The number of steps before this period."""
     cause: Literal["start", "branch", "change", "phase"]
     recipe: dict[str, Any]
-    """As it was launched, with all its phases."""
+    """The recipe as it was launched, with all its phases."""
     phase: int
-    """How many of those have begun."""
+    """How many of the recipe's phases have begun."""
     data: str
     """The identity of its training rows, as in the plan."""
     sources: list[dict[str, Any]] | None = None
     held_out: HeldOut | None = None
-    """This and `sources` are None in a period that was migrated."""
+    """The validation set. Both this and `sources` are None in a period that was migrated from an older format."""
     alike_since: int = 0
-    """Since this step, training losses and gradient norms have been of one kind, so spikes are judged by them."""
+    """Training losses and gradient norms are comparable since this step, so spike detection may use them."""
     compared_since: int = 0
     """Since this step, validation losses have measured the same thing."""
     is_migrated: bool = False
-    """As `Earlier.is_migrated`. Later periods of the run take it over."""
+    """Whether an earlier release started the run (see `Earlier.is_migrated`). Later periods inherit this."""
     older_encoding: bool = False
     """Whether an earlier release encoded its rows, so that the same files may now give other tokens."""
     as_written: dict[str, Any] = field(default_factory=dict)
@@ -51,16 +51,16 @@ class Period:
 
     @property
     def by_hand(self) -> bool:
-        """Whether a launch began it. If not, it follows from the recipe of the period before."""
+        """Whether a launch began this period. Otherwise it is a phase of the previous period's recipe."""
         return self.cause != "phase"
 
     def in_force(self) -> Recipe:
-        """Its recipe, with the changes of the phases that have begun."""
+        """Returns the period's recipe, with the changes of the phases that have begun."""
         recipe: Recipe = in_phase(Recipe.model_validate(self.recipe), self.phase)
         return recipe
 
     def entered(self, done: Progress) -> Progress:
-        """Without what the steps before it cannot say about its own."""
+        """Returns the progress with its spike window and best loss reset, if they are not valid in this period."""
         if done.step == self.alike_since:
             done = replace(done, recent=[], first_spike=None)
         if done.step == self.compared_since:
@@ -70,19 +70,19 @@ class Period:
 
 @dataclass(frozen=True)
 class RollBack:
-    """After spikes the run went back `to` a checkpoint, and it passes over the steps from `first` to `last`."""
+    """After spikes, the run rolled back to step `to`, and it skips the steps from `first` to `last`."""
 
     to: int
     first: int
     last: int
     ceilings: Ceilings = field(default_factory=Ceilings)
-    """By which those spikes were judged."""
+    """The thresholds that those spikes exceeded."""
 
 
 @dataclass(frozen=True)
 class History:
     periods: tuple[Period, ...] = ()
-    """In order, with those that the run has yet to reach, or to reach again."""
+    """The periods in order, including those that the run has yet to reach, or to reach again."""
     roll_backs: tuple[RollBack, ...] = ()
 
     @classmethod
@@ -112,32 +112,35 @@ class History:
         return next((one for one in reversed(self.periods) if one.after < step), self.periods[0])
 
     def between(self, after: int, last: int) -> list[Period]:
-        """Those of the steps after the one, and up to the other."""
+        """Returns the periods of the steps from `after + 1` to `last`."""
         return [self.at(after + 1), *(one for one in self.periods if after < one.after < last)]
 
     def begun(self, step: int, saved: "History") -> tuple[Period, ...]:
-        """When a checkpoint with that history was saved. A branch saves one before the first step of its period."""
+        """Returns the periods that had begun when a checkpoint with the history `saved` was written at `step`.
+
+        A branch may save a checkpoint before the first step of its own period.
+        """
         return tuple(one for one in self.periods if one.after < step or (one.after == step and one in saved.periods))
 
     def launched_at(self, step: int) -> Period:
-        """The period in which a launch after so many steps finds the run. A phase that is due has yet to begin."""
+        """Returns the period that a launch resuming at `step` is in. A phase that is due has not begun yet."""
         return next(one for one in reversed(self.periods) if one.after < step or (one.after == step and one.by_hand))
 
     def changes_after(self, step: int) -> tuple[Period, ...]:
-        """The periods from the first change by hand after that step on. The run has gone back past them."""
+        """Returns the periods from the first manual change after `step` onward, which a roll-back has undone."""
         first = next((at for at, one in enumerate(self.periods) if one.by_hand and one.after > step), len(self.periods))
         return self.periods[first:]
 
     @property
     def first_step(self) -> int:
-        """The steps that it took over from the run that it branched from."""
+        """The step at which this run branched from another, or 0 if it is not a branch."""
         return max((one.after for one in self.periods if one.cause == "branch"), default=0)
 
     def passes_over(self, step: int) -> bool:
         return any(one.first <= step <= one.last for one in self.roll_backs)
 
     def ceilings_at(self, step: int) -> Ceilings:
-        """For as long as a roll-back has left too few updates to judge a step by."""
+        """Returns the spike thresholds to use while a roll-back has left too few updates to compute new ones."""
         since = self.at(step).alike_since
         earlier = [one for one in self.roll_backs if since < one.first and one.last < step]
         return max(earlier, key=lambda one: one.last).ceilings if earlier else Ceilings()

@@ -28,14 +28,14 @@ _ADAPTER_WEIGHT = ".lora_A.default.weight"
 
 
 def migrate_recipe(values: dict[str, Any]) -> None:
-    """For a recipe that an earlier release wrote, or a user's copy of one. Any other recipe is left as it is."""
+    """Updates, in place, a recipe that an earlier release wrote, or a copy of one. Other recipes are unchanged."""
     data, model = values.get("data"), values.get("model")
     if isinstance(data, dict) and data.pop("row_version", None) in range(1, _LAST_ROW_VERSION):
         data.pop("bos", None)
         if values.get("task") == "pretrain":
             data["bos"] = False
         for section in (data, *(phase.get("data") or {} for phase in values.get("phases") or ())):
-            if re.fullmatch(r"[\d.]+", str(section.get("split"))):  # one share held nothing out
+            if re.fullmatch(r"[\d.]+", str(section.get("split"))):  # a split with one share held nothing out
                 section["split"] = "100"
     if isinstance(model, dict) and model.pop("build_version", None) in range(1, _LAST_BUILD_VERSION):
         values["optimizer"] = {"split_fused": False} | (values.get("optimizer") or {})
@@ -71,7 +71,7 @@ def migrate_manifest(stored: dict[str, Any], version: int) -> None:
 
 
 def migrate_state(state: dict[str, Any], folder: Path, newest: Any) -> None:
-    """From an earlier `run.json`, given the manifest of the run's newest checkpoint, if it has one."""
+    """Updates an older `run.json` in place. `newest` is the manifest of the run's newest checkpoint, if any."""
     bos = newest and newest.recipe["data"].get("bos")
     targets = _adapted_layers(newest.tensors if newest else ())
     if state["version"] >= 2:
@@ -105,8 +105,10 @@ def migrate_state(state: dict[str, Any], folder: Path, newest: Any) -> None:
 def migrate_reward_settings(
     stored: Mapping[str, Any],
 ) -> tuple[dict[str, Any], dict[str, Any], Callable[[Mapping[str, Any]], None]]:
-    """The settings and the row format's arguments that encode new rows as a reward model's own were, and a check that
-    refuses a row where none do."""
+    """Returns the settings and row format arguments that encode new rows as a reward model's training rows were.
+
+    The third value is a check that raises for a row which can no longer be encoded in that way.
+    """
     settings = dict(stored)
     row_format = settings.pop("row_format", None) or _pop_row_format(settings)
     row_version = settings.pop("row_version", _LAST_ROW_VERSION if "template_args" in settings else 1)
@@ -133,7 +135,7 @@ def migrate_reward_settings(
 
 
 def with_migrated_values(recipe: Recipe, period: Period) -> Recipe:
-    """The user's own recipe of a migrated run, with the values that have taken the place of some of its own."""
+    """Returns the user's recipe for a migrated run, with the values that the migration replaced."""
     data, model, lora = recipe.data, recipe.model, recipe.model.lora
     if data.split == period.as_written.get("data.split"):
         data = data.model_copy(update={"split": "100"})
@@ -184,12 +186,15 @@ def _with_first_versions(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _migrate_stored_recipe(recipe: dict[str, Any], bos: bool | None, targets: list[str]) -> dict[str, Any]:
-    """Returns the marks of its periods. `targets` are the layers that have adapters in the checkpoint."""
+    """Migrates the recipe in place, and returns the fields that mark its periods as migrated.
+
+    `targets` are the layers that have adapters in the checkpoint.
+    """
     data, lora, split = recipe["data"], recipe["model"]["lora"], recipe["data"]["split"]
     is_older = data.get("row_version") in range(1, _LAST_ROW_VERSION)
     as_written = {}
     if recipe["model"].get("build_version") == 1 and lora and not lora.get("adapter") and targets:
-        # Its patterns did not reach fused experts, and did reach the towers.
+        # That release's patterns matched no fused experts, and did match the vision and audio towers.
         as_written["model.lora.targets"] = lora["targets"]
         if lora["targets"] == ["all-linear"]:
             targets = [re.sub(r"\.\d+\.", ".*.", name, count=1) for name in targets]
@@ -226,7 +231,7 @@ def _launch_recipe(file: Path, bos: bool | None, targets: list[str]) -> dict[str
 def _legs(
     starts: Sequence[int], recipes: Sequence[dict[str, Any] | None], last: dict[str, Any], step: int
 ) -> list[tuple[int, dict[str, Any]]]:
-    """Each recipe with the steps before it. A launch's steps stand up to the first that a later launch took again."""
+    """Returns each recipe with the step after which it applied. Steps that a later launch repeated belong to it."""
     legs: list[tuple[int, dict[str, Any]]] = []
     for after, recipe in zip(reversed(starts), reversed(recipes), strict=True):
         if after >= (legs[0][0] if legs else step):
@@ -239,7 +244,7 @@ def _legs(
 
 
 def _periods(stored: dict[str, Any], plan: Plan, done: range, cause: Any, marks: dict[str, Any]) -> Iterator[Period]:
-    """Of the steps after each of those, which had one recipe."""
+    """Yields the periods of the steps from `done.start + 1` to `done.stop`, which all had the recipe `stored`."""
     recipe = Recipe.model_validate(stored)
     begins = [0, *(steps_before(recipe, place, plan) for place in range(len(recipe.phases)))]
     for after in sorted({done.start, *(step for step in begins if step in done)}):
@@ -258,9 +263,9 @@ def _periods(stored: dict[str, Any], plan: Plan, done: range, cause: Any, marks:
 
 
 def _return_to(step: int, recipe: Mapping[str, Any]) -> str:
-    """The digest by which version 1 knew a return."""
+    """Returns the digest that version 1 stored to identify a manual roll-back."""
     tried = ("skip_steps", "spikes", "global_batch", "z_loss", "balance_loss")
     train = {key: value for key, value in recipe["train"].items() if key in tried}
-    optimizer = {key: value for key, value in recipe["optimizer"].items() if key != "split_fused"}  # a migration's
+    optimizer = {key: value for key, value in recipe["optimizer"].items() if key != "split_fused"}  # migrations add it
     chosen = [recipe.get("seed"), optimizer, recipe.get("schedule"), recipe.get("phases")]
     return digest_of(f"step-{step:08d}", recipe["data"]["train"], train, chosen)

@@ -11,7 +11,7 @@ from trainer_core.run.plan import Plan
 
 
 def begun_at(recipe: Recipe, plan: Plan, step: int, before: Period | None) -> int:
-    """The phases that have begun when `step` is taken. One that had begun stays so, even if the run is now longer."""
+    """Returns how many phases have begun at `step`. A phase that had begun stays so, even if the run is now longer."""
     had_begun = before.recipe.get("phases", [])[: before.phase] if before else []
     for place, phase in enumerate(recipe.phases):
         is_under_way = place < len(had_begun) and had_begun[place]["after"] == phase.after
@@ -21,17 +21,17 @@ def begun_at(recipe: Recipe, plan: Plan, step: int, before: Period | None) -> in
 
 
 def steps_before(recipe: Recipe, place: int, plan: Plan, done: int = 0) -> int:
-    """Of a phase that has not begun in the first steps, which are `done`."""
+    """Returns the number of steps before the phase at index `place`, which has not begun in the first `done` steps."""
     return bisect_left(range(plan.steps + 1), True, lo=done, key=partial(_has_come, recipe, place, plan))
 
 
 def naming_validation(recipe: Recipe, begun: int) -> int:
-    """How many phases had begun when the last of these set `data.valid`."""
+    """Returns the number, counted from 1, of the last of the `begun` phases that sets `data.valid`, or else 0."""
     return max((place + 1 for place in range(begun) if "valid" in recipe.phases[place].data), default=0)
 
 
 def _has_come(recipe: Recipe, place: int, plan: Plan, steps: int) -> bool:
-    """Whether a phase's time has come after so many steps. A share is one of the length, in its own unit."""
+    """Whether a phase is due after `steps` steps. A percentage refers to the run's steps, tokens or epochs."""
     after, train = recipe.phases[place].after, recipe.train
     rows = plan.rows_after(steps)
     if (epochs := epochs_in(after)) is not None:

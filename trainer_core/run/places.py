@@ -19,7 +19,10 @@ _LAST_TRY = 5.0
 
 
 def folder_of(job: Job) -> tuple[Job, RunFolder]:
-    """With the job as it is in this process. A bucket's folder is empty until it is opened or refreshed."""
+    """Returns the job with this process's paths, and its run folder.
+
+    The local copy of a run in a bucket is empty until it is opened or refreshed.
+    """
     job = replace(job, working_folder=None)
     if not is_address(job.folder):
         return job, RunFolder(job.folder)
@@ -31,7 +34,7 @@ def folder_of(job: Job) -> tuple[Job, RunFolder]:
 
 
 class StoredRunFolder(RunFolder):
-    """A local folder that the holder of the lease sends to the bucket whenever it has become a run's new state."""
+    """The local copy of a run in a bucket. The holder of the lease uploads it whenever the run's state changes."""
 
     is_shared = False
 
@@ -55,7 +58,7 @@ class StoredRunFolder(RunFolder):
         super().check(job)
 
     def check_not_live(self) -> None:
-        """Only the lease can tell."""
+        """Does nothing, because taking the lease in `opened` is the only reliable check."""
 
     @contextmanager
     def opened(self, job: Job, notice: Callable[[str], None]) -> Iterator[dict[str, Any]]:

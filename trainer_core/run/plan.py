@@ -15,7 +15,7 @@ from trainer_core.recipe.values import epochs_in
 
 @dataclass(frozen=True)
 class PlannedSegment:
-    """Rows `start` up to `stop` of the run: the first ones of the `count` that its sampler gives."""
+    """The run's rows from `start` up to `stop`. They are the first of the `count` rows that its sampler gives."""
 
     start: int
     stop: int
@@ -26,13 +26,13 @@ class PlannedSegment:
     first_epoch: float
     rows_per_epoch: float
     description: Any = None
-    """As its sampler gave it."""
+    """The sampler's `description` of the data."""
     continues: bool = True
-    """Whether it goes on from what the segments before it have seen."""
+    """Whether its row order takes account of the rows that earlier segments have read."""
     rows_read: int | None = None
-    """If its data is an edited form of the last segment's: how many of its rows count as read before it."""
+    """If its data is an edited form of the previous segment's, the number of its rows that count as already read."""
     task_start: int = 0
-    """The row at which its task began. Another task's segments mean nothing to it."""
+    """The row at which its task began. The sampler is not shown the segments of an earlier task."""
 
     @property
     def fingerprint(self) -> str:
@@ -68,7 +68,7 @@ class Plan:
         return range(start, min(start + stride.batch, self.rows, *ends))
 
     def rows_after(self, steps: int) -> int:
-        """How many have been read when so many steps are done."""
+        """Returns how many rows have been read after `steps` steps."""
         return self.rows_of(steps).stop if steps > 0 else 0
 
     def segment_of(self, row: int) -> PlannedSegment:
@@ -83,18 +83,18 @@ class Plan:
         ]
 
     def before(self, segment: PlannedSegment) -> list[Segment]:
-        """Those that it goes on from."""
+        """Returns the earlier segments that this segment's row order depends on."""
         return self.of_task(segment.task_start, segment.start) if segment.continues else []
 
     def tokens_before(self, row: int) -> int:
-        """With each row taken to be full."""
+        """Returns the number of tokens before `row`, counting every row at its full `seq_len`."""
         stops = [*(stride.row for stride in self.strides[1:]), row]
         return sum(
             max(min(stop, row) - one.row, 0) * one.seq_len for one, stop in zip(self.strides, stops, strict=False)
         )
 
     def knowing(self, datasets: Datasets) -> Self:
-        """With this data's description in the segments that read it, if they were planned without."""
+        """Returns the plan with this data's description added to the segments that read it and have none."""
         segments = (
             replace(one, description=datasets.sampler.description)
             if one.description is None and one.fingerprint == datasets.fingerprint
@@ -104,11 +104,11 @@ class Plan:
         return replace(self, segments=tuple(segments))
 
     def ends_period(self, step: int, period: int | str) -> bool:
-        """Whether a multiple of so many steps, or epochs, is reached in this step."""
+        """Whether this step reaches a multiple of `period`, which is a number of steps or of epochs."""
         return self.periods(step, period) > self.periods(step - 1, period)
 
     def periods(self, steps: int, period: int | str) -> int:
-        """The whole ones in the first steps."""
+        """Returns how many complete intervals of length `period` fit in the first `steps` steps."""
         if (epochs := epochs_in(period)) is None:
             return steps // int(period) if period else 0
         return int(self.epoch_at(self.rows_after(steps)) / epochs + 1e-12)
@@ -129,7 +129,7 @@ def data_identity(recipe: Recipe, datasets: Datasets) -> str:
 
 
 def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress, is_new_task: bool = False) -> Plan:
-    """A new task counts its epochs from zero."""
+    """Extends or shortens the `earlier` plan to the recipe's length. A new task counts its epochs from zero."""
     data, batch, seq_len = data_identity(recipe, datasets), recipe.train.global_batch, recipe.data.seq_len
     segments = list(earlier.segments)
     if any(segment.data != data for segment in segments if segment.stop > done.rows or segment is segments[-1]):
@@ -138,12 +138,17 @@ def make_plan(recipe: Recipe, datasets: Datasets, earlier: Plan, done: Progress,
     read = 0 if is_new_task else _rows_read(recipe, datasets, kept)
     rows = _total_rows(recipe, datasets, kept, done, read)
     if rows < max(done.rows, 1):
-        cause = f"is less than the {done.step} steps already done" if done.step else "gives not one whole row"
+        cause = (
+            f"is less than the {done.step} steps already done"
+            if done.step
+            else "is too short for even one complete row"
+        )
         if done.step and recipe.train.epochs is not None:
             cause = f"counts from the first step, and {earlier.epoch_at(done.rows):.3g} epochs are done already"
         raise UserError(Problem(f"{cause}; raise it", length_key(recipe)))
     if (steps := done.step - (done.rows - rows) // batch) > MOST_STEPS:
-        raise UserError(Problem(f"makes {steps:,} steps, and the most is {MOST_STEPS:,}; lower it", length_key(recipe)))
+        message = f"gives {steps:,} steps, but a run can have at most {MOST_STEPS:,}; lower it"
+        raise UserError(Problem(message, length_key(recipe)))
     if rows < earlier.rows:
         # Epochs that were shuffled together are even only if they are read to their end.
         segments = _cut(segments, max([done.rows, *(one.stop for one in segments if not one.continues)]))
@@ -171,7 +176,7 @@ def _cut(segments: list[PlannedSegment], row: int) -> list[PlannedSegment]:
 
 
 def _rows_read(recipe: Recipe, datasets: Datasets, kept: Plan) -> int | None:
-    """As `PlannedSegment.rows_read`, for a segment that would follow these."""
+    """Returns `PlannedSegment.rows_read` for a segment that would follow those of `kept`."""
     last = kept.segments[-1] if kept.segments else None
     if last is None or last.description is None or last.data == data_identity(recipe, datasets):
         return None
@@ -204,7 +209,7 @@ def training_rows(plan: Plan, datasets: Datasets) -> Callable[[int], Any]:
 
 
 def row_origins(plan: Plan, datasets: Datasets) -> Callable[[int], Mapping[str, Any]]:
-    """The same for where a row came from."""
+    """Returns a function from a row's number in the run to a description of where that row came from."""
     return _by_number(plan, datasets.sampler.origins)
 
 

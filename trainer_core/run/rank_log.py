@@ -44,7 +44,10 @@ def rank_log(folder: Path, rank: int) -> Iterator[None]:
 
 
 def warn(message: str) -> None:
-    """A note on stderr and in the log, from any thread. Secrets are taken out."""
+    """Prints `note: MESSAGE` on stderr and writes it to this rank's log, with secrets such as passwords removed.
+
+    Any thread may call it. Only rank 0's notes reach the terminal.
+    """
     line = f"note: {text_without_secrets(message)}"
     log.info(line)
     tell(line)

@@ -34,12 +34,12 @@ def read_records(folder: Path, notice: Callable[[str], None] = lambda _: None) -
             elif line.endswith(b"\n") and line.strip():
                 bad.append(number)
     if bad:
-        more = f", and so are {len(bad) - 1:,} more" if len(bad) > 1 else ""
-        notice(f"note: line {bad[0]} of {path} is no record, and is left out{more}")
+        more = f", along with {len(bad) - 1:,} more" if len(bad) > 1 else ""
+        notice(f"note: line {bad[0]} of {path} is not a valid record, and is left out{more}")
 
 
 def cut_void_records(folder: Path, keeps: Callable[[int], bool]) -> None:
-    """Records of steps that will be taken again move to the logs, and so do lines that are no records."""
+    """Moves the records of steps that will be repeated, and any invalid lines, to files in `logs/`."""
     _cut(folder / "metrics.jsonl", record_in, keeps)
     _cut(folder / answers.FILE, answers.answer_in, keeps)
 
@@ -62,7 +62,7 @@ def _cut(path: Path, read: Callable[[bytes], dict[str, Any] | None], keeps: Call
             file.writelines(void)
     publish(scratch, path)
     if garbled:
-        tell(f"note: line {garbled[0]} of {path} was no record, and is now in {void_path}")
+        tell(f"note: line {garbled[0]} of {path} was not a valid record, and is now in {void_path}")
 
 
 def new_best(best: Mapping[str, float], record: Mapping[str, Any]) -> dict[str, float]:

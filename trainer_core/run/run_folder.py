@@ -43,7 +43,7 @@ class RunFolder:
         return self.checkpoints / step_name(step)
 
     def state(self) -> dict[str, Any] | None:
-        """None if the folder holds no run."""
+        """Returns the contents of `run.json`, or None if the folder holds no run."""
         return run_state.read_state(self.path)
 
     def standing(self) -> dict[int, Path]:
@@ -62,14 +62,14 @@ class RunFolder:
 
     @property
     def has_model(self) -> bool:
-        """With the merged one, if the run wrote that too."""
+        """Whether the folder has `model/`, and also `merged/` if the run wrote one."""
         return all(map(self._has_folder, MODELS if (self.state() or {}).get("merged") else MODELS[:1]))
 
     def _has_folder(self, name: str) -> bool:
         return (self.path / name).is_dir()
 
     def newest_manifest(self) -> Manifest | None:
-        """The newest that can be read. Its files are not checked."""
+        """Returns the newest manifest that can be read. The checkpoint's weight files are not verified."""
         return newest_whole(self.standing())[0]
 
     def check(self, job: Job) -> None:
@@ -109,7 +109,7 @@ class RunFolder:
                 for parent in (self.path, self.checkpoints, self.path / "snapshots"):
                     remove_scratch(parent)
                 self.update(job=job.id)
-                self._set_aside()  # a kill may have cut that short
+                self._set_aside()  # an earlier launch may have been killed while it moved files
                 if (step := self.step_to_go_back_to(job)) is not None:
                     self._go_back_by_hand(step, notice)
                 elif job.start_from and self.own_step(job.start_from) is None and not self.update()["saved"]:
@@ -119,12 +119,15 @@ class RunFolder:
             yield self.update()
 
     def own_step(self, path: Path | None) -> int | None:
-        """If the path names one of this run's checkpoints, which need not be there any more."""
+        """Returns the step if the path names one of this run's checkpoints, even one that no longer exists."""
         is_own = path is not None and path.resolve().parent == self.checkpoints.resolve()
         return step_of(path.resolve()) if path and is_own else None
 
     def origin_of(self, job: Job, state: dict[str, Any] | None) -> Path:
-        """Of a branch that has saved nothing yet. It stays the checkpoint that was first found, while that exists."""
+        """Returns the checkpoint that a branch starts from while it has none of its own.
+
+        Later launches use the same checkpoint as the first one did, for as long as it exists.
+        """
         known = state["origin"] if state else None
         if job.start_from is None or (state and _branched_from(state, job.start_from)):
             if is_checkpoint(view := local_view(str(known))):
@@ -134,12 +137,15 @@ class RunFolder:
         return named_checkpoint(local_view(job.start_from))
 
     def step_to_go_back_to(self, job: Job) -> int | None:
-        """Until some launch has made the return that this job asks for."""
+        """Returns the step that this job asks to roll back to, or None if it does not ask or that is already done."""
         is_due = job.return_number == returns_made(self._written or self.state()) + 1
         return self.own_step(job.start_from) if is_due else None
 
     def go_back(self, step: int, history: History, **changes: Any) -> Path:
-        """One write makes it so. What was saved after that step then moves, and any later launch can finish that."""
+        """Rolls the run back to `step`, and returns the folder to which everything saved after that step is moved.
+
+        A single write of `run.json` commits the roll-back. If the move is interrupted, the next launch finishes it.
+        """
         aside = unused_name(self.path / "abandoned" / f"after-{step_name(step)}")
         changes |= {"finished": False, "saved": any(number <= step for number in self.standing())}
         self.update(**history.to_json(), **changes, setting_aside={"after": step, "name": aside.name})
@@ -158,7 +164,7 @@ class RunFolder:
         self.update(saved=True, saved_at=time.time(), **first)
 
     def note_stop(self) -> None:
-        """A launch without this note has failed."""
+        """Records that this launch stopped cleanly. A launch without this record counts as a failure."""
         *earlier, last = self.launches
         self.update(launches=[*earlier, last | {"stopped": True}])
 
@@ -178,7 +184,7 @@ class RunFolder:
     def begin(
         self, run: Run, launched: Recipe, history: History, environment: dict[str, dict[str, str]], team: Team | None
     ) -> None:
-        """Note a launch that has passed every check. `run` has an earlier recipe if it takes steps again."""
+        """Records a launch that has passed every check. `run` has an earlier recipe if it is repeating steps."""
         write_whole(self.path / "recipe.yaml", yaml.safe_dump(stored_form(launched), sort_keys=False))
         launch = {"time": time.time(), "step": run.start_step, "env": run.recipe.env, **asdict(run.layout)}
         launch |= {"micro_batch": run.recipe.train.micro_batch, **({"nodes": team.nodes} if team else {})}
@@ -188,7 +194,7 @@ class RunFolder:
         self.update(**history.to_json(), **changes, finished=False)
 
     def refresh(self) -> None:
-        """This and the next four have work to do where the run is in a bucket."""
+        """Updates the local copy of a run in a bucket. This and the next four methods do nothing for a local run."""
 
     def flush(self) -> None:
         pass
@@ -197,24 +203,24 @@ class RunFolder:
         pass
 
     def hand_in(self, file: Path, step: int) -> None:
-        """A rank's file of a checkpoint."""
+        """Uploads this rank's file of a checkpoint."""
 
     def expect(self, file: Path, size: int, step: int) -> None:
-        """One that some rank has handed in."""
+        """Records that some rank has uploaded this file of a checkpoint."""
 
     def sync_records(self) -> None:
-        """So that a power cut cannot keep a checkpoint and lose the records before it."""
+        """Flushes the records to disk, so that a power cut cannot keep a checkpoint and lose the records before it."""
         for path in (*self.path.glob("*.jsonl"), *self.path.glob("tensorboard/**/events.*")):
             sync(path)
 
 
 def returns_made(state: dict[str, Any] | None) -> int:
-    """By hand."""
+    """Returns how many times the user has rolled the run back with `--from`."""
     return int(state["went_back"]["count"]) if state and state.get("went_back") else 0
 
 
 def history_with(manifest: Manifest, state: dict[str, Any]) -> History:
-    """The run's, unless the checkpoint is no part of that, as one that was moved back from `abandoned/` is not."""
+    """Returns the run's history, or the checkpoint's if the two disagree, as for one restored from `abandoned/`."""
     history = History.from_json(state)
     is_migrated = manifest.period.held_out is None and any(one.held_out is None for one in history.periods)
     if is_migrated or history.begun(manifest.progress.step, manifest.history) == manifest.history.periods:
@@ -223,7 +229,7 @@ def history_with(manifest: Manifest, state: dict[str, Any]) -> History:
 
 
 def history_up_to(manifest: Manifest, state: dict[str, Any]) -> History:
-    """As it was when the checkpoint was saved. Steps that were to be passed over after it no longer are."""
+    """Returns the history as it was when the checkpoint was saved, without the later roll-backs after spikes."""
     history, step = history_with(manifest, state), manifest.progress.step
     return History(history.begun(step, manifest.history), tuple(one for one in history.roll_backs if one.first <= step))
 

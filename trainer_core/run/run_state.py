@@ -38,7 +38,7 @@ class _RollBack(BaseModel, strict=True, defer_build=True):
 class _Return(BaseModel, strict=True, defer_build=True):
     to: int
     count: int
-    """Of all the returns by hand."""
+    """The number of manual roll-backs so far."""
 
 
 class _SettingAside(BaseModel, strict=True, defer_build=True):
@@ -59,7 +59,7 @@ class _State(BaseModel, strict=True, defer_build=True):
     saved_at: float | None = None
     went_back: _Return | str | None = None
     setting_aside: _SettingAside | None = None
-    """While what was saved after a step is being moved to `abandoned/NAME`. It no longer counts."""
+    """Set while the files saved after a step are being moved to `abandoned/NAME`. Readers ignore those files."""
     model_step: int | None = None
     ending: dict[str, Any] = {}
 
@@ -70,7 +70,7 @@ def new_state() -> dict[str, Any]:
 
 
 def read_state(folder: Path) -> dict[str, Any] | None:
-    """None if the folder holds no run."""
+    """Returns `run.json` in the current format, or None if the folder holds no run."""
     path = folder / FILE
     try:
         state: dict[str, Any] = json.loads(path.read_bytes())
@@ -85,23 +85,23 @@ def read_state(folder: Path) -> dict[str, Any] | None:
     except OSError as error:
         raise UserError(Problem(f"cannot read {error.filename}: {error.strerror}", "run_dir")) from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        fault = "it is cut or garbled"
+        fault = "it is truncated or corrupt"
         if isinstance(error, ValidationError):
             fault = f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg'].lower()}"
-        fix = "restore it, or delete it: the run then goes on from its checkpoints, as a new run to trackers"
+        fix = "restore it, or delete it: the run then resumes from its checkpoints, but trackers see a new run"
         raise UserError(f"{path} is damaged ({fault}); {fix}") from None
     return state | {"version": VERSION}
 
 
 def standing_checkpoints(folder: Path, state: dict[str, Any] | None) -> dict[int, Path]:
-    """Oldest first, without those that the run has gone back past."""
+    """Returns the checkpoints by step, oldest first, without those that a roll-back has abandoned."""
     moving = state and state.get("setting_aside")
     found = step_folders(folder / "checkpoints")
     return {step: path for step, path in found.items() if not moving or step <= moving["after"]}
 
 
 def _state_of_checkpoints(folder: Path) -> dict[str, Any] | None:
-    """Checkpoints that were copied without it are a run too."""
+    """Rebuilds the state of a run whose checkpoints were copied without `run.json`."""
     if not step_folders(folder / "checkpoints"):
         return None
     state = new_state() | {"saved": True}

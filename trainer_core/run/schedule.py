@@ -15,7 +15,7 @@ class Schedule:
     steps_per_epoch: float
 
     def rate(self, step: int) -> float:
-        """For steps from 1."""
+        """Returns the learning rate of a step. The first step is number 1."""
         section, peak, total = self.recipe.schedule, self.recipe.optimizer.lr, self.total_steps
         rise = span_steps(section.warmup, total, self.steps_per_epoch)
         if section.name == "one_cycle":

@@ -29,11 +29,11 @@ def ceilings(rules: Spikes | None, done: Progress, until_known: Ceilings) -> Cei
 
 
 def after_update(rules: Spikes | None, done: Progress, loss: float, grad_norm: float) -> Progress:
-    """Spikes are left out of the window, or a long one would become the norm."""
+    """Adds an applied step to the spike window. Spikes are never added, or a long one would become the norm."""
     recent = [*done.recent, [loss, grad_norm]][-rules.window :] if rules else []
     return replace(done, recent=recent, first_spike=None)
 
 
 def healthy_until(rules: Spikes, first_spike: int) -> int:
-    """The update that did the harm came before the first step that shows it."""
+    """Returns the last step that is taken to be healthy. A harmful update comes some steps before the first spike."""
     return max(first_spike - 1 - rules.patience, 0)

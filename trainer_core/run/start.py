@@ -1,4 +1,4 @@
-"""Where a launch starts from, and what it takes over from there. Needs no torch."""
+"""Finds the checkpoint that a launch starts from, and the settings that it inherits. Needs no torch."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 class Start:
     manifest: Manifest | None = None
     history: History = field(default_factory=History)
-    """The run's, with any periods that lie ahead of the checkpoint. For a branch, that of its origin."""
+    """The run's history, including periods after the checkpoint. A branch has the history of its origin."""
     branching: bool = False
     """Whether the checkpoint is another run's."""
 
@@ -62,7 +62,7 @@ class Start:
         return replace(self.manifest.progress, updates=0, valid_updates=0, seconds=0.0, idle_steps=0)
 
     def inherited(self, recipe: Recipe) -> Recipe:
-        """With what it leaves open as the run had it."""
+        """Returns the recipe with the run's earlier values for the keys that it leaves out or sets to `auto`."""
         train, optimizer, own = recipe.train, recipe.optimizer, self.launched
         if own and train.precision == "auto":
             train = train.model_copy(update={"precision": own["train"]["precision"]})
@@ -77,7 +77,10 @@ class Start:
         return with_migrated_values(recipe, self.history.periods[-1]) if self.history.periods else recipe
 
     def pinned(self, recipe: Recipe) -> Recipe:
-        """With a commit for each hub name, and the config and prompt format of the checkpoint. This may ask the hub."""
+        """Returns the recipe with a commit for each hub name, and with the checkpoint's config and prompt format.
+
+        This may contact the Hugging Face Hub.
+        """
         from trainer_core.model.prompt_format import with_format_of  # which is slow to import
 
         known = self.manifest.environment.get("commits", {}) if self.manifest else None
@@ -90,7 +93,7 @@ class Start:
 
 
 def expected_start(job: Job) -> Start:
-    """For the checks before launch. It changes nothing."""
+    """Finds where the job would start, for the checks before launch. It does not change the run."""
     if job.working_folder is None:
         job, run = folder_of(job)
         run.refresh()
@@ -108,7 +111,10 @@ def expected_start(job: Job) -> Start:
 def verified_start(
     job: Job, run: RunFolder, state: dict[str, Any], world: World, notice: Callable[[str], None]
 ) -> Start:
-    """By the same rule, in the opened folder. The ranks verify every file, and set damaged checkpoints aside."""
+    """Finds where the job starts, once the folder is open. The ranks verify every file.
+
+    Damaged checkpoints are moved to `checkpoints/damaged/`.
+    """
     start, faults = _find(run, state, replace(job, start_from=None), world)
     for damaged, fault in faults.items() if world.rank == 0 else ():
         (run.checkpoints / "damaged").mkdir(exist_ok=True)
@@ -127,7 +133,7 @@ def _find(run: RunFolder, state: dict[str, Any] | None, job: Job, world: World |
     if faults or (state and state["saved"]):
         listed = "".join(f"\n  {folder.name}: {fault}" for folder, fault in faults.items())
         raise UserError(
-            f"the run in {run.path} has no whole checkpoint; restore one, or start again with --fresh{listed}"
+            f"the run in {run.path} has no intact checkpoint; restore one, or start again with --fresh{listed}"
         )
     history = History.from_json(state) if state else History()
     is_repeated = run.own_step(job.start_from) is not None and state is not None

@@ -1,1 +1,1 @@
-"""From a recipe, and perhaps a checkpoint, to a loaded engine; and the same without weights, as a check or a plan."""
+"""Turns a recipe, and perhaps a checkpoint, into a loaded engine. The same code runs without weights as a check."""

@@ -14,7 +14,7 @@ from trainer_core.run.run_folder import RunFolder
 
 
 def other_base(section: Model) -> Iterator[Problem]:
-    """On other weights of the same shapes, an adapter loads without a word and is worth nothing."""
+    """Reports a wrong base model. On other weights of the same shapes, an adapter would load and give nonsense."""
     if section.lora is None or section.lora.adapter is None:
         return
     start = StoredAdapter(section)
@@ -23,7 +23,7 @@ def other_base(section: Model) -> Iterator[Problem]:
     if (expected := _known_digest(start, name, revision)) is not None:
         if expected != weights_digest(section):
             message = f"these are not the weights that the adapter in {start.folder} was trained on ({trained_on})"
-            yield Problem(f"{message}; name those, or remove model.lora.adapter", "model.path")
+            yield Problem(f"{message}; set it to those weights, or remove model.lora.adapter", "model.path")
     elif (
         name == section.path
         and section.revision
@@ -31,13 +31,18 @@ def other_base(section: Model) -> Iterator[Problem]:
     ):
         yield Problem(f"the adapter in {start.folder} was trained on {trained_on}; remove this", "model.revision")
     elif name and _last_part(name) != _last_part(str(section.path)):
-        message = f"the adapter in {start.folder} was trained on {trained_on}, which is not here to compare with"
-        fix = f"name that, or if this is a copy of it, set base_model_name_or_path in its {ADAPTER_CONFIG} to this"
+        message = (
+            f"the adapter in {start.folder} was trained on {trained_on}, which is not on this machine to compare with"
+        )
+        fix = (
+            "set model.path to that model, or if model.path is a copy of it, write that path as "
+            f"base_model_name_or_path in the adapter's {ADAPTER_CONFIG}"
+        )
         yield Problem(f"{message}; {fix}", "model.path")
 
 
 def _known_digest(start: StoredAdapter, name: str | None, revision: str | None) -> str | None:
-    """From the adapter, from its run, or from the base that it names, which is not downloaded just to be compared."""
+    """Returns the base model's digest from the adapter, its run or a local copy. It never downloads the base."""
     if (own := digest_of_base(start.folder)) is not None:
         return own
     manifest = RunFolder(start.folder.parent).newest_manifest() if start.folder.name == "model" else None
@@ -50,6 +55,6 @@ def _known_digest(start: StoredAdapter, name: str | None, revision: str | None) 
 
 
 def _last_part(name: str) -> str:
-    """Mirrors and local copies keep it. In the hub's cache, it comes before the commit."""
+    """Returns the model's name without its owner or folder, which mirrors and local copies usually keep."""
     cached = re.search(r"models--[^/]+--([^/]+)/snapshots/", name)
     return (cached[1] if cached else PurePosixPath(name).name).lower()

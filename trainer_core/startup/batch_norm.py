@@ -10,7 +10,7 @@ from trainer_core.recipe.schema import Recipe
 
 
 def batch_norms(model: nn.Module, unused: Collection[str]) -> list[str]:
-    """Those that take statistics of their batches, outside the `unused` modules."""
+    """Returns the names of the batch norms that compute batch statistics, outside the `unused` modules."""
     found = (name for name, one in model.named_modules() if _takes_statistics(one))
     return [name for name in found if not name.startswith(tuple(f"{module}." for module in unused))]
 

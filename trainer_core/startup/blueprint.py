@@ -40,7 +40,7 @@ class Blueprint:
         self._heads: list[str] = []
         self.adapter: Adapter | None = None
         self.lost_changes: list[Problem] = []
-        """A plugin's. A run that began with them goes on."""
+        """A plugin's changes to the model that have no effect. They are errors in a new run, and notes on a resume."""
         companions = task.companions() if with_companions else {}
         references = [name for name, one in companions.items() if isinstance(one, Reference)]
         leans_on_start = recipe.model.lora is not None or bool(references)
@@ -88,7 +88,7 @@ class Blueprint:
         self.shapes: dict[str, Shape] = {name: tuple(p.shape) for name, p in self.model.named_parameters()}
         self.trained = [name for name, p in self.model.named_parameters() if p.requires_grad]
         self.held_weights = sum(map(math.prod, self.shapes.values()))
-        """Elements as an engine holds them, where one may pack several weights."""
+        """The number of elements that an engine holds. One quantised element packs several weights."""
         sizes = {name: math.prod(shape) for name, shape in (self.shapes | self.quantized).items()}
         self.weights = sum(sizes.values())
         self.own_weights = sum(size for name, size in sizes.items() if not frozen.is_companion(name))
@@ -102,7 +102,7 @@ class Blueprint:
         }
         shapes = self.shapes | {name: tuple(buffer.shape) for name, buffer in self.buffers().items()}
         self.saved_shapes = {name: shapes[name] for name in self._saved(shapes)}
-        """What a checkpoint holds. All else is read from the starting weights in every launch."""
+        """The tensors that a checkpoint holds. All others are read from the starting weights at every launch."""
         self.saved_weights = sum(map(math.prod, self.saved_shapes.values()))
         self._start = self._identify_base(bool(references)) if leans_on_start else None
         if not continued:
@@ -110,7 +110,7 @@ class Blueprint:
 
     @property
     def base(self) -> dict[str, Any] | None:
-        """Tells the weights that checkpoints leave out from any others."""
+        """Identifies the frozen weights that checkpoints leave out, so that a later launch can verify them."""
         return (self._start or {}) | {"companions": self._identify_companions()} if self.pretrained else self._start
 
     @property
@@ -129,7 +129,7 @@ class Blueprint:
         return {name: one.identity for name, one in self.pretrained.items()}
 
     def _twin(self, task: Task) -> nn.Module:
-        """Built anew, since a copy of a patched model may still call the original."""
+        """Builds the model again as a reference, since a copy of a patched model may still call the original."""
         with parameters_on_meta():
             twin = task.model()
         self._hook.trainer_model_built(model=twin, recipe=self._recipe)
@@ -167,7 +167,7 @@ class Blueprint:
         return FreshWeights(self.model, constructed, self._recipe.seed, adjust)
 
     def _by_name(self, readers: Readers) -> dict[str, Callable[[Region], torch.Tensor]]:
-        """Matched by identity, since a patch may rename what it wraps."""
+        """Returns the readers by tensor name. Tensors are matched by identity, since a patch may rename them."""
         named, added = {}, None
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if tensor in readers:
@@ -214,7 +214,7 @@ class Blueprint:
             self._attention_flops += 2 * _attention(other)
 
     def flops_per_token(self, seq_len: int | None = None) -> float:
-        """Forward and backward, with causal attention; recomputed activations do not count."""
+        """Returns the FLOPs of both passes with causal attention, without counting recomputed activations."""
         return float(self._weight_flops + self._attention_flops * (seq_len or self._recipe.data.seq_len))
 
     def buffers(self) -> dict[str, torch.Tensor]:

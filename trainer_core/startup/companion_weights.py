@@ -17,7 +17,7 @@ from trainer_core.plugins.task import Task
 
 class CompanionWeights:
     def __init__(self, companion: Pretrained, task: Task) -> None:
-        """Needs its config and tokenizer, and no weights yet."""
+        """Reads the companion's config and tokenizer, but not yet its weights."""
         self.companion = companion
         self.notices = companion.compare_with(task)
         with companion.blamed(), parameters_on_meta():
@@ -27,7 +27,7 @@ class CompanionWeights:
 
     @cached_property
     def _files(self) -> PretrainedWeights | MergedWeights:
-        """This may download the weights, which a plan does without."""
+        """The weight files, opened on first use. That may download them, which `trainer plan` must avoid."""
         if is_adapter(self.companion.folder):
             return MergedWeights(self.companion.folder)
         return PretrainedWeights(self._untouched, self.companion.section)

@@ -1,4 +1,4 @@
-"""What a launch takes over from a checkpoint, and what it may not change."""
+"""What a launch inherits from a checkpoint, and what it may not change."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -24,7 +24,7 @@ _DECIDE_VALIDATION = ("data.valid", "eval.max_samples", "tasks")
 
 
 def course_problems(job: Job, registry: Registry, course: Course, start: Start) -> Iterator[Problem]:
-    """What only the open data can show. `job` has the recipe that is in force."""
+    """Yields the refused changes that show only once the data is open. `job` has the recipe for the next step."""
     key = length_key(job.recipe)
     if start.branching and course.plan.steps <= start.step:
         yield Problem(f"counts from the first run's start, and {start.step} steps are done; raise it", key)
@@ -33,14 +33,14 @@ def course_problems(job: Job, registry: Registry, course: Course, start: Start) 
     recorded, period = start.history.launched_at(start.step), course.first.period
     if course.goes_on_with(recorded, period):
         return
-    # The data may be the checkpoint's, or that of a later launch which was given leave and took no step.
+    # The data may be the checkpoint's, or that of a later launch which had --allow-change and took no step.
     changed = _changed_data(course.before or recorded, period, job, registry)
     changed = changed and changed_since_launch(job, registry, course, start)
     if changed == "data.train":
-        fix = "put that back, or pass --allow-change data.train to go on with this data"
+        fix = "restore it, or pass --allow-change data.train to continue with the new data"
         yield Problem(f"the data is not what the run in {job.folder} was reading; {fix}", changed)
     elif changed:
-        fix = "put them back, name others in data.valid, or pass --allow-change data.valid to go on with what is there"
+        fix = "restore them, set data.valid to others, or pass --allow-change data.valid to use the current rows"
         yield Problem(f"the rows that the run in {job.folder} validates on have changed or gone; {fix}", changed)
     then, now = start.manifest.plan if start.manifest else Plan(), course.first.plan
     is_shorter = now.steps < then.steps and now.rows < then.rows
@@ -54,7 +54,7 @@ def course_problems(job: Job, registry: Registry, course: Course, start: Start) 
 
 
 def changed_since_launch(job: Job, registry: Registry, course: Course, start: Start) -> str | None:
-    """As `_changed_data`, against the period in which this launch finds the run."""
+    """Returns `data.train` or `data.valid` if its rows differ from those of the period in which the run resumes."""
     recorded = start.history.launched_at(start.step)
     before = course.before if course.before and recorded in start.past else course.opener.migrated(recorded, Plan())[0]
     return _changed_data(before, course.first.period, job, registry)
@@ -104,7 +104,7 @@ def _changed_companion(blueprint: Blueprint, manifest: Manifest, allowed: Sequen
             continue
         if not held.companion.is_replaceable:
             message = f"these weights are not those of the {name} of {manifest.folder} ({first['path']} at that time)"
-            fix = f"name those, with --allow-change {key} if they have moved; or start a new run from an export"
+            fix = f"use those weights, with --allow-change {key} if they have moved; or start a new run from an export"
             return Problem(f"{message}; {fix}", key)
         if first["path"] == now["path"] and not covers(allowed, key):  # another path is a change of the recipe
             message = f"the weights in {now['path']} have changed since {manifest.folder} was saved"
@@ -122,12 +122,13 @@ def _base_problem(now: Mapping[str, Any] | None, manifest: Manifest) -> Problem 
         fix = "write that checkpoint out with `trainer export --merge`, and start a new run with the export here"
         return Problem(f"{message}; {fix}", "model.path")
     if before["weights"] != now["weights"]:
-        start = before["path"] or "fresh weights"
+        start = before["path"] or "newly initialised weights"
         message = f"these weights are not those that {manifest.folder} was trained from ({start} at that time)"
-        fix = "name those: their commit in model.revision, or their new place with --allow-change model.path"
+        fix = "set model.revision to their commit, or give their new location with --allow-change model.path"
         return Problem(f"{message}; {fix}", "model.path")
     if now["reference"] and before["adapter"] != now["adapter"]:
-        return Problem(f"it is not the one that {manifest.folder} was trained from; name that", "model.lora.adapter")
+        message = f"this adapter is not the one that {manifest.folder} was trained from; set it to that adapter"
+        return Problem(message, "model.lora.adapter")
     return None
 
 
@@ -142,16 +143,19 @@ def keeps_optimizer_state(
             return True
         lack = f"{manifest.folder} lacks state that {traits.name} keeps outside its `state`"
         if not start.branching and not covers(job.allow_change, "optimizer.name"):
-            fix = "pass --allow-change optimizer.name to go on with its state from zero"
+            fix = "pass --allow-change optimizer.name to continue with its state reset"
             raise UserError(Problem(f"{lack}, so the run cannot continue as it was; {fix}", "optimizer.name"))
         notice(f"{lack}: all its state starts from zero")
         return False
-    notice("the optimizer, or the set of weights that train, is not the checkpoint's: its state starts from zero")
+    notice("the optimizer or the set of trainable weights has changed, so the optimizer's state starts from zero")
     return False
 
 
 def _state_kinds(section: Mapping[str, Any]) -> list[Any]:
-    """What decides the state that each parameter has. A group without an optimizer still hides those after it."""
+    """Returns the settings that decide each parameter's optimizer state.
+
+    A group without an optimizer still counts, because it takes parameters from the groups after it.
+    """
 
     def kind(name: str | None, args: Mapping[str, Any]) -> tuple[str | None, set[str]]:
         if name is not None and is_muon(name):  # its state is the same with any arguments
@@ -167,13 +171,13 @@ def _state_kinds(section: Mapping[str, Any]) -> list[Any]:
 def course_notices(course: Course, start: Start) -> Iterator[str]:
     before, now = course.before, course.first.period
     if course.until is not None:
-        data = "and data that they had" if start.history.at(start.step + 1).data == now.data else "that they had"
-        yield f"steps {start.step + 1} to {course.until} are taken again with the settings {data}"
+        data = " and data" if start.history.at(start.step + 1).data == now.data else ""
+        yield f"steps {start.step + 1} to {course.until} are repeated with their original settings{data}"
     if before and before.older_encoding and not start.branching:
         yield (
             "an earlier release started this run, and its files now give other rows: that release encoded some of "
             f"them wrongly, or they have been edited. A new period begins after step {start.step} with the rows as "
-            "they are now, and the same rows stay held out. See docs/checkpoints.md#runs-from-earlier-releases"
+            "they are now, and the same rows stay held out. See docs/guides/checkpoints.md#runs-from-earlier-releases"
         )
     for stage, earlier in zip(course.stages, [before, *(one.period for one in course.stages)], strict=False):
         if (
@@ -182,10 +186,10 @@ def course_notices(course: Course, start: Start) -> Iterator[str]:
             and _is_cut_anew(earlier.held_out, stage.period.held_out)
             and not start.branching
         ):
-            yield f"the validation rows after step {stage.after} are cut from data that the run may have trained on"
+            yield f"the validation rows after step {stage.after} come from data that the run may have trained on"
     yield from _overridden_changes(course) if before and now.cause == "change" and now.after == start.step else ()
     if before and now.cause == "change" and now.compared_since == start.step and start.progress.best_step:
-        yield "the validation loss now measures something else, so the best loss and eval.patience start anew"
+        yield "the validation loss now measures something else, so the best loss and eval.patience are reset"
     periods = [(stage.period, stage.task.recipe) for stage in course.stages]
     for (earlier, then), (later, recipe) in pairwise([(before, before.in_force()), *periods] if before else periods):
         same_rows = earlier.held_out and later.held_out and earlier.held_out.rows == later.held_out.rows
@@ -201,7 +205,7 @@ def _is_cut_anew(before: HeldOut, now: HeldOut | None) -> bool:
 
 
 def _overridden_changes(course: Course) -> Iterator[str]:
-    """Changes by hand to keys that a phase which has begun sets as well."""
+    """Yields a note for each manual change that has no effect, because a phase that has begun sets the same key."""
     assert course.before is not None
     then, now = course.before.recipe, course.first.period.recipe
     for place, phase in enumerate(now["phases"][: course.first.period.phase]):
@@ -209,7 +213,7 @@ def _overridden_changes(course: Course) -> Iterator[str]:
             for name, value in phase[section].items():
                 if value is not None and then[section].get(name) != now[section][name]:
                     key = f"{section}.{name}"
-                    yield f"{key} has changed, but the coming steps go by phases.{place}.{key}; change that one"
+                    yield f"{key} has changed, but phases.{place}.{key} overrides it; change that one"
 
 
 def rate_jump(manifest: Manifest, schedule: Schedule) -> str | None:
@@ -217,4 +221,4 @@ def rate_jump(manifest: Manifest, schedule: Schedule) -> str | None:
     if done.step >= schedule.total_steps or abs(schedule.rate(done.step) - done.lr) <= 0.01 * done.lr:
         return None
     before, now = f"{done.lr:.3g}", f"{schedule.rate(done.step + 1):.3g}"
-    return None if before == now else f"the schedule has changed: the rate jumps from {before} to {now}"
+    return None if before == now else f"the schedule has changed: the learning rate jumps from {before} to {now}"

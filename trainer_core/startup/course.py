@@ -1,4 +1,4 @@
-"""The course of a run from a checkpoint on. A change by hand and a phase each begin a period, in the same way."""
+"""The periods that a run goes through after its checkpoint. Each manual change and each phase begins one."""
 
 from collections.abc import Callable, Collection
 from contextlib import closing
@@ -35,14 +35,14 @@ class Stage:
     """A period, with its data open."""
 
     after: int
-    """Its period's, or the step that the launch starts from."""
+    """The step after which the period begins, or else the step that the launch starts from."""
     periods: tuple[Period, ...]
-    """The run's, up to its own."""
+    """The run's periods, up to and including this one."""
     task: Task
     datasets: Datasets
     validation: Validation
     plan: Plan
-    """Were it to last to the end. A checkpoint holds this one."""
+    """The plan if this period lasted to the end of the run. Checkpoints of this period store it."""
 
     @property
     def period(self) -> Period:
@@ -50,10 +50,10 @@ class Stage:
 
 
 def recipe_in_force(launched: Recipe, registry: Registry, start: Start) -> tuple[Recipe, tuple[Period, ...]]:
-    """For the next step, and the periods that the run has to reach again.
+    """Returns the recipe for the next step, and the periods that the run has to reach again.
 
-    Steps from before a change by hand are taken again with the settings that they had, unless the recipe has changed
-    once more: a new change holds from where the run stands.
+    Steps from before a manual change are repeated with their original settings. If the recipe has changed once more,
+    the new change applies from the current step instead.
     """
     ahead = start.history.changes_after(start.step) if start.launched else ()
     if not ahead or changed_keys(ahead[-1].recipe, launched, registry.plugin_options):
@@ -63,7 +63,7 @@ def recipe_in_force(launched: Recipe, registry: Registry, start: Start) -> tuple
 
 
 def can_be_retaken(period: Period, recipe: Recipe, registry: Registry, arrays: dict[str, Any]) -> bool:
-    """Whether all that the period read is still there, as it was. `recipe` is the one in force now."""
+    """Whether the period's steps can be repeated, because its data is unchanged. `recipe` is the current recipe."""
     try:
         recipe = as_it_was(period.recipe, recipe, registry.plugin_options)
         registry.check(recipe)
@@ -160,7 +160,7 @@ class Course:
         return same_data and not changed_keys(period.recipe, self._recipe, self._registry.plugin_options)
 
     def _stage(self, cause: Any, last: Stage | None, phase: int, validation: Validation, done: Progress) -> Stage:
-        """After `last`, or else after the checkpoint."""
+        """Builds the stage that follows `last`, or that follows the checkpoint if `last` is None."""
         held_out = validation.described()
         if self._holds_out and validation.phase == phase:
             task, datasets = validation.task, validation.datasets
@@ -189,7 +189,7 @@ class Course:
 
 
 def _following(before: Period, now: Period, changed: Collection[str]) -> Period:
-    """With as much of the earlier period's losses as can be compared with its own."""
+    """Returns `now`, marked with the steps since which its losses are comparable with the earlier period's."""
     same_rows = before.data.rpartition("/")[0] == now.data.rpartition("/")[0]  # in whatever order
     if same_rows and all(covers(_LEAVE_LOSSES_ALIKE, key) for key in changed):
         now = replace(now, alike_since=before.alike_since)

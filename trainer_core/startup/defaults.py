@@ -1,4 +1,4 @@
-"""Fills in the open keys that a recipe leaves out: as its run had them, or as its task and its data ask."""
+"""Fills in the keys that a recipe leaves out, from the run's earlier values or from its task and its data."""
 
 from collections.abc import Callable, Collection, Iterator
 from operator import methodcaller
@@ -14,9 +14,9 @@ from trainer_core.recipe.schema import Recipe, min_lr_fault
 from trainer_core.run.start import Start
 
 FEWEST_STEPS = 20
-# Their updates have one size, so one rate suits them. SGD's, Adafactor's or Prodigy's is thousands of times larger.
+# These optimizers share a learning rate. SGD, Adafactor and Prodigy need one that is thousands of times larger.
 _LIKE_ADAMW = ("adamw", "adam", "muon", "torch.optim.adamw", "torch.optim.adam")
-_IN_WORDS = {"fresh": "training fresh weights", "tuned": "training all weights", "adapted": "training LoRA adapters"}
+_IN_WORDS = {"fresh": "training from scratch", "tuned": "training all weights", "adapted": "training LoRA adapters"}
 
 
 def reopened_keys(recipe: Recipe, registry: Registry, start: Start) -> Iterator[str]:
@@ -38,7 +38,7 @@ def reopened_keys(recipe: Recipe, registry: Registry, start: Start) -> Iterator[
 
 
 def with_stored(recipe: Recipe, registry: Registry, start: Start, allow_change: Collection[str] = ()) -> Recipe:
-    """With the values that the run has had so far, but for keys that may change. Needs no torch."""
+    """Fills in the values that the run has used so far, except for the keys in `allow_change`. Needs no torch."""
     recipe = start.inherited(recipe)
     if (stored := _earlier_recipe(recipe, start)) is None:
         return recipe
@@ -51,7 +51,7 @@ def with_stored(recipe: Recipe, registry: Registry, start: Start, allow_change: 
 
 
 def with_defaults(recipe: Recipe, registry: Registry, start: Start, allow_change: Collection[str] = ()) -> Recipe:
-    """After `with_stored`: with the task's defaults for the open keys that are still left out."""
+    """Fills in the task's defaults for the keys that are still left out. Call it after `with_stored`."""
     keys = _left_out(recipe, registry)
     if _earlier_recipe(recipe, start) is not None:
         keys = [key for key in keys if key in allow_change]
@@ -59,11 +59,13 @@ def with_defaults(recipe: Recipe, registry: Registry, start: Start, allow_change
         return recipe
     task, weights = registry.task(recipe), _weights(recipe, start)
     if "optimizer.lr" in keys and task.make_optimizer is None and recipe.optimizer.name.lower() not in _LIKE_ADAMW:
-        message = f"the default rates are for AdamW and Muon, and would not suit {recipe.optimizer.name}; set one"
+        message = (
+            f"the default learning rates are for AdamW and Muon, and would not suit {recipe.optimizer.name}; set one"
+        )
         raise UserError(Problem(message, "optimizer.lr"))
     for place, rule in enumerate(recipe.optimizer.groups if "optimizer.lr" in keys else ()):
         if rule.optimizer and rule.optimizer.lower() not in _LIKE_ADAMW and not isinstance(rule.lr, float):
-            message = f"the default rates are for AdamW and Muon, and would not suit {rule.optimizer}; set one"
+            message = f"the default learning rates are for AdamW and Muon, and would not suit {rule.optimizer}; set one"
             raise UserError(Problem(message, f"optimizer.groups.{place}.lr"))
     defaults = task.defaults(weights)
     if closed := sorted(defaults.keys() - set(open_keys(recipe, task.Options))):
@@ -83,7 +85,7 @@ def with_enough_steps(
     datasets: Datasets,
     open_data: Callable[[Task], Datasets] = methodcaller("datasets"),
 ) -> Recipe:
-    """Unpacked and with a smaller batch, where the recipe leaves those open and the run would be a few large steps.
+    """Turns packing off and lowers the batch size if the run would have few steps, unless the recipe sets those keys.
 
     Returns the same object if nothing changes.
     """
@@ -114,7 +116,7 @@ def _left_out(recipe: Recipe, registry: Registry) -> list[str]:
 
 
 def _earlier_recipe(recipe: Recipe, start: Start) -> dict[str, Any] | None:
-    """The run's own, or that of a branch's origin if the branch does the same kind of training."""
+    """Returns the run's stored recipe, or that of a branch's origin if both do the same kind of training."""
     if start.manifest is None or not start.branching:
         return start.launched
     stored = start.manifest.recipe

@@ -44,5 +44,5 @@ def choose_layout(recipe: Recipe, topology: Topology) -> Layout:
 
 
 def layout_for(recipe: Recipe, layout: Layout) -> Layout:
-    """Steps that are taken again may have had another precision than the launch."""
+    """Returns the layout with this recipe's precision, since repeated steps keep their original precision."""
     return layout if recipe.train.precision == "auto" else replace(layout, precision=recipe.train.precision)

@@ -32,7 +32,7 @@ def check_disk_space(setup: Setup, folder: Path, step: int, plan: Plan, notice: 
         periodic = (rules.period, rules.keep_every, rules.snapshot_every)
         ends_on_one = any(plan.ends_period(plan.steps, period or 0) for period in periodic)
         saves = min(saves, sum(map(coming, periodic)) + (not ends_on_one))
-    # The oldest goes only when the new one is whole.
+    # The oldest checkpoint is deleted only once the new one is complete.
     at_once = 2 if rules.keep == "all" else rules.keep + 1 + rules.keeps_best
     needed = min(saves, max(1, at_once - len(step_folders(folder / "checkpoints"))))
     kept = max(needed, coming(rules.period)) if rules.keep == "all" else min(saves, needed + coming(rules.keep_every))
@@ -41,7 +41,7 @@ def check_disk_space(setup: Setup, folder: Path, step: int, plan: Plan, notice: 
     if free < (least := needed * size + model):
         need = f"{needed} checkpoints of {size_in_words(size)} and the model need {size_in_words(least)}"
         raise UserError(Problem(f"{need}, and {on_disk}; make room, lower checkpoint.keep or change disks", "run_dir"))
-    if free < least + merged and not (folder / "merged").is_dir():  # an earlier one goes first
+    if free < least + merged and not (folder / "merged").is_dir():  # an old merged/ is deleted first
         need = f"the checkpoints and the adapter need {size_in_words(least)}"
         fix = "make room, or set checkpoint.precision=bf16 or checkpoint.merge=false"
         raise UserError(Problem(f"{need}, and a merged model {size_in_words(merged)}, but {on_disk}; {fix}", "run_dir"))
@@ -50,7 +50,7 @@ def check_disk_space(setup: Setup, folder: Path, step: int, plan: Plan, notice: 
 
 
 def _merged_bytes(task: Task, blueprint: Blueprint) -> int:
-    """Of the merged model that a LoRA run will also write. Zero if the adapter alone will do."""
+    """Returns the size of the merged model that a LoRA run will also write, or 0 if it writes only the adapter."""
     if blueprint.adapter is None or not task.recipe.checkpoint.merge:
         return 0
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""What a run rests on besides its recipe and data: code, libraries and hub commits."""
+"""What a run depends on besides its recipe and data: code, libraries and hub commits."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -23,7 +23,7 @@ _LIBRARIES = ("envtrainer", "torch", "transformers", "tokenizers", "numpy")
 
 
 def describe(job: Job, model: object, earlier: Environment | None) -> Environment:
-    """`earlier` is that of the run's own checkpoint."""
+    """Describes this launch's environment. `earlier` is the one stored in the run's own checkpoint."""
     recipe, libraries = job.recipe, {}
     optimizer_package = recipe.optimizer.name.replace(":", ".").partition(".")[0]
     adapters = ["peft"] if recipe.model.lora is not None else []
@@ -64,4 +64,4 @@ def changes(before: Mapping[str, Mapping[str, str]], now: Environment, exact: bo
         listed = " and ".join(
             f"the {name} was {before['machine'][name]} and is {now['machine'][name]}" for name in names
         )
-        yield f"{listed}, so from here on the bits will differ from those of a run that stayed there"
+        yield f"{listed}, so from here on the bits will differ from those of a run that stayed on one machine"

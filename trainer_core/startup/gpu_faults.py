@@ -16,7 +16,7 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 def gpu_fault() -> str | None:
-    """The cause and its fix. None if the GPUs work, if there are none, or if they are hidden on purpose."""
+    """Returns why the GPUs cannot be used, and the fix. None if they work, are absent or are hidden on purpose."""
     if are_gpus_hidden():
         return None
     if torch.cuda.is_available():
@@ -74,7 +74,7 @@ def _runs_on(target: str, major: int, minor: int) -> bool:
 
 
 def _ask_nvidia_smi() -> tuple[int | None, str]:
-    """Its exit status, or None if it is not installed, and its first line."""
+    """Returns the exit status of nvidia-smi, or None if it is not installed, and the first line of its output."""
     if not (program := shutil.which("nvidia-smi")):
         return None, ""
     command = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]

@@ -1,4 +1,4 @@
-"""The GPUs whose peak is known, from the makers' data sheets."""
+"""The peak speed and memory of known GPUs, from their makers' data sheets."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 class Gpu:
     name: str
     flops: float
-    """Dense, in half precision."""
+    """The peak FLOP/s of dense matrix products in half precision."""
     gibibytes: int
-    """Of the largest version."""
+    """The memory of the card's largest version."""
     has_bf16: bool = True
 
 
@@ -25,5 +25,5 @@ GPUS = (
 
 
 def gpu_called(device_name: str) -> Gpu | None:
-    """By the name that its driver gives. The first that matches counts."""
+    """Returns the first known GPU that matches the name that the driver reports."""
     return next((gpu for gpu in GPUS if gpu.name in device_name), None)

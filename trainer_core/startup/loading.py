@@ -22,7 +22,7 @@ from trainer_core.startup.blueprint import Blueprint
 
 
 class ContinuedReader:
-    """A checkpoint, and the starting weights for what it leaves out."""
+    """Reads from a checkpoint, and from the starting weights for the tensors that the checkpoint leaves out."""
 
     def __init__(self, checkpoint: CheckpointReader, blueprint: Blueprint) -> None:
         self._checkpoint, self._blueprint = checkpoint, blueprint
@@ -58,7 +58,7 @@ def load_whole(blueprint: Blueprint, reader: Reader, device: str, dtype: torch.d
 def load_engine(
     backend: Backend, blueprint: Blueprint, spec: Spec, world: World, checkpoint: CheckpointReader | None
 ) -> tuple[Engine, World]:
-    """Also returns the world as this backend divides it into replicas."""
+    """Returns the loaded engine, and the world as this backend divides it into replicas."""
     world = replace(world, ranks_per_replica=backend.ranks_per_replica())
     reader = ContinuedReader(checkpoint, blueprint) if checkpoint else blueprint
     source = Source(reader, world, spec.recipe.model.load_at_once)
@@ -74,7 +74,7 @@ def load_engine(
 
 @contextmanager
 def chosen_kernels(device: torch.device, spec: Spec) -> Iterator[None]:
-    """All that a run changes in torch and transformers, and then changes back."""
+    """Applies all of a run's process-wide changes to torch and transformers, and undoes them on exit."""
     repeatable = deterministic_kernels(device) if spec.exact else nullcontext()
     with fast_products(device), usable_half(device, spec.dtype), own_attention(), repeatable:
         yield

@@ -1,4 +1,4 @@
-"""What a user might expect of a recipe, and does not get: a refusal if it changes the result, and else a notice."""
+"""Finds settings that would not do what a user expects. Those that change the result are errors, others notes."""
 
 from collections.abc import Iterator
 
@@ -32,13 +32,13 @@ def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str
 
 
 def idle_keys(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
-    """Keys that ask for training which would not take place. Only a new run is refused for them."""
+    """Yields a problem for each key that is set but would have no effect. Only a new run is refused for them."""
     optimizer, schedule = task.recipe.optimizer, task.recipe.schedule
     for key in unused_keys(optimizer) if task.make_optimizer is None else ():
         fix = "remove it, and give the optimizer's own arguments in optimizer.args"
-        yield Problem(f"{optimizer.name} takes no such number; {fix}", f"optimizer.{key}")
+        yield Problem(f"{optimizer.name} has no such setting; {fix}", f"optimizer.{key}")
     unused = [] if schedule.name == "wsd" else ["decay", "decay_shape"]
-    if schedule.name == "one_cycle" and rate_of(schedule.min_lr, optimizer.lr):  # it ends all but at zero
+    if schedule.name == "one_cycle" and rate_of(schedule.min_lr, optimizer.lr):  # it always ends near zero
         unused.append("min_lr")
     for key in unused:
         if getattr(schedule, key) != type(schedule).model_fields[key].default:
@@ -52,14 +52,14 @@ def idle_keys(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
 
 
 def _experts_left_out(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
-    """Fused experts that `targets` seems to name, and does not reach."""
+    """Yields a problem for fused experts that `model.lora.targets` seems to name, but would not adapt."""
     lora = task.recipe.model.lora
     if lora is None or lora.adapter is not None:
         return
     fused = {name: one for name, one in stacked_weights(blueprint.model).items() if not is_companion(name)}
     if fused and lora.dora and "all-linear" in lora.targets:
         fix = "turn model.lora.dora off, or name the other layers, as in [self_attn]"
-        yield Problem(f"all-linear has the experts, and peft has no DoRA for them; {fix}", "model.lora.targets")
+        yield Problem(f"all-linear includes the experts, and peft has no DoRA for them; {fix}", "model.lora.targets")
     halves = [name for name in ("gate_proj", "up_proj") if name in lora.targets]
     joined = {one for name, one in fused.items() if name.endswith(".gate_up_proj")}
     if halves and joined and "all-linear" not in lora.targets and not joined & matching(blueprint.model, lora.targets):

@@ -38,7 +38,10 @@ class Opener:
         self.arrays, self.is_migrated = arrays, is_migrated
 
     def training(self, phase: int, held_out: HeldOut | None) -> tuple[Task, Datasets]:
-        """None is for a period of an earlier release. The data is then split as if that run began with it."""
+        """Opens a phase's training data. `held_out` is None for a period that an earlier release wrote.
+
+        The data is then split as if that run had begun with it.
+        """
         task = self._task_in(phase)
         with self._blaming(phase):
             return task, self._open(task, held_out.rows or {} if held_out else None, validates=held_out is None)
@@ -46,8 +49,11 @@ class Opener:
     def validation(
         self, phase: int, before: HeldOut | None, is_named_anew: bool, is_branch: bool = False
     ) -> Validation:
-        """Of the phase that sets it. Rows that were cut from the training data are looked for there, and then in the
-        data that they were last found in. If they are gone, others are cut."""
+        """Opens the validation set that a phase defines.
+
+        Rows that were held out from the training data are looked for there, and then in the data that they were last
+        found in. If they are gone, other rows are held out.
+        """
         task, rows = self._task_in(phase), dict(before.rows or {}) if before else {}
         if before and (is_named_anew or without_secrets(_named(task.recipe.data)) != before.data["valid"]):
             rows.pop("valid", None)
@@ -68,7 +74,7 @@ class Opener:
             return Validation(task, self._open(task, former), phase)
 
     def migrated(self, period: Period, plan: Plan) -> tuple[Period, Plan]:
-        """With what an earlier release did not store, as far as the data is still what the period read.
+        """Fills in what an earlier release did not store, provided that the period's data is unchanged.
 
         `older_encoding` stays set only if the period's raw files now give other rows.
         """
@@ -126,7 +132,7 @@ class Opener:
 
 
 def sources_of(datasets: Datasets) -> list[dict[str, Any]]:
-    """As a period stores them."""
+    """Returns the data's sources in the form that a period stores."""
     return [without_secrets(asdict(source)) for source in datasets.sources]
 
 

@@ -63,7 +63,7 @@ class Patching:
         if not uses_model_loss and _loss_of(self._model) != self._loss:
             yield Problem(
                 "trainer_model_built sets the model's loss_function, and this task computes its loss itself. "
-                "Register a task with that loss; docs/plugins.md has one",
+                "Register a task with that loss; docs/guides/tasks.md shows how",
                 "plugins",
             )
 

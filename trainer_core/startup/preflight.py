@@ -28,7 +28,10 @@ from trainer_core.startup.validation import Validation
 
 
 def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job:
-    """Also downloads the weights, fills the data caches, and returns the job with what its data decides."""
+    """Runs the checks, downloads the weights and fills the data caches.
+
+    Returns the job with the defaults that depend on its data.
+    """
     recipe, ahead = recipe_in_force(job.recipe, registry, start)
     now, is_new = replace(job, recipe=recipe), not start.history.periods
     with explaining_retaken_steps(job, start, ahead):
@@ -67,27 +70,27 @@ def _needs_validation(recipe: Recipe, validation: Validation) -> Iterator[Proble
     ships_best = recipe.checkpoint.ship == "best"
     for key, is_set in {"eval.patience": recipe.eval.patience, "checkpoint.ship": ships_best}.items():
         if is_set and "valid" not in validation.splits:
-            yield Problem("goes by the validation loss; set data.valid or data.split", key)
+            yield Problem("needs a validation loss; set data.valid or data.split", key)
     if recipe.eval.generate and validation.splits.keys().isdisjoint({"valid", "test"}):
-        yield Problem("answers held-out examples; set data.valid or data.split", "eval.generate")
+        yield Problem("needs held-out examples to answer; set data.valid or data.split", "eval.generate")
 
 
 def _best_is_gone(job: Job, start: Start, course: Course) -> Iterator[Problem]:
     best = course.first.period.entered(start.progress).best_step
     if job.recipe.checkpoint.ship == "best" and best and start.own and not start.own.beside(best).is_dir():
-        fix = "leave this at last, or branch with --from"
+        fix = "set checkpoint.ship=last, or branch with --from"
         yield Problem(f"the best step so far, {best}, was not kept; {fix}", "checkpoint.ship")
 
 
 @contextmanager
 def explaining_retaken_steps(job: Job, start: Start, ahead: tuple[Period, ...]) -> Iterator[None]:
-    """What is at fault is then not in the recipe that the user has in hand."""
+    """Adds an explanation to errors in repeated steps, whose cause is an earlier recipe and not the current one."""
     try:
         yield
     except UserError as error:
         if not ahead:
             raise
         fix = f"add --from {start.own.folder} and --allow-change" if start.own else "start again with --fresh"
-        reason = f"steps {start.step + 1} to {ahead[0].after} of the run in {job.folder} have to be taken again"
-        message = f"{reason} with the settings and data that they had. To take them with this recipe instead, {fix}"
+        reason = f"steps {start.step + 1} to {ahead[0].after} of the run in {job.folder} have to be repeated"
+        message = f"{reason} with their original settings and data. To train them with this recipe instead, {fix}"
         raise UserError(*error.problems, Problem(message)) from None

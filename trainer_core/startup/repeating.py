@@ -1,4 +1,4 @@
-"""What a command does in a folder that holds a run: continue, go back, or hand back its model. Needs no torch."""
+"""Decides whether a launch on an existing run resumes it, rolls it back or returns its model. Needs no torch."""
 
 from collections.abc import Collection
 from contextlib import closing
@@ -20,7 +20,10 @@ _FRESH = "start again with --fresh (in Python, fresh=True), or set another run_d
 
 
 def with_return(job: Job, registry: Registry, folder: RunFolder) -> Job:
-    """The job goes back, unless the run has done so already and has had this job's settings and data ever since."""
+    """Marks a job whose `--from` names one of the run's own checkpoints as a roll-back.
+
+    It does not if the run has already rolled back there, and has had this job's settings and data ever since.
+    """
     step, state = folder.own_step(job.start_from), None if job.fresh else folder.state()
     if step is None or state is None:
         return job
@@ -30,30 +33,30 @@ def with_return(job: Job, registry: Registry, folder: RunFolder) -> Job:
 
 
 def recipe_problems(recipe: Recipe, allowed: Collection[str], registry: Registry, start: Start) -> list[Problem]:
-    """Against the recipe that the run was last launched with. That of its checkpoint will do as well."""
+    """Returns the changes that are not allowed. The recipe may match that of the last launch or of the checkpoint."""
     if start.launched is None:
         return []
-    allowed = [*allowed, "data.split"] if "data.valid" in allowed else allowed  # which must make way for it
+    allowed = [*allowed, "data.split"] if "data.valid" in allowed else allowed  # data.valid replaces the split
     problems = list(refused_changes(start.launched, recipe, allowed, registry.plugin_options))
     saved = start.past[-1].recipe if start.past else start.launched
     return problems if problems and any(refused_changes(saved, recipe, allowed, registry.plugin_options)) else []
 
 
 def is_finished(job: Job, registry: Registry, folder: RunFolder, start: Start) -> bool:
-    """With the model that this job would write."""
+    """Whether the run has finished, and already holds the model that this job would write."""
     state = folder.state() or {}
     if start.own is None or start.launched is None or job.return_number or not state.get("finished"):
         return False
     if any(key in LENGTHS for key in changed_keys(start.launched, job.recipe, registry.plugin_options)):
         return False
     has_steps_left = start.step < state["total_steps"]
-    if has_steps_left and covers(job.allow_change, "data.valid"):  # new validation rows bring new patience
+    if has_steps_left and covers(job.allow_change, "data.valid"):  # new validation rows reset eval.patience
         return False
     return bool(state["ending"] == ending_of(job.recipe) and state["model_step"] <= start.step and folder.has_model)
 
 
 def check_still_its_result(job: Job, registry: Registry, start: Start) -> None:
-    """Refuse to hand back a finished run's weights as those of other code, data or starting weights."""
+    """Raises if the code, data or starting weights have changed since the finished run was trained."""
     assert start.own is not None
     names = user_code.edited_in_training(start.own.environment.get("user_code", {}), job.code)
     if names and user_code.ALLOW_KEY not in job.allow_change:
@@ -82,7 +85,7 @@ def _only_continues(job: Job, registry: Registry, step: int) -> bool:
     lengths = ((start.launched["train"][key], getattr(recipe.train, key)) for key in LENGTH_KEYS)
     if any(then and now and now < then for then, now in lengths):
         return False
-    if start.history.changes_after(start.step):  # the data in force is not this recipe's
+    if start.history.changes_after(start.step):  # the next steps read an earlier recipe's data
         return True
     return not _changed_data(replace(job, recipe=recipe, allow_change=()), registry, start)
 

@@ -1,4 +1,4 @@
-"""Everything that a recipe turns into short of weights. Built once before launch, as a check, and on each rank."""
+"""Builds everything from a recipe except the weights: once before launch, as a check, and then on each rank."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -91,7 +91,7 @@ class Setup:
         return Generator(engine, world, self.model, blocks, weights, self.spec.dtype)
 
     def compile_if_wanted(self, flops: float, notice: Callable[[str], None]) -> None:
-        """Compile if the recipe says so, or leaves it open and a whole run of `flops` repays it."""
+        """Compiles if `train.compile` is true, or is `auto` and a run of `flops` operations repays the time."""
         asked = self.recipe.train.compile
         is_wanted = is_worthwhile(flops / self.layout.ranks, self.layout.device) if asked == "auto" else asked
         if self.recipe.train.exact or not is_wanted:
@@ -99,7 +99,7 @@ class Setup:
 
         def do_without(reason: str) -> None:
             if asked is True:
-                raise RunError(f"train.compile: {reason}; set it to auto, which then goes on without")
+                raise RunError(f"train.compile: {reason}; set it to auto to train without compiling")
             notice(f"this run is not compiled, and so is slower: {reason}")
 
         if reason := self._why_not_compile():
@@ -115,7 +115,7 @@ class Setup:
         if self.recipe.train.compile is False:
             return "it is off"
         if self.recipe.train.exact:
-            return "a compiled kernel's rounding depends on the shapes that a rank has met, so an exact run has none"
+            return "an exact run cannot be compiled, since a compiled kernel's rounding depends on the shapes seen"
         if tool := missing_tool(self.layout.device):
             return f"compiling needs {tool}, which is not installed; install it, or set train.compile=false"
         reason = self.backend.limits().get("compile")
@@ -140,10 +140,10 @@ class Setup:
         train = self.recipe.train
         for name in ("z_loss", "balance_loss"):
             if getattr(train, name) and not self.task.loss_is_log_perplexity:
-                message = f"goes with a next-token loss, and the task {self.recipe.task} has another; remove it"
+                message = f"needs a next-token loss, which the task {self.recipe.task} does not use; remove it"
                 yield Problem(message, f"train.{name}")
         if train.balance_loss and self.task.loss_is_log_perplexity and not routed_layers(self.model):
-            message = "is for the routers that docs/pretraining.md lists, and this model has none; remove it"
+            message = "is for the routers that docs/guides/pretraining.md lists, and this model has none; remove it"
             yield Problem(message, "train.balance_loss")
         asked = self.recipe.model.config
         asks_for_balance = (asked.get("text_config") or asked).get("output_router_logits")
@@ -152,7 +152,8 @@ class Setup:
             yield Problem(message, "model.config.output_router_logits")
 
     def _against_independent_rows(self, blocks: list[str]) -> Iterator[Problem]:
-        """What would let the layout change the model."""
+        """Yields the settings under which the trained model would depend on how rows are batched or spread over
+        ranks."""
         recipe = self.recipe
         if recipe.model.activation_checkpointing:
             inside = tuple(f"{name}." for name in blocks)
@@ -177,7 +178,7 @@ class Setup:
             yield Problem(f"{name} keeps statistics of one rank's batches; remove it, or turn this off", "train.exact")
 
     def _other_backends(self) -> Iterator[tuple[str, Backend]]:
-        """Each with its default options."""
+        """Yields each backend that could be suggested instead, with its default options."""
         defaults = self.recipe.model_copy(update={"backends": {}})
         for name in self.registry.names("backends"):
             try:

@@ -14,7 +14,10 @@ _ROWS_AT_ONCE = 8192
 
 
 def unlearnable_stops(task: Task, blueprint: Blueprint) -> Iterator[Problem]:
-    """A token that pretraining never met has a row like those of all such tokens, so no hidden state singles it out."""
+    """Yields a problem for each stop token whose row in the output layer is both untrained and frozen.
+
+    All tokens that pretraining never saw have nearly the same row, so no hidden state can single one out.
+    """
     model: Any = blueprint.model
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if head is None or head.weight.requires_grad or not (stops := list(task.stop_tokens())):

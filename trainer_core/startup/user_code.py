@@ -14,7 +14,7 @@ from trainer_core.recipe.functions import file_and_name, names_a_function
 from trainer_core.recipe.schema import Recipe
 
 ALLOW_KEY = "code"
-"""For `--allow-change`."""
+"""The name to pass to `--allow-change` to accept edited code."""
 _SCORE = "eval.generate.score"
 # The other hooks only watch.
 _TRAINING_HOOKS = (
@@ -55,13 +55,13 @@ def code_of(recipe: Recipe, registry: Registry) -> dict[str, str]:
 
 
 def code_of_model(model: object) -> dict[str, str]:
-    """For a model that comes with its own code."""
+    """Returns the digest of the model's source file, for a model that comes with its own code."""
     file = _users_file(inspect.getmodule(type(model)))
     return {"the model's file": CodeFiles(file).digest} if file else {}
 
 
 def differing(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """The names that both have, with other values."""
+    """Returns the names that are in both mappings with different values."""
     return [name for name, digest in now.items() if before.get(name, digest) != digest]
 
 

@@ -15,7 +15,7 @@ _SAMPLED_BY_OLDER_RUNS = 16
 
 class Validation:
     def __init__(self, task: Task, datasets: Datasets, phase: int | None = None) -> None:
-        """`phase` is the one whose data this is, if any is."""
+        """`phase` is the number of the phase that has this data, or None if no phase has it."""
         self.task, self.datasets, self.phase = task, datasets, phase
         parts = {f"valid/{name}": rows for name, rows in datasets.valid_parts.items()}
         named = {"valid": datasets.valid, **parts, "test": datasets.test}
@@ -27,7 +27,7 @@ class Validation:
         return HeldOut(data=data, rows=json.loads(json.dumps(self.datasets.held_out)), digest=self.digest("valid"))
 
     def _digest(self, split: str) -> str | None:
-        """Of the rows that are evaluated. Losses can be compared where it is the same."""
+        """Returns a hash of the rows that are evaluated. Losses are comparable if their hashes are equal."""
         if (rows := self.splits.get(split)) is None:
             return None
         count = min(len(rows), self.task.recipe.eval.max_samples)

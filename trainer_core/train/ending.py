@@ -147,7 +147,7 @@ def _free_name(stem: str, ending: str) -> str:
 
 
 def _quoted(path: str) -> str:
-    """For a shell, and so that argparse cannot take it for a flag."""
+    """Quotes a path for a shell, and so that argparse cannot take it for a flag."""
     return shlex.quote(f"./{path}" if path.startswith("-") else path)
 
 

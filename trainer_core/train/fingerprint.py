@@ -1,6 +1,6 @@
-"""One number for all the weights: the same however they are cut, and another if one bit differs.
+"""A hash of all the weights, which does not depend on how they are sharded, and changes if one bit differs.
 
-It is the sum, modulo 2^64, of each element's bits times an odd number that its tensor's name and its place choose.
+It is the sum, modulo 2^64, of each element's bits times an odd number derived from its tensor's name and its index.
 Stored runs hold fingerprints, so this must never change.
 """
 
@@ -25,7 +25,7 @@ class Fingerprinter:
         self._frozen = self._sum_over(set(saved) - self._trained)
 
     def __call__(self) -> str:
-        """On every rank at once."""
+        """Returns the fingerprint of the current weights. All ranks must call it together."""
         return f"{(self._frozen + self._sum_over(self._trained)) % 2**64:016x}"
 
     def _sum_over(self, names: Collection[str]) -> int:
@@ -46,7 +46,7 @@ def _first_place(part: Slice) -> int:
     if not isinstance(box := part.region, Box):
         return box.start
     if box.sizes[1:] != part.shape[1:]:
-        raise RunError(f"the engine cuts {part.name} across its rows, which an exact run cannot fingerprint")
+        raise RunError(f"an exact run cannot fingerprint {part.name}, since it is not sharded by its first dimension")
     return box.offsets[0] * (box.numel // box.sizes[0]) if box.sizes else 0
 
 

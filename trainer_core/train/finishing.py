@@ -15,7 +15,7 @@ from trainer_core.startup.devices import DTYPES
 
 
 def write_models(folder: RunFolder, trainer: Trainer, step: int, precision: str) -> bool:
-    """On every rank. Returns whether there is a merged one."""
+    """Writes the model of `step`, and returns whether a merged model was written too. Call it on every rank."""
     last = trainer.progress.step
     if (fault := fault_in_own(folder, step, trainer.world)) is None:
         return from_first(trainer.world, lambda: _write(folder, trainer, step, precision))
@@ -28,7 +28,7 @@ def write_models(folder: RunFolder, trainer: Trainer, step: int, precision: str)
 
 def _write(folder: RunFolder, trainer: Trainer, step: int, precision: str) -> bool:
     try:
-        folder.update(model_step=None)  # until the new one is whole
+        folder.update(model_step=None)  # until the new model is complete
         if (earlier := folder.path / "merged").is_dir() and folder.update().get("merged"):
             shutil.rmtree(earlier.rename(scratch_beside(earlier)))  # it must never lie beside a newer adapter
         manifest = Manifest.read(folder.checkpoint(step))

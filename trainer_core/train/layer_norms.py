@@ -15,7 +15,7 @@ _AT_ONCE = 1 << 22
 
 
 class LayerNorms:
-    """Of one step. A layer is a block, or else a module, with those of its weights that train."""
+    """Measures the norms of one step. A layer is a block, or else a module, and only trainable weights count."""
 
     def __init__(self, engine: Engine, spec: Spec, world: World) -> None:
         self._engine, self._spec, self._world = engine, spec, world

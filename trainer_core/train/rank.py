@@ -167,7 +167,7 @@ class Rank:
         start_callbacks(setup.callbacks, trainer, checkpoint)
 
     def _callbacks(self, trainer: Trainer, flag: StopFlag) -> list[Callback]:
-        """In the order in which they are called."""
+        """Returns the run's callbacks, in the order in which they are called."""
         job, setup, course, reporter, world = self._job, self.setup, self.course, self._reporter, trainer.world
         blueprint, plan, arrays, fingerprint = setup.blueprint, course.plan, course.opener.arrays, None
         if setup.spec.exact:
@@ -289,7 +289,7 @@ class Rank:
         for key in environment.replaced_models(self._environment, self._job.started_from):
             if key not in (held.companion.key for held in setup.blueprint.pretrained.values()):
                 notices.append(
-                    f"{key} now holds other weights; the run goes on from its own, which began as the old ones"
+                    f"{key} now holds other weights; the run resumes from its checkpoint, which came from the old ones"
                 )
         for notice in filter(None, notices):
             self._reporter.notice(notice)

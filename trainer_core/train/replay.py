@@ -48,7 +48,7 @@ def replay_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> dict[
 
 
 def _worst_rows(loop: Loop, stage: Stage, step: int) -> list[dict[str, Any]]:
-    """Each row alone, with dropout off, under the weights that the step starts from."""
+    """Returns the step's rows with the highest loss, each evaluated alone, without dropout, before the update."""
     world, plan = loop.trainer.world, loop.plan
     if (task := stage.task).rolls_out:  # a row has no loss of its own
         return []
@@ -70,5 +70,5 @@ def _worst_rows(loop: Loop, stage: Stage, step: int) -> list[dict[str, Any]]:
 
 
 def _highest(found: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
-    """NaN comes first."""
+    """Returns the entries with the highest values of `key`, with NaN first."""
     return sorted(found, key=lambda one: (one[key] == one[key], -one[key]))[:SHOWN]

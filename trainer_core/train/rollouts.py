@@ -1,4 +1,4 @@
-"""Lets a task make a step's rows from the present weights."""
+"""Lets a task generate a step's rows with the current weights."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -71,7 +71,9 @@ class _Turn(Turn):
             return self.generator.generate(batches, decoding, gather=how.gather)
         except torch.OutOfMemoryError:
             key = f"tasks.{self.task.recipe.task}"
-            raise RunError(f"out of memory while writing answers; see `trainer plan`, and the keys in {key}") from None
+            raise RunError(
+                f"out of memory while generating answers; see `trainer plan`, and the keys in {key}"
+            ) from None
 
     def forward(self, fn: Callable[[nn.Module, Batch], Tensor], batches: Sequence[Batch]) -> list[Tensor]:
         def run(batch: Batch, model: nn.Module) -> Tensor:
@@ -82,7 +84,7 @@ class _Turn(Turn):
         return results[: len(batches)]
 
     def _padded(self, batches: Sequence[Batch]) -> Sequence[Batch]:
-        """Ranks that gather weights for each pass must make as many. Those with fewer repeat one of the busiest's."""
+        """Pads the list of batches to the same length on all ranks, since every pass gathers sharded weights."""
         world = self.generator.world
         counts = world.gather(len(batches))
         if not self.generator.engine.is_sharded or min(counts) == max(counts):

@@ -63,12 +63,12 @@ class Saver:
         self._writers = for_another_thread(self._world)
         self._saved_at = time.monotonic()
         self._cost = 0.0
-        """Seconds for which the last save held training up."""
+        """The seconds for which the last save blocked training."""
         self._mark = ""
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._unproven: Progress | None = None
-        """Of the newest checkpoint, until a step has shown that its weights still train."""
+        """The newest checkpoint's progress, until a later update shows that older checkpoints can be pruned."""
         self._pruning: Future[list[str]] | None = None
         self._has_checked_state = False
 
@@ -77,7 +77,7 @@ class Saver:
         is_best = rules.keeps_best and progress.best_step == progress.step
         if is_best or any(is_multiple(progress.step, period) for period in (rules.keep_every, rules.snapshot_every)):
             return True
-        # One that falls on a bad step waits for the next good one.
+        # A save that is due on a non-finite step waits for the next good step.
         return not progress.bad_steps and plan.periods(progress.step, rules.period) > plan.periods(
             self.last_step, rules.period
         )
@@ -92,12 +92,13 @@ class Saver:
         self.last_good, self._last_good_state = progress, None
 
     def note_bad(self) -> None:
-        """A step that is not finite leaves the weights alone, but a callback's state may move on."""
+        """Copies the callbacks' state after a non-finite step. Such a step keeps the weights, but that state may
+        change."""
         if self._last_good_state is None:
             self._last_good_state = collect_state(self._callbacks, self._world).on_host()
 
     def save_last_good(self) -> None:
-        """No update has been applied since, so the weights are still that step's."""
+        """Saves the last good step. No update has been applied since, so the weights are still that step's."""
         if self.last_good.step > self.last_step:
             self.save(self.last_good)
 
@@ -137,7 +138,7 @@ class Saver:
         watchdog.beat()
 
     def _checked_slices(self, state: PluginState) -> tuple[list[Slice], Holders, Tensors]:
-        """All that this rank has to save, and the `survey` of it."""
+        """Returns the slices that this rank has to save, followed by the results of `survey`."""
         blueprint = self._blueprint
         buffers = blueprint.buffers()
         refuse_differing(buffers, self._world)  # a checkpoint holds those of one rank
@@ -160,7 +161,7 @@ class Saver:
             self._start_pruning()
 
     def finish(self, is_sound: bool) -> None:
-        """A run that is not sound keeps all its checkpoints."""
+        """Waits for any save, then prunes. After a failure, pass `is_sound=False` to start no further pruning."""
         self.wait()
         if is_sound and self._unproven:
             self._start_pruning()
@@ -209,14 +210,14 @@ class Saver:
         try:
             result = work()
         except (OSError, SafetensorError) as error:
-            fault = f"{error}. Make room or mend the disk, then launch again"
+            fault = f"{error}. Make room or repair the disk, then launch again"
         except Exception as error:
             fault = str(error) if isinstance(error, RunError | UserError) else repr(error)
         results, faults = zip(*self._writers.gather([result, fault]), strict=True)
         if fault := next(filter(None, faults), None):
             shutil.rmtree(manifest.folder, ignore_errors=True)
             target = self.folder.checkpoint(manifest.progress.step)
-            raise RunError(f"cannot save {target}: {fault}; the earlier checkpoints are whole")
+            raise RunError(f"cannot save {target}: {fault}; the earlier checkpoints are intact")
         return list(results)
 
     def _write_own(self, manifest: Manifest, copies: dict[str, torch.Tensor], task: Task) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One step: a global batch, one sum over one count, one update."""
+"""One training step: the loss of a global batch, summed and divided by its weight, and one optimizer update."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ from trainer_core.train.layer_norms import LayerNorms
 
 
 def whole_size(parts: Sequence[MicroBatch] | None, world: World, exact: bool = False) -> BatchSize | None:
-    """Of the global batch. None on every rank if any could not read its part, and so gives None."""
+    """Returns the size of the global batch, or None on every rank if any rank could not read its `parts`."""
     own = [[getattr(part.size, name) for part in parts or ()] for name in ("weight", "tokens", "label_tokens")]
     if exact:
         failed, weight, tokens, label_tokens = sums([[parts is None], *own], world, exact)
@@ -67,7 +67,7 @@ class Stepper:
         world, parts = self.world, step.batches
         totals, exact = Totals(world, bool(self.spec.exact)), self.spec.exact
         train, load = task.recipe.train, ExpertLoad(world)
-        # Engines average over replicas, but for the ordered sum.
+        # Engines average over replicas, except in an exact run, where they sum.
         share = (1 if exact else world.data_size) / size.weight
         shares_statistics = self.spec.has_batch_norm and world.data_size > 1
 

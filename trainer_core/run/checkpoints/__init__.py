@@ -1,1 +1,1 @@
-"""Checkpoints that belong to no engine. docs/checkpoints.md has the format."""
+"""Checkpoints that any engine can load. docs/reference/formats.md describes the format."""

@@ -17,12 +17,13 @@ Which = Literal["last", "best"]
 
 
 def shipped_step(done: Progress, ship: Which) -> int:
-    """Until there has been a validation, the best is the last."""
+    """Returns the step whose weights become the run's model. Before any validation, `best` means the last step."""
     return done.best_step if ship == "best" and done.best_step else done.step
 
 
 def with_kept_best(newest: Manifest) -> Progress:
-    """Its progress. If the run keeps its best, and that checkpoint is gone: with the best that is left."""
+    """Returns the checkpoint's progress. If the best checkpoint should be kept but is gone, the next best replaces
+    it."""
     done = newest.progress
     if not has_lost_best(newest) or not Checkpoint.model_validate(newest.recipe["checkpoint"]).keeps_best:
         return done
@@ -37,7 +38,10 @@ def has_lost_best(newest: Manifest) -> bool:
 
 @contextmanager
 def reading_model(path: Path, which: Which | None, notice: Callable[[str], None]) -> Iterator[Manifest]:
-    """The checkpoint that `path` names, or the one that its run ships, verified and held. `which` chooses otherwise."""
+    """Yields the checkpoint that `path` names, verified and protected from pruning.
+
+    For a run folder, `which` chooses the checkpoint, and by default the run's `checkpoint.ship` does.
+    """
     ship = which or ("last" if is_checkpoint(path) else (read_state(path) or {}).get("ending", {}).get("ship", "last"))
 
     def find() -> Path:
@@ -55,10 +59,10 @@ def reading_model(path: Path, which: Which | None, notice: Callable[[str], None]
 def about_damaged_best(best: Path, fault: str, newest: Manifest) -> str:
     whole = (one for one in _by_loss(newest) if one.folder.name != best.name and find_fault(one.folder) is None)
     if (other := next(whole, None)) is None:
-        advice = "No other whole checkpoint has been validated; restore it, or take the last with checkpoint.ship=last"
+        advice = "No other intact checkpoint has been validated; restore it, or use the last with checkpoint.ship=last"
     else:
         advice = (
-            f"The best whole one is {other.folder}, with a validation loss of {other.progress.valid_loss:.4f}; "
+            f"The best intact one is {other.folder}, with a validation loss of {other.progress.valid_loss:.4f}; "
             "export that, or delete the damaged one and launch again"
         )
     return f"the best checkpoint, {best}, is damaged: {fault}. {advice}"

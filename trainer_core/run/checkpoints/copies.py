@@ -11,7 +11,7 @@ from trainer_core.model.weights.slices import Region, Slice
 from trainer_core.parallel.world import World
 
 Holders = Mapping[tuple[str, str, Region], Mapping[int, int]]
-"""By a slice's name, kind and region: the ranks that hold it, in order, each with its index among that rank's."""
+"""Maps a slice's name, kind and region to the ranks that hold it, and each rank to its index for that slice."""
 
 # Copies that get the same gradient still round apart on unlike processors, or with kernels that are not repeatable.
 _ROUNDING = 1e-4
@@ -22,7 +22,7 @@ _COLUMNS = 146 * _SUMS  # adding wide rows is fast
 def refuse_differing_copies(
     slices: Sequence[Slice], holders: Holders, plugin_names: Collection[str], world: World
 ) -> None:
-    """On every rank. A checkpoint holds each slice once, so it would be a mixture of copies that differ."""
+    """Raises if the ranks' copies of a slice differ, since a checkpoint stores only one. Call it on every rank."""
     shared = {key: ranks for key, ranks in holders.items() if len(ranks) > 1}
     if not shared:
         return
@@ -39,7 +39,7 @@ def refuse_differing_copies(
 
 
 def _checksum(tensor: torch.Tensor) -> tuple[float, list[float]]:
-    """How far another copy's sums may lie from this one's, and those sums. It reads the tensor once, in place."""
+    """Returns a tolerance and a few sums by which to compare copies. It reads the tensor once, in place."""
     values = tensor.detach().reshape(-1)
     dtype = torch.float32 if values.is_floating_point() and values.itemsize <= 4 else torch.float64
     rows, rest = divmod(len(values), _COLUMNS)

@@ -19,7 +19,7 @@ def file_of(rank: int, mark: str = "") -> str:
 
 
 def survey(slices: Sequence[Slice], world: World) -> tuple[Holders, Tensors]:
-    """On every rank: who holds each slice, and the `shape` and `dtype` of each whole tensor."""
+    """Returns which ranks hold each slice, and each full tensor's `shape` and `dtype`. Call it on every rank."""
     offers = [
         (part.name, part.kind, part.shape, str(part.tensor.dtype).removeprefix("torch."), region_to_json(part.region))
         for part in slices

@@ -1,4 +1,4 @@
-"""Finding the newest checkpoint that is whole. The ranks share the work of checking it."""
+"""Finds the newest intact checkpoint. The ranks share the work of verifying it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def find_fault(folder: Path, world: World | None = None, quick: bool = False) -> str | None:
-    """A `quick` check covers only what a launch reads before its workers start."""
+    """Returns what is wrong with a checkpoint, or None. `quick` checks only what is read before the ranks start."""
     rank, size = (world.rank, world.size) if world else (0, 1)
     fault = None
     try:
@@ -40,7 +40,7 @@ def whole_or_refused(folder: Path, world: World | None = None, quick: bool = Fal
 
 @contextmanager
 def held(find: Callable[[], Path]) -> Iterator[Path]:
-    """The checkpoint that is found. Its run may be live, and does not prune it meanwhile."""
+    """Yields the checkpoint that `find` returns, locked so that a run which is still training cannot prune it."""
     while True:
         folder = find()
         with ExitStack() as locks:
@@ -55,7 +55,7 @@ def held(find: Callable[[], Path]) -> Iterator[Path]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[Manifest]:
-    """The checkpoint that `path` names, verified and held."""
+    """Yields the checkpoint that `path` names, verified and protected from pruning."""
     with held(lambda: named_checkpoint(path)) as folder:
         yield whole_or_refused(folder)
 
@@ -65,7 +65,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def named_checkpoint(path: Path) -> Path:
-    """The checkpoint itself, or a run folder's newest."""
+    """Returns `path` if it is a checkpoint, or the newest checkpoint if it is a run folder."""
     if is_checkpoint(path):
         return path
     if found := standing_checkpoints(path, read_state(path)) or step_folders(path):
@@ -77,7 +77,7 @@ def named_checkpoint(path: Path) -> Path:
 
 
 def newest_whole(folders: Mapping[int, Path], world: World | None = None) -> tuple[Manifest | None, dict[Path, str]]:
-    """And what is wrong with each newer one. Without `world`, the check is a quick one."""
+    """Returns the newest intact checkpoint, and the fault of each newer one. Without `world`, the check is `quick`."""
     faults: dict[Path, str] = {}
     for folder in reversed(list(folders.values())):
         if (fault := find_fault(folder, world, quick=world is None)) is None:

@@ -48,7 +48,7 @@ class Manifest:
     progress: Progress
     plan: Plan
     history: History
-    """Up to the period that it was saved in."""
+    """The run's history, up to the period in which the checkpoint was saved."""
     recipe: dict[str, Any]
     layout: dict[str, Any]
     trained: list[str]
@@ -58,13 +58,13 @@ class Manifest:
     files: dict[str, dict[str, Any]]
     """The `bytes` and `sha256` of every other file."""
     base: dict[str, Any] | None = None
-    """If the run leans on starting weights that are not saved here: their `path`, and digests that identify them."""
+    """If the run needs starting weights that are not saved here, their `path` and digests that identify them."""
     optimizer_groups: list[dict[str, Any]] | None = None
     """What the optimizer has changed in each of its `param_groups`. Version 1 lacks it."""
     environment: dict[str, dict[str, str]] = field(default_factory=dict)
     """The hub's `commits`, versions of `libraries`, hashes of the plugins' `code`, and the `machine`."""
     fingerprint: str | None = None
-    """Of the weights, in an exact run."""
+    """The fingerprint of the weights, in an exact run."""
     plugin_state: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By a callback's recipe key, then by the keys of its `state_dict`: the `type`, and for JSON data the `value`."""
     plugin_tensors: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -83,7 +83,7 @@ class Manifest:
         except OSError as error:
             raise UserError(f"cannot read {folder / FILE}: {error.strerror}; make it readable") from None
         except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
-            raise Damaged(f"{FILE} is cut or garbled") from None
+            raise Damaged(f"{FILE} is truncated or corrupt") from None
         if (version := stored.pop("version")) > VERSION:
             raise UserError(f"{folder} has format {version}, and this EnvTrainer reads up to {VERSION}; upgrade it")
         if version < VERSION:
@@ -102,11 +102,11 @@ class Manifest:
         return self.history.periods[-1]
 
     def beside(self, step: int) -> Path:
-        """Where its run has that step's checkpoint, if it has one."""
+        """Returns the path that this run's checkpoint of `step` would have."""
         return self.folder if step == self.progress.step else self.folder.with_name(step_name(step))
 
     def arrays(self) -> dict[str, Any]:
-        """As `Earlier.arrays`."""
+        """Returns the arrays that the task stored about its rows, for `Earlier.arrays`."""
         from safetensors.numpy import load
 
         if ARRAYS not in self.files:
@@ -126,7 +126,7 @@ class Manifest:
         return any("copies" in piece for entry in entries for piece in entry["pieces"])
 
     def for_rank(self, rank: int) -> Self:
-        """With that rank's own copies in place of the first replica's."""
+        """Returns the manifest with that rank's own copies in place of the first replica's."""
         tensors, plugin_tensors = deepcopy((self.tensors, self.plugin_tensors))
         for kinds in (*tensors.values(), *plugin_tensors.values()):
             for piece in (piece for entry in kinds.values() for piece in entry["pieces"]):
@@ -134,7 +134,7 @@ class Manifest:
         return replace(self, tensors=tensors, plugin_tensors=plugin_tensors)
 
     def fault_in(self, name: str) -> str | None:
-        """Reads the whole file."""
+        """Returns what is wrong with one file of the checkpoint, or None. It reads the whole file."""
         path, expected = self.folder / name, self.files[name]
         try:
             if (size := size_of(path)) != expected["bytes"]:
@@ -175,7 +175,7 @@ def step_of(folder: Path) -> int | None:
 
 
 def step_folders(parent: Path) -> dict[int, Path]:
-    """Oldest first."""
+    """Returns the `step-*` folders by step, oldest first."""
     found = {step: path for path in parent.glob("step-*") if (step := step_of(path)) is not None}
     return dict(sorted(found.items()))
 

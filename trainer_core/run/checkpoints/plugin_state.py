@@ -17,7 +17,11 @@ from trainer_core.run.checkpoints.reader import CheckpointReader
 
 
 class SavedSlices:
-    """Tensors that were saved as slices. Any part of one can be read, however the ranks that saved it had cut it."""
+    """Tensors that a callback saved as a list of slices, which `load_state_dict` receives in place of that list.
+
+    Any part of a tensor can be read, however it was sharded when it was saved. The attribute `shapes` maps the name of
+    each saved tensor to its full shape.
+    """
 
     def __init__(self, manifest: Manifest, prefix: str) -> None:
         tensors = manifest.plugin_tensors_under(prefix)
@@ -26,7 +30,11 @@ class SavedSlices:
 
     @torch.no_grad()
     def fill(self, slices: Iterable[Slice]) -> None:
-        """Copy the saved values into each slice's tensor."""
+        """Copies the saved values into each slice's tensor, in place.
+
+        Pass the slices that this rank holds now. A slice whose name and full shape are not in `shapes` raises
+        `RunError`.
+        """
         for part in slices:
             if self.shapes.get(part.name) != tuple(part.shape):
                 raise RunError(
@@ -37,7 +45,7 @@ class SavedSlices:
                 part.tensor.copy_(self._reader.read(part.name, WEIGHT, part.region).reshape(part.tensor.shape))
 
     def read(self, name: str) -> torch.Tensor:
-        """One whole tensor, on the CPU."""
+        """Returns the full, unsharded tensor that was saved under `name`, on the CPU."""
         return self._reader.read(name, WEIGHT, Box.whole(self.shapes[name])).reshape(self.shapes[name]).clone()
 
 
@@ -46,9 +54,9 @@ class PluginState:
     values: dict[str, dict[str, Any]]
     """The manifest's `plugin_state`."""
     slices: list[Slice]
-    """This rank's, each named `owner/key/name`."""
+    """This rank's slices, each named `owner/key/name`."""
     shapes: dict[str, Shape]
-    """Of all ranks' tensors."""
+    """The full shapes of the tensors of all ranks."""
 
     def on_host(self) -> "PluginState":
         copies = [replace(part, tensor=part.tensor.detach().to("cpu", copy=True)) for part in self.slices]
@@ -56,7 +64,7 @@ class PluginState:
 
 
 def collect_state(callbacks: Mapping[str, Callback], world: World) -> PluginState:
-    """On every rank. `callbacks` are by their recipe key, such as `callbacks.ema`."""
+    """Collects and checks the callbacks' state. Call it on every rank, with keys such as `callbacks.ema`."""
     values: dict[str, dict[str, Any]] = {}
     slices, faults = [], []
     for owner, callback in callbacks.items():
@@ -66,7 +74,7 @@ def collect_state(callbacks: Mapping[str, Callback], world: World) -> PluginStat
             entry, parts = _stored(value)
             if entry is None or not isinstance(key, str) or "/" in key:
                 faults.append(
-                    f"{owner}: state_dict()[{key!r}] would not come back as it is. A key must be a string without a "
+                    f"{owner}: state_dict()[{key!r}] cannot be saved unchanged. A key must be a string without a "
                     "slash, and a value a tensor, a list of slices, or JSON data (use lists, and strings as keys)"
                 )
                 continue
@@ -109,7 +117,7 @@ def _is_json(value: Any) -> bool:
 
 
 def _agreed(everyones: Sequence[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
-    """A checkpoint holds each value once, so ranks that differ would lose theirs."""
+    """Returns the values that all ranks share. It raises if they differ, since a checkpoint stores only one."""
     agreed: dict[str, dict[str, Any]] = {}
     keys = {(name, key) for theirs in everyones for name, entries in theirs.items() for key in entries}
     for owner, key in sorted(keys):

@@ -1,4 +1,4 @@
-"""Reads any region of a checkpoint's tensors, however the ranks that wrote it had cut them."""
+"""Reads any region of a checkpoint's tensors, however they were sharded when it was saved."""
 
 import torch
 

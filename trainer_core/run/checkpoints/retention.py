@@ -1,4 +1,4 @@
-"""Which checkpoints stay."""
+"""Decides which checkpoints to keep, and deletes the others."""
 
 import fcntl
 import shutil
@@ -20,7 +20,10 @@ def is_multiple(step: int, period: int | None) -> bool:
 
 
 def prunable(bests: Mapping[int, int | None], done: Progress, rules: Checkpoint, spikes: Spikes | None) -> list[int]:
-    """Given the steps that have a checkpoint, in order, each with the best step that it knows of."""
+    """Returns the steps whose checkpoints may be deleted.
+
+    `bests` maps each saved step, in order, to the best step that its checkpoint records.
+    """
     if rules.keep == "all":
         return []
     to_return_to = []
@@ -34,7 +37,7 @@ def prunable(bests: Mapping[int, int | None], done: Progress, rules: Checkpoint,
 
 
 def prune(parent: Path, rules: Checkpoint, progress: Progress, spikes: Spikes | None = None) -> Iterator[str]:
-    """Yields what could not be removed. That, and a checkpoint that is being read, is tried again the next time."""
+    """Deletes old checkpoints, and yields a message for each failure. Those, and any being read, are retried later."""
     for left in parent.glob(f"{_PRUNED}*"):
         shutil.rmtree(left, ignore_errors=True)
     folders = step_folders(parent)
@@ -48,7 +51,7 @@ def prune(parent: Path, rules: Checkpoint, progress: Progress, spikes: Spikes | 
         except BlockingIOError:
             continue
         except OSError as error:
-            yield f"cannot remove the old checkpoint {folder} ({error.strerror}); training goes on"
+            yield f"cannot remove the old checkpoint {folder} ({error.strerror}); training continues"
 
 
 def _best_known_to(folder: Path) -> int | None:
@@ -59,7 +62,7 @@ def _best_known_to(folder: Path) -> int | None:
 
 
 def kept_from_pruning(folder: Path) -> AbstractContextManager[None]:
-    """Raises BlockingIOError if it is being pruned at this moment."""
+    """Locks a checkpoint against pruning. Raises BlockingIOError if it is being pruned at this moment."""
     return _locked(folder, "rb", fcntl.LOCK_SH)
 
 

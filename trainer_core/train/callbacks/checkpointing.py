@@ -15,7 +15,7 @@ class Restart(Exception):
 
 
 class Checkpointing(Callback):
-    """It comes last, so that a checkpoint has all that the other callbacks have done in its step."""
+    """Saves checkpoints and stops the run. It runs last, so a checkpoint includes the other callbacks' work."""
 
     def __init__(self, job: Job, saver: Saver, plan: Plan, flag: StopFlag, reporter: Reporter, is_branch: bool) -> None:
         self._job, self._saver, self._plan, self._flag, self._reporter = job, saver, plan, flag, reporter
@@ -42,13 +42,13 @@ class Checkpointing(Callback):
         done = trainer.progress
         self._saver.finish(is_sound=not done.bad_steps)
         if done.step == trainer.restart_at and not self._was_asked:
-            raise Restart(f"the run is back at step {done.step}, where it was changed, and takes that change now")
+            raise Restart(f"the run is back at step {done.step}, and now applies the change that was made there")
 
     def _agree(self, trainer: Trainer) -> bool:
         """Sets `is_stopping`, and returns whether a timed save is due. Signals and clocks differ between ranks."""
         job, step = self._job, trainer.progress.step
         asks = (
-            (trainer.wants_stop and not job.as_stored)  # a replay goes on, as the run did
+            (trainer.wants_stop and not job.as_stored)  # a replay continues, as the run did
             or self._reporter.wants_stop
             or (job.stop_at is not None and step >= job.stop_at)
             or (job.stop_time is not None and time.time() >= job.stop_time)
@@ -60,7 +60,7 @@ class Checkpointing(Callback):
 
 
 class LastGoodStep(Callback):
-    """Keeps what a run that fails is to save. It comes before the plugins' callbacks, whose state it may copy."""
+    """Remembers the step to save if the run fails. It runs before the plugins' callbacks, whose state it may copy."""
 
     def __init__(self, saver: Saver) -> None:
         self._saver = saver

@@ -49,7 +49,7 @@ class HealthChecks(Callback):
             self._saver.finish(is_sound=False)
             raise RunError(
                 f"the validation loss after the last step is not finite, so no model is written. Lower optimizer.lr, "
-                f"and go on --from an earlier checkpoint; `trainer export {trainer.folder}` gives these weights"
+                f"and restart --from an earlier checkpoint; `trainer export {trainer.folder}` gives these weights"
             )
 
     def _check_learning(self, trainer: Trainer) -> None:

@@ -1,4 +1,4 @@
-"""Checks what the plugins' callbacks have done to a step. Ranks that disagree would hang, or train unlike shards."""
+"""Checks what the plugins' callbacks have done to a step. Ranks that disagree would hang or drift apart."""
 
 import math
 from typing import Any
@@ -14,7 +14,8 @@ class PluginChecks(Callback):
     def before_step(self, trainer: Trainer, step: Step) -> None:
         step.lr, step.skip = _number(step.lr, "step.lr", step), bool(step.skip)
         if not 0 <= step.lr < math.inf:
-            raise RunError(f"a callback set step.lr to {step.lr} in step {step.number}; give a rate of 0 or more")
+            fix = "give a finite learning rate of 0 or more"
+            raise RunError(f"a callback set step.lr to {step.lr} in step {step.number}; {fix}")
         first, *others = trainer.world.gather({"lr": step.lr, "skip": step.skip})
         for rank, theirs in enumerate(others, 1):
             for name, value in theirs.items():

@@ -1,4 +1,4 @@
-"""Lets a task make each step's rows from the present weights."""
+"""Lets a task generate each step's rows with the current weights."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

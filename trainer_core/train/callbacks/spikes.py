@@ -1,4 +1,4 @@
-"""Skips the steps that are spikes or are listed, and rolls the run back when spikes go on."""
+"""Skips spikes and the steps in `train.skip_steps`, and rolls the run back when spikes continue."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -48,7 +48,7 @@ class SpikeGuard(Callback):
         rules, first, folder = self.job.recipe.train.spikes, done.first_spike, self.saver.folder
         assert rules is not None and first is not None and step.ceilings is not None
         count = done.step - first + 1
-        # With no update since the last return, the weights are healthy, and the rows are still bad.
+        # With no update since the last roll-back, the weights are healthy, and the rows are still bad.
         could_help = rules.roll_back and self.job.saves and not self.history.passes_over(first - 1)
         if could_help and (count >= rules.patience or is_last) and self._tried != first:
             self.saver.finish(is_sound=False)
@@ -63,7 +63,7 @@ class SpikeGuard(Callback):
             )
 
     def _go_back(self, spikes: range, healthy: int, judged_by: Ceilings) -> None:
-        """If the steps before a change cannot be taken again, it goes back only as far as that change."""
+        """Rolls the run back. If the steps before a change cannot be repeated, it goes only as far as that change."""
         history, last = self.history, spikes[-1]
         healthy = max(healthy, history.at(spikes.start).alike_since, history.first_step)
         changes = (one.after for one in history.periods if one.by_hand and healthy < one.after < spikes.start)
@@ -76,7 +76,7 @@ class SpikeGuard(Callback):
                 from_first(self.world, partial(self._record, step, made))
                 raise Restart(
                     f"steps {spikes.start} to {last} were spikes, so the run goes back to step {step}, "
-                    f"and will pass over steps {until + 1} to {last}"
+                    f"and will skip steps {until + 1} to {last}"
                 )
         self.notice(
             f"the run has no checkpoint up to step {healthy} that it can go back to, so it only skips these spikes"
@@ -86,7 +86,7 @@ class SpikeGuard(Callback):
         self.saver.folder.go_back(step, history)
 
     def _place_to_return_to(self, healthy: int) -> int | None:
-        """The newest whole checkpoint up to that step, or the run's start if none was ever saved that early."""
+        """Returns the step of the newest intact checkpoint up to `healthy`, or 0 if none was ever saved that early."""
         folder = self.saver.folder
         steps, state = from_first(self.world, lambda: (list(folder.standing()), folder.update()))
         for step in reversed([step for step in steps if step <= healthy]):

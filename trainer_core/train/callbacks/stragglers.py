@@ -1,4 +1,4 @@
-"""Names a rank that lags. In a step all ranks wait for the slowest, so each is timed alone, now and then."""
+"""Reports a slow rank. All ranks wait for the slowest in a step, so each is timed separately from time to time."""
 
 import socket
 import time
