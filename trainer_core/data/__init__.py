@@ -1,1 +1,1 @@
-"""Corpora and fine-tuning examples, as batches."""
+"""Turns pretraining corpora and fine-tuning examples into batches."""

@@ -1,4 +1,4 @@
-"""Cuts a global batch among replicas and into micro-batches."""
+"""Splits a global batch among the replicas, and each replica's share into micro-batches."""
 
 import math
 from collections.abc import Callable, Generator, Sequence
@@ -21,15 +21,15 @@ class MicroBatch:
     batch: Batch
     size: BatchSize
     dummy: bool
-    """A rank with no rows runs one to keep in step with the others. Its loss counts for nothing."""
+    """Whether this is a filler, which a rank with no rows runs to match the others' passes. Its loss is ignored."""
 
     def on(self, device: torch.device) -> Batch:
         return {name: tensor.to(device, non_blocking=True) for name, tensor in self.batch.items()}
 
 
 def share_of(numbers: range, replica: int, replicas: int, most: int, exact: bool = False) -> list[range]:
-    """One replica's micro-batches. Every replica gets as many, so some may be empty."""
-    if exact:  # the batch is cut first, and micro-batch k goes to replica k mod N
+    """Returns the row numbers of one replica's micro-batches. All replicas get equally many, so some may be empty."""
+    if exact:  # the batch is split into micro-batches first, and micro-batch k goes to replica k mod N
         firsts = range(0, len(numbers), most * replicas)
         return [numbers[first + replica * most : first + (replica + 1) * most] for first in firsts]
     own = _part(numbers, replica, replicas)
@@ -55,7 +55,7 @@ def micro_batches(
 def _by_length(
     task: Task, row: Callable[[int], Any], numbers: range, shares: list[list[range]]
 ) -> Callable[[int], Any]:
-    """The same rows under other numbers. Micro-batches that run at the same time get like lengths, and so does each."""
+    """Renumbers the rows, so that lengths are similar within a micro-batch and among those that run together."""
     assert task.length_of is not None
     rows = sorted((read_row(task, row, number) for number in numbers), key=task.length_of, reverse=True)
     rounds = zip(*shares, strict=True)
@@ -66,7 +66,7 @@ def _micro_batch(task: Task, rows: Sequence[Any], dummy: bool, world: World) -> 
     batch = task.collate(rows)
     size = BatchSize(0, 0, 0) if dummy else task.measure(batch)
     if world.device.type == "cuda":
-        with torch.cuda.device(world.device):  # this may be another thread, whose device would be the first
+        with torch.cuda.device(world.device):  # a prefetch thread would otherwise use GPU 0
             batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
     return MicroBatch(batch, size, dummy)
 

@@ -1,6 +1,6 @@
-"""How many rows each member of a blend gave in each segment of a run.
+"""Counts the rows that each member of a blend supplied in each segment of a run.
 
-A sampler's description here has `shares`, and `members`, each of which has the `keys` that it is known by.
+The sampler's description must have `shares` and `members`. Each member has `keys`, which identify it across segments.
 """
 
 from collections import Counter
@@ -12,14 +12,15 @@ from trainer_core.plugins.datasets import Segment
 
 
 class Part(NamedTuple):
-    """One member's part in one segment."""
+    """The rows that one member of the blend supplies in one segment."""
 
     segment: Segment
     place: int
-    """Among the segment's members."""
+    """The member's index in the segment's list of members."""
     wanted: int
-    """Of the segment's `count`."""
+    """How many of the segment's planned rows, its `count`, come from this member."""
     taken: int
+    """How many of the rows that the segment really read come from this member."""
 
     @property
     def member(self) -> Any:
@@ -28,13 +29,13 @@ class Part(NamedTuple):
 
 class BlendCounts:
     def __init__(self, description: Any, count: int, seed: int, earlier: Sequence[Segment]) -> None:
-        """Of the earlier segments whose data is known, and then of a whole new one."""
+        """Counts the earlier segments whose data is known, followed by a new segment of `count` rows."""
         self.by_segment: list[list[Part]] = []
         known = [segment for segment in earlier if segment.description is not None]
         blend, position = None, 0
         for segment in (*known, Segment(count, seed, count, description=description)):
             shares, keys = segment.description["shares"], [member["keys"] for member in segment.description["members"]]
-            # The same blend goes on where it was, so that a longer run takes the rows of a new one.
+            # An unchanged blend continues from its position, so that an extended run reads the same rows as a new one.
             self._first = first = position if segment.continues and blend == (shares, keys) else 0
             blend, position = (shares, keys), first + segment.rows
             ends = first, first + segment.count, position
@@ -45,11 +46,11 @@ class BlendCounts:
             )
 
     def parts_of(self, key: str) -> list[Part]:
-        """In each segment that had this member."""
+        """Returns the member's part in each segment that had it."""
         return [part for parts in self.by_segment for part in parts if key in part.member["keys"]]
 
     def locate(self, row: int) -> tuple[int, int]:
-        """The member that gives a row of the last segment, and how many it has given in that segment before."""
+        """Returns the member that supplies a row of the last segment, and how many of its rows precede it there."""
         if self._order is None:
             return 0, row
         member, taken = self._order[self._first + row]
@@ -57,7 +58,7 @@ class BlendCounts:
 
 
 def unique_keys(fingerprints: Iterable[str]) -> list[str]:
-    """A blend may name the same data twice."""
+    """Numbers repeated fingerprints, because a blend may name the same data twice."""
     met: Counter[str] = Counter()
     keys = []
     for fingerprint in fingerprints:

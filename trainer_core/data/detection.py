@@ -1,4 +1,4 @@
-"""Tells fine-tuning data from a corpus, for a task that takes either. Needs no torch."""
+"""Tells fine-tuning examples from a pretraining corpus, for a task that accepts both. It does not import torch."""
 
 from contextlib import suppress
 
@@ -15,7 +15,11 @@ from trainer_core.recipe.values import expand_path
 
 
 def holds_examples(recipe: Recipe) -> bool:
-    """Whether `data` has a key that only examples use, or a training source's first row is not a document."""
+    """Returns whether the recipe's training data is fine-tuning examples, rather than a pretraining corpus.
+
+    That is so if `data` sets a key that only examples use, if a source is a Hugging Face dataset, or if the first row
+    of a source is not a plain document. Use it in a task that accepts both kinds of data.
+    """
     data = recipe.data
     if any(getattr(data, key) != about.default for key, about in ExampleKeys.model_fields.items()):
         return True
@@ -27,7 +31,7 @@ def holds_examples(recipe: Recipe) -> bool:
         path = expand_path(corpus.path[0])
         if data.fields_of(corpus) or names_dataset(path):
             continue
-        with suppress(DataError, StopIteration):  # whatever reads the data says what is wrong
+        with suppress(DataError, StopIteration):  # the task reports the error when it reads the data
             first = next(read_rows(next(matching_files(path)), ReadOptions(**data.reading(corpus)), columns=COLUMNS))
             names = {loosely(str(name)) for name in first.fields}
             if "text" not in names or not names.isdisjoint(("messages", "conversations", "response", "output")):

@@ -15,7 +15,7 @@ _States = tuple[Any, Any, torch.Tensor]
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
-    """The host's, and those of `device`."""
+    """Seeds Python's, NumPy's and torch's CPU generators, and the CUDA generator if `device` is a GPU."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -29,7 +29,7 @@ def generator_states() -> _States:
 
 @contextmanager
 def kept_generators(start: _States | None = None) -> Iterator[None]:
-    """Afterwards the host's generators are as they were. Inside, they go on from `start` if it is given."""
+    """Restores the CPU generators after the block. Inside it, they continue from `start` if that is given."""
     before = generator_states()
     _set_states(*(start or before))
     try:

@@ -27,17 +27,17 @@ _TEXTS = ("prompt", "answer", "expected")
 
 class QuestionSet:
     def __init__(self, task: Task, model: Any, split: str, options: Generate) -> None:
-        """Refuses what could not be answered or scored. The model needs no weights."""
+        """Refuses questions that could not be answered or scored. The model's weights need not be loaded."""
         self._split, self._score = split, options.score
         self.questions = questions = task.questions(split, options.max_samples)
         if task.tokenizer is None or not questions:
-            raise UserError(f"the {split} split has no prompts to answer; set data.valid to rows that have")
+            raise UserError(f"the {split} split has no prompts to answer; set data.valid to rows that have prompts")
         self._text, self._is_correct = task.tokenizer.decode, task.is_correct or is_exact_match
         self._scorer = Scorer(seconds_in(task.recipe.train.hang_timeout) / 2)
         self.decoding = Decoding(
             max_new_tokens=options.max_new_tokens, stops=task.served_stops(), vocabulary=vocabulary_of(task.tokenizer)
         )
-        # Like lengths together, and whatever the number of ranks, so that it changes no answer.
+        # Batch similar lengths together. The batches, and so the answers, do not depend on the number of ranks.
         order = sorted(range(len(questions)), key=lambda number: -len(questions[number].prompt))
         self.batches = [order[start : start + options.batch_size] for start in range(0, len(order), options.batch_size)]
         longest, positions = questions[order[0]], positions_of(model)
@@ -51,7 +51,7 @@ class QuestionSet:
             self._try_score(self._score, self._text(longest.prompt), self._text(longest.expected))
 
     def graded(self, samples: Mapping[int, Sample]) -> dict[int, dict[str, Any]]:
-        """What is kept of each answer, by its question's number."""
+        """Returns a record of each answer with its grade, keyed by the number of its question."""
         answers = {number: self._record(number, sample) for number, sample in samples.items()}
         if self._score:
             self._add_scores(self._score, list(answers.values()))
@@ -67,7 +67,7 @@ class QuestionSet:
         return {"split": self._split, **record, "stopped": sample.stopped, "correct": is_correct}
 
     def _add_scores(self, function: str, answers: Sequence[dict[str, Any]]) -> None:
-        """A model in training writes anything, and a function that trips over it is no reason to lose the run."""
+        """Scores the answers. A model in training may generate anything, so a failure is recorded and not raised."""
         with closing(self._scorer):
             for answer in answers:
                 answer["score"] = None
@@ -93,7 +93,7 @@ class QuestionSet:
 
 
 def answer(asked: QuestionSet, generator: Generator) -> list[dict[str, Any]]:
-    """The ranks share the work, and every rank gets all the answers, in the questions' order."""
+    """Generates the answers across the ranks, and returns all of them on every rank, in the questions' order."""
     world = generator.world
     batches = asked.batches[world.data_rank :: world.data_size]
     requests = [[(asked.questions[number].prompt, [None]) for number in batch] for batch in batches]
@@ -111,7 +111,7 @@ def answer(asked: QuestionSet, generator: Generator) -> list[dict[str, Any]]:
 
 
 def asked_outside_a_run(recipe: Recipe, max_new_tokens: int | None) -> Generate:
-    """`trainer eval` answers all the rows whose loss it gives."""
+    """Returns the generation options for `trainer eval`, which answers all the rows whose loss it reports."""
     own = recipe.eval.generate or Generate()
     changes = {"max_samples": recipe.eval.max_samples, "max_new_tokens": max_new_tokens or own.max_new_tokens}
     return own.model_copy(update=changes)
@@ -125,7 +125,7 @@ def question_sets(task: Task, model: Any, datasets: Datasets, options: Generate 
 
 
 def mean_scores(answers: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """A mean of the scores that did not fail would flatter the model, so one failure leaves none."""
+    """Returns the mean scores. One failed score makes its mean NaN, since the rest alone would flatter the model."""
     means = {"exact_match": sum(float(one["correct"]) for one in answers) / len(answers)}
     if "score" in answers[0]:
         means["score"] = sum(math.nan if one["score"] is None else one["score"] for one in answers) / len(answers)

@@ -1,4 +1,4 @@
-"""A text's final answer, and whether it is the expected one."""
+"""Extracts a text's final answer, and compares it with the expected one."""
 
 import re
 
@@ -17,7 +17,7 @@ _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\]]|\\q?quad|\\text\{|\}|and|or|
 
 
 def past_reasoning(text: str, prompt: str = "") -> str | None:
-    """None if the reasoning never ends. Some prompts open it themselves."""
+    """Returns the text after the reasoning, or None if the reasoning never ends. The prompt may have opened it."""
     for opening, closing in _REASONING.items():
         _, closed, rest = text.rpartition(closing)
         if opening in rest or (not closed and _leaves_open(prompt, opening, closing)):
@@ -28,7 +28,7 @@ def past_reasoning(text: str, prompt: str = "") -> str | None:
 
 
 def _leaves_open(prompt: str, opening: str, closing: str) -> bool:
-    """An instruction may mention the tag, but then in a sentence, and not at the start of a line or a turn."""
+    """Returns whether the prompt opens the reasoning. A tag that is mentioned within a sentence does not count."""
     before, opened, after = prompt.rpartition(opening)
     if not opened or closing in after:
         return False
@@ -36,7 +36,11 @@ def _leaves_open(prompt: str, opening: str, closing: str) -> bool:
 
 
 def answer_part(text: str, prompt: str = "", stopped: bool = True) -> str | None:
-    """What follows the reasoning, and of that the last `<answer>`, if there is one. None if the text ends too soon."""
+    """Returns the part of a generated text that follows its reasoning, or the content of the last `<answer>` there.
+
+    It returns None if the reasoning never ends, or if the text was truncated inside `<answer>`. Pass the `prompt`,
+    which may have opened the reasoning or the answer, and whether generation `stopped` at a stop token.
+    """
     part = past_reasoning(text, prompt)
     if part is None:
         return None
@@ -50,8 +54,10 @@ def answer_part(text: str, prompt: str = "", stopped: bool = True) -> str | None
 
 
 def boxed(text: str) -> str | None:
-    """What the last box holds: None if there is none, and nothing if it is not closed. Boxes side by side make a
-    list, so that `\\boxed{5} or \\boxed{7}` is neither of the two."""
+    """Returns the content of a text's last LaTeX box, None if there is none, or an empty string if it is not closed.
+
+    Adjacent boxes are joined with commas, so that `\\boxed{5} or \\boxed{7}` equals neither 5 nor 7.
+    """
     contents: list[str] = []
     end = 0
     while box := _BOX.search(text, end):
@@ -70,7 +76,11 @@ def boxed(text: str) -> str | None:
 
 
 def is_exact_match(answer: str, expected: str, prompt: str = "", stopped: bool = True) -> bool:
-    """Compares what the expected text marks as final, with `#### NUMBER` as in GSM8K or a box, or else all of it."""
+    """Returns whether a generated answer matches the expected text, ignoring any reasoning.
+
+    If the expected text marks a final answer, with `#### NUMBER` as in GSM8K or with a box, only that is compared.
+    `prompt` and `stopped` are as in `answer_part`.
+    """
     final = answer_part(expected, prompt)
     if final is None:  # it only mentions a tag
         return answer.strip() == expected.strip()

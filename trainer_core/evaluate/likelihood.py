@@ -1,4 +1,4 @@
-"""How likely a model finds given tokens at given places, as benchmarks ask."""
+"""Computes the log-likelihood of given continuations, for benchmarks."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,7 +21,7 @@ Likelihood = tuple[float, bool]
 def likelihoods(
     run: Callable[[Callable[[Any], Tensor]], Tensor], rows: Sequence[Row], device: torch.device
 ) -> list[list[Likelihood]]:
-    """Of each row's endings, in one forward pass through `run`, which a rank with no rows makes too."""
+    """Scores each row's endings in one forward pass through `run`. A rank with no rows makes the pass too."""
     read = rows or [([0], [[0]])]
     width = max(len(ids) for ids, _ in read)
     padded = [[*ids, *[0] * (width - len(ids))] for ids, _ in read]  # on the right, where a causal model never looks
@@ -36,7 +36,7 @@ def likelihoods(
 
 
 def _scores(input_ids: Tensor, lengths: Tensor, places: Tensor, wanted: Tensor, model: Any) -> Tensor:
-    """Two columns: each wanted token's log-probability, and whether it is the likeliest."""
+    """Returns two columns: each wanted token's log-probability, and whether it is the likeliest token."""
 
     def by_chunks(logits_at: Callable[[Tensor], Tensor]) -> Tensor:
         size, chunks = rows_in_chunk(input_ids.device.type, model.config.get_text_config().vocab_size), []

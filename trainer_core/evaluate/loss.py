@@ -1,4 +1,4 @@
-"""The loss over the first rows of a split, each counted once."""
+"""Computes the loss on the first rows of a held-out split, and counts each row once."""
 
 import math
 from functools import partial

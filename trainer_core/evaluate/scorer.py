@@ -13,34 +13,45 @@ from trainer_core.recipe.functions import file_and_name
 
 @dataclass
 class Scores:
+    """The rewards of a batch of answers, as `Scorer.score_batch` returns them."""
+
     values: list[float | None]
-    """One for each answer. None where the function does not apply."""
+    """The reward of each answer, or None where the function does not apply."""
     metrics: dict[str, list[float]] = field(default_factory=dict)
-    """What the function gave to `log_metric`."""
+    """The values that the function passed to `log_metric`, by name."""
     extras: dict[str, list[str]] = field(default_factory=dict)
-    """What it gave to `log_extra`."""
+    """The columns that the function passed to `log_extra`, by name and converted to text."""
 
 
 class Scorer:
-    """The functions share one process, which is ended if a call takes over `seconds`. A failure is a `CallFailed`."""
+    """Calls a user's scoring functions, each named as `file.py:function`, in one child process.
+
+    A call that fails raises `CallFailed`. One that takes more than `seconds` ends the process and raises
+    `CallTimedOut`. Call `close` when you have finished.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._process = seconds, FunctionProcess()
 
     def check(self, function: str, arguments: Sequence[str]) -> None:
-        """Loads the function, and sees that it takes these arguments by name."""
+        """Loads the function, and raises `CallFailed` unless it accepts these keyword arguments."""
         self._call(_check, function, arguments)
 
     def score(self, function: str, **arguments: Any) -> float:
-        """With a function that is given one answer."""
+        """Calls a function that scores one answer, and returns its result, which must be a finite number."""
         return float(self._call(_score, function, arguments))
 
     def score_batch(self, function: str, arguments: Mapping[str, Any], seed: int) -> Scores:
-        """With a function that is given a list of `completions`, `log_metric` and `log_extra`, as TRL's rewards are."""
+        """Calls a reward function in TRL's style, which returns a number or None for each answer.
+
+        `arguments` must include the list `completions`. The function also receives `log_metric` and `log_extra`, and
+        the random generators of its process are seeded with `seed`.
+        """
         scores: Scores = self._call(_score_batch, function, arguments, seed)
         return scores
 
     def close(self) -> None:
+        """Ends the child process. A later call starts a new one."""
         self._process.close()
 
     def _call(self, work: Callable[..., Any], function: str, *args: Any) -> Any:

@@ -37,17 +37,17 @@ class _PreallocatedLayer(DynamicLayer):
 
 
 def can_move_rows(cache: Any) -> bool:
-    """A family's own class may keep more than its layers."""
+    """Returns whether the cache's rows can be reordered. A model family's own class may hold more than its layers."""
     return type(cache) is DynamicCache
 
 
 def is_recurrent(cache: Any) -> bool:
-    """Whether it holds states alone, and no keys of earlier tokens."""
+    """Returns whether the cache holds only recurrent states, and no keys of earlier tokens."""
     return can_move_rows(cache) and not any(isinstance(layer, DynamicLayer) for layer in cache.layers)
 
 
 def spread_cache(cache: Any, rows: Tensor, more: int) -> None:
-    """Make row `rows[n]` its row n, with space for `more` tokens."""
+    """Makes row `rows[n]` the cache's row n, and reserves space for `more` tokens."""
     for number, layer in enumerate(cache.layers):
         if type(layer) is DynamicLayer and layer.get_seq_length() and layer.keys.ndim == 4:
             cache.layers[number] = _PreallocatedLayer(layer, rows, more)
@@ -56,7 +56,7 @@ def spread_cache(cache: Any, rows: Tensor, more: int) -> None:
 
 
 def shrink_cache(cache: Any, rows: list[int], device: torch.device) -> None:
-    """The same for fewer rows. Only those that change places are copied."""
+    """Keeps only these rows of the cache, in this order. Only the rows that move are copied."""
     moves = [(source, target) for target, source in enumerate(rows) if source != target]
     index, pairs = torch.tensor(rows).to(device), torch.tensor(moves, dtype=torch.long).view(-1, 2).to(device)
     for layer in cache.layers:

@@ -1,4 +1,4 @@
-"""The token loop. Each prompt is computed once for all its answers, and an answer that ends leaves the batch."""
+"""The decoding loop. Each prompt is computed once for all its answers, and an answer that ends leaves the batch."""
 
 import inspect
 import random
@@ -19,7 +19,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 Forward = Callable[[Callable[[Any], Tensor]], Tensor]
 """Calls a function with the model, as `Engine.evaluate` does."""
 Request = tuple[Sequence[int], Sequence[int | None]]
-"""A prompt's ids, and a seed for each of its answers. With a seed of None, a sampled answer does not repeat."""
+"""A prompt's ids, and a seed for each of its answers. With a seed of None, a sampled answer is not reproducible."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class Decoding:
     temperature: float = 0.0
     """At 0, the likeliest token is taken."""
     vocabulary: Vocabulary | None = None
-    """No id outside it is chosen."""
+    """If this is set, only the ids in it can be generated."""
     is_complete: Callable[[Sequence[int]], bool] = lambda _: False
     """Given an answer's ids so far, whether to end it without a stop token."""
 
@@ -45,7 +45,7 @@ class Completion:
 
 
 def positions_of(model: Any) -> int | None:
-    """The most tokens in a prompt and its answer."""
+    """Returns the most tokens that a prompt and its answer may have together, or None if the model sets no limit."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return positions if isinstance(positions, int) and positions > 0 else None
 
@@ -79,7 +79,7 @@ def decode(
 
 
 def _next_tokens(logits: Tensor, answers: Sequence[Completion], decoding: Decoding) -> tuple[Tensor, Tensor]:
-    """Each row's token, and the entropy of the distribution that it came from."""
+    """Returns each row's next token, and the entropy of the distribution that it came from."""
     ids = decoding.vocabulary.ids_below(logits.shape[1], logits.device) if decoding.vocabulary else None
     if ids is not None:
         logits = logits.index_select(1, ids)
@@ -92,7 +92,7 @@ def _next_tokens(logits: Tensor, answers: Sequence[Completion], decoding: Decodi
 
 
 def drawn(logits: Tensor, chances: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """For each row, the token at that point of the cumulative distribution, and the distribution's entropy."""
+    """Returns each row's token at the point `chances` of its cumulative distribution, and the row's entropy."""
     below_best = (logits - logits.amax(-1, keepdim=True)).div_(temperature).clamp_(min=-1e4)
     odds = below_best.exp()
     cumulative = odds.cumsum(-1, dtype=torch.float64)
@@ -103,14 +103,14 @@ def drawn(logits: Tensor, chances: Tensor, temperature: float) -> tuple[Tensor, 
 
 
 def _compacted(is_kept: Sequence[bool]) -> list[int]:
-    """The rows to keep. The last ones fill the gaps, so that the others stay where they are."""
+    """Returns the rows to keep. The last ones fill the gaps, so that the others stay where they are."""
     count = sum(is_kept)
     last = (row for row in range(count, len(is_kept)) if is_kept[row])
     return [row if is_kept[row] else next(last) for row in range(count)]
 
 
 class Sequences:
-    """Padded on the left. The cache stays here, out of the results that an engine's hooks look through."""
+    """A left-padded batch that is being decoded. It keeps the cache out of the results, which engines' hooks search."""
 
     def __init__(self, prompts: Sequence[Sequence[int]], device: torch.device) -> None:
         width = max(map(len, prompts))
@@ -140,7 +140,7 @@ class Sequences:
         self._mask = torch.cat([self._mask, torch.ones_like(tokens[:, None])], 1)
 
     def spread(self, rows: Tensor, more: int) -> None:
-        """Go on with copies of these rows, for up to `more` tokens."""
+        """Replaces the batch with copies of these rows, with space for up to `more` tokens."""
         self._ids, self._mask = self._ids[rows], self._mask[rows]
         for cache in self._movable_caches():
             spread_cache(cache, rows, more)
@@ -152,6 +152,6 @@ class Sequences:
             shrink_cache(cache, rows, index.device)
 
     def _movable_caches(self) -> list[Any]:
-        """Any other cache is dropped, and the next pass reads the whole rows again."""
+        """Returns the caches whose rows can be moved, and drops any other, so that the next pass recomputes it."""
         self._cache = {name: cache for name, cache in self._cache.items() if can_move_rows(cache)}
         return list(self._cache.values())

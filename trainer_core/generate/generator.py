@@ -1,4 +1,4 @@
-"""Runs the token loop on the model as an engine holds it, sharded or not."""
+"""Runs the decoding loop on an engine's model, whether it is sharded or not."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ from trainer_core.plugins.backend import Engine
 from trainer_core.plugins.rollout import Sample
 
 _PASSES_BETWEEN_SYNCS = 64
-"""Where ranks generate on their own. Those that have finished then know that the others are not hung."""
+"""How often ranks that generate independently synchronise, so that finished ranks know that the others are not hung."""
 _USABLE_MEMORY = 0.8
-_BYTES_FOR_A_LOGIT = 24  # as it comes, scaled, as odds, and in fp64 in their running sum
+_BYTES_FOR_A_LOGIT = 24  # the logit, its scaled copy, its exponential, and their fp64 running sum
 _WIDTHS_IN_A_BLOCK = 16
 
 
@@ -31,7 +31,7 @@ class Generator:
     blocks: Sequence[str]
     """The blocks that a forward pass goes through, which leaves out those of frozen models."""
     weights: int
-    """How many weights the whole model has, frozen models aside."""
+    """The number of parameters in the whole model, not counting frozen models."""
     dtype: torch.dtype
 
     def generate(
@@ -43,7 +43,7 @@ class Generator:
         is_cancelled: Callable[[], bool] = bool,
         label: str | None = None,
     ) -> list[list[list[Sample]]]:
-        """For each request of each batch, its samples. The model must be in evaluation mode.
+        """Returns the samples for each request of each batch. The model must be in evaluation mode.
 
         Every rank calls this with its replica's batches, which may be none. Once `is_cancelled` is true on any rank,
         the batches that have not begun are left out. With a `label`, the first rank shows a progress bar.
@@ -72,13 +72,13 @@ class Generator:
         return results
 
     def _fits(self, batches: Sequence[Sequence[Request]], decoding: Decoding) -> bool:
-        """Whether every rank has the memory for the whole model beside its largest batch."""
+        """Returns whether every rank has the memory for the whole model and its largest batch."""
         needed = self.weights * self.dtype.itemsize
         needed += max((self._batch_bytes(batch, decoding.max_new_tokens) for batch in batches), default=0)
         return not self.world.max([needed > _USABLE_MEMORY * _free_memory(self.world)])[0]
 
     def _batch_bytes(self, batch: Sequence[Request], new_tokens: int) -> int:
-        """The key-value cache, the prompts' pass, and one token's logits."""
+        """Estimates the memory for the key-value cache, the prompts' forward pass, and one token's logits."""
         config, itemsize = self.model.config.get_text_config(), self.dtype.itemsize
         answers, length = sum(len(seeds) for _, seeds in batch), max(len(ids) for ids, _ in batch)
         cache = answers * (length + new_tokens) * cache_bytes_per_token(config, itemsize)
@@ -87,13 +87,13 @@ class Generator:
 
 
 class _Synchronizer:
-    """Ranks that gather weights for each forward pass must make as many, whatever they have left to generate."""
+    """Keeps the ranks in step. If each forward pass gathers weights, all ranks must make equally many passes."""
 
     def __init__(self, world: World, forward: Forward, in_step: bool, is_cancelled: Callable[[], bool]) -> None:
         self._world, self._forward, self._in_step, self._is_cancelled = world, forward, in_step, is_cancelled
         self._passes = 0
         self.cancelled = False
-        """It changes only when the ranks sync, so the ranks of one replica stop after the same batch."""
+        """Whether any rank has cancelled. It changes only at a sync, so a replica's ranks stop after the same batch."""
 
     def forward(self, fn: Callable[[Any], Tensor]) -> Tensor:
         self._passes += 1
@@ -109,7 +109,7 @@ class _Synchronizer:
                 self._forward(Sequences([[0]], self._world.device).next_logits)
 
     def _sync(self, is_busy: bool) -> bool:
-        """Whether any rank is busy."""
+        """Synchronises the ranks, and returns whether any of them is still generating."""
         any_busy, any_cancelled = self._world.max([is_busy, self._is_cancelled()])
         self.cancelled = bool(any_cancelled)
         return bool(any_busy)

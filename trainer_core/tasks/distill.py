@@ -14,19 +14,22 @@ if TYPE_CHECKING:
 
 class DistillOptions(api.Options):
     teacher: str = Field(min_length=1)
-    """A folder or hub name: a causal language model with the student's tokenizer."""
+    """The teacher model, as a folder or a Hugging Face Hub name. It must be a causal language model whose tokenizer
+    gives the same token ids as the student's."""
     revision: str | None = None
-    """A branch, tag or commit of a teacher on the hub."""
+    """The branch, tag or commit of a teacher on the Hugging Face Hub."""
     trust_remote_code: bool = False
-    """Run the Python code that comes with the teacher."""
+    """Whether to run the custom Python code that comes with the teacher."""
     temperature: api.Positive = 1.0
-    """Both models' logits are divided by it for the KL term, which is multiplied by its square."""
+    """The temperature that divides both models' logits in the KL term. The term is multiplied by its square."""
     kl: Literal["forward", "reverse"] = "forward"
-    """`forward` is KL(teacher, student), which covers all that the teacher finds likely. `reverse` seeks its modes."""
+    """The direction of the KL divergence. `forward` is KL(teacher ‖ student), which covers everything that the teacher
+    finds likely. `reverse` is KL(student ‖ teacher), which concentrates on the teacher's likeliest tokens."""
     kl_weight: float = Field(0.5, gt=0, le=1)
-    """The KL term's share of what is trained on. The next-token loss has the rest."""
+    """The weight of the KL term in the training loss. The next-token loss has the weight `1 - kl_weight`."""
     rows: Literal["auto", "pretrain", "sft"] = "auto"
-    """The task whose rows to take. `auto` is `pretrain` for indexed data and plain documents, and otherwise `sft`."""
+    """Whether the data is read as in the task `pretrain` or as in `sft`. `auto` chooses `pretrain` for indexed datasets
+    and plain documents, and `sft` for anything else."""
 
 
 class Distill(api.Task):

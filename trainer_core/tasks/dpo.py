@@ -1,4 +1,4 @@
-"""Direct preference optimisation and its kin: losses on pairs, with or without the model that the run started from."""
+"""Direct preference optimisation (DPO) and the related losses IPO, SimPO and ORPO, which train on pairs."""
 
 from __future__ import annotations
 
@@ -21,12 +21,13 @@ class DirectPreferenceOptions(api.Options):
     kind_key = "loss"
 
     loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
-    """`sigmoid` is DPO's own. `simpo` and `orpo` need no reference model."""
+    """The preference loss. `sigmoid` is standard DPO. `sigmoid` and `ipo` keep the starting model as a reference, while
+    `simpo` and `orpo` need none."""
     beta: api.Positive = 0.1
-    """How strongly the model is held to the starting one. It scales `simpo`'s rewards, and `orpo`'s odds term. By
-    default 2 for `simpo`, and 0.1 for the others."""
+    """How strongly `sigmoid` and `ipo` keep the model close to the starting model. In `simpo` it scales the rewards,
+    and in `orpo` it weights the odds-ratio term. The default is 2 for `simpo`, and 0.1 for the other losses."""
     gamma: float = Field(default=0.5, ge=0, allow_inf_nan=False)
-    """`simpo`: the margin by which the chosen answer's reward should lead."""
+    """The margin by which the chosen answer's reward should exceed the rejected one's. Only `simpo` uses it."""
 
 
 class DirectPreference(api.PairTask):
@@ -70,7 +71,7 @@ class DirectPreference(api.PairTask):
         return api.Output(losses.sum().float(), api.preference_loss(beta * means.detach(), p_chosen).metrics)
 
     def _gains(self, model: nn.Module, batch: api.Batch) -> Tensor:
-        """Each answer's log-probability, less the reference's if there is one."""
+        """Returns each answer's log-probability, minus the reference model's if there is one."""
         if not self.needs_reference:
             return -api.row_losses(model, batch)
         # A small difference of two large sums, which fp32 would round by the batch's width.

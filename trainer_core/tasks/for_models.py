@@ -1,4 +1,4 @@
-"""Which built-in task handles a model that comes without a recipe."""
+"""Chooses the built-in task for a model that comes without a recipe."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ from trainer_core.tasks.reward import SETTINGS_FILE
 
 FOR_TEXT, FOR_EXAMPLES, FOR_SCORES = "pretrain", "sft", "reward"
 OWN_FILES = (SETTINGS_FILE,)
-"""What these tasks write beside a model's config and tokenizer."""
+"""The files that these tasks save in addition to a model's config and tokenizer."""
 
 
 def task_of_model(folder: Path) -> str:

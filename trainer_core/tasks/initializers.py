@@ -32,11 +32,12 @@ def trainer_parameter_groups(model: Any, recipe: Any) -> list[dict[str, Any]] | 
     if not init.mup_base_width:
         return None
     if optimizer.name.lower() not in ("adam", "adamw"):
-        raise UserError(Problem("its rates are Adam's; use optimizer.name adamw", "model.init.mup_base_width"))
-    if (head := model.get_output_embeddings()) is None or head.weight is model.get_input_embeddings().weight:
-        message = "needs an output layer apart from the embeddings; set model.config.tie_word_embeddings=false"
+        message = "muP scales the learning rates for Adam only; use optimizer.name adamw"
         raise UserError(Problem(message, "model.init.mup_base_width"))
-    # Decay is multiplied by the rate, and must stay as it was.
+    if (head := model.get_output_embeddings()) is None or head.weight is model.get_input_embeddings().weight:
+        message = "needs an output layer that is not tied to the embeddings; set model.config.tie_word_embeddings=false"
+        raise UserError(Problem(message, "model.init.mup_base_width"))
+    # Weight decay is multiplied by the learning rate, and their product must stay the same.
     ratio = _width_ratio(model, recipe)
     return [
         {"match": list(_widening(model)), "lr": optimizer.lr / ratio, "weight_decay": optimizer.weight_decay * ratio}
@@ -52,7 +53,7 @@ def _width_ratio(model: Any, recipe: Any) -> float:
 
 
 def _widening(model: Any) -> dict[str, float]:
-    """The matrices whose input grows with the width, and the power of the ratio that divides their fresh values."""
+    """Maps each matrix whose input grows with the width to the power of the ratio that divides its initial values."""
     from torch import nn
 
     found = {}

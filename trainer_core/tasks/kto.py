@@ -18,14 +18,16 @@ class KahnemanTverskyOptions(api.Options):
     open_keys = ("desirable_weight", "undesirable_weight")
 
     beta: api.Positive = 0.1
-    """How strongly the model is held to the starting one."""
+    """How strongly the model is kept close to the starting model."""
     desirable_weight: api.Positive | Literal["auto"] = 1.0
-    """Multiplies the loss of a desirable answer. The default is `auto`: if these are the rarer answers, they weigh as
-    much in all as the others."""
+    """The factor on the loss of a desirable answer. `auto` raises it above 1 if desirable answers are the rarer kind,
+    so that both kinds count equally. The default is `auto`, or 1 if the recipe sets `undesirable_weight`."""
     undesirable_weight: api.Positive | Literal["auto"] = 1.0
-    """Likewise, for an undesirable one. If the recipe sets one of the two, the other defaults to 1."""
+    """The factor on the loss of an undesirable answer. `auto` raises it above 1 if undesirable answers are the rarer
+    kind, so that both kinds count equally. The default is `auto`, or 1 if the recipe sets `desirable_weight`."""
     group: int = Field(4, ge=2, le=1024)
-    """The examples that share one estimate of the KL. They are one row, so the batch sizes count groups."""
+    """The number of examples that share one estimate of the KL divergence. `train.global_batch` and `train.micro_batch`
+    count these groups, and not single examples."""
 
 
 class KahnemanTversky(api.RatedTask):
@@ -50,7 +52,7 @@ class KahnemanTversky(api.RatedTask):
 
     @cached_property
     def _weights(self) -> tuple[float, float]:
-        """Of a desirable answer and an undesirable one."""
+        """The loss weights of a desirable answer and of an undesirable one."""
         for_good, for_bad = self.options.desirable_weight, self.options.undesirable_weight
         if "auto" not in (for_good, for_bad):
             return for_good, for_bad

@@ -15,7 +15,10 @@ _IMPOSSIBLE_BYTES = ("\xff", "\xfe", "\xc0")
 
 
 def settle_padding(folder: Path, skipped: int | None, ends: Collection[int | None]) -> None:
-    """`skipped` is the token that training took for padding, if any, and `ends` are those that scored rows end with."""
+    """Gives a saved model's config and tokenizer the same pad token.
+
+    `skipped` is the token that training treated as padding, if any. `ends` are the tokens that scored rows end with.
+    """
     config = _read(folder / "config.json")
     is_editable = (folder / "tokenizer.json").is_file()
     padding = _give_tokenizer_padding(folder, skipped, ends) if is_editable else skipped
@@ -27,7 +30,7 @@ def settle_padding(folder: Path, skipped: int | None, ends: Collection[int | Non
 def _give_tokenizer_padding(folder: Path, skipped: int | None, ends: Collection[int | None]) -> int | None:
     whole, settings = _read(folder / "tokenizer.json"), _read(folder / "tokenizer_config.json")
     size = _vocabulary_size(_read(folder / "config.json"))
-    # An ordinary token will not do: naming it would make it special, and change how text is cut.
+    # An ordinary token will not do: naming it would make it special, and change how text is tokenised.
     special = {one["id"]: one["content"] for one in whole["added_tokens"] if one["special"] and one["id"] < size}
     if skipped in special:
         padding = skipped
@@ -49,7 +52,7 @@ def _give_tokenizer_padding(folder: Path, skipped: int | None, ends: Collection[
 
 
 def _rename_impossible_byte(folder: Path, whole: dict[str, Any]) -> int | None:
-    """For a tokenizer whose only special token ends the rows, as GPT-2's. The embeddings then need no new row."""
+    """Makes an unused byte token the pad token, for a tokenizer such as GPT-2's that has no spare special token."""
     model = whole["model"]
     if model.get("type", "BPE") != "BPE" or "ByteLevel" not in json.dumps(whole["pre_tokenizer"]):
         return None

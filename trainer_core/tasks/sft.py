@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: the loss falls on the answers."""
+"""Supervised fine-tuning: the next-token loss on the answers."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Pretraining rows, cut from indexed corpora."""
+"""Builds pretraining rows from indexed corpora."""

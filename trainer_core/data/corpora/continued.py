@@ -1,4 +1,4 @@
-"""Pretraining rows after a change to the run. Stored runs rest on these rules, so they must never change."""
+"""The order of pretraining rows after a run was changed. Stored runs depend on these rules, so never change them."""
 
 import sys
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from trainer_core.data.blend_counts import BlendCounts, Part
 
 
 class ContinuedCorpus:
-    """One corpus in a run's last segment: the rest of the order that it was in, and then what has been seen least."""
+    """One corpus in a run's last segment. It finishes its earlier order, and then serves the least seen documents."""
 
     def __init__(self, dataset: IndexedDataset, parts: Sequence[Part]) -> None:
         self._dataset = dataset
@@ -41,7 +41,7 @@ class ContinuedCorpus:
         )
 
     def _go_on(self, part: Part) -> None:
-        """Also notes where the part begins in its order, and how many of its samples come from Megatron's mapping."""
+        """Adds a segment, and notes where it starts in its order and how many samples Megatron's mapping supplies."""
         segment, description = part.segment, part.segment.description
         own = Reading(part.member["documents"], description["seq_len"], segment.seed, None, part.taken)
         readings = self.readings = [reading for reading in self.readings if reading.taken]
@@ -64,7 +64,8 @@ class ContinuedCorpus:
             readings.append(replace(own, taken=own.taken - self._from_mapping))
 
     def _left_in(self, reading: Reading, wanted: int) -> int:
-        """The samples left in Megatron's mapping, if going on with them is as even as a new run would be."""
+        """Returns how many samples remain in Megatron's mapping, or 0 if they are less even than a new run's would
+        be."""
         tokens = self._dataset.tokens_in(range(reading.documents))
         built = epochs_for(tokens, reading.mapped_for or 0, reading.seq_len)
         needed = epochs_for(tokens, reading.taken + wanted, reading.seq_len)
@@ -75,7 +76,7 @@ class ContinuedCorpus:
 
 
 class ContinuedBlend:
-    """The rows of the last segment."""
+    """The blended rows of a run's last segment."""
 
     def __init__(self, datasets: Sequence[IndexedDataset], counts: BlendCounts) -> None:
         last = counts.by_segment[-1]

@@ -1,7 +1,7 @@
-"""Which documents are held out: cut once in a run, and from then on found again in whatever corpus holds them.
+"""Chooses the held-out documents once in a run, and later finds them again in whichever corpus contains them.
 
 The record of a split has `documents`, with an entry for each corpus, and the `seq_len` and `seed` of its rows. `known`
-lists the corpora that trained when it was made. They are never searched, so their rows stay exactly FlagAI's.
+lists the training corpora at the time of the split. They are never searched, so their rows stay exactly FlagAI's.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ from trainer_core.recipe.data import Data
 from trainer_core.recipe.schema import Recipe
 
 _SEED = 2023
-"""Of held-out rows, whatever the run's. It is the default one, so that they are also FlagAI's."""
+"""The seed of the held-out rows, whatever the run's seed is. It is the default seed, so the rows match FlagAI's."""
 _NONE = np.empty(0, np.int64)
 
 
@@ -38,7 +38,7 @@ class Part:
     documents: range
     share: float = 1.0
     left_out: int = 0
-    """Documents that do not train because they are held out, besides those that this data is validated on."""
+    """How many documents are excluded from training as held out, not counting this corpus's own held-out splits."""
 
     @property
     def tokens(self) -> int:
@@ -54,7 +54,7 @@ class Division:
     splits: dict[str, list[Part]]
     record: dict[str, Any]
     found: float | None
-    """As `Datasets.held_out_found`."""
+    """The value for `Datasets.held_out_found`."""
 
 
 def divide(recipe: Recipe, train: Sequence[Opened], named: Sequence[Opened], earlier: Earlier) -> Division:
@@ -119,7 +119,7 @@ def _with_shares(parts: Sequence[Part], data: Data) -> list[Part]:
     if not parts:
         return []
     with blaming(".".join(parts[0].corpus.key.split(".")[:2])):
-        # Never 0, so that an empty corpus is refused for being that, and not for its weight.
+        # The weight is never 0, so that an empty corpus is reported as empty, and not as having a bad weight.
         shares = shares_of([part.corpus.weight or max(part.tokens, 1) for part in parts], data.split_rounding)
     return [replace(part, share=share) for part, share in zip(parts, shares, strict=True)]
 
@@ -132,7 +132,7 @@ def _entry(part: Part, data: Data, arrays: dict[str, np.ndarray]) -> dict[str, A
 
 
 def _how_read(corpus: Opened, data: Data) -> dict[str, Any]:
-    """By which the same documents are known when they have become other tokens."""
+    """Describes how a corpus was read, so that its documents can be recognised after they are tokenised differently."""
     described, own = corpus.dataset.description, (data.corpora("data.train") | data.corpora("data.valid"))[corpus.key]
     how = {
         "path": digest_of(corpus.path)[:32],
@@ -145,7 +145,7 @@ def _how_read(corpus: Opened, data: Data) -> dict[str, Any]:
 def _find(
     entry: Mapping[str, Any], corpus: Opened, data: Data, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `find_marked`."""
+    """Locates a record entry's held-out documents in a corpus, and returns the same two arrays as `find_marked`."""
     fingerprint = corpus.dataset.fingerprint
     if fingerprint == entry["corpus"] and (record["is_cut"] or fingerprint not in record["known"]):
         return (documents := np.arange(entry["start"], entry["stop"])), documents
@@ -156,7 +156,7 @@ def _find(
     if len(copies) or not record["is_cut"]:
         return copies, numbers
     if then["path"] == now["path"] and then["unit"] != now["unit"]:
-        message = f"cuts {corpus.name} into other documents, so its held-out ones would train"
+        message = f"now splits {corpus.name} into different documents, so held-out text would be trained on"
         raise UserError(Problem(f"{message}; change it back, or name other rows in data.valid", "data.text_unit"))
     if then["documents"] == now["documents"] and (then["path"] == now["path"] or then["has_start"] != now["has_start"]):
         return (documents := np.arange(entry["start"], entry["stop"])), documents

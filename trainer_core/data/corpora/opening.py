@@ -24,7 +24,7 @@ class Opened:
 
 
 def open_corpora(data: Data, key: str, tokenizer: Tokenizer | None, vocabulary: int) -> list[Opened]:
-    """The corpora under `key`, which is `data.train` or `data.valid`."""
+    """Opens the corpora under `key`, which is `data.train` or `data.valid`."""
     corpora = data.corpora(key)
     if not corpora:
         return []
@@ -39,7 +39,10 @@ def open_corpora(data: Data, key: str, tokenizer: Tokenizer | None, vocabulary: 
 
 
 def starts_documents(data: Data, tokenizer: Tokenizer | None) -> bool:
-    """`data.bos`. If that is unset, raw files follow the first indexed dataset beside them, or else the tokenizer."""
+    """Returns whether documents begin with a start token.
+
+    If `data.bos` is unset, the first indexed dataset in the recipe decides, or else the tokenizer does.
+    """
     if data.bos is not None:
         return data.bos
     for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
@@ -52,14 +55,14 @@ def starts_documents(data: Data, tokenizer: Tokenizer | None) -> bool:
 
 
 def check_start_tokens(corpora: Sequence[Opened], data: Data, tokenizer: Tokenizer | None) -> None:
-    """Otherwise the start token would tell the model which corpus a document is from."""
+    """Refuses corpora that disagree on start tokens, which would tell the model which corpus a document is from."""
     wanted = starts_documents(data, tokenizer)
     for corpus in corpora:
         described = corpus.dataset.description
         if described is not None and (described.bos_id is not None) != wanted:
             theirs, ours, flag = ("without", "have one", "--bos") if wanted else ("with", "have none", "--no-bos")
             message = f"{corpus.dataset.prefix} was indexed {theirs} a start token, and this run's documents {ours}"
-            fix = f"index it again with {flag}, or set data.check_tokenizer=false to take it as it is"
+            fix = f"index it again with {flag}, or set data.check_tokenizer=false to use it anyway"
             raise UserError(Problem(f"{message} (data.bos is {str(wanted).lower()}); {fix}", corpus.key))
 
 
@@ -73,7 +76,7 @@ def check_tokenizers(corpora: Sequence[Opened], tokenizer: Tokenizer | None) -> 
         if described.tokenizer_fingerprint != expected[0]:
             message = f"{corpus.dataset.prefix} was indexed with the tokenizer {described.tokenizer_name}"
             fix = "index it again, or change model.tokenizer. If only tokens were added, set data.check_tokenizer=false"
-            raise UserError(Problem(f"{message}, and {expected[1]}, which gives other ids; {fix}", corpus.key))
+            raise UserError(Problem(f"{message}, and {expected[1]}, whose token ids differ; {fix}", corpus.key))
 
 
 def documents_in_use(dataset: IndexedDataset, data: Data) -> int:

@@ -1,4 +1,4 @@
-"""A recipe's corpora, split and blended into pretraining rows."""
+"""Splits and blends a recipe's corpora into pretraining rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -71,7 +71,7 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, 
 
 def _shaped(data: Data, samples: _Samples) -> Rows:
     def with_positions(index: int) -> dict[str, np.ndarray]:
-        """They count from 0 in each document, and in the row's first even if it began earlier."""
+        """Positions start at 0 in each document, even in a first document that began in an earlier row."""
         pieces = samples.pieces(index)
         positions = np.concatenate([np.arange(len(piece)) for piece in pieces])
         return {"input_ids": np.concatenate(pieces, dtype=np.int64), "position_ids": positions}
@@ -87,7 +87,7 @@ class _CorpusSampler(Sampler):
             for part, key in zip(parts, unique_keys(part.corpus.dataset.fingerprint for part in parts), strict=True)
         ]
         given = np.array([part.share for part in parts])
-        shares = (given / given.sum()).tolist()  # as BlendedDataset has them, to the last bit
+        shares = (given / given.sum()).tolist()  # normalised exactly as BlendedDataset does it
         self.description = {
             "shares": shares,
             "members": members,
@@ -128,7 +128,7 @@ class _CorpusSampler(Sampler):
 
 
 def _one_pass(recipe: Recipe, parts: Sequence[Part], record: Mapping[str, Any]) -> Rows:
-    """Rows to evaluate on. A corpus that runs out gives no more, so that none of its samples counts twice."""
+    """Returns the rows to evaluate on. An exhausted corpus is not repeated, so that no sample counts twice."""
     members = [part.samples(0, record["seq_len"], record["seed"]) for part in parts]
     if len(members) < 2:
         return _shaped(recipe.data, members[0])

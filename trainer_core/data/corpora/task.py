@@ -1,4 +1,4 @@
-"""The base of the tasks whose rows are cut from corpora."""
+"""The base class for tasks that train on pretraining corpora."""
 
 from __future__ import annotations
 
@@ -19,13 +19,17 @@ if TYPE_CHECKING:
 
 
 class CorpusTask(Task):
-    """Full rows of `data.seq_len` tokens. A batch has `input_ids` and `labels`, for `next_token_loss`."""
+    """The base class for tasks that train on full rows of `data.seq_len` tokens from pretraining corpora.
+
+    A subclass adds `loss`. A batch has `input_ids` and `labels`, as `next_token_loss` expects.
+    """
 
     prefetches = True
     text_only = True
     uses_model_loss = False
 
     def check(self) -> Iterator[Problem]:
+        """Also reports corpus paths that cannot be used, and recipe keys that apply only to fine-tuning data."""
         yield from super().check()
         data = self.recipe.data
         for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
@@ -43,11 +47,13 @@ class CorpusTask(Task):
             yield Problem("pretraining has no prompts, and trains on every token; remove it", "data.train_on_prompt")
 
     def defaults(self, weights: Weights) -> dict[str, Any]:
+        """Also chooses `data.bos`, from the indexed datasets or the tokenizer."""
         from trainer_core.data.corpora.opening import starts_documents
 
         return super().defaults(weights) | {"data.bos": starts_documents(self.recipe.data, self.tokenizer)}
 
     def datasets(self) -> Datasets:
+        """Opens the corpora, indexes raw files into the cache if necessary, and splits and blends them."""
         from trainer_core.data.corpora.splits import open_datasets
 
         if self.recipe.data.separate_documents:
@@ -59,6 +65,7 @@ class CorpusTask(Task):
         return replace(datasets, typical_rows=lambda: [self.full_row()])
 
     def collate(self, rows: Sequence[Any]) -> Batch:
+        """Stacks the rows into `input_ids` and `labels`, with `position_ids` if `data.separate_documents` is set."""
         import numpy as np
         import torch
 
@@ -75,13 +82,16 @@ class CorpusTask(Task):
         return with_places({name: torch.from_numpy(array.copy()) for name, array in batch.items()})
 
     def measure(self, batch: Batch) -> BatchSize:
+        """Returns the batch's size. Its weight is the number of label tokens."""
         labelled = count_labels(batch)
         return BatchSize(labelled, batch["labels"].numel(), labelled)
 
     def show(self, row: Any) -> Mapping[str, Any]:
+        """Returns a row's token ids and labels, for `trainer batch`."""
         return {name: array.tolist() for name, array in {**row, "labels": _labels(row)}.items()}
 
     def full_row(self) -> Any:
+        """Returns a dummy row of full length, for `trainer plan`."""
         import numpy as np
 
         places = np.arange(self.recipe.data.seq_len + 1)
@@ -93,7 +103,7 @@ class CorpusTask(Task):
 
 
 def _labels(row: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The row's tokens, but for those that nothing before them predicts."""
+    """Returns the row's tokens, with `NO_LABEL` at the start of the row and of each separate document."""
     labels = row["input_ids"].copy()
     labels[row["position_ids"] == 0 if "position_ids" in row else 0] = NO_LABEL
     return labels

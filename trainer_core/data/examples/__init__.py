@@ -1,1 +1,1 @@
-"""Separate examples, from a user's rows to training order: what `sft`, `reward` and `dpo` share."""
+"""Reads, tokenises, splits and orders the examples of the fine-tuning tasks, such as `sft`, `reward` and `dpo`."""

@@ -1,4 +1,4 @@
-"""Finds the assistant's turns in what a chat template writes.
+"""Finds the assistant's turns in the text that a chat template renders.
 
 `{% generation %}` marks are not used: most templates lack them, and the others disagree on what they enclose. A turn
 starts where the prompt for generating it ends. It stops after the first end token behind its content, which is found
@@ -36,7 +36,7 @@ _TOOLS = [{"type": "function", "function": {"name": "ZqName", "description": "Zq
 _ASK, _ANSWER = _said("user", "ZqAsk"), _said("assistant", "ZqAnswer")
 _CALLING, _RESULT = _said("assistant", "", tool_calls=[_CALL]), _said("tool", "ZqResult", tool_call_id="call00001")
 _TURNS = [_ASK, _ANSWER, _said("user", "ZqAgain"), _said("assistant", "ZqLast")]
-# Many templates leave out, without a word, what they were not written for. Each trial has a word that must survive.
+# Many templates silently omit features that they do not support. Each trial has a word that must be in the output.
 _TRIALS: dict[str, tuple[list[Message], str]] = {
     "system messages": ([_said("system", "ZqSystem"), _ASK, _ANSWER], "ZqSystem"),
     "developer messages": ([_said("developer", "ZqSystem"), _ASK, _ANSWER], "ZqSystem"),
@@ -56,16 +56,16 @@ class ChatTemplate:
         self._special = _any_of(added)
         self._wants_parts = False
         self.added_ends: dict[str, str] = {}
-        """Where the template leaves the last turn open, what closes it, by the role that would speak next."""
+        """For a template that leaves the last turn open, maps the next speaker's role to the token that closes it."""
         try:
             self._study()
         except BadRow as fault:
             raise DataError(f"The assistant's tokens cannot be told apart: {fault}") from None
 
     def marked(self, chat: Chat, from_reasoning: bool = False) -> tuple[str, list[tuple[int, int]]]:
-        """The chat's text, and the characters of each turn that trains, its end token included.
+        """Returns the chat's text, and the character range of each turn that carries loss, including its end token.
 
-        `from_reasoning` makes a turn start no later than its reasoning, which some templates write as a message apart.
+        `from_reasoning` makes a turn start no later than its reasoning, which some templates render as its own message.
         """
         for feature in _features(chat):
             if fault := self._fault_with(feature):
@@ -74,11 +74,11 @@ class ChatTemplate:
         return text, list(self._spans(chat, text, from_reasoning))
 
     def prompt_for(self, chat: Chat, turn: int) -> str:
-        """What a server would give the model, for it to write that turn."""
+        """Returns the prompt that an inference server would give the model to generate that turn."""
         return self._render(chat.messages[:turn], chat.tools, prompting=True) + self._header
 
     def prefilled(self, chat: Chat) -> str:
-        """The chat's text as far as its prefill, which starts its last turn."""
+        """Returns the chat's text up to the end of the prefill, which is the given start of its last turn."""
         if self.knows_think_tags and chat.prefill.lstrip().startswith("<think>"):
             # Such templates rewrite the reasoning in a message, and some open it in their prompts.
             prompt = self.prompt_for(chat, len(chat.messages) - 1)
@@ -90,7 +90,7 @@ class ChatTemplate:
 
     @cached_property
     def reasoning_key(self) -> str | None:
-        """The key of a message that the template takes its reasoning from."""
+        """The message key that the template reads reasoning from, or None if there is none."""
         for key in REASONING:
             for turn, tools in ((_ANSWER, None), (_CALLING, _TOOLS)):
                 with suppress(BadRow):
@@ -118,7 +118,7 @@ class ChatTemplate:
             raise BadRow(f"the chat template closes an answer with no end token, so a model could not stop. {ADVICE}")
         earlier_end, last_end = (closer[0] for closer in closers if closer)
         self.stops = {last_end, self._tokenizer.eos_token}
-        """The tokens that end a turn while it is the last, which is when a model writes it."""
+        """The tokens that end the last turn of a chat, and therefore a turn that the model generates."""
         if self.added_ends:
             self.stops.update(map(str.strip, self.added_ends.values()))
         elif self._writes("tool calls"):
@@ -132,17 +132,17 @@ class ChatTemplate:
         shared = shared_length(prompt, between)
         if self.added_ends:  # `<think>` and `</think>` begin alike
             shared = min([shared, *(one.start() for one in self._special.finditer(prompt) if one.end() > shared)])
-        # Such as `<think>`, which prompts end with and earlier turns lack.
+        # Text that prompts end with and earlier turns lack, such as `<think>`.
         self.prompt_only = prompt[shared:]
         # A template that knows no generation prompt still writes a header, which is not the assistant's.
         self._header = between[shared:] if prompt == unprompted and between[shared:].strip() else ""
         if self._marks_others(_TURNS, None):
-            raise BadRow(f"the chat template runs the assistant's turns into the user's. {ADVICE}")
+            raise BadRow(f"the chat template does not separate the assistant's turns from the user's. {ADVICE}")
 
     def _check_trial(self) -> None:
         text = self._render(_TURNS, None)
         if any(text.count(turn["content"]) != 1 for turn in _TURNS):
-            raise BadRow(f"the chat template does not write each message once, as it is. {ADVICE}")
+            raise BadRow(f"the chat template does not write each message once and unchanged. {ADVICE}")
 
     def _next_roles_tokens(self) -> dict[str, str]:
         text = self._render(_TURNS, None)
@@ -191,7 +191,7 @@ class ChatTemplate:
             last = len(text) - shared_length(text[first:][::-1], other[first:][::-1])
             start = self._start(text, self._render(earlier, chat.tools, prompting=True), done, first)
             if other == text or start is None or (end := self._end.search(text, last)) is None:
-                raise BadRow(f"the chat template hides where message {number + 1} starts or ends. {ADVICE}")
+                raise BadRow(f"cannot find where message {number + 1} starts or ends in the rendered chat. {ADVICE}")
             done = end.end()
             yield start, done
 
@@ -228,7 +228,7 @@ class ChatTemplate:
                 tokenize=False,
                 **self._arguments,
             )
-        except Exception as error:  # a template is a program, and fails as one
+        except Exception as error:  # a template can raise any exception
             raise BadRow(f"the chat template refuses this chat ({error}). Change the chat or the template.") from None
         if self.added_ends and not (prompting or continuing) and messages[-1]["role"] == "assistant":
             return text.rstrip() + self.added_ends.get(_next_role(messages[-1], []), "")
@@ -236,7 +236,7 @@ class ChatTemplate:
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Of the beginning that they have in common."""
+    """Returns the length of the common prefix of two sequences."""
     return bisect_left(range(min(len(first), len(second))), True, key=lambda end: first[: end + 1] != second[: end + 1])
 
 
@@ -263,7 +263,7 @@ def _next_role(turn: Message, later: Sequence[Message]) -> str:
 
 
 def in_parts(message: Message) -> Message:
-    """As the templates of some vision-language models need it."""
+    """Returns the message with its content as a list of parts, which some vision-language templates require."""
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 

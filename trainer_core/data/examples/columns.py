@@ -1,4 +1,4 @@
-"""What becomes of the columns that a row's layout has no place for."""
+"""Reports or refuses the columns of a row that its format does not read."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,17 +6,19 @@ from typing import Any
 from indexed_data.readers.records import BadRow
 
 UNUSED = "unused "
-"""Starts the note on a column or key that nothing reads."""
+"""The prefix of a note about a column or key that nothing reads."""
 MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 
-# What other trainers act on, and why we cannot.
+# Columns that other trainers act on, each with the reason why we refuse it.
 _REFUSED = {
     **dict.fromkeys(MEDIA, "only text can be trained on"),
-    "input_ids": "only `sft` reads ids, and only where data.fields names no text",
-    **dict.fromkeys(("completion_mask", "assistant_masks"), "that goes with `input_ids`, in `sft`"),
-    "loss_mask": "the loss is placed by the text, or by `labels` beside `input_ids`",
-    **dict.fromkeys(("weight", "sample_weight", "loss_weight", "loss_scale"), "every row weighs the same"),
-    **dict.fromkeys(("ref_chosen_logps", "ref_rejected_logps"), "the reference model is run here"),
+    "input_ids": "only `sft` reads token ids, and only if data.fields names no text column",
+    **dict.fromkeys(
+        ("completion_mask", "assistant_masks"), "that mask is read only together with `input_ids`, in `sft`"
+    ),
+    "loss_mask": "the row's text, or `labels` with `input_ids`, decides which tokens carry loss",
+    **dict.fromkeys(("weight", "sample_weight", "loss_weight", "loss_scale"), "row weights are not supported"),
+    **dict.fromkeys(("ref_chosen_logps", "ref_rejected_logps"), "the run computes those values itself"),
     "margin": "the loss has no margin; `p_chosen` says how sure a preference is",
     "documents": "they are not given to the chat template",
     "enable_thinking": "a template's arguments go in `chat_template_kwargs`",
@@ -27,11 +29,11 @@ SWITCHES = ("label", "kto_tag", "train", "weight")
 
 
 class OnlyForChats(BadRow):
-    """The row would be a good one, if its prompt were made a chat."""
+    """A bad row that would be valid if its prompt were converted to a chat."""
 
 
 class Watched(dict[str, Any]):
-    """A row that knows which of its columns have been read."""
+    """A row that records which of its columns have been read."""
 
     def __init__(self, columns: Mapping[str, Any], read: Iterable[str] = ()) -> None:
         super().__init__(columns)
@@ -54,7 +56,7 @@ def is_empty(value: Any) -> bool:
 
 
 def as_switch(value: Any) -> bool | None:
-    """True or false, as JSON or a table writes it."""
+    """Parses true or false from JSON or a table cell, and returns None for any other value."""
     if isinstance(value, str):
         return {"true": True, "false": False}.get(value.strip().lower())
     return value if isinstance(value, bool) else None
@@ -68,7 +70,7 @@ def _as_weight(value: Any) -> bool | None:
 
 
 def is_switched_on(row: Watched) -> bool:
-    """False if a column that is not the user's own turns the row's loss off."""
+    """Returns False if a column such as `train` or `weight`, which nothing else has read, turns the row's loss off."""
     result = True
     for name in (row.keys() - row.read) & set(SWITCHES):
         value = dict.get(row, name)
@@ -80,14 +82,14 @@ def is_switched_on(row: Watched) -> bool:
 
 
 def unread(row: Watched, is_ids: bool, is_chat: bool, prompt_is_chosen: bool) -> set[str]:
-    """Notes on the columns that nothing has read. Those that would have changed what is learned are refused."""
+    """Returns a note for each unread column, and raises `BadRow` for one that should have affected training."""
     reasons = dict(_REFUSED)
-    if is_ids:  # what a chat template would have been given is in them already
+    if is_ids:  # the token ids already include whatever the chat template was given
         del reasons["documents"], reasons["enable_thinking"]
     elif not is_chat:
-        reasons |= dict.fromkeys(_ONLY_FOR_CHATS, "only chats have those; data.prompt_template=chat makes it one")
+        reasons |= dict.fromkeys(_ONLY_FOR_CHATS, "only chats use that; data.prompt_template=chat makes the row a chat")
         if not prompt_is_chosen:
-            reasons |= dict.fromkeys(_PART_OF_A_PROMPT, "only rows with an `instruction` take it into their prompt")
+            reasons |= dict.fromkeys(_PART_OF_A_PROMPT, "only rows with an `instruction` include it in their prompt")
     names = [name for name, value in row.items() if name not in row.read and not is_empty(value)]
     if refused := [name for name in names if name in reasons]:
         fix = "Use the column in data.prompt_template, or remove it, as data.transform can."

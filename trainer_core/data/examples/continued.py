@@ -1,4 +1,4 @@
-"""Each source's rows after a change to the run. Stored runs rest on these rules, so they must never change."""
+"""The order of a source's rows after a run was changed. Stored runs depend on these rules, so never change them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,14 +13,14 @@ from trainer_core.seeds import derive_seed
 
 
 class _Order:
-    """Passes over the examples that are behind the others, and then whole epochs."""
+    """An order that starts with catch-up passes over the least seen examples, and continues with full epochs."""
 
     def __init__(self, whole: Packing, seed: int, seen: np.ndarray) -> None:
         self._whole, self._seed, self._seen = whole, seed, seen
         behind = (np.flatnonzero(seen <= times) for times in range(seen.min(), seen.max()))
         self._passes = [(examples, Packing(whole.lengths[examples], whole.capacity)) for examples in behind]
         self.rows_before = max(int(seen.max()) * len(whole) - sum(len(packing) for _, packing in self._passes), 0)
-        """As many as a run would have read of these examples, had it always had them."""
+        """How many rows a run would have read by now if it had always had exactly these examples."""
 
     def row(self, number: int) -> np.ndarray:
         for index, (examples, packing) in enumerate(self._passes):
@@ -39,24 +39,24 @@ class _Order:
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """One source in one segment."""
+    """How one source is read in one segment."""
 
     catalogue: Catalogue
     order: _Order
     shape: Any
-    """What the order was made for. A later segment of the same shape goes on with it."""
+    """The data, row capacity and seed that the order was made for. A later segment with the same ones continues it."""
     passed_over: np.ndarray
-    """Times seen that the order took no account of."""
+    """For each example, how many earlier reads the order ignores."""
     gone: Seen
-    """Rows that the source had earlier."""
+    """How often each row that the source had in earlier segments was seen."""
     first: int
     taken: int
     rows_before: int | None = None
-    """Of what was read before this segment, in the rows of that time. None if these examples are all new."""
+    """How many rows had been read before this segment, as they were packed then. None if all examples are new."""
     is_edited: bool = False
 
     def row(self, number: int) -> np.ndarray:
-        """Places in the catalogue."""
+        """Returns the catalogue indices of the examples in a row."""
         return self.order.row(self.first + number)
 
     def rows_read(self, taken: int) -> int:
@@ -77,7 +77,7 @@ class _Member:
 
 
 def readings(counts: BlendCounts, catalogue_of: Callable[[Any], Catalogue | None]) -> list[Reading]:
-    """Of each member of the last segment."""
+    """Returns a `Reading` for each member of the last segment."""
     known: list[_Member] = []
     now: list[_Member] = []
     for parts in counts.by_segment:
@@ -110,7 +110,7 @@ def _next_reading(
     seen, nearest = _times_seen_before(catalogue, related)
     if nearest is None and by_content and last and last.catalogue.is_cut_like(catalogue):
         nearest = last  # every row of the file was edited
-    # New rows join the epoch that is under way. To catch up, a few rows would train many times in a row.
+    # New rows join the current epoch. If they had to catch up, a few rows would be trained on many times in a row.
     seen[seen < 0] = nearest.times_seen().min() if by_content and nearest else 0
     seed = derive_seed(segment.seed, "source", part.place) if len(segment.description["members"]) > 1 else segment.seed
     if segment.continues and (last or nearest):
@@ -120,7 +120,7 @@ def _next_reading(
     return Reading(
         catalogue,
         order,
-        None if passed_over.any() else shape,  # an order that passed over what was seen is not worth going on with
+        None if passed_over.any() else shape,  # an order that ignores earlier reads is not continued
         passed_over,
         last.by_row() if last else Seen(),
         first=0,
@@ -133,7 +133,7 @@ def _next_reading(
 
 
 def _times_seen_before(new: Catalogue, related: Sequence[Reading]) -> tuple[np.ndarray, Reading | None]:
-    """How often each example has been seen, or -1 for a new one; and the first reading that had any of them."""
+    """Returns how often each example was seen (-1 for a new one), and the first reading that had any of them."""
     seen, nearest = np.full(len(new.keys), -1), None
     for reading in related:
         old = reading.catalogue

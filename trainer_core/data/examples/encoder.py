@@ -1,4 +1,4 @@
-"""Turns rows into examples, and counts what becomes of them. It runs in worker processes too, without torch."""
+"""Turns rows into examples, and counts those that are dropped or truncated. Workers run it too, without torch."""
 
 import json
 from collections import Counter
@@ -26,25 +26,26 @@ from trainer_core.errors import UserError
 from trainer_core.model.prompt_format import BARE, CHAT
 
 _LONGEST_ARGUMENT = 100
-"""A longer one is its row's content, and no part of a format."""
+"""A template argument with more characters than this is treated as row content, and not as part of the prompt
+format."""
 
 
 @dataclass
 class Encoded:
     examples: list[tuple[int, Example]] = field(default_factory=list)
-    """Each with the number of its row."""
+    """The examples, each with the index of its row."""
     keys: list[tuple[int, int]] = field(default_factory=list)
-    """For each row, those of its content and its prompt."""
+    """For each row, the hashes of its content and of its prompt."""
     bad: list[tuple[int, str]] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     stops: set[int] = field(default_factory=set)
-    """The tokens that end its answers."""
+    """The tokens that end the answers in these rows."""
     needed: list[int] = field(default_factory=list)
-    """For each row that is to be trained on, the `seq_len` that would not cut it; or the length of a whole prompt."""
+    """For each training row, the `seq_len` that would avoid truncation. For a prompt-only row, the prompt's length."""
     templates: Counter[str] = field(default_factory=Counter)
-    """The rows whose prompts are in each text template, or in `chat`."""
+    """How many rows use each prompt template. Chats are counted under `chat`."""
     arguments: Counter[str] = field(default_factory=Counter)
-    """The chats that give their template each argument, as the JSON of its name and value."""
+    """How many chats pass each argument to the chat template. The key is the JSON of its name and value."""
 
     def count_format(self, example: object) -> None:
         if isinstance(example, Completion):
@@ -95,7 +96,7 @@ class Encoder:
         return Fitter(self.settings, open_marker(self.tokenizer_folder), self.row_format.scores_last_token)
 
     def parse(self, row: Fields) -> tuple[Parsed, bool]:
-        """And whether the row is to be trained on. A column that would have changed what is learned is refused."""
+        """Returns the parsed row and whether to train on it. Refuses an unread column that should affect training."""
         parsed = self.row_format.read(row)
         if not _is_well_formed(parsed):
             raise UserError(

@@ -1,4 +1,4 @@
-"""Reads a row's fields as texts, prompts, answers and chats, or says what is wrong with them."""
+"""Reads a row's fields as texts, prompts, answers and chats, and reports what is wrong with a bad row."""
 
 import re
 from collections.abc import Mapping
@@ -27,11 +27,15 @@ RESPONSES = ("response", "completion", "answer", "output")
 PROMPT_ORDER = ("prompt", "instruction", "question", "context", "input")
 DOCUMENTS = ("text", "content")
 COLUMNS = tuple(dict.fromkeys((*CHATS, *PROMPT_ORDER, *RESPONSES, *DOCUMENTS, "system", "tools", "input_ids")))
-"""Names by which a table's header is known, beside a row format's own."""
+"""The column names by which a table's header is recognised, in addition to the row format's own fields."""
 
 
 class Fields(Watched):
-    """A row's columns, with those of `data.fields` under the format's names. A missing one makes it a bad row."""
+    """One row of a data file, as `RowFormat.read` receives it.
+
+    It is a dict of the row's columns, in which those that `data.fields` maps appear under the format's field names.
+    Indexing a missing field raises `BadRow`, with a message that tells the user how to map it.
+    """
 
     def __init__(self, source: Mapping[str, Any], settings: Settings, has_chat_template: bool, notes: set[str]) -> None:
         row = {_plain_name(name): value for name, value in source.items() if value is not None}
@@ -53,35 +57,42 @@ class Fields(Watched):
         )
         self.source, self.template, self._has_chat_template = source, template, has_chat_template
         self.named = set(found)
-        """The fields that the recipe named."""
+        """The names of the fields that `data.fields` maps to a column of this row."""
         self.notes = notes
-        """What was left out of the row."""
+        """Notes on what was changed or left out. The run's summary counts the rows that have each note."""
         self.takes_prefill = _plain_name(settings.fields.get("prompt")) not in CHATS
-        """Whether an assistant turn that ends `prompt` starts the answer. That of a column of whole chats does not."""
+        """Whether a final assistant turn in `prompt` is the start of the answer. It is not if `prompt` is mapped to a
+        column of complete chats."""
 
     def __missing__(self, key: str) -> Any:
         raise self.lacks(f"`{key}`", f"{{{key}: COLUMN}}")
 
     def lacks(self, needed: str, mapping: str | None) -> BadRow:
+        """Returns a `BadRow` to raise, which says that the row needs `needed` and lists the columns that it has.
+
+        `mapping` is an example value of `data.fields` to suggest, such as `{label: COLUMN}`.
+        """
         names = ", ".join(repr(str(name)[:40]) for name, value in list(self.source.items())[:30] if value is not None)
         fix = f"Name the columns in data.fields, as in {mapping}." if mapping else "Use one of those."
         return BadRow(f"a row needs {needed}, and this one has: {names or 'nothing'}. {fix}")
 
     def first_of(self, *keys: str) -> str | None:
+        """Returns the first of these fields that the row has, or None."""
         return next((key for key in keys if key in self), None)
 
     def text(self, key: str) -> str:
+        """Returns a field as text. A number is converted, and any other type raises `BadRow`."""
         value = self[key]
         if isinstance(value, bool) or not isinstance(value, str | int | float):
             raise BadRow(f"`{key}` holds {str(value)[:40]}, not text. Fix or remove the row.")
         return value if isinstance(value, Framed) else str(value)
 
     def messages(self, key: str) -> tuple[list[Message], list[bool]]:
-        """And whether each carries loss."""
+        """Returns a field as a list of chat messages, and a list that says whether each message carries loss."""
         return read_messages(self[key], key, self.notes)
 
     def example(self) -> Chat | Completion | str:
-        """A chat, a prompt with its response, or a document."""
+        """Reads the row as `sft` does: as a chat, a prompt with its response, or the text of a document."""
         if "text" in self.named:
             return self.text("text")
         key, answer = self.first_of(*CHATS), self.first_of(*RESPONSES)
@@ -102,11 +113,12 @@ class Fields(Watched):
 
     @property
     def lacks_prompt(self) -> bool:
+        """Whether the row has no prompt field although the prompt template needs one."""
         is_needed = self.template in (None, CHAT) or "{prompt}" in str(self.template)
         return is_needed and not self.first_of(*PROMPT_ORDER)
 
     def prompt(self) -> str | list[Message]:
-        """Text or messages, from `prompt`, `instruction`, `question`, `context` or `input`."""
+        """Returns the prompt as text or messages, from `prompt`, `instruction`, `question`, `context` or `input`."""
         if self.lacks_prompt:
             raise self.lacks("a `prompt` before its answer", "{prompt: COLUMN}")
         key = self.first_of(*sorted(PROMPT_ORDER, key=lambda key: key not in self.named))
@@ -130,7 +142,10 @@ class Fields(Watched):
         return with_headings(instruction, given)
 
     def answer(self, prompt: str | list[Message], key: str, may_prefill: bool = True) -> Chat | Completion:
-        """The prompt in the recipe's template, followed by the answer in that field, which carries the loss."""
+        """Joins a prompt, in the recipe's template, to the answer in the field `key`, which carries the loss.
+
+        Use the result in `Parsed.texts`. With `may_prefill`, the answer continues a final assistant turn of the prompt.
+        """
         if isinstance(prompt, str):
             if self.template != CHAT and not is_messages(self[key]):
                 return Completion(self.as_text(prompt), self.text(key))
@@ -150,7 +165,10 @@ class Fields(Watched):
         return self.chat([*prompt, *turns], [False] * len(prompt) + trained)
 
     def chat(self, messages: list[Message], trains: list[bool]) -> Chat:
-        """With the row's system message, tools and arguments for the template."""
+        """Builds a chat from the messages and the row's system message, tools and template arguments.
+
+        `trains` says whether each message carries loss. Messages after the last answer are left out.
+        """
         system = {"role": "system", "content": self._system_text()}
         if system["content"] and messages[0] != system:
             messages, trains = [system, *messages], [False, *trains]
@@ -159,7 +177,7 @@ class Fields(Watched):
             raise BadRow("the chat has no assistant message, so nothing to learn. Add one, or remove the row.")
         if answers[0] == 0 and trains[0]:
             raise BadRow("the chat starts with the assistant. Put a user message first, or give this one weight 0.")
-        stop = answers[-1] + 1  # what nobody answers teaches nothing
+        stop = answers[-1] + 1  # messages after the last answer carry no loss
         if stop < len(messages):
             self.notes.add("with messages after the last answer, which are left out")
         tools = self.get("tools") or self.get("available_tools") or self.get("functions")
@@ -169,13 +187,16 @@ class Fields(Watched):
         return Chat(with_call_ids(messages[:stop]), trains[:stop], read_tools(tools), arguments)
 
     def as_text(self, prompt: str) -> str:
+        """Returns the prompt in the recipe's template. If there is none, the row's system message comes first."""
         system = self._system_text() if self.template in (None, ALPACA) else ""
         return after(system, self.in_template(prompt))
 
     def as_turns(self, prompt: str) -> list[Message]:
+        """Returns the prompt, in the recipe's template, as a list with one user message."""
         return [{"role": "user", "content": self.in_template(prompt)}]
 
     def in_template(self, prompt: str) -> str:
+        """Fills `data.prompt_template` with the prompt and the row's columns, if it is a text template."""
         if self.template is None or self.template == CHAT or isinstance(prompt, Framed):
             return prompt
 
@@ -183,7 +204,7 @@ class Fields(Watched):
             try:
                 picked = prompt if name == "prompt" else pick(self.source, name)
             except BadRow:
-                # A model's template may call the prompt as its own data did.
+                # The starting model's template may use its own data's column name for the prompt.
                 is_alone = set(PLACEHOLDER.findall(str(self.template))) == {name}
                 if prompt and is_alone and name in ("question", "instruction"):
                     return prompt
@@ -209,7 +230,7 @@ def is_messages(value: Any) -> bool:
 
 
 def _plain_name(name: object) -> str:
-    """A spreadsheet's `P chosen` is `p_chosen`."""
+    """Normalises a column name, so that a spreadsheet's `P chosen` becomes `p_chosen`."""
     return re.sub(r"[ -]", "_", loosely(str(name)))
 
 

@@ -1,4 +1,4 @@
-"""What a row was read as, in tokens and within the recipe's limits."""
+"""Tokenises parsed rows, and truncates them to the recipe's length limits."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,22 +17,31 @@ from trainer_core.data.examples.tokens import Marker, Tokens
 
 
 class Fitted(NamedTuple):
+    """One tokenised example that fits the recipe's length limits. `RowFormat.encode` returns a list of these."""
+
     sequences: tuple[Tokens, ...]
+    """The example's token sequences, such as the chosen and the rejected side of a pair."""
     is_cut: bool
+    """Whether anything was truncated. With `data.too_long: drop`, such an example is dropped."""
 
 
 class Fitter:
-    """Its methods raise PromptTooLong where a prompt cannot be made short enough."""
+    """Tokenises texts and chats within the recipe's length limits. `RowFormat.encode` receives one.
+
+    Its methods add to `notes`, which the run's summary counts. If a prompt cannot be made short enough, they raise an
+    error that drops the row, so do not catch it.
+    """
 
     def __init__(self, settings: Settings, marker: Marker, scores_last_token: bool) -> None:
         self._settings, self.marker, self._scores_last_token = settings, marker, scores_last_token
         self.last_tokens: set[int] = set()
-        """Those that have ended an answer."""
+        """The tokens that have ended an answer so far."""
         self.needed: list[int] = []
-        """The `seq_len` that each sequence would need; of a prompt, its whole length. A huge row's is an estimate."""
+        """The `seq_len` that each sequence needs to avoid truncation, or the full length of a prompt without an answer.
+        For a very long row it is an estimate."""
 
     def single(self, example: Side | Tokens, notes: set[str], is_cut: bool = False) -> list[Fitted]:
-        """A chat may give one for each turn."""
+        """Tokenises one chat or one prompt with its answer. A chat may be split into an example for each turn."""
         if isinstance(example, Tokens):
             return [self._fitted([self._as_given(example, notes)], [1.0], False)]
         made, scale = self._marked(example, notes)
@@ -43,17 +52,19 @@ class Fitter:
         return self.single(self._shortened([example])[0], notes, True)
 
     def together(self, texts: Sequence[Side | str], notes: set[str], is_cut: bool = False) -> Fitted:
-        """One sequence for each text. Answers must share their prompt, which is then shortened alike for all."""
+        """Returns one example with a sequence for each text. Answers must share a prompt, which is truncated alike."""
         sides = [Completion("", text) if isinstance(text, str) else text for text in texts]
         each, scales = zip(*(self._marked(side, notes) for side in sides), strict=True)
         made = [marked for own in each for marked in own]
         if len(made) > len(sides):
-            raise BadRow("the chat template writes an answer's earlier turns otherwise than its last. Keep one turn.")
+            raise BadRow(
+                "the chat template formats an answer's earlier turns differently from its last. Keep one turn."
+            )
         if any(map(self._is_to_shorten, made)):
             return self.together(self._shortened(sides), notes, True)
         if self._scores_last_token:
             made = [side.part(slice(-1)) if side.ids[-1] in self.marker.added_ends else side for side in made]
-        # One answer's first token may take in the prompt's last space. All must be scored from the same place.
+        # An answer's first token may absorb the prompt's last space. All answers must be scored from the same position.
         shared = min(side.prompt_length for side in made)
         for side in made:
             if side.in_answer.any():
@@ -61,7 +72,7 @@ class Fitter:
         return self._fitted(made, scales, is_cut)
 
     def prompt(self, example: Side) -> Fitted:
-        """Without its answer."""
+        """Tokenises only the prompt of a chat or completion, for the model to generate an answer to."""
         limit = self._settings.max_prompt_len
         ids, scale = self._prompt_ids(example)
         self.last_tokens |= {self.marker.end} if isinstance(example, Completion) else self.marker.stops
@@ -76,7 +87,8 @@ class Fitter:
         return Fitted((fitted,), len(fitted.ids) < len(ids))
 
     def pieces(self, text: str) -> list[Fitted]:
-        """Plain text is never too long. Its pieces overlap by a token, so that each token is predicted once."""
+        """Splits a plain text into examples of up to `seq_len` tokens. They overlap by one, so each is predicted
+        once."""
         if len(text) > WINDOW:
             ids = document_ids(text, self.marker)
         else:
@@ -97,7 +109,7 @@ class Fitter:
         marker, (example, scale) = self.marker, self._beginning(whole)
         if isinstance(example, Chat):
             return marker.prompt(self._with_arguments(example)), scale
-        if parts_of(example.prompt)[-1]:  # a row's own last space stays, unlike a template's
+        if parts_of(example.prompt)[-1]:  # a trailing space is kept if it is the row's, and not the template's
             return marker.text_prompt(example.prompt), scale
         ids = marker.plain(example.prompt)
         return ids if ids[:1] == marker.start else marker.start + ids, scale
@@ -117,7 +129,7 @@ class Fitter:
         return Tokens(ids.astype(np.int32), example.in_answer)
 
     def _marked(self, whole: Side, notes: set[str]) -> tuple[list[Tokens], float]:
-        """Of a huge row, its beginning; and how many times as long it all is."""
+        """Tokenises a row, or the beginning of a very long one. Also returns the ratio of the full length to that."""
         marker, (example, scale) = self.marker, self._beginning(whole)
         if isinstance(example, Completion):
             made = [marker.completion(example)]
@@ -134,7 +146,7 @@ class Fitter:
         return made, scale
 
     def _is_to_shorten(self, marked: Tokens) -> bool:
-        """A row that will be dropped is not worth the search."""
+        """Returns whether the prompt must be shortened. A row that will be dropped is not worth the search."""
         limit = self._settings.max_prompt_len
         return self._settings.too_long != "drop" and limit is not None and marked.prompt_length > limit
 
@@ -155,7 +167,7 @@ class Fitter:
         return Fitted(tuple(sides), is_cut)
 
     def _limited(self, whole: Tokens) -> Tokens:
-        """An answer loses its end. A prompt that is still too long loses its first tokens, but not its start token."""
+        """Truncates the end of an answer, and the start of a prompt that is still too long. The start token stays."""
         settings, prompt = self._settings, whole.prompt_length
         if settings.max_answer_len is not None:
             whole = whole.part(slice(prompt + settings.max_answer_len))
@@ -165,7 +177,10 @@ class Fitter:
         return whole
 
     def for_encoder_decoder(self, sides: Sequence[Side]) -> Fitted:
-        """The encoder's tokens, then the decoder's. Each has the limits to itself, and keeps its end token."""
+        """Returns, for each side, the encoder's tokens followed by the decoder's.
+
+        The length limits apply to the two parts separately, and each part keeps its end token.
+        """
         settings, end = self._settings, [self.marker.end]
         limits = settings.max_prompt_len, settings.max_answer_len
         sizes = [min(limit or settings.seq_len, settings.seq_len) - 1 for limit in limits]
@@ -186,7 +201,7 @@ class Fitter:
         return Fitted(tuple(Tokens.after(len(prompt), prompt + answer) for prompt, answer in made), is_cut)
 
     def _apart(self, side: Side) -> list[tuple[list[int], float]]:
-        """The prompt's tokens and the answer's, without end tokens; each with its scale, as in `_marked`."""
+        """Returns the prompt's tokens and the answer's, without end tokens. Each has its ratio, as in `_marked`."""
         marker = self.marker
         if isinstance(side, Chat):
             first = side.first_trained

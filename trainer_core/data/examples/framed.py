@@ -1,4 +1,4 @@
-"""Prompts in a text template. They remember which parts are the template's, since a cut must leave those whole."""
+"""Prompts in a text template. They record which parts are the template's, because truncation must keep those."""
 
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -9,9 +9,16 @@ ALPACA = "### Instruction:\n{prompt}\n\n### Response:\n"
 
 
 class Framed(str):
+    """A prompt string that records which of its parts come from a text template.
+
+    When the prompt is too long, only the row's own text is truncated. To build one, pass a list that alternates between
+    template text and row text, and that starts and ends with template text, which may be empty.
+    """
+
     parts: list[str]
-    """The template's text and the row's, in turn. The first and the last are the template's."""
+    """The template's text and the row's text, alternating. The first and the last part are the template's."""
     template: str
+    """The template that the prompt was made from, with its placeholders."""
 
     def __new__(cls, parts: Sequence[str], template: str = BARE) -> Self:
         made = super().__new__(cls, "".join(parts))
@@ -24,7 +31,7 @@ def parts_of(prompt: str) -> list[str]:
 
 
 def unframed(prompt: str) -> str:
-    """The row's own text, without the template's."""
+    """Returns the row's own text, without the template's."""
     return "\n\n".join(filter(None, parts_of(prompt)[1::2]))
 
 
@@ -45,7 +52,7 @@ def with_headings(instruction: str, given: str) -> Framed:
 
 
 def after(earlier: str, prompt: str) -> str:
-    """The prompt, a blank line after a system message or an earlier turn."""
+    """Returns a system message or an earlier turn, then a blank line, and then the prompt."""
     if not earlier:
         return prompt
     first, second = parts_of(earlier), parts_of(prompt)

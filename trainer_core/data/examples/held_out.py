@@ -1,4 +1,4 @@
-"""Which rows are held out: cut once in a run, and from then on found again by their content.
+"""Chooses the held-out rows once in a run, and later finds them again by their content.
 
 The record of a split has `rows`, with an entry for each source: its `name`, the digest of its keys, and the name of an
 array with the keys and the number of each held-out row. `is_cut` says that they came from `data.train`.
@@ -20,7 +20,7 @@ from trainer_core.plugins.datasets import Earlier
 from trainer_core.recipe.data import Data
 
 _LARGEST_GROUP = 64
-"""A prompt with more rows than this, and than are to be held out, is a task's instruction and not a question."""
+"""A prompt shared by more rows than this, and than are held out, is a generic instruction, so its rows may be split."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Division:
     splits: dict[str, list[Part]]
     record: dict[str, Any]
     found: float | None
-    """As `Datasets.held_out_found`."""
+    """The value for `Datasets.held_out_found`."""
 
 
 def divide(data: Data, sources: Sequence[Part], earlier: Earlier) -> Division:
@@ -67,7 +67,7 @@ def divide(data: Data, sources: Sequence[Part], earlier: Earlier) -> Division:
 def _cut(
     part: Part, data: Data, wanted: Sequence[str], is_held: np.ndarray, by_position: bool
 ) -> dict[str, np.ndarray]:
-    """The source's rows, and not its examples, so that a change of limits moves nothing from one split to another."""
+    """Chooses each split's rows. It splits rows and not examples, so that new length limits keep the same split."""
     keys = part.store.keys
     if by_position or _is_one_row_repeated(part):
         ranges = zip(SPLIT_NAMES, split_ranges(data.split, len(keys), data.split_rounding), strict=True)
@@ -79,7 +79,7 @@ def _cut(
     prompts = np.where(counts[group] > largest, keys[rows, CONTENT], keys[rows, PROMPT])
     order = np.lexsort((keys[rows, CONTENT], prompts))
     rows, prompts = rows[order], prompts[order]
-    # The last group always trains.
+    # The last group is always used for training.
     ends, start, cut = np.flatnonzero(prompts[1:] != prompts[:-1]) + 1, 0, {}
     for split in wanted:
         if not len(ends := ends[ends > start]) or not sizes[split]:
@@ -90,13 +90,16 @@ def _cut(
 
 
 def _is_one_row_repeated(part: Part) -> bool:
-    """As in a file for a smoke test. The user has then given the same rows for training and validation."""
+    """Detects a file of identical rows, as in a smoke test. Training and validation may then use the same rows."""
     contents = part.store.keys[:, CONTENT]
     return len(contents) > 1 and bool((contents == contents[0]).all())
 
 
 def _named(valid: Sequence[Part], train: Sequence[Part], before: Any, arrays: dict[str, np.ndarray]) -> list[Any]:
-    """An entry for each source, without the rows of a training source that the user has given for validation whole."""
+    """Returns a record entry for each validation source.
+
+    If the validation data contains all rows of a training source, those rows are not held out from training.
+    """
     if before and [entry["keys"] for entry in before["rows"]] == [part.store.keys_digest for part in valid]:
         return list(before["rows"])
     is_kept = [np.ones(part.store.source_rows, bool) for part in valid]
@@ -110,7 +113,8 @@ def _named(valid: Sequence[Part], train: Sequence[Part], before: Any, arrays: di
 
 
 def _table(part: Part, rows: np.ndarray, prompts: np.ndarray | None = None) -> np.ndarray:
-    """The keys of those rows, and their numbers. With no `prompts`, other rows with the same prompt may train."""
+    """Returns the keys and numbers of the rows. Without `prompts`, other rows with the same prompt may be trained
+    on."""
     table = np.c_[part.store.keys[rows], rows.astype(np.uint64)]
     table[:, PROMPT] = table[:, CONTENT] if prompts is None else prompts
     return table[table[:, CONTENT] != 0]
@@ -123,7 +127,7 @@ def _entry(part: Part, table: np.ndarray, arrays: dict[str, np.ndarray]) -> dict
 
 
 def _find(entry: Mapping[str, str], table: np.ndarray, train: Sequence[Part]) -> tuple[Part, np.ndarray, int]:
-    """The source that holds most of an entry's rows, those rows, and how many are as they were."""
+    """Returns the source that has most of an entry's rows, their numbers in it, and how many of them are unchanged."""
     train = sorted(train, key=lambda part: part.name != entry["name"])
     if same := next((part for part in train if part.store.keys_digest == entry["keys"]), None):
         return same, table[:, -1].astype(np.int64), len(table)
@@ -137,7 +141,7 @@ def _find(entry: Mapping[str, str], table: np.ndarray, train: Sequence[Part]) ->
 
     part, found = max(((part, places(part)) for part in train), key=lambda pair: (pair[1] >= 0).sum())
     rows = kept = found[found >= 0]
-    if len(kept) < len(table):  # a row whose answer was mended is still held out, by its prompt
+    if len(kept) < len(table):  # a row whose answer was edited is found by its prompt, and stays held out
         mended = np.flatnonzero(np.isin(part.store.keys[:, PROMPT], table[found < 0, PROMPT]))
         rows = np.r_[kept, np.setdiff1d(mended, kept)]
     return part, rows, len(kept)

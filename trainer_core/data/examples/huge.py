@@ -1,4 +1,4 @@
-"""Rows of megabytes. A tokenizer takes some 300 bytes for each token, so it is never given all of such a row."""
+"""Handles rows of megabytes. A tokenizer needs about 300 bytes for each token, so it gets such a row in pieces."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,15 +11,15 @@ from trainer_core.data.examples.messages import Chat, Completion
 from trainer_core.data.examples.tokens import Marker
 
 WINDOW = 2**16
-"""In characters. A shorter row is tokenised whole."""
+"""A row of up to this many characters is tokenised in one call."""
 _MARGIN = 256
-"""More tokens, or characters, than a cut can change beside it."""
+"""An upper bound on the tokens, or characters, that can change next to a place where a text is split."""
 _WORD_END = re.compile(r"\S(?= \S)")
 _REASONING_END = "</think>"
 
 
 def size_of(value: Any) -> int:
-    """About the characters in some JSON."""
+    """Returns roughly how many characters a JSON value has."""
     if isinstance(value, str):
         return len(value)
     if isinstance(value, Mapping):
@@ -30,7 +30,7 @@ def size_of(value: Any) -> int:
 
 
 def beginning(example: Chat | Completion, marker: Marker, tokens: int) -> tuple[Chat | Completion, float]:
-    """A part of it that starts with the same `tokens` and has more; and how many times as long the whole is."""
+    """Returns a prefix of the example with more than `tokens` tokens, and the ratio of the full length to its own."""
     if (size := size_of(vars(example))) <= WINDOW:
         return example, 1.0
 
@@ -49,7 +49,7 @@ def beginning(example: Chat | Completion, marker: Marker, tokens: int) -> tuple[
         for message in map(head, example.messages):
             messages.append(message)
             answers_past += seen > tokens + _MARGIN and message["role"] == "assistant"
-            if answers_past == 2:  # templates write the last turns otherwise
+            if answers_past == 2:  # templates format the last turns differently
                 break
             seen += 1 + len(marker.plain(message["content"].split(_REASONING_END, 1)[-1]))
         trains, tools, prefill = example.trains[: len(messages)], head(example.tools), head(example.prefill)
@@ -65,7 +65,7 @@ def _head(text: str, marker: Marker, tokens: int) -> str:
 
 
 def document_ids(text: str, marker: Marker) -> np.ndarray:
-    """All of a text's tokens, with one start token and one end token."""
+    """Returns all of a text's tokens, with one start token and one end token."""
     ids = np.concatenate([np.array(part, np.int32) for part in _in_parts(text, marker)])
     start = [] if ids[:1].tolist() == marker.start else marker.start
     end = [] if ids[-1:].tolist() == [marker.end] else [marker.end]
@@ -75,14 +75,14 @@ def document_ids(text: str, marker: Marker) -> np.ndarray:
 def _in_parts(text: str, marker: Marker) -> Iterator[list[int]]:
     done = 0
     while done < len(text):
-        # After some of the text before it, since many tokenizers put a space before what they are given.
+        # Include some preceding text, since many tokenizers add a space before their input.
         before, stop = text[max(0, done - _MARGIN) : done], _joint(text, done + WINDOW, marker)
         yield marker.plain(before + text[done:stop])[len(marker.plain(before)) :]
         done = stop
 
 
 def _joint(text: str, least: int, marker: Marker) -> int:
-    """A place that no token spans, between words where there are any."""
+    """Returns a position from `least` on that no token spans, between words if possible."""
     word = _WORD_END.search(text, least, least + WINDOW)
     for place in range(word.end() if word else least, len(text)):
         alone = marker.plain(text[place - _MARGIN : place])

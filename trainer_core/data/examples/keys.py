@@ -1,4 +1,4 @@
-"""Hashes by which a row is known, whatever its file, its place, its other columns, the template or the tokenizer.
+"""Hashes that identify a row, whatever its file, its position, its other columns, the template or the tokenizer.
 
 Checkpoints hold these hashes, so the rules must never change.
 """
@@ -14,12 +14,12 @@ from trainer_core.data.examples.messages import Chat, Completion
 from trainer_core.data.examples.tokens import Tokens
 
 CONTENT, PROMPT, ORIGIN = range(3)
-"""The columns of `Store.keys`. All are 0 for a row that was not read. ORIGIN is of the row as its file has it, so that
-it is still known under another `data.transform` or `data.fields`."""
+"""The columns of `Store.keys`. All are 0 for a row that was not read. ORIGIN hashes the row as its file has it, so that
+the row is still recognised after `data.transform` or `data.fields` changes."""
 
 
 def with_occurrence(keys: np.ndarray) -> np.ndarray:
-    """Tells the first, second and later copies of each key apart."""
+    """Returns keys that differ between the first, second and later copies of each key."""
     order = np.argsort(keys, kind="stable")
     copies = np.empty(len(keys), np.uint64)
     copies[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
@@ -31,7 +31,7 @@ def mixed(keys: np.ndarray, numbers: np.ndarray) -> np.ndarray:
 
 
 def places_in(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """The first place of each key, or -1."""
+    """Returns the first index of each key in the table, or -1 if it is absent."""
     if not len(table):
         return np.full(len(keys), -1)
     order = np.argsort(table, kind="stable")
@@ -53,7 +53,7 @@ def turns_of(side: Chat | Completion | Tokens | str) -> list[Any]:
 
 
 def as_json_value(value: Any) -> Any:
-    """For what `json` cannot write itself."""
+    """Converts a value that `json` cannot serialise."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

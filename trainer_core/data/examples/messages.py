@@ -1,4 +1,4 @@
-"""Chats in any known layout, brought to the one that chat templates take."""
+"""Converts chats from any supported layout to the one that chat templates take."""
 
 import json
 from collections.abc import Mapping
@@ -37,18 +37,18 @@ class Chat:
     """For each message, whether its tokens carry loss."""
     tools: list[Any] | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """For the chat template."""
+    """Extra arguments for the chat template."""
     prefill: str = ""
-    """The start of the first turn that trains, which the prompt gives."""
+    """The start of the first turn that carries loss, if the prompt supplies it."""
 
     @property
     def first_trained(self) -> int:
-        """Or the last message, if none trains."""
+        """The index of the first message that carries loss, or of the last message if none does."""
         return self.trains.index(True) if any(self.trains) else len(self.trains) - 1
 
 
 def decoded(value: Any, what: str) -> Any:
-    """Tables, and many published sets, hold lists and objects as JSON text."""
+    """Parses a string as JSON, because tables and many published datasets store lists and objects that way."""
     if not isinstance(value, str):
         return value
     try:
@@ -58,7 +58,7 @@ def decoded(value: Any, what: str) -> Any:
 
 
 def read_messages(value: Any, what: str, notes: set[str]) -> tuple[list[Message], list[bool]]:
-    """`notes` gains what is left out."""
+    """Returns the messages and whether each carries loss. Anything that is left out is recorded in `notes`."""
     items = [value] if isinstance(value, Mapping) else decoded(value, f"`{what}`")
     if not isinstance(items, list) or not items:
         raise BadRow(f"`{what}` holds {str(value)[:40]!r}. Give a list of messages, each with a role and content.")
@@ -74,7 +74,7 @@ def read_tools(value: Any) -> list[Any] | None:
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:
-    """ShareGPT has no call ids, and Mistral's formats need them: nine letters and digits. Results come in order."""
+    """Adds the nine-character call ids that Mistral needs and ShareGPT lacks. Results match the calls in order."""
     linked, unanswered, count = [], [], 0
     for message in messages:
         if calls := message.get("tool_calls"):
@@ -117,7 +117,7 @@ def _message(item: Any, what: str, notes: set[str]) -> tuple[Message, bool]:
 
 
 def _in_common_form(item: Message, role: str, what: str, notes: set[str]) -> Message:
-    """With its loss as `weight`, its reasoning as `reasoning_content`, and a list of parts as text."""
+    """Returns the message with its loss switch as `weight`, its reasoning as `reasoning_content` and parts as text."""
     given = {key: value for key, value in item.items() if not is_empty(value)}
     if refused := [key for key in _REFUSED if key in given]:
         raise BadRow(f"{what} has `{refused[0]}`, which cannot be trained on. Remove it, as data.transform can.")
@@ -138,7 +138,10 @@ def _in_common_form(item: Message, role: str, what: str, notes: set[str]) -> Mes
         made[key] = "".join(_part(part, what) for part in parts if not _is_thought(part))
         thoughts += filter(None, ["".join(_part(part, what) for part in parts if _is_thought(part))])
     if thoughts and (role != "assistant" or any(not isinstance(one, str) or one != thoughts[0] for one in thoughts)):
-        raise BadRow(f"{what} has reasoning that is not one text of the assistant's. Give it as `reasoning_content`.")
+        raise BadRow(
+            f"{what} has reasoning in an unsupported form. "
+            "Give it as one string, in `reasoning_content` of an assistant message."
+        )
     return made | ({"reasoning_content": thoughts[0]} if thoughts else {})
 
 
@@ -158,7 +161,7 @@ def _part(part: Any, what: str) -> str:
     if len(texts) != 1 or not (kind.endswith("text") or _is_thought(part)):
         raise BadRow(f"{what} holds a part of the type {kind[:40]}, not text. Only text can be trained on.")
     if own := [key for key in (*_SWITCHES, *_REFUSED, "weight") if not is_empty(part.get(key))]:
-        raise BadRow(f"a part of {what} has `{own[0]}`. A message trains whole or not at all; remove it.")
+        raise BadRow(f"a part of {what} has `{own[0]}`. It cannot apply to part of a message; remove it.")
     return str(texts[0])
 
 

@@ -1,4 +1,4 @@
-"""Which examples share a row, and the order of the rows in each epoch."""
+"""Decides which examples share a row, and the order of the rows in each epoch."""
 
 import hashlib
 from bisect import bisect_left, insort
@@ -17,7 +17,7 @@ _CACHE_FROM = 100_000
 
 
 class Packing:
-    """A pass over examples of these lengths.
+    """Packs examples of the given lengths into rows, and shuffles the rows for each epoch.
 
     Rows are planned once, by length alone, so every epoch has as many. Examples of one length trade places between
     epochs, which changes their neighbours.
@@ -46,14 +46,14 @@ class Packing:
         return len(self._starts) - 1
 
     def row(self, number: int, seed: int) -> np.ndarray:
-        """The examples in row `number` of an endless run of epochs."""
+        """Returns the indices of the examples in row `number`, which counts on through the epochs."""
         epoch, place = divmod(number, len(self))
         rows, longest_first = self._epoch(derive_seed(seed, "epoch", epoch))
         ranks = self._ranks[self._starts[rows[place]] : self._starts[rows[place] + 1]]
         return longest_first[ranks]
 
     def times_seen(self, taken: int, seed: int) -> np.ndarray:
-        """For each example, in the first `taken` rows."""
+        """Returns how often each example occurs in the first `taken` rows."""
         epochs, place = divmod(taken, len(self))
         rows, longest_first = self._epoch(derive_seed(seed, "epoch", epochs))
         is_taken = np.zeros(len(self), bool)
@@ -63,12 +63,12 @@ class Packing:
         return times
 
     def _shuffled(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        random = np.random.RandomState(seed)  # numpy promises never to change this one's numbers
+        random = np.random.RandomState(seed)  # NumPy guarantees that this generator's output never changes
         return random.permutation(len(self)), np.lexsort((random.permutation(len(self.lengths)), -self.lengths))
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """The row of each example, longest first: the fullest one that still has space for it."""
+    """Returns the row of each example, longest first. Each goes into the fullest row that has space for it."""
     rows_with: dict[int, list[int]] = defaultdict(list)
     spaces: list[int] = []
     homes, count = [], 0

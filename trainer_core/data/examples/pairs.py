@@ -1,4 +1,4 @@
-"""Rows with a prompt, a chosen answer and a rejected one: their format, their batches and their loss."""
+"""The format, batches and loss of preference pairs: a prompt with a chosen answer and a rejected one."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _SIDES = ("chosen", "rejected")
 
 @dataclass(frozen=True)
 class PairFormat(RowFormat):
-    """An example's target is `p_chosen`."""
+    """The row format of preference pairs. An example's `target` is `p_chosen`."""
 
     fields = ("prompt", "context", "chosen", "rejected", "p_chosen", "messages", "system", "tools")
     unit = "pairs"
@@ -46,7 +46,7 @@ class PairFormat(RowFormat):
     is_encoder_decoder: bool = False
     scores_last_token: bool = False
     unscored_end: int | None = None
-    """A token that the sides must not end with, since whoever loads the model takes it for padding."""
+    """A token to strip from the end of each side, because transformers will treat it as padding when it scores."""
 
     @property
     def needs_chat_template(self) -> bool:  # type: ignore[override]
@@ -83,7 +83,7 @@ def _answers(row: Fields) -> list[Any]:
 
 
 def _whole_chats(row: Fields) -> list[Chat] | None:
-    """Some sets repeat the prompt in both answers. It is then the turns that they share."""
+    """Reads pairs whose two sides are complete chats. The turns that they share are the prompt."""
     if not (is_messages(row["chosen"]) and is_messages(row["rejected"])):
         return None
     read = [row.messages(side) for side in _SIDES]
@@ -98,7 +98,7 @@ def _whole_chats(row: Fields) -> list[Chat] | None:
 
 
 def _take_prompt_from_sides(row: Fields) -> None:
-    """Where two texts share their start, as HH-RLHF's do, that is the prompt, up to its last whole word."""
+    """Takes the common prefix of two texts, up to its last complete word, as their prompt. HH-RLHF needs this."""
     if not all(isinstance(row[side], str) for side in _SIDES):
         return
     shared = os.path.commonprefix([row["chosen"][:-1], row["rejected"][:-1]])  # noqa: RUF071
@@ -117,23 +117,27 @@ def _chance_of(value: Any) -> float:
 
 
 class PairTask(RowFormatTask):
-    """A batch has every chosen side and then every rejected one in `input_ids`, with `lengths`, and `p_chosen`.
-    A decoder's has `labels` too, for `row_losses`; an encoder-decoder's has `prompt_ids` and `prompt_lengths`."""
+    """The base class for tasks that train on preference pairs. A subclass adds `loss`, and each pair has weight 1.
+
+    In a batch, `input_ids` has all the chosen sides followed by all the rejected ones, with their `lengths`. `p_chosen`
+    has each pair's probability that the chosen side is better. For a decoder, the batch also has `labels`, for
+    `row_losses`. For an encoder-decoder, it has `prompt_ids` and `prompt_lengths` instead.
+    """
 
     Format = PairFormat
     scores_sequences: ClassVar[bool] = False
-    """Whether the model gives each side one score, as transformers' sequence classifiers and encoder-decoders can."""
+    """Set this if the model gives each side one score, as a sequence classifier does. Encoder-decoders need it."""
 
     @property
     def row_format(self) -> PairFormat:
-        """transformers scores the last token that is not its config's padding, and so must we."""
+        """The format of the pairs. With `scores_sequences`, it strips trailing pad tokens, as transformers does."""
         from trainer_core.model.config import published_config
 
         if not self.scores_sequences:
             return PairFormat()
         if self._is_encoder_decoder:
             return PairFormat(is_encoder_decoder=True)
-        if self.recipe.model.lora is not None:  # peft takes the base's config, which we cannot change
+        if self.recipe.model.lora is not None:  # peft uses the base model's config, which we cannot change
             published = published_config(self.recipe.model)
             return PairFormat(unscored_end=(published.get("text_config") or published).get("pad_token_id"))
         padding = getattr(self.config.get_text_config(), "pad_token_id", None)
@@ -144,26 +148,29 @@ class PairTask(RowFormatTask):
         return self.scores_sequences and self.config.is_encoder_decoder
 
     def collate(self, rows: Sequence[Any]) -> Batch:
+        """Builds a batch with all the chosen sides, followed by all the rejected ones."""
         return pair_batch([pair for (pair,) in rows], self._is_encoder_decoder, self.width_for)
 
     def full_row(self) -> Any:
+        """Returns a dummy pair of full length, for `trainer plan`."""
         length = self.recipe.data.seq_len
         side = Tokens.after(length // 2 if self._is_encoder_decoder else 1, [0] * length)
         return [Example((side, side))]
 
     def measure(self, batch: Batch) -> BatchSize:
+        """Returns the batch's size. Its weight is the number of pairs."""
         pairs, tokens = len(batch["p_chosen"]), int(batch["lengths"].sum())
         if "prompt_ids" in batch:
             return BatchSize(pairs, tokens + int(batch["prompt_lengths"].sum()), tokens)
         return BatchSize(pairs, tokens, count_labels(batch))
 
     def questions(self, split: str, most: int) -> Sequence[Question]:
-        """The preferred answer is the expected one."""
+        """Returns held-out prompts for `eval.generate`, each with its preferred answer as the expected one."""
         return super().questions(split, most) if self.scores_sequences else self._last_answers(split, most)
 
 
 def pair_batch(pairs: Sequence[Example], is_encoder_decoder: bool, width_for: Callable[[int], int] = int) -> Batch:
-    """Every chosen side, then every rejected one."""
+    """Builds a batch with all the chosen sides, followed by all the rejected ones."""
     import torch
 
     sides = [pair.sequences[index] for index in (0, 1) for pair in pairs]
@@ -178,7 +185,7 @@ def pair_batch(pairs: Sequence[Example], is_encoder_decoder: bool, width_for: Ca
 
 
 class PairReader:
-    """Encodes new pairs by a finished model's tokenizer, format and limits, whatever a row says of training on it."""
+    """Encodes pairs with a trained reward model's tokenizer, format and limits. It ignores columns such as `train`."""
 
     def __init__(self, folder: Path, stored: Mapping[str, Any]) -> None:
         values, options, self._check_row = migrate_reward_settings(stored)
@@ -193,7 +200,7 @@ class PairReader:
         self._named = {name.partition(".")[0] for name in PLACEHOLDER.findall(settings.prompt_template or "")}
 
     def __call__(self, rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Any] | None = None) -> Batch:
-        """`columns` are further ones, for a template that names them."""
+        """Returns the rows as a batch. `columns` has extra values for a prompt template that names them."""
         further = {name: value for name, value in (columns or {}).items() if name in self._named}
         return self.collate([self.encode(row, further) for row in rows])
 
@@ -215,17 +222,20 @@ class PairReader:
             raise UserError(str(fault)) from None
         encoder.fitter.needed.clear()
         if not all(side.in_answer.any() for side in fitted.sequences):
-            raise UserError(f"the prompt leaves no room for an answer in {settings.seq_len} tokens; cut it")
+            raise UserError(f"the prompt leaves no room for an answer in {settings.seq_len} tokens; shorten it")
         return Example(fitted.sequences, parsed.target)
 
 
 def pair_reader(folder: Path, settings: Mapping[str, Any]) -> Callable[..., Batch]:
-    """From rows to the batch that a finished reward model reads."""
+    """Returns a function that turns rows with `prompt`, `chosen` and `rejected` into a batch for a reward model.
+
+    `folder` is the trained model's folder, and `settings` is the content of its `reward.json`, without `version`.
+    """
     return PairReader(folder, settings)
 
 
 def _as_text(chat: Chat, row: Fields) -> Completion:
-    """For a model that has only read prompts as text."""
+    """Converts a chat to plain text, for a model that was not trained on chats."""
     if chat.tools or any("tool_calls" in message for message in chat.messages):
         raise BadRow("it has tools, and the model was trained on no chats.")
     prompt, first = "", chat.first_trained
@@ -239,7 +249,11 @@ def _as_text(chat: Chat, row: Fields) -> Completion:
 
 
 def preference_loss(scores: torch.Tensor, p_chosen: torch.Tensor) -> Output:
-    """Bradley and Terry's. A tie, in the scores or in the label, counts as half right."""
+    """Returns the Bradley-Terry loss, summed over the pairs, with the accuracy, margin and rewards as metrics.
+
+    `scores` has the scores of all the chosen sides, followed by those of the rejected ones. `p_chosen` has each pair's
+    probability that the chosen side is better. A tie in the scores or in the label counts as half correct.
+    """
     from torch.nn import functional
 
     chosen, rejected = scores.float().chunk(2)

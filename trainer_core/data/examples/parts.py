@@ -30,7 +30,7 @@ class Part:
     examples: np.ndarray
     became_chats: bool = False
     left_out: int = 0
-    """Rows that do not train because they are like held-out ones."""
+    """How many rows are excluded from training because they equal a held-out row or share its prompt."""
 
     @property
     def tokens(self) -> int:
@@ -38,14 +38,14 @@ class Part:
 
     @property
     def selection(self) -> int | str:
-        """Identifies `examples`: by their count if they are the source's first ones."""
+        """Identifies `examples`: by their count if they are the source's first ones, and otherwise by a hash."""
         if np.array_equal(self.examples, np.arange(len(self.examples))):
             return len(self.examples)
         return hashlib.sha256(self.examples.astype("<i8").tobytes()).hexdigest()[:32]
 
 
 def open_sources(recipe: Recipe, encoder: Encoder, with_valid: bool = True) -> list[Part]:
-    """Each source whole, those of `data.train` first."""
+    """Opens each source before it is split. Those of `data.train` come first."""
     data, settings, whole = recipe.data, encoder.settings, []
     for key in ("data.train", "data.valid") if with_valid else ("data.train",):
         corpora = data.corpora(key)
@@ -65,12 +65,12 @@ def open_sources(recipe: Recipe, encoder: Encoder, with_valid: bool = True) -> l
 
 
 def has_chats(sources: Sequence[Part]) -> bool:
-    """Whether any row to train on is one."""
+    """Returns whether any training row is a chat."""
     return any(part.store.templates[CHAT] for part in sources if part.key.startswith("data.train"))
 
 
 def _as_chats(part: Part) -> Part:
-    """One model is served in one format, so beside chats, prompts that have no template become chats too."""
+    """Converts prompts that have no template to chats. A model is served in one format, so the two must not mix."""
     store = part.store
     if store.settings.prompt_template is not None or store.templates.keys() <= {CHAT}:
         return part
@@ -92,8 +92,8 @@ def source_problems(part: Part, skip_bad: bool, vocabulary: int) -> Iterator[Pro
 
 
 def length_problems(data: Data, parts: Sequence[Part], new_tokens: int) -> Iterator[Problem]:
-    """Refuses a `data.seq_len` that much of a source does not fit, beside the `new_tokens` that the model writes."""
-    if data.too_long is not None:  # the recipe has said what to do about that
+    """Refuses a `data.seq_len` that is too short for many rows, after reserving `new_tokens` for generation."""
+    if data.too_long is not None:  # the recipe says what to do with long rows
         return
     for part in {part.store.folder: part for part in parts}.values():  # a file may be named twice
         if not len(part.store.needed):
@@ -107,11 +107,11 @@ def length_problems(data: Data, parts: Sequence[Part], new_tokens: int) -> Itera
         fix = f"set it to {needed[-1]}, which fits them all"
         if (enough := needed[-1 - allowed]) < needed[-1]:
             fix = f"set it to {enough}, which fits {100 - _MOST_CUT_PERCENT}% of them, or to {needed[-1]} for all"
-        beside = f", beside {new_tokens:,} new tokens" if new_tokens else ""
+        beside = f", with room for {new_tokens:,} new tokens" if new_tokens else ""
         yield Problem(
             f"{data.seq_len} is too short for {cut:,} of the {len(needed):,} rows of {part.name} "
             f"({cut / len(needed):.0%}){beside}; {fix}. "
-            "To cut such rows or leave them out, set data.too_long to truncate or drop",
+            "To shorten such rows or leave them out, set data.too_long to truncate or drop",
             "data.seq_len",
         )
 

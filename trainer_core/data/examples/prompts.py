@@ -1,4 +1,4 @@
-"""The base of the tasks whose rows are prompts, to which the model writes the answers."""
+"""The base class for tasks whose rows are prompts, and whose answers the model generates."""
 
 from __future__ import annotations
 
@@ -36,8 +36,11 @@ _ENDS_BY_OPENING = re.compile(r"<(think|answer|reasoning)>\s*\Z")
 
 @dataclass(frozen=True)
 class PromptOnlyFormat(RowFormat):
-    """An example's extra is JSON: the prompt as text or messages, and the row's columns; then, of text in a template,
-    the text without that."""
+    """The row format of prompts without answers.
+
+    An example's `extra` is a JSON list: the prompt as text or messages, the row's columns and, if the prompt is in a
+    text template, its text without the template.
+    """
 
     fields = ("prompt", "instruction", "input", "messages", "system", "tools")
     unit = "prompts"
@@ -45,9 +48,9 @@ class PromptOnlyFormat(RowFormat):
     keeps_columns = True
 
     row_check: str | None = None
-    """`module:function`, which is given a row's columns and returns why the task cannot use it, or None."""
+    """The `module:function` that takes a row's columns, and returns why the task cannot use the row, or None."""
     row_check_version: str = ""
-    """Changes whenever that function's verdicts may."""
+    """A cache key for `row_check`. Change it whenever that function's results may change."""
 
     def read(self, row: Fields) -> Parsed:
         prompt = _prompt_of(row)
@@ -66,7 +69,7 @@ class PromptOnlyFormat(RowFormat):
         return Parsed([Completion(prompt, "") if isinstance(prompt, str) else prompt], extra=text)
 
     def identity(self, parsed: Parsed, row: Fields) -> tuple[Any, Any]:
-        """Without an expected answer, any column may set the problem."""
+        """Identifies a row by its prompt and expected answer, or by all of its columns if it has no such answer."""
         prompt = turns_of(parsed.texts[0])[:-1]
         expected = {name: row.source[name] for name in ("answer", "solution") if name in row.source}
         return [prompt, expected or dict(row.source)], prompt
@@ -75,14 +78,14 @@ class PromptOnlyFormat(RowFormat):
         return [fitter.prompt(parsed.texts[0])]
 
     def why_dropped(self, sequences: Sequence[Tokens]) -> None:
-        """A prompt has no labels, and needs none."""
+        """Keeps every example, because a prompt needs no labels."""
 
     def show(self, examples: Sequence[Example]) -> dict[str, Any]:
         return {"columns": json.loads(examples[0].extra)[1]}
 
 
 def _prompt_of(row: Fields) -> Chat | str:
-    """A chat ends with a stand-in for the answer."""
+    """Returns the row's prompt. A chat gets a placeholder as its final answer."""
     if media := [name for name in MEDIA if not is_empty(dict.get(row, name))]:
         raise BadRow(f"the row has `{media[0]}`, and only text can be trained on. Remove it, as data.transform can.")
     key = row.first_of(*CHATS) if "messages" in row.named or not row.first_of(*PROMPT_ORDER) else None
@@ -110,7 +113,10 @@ def _prompt_of(row: Fields) -> Chat | str:
 
 
 def _is_prefill(row: Fields, chat_key: str | None, last: Message) -> bool:
-    """Or else it is a finished answer, which would give the solution away. `chat_key` names a whole chat."""
+    """Returns whether the last message starts the answer, rather than being a finished one that gives it away.
+
+    `chat_key` is the row's column that holds a complete chat, if the prompt came from one.
+    """
     if last["role"] != "assistant" or "tool_calls" in last or not last["content"].strip():
         return False
     given = decoded(row[chat_key or next(key for key in PROMPT_ORDER if isinstance(row.get(key), list))], "it")
@@ -123,12 +129,12 @@ def _is_prefill(row: Fields, chat_key: str | None, last: Message) -> bool:
 
 
 def expected_answer(columns: Mapping[str, Any]) -> str | None:
-    """The column `answer`, or else `solution`, which beside an answer is the working."""
+    """Returns a row's expected answer as text: the column `answer`, or else `solution`, or None if both are empty."""
     return _as_text(columns.get("answer")) or _as_text(columns.get("solution")) or None
 
 
 def _as_text(value: Any) -> str:
-    """Tables give an empty cell as NaN, and some sets give their answers in a list."""
+    """Converts a value to text. Tables give an empty cell as NaN, and some datasets give their answers in a list."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list):
@@ -140,34 +146,44 @@ def _as_text(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt for the model to answer, as `PromptTask.prompt_of` returns it."""
+
     ids: list[int]
+    """The token ids that the model reads, including those of the template."""
     given: str | list[dict[str, Any]]
-    """Its text, or its messages."""
+    """The prompt as text, or as a list of chat messages."""
     columns: dict[str, Any]
-    """All of its row's."""
+    """All the columns of the prompt's row."""
     place: str
-    """Its file and line."""
+    """The file and line that the prompt came from, for messages."""
     unframed: str | None = None
-    """Its text without `data.prompt_template` around it, where that is text."""
+    """The prompt's text without `data.prompt_template` around it. None for a chat, or if it is in no template."""
 
     @property
     def solution(self) -> str | None:
-        """The column `answer`, or else `solution`."""
+        """The expected answer: the column `answer`, or else `solution`, or None if both are empty."""
         return expected_answer(self.columns)
 
 
 class PromptTask(RowFormatTask):
-    """A subclass sets `sampling` and has a `roll_out`, which reads its rows with `prompt_of`."""
+    """The base class for tasks whose rows are prompts, and whose answers the model generates, as in GRPO.
+
+    A subclass sets `sampling`, and adds `roll_out`, `collate` and `loss`. `roll_out` reads each row with `prompt_of`,
+    and `collate` can use `batch_of`.
+    """
 
     Format = PromptOnlyFormat
     rolls_out = True
     sampling: Sampling
+    """How answers are generated. Set it in `__init__`, because the checks and the data read its `max_new_tokens`."""
 
     @property
     def new_tokens(self) -> int:  # type: ignore[override]
+        """The tokens of `data.seq_len` that are reserved for the answer, which is `sampling.max_new_tokens`."""
         return self.sampling.max_new_tokens
 
     def check(self) -> Iterator[Problem]:
+        """Also reports keys that apply only to given answers, and a `data.seq_len` with no room for a prompt."""
         yield from (problem for problem in super().check() if problem.key != "data.train_on_prompt")
         data, most = self.recipe.data, self.sampling.max_new_tokens
         unused = {
@@ -177,7 +193,7 @@ class PromptTask(RowFormatTask):
         }
         for key in (key for key, is_set in unused.items() if is_set):
             yield Problem(
-                f"the task {self.recipe.task} writes its own answers, and does not use it; remove it", f"data.{key}"
+                f"the task {self.recipe.task} generates its answers, and does not use it; remove it", f"data.{key}"
             )
         if data.seq_len < most + 2:
             fix = f"raise it, or lower tasks.{self.recipe.task}.max_new_tokens"
@@ -185,27 +201,32 @@ class PromptTask(RowFormatTask):
 
     @cached_property
     def columns(self) -> list[str]:
-        """Those that any row has."""
+        """The sorted names of all the columns that occur in any row."""
         return sorted({name for parts in self._splits.values() for part in parts for name in part.store.unused})
 
     def prompt_of(self, row: Any) -> Prompt:
+        """Returns the prompt in one of the rows that `roll_out` receives."""
         (example,) = row
         given, columns, *rest = json.loads(example.extra)
         return Prompt(example.sequences[0].ids.tolist(), given, columns, example.place, *rest)
 
     def text_of(self, ids: Sequence[int]) -> str:
-        """Without start, end and padding tokens. Other special ones, such as `<think>`, stay."""
+        """Decodes ids without start, end and padding tokens. Other special tokens, such as `<think>`, are kept."""
         return self.vocabulary.text_of(ids)
 
     @property
     def vocabulary(self) -> Vocabulary:
+        """The token ids that the tokenizer has. A padded output layer may have more."""
         from trainer_core.model.vocabulary import vocabulary_of
 
         assert self.tokenizer is not None
         return vocabulary_of(self.tokenizer)
 
     def batch_of(self, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Batch:
-        """Given prompts and their answers: `input_ids` and `labels`, for `token_losses`, and `lengths`."""
+        """Builds a batch from the token ids of prompts and their answers.
+
+        The batch has `input_ids` and `labels`, as `token_losses` expects, and `lengths`. Only the answers carry loss.
+        """
         import torch
 
         from trainer_core.model.losses.next_token import with_places
@@ -219,18 +240,21 @@ class PromptTask(RowFormatTask):
         return batch | {"lengths": torch.tensor([len(row) + 1 for row in ids])}
 
     def measure(self, batch: Batch) -> BatchSize:
+        """Returns the batch's size. Its weight is the number of answer tokens."""
         labelled = count_labels(batch)
         return BatchSize(labelled, int(batch["lengths"].sum()), labelled)
 
     def show(self, row: Any) -> Mapping[str, Any]:
+        """Returns a prompt's token ids and its row's columns, for `trainer batch`."""
         return {name: value for name, value in super().show(row).items() if name != "position_ids"}
 
     def full_row(self) -> Any:
+        """Returns a dummy prompt of the greatest allowed length, for `trainer plan`."""
         length = self.encoder.settings.max_prompt_len or 1
         return [Example((Tokens.after(length, [0] * length),), extra=json.dumps(["", {}]))]
 
     def questions(self, split: str, most: int) -> Sequence[Question]:
-        """Of the rows that have a solution."""
+        """Returns the held-out prompts that have an expected answer, for `eval.generate`."""
         prompts = (self.prompt_of([store[number]]) for store, number in in_turn(self._splits[split], most))
         marker = self.encoder.fitter.marker
         return [Question(one.ids, marker.plain(one.solution)) for one in prompts if one.solution is not None]

@@ -1,4 +1,4 @@
-"""The base of the tasks whose examples are single answers, each rated as desirable or not."""
+"""The base class for tasks whose examples are single answers, each rated as desirable or undesirable."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MISMATCHED = "mismatched_"
 
 
 class RatedFormat(RowFormat):
-    """An example's target is 1 if it is desirable, and else 0. In a chat, the rating is of the last answer."""
+    """Rated answers. An example's `target` is 1 if it is desirable, and else 0. A chat's last answer is rated."""
 
     fields = ("prompt", "response", "instruction", "input", "output", "messages", "system", "tools", "label")
     uses_workers = True
@@ -54,23 +54,29 @@ class RatedFormat(RowFormat):
 
 
 class RatedTask(RowFormatTask):
-    """A row is a `group` of examples, which no layout parts. A batch has an example in each row of `input_ids` and
-    `labels`, for `row_losses`, with `lengths`, `desirable`, and the number of its `group`."""
+    """The base class for tasks that train on single answers that are rated as desirable or undesirable, as in KTO.
+
+    A row is a group of `group` examples, which always stay in one micro-batch. A batch has one example in each row of
+    `input_ids` and `labels`, for `row_losses`. It also has each example's `lengths`, `desirable` and `group` number.
+    """
 
     Format = RatedFormat
     group: int = 1
+    """The number of examples in a row. `train.global_batch` and `train.micro_batch` count these groups."""
 
     def ratings(self) -> tuple[int, int]:
-        """How many of the training examples are desirable, and how many are not."""
+        """Returns how many training examples are desirable, and how many are undesirable."""
         targets = np.concatenate([part.store.targets[part.examples] for part in self._splits["train"]])
         return int(targets.sum()), int((targets == 0).sum())
 
     def datasets(self) -> Datasets:
+        """Opens the data, and adds the count of each rating to the run's summary."""
         datasets = super().datasets()
         line = "answers: {:,} desirable, {:,} undesirable, batched in groups of {}".format(*self.ratings(), self.group)
         return replace(datasets, summary=[*datasets.summary, line])
 
     def collate(self, rows: Sequence[Any]) -> Batch:
+        """Builds a batch from groups of examples. It includes the tensors that `mismatched` returns."""
         import torch
 
         batch = super().collate(rows)
@@ -85,14 +91,15 @@ class RatedTask(RowFormatTask):
 
     @staticmethod
     def mismatched(batch: Batch) -> Batch:
-        """A batch in which each prompt has the answer before it in its group."""
+        """Returns a batch in which each prompt is followed by the previous answer in its group, instead of its own."""
         return {name.removeprefix(_MISMATCHED): one for name, one in batch.items() if name.startswith(_MISMATCHED)}
 
     def full_row(self) -> Any:
+        """Returns a dummy group of full-length examples, for `trainer plan`."""
         return [Example((Tokens.after(1, [0] * self.recipe.data.seq_len),))] * self.group
 
     def questions(self, split: str, most: int) -> Sequence[Question]:
-        """Of the desirable examples."""
+        """Returns the prompts and answers of the desirable held-out examples, for `eval.generate`."""
         return self._last_answers(split, most)
 
     def _mismatched(self, asked: Tokens, answered: Tokens) -> Tokens:

@@ -1,4 +1,4 @@
-"""Which examples a source had at each time in a run, and how often each has been seen."""
+"""Tracks which examples a source had at each time in a run, and how often each has been seen."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _ARRAYS = ("keys", "lengths", "starts")
 
 
 class Seen(NamedTuple):
-    """Of an id that is listed twice, the first entry holds."""
+    """How often each id has been seen. If an id is listed twice, its first entry counts."""
 
     ids: np.ndarray = np.empty(0, np.uint64)
     times: np.ndarray = np.empty(0, np.int64)
@@ -27,7 +27,7 @@ class Seen(NamedTuple):
         return Seen(np.r_[self.ids, older.ids[is_gone]], np.r_[self.times, older.times[is_gone]])
 
     def of(self, ids: np.ndarray) -> np.ndarray:
-        """-1 for one that is not listed."""
+        """Returns how often each id has been seen, or -1 for one that is not listed."""
         return np.r_[self.times, -1][places_in(self.ids, ids)]
 
 
@@ -39,7 +39,7 @@ class Catalogue:
     settings: Settings
     capacity: int | None
     keys: np.ndarray
-    """Of the content of each example's row."""
+    """For each example, the hash of its row's content."""
     lengths: np.ndarray
     starts: np.ndarray
     """Whether each example is the first that was made from its row."""
@@ -50,7 +50,7 @@ class Catalogue:
 
     @cached_property
     def row_ids(self) -> np.ndarray:
-        """For each example. A row that the user has repeated has another id each time."""
+        """The id of each example's row. Each copy of a repeated row has a different id."""
         return with_occurrence(self.keys[self.starts])[np.cumsum(self.starts) - 1]
 
     @cached_property
@@ -63,12 +63,12 @@ class Catalogue:
         return Seen(self.row_ids[self.starts], np.minimum.reduceat(times, np.flatnonzero(self.starts)))
 
     def is_cut_like(self, other: "Catalogue") -> bool:
-        """Whether a row gives the same examples in both."""
+        """Returns whether both catalogues have the same settings, so that a row gives the same examples in both."""
         return replace(self.settings, among_others=other.settings.among_others) == other.settings
 
 
 class Catalogues:
-    """Those of the present data, and of any data that the run has read before."""
+    """The catalogues of the current data, and of any data that the run read earlier."""
 
     def __init__(self, parts: Sequence[Part], members: Sequence[Any], arrays: dict[str, np.ndarray]) -> None:
         self._parts, self._arrays = parts, arrays
@@ -78,7 +78,7 @@ class Catalogues:
         self.current = [found for member in members if (found := self.of(member))]
 
     def of(self, member: Mapping[str, Any]) -> Catalogue | None:
-        """None for a member from a checkpoint of version 1 or 2 whose file has changed since."""
+        """Returns a member's catalogue, or None if it is from a version 1 or 2 checkpoint and its file has changed."""
         name, settings = _name_of(member), Settings(**member["settings"])
         if f"{name}/keys" not in self._arrays and not self._make_again(member, settings):
             return None
@@ -93,14 +93,15 @@ class Catalogues:
             one.store for one in self._parts if one.store.fingerprint == fingerprint or one.name in member["keys"]
         ):
             store = now if now.fingerprint == fingerprint else now.under(settings)
-            # Where the rows now give other tokens, the examples in the same places stand for those that were read.
+            # If the rows now give different tokens, assume that the examples at the same indices were read.
             if store.fingerprint == fingerprint or (member.get("older_encoding") and len(store.lengths)):
                 self._keep(member, store, np.arange(min(member["examples"], len(store.lengths))), now)
                 return True
         return False
 
     def _keep(self, member: Mapping[str, Any], store: Store, examples: np.ndarray, now: Store) -> None:
-        """`now` is the same rows under the present settings, whose keys they go by."""
+        """Stores a catalogue's arrays. The hashes come from `now`, which has the same rows under the current
+        settings."""
         rows = store.rows[examples]
         arrays = now.keys[rows, CONTENT], store.lengths[examples].astype(np.int32), np.diff(rows, prepend=-1) != 0
         self._arrays.update({f"{_name_of(member)}/{kind}": array for kind, array in zip(_ARRAYS, arrays, strict=True)})

@@ -1,7 +1,7 @@
-"""Chats as texts in which nothing of a turn that trains is missing.
+"""Renders chats so that every turn that carries loss is complete.
 
-Templates drop the reasoning of earlier turns, and some close those with a token at which no server stops. Such a chat
-becomes one text for each turn, in the context that the turn has when it is served.
+Templates drop the reasoning of earlier turns, and some end those turns with a token at which no server stops. Such a
+chat becomes one text for each turn, in the context that the turn has at inference.
 """
 
 import json
@@ -13,13 +13,13 @@ from trainer_core.data.examples.chat_template import ADVICE, ChatTemplate
 from trainer_core.data.examples.messages import REASONING, Chat, Message
 
 Text = tuple[str, list[tuple[int, int]]]
-"""With the characters of each turn that trains."""
+"""A rendered chat, with the character range of each turn that carries loss."""
 
 _OPEN, _CLOSE = "<think>", "</think>"
 
 
 def served_texts(template: ChatTemplate, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Text]:
-    """`as_prompted` puts a text's last turn after what the template's prompts end with, such as `<think>`."""
+    """Renders a chat. With `as_prompted`, the last turn follows what the template's prompts end with, as `<think>`."""
     turns = [_apart(message) if template.knows_think_tags else message for message in chat.messages]
     given = replace(chat, messages=[_for_template(template, turn) for turn in turns])
     trained = [number for number, trains in enumerate(chat.trains) if trains]
@@ -83,7 +83,7 @@ def _alone(template: ChatTemplate, chat: Chat, number: int, turn: Message) -> Te
     text, start, stop = as_last(chat.messages[number])
     written, follows_prompt = text[start:stop], text.endswith(template.prompt_only, 0, start)
     if reasoning and template.knows_think_tags and not (follows_prompt and _has(written, reasoning)):
-        # As DeepSeek-R1's does: it was written for serving, and never keeps any reasoning.
+        # A template such as DeepSeek-R1's was written for inference, and drops all reasoning.
         text, start, stop = as_last({key: value for key, value in turn.items() if key not in REASONING})
         answer = text[start:stop].rpartition(_CLOSE)[2].lstrip()
         opening = "" if prompt.rstrip().endswith(_OPEN) else f"{_OPEN}\n"
@@ -100,12 +100,12 @@ def _alone(template: ChatTemplate, chat: Chat, number: int, turn: Message) -> Te
 def _reasoning_is_off(number: int) -> BadRow:
     return BadRow(
         f"message {number + 1} has reasoning, and the chat template's prompt leaves no room for any. "
-        "Turn it on in data.template_args, as in {enable_thinking: true}, and serve the model so too."
+        "Turn it on in data.template_args, as in {enable_thinking: true}, and use the same setting at inference."
     )
 
 
 def _apart(message: Message) -> Message:
-    """With the reasoning that opens its content taken out of that."""
+    """Returns the message with any reasoning at the start of its content moved to `reasoning_content`."""
     if message["role"] != "assistant" or _CLOSE not in message["content"] or "reasoning_content" in message:
         return message
     before, _, answer = message["content"].partition(_CLOSE)
@@ -124,7 +124,7 @@ def _for_template(template: ChatTemplate, message: Message) -> Message:
 
 
 def _has(text: str, part: str) -> bool:
-    """Templates trim text, and some write it as JSON."""
+    """Returns whether `part` is in `text`, allowing for templates that trim text or write it as JSON."""
     if part.strip() in text:
         return True
     squeezed, forms = "".join(text.split()), (part, json.dumps(part.strip(), ensure_ascii=False)[1:-1])

@@ -1,4 +1,4 @@
-"""What decides a row's tokens."""
+"""The settings that determine a row's tokens."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """All that decides a row's tokens, besides the row format and the tokenizer."""
+    """Everything that determines a row's tokens, apart from the row format and the tokenizer."""
 
     seq_len: int
     max_prompt_len: int | None

@@ -1,4 +1,4 @@
-"""Shortens a prompt and keeps its form: whole turns go first, then the start of its texts, and never a marker."""
+"""Shortens a prompt and keeps its format. It drops old turns first, then the start of texts, but no special token."""
 
 import re
 from bisect import bisect_left
@@ -15,7 +15,7 @@ _INSTRUCTIONS = ("system", "developer")
 _TEXTS = ("content", "reasoning_content")
 _MOST_CHARACTERS_IN_A_TOKEN = 64
 _FEWEST_CHARACTERS = 16
-"""Of a question, before a system message gives up some of its own."""
+"""A question is truncated to no fewer characters than this before the system message is truncated too."""
 
 
 class PromptTooLong(BadRow):
@@ -23,7 +23,7 @@ class PromptTooLong(BadRow):
 
 
 def shortened(sides: Sequence[Side], limit: int, fits: Callable[[Side], bool], markers: re.Pattern[str]) -> list[Side]:
-    """The sides share their prompt, and still do. `markers` finds a chat's markers in a prompt that is plain text."""
+    """Shortens the sides' shared prompt alike. `markers` finds a chat's special tokens in a plain-text prompt."""
     first, most = sides[0], limit * _MOST_CHARACTERS_IN_A_TOKEN
 
     def longest(change: Callable[[Side, int], Side], sizes: range) -> list[Side] | None:
@@ -67,7 +67,7 @@ def shortened(sides: Sequence[Side], limit: int, fits: Callable[[Side], bool], m
 
 
 def each_turn(chat: Chat) -> list[Chat]:
-    """A chat for each turn that trains, which ends with it."""
+    """Returns one chat for each turn that carries loss, ending with that turn."""
     trained = [number for number, trains in enumerate(chat.trains) if trains]
     return [
         replace(
@@ -81,7 +81,7 @@ def each_turn(chat: Chat) -> list[Chat]:
 
 
 def _turns(prompt: Sequence[Message]) -> tuple[list[int], list[range]]:
-    """The messages that must stay, and the turns that may go, newest first. A call stays or goes with its results."""
+    """Returns the messages that must stay, and the turns that may go, newest first. Calls stay with their results."""
     roles = [message["role"] for message in prompt]
     opening = next((number for number, role in enumerate(roles) if role not in _INSTRUCTIONS), len(roles))
     asks = [number for number, role in enumerate(roles) if role == "user"] or [opening]
@@ -102,7 +102,7 @@ def _last_characters(text: str, size: int) -> str:
 
 
 def _with_markers_apart(prompt: str, markers: re.Pattern[str]) -> str:
-    """Some rows hold a chat that a template has already written."""
+    """Protects the special tokens of a prompt that a chat template has already rendered."""
     parts = parts_of(prompt)
     made = parts[:1]
     for text, frame in zip(parts[1::2], parts[2::2], strict=True):

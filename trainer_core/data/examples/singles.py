@@ -1,4 +1,4 @@
-"""The base of the tasks whose rows are chats, prompts with responses, or texts."""
+"""The base class for tasks whose rows are chats, prompts with responses, or plain texts."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class ExampleFormat(RowFormat):
 
 
 def _is_tokenised(row: Fields) -> bool:
-    """Ids come before the text beside them, as in TRL, unless the recipe names the text or has its own use for them."""
+    """Prefers a row's token ids to its text, as TRL does, unless the recipe names the text or uses the ids itself."""
     if "input_ids" in row.named:
         return True
     if "input_ids" not in row or not row.named.isdisjoint(_TEXT_FIELDS):
@@ -53,17 +53,23 @@ def _is_tokenised(row: Fields) -> bool:
 
 
 class ExampleTask(RowFormatTask):
-    """Examples, packed if the recipe says so. A batch has `input_ids` and `labels`, for `next_token_loss`."""
+    """The base class for tasks that train on chats, prompts with responses, or plain texts, as `sft` does.
+
+    A subclass adds `loss`. Examples are packed as `data.pack` says. A batch has `input_ids` and `labels`, as
+    `next_token_loss` expects, and its weight is the number of label tokens.
+    """
 
     Format = ExampleFormat
     counts_tokens = True
 
     @property
     def packs(self) -> bool:  # type: ignore[override]
+        """Whether examples are packed. With `data.pack: auto`, they are if the model can keep them apart."""
         pack = self.recipe.data.pack
         return separates(self.config) if pack == "auto" else pack
 
     def datasets(self) -> Datasets:
+        """Opens the data, after checking that the model and any frozen models support the chosen packing."""
         if self.packs and not separates(self.config):
             raise UserError(Problem(f"{self._why_not_packed}; set it to false, or remove it", "data.pack"))
         for companion in self.companions().values():
@@ -73,6 +79,7 @@ class ExampleTask(RowFormatTask):
         return super().datasets()
 
     def notices(self) -> Iterator[str]:
+        """Also tells the user if `data.pack: auto` turned packing off for this model."""
         yield from super().notices()
         if self.length_of is not None:
             yield f"{self._why_not_packed}, so each row is one example, and a step's rows are batched by length"
@@ -82,10 +89,13 @@ class ExampleTask(RowFormatTask):
         return f"{self.config.model_type}, with this attention, is not known to keep a row's examples apart"
 
     def collate(self, rows: Sequence[Any]) -> Batch:
+        """Builds a padded batch. If any row holds several examples, `position_ids` restart at each example."""
         return sequence_batch([[example.sequences[0] for example in row] for row in rows], self.width_for)
 
     def full_row(self) -> Any:
+        """Returns a dummy example of full length, for `trainer plan`."""
         return [Example((Tokens.after(1, [0] * self.recipe.data.seq_len),))]
 
     def questions(self, split: str, most: int) -> Sequence[Question]:
+        """Returns the last answer of each held-out example with its prompt, for `eval.generate`."""
         return self._last_answers(split, most)

@@ -1,4 +1,4 @@
-"""Where rows come from: files, or a Hugging Face dataset, through the user's transform. Checks need no torch."""
+"""Reads rows from files or a Hugging Face dataset, and applies `data.transform`. The checks do not import torch."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -44,7 +44,7 @@ def check_source(path: str) -> None:
 
 
 class RowReader:
-    """One corpus's rows."""
+    """Reads the rows of one source."""
 
     def __init__(self, corpus: Corpus, data: Data, fields: Sequence[str] = ()) -> None:
         data.check_split()
@@ -60,22 +60,22 @@ class RowReader:
         self._files = find_files([expand_path(path) for path in corpus.path if path not in self._datasets])
 
     def identity(self) -> list[Any]:
-        """Changes whenever the rows could."""
+        """Returns a cache key that changes whenever the rows could change."""
         transform = self._transform and self._transform.identity()
         datasets = {name: dataset._fingerprint for name, dataset in self._datasets.items()}
         files = [list(map(str, self._files)), state_of(self._files)]
         return [*files, datasets, asdict(self._options), transform, self._max_rows]
 
     def files_read(self) -> set[Path]:
-        """Once the rows have been read: the further files that they came from."""
+        """Returns the other files that `data.transform` used. Call it after the rows have been read."""
         return self._transform.files_read() if self._transform else set()
 
     def rows(
         self, on_bad: Callable[[DataError], object], on_dropped: Callable[[], object]
     ) -> Iterator[tuple[Row, int]]:
-        """Each with the key of the row that it was made from."""
+        """Yields each row with the hash of the file's row that it was made from."""
         for row, origin in self._transformed(on_bad, on_dropped):
-            if row.place.unit == "row":  # of Parquet or Arrow
+            if row.place.unit == "row":  # a row from Parquet or Arrow
                 own = (item for item in row.fields.items() if loosely(str(item[0])) not in self._picked_from)
                 row.fields.update({name: _without_nulls(value) for name, value in own})
             yield row, origin

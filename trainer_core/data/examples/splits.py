@@ -1,4 +1,4 @@
-"""A recipe's sources, blended into rows. A row is a list of examples."""
+"""Blends a recipe's sources into rows. A row is a list of examples."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class _ExampleSampler(Sampler):
-    """Blends the sources' rows. With a group, that many rows of the blend make one of the task's."""
+    """Blends the sources' rows. If the task has a `group`, that many rows of the blend form one row of the task."""
 
     def __init__(self, task: RowFormatTask, parts: Sequence[Part]) -> None:
         self._recipe, self._parts, self._group = task.recipe, parts, task.group or 1
@@ -44,7 +44,7 @@ class _ExampleSampler(Sampler):
         ]
         self._catalogues = Catalogues(parts, members, task.earlier.arrays)
         self.sizes = [len(catalogue.packing) for catalogue in self._catalogues.current]
-        """The rows in one pass over each source."""
+        """The number of rows in one epoch of each source."""
         # Weights are shares of tokens or of examples, and the blend takes shares of rows.
         rates = [
             size if part.weight is None else part.weight * (size / part.tokens if task.counts_tokens else 1)
@@ -141,13 +141,13 @@ def _row_name(task: RowFormatTask) -> str:
 
 
 def in_turn(parts: Sequence[Part], most: int) -> list[tuple[Store, int]]:
-    """Where the examples to evaluate on are: the first ones, one from each source in turn, however rows are packed."""
+    """Returns the store and index of the first `most` examples, alternating between the sources, without packing."""
     columns = [[(part.store, number) for number in part.examples[:most].tolist()] for part in parts]
     return [entry for turn in zip_longest(*columns) for entry in turn if entry][:most]
 
 
 def _labelled(recipe: Recipe, examples: list[Example]) -> list[Example]:
-    """Stores keep the answers' places, which length limits and generated answers go by."""
+    """Applies `data.train_on_prompt`. The cache marks only answers, because length limits and generation need that."""
     if not recipe.data.train_on_prompt:
         return examples
     return [

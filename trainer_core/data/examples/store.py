@@ -31,7 +31,7 @@ from trainer_core.data.examples.tokens import Tokens
 from trainer_core.plugins.code_objects import digest_of_object
 
 _VERSION = 8
-"""Grows when the files' layout changes, or the tokens that a row gives."""
+"""Increase this when the layout of the files changes, or when a row gives different tokens."""
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2**23
 _BATCHES_BEFORE_WORKERS = 32  # workers take seconds to start, which a small file would not win back
 _FILES = {"ids": np.int32, "in_answer": np.bool_, "lengths": np.int64, "rows": np.int64, "targets": np.float64}
@@ -49,7 +49,7 @@ class Store:
         self.counts = {what: count for what, count in facts["counts"].items() if not what.startswith(UNUSED)}
         self.unused = sorted(what.removeprefix(UNUSED) for what in facts["counts"] if what.startswith(UNUSED))
         self.templates, self.arguments = Counter[str](facts["templates"]), Counter[str](facts["arguments"])
-        """As in `Encoded`."""
+        """The counts from `Encoded.templates` and `Encoded.arguments`."""
         self.stops: list[int] = facts["stops"]
         self.fingerprint: str = facts["fingerprint"]
         self.source_rows: int = facts["source_rows"]
@@ -62,21 +62,21 @@ class Store:
         """Where each example's sequences and its extra begin, and where the last one's end."""
         self._starts = np.concatenate([[0], np.cumsum(self._arrays["lengths"])])
         self.lengths = np.diff(self._starts[self._offsets[:, 0]])
-        """The tokens in each example."""
+        """The number of tokens in each example."""
         self.rows = self._arrays["rows"]
         """The source's row that each example was made from."""
         self.keys = map_array(folder / "keys.bin", np.uint64).reshape(-1, 3)
         """For each of the source's rows, the hashes of its content, its prompt and its origin."""
         self.keys_digest: str = facts["keys_digest"]
         self.labels = map_array(folder / "labels.bin", np.int64)
-        """The labels in each example."""
+        """The number of label tokens in each example."""
         self.needed = map_array(folder / "needed.bin", np.int64)
-        """As in `Encoded`."""
+        """The lengths from `Encoded.needed`."""
         self.targets = self._arrays["targets"]
         self.settings, self._source, self._encoder = encoder.settings, source, encoder
 
     def under(self, settings: Settings) -> "Store":
-        """The same source's examples by other settings."""
+        """Returns the same source's examples, encoded with other settings."""
         return self if settings == self.settings else Store(self._source, replace(self._encoder, settings=settings))
 
     def __getitem__(self, number: int) -> Example:
@@ -87,7 +87,7 @@ class Store:
         return Example(sequences, float(self.targets[number]), text, place)
 
     def made_from(self, rows: np.ndarray) -> np.ndarray:
-        """The examples of some of the source's rows, in their order."""
+        """Returns the indices of the examples that were made from these rows, in the rows' order."""
         starts = np.searchsorted(self.rows, rows)
         counts = np.searchsorted(self.rows, rows, "right") - starts
         return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
@@ -180,7 +180,7 @@ def _batch(rows: Iterator[Row]) -> list[Row]:
 
 
 def _encoded(rows: Iterator[Row], encoder: Encoder) -> Iterator[tuple[list[Row], Encoded]]:
-    """Batches in order, each with its result."""
+    """Yields the batches of rows in order, each with its encoded result."""
     batches = iter(lambda: _batch(rows), [])
     cores = usable_cores()
     for batch in islice(batches, _BATCHES_BEFORE_WORKERS if cores > 1 and encoder.row_format.uses_workers else None):

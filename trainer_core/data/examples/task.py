@@ -1,4 +1,4 @@
-"""The base of the tasks whose rows are examples, in any row format."""
+"""The base class for tasks whose rows are examples, in any row format."""
 
 from __future__ import annotations
 
@@ -38,18 +38,23 @@ _LONGEST_QUESTION = 2**16
 
 
 class RowFormatTask(Task):
-    """Set `Format` and add a `loss`. Unless you change `collate`, a batch has each sequence in a row of `input_ids` and
-    `labels`, for `row_losses`, with `lengths`, and each example's number in `targets`. Each example weighs 1."""
+    """The base class for tasks that read examples in a row format of their own. Set `Format` and add `loss`.
+
+    It caches, splits, blends and shuffles the examples. Unless you override `collate`, a batch has one sequence in each
+    row of `input_ids` and `labels`, for `row_losses`, with `lengths`, and each example's target in `targets`. By
+    default, each example has weight 1.
+    """
 
     Format: ClassVar[type[RowFormat]]
+    """The `RowFormat` subclass that reads the task's rows."""
     counts_tokens: ClassVar[bool] = False
-    """Whether each label weighs 1 instead. A blend's weights are then shares of tokens."""
+    """Whether each label token has weight 1, instead of each example. Blend weights are then shares of tokens."""
     packs: bool = False
     """Whether a row holds as many examples as fit in `data.seq_len`, which `collate` must then keep apart."""
     group: int | None = None
-    """Or else the number of examples in each row, if a row is not simply one."""
+    """The number of examples in each row, for a task that needs fixed groups. None means no grouping."""
     new_tokens: int = 0
-    """The tokens of `data.seq_len` that an example must leave for what the model writes."""
+    """The number of tokens of `data.seq_len` that are reserved for text that the model generates."""
     prefetches = True
     text_only = True
     uses_model_loss = False
@@ -57,11 +62,12 @@ class RowFormatTask(Task):
 
     @property
     def row_format(self) -> RowFormat:
-        """Override it to give the format arguments."""
+        """The instance of `Format` that the task uses. Override it to give the format arguments."""
         return self.Format()
 
     @cached_property
     def encoder(self) -> Encoder:
+        """The object that turns rows into examples, with the row format, the tokenizer and the recipe's limits."""
         if self.tokenizer is None:
             raise UserError(Problem(f"{self.recipe.model.path} has no tokenizer; name one", "model.tokenizer"))
         data = self.recipe.data
@@ -73,6 +79,7 @@ class RowFormatTask(Task):
         return Encoder(self.row_format, settings, files_of(self.tokenizer))
 
     def check(self) -> Iterator[Problem]:
+        """Reports missing sources, unknown names in `data.fields`, and recipe keys that do not apply to examples."""
         model, data = self.recipe.model, self.recipe.data
         if not hasattr(getattr(self, "Format", None), "fields"):
             fix = "set it to a subclass of api.RowFormat that lists its `fields`"
@@ -97,7 +104,8 @@ class RowFormatTask(Task):
             yield Problem(f"there is no file {file}; check the path", "data.transform")
         if data.bos is not None:
             yield Problem(
-                "is for pretraining; examples start as their tokenizer or template says. Remove it", "data.bos"
+                "is only for pretraining; the tokenizer or chat template decides an example's start token. Remove it",
+                "data.bos",
             )
         if data.seq_len < 2:
             yield Problem("an example needs two tokens or more; raise it", "data.seq_len")
@@ -105,7 +113,7 @@ class RowFormatTask(Task):
             yield Problem("rows of examples differ in length; give train.steps or train.epochs", "train.tokens")
 
     def defaults(self, weights: Weights) -> dict[str, Any]:
-        """With the format that the starting model was trained on."""
+        """Also takes the prompt template and its arguments from the format that the starting model was trained on."""
         chosen, trained = super().defaults(weights), starting_format(self.recipe.model)
         if trained is not None and trained.template_args:
             chosen["data.template_args"] = dict(trained.template_args)
@@ -115,7 +123,7 @@ class RowFormatTask(Task):
         return chosen
 
     def _a_phase_has_chats(self) -> bool:
-        """One model is served in one format, so the other phases' prompts then become chats too."""
+        """Returns whether any phase trains on chats. If so, all prompts become chats, since a model has one format."""
         numbers = [number for number, phase in enumerate(self.recipe.phases, 1) if "train" in phase.data]
         for number in [0, *numbers] if numbers else ():
             task = type(self)(in_phase(self.recipe, number), self.options)
@@ -138,7 +146,10 @@ class RowFormatTask(Task):
         return trained.prompt_template
 
     def prompt_format(self) -> PromptFormat | None:
-        """Chats if any row is one, and else the commonest template. Plain text and token ids have none."""
+        """Returns the chat format if any training row is a chat, and else the most common prompt template.
+
+        Plain text and token ids have no format, so they keep the starting model's.
+        """
         stores = [part.store for part in self._splits["train"]]
         templates = sum((store.templates for store in stores), Counter[str]())
         if not templates:
@@ -150,9 +161,11 @@ class RowFormatTask(Task):
         return PromptFormat(CHAT, self.recipe.data.template_args | of_every_chat)
 
     def datasets(self) -> Datasets:
+        """Opens the sources, tokenises them into the cache if necessary, and splits and blends their examples."""
         return as_datasets(self, self._division)
 
     def collate(self, rows: Sequence[Any]) -> Batch:
+        """Builds a padded batch from rows, each of which is a list of `Example`."""
         import torch
 
         examples = [example for row in rows for example in row]
@@ -160,12 +173,14 @@ class RowFormatTask(Task):
         return batch | {"targets": torch.tensor([example.target for example in examples])}
 
     def measure(self, batch: Batch) -> BatchSize:
+        """Returns the batch's size. Its weight counts the examples, or the label tokens with `counts_tokens`."""
         labelled = count_labels(batch)
         return BatchSize(
             labelled if self.counts_tokens else len(batch["targets"]), int(batch["lengths"].sum()), labelled
         )
 
     def stop_tokens(self) -> Sequence[int]:
+        """Returns the tokens that end the answers in the training data."""
         return sorted({token for part in self._splits["train"] for token in part.store.stops})
 
     @property
@@ -186,9 +201,9 @@ class RowFormatTask(Task):
         return divide(data, sources, self.earlier)
 
     def _last_answers(self, split: str, most: int) -> list[Question]:
-        """Each held-out example's last answer, as a question to put to the model."""
+        """Returns each held-out example's last answer with its prompt, as a question for the model."""
         parts = self._splits[split]
-        # Whole examples: one that was cut may have lost its final answer.
+        # Use untruncated examples, because a truncated one may have lost its final answer.
         if any(count for part in parts for count in part.store.counts.values()):
             longest = max(_LONGEST_QUESTION, self.recipe.data.seq_len)
             whole = self.encoder.with_settings(
@@ -202,13 +217,18 @@ class RowFormatTask(Task):
         return [_last_turn(side) for side in preferred if side.prompt_length > 1]
 
     def width_for(self, longest: int) -> int:
-        """On a GPU, one of eight widths for each doubling: cuDNN's attention builds a plan for every new one."""
+        """Returns the width to pad a batch to, given its longest sequence.
+
+        On a GPU, it rounds up to one of eight widths for each doubling, because cuDNN's attention builds a new plan for
+        every width.
+        """
         if self.device_type == "cpu":
             return longest
         step = max(16, 2 ** longest.bit_length() // 16)
         return max(longest, min(-(-longest // step) * step, self.recipe.data.seq_len))
 
     def show(self, row: Any) -> Mapping[str, Any]:
+        """Returns a row's token ids, labels and positions, and the format's extra values, for `trainer batch`."""
         sides = [side for example in row for side in example.sequences]
         shown = {
             "input_ids": [token for side in sides for token in side.ids.tolist()],
@@ -225,19 +245,19 @@ def _last_turn(example: Tokens) -> Question:
 
 
 def labels_of(side: Tokens) -> list[int]:
-    """Each token where it carries loss. They are told by place and never by id, so padding may be any token."""
+    """Returns each token that carries loss, and `NO_LABEL` for the others. Ids play no part, so any id may pad."""
     return [token if kept else NO_LABEL for token, kept in zip(side.ids.tolist(), side.in_answer.tolist(), strict=True)]
 
 
 def padded(rows: Sequence[Sequence[int]], width: int, filling: int = 0) -> torch.Tensor:
-    """Filled on the right, where a causal model never looks."""
+    """Pads the rows on the right, where a causal model never looks."""
     import torch
 
     return torch.tensor([[*row, *[filling] * (width - len(row))] for row in rows])
 
 
 def sequence_batch(rows: Sequence[Sequence[Tokens]], width_for: Callable[[int], int]) -> dict[str, torch.Tensor]:
-    """`input_ids`, `lengths`, and as `labels` the token to predict from each position. A row's sequences are packed."""
+    """Packs each row's sequences into `input_ids`, with `lengths`, and with each position's next token in `labels`."""
     import torch
 
     from trainer_core.model.losses.next_token import with_places

@@ -1,4 +1,4 @@
-"""Rows that come as token ids, with the labels and masks of transformers and TRL."""
+"""Reads rows that are already tokenised, with the labels and masks of transformers and TRL."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,14 +16,14 @@ _PACKED = "Give each example its own row; data.pack packs them."
 
 
 def read_tokenised(row: Mapping[str, Any], notes: set[str]) -> Tokens:
-    """Without its padding. A token carries loss if its label and every mask say so."""
+    """Returns a row's tokens without padding. A token carries loss if its label and every mask say so."""
     if (ids := _numbers(row, "input_ids")) is None or not len(ids):
         raise BadRow("`input_ids` is empty. Fix or remove the row.")
     kept = _unpadded(_mask(row, "attention_mask", len(ids)))
     if (places := _numbers(row, "position_ids", len(ids))) is not None and (np.diff(places[kept]) != 1).any():
         raise BadRow(f"`position_ids` do not go up by one, as in a row of several examples. {_PACKED}")
     if (lengths := _numbers(row, "seq_lengths")) is not None and len(lengths) > 1:
-        raise BadRow(f"`seq_lengths` tells of several examples in the row. {_PACKED}")
+        raise BadRow(f"`seq_lengths` lists several examples in the row. {_PACKED}")
     trains = np.logical_and.reduce([_mask(row, name, len(ids)) for name in _LOSS_MASKS])
     if (labels := _numbers(row, "labels", len(ids))) is not None:
         labelled = labels != NO_LABEL

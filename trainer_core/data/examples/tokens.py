@@ -1,4 +1,4 @@
-"""Text and chats as token ids, each marked with whether it carries loss."""
+"""Turns text and chats into token ids, and marks the tokens that carry loss."""
 
 import json
 import re
@@ -21,38 +21,46 @@ from trainer_core.model.tokenizer import start_token
 
 
 class Tokens(NamedTuple):
+    """One tokenised sequence, with a mask of the tokens that carry loss."""
+
     ids: np.ndarray
+    """The token ids, as a one-dimensional array."""
     in_answer: np.ndarray
-    """For each token, whether it is to be predicted."""
+    """A boolean for each token, which is true if the model is trained to predict it."""
 
     @classmethod
     def after(cls, prompt_length: int, ids: list[int]) -> "Tokens":
+        """Returns a sequence in which every token after the first `prompt_length` carries loss."""
         return cls(np.array(ids, np.int32), np.arange(len(ids)) >= prompt_length)
 
     @property
     def prompt_length(self) -> int:
+        """The number of tokens before the first one that carries loss, or of all tokens if none does."""
         return int(self.in_answer.argmax()) if self.in_answer.any() else len(self.ids)
 
     def part(self, index: Any) -> "Tokens":
+        """Returns the tokens that a slice or an index array selects."""
         return Tokens(self.ids[index], self.in_answer[index])
 
 
 class Marker(ABC):
+    """Tokenises text and chats for one kind of tokenizer, and marks the tokens that carry loss."""
+
     start: list[int]
     """The start token, if the tokenizer uses one."""
     end: int
     has_chat_template: bool
     stops: set[int]
-    """The tokens at which a server must stop, as far as the chats so far have shown."""
+    """The tokens at which generation must stop, as found in the chats so far."""
     added_ends: frozenset[int] = frozenset()
-    """Those of them that close a chat only because we add them."""
+    """The stop tokens that we add to the end of a chat, because the template does not."""
 
     markers = re.compile("(?!)")
     """Finds the chat template's special tokens in a text, each with the role that follows it, as one group."""
 
     @cached_property
     def all_stops(self) -> set[int]:
-        """With those of the chat template, even if no chat is met."""
+        """The stop tokens, including the chat template's even if the data has no chats."""
         return self.stops
 
     @cached_property
@@ -65,24 +73,24 @@ class Marker(ABC):
 
     @abstractmethod
     def chat(self, chat: Chat) -> Tokens:
-        """As the template writes it, whatever that leaves out."""
+        """Tokenises a chat exactly as the template renders it, even if the template omits parts of it."""
 
     @abstractmethod
     def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Tokens]:
-        """With nothing missing from the turns that train. `as_prompted` is as in `served_texts`."""
+        """Tokenises a chat so that every turn that carries loss is complete. See `served_texts` for `as_prompted`."""
 
     def prompt(self, chat: Chat) -> list[int]:
-        """What a server would give the model, for it to write the last turn."""
+        """Returns the tokens that an inference server would give the model to generate the last turn."""
         marked = self.served(chat, set())[-1]
         return [*marked.ids[: marked.prompt_length].tolist(), *(self.plain(chat.prefill) if chat.prefill else ())]
 
     def text_prompt(self, prompt: str) -> list[int]:
-        """As before a response. A last space belongs to that, if the tokenizer joins the two."""
+        """Tokenises a text prompt. A trailing space is left to the response, if the tokenizer would join the two."""
         marked = self.completion(Completion(prompt, "a" if prompt.endswith(" ") else ""))
         return list(marked.ids[: marked.prompt_length].tolist())
 
     def completion(self, completion: Completion) -> Tokens:
-        # Tokenised as one text, as a model meets it. A token that spans the joint belongs to the response.
+        # Tokenise both as one text, as the model sees them. A token that spans the boundary belongs to the response.
         ids = self.plain(completion.prompt + completion.response)
         prompt_length = shared_length(self.plain(completion.prompt), ids)
         if completion.prompt.endswith(" ") and completion.response:
@@ -156,10 +164,10 @@ class TransformersMarker(Marker):
         if not self.has_chat_template:
             raise DataError(
                 "The data holds chats, and the tokenizer has no chat template. "
-                "Set model.chat_template to `plain`, to a .jinja file, or to a model whose template to take."
+                "Set model.chat_template to `plain`, to a .jinja file, or to a model that has one."
             )
         if not self.tokenizer.is_fast:
-            raise DataError("Chats need a tokenizer that tells each token's place. Use one with a tokenizer.json.")
+            raise DataError("Chats need a tokenizer that reports character offsets. Use one with a tokenizer.json.")
         template = ChatTemplate(self.tokenizer, json.loads(arguments))
         self.stops.update(self.tokenizer.convert_tokens_to_ids(list(template.stops)))
         ends = [end.strip() for end in template.added_ends.values()]
@@ -202,7 +210,7 @@ class MistralMarker(Marker):
     def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Tokens]:
         if chat.arguments:
             raise BadRow(
-                f"Mistral's own tokenizers have no template to take `{next(iter(chat.arguments))}`. Remove it."
+                f"this Mistral tokenizer has no chat template to pass `{next(iter(chat.arguments))}` to. Remove it."
             )
         marked = self.chat(chat)
         written = self._text.decode([token for token in marked.ids.tolist() if not self._text.is_special(token)])

@@ -1,4 +1,4 @@
-"""Runs the user's `data.transform`, and notes all that its results rest on."""
+"""Runs the user's `data.transform`, and records the code and files that its results depend on."""
 
 import os
 import sys
@@ -32,11 +32,11 @@ class Transform:
         self._written: set[str] = set()
 
     def identity(self) -> list[Any]:
-        """What is known before it runs. The folders decide which files its relative paths name."""
+        """Returns the part of the cache key that is known before it runs. The folders resolve its relative paths."""
         return [self._name, self._code.digest, self._folder, str(Path.cwd())]
 
     def files_read(self) -> set[Path]:
-        """After it has run: what it opened, and what its code names, since Python does not see a C library's reads."""
+        """Returns the files that it opened, and those that its code names, since Python misses a C library's reads."""
         named = {os.path.join(folder, text) for text in self._code.strings for folder in (Path.cwd(), self._folder)}  # noqa: PTH118
         read = self._read | set(filter(os.path.isfile, named))
         paths = {Path(name) for name in read - self._written if not name.startswith(_SYSTEM_FOLDERS)}
@@ -47,7 +47,7 @@ class Transform:
             return self._function(row)
 
     def load(self) -> None:
-        """Before the first call."""
+        """Imports the function. Call this before the first row."""
         if self._function is None:
             with self._watched():
                 module = load_module(self._file, "data.transform")
@@ -84,7 +84,7 @@ def _swapped(modules: dict[str, ModuleType | None]) -> dict[str, ModuleType | No
 
 @cache
 def _listen() -> None:
-    """Once, since Python cannot remove such a hook."""
+    """Installs the audit hook only once, since Python cannot remove it."""
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or isinstance(arguments[0], int):

@@ -1,4 +1,4 @@
-"""From rewards to advantages, and what is logged of them. A reward of None does not count."""
+"""Computes advantages and their statistics from rewards. A reward of None is ignored."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ def mean(values: Iterable[float | None]) -> float:
 
 
 def spread(values: Rewards) -> float:
-    """The sample's standard deviation."""
+    """Returns the sample standard deviation."""
     known, centre = [value for value in values if value is not None], mean(values)
     return 0.0 if is_flat(known) else math.sqrt(math.fsum((value - centre) ** 2 for value in known) / (len(known) - 1))
 

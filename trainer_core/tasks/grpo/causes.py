@@ -1,4 +1,4 @@
-"""Why a run's rewards have given no gradient."""
+"""Explains why a run's rewards have given no gradient."""
 
 import math
 from collections.abc import Sequence
@@ -19,13 +19,13 @@ class RewardsSeen:
         self._has_ended_answer |= has_ended_answer
 
     def cause(self, options: GrpoOptions) -> str | None:
-        """None if the rewards are not to blame."""
+        """Returns the cause and its fix, or None if the rewards are not the cause."""
         if self._lowest == math.inf:
             return "every reward was None, so none applied to any answer; check the rewards against the rows' columns"
         if not any(reward.weight for reward in options.rewards):
             return "every reward has a weight of 0; raise one in tasks.grpo.rewards"
         if options.mask_cut_off and (self._has_uneven_group or not self._has_ended_answer):
-            return "tasks.grpo.mask_cut_off left out every answer that could teach; raise tasks.grpo.max_new_tokens"
+            return "tasks.grpo.mask_cut_off left out every answer with an advantage; raise tasks.grpo.max_new_tokens"
         if self._has_uneven_group:
             return None
         if self._lowest == self._highest:

@@ -1,4 +1,4 @@
-"""Picks the formula out of a final answer, and rids it of units and decoration.
+"""Extracts the formula from a final answer, and strips its units and decoration.
 
 Left to search a text itself, math-verify falls back on any number in it, and so reads `2\\sqrt{3}` as 2.
 """
@@ -41,7 +41,7 @@ _REWRITTEN = [
 
 
 def marked_formula(text: str, is_whole: bool = True) -> str | None:
-    """One that the text puts in a box, after `####` or after "the answer is", or that is all of the text."""
+    """Returns the formula in a box, after `####` or after "the answer is", or the whole text if that is a formula."""
     box = api.boxed(text)
     if box is not None:
         return _bare(box)
@@ -53,7 +53,7 @@ def marked_formula(text: str, is_whole: bool = True) -> str | None:
 
 
 def closing_formula(text: str) -> str | None:
-    """The one that a text ends with, as in "so she has $\\frac{1}{2}$ left"."""
+    """Returns the formula that a text ends with, as in "so she has $\\frac{1}{2}$ left"."""
     line = _bare(text.strip().rpartition("\n")[2])
     start = max((word.end() for word in _WORD.finditer(_blanked(line))), default=0)
     formula = line[start:].lstrip(" ,:;").rpartition("=")[2].strip()

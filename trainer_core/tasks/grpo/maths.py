@@ -11,7 +11,7 @@ from trainer_core import api
 from trainer_core.tasks.grpo.formulas import closing_formula, marked_formula
 
 _VERSION = 1
-"""Grows when other rows may be found bad."""
+"""Increase this when the grader may accept or refuse different rows, so that cached data is checked again."""
 _CPU_SECONDS = 10
 _CPU_SECONDS_TO_LOAD = 300
 _INTEGER = re.compile(r"0|-?[1-9]\d*")
@@ -34,7 +34,7 @@ def close_grader() -> None:
 
 
 def grade(expected: str, answer: str, prompt: str = "", stopped: bool = True) -> bool | None:
-    """Whether the answer is right. None if the expected text has no final answer to compare it with."""
+    """Returns whether the answer is right, or None if the expected text has no final answer to compare it with."""
     wanted = _expected_formula(expected)
     if wanted is None:
         return None
@@ -47,7 +47,7 @@ def grade(expected: str, answer: str, prompt: str = "", stopped: bool = True) ->
         if _INTEGER.fullmatch(wanted) and _INTEGER.fullmatch(given):
             return wanted == given
         return _compared(wanted, given, is_prose=False)
-    if not is_whole:  # the last number of a text that was cut off is no answer
+    if not is_whole:  # the last number of a truncated text is not an answer
         return False
     if _DENIED.search(part):
         return False
@@ -58,7 +58,7 @@ def grade(expected: str, answer: str, prompt: str = "", stopped: bool = True) ->
 
 
 def is_correct(prompt: str, answer: str, expected: str, stopped: bool) -> bool:
-    """For `eval.generate`. Where there is no formula to compare, the texts must match."""
+    """Grades an answer for `eval.generate`. If there is no formula to compare, the texts must match."""
     try:
         verdict = grade(expected, answer, prompt, stopped)
     except api.CallFailed as failure:
@@ -67,19 +67,19 @@ def is_correct(prompt: str, answer: str, expected: str, stopped: bool) -> bool:
 
 
 def why_ungradable(row: Mapping[str, Any]) -> str | None:
-    """For `PromptOnlyFormat.row_check`."""
+    """Returns why `math` cannot grade a row, or None. It is used as `PromptOnlyFormat.row_check`."""
     expected = api.expected_answer(row)
     if expected is None:
-        return "math needs the column `answer` or `solution`, and the row has neither. Add one, as data.transform can."
+        return "the math reward needs the column `answer` or `solution`. Add one to the row, as data.transform can."
     wanted = _expected_formula(expected)
     if wanted is None:
-        return "math finds no final answer in the row. Give it in the column `answer`, with any words in \\text{...}."
+        return "the math reward finds no final answer in the row. Put it in `answer`, with any words in \\text{...}."
     try:
         if grade(expected, f"\\boxed{{{wanted}}}"):
             return None
     except api.CallFailed as failure:
         raise api.UserError(f"math-verify {failure}, on the expected answer {wanted!r:.200}") from None
-    return "the expected answer does not score 1 against itself, so math could reward no answer. Correct its LaTeX."
+    return "the expected answer does not score 1 against itself, so no answer could be rewarded. Correct its LaTeX."
 
 
 def _expected_formula(expected: str) -> str | None:
@@ -94,7 +94,7 @@ def _expected_formula(expected: str) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _compared(wanted: str, given: str, is_prose: bool) -> bool:
-    """The limit is on CPU time, which a busy machine does not use up."""
+    """Compares two answers in the child process. The limit is on CPU time, so a busy machine gives the same result."""
     if not given.strip():
         return False
     _process.call(_CPU_SECONDS_TO_LOAD, _load, cpu_time=True)
@@ -111,7 +111,7 @@ def _load() -> None:
 
 
 def _are_equal(wanted: str, given: str, is_prose: bool) -> bool:
-    """math-verify's own limits go by the clock, so they are off."""
+    """Compares two answers with math-verify. Its own timeouts use wall-clock time, so they are turned off."""
     from math_verify import parse, verify
 
     if _TEXT_ANSWER.fullmatch(text := _as_text(wanted)):
@@ -140,7 +140,7 @@ def _as_text(formula: str) -> str:
 
 
 def _words(formula: str) -> str | None:
-    """Of an answer such as `\\text{No solution}`."""
+    """Returns the words of an answer such as `\\text{No solution}`, or None if it is not only words."""
     words = " ".join(re.sub(r"\\text\w*|[{}]", " ", formula).split())
     return words.lower() if len(words) > 1 and words.replace(" ", "").isalpha() else None
 

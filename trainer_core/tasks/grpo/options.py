@@ -9,10 +9,12 @@ from trainer_core import api
 
 class RewardOptions(api.Options):
     source: Annotated[str, Field(min_length=1)]
-    """`file.py:function`, a reward model's folder, or `math`."""
+    """Where the reward comes from: a function as `file.py:function`, a reward model's folder, or `math`."""
     weight: FiniteFloat = 1.0
+    """The factor by which this reward is multiplied before the rewards are added up."""
     name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
-    """It is logged as `reward/NAME`. By default the function's or the folder's."""
+    """The name under which the reward is logged, as `reward/NAME`. The default is the name of the function or of the
+    model's folder, or `math`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -38,31 +40,38 @@ class GrpoOptions(api.Options):
     free_keys = ("gather", "reward_timeout")
 
     rewards: Annotated[list[RewardOptions], Field(min_length=1)]
-    """Each is `file.py:function`, a reward model's folder or `math`; or `{source: ..., weight: 0.5, name: ...}`."""
+    """The rewards that score each answer, which are added up. Each is a function as `file.py:function`, a reward
+    model's folder, or `math`. To give one a weight or a name, write `{source: ..., weight: 0.5, name: ...}`."""
     group: Annotated[int, Field(ge=2)] = 8
-    """Answers to each prompt. `train.global_batch` counts prompts, and `train.micro_batch` answers."""
+    """The number of answers that are sampled for each training prompt. `train.global_batch` counts prompts, while
+    `train.micro_batch` counts answers."""
     eval_group: PositiveInt = 1
-    """Answers to each held-out prompt."""
+    """The number of answers that are sampled for each held-out prompt."""
     max_new_tokens: PositiveInt = 256
-    """The most tokens in an answer. With the prompt's they must fit in `data.seq_len`."""
+    """The maximum number of tokens in an answer. The prompt and these tokens together must fit in `data.seq_len`."""
     temperature: api.Positive = 1.0
-    """Of the sampling, and of the probabilities in the loss."""
+    """The sampling temperature. The probabilities in the loss use the same temperature."""
     beta: Annotated[FiniteFloat, Field(ge=0)] = 0.0
-    """The weight of the KL divergence from the starting model, which is kept only if this is above 0."""
+    """The weight of the KL divergence from the starting model in the loss. A reference model is kept only if this is
+    above 0."""
     loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """What a token's loss is divided by: the step's answer tokens; or the step's answers, times its own answer's
-    length or `max_new_tokens`."""
+    """How the tokens' losses are normalised. `dapo` divides them by the number of answer tokens in the step. `grpo`
+    divides them by the number of answers times the length of their own answer, and `dr_grpo` by the number of answers
+    times `max_new_tokens`."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    """Whose standard deviation the advantages are divided by."""
+    """The standard deviation that advantages are divided by. `group` uses that of the rewards for the same prompt,
+    `batch` uses that of all rewards in the step, and `none` does not divide."""
     mask_cut_off: bool = False
-    """Leave out of the loss the answers that reach `max_new_tokens` without ending."""
+    """Whether to exclude from the loss the answers that reach `max_new_tokens` without ending."""
     answers_at_once: PositiveInt = 64
-    """The most that a rank writes in one batch, though never less than a group. It sets the cache's size."""
+    """The maximum number of answers that a rank generates in one batch, although a batch always holds at least one
+    group. Lower it if the key-value cache does not fit in memory."""
     gather: Literal["auto"] | bool = "auto"
-    """Sharded engines: gather the weights once for all of a step's answers, and not for each token. `auto` does where
-    they fit."""
+    """Whether a sharded engine gathers the full weights once for all of a step's answers, instead of for each token.
+    That is faster but takes more memory. `auto` gathers them once if they fit."""
     reward_timeout: api.Duration | None = None
-    """How long a function may take over one batch of answers. By default a sixth of `train.hang_timeout`."""
+    """The time limit for a reward function to score one batch of answers. The default is a sixth of
+    `train.hang_timeout`, and the maximum is a third of it."""
 
     @field_validator("rewards", mode="before", json_schema_input_type=str | RewardOptions | list[str | RewardOptions])
     @classmethod

@@ -1,4 +1,4 @@
-"""The three kinds of reward. Each scores a batch of groups, and names the row if it fails."""
+"""The three kinds of reward: a function, `math` and a model. Each scores groups of answers, and names a failing row."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ANSWERS_AT_ONCE = 8
 @dataclass(frozen=True)
 class Group:
     number: int
-    """The row's."""
+    """The number of the prompt's row."""
     prompt: api.Prompt
     samples: Sequence[api.Sample]
     texts: Sequence[str]
@@ -45,7 +45,7 @@ class Reward(ABC):
 
     @abstractmethod
     def check(self) -> Iterator[str]:
-        """Quick faults."""
+        """Yields the problems that can be found quickly, without reading the data."""
 
     def check_against_data(self) -> Iterator[str]:
         return iter(())
@@ -121,11 +121,11 @@ class _Function(Reward):
 class _Math(Reward):
     def check(self) -> Iterator[str]:
         if find_spec("math_verify") is None:
-            yield f"math needs math-verify; {api.how_to_install('math-verify')}"
+            yield f"the math reward needs math-verify; {api.how_to_install('math-verify')}"
 
     def check_against_data(self) -> Iterator[str]:
         if not {"solution", "answer"} & set(self._task.columns):
-            yield "math needs the column `answer` or `solution`; add one, as data.transform can"
+            yield "the math reward needs the column `answer` or `solution`; add one, as data.transform can"
 
     def _scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
         rewards: list[float | None] = []
@@ -140,7 +140,7 @@ class _Math(Reward):
 
 
 class _Model(Reward):
-    """A companion, so every rank takes part in its passes."""
+    """A reward model. It is a companion, so every rank takes part in its forward passes."""
 
     def __init__(self, options: RewardOptions, task: api.PromptTask, scorer: api.Scorer) -> None:
         super().__init__(options, task, scorer)
@@ -193,7 +193,7 @@ class _Model(Reward):
             prompt = replace(prompt, given=prompt.given[:-1])
         if self._settings is None:
             return {"input_ids": self._as_in_trl(prompt, texts[0])}
-        half = (len(texts) + 1) // 2  # it reads pairs, and gives every first side before any second one
+        half = (len(texts) + 1) // 2  # it reads pairs, and scores all first sides before the second ones
         pairs = zip(texts[:half], [*texts[half:], texts[0]], strict=False)
         asked = prompt.unframed or prompt.given  # it puts its own template around it
         rows = [{"prompt": asked, "chosen": one, "rejected": other} for one, other in pairs]

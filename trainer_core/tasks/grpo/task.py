@@ -24,17 +24,17 @@ _MOST_SHOWN = 32
 
 
 class Answer(NamedTuple):
-    """A row to train on."""
+    """A generated answer with its prompt, as a row to train on."""
 
     prompt: Sequence[int]
     ids: Sequence[int]
     advantage: float = 0.0
     share: float = 1.0
-    """What each of its tokens counts for."""
+    """The weight of each of the answer's tokens in the loss."""
 
 
 class Scored(NamedTuple):
-    """An answer, as the ranks exchange it."""
+    """An answer with its rewards, in the form that the ranks exchange."""
 
     sample: api.Sample
     correct: bool
@@ -65,7 +65,7 @@ class Grpo(api.PromptTask):
 
     @property
     def row_format(self) -> Any:
-        """A row that `math` cannot grade teaches nothing, unless another reward applies to it."""
+        """The prompts' format. If `math` is the only reward, a row that it cannot grade is a bad row."""
         row_format: Any = super().row_format
         if {one.source for one in self.options.rewards if one.weight} != {"math"}:
             return row_format
@@ -76,7 +76,10 @@ class Grpo(api.PromptTask):
         yield from super().check()
         yield from (api.Problem(fault, KEY) for reward in self._rewards for fault in reward.check())
         if 3 * self._seconds > self._patience:
-            message = "is over a third of train.hang_timeout, which would end the job before it could save; raise that"
+            message = (
+                "is over a third of train.hang_timeout, which would end the job before it could save; "
+                "raise train.hang_timeout"
+            )
             yield api.Problem(message, "tasks.grpo.reward_timeout")
 
     def datasets(self) -> api.Datasets:
@@ -101,7 +104,8 @@ class Grpo(api.PromptTask):
         return self._seen.cause(self.options) or super().why_no_gradient()
 
     def sample(self, batches: Sequence[Sequence[tuple[Sequence[int], Sequence[int]]]], turn: api.Turn) -> Any:
-        """As `Turn.sample`. A subclass may ask an inference server instead, and send it `turn.weights()` first."""
+        """Generates answers with `Turn.sample`. Override it to use an inference server, after sending
+        `turn.weights()`."""
         return turn.sample(batches, self.served_stops(), self.sampling)
 
     def roll_out(self, rows: Sequence[Any], turn: api.Turn) -> api.Rollout:
@@ -130,7 +134,8 @@ class Grpo(api.PromptTask):
         )
 
     def collate(self, rows: Sequence[Any]) -> api.Batch:
-        """A prompt's row stands for its longest answer, as in `trainer plan`."""
+        """Builds a batch of answers. A prompt's row, as `trainer plan` passes it, gets a dummy answer of full
+        length."""
         import torch
 
         longest = [0] * self.options.max_new_tokens
@@ -156,7 +161,7 @@ class Grpo(api.PromptTask):
         return api.Output((each * is_label * batch["shares"][:, None]).sum(), metrics)
 
     def _answered(self, prompts: Sequence[api.Prompt], turn: api.Turn) -> tuple[list[list[Scored]], dict[str, float]]:
-        """Each prompt's group, and the means of what the rewards have logged."""
+        """Returns each prompt's group of scored answers, and the means of the metrics that the rewards logged."""
         count = self.options.group if turn.split == "train" else self.options.eval_group
         # Held-out answers take the same random numbers at every step, which makes steps easier to compare.
         when = turn.step if turn.split == "train" else "held out"
@@ -165,7 +170,8 @@ class Grpo(api.PromptTask):
             parts = self.recipe.seed, "answer", when, turn.numbers[place]
             return prompts[place].ids, [api.derive_seed(*parts, member) for member in range(count)]
 
-        order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place].ids))  # like lengths pad less
+        # Batches of similar lengths need less padding.
+        order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place].ids))
         shares = turn.share(len(prompts), replace(self.sampling, group=count).prompts_at_once)
         batches = [[order[at] for at in share] for share in shares]
         written = self.sample([[seeded(place) for place in batch] for batch in batches], turn)
@@ -208,7 +214,7 @@ class Grpo(api.PromptTask):
         return answers, [(name, value) for one in found for name, values in one.metrics.items() for value in values]
 
     def _judged(self, group: Group, answer: str, stopped: bool) -> bool:
-        """Whether the answer is correct, by the rule that `eval.generate` goes by."""
+        """Returns whether the answer is correct, by the same rule that `eval.generate` uses."""
         is_correct, expected = self.is_correct or api.is_exact_match, group.prompt.solution
         return bool(expected and is_correct(prompt=group.asked, answer=answer, expected=expected, stopped=stopped))
 
@@ -230,7 +236,8 @@ class Grpo(api.PromptTask):
         if places and not self._has_warned:
             self._has_warned = True
             api.warn(
-                f"{places[0]}: no reward applies to an answer. Such answers teach nothing; `unscored` is their share"
+                f"{places[0]}: no reward applies to an answer. "
+                "Such answers get an advantage of 0, and their share is logged as `unscored`"
             )
 
     def _weighed(
