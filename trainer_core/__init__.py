@@ -1,4 +1,4 @@
-"""EnvTrainer: one recipe is one run, on any engine and any number of devices.
+"""EnvTrainer trains a model from a recipe, on any engine and any number of devices.
 
 Only the names here and in `trainer_core.api` are public.
 """
@@ -26,7 +26,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that `trainer --help` pays for none of them.
+    # The imports are lazy, so that `trainer --help` stays fast.
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,6 +1,6 @@
-"""The plugin API: all that a backend, task, callback or observer needs, and all that the built-in ones use.
+"""The plugin API: everything that a backend, task, callback or observer needs. The built-in ones use it too.
 
-Importing it does not import torch. See docs/plugins.md.
+Importing it does not import torch. See docs/guides/plugins.md.
 """
 
 from importlib import import_module
@@ -85,7 +85,7 @@ __all__ = [
 _ON_FIRST_USE = {
     "model.context_parallel": ("cut_rows", "why_rows_stay_whole"),
     "model.losses.distillation": ("distillation_loss",),
-    "model.exported": ("load_exported"),
+    "model.exported": ("load_exported",),
     "model.losses.next_token": ("hidden_states", "next_token_loss", "row_losses", "token_losses", "with_places"),
     "model.frozen": ("companion", "companions_of", "language_companions", "reference_of"),
     "model.weights.meta": ("Caller", "materialize"),

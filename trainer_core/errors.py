@@ -12,20 +12,25 @@ from indexed_data.errors import DataError
 
 @dataclass(frozen=True)
 class Problem:
-    """Something that a user can fix. The message says how; `key` is the dotted recipe key at fault."""
+    """One mistake that a user can fix. Return it from a `check` method, or pass it to `UserError`."""
 
     message: str
+    """What is wrong and how to fix it."""
     key: str | None = None
+    """The dotted recipe key that is at fault, such as `data.train`."""
     place: str | None = None
+    """The file and line that set the key. EnvTrainer fills it in."""
 
     def __str__(self) -> str:
         return ": ".join(part for part in (self.place, self.key, self.message) if part)
 
 
 class UserError(Exception):
-    """A bad recipe, argument or data file. `trainer` exits with 2."""
+    """The error for a bad recipe, argument or data file. `trainer` prints it with no traceback and exits with status
+    2."""
 
     def __init__(self, *problems: Problem | str) -> None:
+        """Takes one or more problems, each a `Problem` or a plain message, and keeps them in the list `problems`."""
         super().__init__(*problems)
         self.problems = [Problem(item) if isinstance(item, str) else item for item in problems]
 
@@ -36,10 +41,11 @@ class UserError(Exception):
 
 
 class RunError(Exception):
-    """A run failed while it was going. `trainer` exits with 1."""
+    """The error for a failure during a run. `trainer` prints it with no traceback and exits with status 1."""
 
 
 def refuse(problems: Iterable[Problem]) -> None:
+    """Raise a UserError with these problems, if there are any."""
     if found := list(problems):
         raise UserError(*found)
 
@@ -55,6 +61,7 @@ def choose_from(word: str, choices: Iterable[str]) -> str:
 
 
 def how_to_install(package: str) -> str:
+    """Return the end of an error message, `run: PYTHON -m pip install PACKAGE`, with the path of this interpreter."""
     return f"run: {shlex.join([sys.executable, '-m', 'pip', 'install', package])}"
 
 

@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a power cut leaves the old version or the new one, whole."""
+"""Atomic writes: after a kill or a power cut, a file is either the old version or the complete new one."""
 
 import shutil
 import uuid
@@ -23,6 +23,7 @@ def publish(scratch: Path, path: Path) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Write `text` to `path` atomically, in UTF-8. A crash leaves either the old file or the complete new one."""
     scratch = scratch_beside(path)
     try:
         scratch.write_text(text, encoding="utf-8")
@@ -49,7 +50,7 @@ def whole_folder(path: Path) -> Iterator[Path]:
 
 
 def move_into(folder: Path, target: Path) -> None:
-    """If a move that was cut short has left some files in `target`, the others join them."""
+    """Move `folder` to `target`. If an interrupted move has left some files there, the remaining ones are added."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if target.exists():
         shutil.copytree(folder, target, copy_function=shutil.move, dirs_exist_ok=True)

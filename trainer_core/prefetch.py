@@ -1,4 +1,4 @@
-"""Doing the next piece of work while the caller uses the last."""
+"""Computes an iterator's next item in a thread while the caller uses the current one."""
 
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor

@@ -14,12 +14,13 @@ class MovingAverage(api.Callback):
 
     class Options(api.Options):
         decay: Annotated[float, Field(ge=0, lt=1)] = 0.999
-        """The share of the average that each update keeps. It then spans about 1 / (1 - decay) updates."""
+        """The fraction of the moving average that each update keeps. The average then covers about `1 / (1 - decay)`
+        updates."""
 
     def setup(self, trainer: api.Trainer) -> None:
         self.average = [replace(part, tensor=part.tensor.clone()) for part in trainer.weights()]
         self.correction = 0.0
-        """1 - decay ** updates, which Adam divides its moments by. It is kept as a sum, so the decay may change."""
+        """Adam's bias correction, 1 - decay ** updates. It is updated step by step, so that the decay may change."""
 
     def after_step(self, trainer: api.Trainer, step: api.Step) -> None:
         if not step.applied:

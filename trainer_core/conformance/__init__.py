@@ -1,4 +1,4 @@
-"""Proving that an engine or a task keeps the promises: kits for plugins' test suites, and `trainer verify`."""
+"""Checks that an engine or a task behaves correctly: test kits for plugins, and `trainer verify`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

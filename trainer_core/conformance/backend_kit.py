@@ -1,4 +1,4 @@
-"""The tests that every backend must pass. See docs/plugins.md."""
+"""The tests that every backend must pass. See docs/guides/backends.md."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,18 +18,26 @@ MakeCase = Callable[..., TrainingCase]
 
 
 class BackendConformance:
-    """Subclass it under a name that starts with `Test`, and set `env`."""
+    """The pytest tests that every backend must pass. They train a tiny Llama and compare it with plain PyTorch.
+
+    Subclass it under a name that starts with `Test`, and set `env`. See
+    [the conformance kit](../guides/backends.md#the-conformance-kit).
+    """
 
     env: ClassVar[str]
+    """The name under which the backend is registered."""
     options: ClassVar[Mapping[str, Any]] = {}
-    """The recipe's `backends.ENV`."""
+    """The backend's options, as a recipe would set them under `backends.NAME`."""
     plugins: ClassVar[Sequence[str]] = ()
-    """Modules or files to load, for a backend that is not installed by entry point."""
+    """The modules or files to load, for a backend that is not installed with an entry point."""
     device: ClassVar[str] = "cpu"
-    """With `cuda`, no test uses more ranks than there are GPUs."""
+    """The device type to test on, `cpu` or `cuda`. With `cuda`, no test uses more ranks than there are GPUs."""
 
     @pytest.fixture
     def make_case(self, tmp_path: Path) -> MakeCase:
+        """The fixture that creates a test's model and recipe. It skips a precision that the backend's `limits`
+        names."""
+
         def make(precision: str = "fp32", **settings: Any) -> TrainingCase:
             if reason := self._backend().limits().get(precision):
                 pytest.skip(f"declared: {reason}")
@@ -41,6 +49,7 @@ class BackendConformance:
         return make
 
     def test_each_method_of_the_engine(self, make_case: MakeCase) -> None:
+        """Calls the engine's methods directly, and compares every update with torch's AdamW."""
         backend = self._backend()
         settings = {"frozen": ["layers.0.mlp"], "clip_value": None if "clip_value" in backend.limits() else CLIP_VALUE}
         precisions = [precision for precision in ("fp32", "fp16", "bf16") if precision not in backend.limits()]
@@ -52,30 +61,37 @@ class BackendConformance:
 
     @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
     def test_equal_losses_and_gradient_norms(self, make_case: MakeCase, precision: str) -> None:
+        """Checks that a run on two replicas matches plain PyTorch, in each precision."""
         case = make_case(precision)
         case.assert_matches_reference(case.launch(self._ranks(2)), f"7 rows on 2 replicas, {precision}")
 
     def test_a_rank_with_no_row(self, make_case: MakeCase) -> None:
+        """Checks a run whose global batch has fewer rows than there are replicas."""
         case = make_case(global_batch=2, steps=6)
         case.assert_matches_reference(case.launch(self._ranks(3)), "2 rows on 3 replicas")
 
     def test_many_micro_batches(self, make_case: MakeCase) -> None:
+        """Checks that gradients stay accurate when they are accumulated over 64 micro-batches."""
         precision = "fp32" if "bf16" in self._backend().limits() else "bf16"
         case = make_case(precision, global_batch=127, micro_batch=1, steps=2)
         case.assert_matches_reference(case.launch(self._ranks(2)), f"64 micro-batches a step, {precision}")
 
     def test_tied_and_frozen_weights(self, make_case: MakeCase) -> None:
+        """Checks a run with tied embeddings and some frozen layers."""
         case = make_case(tied=True, frozen=["layers.0", "layers.1.mlp.up_proj"], steps=10)
         case.assert_matches_reference(case.launch(self._ranks(2)), "tied embeddings and frozen weights")
 
     @pytest.mark.parametrize("precision", ["fp32", "fp16"])
     def test_overflow_on_one_rank_then_a_resume_on_more(self, make_case: MakeCase, precision: str) -> None:
+        """Checks that an overflow on one rank skips the step on all ranks, and that the run resumes on more ranks."""
         case = make_case(precision, overflow_steps=[1, 4], steps=14)
         case.launch(self._ranks(2), stop_at=6)
         records = case.launch(self._ranks(3))
         case.assert_matches_reference(records, f"overflows, then a resume from 2 replicas on 3, {precision}")
 
     def test_muon_then_a_resume_on_more(self, make_case: MakeCase) -> None:
+        """Checks a run with Muon that resumes on more ranks, unless the backend lists `whole_tensor_optimizers` as a
+        limit."""
         if reason := self._backend().limits().get("whole_tensor_optimizers"):
             pytest.skip(f"declared: {reason}")
         case = make_case(muon=True, frozen=["layers.1.mlp.up_proj"], overflow_steps=[2], steps=8)
@@ -83,6 +99,7 @@ class BackendConformance:
         case.assert_matches_reference(case.launch(self._ranks(3)), "Muon, with a resume from 2 replicas on 3")
 
     def test_a_resume_is_exact_with_dropout(self, make_case: MakeCase) -> None:
+        """Checks on a CPU that a resumed run with dropout is bitwise identical to an uninterrupted one."""
         case = make_case("fp32" if "fp16" in self._backend().limits() else "fp16", dropout=0.2, steps=10)
         if self.device != "cpu":
             pytest.skip("exact to the bit on a CPU only")
@@ -97,6 +114,7 @@ class BackendConformance:
 
     @pytest.mark.parametrize("precision", ["fp32", "fp16"])
     def test_an_exact_run_has_the_same_bits_on_any_ranks(self, make_case: MakeCase, precision: str) -> None:
+        """Checks that `train.exact` gives the same bits on one, two and three replicas, if the backend supports it."""
         if reason := self._backend().why_not_exact():
             pytest.skip(f"declared: {reason}")
         case = make_case(precision, exact=True, dropout=0.2, tied=True, overflow_steps=[3], steps=8)

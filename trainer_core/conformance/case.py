@@ -103,7 +103,7 @@ class TrainingCase:
         return Recipe.load(values)
 
     def launch(self, ranks: int, stop_at: int | None = None, run: str = "run") -> list[Record]:
-        """The run's training records so far."""
+        """Launch or resume the run, and return all its training records so far."""
         EnvTrainer(self.recipe(run), nproc=ranks).fit(stop_at=stop_at)
         return [record for record in read_records(self.folder / run) if record["kind"] == "train"]
 
@@ -141,7 +141,7 @@ class TrainingCase:
         gaps, allowed = largest_gaps(records, expected), TOLERANCES[self.precision]
         require(
             gaps.grad_norm <= allowed.grad_norm,
-            f"the gradient norm is that of the whole global batch ({what}): off by {gaps.grad_norm:.1e} of it",
+            f"the gradient norm is that of the whole global batch ({what}): its relative error is {gaps.grad_norm:.1e}",
         )
         require(gaps.loss <= allowed.loss, f"the losses are plain PyTorch's ({what}): off by {gaps.loss:.1e}")
         valid = [record for record in read_records(self.folder / "run") if record["kind"] == "eval"][-1]["loss"]
@@ -161,7 +161,7 @@ class TrainingCase:
 
     @property
     def tensor_tolerance(self) -> float:
-        """How far a tensor may be from the reference's, as a share of that one's norm."""
+        """How far a tensor may be from the reference's, relative to the norm of the reference's."""
         return 1e-3 if self.precision == "fp32" else 0.2
 
     def _new_model(self) -> Any:
@@ -184,7 +184,7 @@ class TrainingCase:
         for name, parameter in model.named_parameters():
             expected = {"weight": parameter.detach(), **optimizer.state.get(parameter, {})}
             kinds = sorted(kind for stored_name, kind in stored if stored_name == name)
-            require(kinds == sorted(expected), f"state has torch's kinds ({what}): {name} has {kinds}")
+            require(kinds == sorted(expected), f"the saved state uses torch's names ({what}): {name} has {kinds}")
             for kind, value in expected.items():
                 gap = ((stored[name, kind].float() - value).norm() / value.norm()).item()
                 require(gap <= share, f"state is unscaled and in place ({what}): {name}'s {kind} is off by {gap:.1e}")

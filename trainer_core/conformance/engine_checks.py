@@ -31,7 +31,7 @@ from trainer_core.startup.loading import chosen_kernels, load_engine
 from trainer_core.startup.setup import Setup
 
 CLIP_VALUE = 3e-3
-"""About half of a clipped gradient's elements are larger."""
+"""Chosen so that about half of the gradient's elements exceed it after the norm is clipped."""
 _PASSES, _ROWS = 2, 2  # micro-batches on each replica, and rows in each
 _HANG_SECONDS = 120
 
@@ -42,7 +42,7 @@ class _Step:
     lr: float = LR
     loss_factor: float = 1.0
     ceiling: float = math.inf
-    """As a multiple of the gradient's norm."""
+    """The value of `spec.ceiling`, as a multiple of the gradient's norm."""
     reads_gradients: bool = False
 
 
@@ -53,7 +53,7 @@ _STEPS = (
     _Step("a step below the ceiling, after a skipped one", ceiling=1.4),
     _Step("a step with a negative ceiling", ceiling=-1, reads_gradients=True),
     _Step("a step too small to clip", loss_factor=0.05),
-    _Step("a step at a rate of 0", lr=0.0),
+    _Step("a step with a learning rate of 0", lr=0.0),
     _Step("the last step", reads_gradients=True),
 )
 
@@ -133,7 +133,7 @@ class _Checks:
             self._compare(f"state() has torch's {kind}", found, wanted, tolerance=0.0 if kind == "step" else None)
 
     def _batches(self, step: _Step) -> list[range]:
-        """Replica r has batch r, and then every `replicas`-th."""
+        """The rows of each micro-batch of a step. Replica r takes batch r, and every `replicas`-th one after it."""
         size = self._replicas * _PASSES * _ROWS
         first = _STEPS.index(step) * size
         return [range(row, row + _ROWS) for row in range(first, first + size, _ROWS)]
@@ -151,7 +151,7 @@ class _Checks:
 
     def _take(self, engine: Engine, world: World, step: _Step, expected: _Expected) -> None:
         spec, own = self._setup.spec, self._batches(step)[world.data_rank :: self._replicas]
-        # Engines average over replicas, but for the ordered sum.
+        # Engines average over replicas, except in an exact run, where they sum.
         share = step.loss_factor / _PASSES / (self._replicas if spec.exact else 1)
 
         def loss_of(rows: range, model: nn.Module) -> Tensor:
@@ -180,7 +180,7 @@ class _Checks:
         self._require(
             gap <= TOLERANCES[self._case.precision].grad_norm,
             "grad_norm is that of this step's whole gradient, also when it is skipped",
-            f"it is off by {gap:.1e} of it",
+            f"its relative error is {gap:.1e}",
         )
 
     def _weights(self, engine: Engine) -> dict[str, Tensor]:

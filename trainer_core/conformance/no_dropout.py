@@ -1,4 +1,4 @@
-"""A plugin that turns dropout off, however the model applies it. Its masks depend on the number of ranks."""
+"""A plugin that turns all dropout off, because dropout masks depend on the number of ranks."""
 
 from torch import nn
 

@@ -1,4 +1,4 @@
-"""The answer that every engine must give: one process, fp32, and nothing but torch."""
+"""The reference that every engine must match: training in one process, in fp32, with plain PyTorch."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ class ReferenceStep:
 
 
 class ReferenceMuon(torch.optim.Optimizer):
-    """In fp32, on whole tensors. A tensor of three dimensions is a stack of matrices."""
+    """Muon in fp32, on unsharded tensors. A tensor with three dimensions is a stack of matrices."""
 
     def __init__(self, params: Any, lr: float = 1e-3, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
@@ -38,7 +38,7 @@ class ReferenceMuon(torch.optim.Optimizer):
 
 
 class ChainedOptimizer(torch.optim.Optimizer):
-    """Optimizers over different parameters, as one."""
+    """Combines optimizers over different parameters into one."""
 
     def __init__(self, *optimizers: torch.optim.Optimizer) -> None:
         super().__init__([{"params": []}], {})
@@ -58,7 +58,7 @@ def reference_step(
     clip_value: float | None = None,
     apply: bool = True,
 ) -> ReferenceStep:
-    """`shares` are made one at a time, and add up to the step's loss."""
+    """Take one optimizer step. `shares` yields the parts of the step's loss one at a time."""
     loss = 0.0
     for share in shares:
         share.backward()
@@ -78,7 +78,7 @@ def reference_step(
 
 
 def largest_gaps(records: Sequence[Record], expected: Sequence[ReferenceStep]) -> Tolerance:
-    """Over the steps that were applied. A missing number counts as infinitely far."""
+    """The largest errors in loss and gradient norm over the applied steps. A missing number is an infinite error."""
     losses, norms = [0.0], [0.0]
     for record, reference in zip(records, expected, strict=True):
         if not record["skipped"]:
@@ -92,5 +92,5 @@ def _gap(value: float | None, expected: float) -> float:
 
 
 def bits_of(records: Sequence[Record]) -> list[tuple[Any, ...]]:
-    """What two exact runs have in common."""
+    """The values in the records that must be identical between two exact runs."""
     return [(record["step"], record["loss"], record["grad_norm"], record["fingerprint"]) for record in records]

@@ -13,7 +13,7 @@ VOCABULARY, LENGTH, VALID_ROWS = 67, 12, range(10_000, 10_005)
 
 
 def make_batch(numbers: Sequence[int]) -> dict[str, torch.Tensor]:
-    """Rows count up in strides, which a model can learn."""
+    """Each row counts upward with a fixed stride, which is a pattern that a model can learn."""
     rows = torch.tensor(list(numbers))[:, None]
     ids = (rows * 7 + torch.arange(LENGTH + 1) * (1 + rows % 3)) % VOCABULARY
     labels = ids[:, 1:].masked_fill(torch.arange(LENGTH) < rows * 5 % LENGTH, -100)
@@ -23,7 +23,7 @@ def make_batch(numbers: Sequence[int]) -> dict[str, torch.Tensor]:
 class SampleTask(Task):
     class SampleOptions(Options):
         overflow_rows: list[int] = []
-        """Their loss is finite and their gradient is not."""
+        """The rows that simulate an overflow: their loss is finite, but their gradient is not."""
 
     Options = SampleOptions
 

@@ -1,4 +1,4 @@
-"""The tests that every task must pass. See docs/plugins.md."""
+"""The tests that every task must pass. See docs/guides/tasks.md."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -25,12 +25,15 @@ _ROWS, _STEPS = 5, 3
 
 
 class TaskConformance:
-    """Subclass it under a name that starts with `Test`, and set `recipe`."""
+    """The pytest tests that every task must pass. Subclass it under a name that starts with `Test`, and set
+    `recipe`."""
 
     recipe: ClassVar[str | os.PathLike[str] | Mapping[str, Any]]
-    """For the task, with a tiny model and rows of unlike lengths. Its length and batch sizes are replaced."""
+    """A recipe for the task, as a path or a mapping, with a tiny model and rows of different lengths. The tests replace
+    its length and batch sizes."""
 
     def test_the_loss_is_a_sum(self, tmp_path: Path) -> None:
+        """Checks that the loss, the metrics and the weight of a batch equal the sums of those of its rows."""
         recipe = self._recipe(tmp_path)
         registry = Registry(recipe.plugins)
         registry.check(recipe)
@@ -55,6 +58,7 @@ class TaskConformance:
 
     @pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 1), (2, 2), (3, 1)])
     def test_any_micro_batch_and_ranks_give_the_same_run(self, tmp_path: Path, ranks: int, micro_batch: int) -> None:
+        """Checks that the losses and gradient norms do not depend on the micro-batch size or the number of ranks."""
         whole, cut = self._launch(tmp_path / "whole", 1, _ROWS), self._launch(tmp_path / "cut", ranks, micro_batch)
         require(not any(record["skipped"] for record in (*whole, *cut)), "every step has a finite loss and gradient")
         gaps, allowed = (
@@ -64,7 +68,7 @@ class TaskConformance:
         require(
             gaps.loss <= allowed.loss and gaps.grad_norm <= allowed.grad_norm,
             f"micro-batches of {micro_batch} on {ranks} ranks train as one batch does: the loss is off by "
-            f"{gaps.loss:.1e}, and the gradient norm by {gaps.grad_norm:.1e} of it",
+            f"{gaps.loss:.1e}, and the gradient norm by a relative {gaps.grad_norm:.1e}",
         )
 
     def _launch(self, folder: Path, ranks: int, micro_batch: int) -> list[Record]:

@@ -1,4 +1,4 @@
-"""A few steps of a user's recipe on each engine, against plain PyTorch."""
+"""Runs a few steps of a user's recipe on each engine, and compares them with plain PyTorch."""
 
 import shutil
 import statistics
@@ -45,7 +45,7 @@ class Verdict:
     refusal: str | None = None
     failure: str | None = None
     same_bits: bool | None = None
-    """For an exact recipe: whether every step equals that of one rank."""
+    """For an exact recipe, whether every step is bitwise identical to that of a run on one rank."""
 
 
 class Verification:
@@ -56,7 +56,7 @@ class Verification:
         self.tolerance = TOLERANCES[self.layout.precision]
         values = with_defaults(recipe, Registry(recipe.plugins), Start()).model_dump(mode="json")
         values["plugins"].append(no_dropout.__name__)
-        # One step more than is taken, so that nothing is evaluated or exported. The rate climbs to its peak.
+        # The run stops one step early, so that nothing is evaluated or exported. The warm-up covers all its steps.
         values["train"] |= {"steps": steps + 1, "epochs": None, "tokens": None, "skip_steps": [], "spikes": None}
         values["train"] |= {"z_loss": 0, "balance_loss": 0}  # the plain loop has neither
         values["phases"] = []
@@ -68,7 +68,7 @@ class Verification:
         self._values = values
         self._bits: list[tuple[Any, ...]] = []
         self.cut = self._cut_to_fit(layers)
-        """The layers kept and the layers in all, if the model was cut."""
+        """The number of layers kept and the model's full number, or None if no layers were removed."""
         self._reference = cache(self._train_reference)
 
     def try_engine(self, env: str) -> Verdict:
@@ -100,7 +100,7 @@ class Verification:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _bits_on_one_rank(self, env: str) -> list[tuple[Any, ...]]:
-        """Of the first engine that could run the recipe."""
+        """The bits of a run on one rank. They are computed once, with the first engine that can run the recipe."""
         self._bits = self._bits or bits_of(self._launch(env, 1, backends={}))
         return self._bits
 
@@ -138,7 +138,7 @@ class Verification:
             setup.task,
             load_whole(setup.blueprint, setup.blueprint, device.type, torch.float32),
         )
-        # Outside a run the attention and the products are the libraries' own, and the loss now takes whole logits.
+        # Outside a run, attention and matmuls use the libraries' own kernels. This also turns the fused loss off.
         for whole in whole_models(model):
             forget_output_layer(whole)
         optimizer = setup.spec.make_optimizer(lambda group: map(model.get_parameter, group.names))

@@ -1,1 +1,1 @@
-"""What a plugin implements, how it is found, and the hooks that it is called by. Importing these needs no torch."""
+"""The base classes and hooks of plugins, and the registry that finds them. Importing these needs no torch."""

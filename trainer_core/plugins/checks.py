@@ -26,7 +26,7 @@ def callback_problems(kind: type[Callback], key: str) -> Iterator[Problem]:
         try:
             inspect.signature(getattr(kind, method)).bind(*parameters)
         except TypeError:
-            yield Problem(f"{name}.{method} has other parameters; write {method}({', '.join(parameters)})", key)
+            yield Problem(f"{name}.{method} has the wrong parameters; write {method}({', '.join(parameters)})", key)
     if (kind.state_dict is Callback.state_dict) != (kind.load_state_dict is Callback.load_state_dict):
         yield Problem(f"{name} needs both state_dict and load_state_dict, or a resume would lose its state", key)
 
@@ -39,7 +39,7 @@ def task_problems(task: Task) -> Iterator[Problem]:
     if task.rolls_out and not has_own:
         yield Problem(f"{name} declares `rolls_out`, but has no `roll_out`; add that method", "task")
     if hasattr(task, "state_dict"):
-        fix = "move it to the task's `Callback`, as docs/callbacks.md#state-in-a-task shows"
+        fix = "move it to the task's `Callback`, as docs/guides/callbacks.md#state-in-a-task shows"
         yield Problem(f"{name}.state_dict would never be called; {fix}", "task")
     yield from callback_problems(task.Callback, "task")
 

@@ -1,4 +1,4 @@
-"""The files that a user's code rests on: its own, and the local modules that it imports. None is run to find them."""
+"""Finds a user's Python file and the local modules that it imports, without running any of them."""
 
 import ast
 import sys
@@ -19,7 +19,7 @@ def is_installed(file: Path) -> bool:
 
 
 def is_known_by_version(module: str) -> bool:
-    """Such a package is not the user's code, even where it runs from a clone."""
+    """Whether a module's version identifies its code. It is then not the user's code, even if it runs from a clone."""
     package = module.partition(".")[0]
     return package in _KNOWN_BY_VERSION or package in sys.stdlib_module_names
 
@@ -33,16 +33,17 @@ def local_module(name: str) -> Path | None:
 
 
 class CodeFiles:
-    """A Python file and all that it imports, at any depth and also inside functions, short of installed packages."""
+    """A Python file and the modules that it imports, at any depth and also inside functions, except installed
+    packages."""
 
     def __init__(self, file: Path) -> None:
         self.file = file.resolve()
         self.modules: dict[str, Path] = {}
-        """The local modules that are imported by an absolute name. A namespace package has its folder."""
+        """The local modules that are imported by an absolute name. A namespace package maps to its folder."""
         self.libraries: set[Path] = set()
         """The first file of each installed package that is imported."""
         self.strings: set[str] = set()
-        """Every string that the code spells out."""
+        """Every string literal in the code."""
         self._sources: dict[Path, str] = {}
         # An installed plugin's own package is followed too.
         packages = [folder for folder in self.file.parents if (folder / "__init__.py").is_file()]
@@ -53,7 +54,7 @@ class CodeFiles:
 
     @property
     def digest(self) -> str:
-        """The same wherever the files lie, and whatever their comments and layout."""
+        """A digest of the code, which does not depend on the files' location, comments or formatting."""
         return digest_of(sorted((path.name, source) for path, source in self._sources.items()))
 
     def _read(self, file: Path, name: str) -> None:
@@ -89,7 +90,7 @@ class CodeFiles:
 
 
 def _imports(nodes: Sequence[ast.AST]) -> Iterator[tuple[int, list[str]]]:
-    """The leading dots and the parts of each name that may be a module."""
+    """Yield the number of leading dots and the parts of each imported name that may be a module."""
     for node in nodes:
         if isinstance(node, ast.Import):
             yield from ((0, alias.name.split(".")) for alias in node.names)
@@ -108,7 +109,7 @@ def _find(parts: Sequence[str], beside: Path) -> list[Path]:
 
 
 def _along(parts: Sequence[str], folders: Sequence[Path]) -> Iterator[Path]:
-    """What Python would find for `a`, `a.b` and so on, for as long as those are modules."""
+    """Yield the files that Python would import for `a`, `a.b` and so on, for as long as those are modules."""
     for part in parts:
         places = [folder / part for folder in folders]
         files = (file for place in places for file in (place / "__init__.py", place.with_name(f"{part}.py")))

@@ -1,6 +1,6 @@
 """A digest of a function or object in memory: its code, the user's code that it calls, and the settings that it reads.
 
-The file that defines it will not do. A notebook has none, and most of a script has no part in training.
+Hashing the file that defines it would not work: a notebook has no file, and most of a script does not affect training.
 """
 
 import dis
@@ -32,7 +32,7 @@ def digest_of_object(thing: object) -> str:
 
 
 def digest_of_class(thing: object) -> str:
-    """For an object whose attributes are data or state."""
+    """Digest only the object's class. Use it where the object's attributes are data or state, and not settings."""
     return _Walk().digest(type(thing))
 
 
@@ -44,7 +44,8 @@ def is_users(module: str | None) -> bool:
 
 
 class _Uses:
-    """What some code mentions, and which of those names it changes. These hold state, such as a count of calls."""
+    """The names that some code uses, and those that it changes. A changed name holds state, such as a count of
+    calls."""
 
     def __init__(self, *codes: CodeType) -> None:
         self.names: set[str] = set()
@@ -127,7 +128,7 @@ class _Walk:
         return [self.digest((code, function.__defaults__, function.__kwdefaults__)), read, wrapped]
 
     def _as_used(self, value: Any, uses: _Uses, depth: int = 0) -> object:
-        """Of a module, or of a holder of many settings such as argparse's, only the entries that the code names."""
+        """Digest a value. For a module or an argparse-like namespace, include only the entries that the code names."""
         if isinstance(value, ModuleType):
             if not is_users(value.__name__) or depth > 3:
                 return value.__name__
@@ -191,7 +192,7 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
 
 
 def _numbers(array: Any) -> object:
-    """A tensor or NumPy array. A parameter counts by its shape alone, since training changes its values."""
+    """Digest a tensor or NumPy array. Only a parameter's shape is used, since training changes its values."""
     import numpy as np
 
     is_tensor = hasattr(array, "requires_grad")

@@ -23,7 +23,7 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class RowsBy:
-    """Rows that a function makes from their numbers."""
+    """A sequence of rows that a function computes from their indices."""
 
     count: int
     row: Callable[[int], Any]
@@ -37,45 +37,52 @@ class RowsBy:
 
 @dataclass(frozen=True)
 class Segment:
-    """A part of a run, which took the first `rows` of the `count` that it asked for."""
+    """An earlier part of a run that used one sequence of rows. A change to the run's length or data starts a new
+    one."""
 
     count: int
+    """The number of rows that the segment asked for."""
     seed: int
+    """The seed that ordered those rows."""
     rows: int
+    """How many of those rows the run used, counting from the first."""
     fingerprint: str = ""
-    """Of its `Datasets`."""
+    """The `Datasets.fingerprint` of the segment's data."""
     description: Any = None
-    """Of its `Sampler`, if it had one."""
+    """The `Sampler.description` of the segment's data, or None if it had no sampler."""
     continues: bool = True
-    """Whether its sampler was given the earlier segments. Only runs of early releases have segments that were not."""
+    """Whether the segment's sampler was given the earlier segments. It is False only in runs from early releases."""
 
 
 class Sampler(ABC):
-    """A `Datasets.train` that decides how a changed run goes on. Each method is given the `count` and `seed` of one
-    segment, and the task's `earlier` segments."""
+    """Decides which rows a run continues with after its length or data changes. Pass an instance as `Datasets.train`.
+
+    Its methods get the `count` of rows and the `seed` of the current segment, and the task's `earlier` segments.
+    """
 
     description: Any = None
-    """What it will need to know of this data once the recipe names other data. It is stored as JSON, so use lists, and
-    strings as keys."""
+    """JSON data about this dataset, which the sampler gets back in `Segment.description` after the data changes. Use
+    lists instead of tuples, and only strings as keys."""
 
     def __call__(self, count: int, seed: int) -> Rows:
         return self.rows(count, seed, ())
 
     @abstractmethod
     def rows(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
-        """At least `count` rows in training order, and always the same ones."""
+        """Return at least `count` rows in training order. The same arguments must always give the same rows."""
 
     def origins(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
-        """For `trainer batch` and `trainer replay`: a dict for each row, with its `corpus` and `documents` if known."""
+        """Return a dict for each row, with its `corpus` and `documents` if they are known. `trainer batch` and
+        `trainer replay` show them."""
         return RowsBy(count, lambda _: {})
 
     def summary(self, count: int, seed: int, earlier: Sequence[Segment]) -> Iterable[str]:
-        """Further lines to show at the start of a run."""
+        """Return further lines to print at the start of a run."""
         return ()
 
     def rows_unseen_again(self, seed: int, earlier: Sequence[Segment]) -> float | None:
-        """If this is an edited form of the last segment's data: by how many rows fewer of it count as read. With None,
-        the run goes on at the same share of an epoch."""
+        """If this data is an edited version of the last segment's, return how many rows to subtract from those that
+        count as already read. With None, the run continues at the same fraction of an epoch."""
         return None
 
 
@@ -87,7 +94,7 @@ def enough_rows(rows: Rows, count: int) -> Rows:
 
 
 class _Sequential(Sampler):
-    """Skips the rows that the run has already taken from the same data."""
+    """Skips the rows that the run has already used from the same data."""
 
     def __init__(self, train: Callable[[int, int], Rows], fingerprint: str) -> None:
         self._train, self._fingerprint = train, fingerprint
@@ -100,62 +107,79 @@ class _Sequential(Sampler):
 
 @dataclass(frozen=True, kw_only=True)
 class Earlier:
-    """What the run has settled about its data before a task opens it. A new run has settled nothing."""
+    """What earlier parts of a run have decided about its data. A task reads it as `self.earlier` in `datasets`.
+
+    In a new run, every attribute has its default.
+    """
 
     held_out: Mapping[str, Any] = field(default_factory=dict)
-    """The `Datasets.held_out` that is in force. None of these rows may train, under whatever name they are listed."""
+    """The `Datasets.held_out` that applies to the run. These rows must not be trained on, even if they now appear in
+    another source."""
     validates: bool = True
-    """Whether the run is validated on this data. If not, it needs no validation or test rows of its own."""
+    """Whether the run validates on this data. If not, the data needs no validation or test rows of its own."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    """What is too large for `held_out` or a `description`, such as hashes. Checkpoints keep what is added."""
+    """Arrays that are too large for `held_out` or a `description`, such as hashes of rows. Checkpoints save whatever
+    the task adds here."""
     is_migrated: bool = False
-    """Whether the run began before checkpoints recorded held-out rows. Those are then the last rows of each source,
-    and its data is not refused or thinned by checks that are newer than the run."""
+    """Whether the run began before checkpoints recorded held-out rows. If so, the last rows of each source are held
+    out, and checks that are newer than the run neither refuse its data nor remove rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSource:
-    """One corpus or file of the training data, for the table of epochs."""
+    """One corpus or file of the training data, for the table of epochs that is printed at the start of a run."""
 
     name: str
+    """The name that the table shows."""
     path: str
+    """The path of the source."""
     fingerprint: str
-    """Of all that it holds, whatever is held out."""
+    """A digest of the source's whole content, including any held-out rows."""
     share: float
-    """Of the rows."""
+    """The fraction of the training rows that come from this source."""
     rows: float
-    """In one pass over it."""
+    """The number of rows in one epoch of this source."""
     tokens: int
-    """Likewise."""
+    """The number of tokens in one epoch of this source."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Datasets:
+    """A task's training, validation and test data, which `Task.datasets` returns.
+
+    A row is any object that the task's `collate` accepts, and `Rows` is any sequence with `len` and indexing.
+    """
+
     train: Callable[[int, int], Rows]
-    """Given a count and a seed, at least that many rows in training order. A larger count should only add rows, since
-    a changed run asks for more and skips those that it has taken. A `Sampler` can go on in another way."""
+    """A function `train(count, seed)` that returns at least `count` rows in training order. A larger count should only
+    append rows, because a changed run asks for more and skips those that it has used. Pass a `Sampler` to continue in
+    another way."""
     rows_in: Callable[[float], int]
-    """The rows in a number of epochs."""
+    """A function that returns the number of rows in a given number of epochs."""
     fingerprint: str
-    """Changes whenever the training rows would, and is the same on every machine."""
+    """A digest of the data. It must change whenever the training rows would, and be the same on every machine."""
     valid: Rows | None = None
+    """The validation rows, if there are any."""
     valid_parts: Mapping[str, Rows] = field(default_factory=dict)
     """Further validation sets by name, such as the corpora of a blend. Each is logged as the split `valid/NAME`."""
     test: Rows | None = None
+    """The test rows, if there are any."""
     held_out: Mapping[str, Any] | None = None
-    """JSON for `valid` and for `test`, by which the task finds those rows again in other data. Each is an object, in
-    which `is_cut` says whether they came from `data.train`."""
+    """JSON data under the keys `valid` and `test`, from which the task can find those rows again after the data
+    changes. Each value is an object, whose `is_cut` says whether the rows were split off from `data.train`."""
     held_out_found: float | None = None
-    """The share of the rows that were cut from `data.train` and are in this data. None if no rows were cut from it."""
+    """The fraction of the rows once split off from `data.train` that were found again in this data. It is None if no
+    rows were split off."""
     sources: Sequence[DataSource] = ()
+    """The sources of the training data, for the table of epochs."""
     summary: Sequence[str] = ()
-    """Lines to show at the start of a run."""
+    """Lines about the data to print at the start of a run."""
     row_name: str = "row"
-    """What those lines call one row of a batch, such as `sequence` or `pair`."""
+    """What messages call one row of a batch, such as `sequence` or `pair`."""
     typical_rows: Callable[[], Rows] | None = None
-    """A few rows to estimate memory by, where `train` would take long."""
+    """A function that returns a few rows for estimating memory. Set it if calling `train` would be slow."""
     is_packed: bool = False
-    """Whether a row holds several examples, which `data.pack: false` would give a row each."""
+    """Whether a row holds several examples, each of which would be a row of its own with `data.pack: false`."""
 
     def __new__(cls, **arguments: Any) -> Self:
         refuse_removed_arguments(arguments)
@@ -171,4 +195,5 @@ class Datasets:
 
     @property
     def sampler(self) -> Sampler:
+        """`train` as a `Sampler`. A plain function is wrapped in one that skips the rows which the run has used."""
         return self.train if isinstance(self.train, Sampler) else _Sequential(self.train, self.fingerprint)

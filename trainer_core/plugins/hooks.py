@@ -22,97 +22,112 @@ if TYPE_CHECKING:
 
 PROJECT = "envtrainer"
 API_VERSION = 4
-"""Grows when the plugin API gains something. A plugin that sets `REQUIRES_API` above it is not loaded."""
+"""The version of the plugin API, which rises when the API gains a feature. A plugin whose `REQUIRES_API` is higher is
+not loaded."""
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""The decorator that marks a function or method as the implementation of the hook with the same name.
+
+The function may take any subset of the hook's arguments. See [Plugins and hooks](../guides/plugins.md).
+"""
 hookspec = pluggy.HookspecMarker(PROJECT)
 
 
 @hookspec
 def trainer_register_backends() -> Mapping[str, type[Backend] | str]:
-    """Backends by name: classes, or `module:Class` to be imported on use."""
+    """Return the plugin's backends by name. Each is a class, or a string `module:Class` that is imported when used."""
 
 
 @hookspec
 def trainer_register_tasks() -> Mapping[str, type[Task] | str]:
-    """Tasks by name, in the same forms."""
+    """Return the plugin's tasks by name. Each is a class, or a string `module:Class` that is imported when used."""
 
 
 @hookspec
 def trainer_register_callbacks() -> Mapping[str, type[Callback] | str]:
-    """Callbacks by name, in the same forms."""
+    """Return the plugin's callbacks by name. Each is a class, or a string `module:Class` that is imported when used."""
 
 
 @hookspec
 def trainer_register_observers() -> Mapping[str, type[Observer] | str]:
-    """Observers by name, in the same forms."""
+    """Return the plugin's observers by name. Each is a class, or a string `module:Class` that is imported when used."""
 
 
 @hookspec
 def trainer_model_built(model: nn.Module, recipe: Recipe) -> None:
-    """Patch the model in place before it is sharded, on every rank. Parameters added here keep their values."""
+    """Patch the model in place. It is called on every rank, before the model is sharded and its weights are loaded.
+
+    Parameters that you add here keep their values.
+    """
 
 
 @hookspec
 def trainer_initialize(name: str, values: Tensor, model: nn.Module, recipe: Recipe) -> None:
-    """Change a fresh tensor's `values` in place. They are whole on any layout, and torch is seeded for them.
+    """Change the `values` of the newly initialised tensor `name` in place.
 
-    It may run in a thread, and more than once. `model` is a copy with no weights.
+    `values` is the whole tensor however the model is sharded, and torch is seeded by the tensor's name. `model` is a
+    copy without weights. The hook may run in a thread, and more than once for a tensor.
     """
 
 
 @hookspec
 def trainer_parameter_groups(model: nn.Module, recipe: Recipe) -> Sequence[Mapping[str, Any]] | None:
-    """Rules written like `optimizer.groups`, tried after the recipe's own."""
+    """Return rules in the form of `optimizer.groups`. They are tried after the recipe's own, on every rank."""
 
 
 @hookspec
 def trainer_before_backward(
     step: int, model: nn.Module, batch: Batch, loss: Tensor, tensors: Tensors
 ) -> Tensor | Mapping[str, Tensor] | None:
-    """On every rank, with each micro-batch's loss sum. Sums that it returns are trained on too, and logged if named."""
+    """Called on every rank with the summed loss of each micro-batch, before its backward pass.
+
+    To train on a further loss, return its sum over the batch. Return it in a dict, under a name, to log it too.
+    """
 
 
 @hookspec
 def trainer_before_update(step: int, tensors: Tensors) -> Mapping[str, float] | None:
-    """On every rank, once the gradient is whole. Numbers that rank 0 returns go into the step's record."""
+    """Called on every rank once the step's gradient is complete, before it is clipped and applied.
+
+    Numbers that rank 0 returns are added to the step's record.
+    """
 
 
 @hookspec
 def trainer_run_started(run: Run) -> None:
-    """This hook and those below are called on rank 0 alone."""
+    """Called on rank 0 at the start of each launch, including one that resumes a run."""
 
 
 @hookspec
 def trainer_extra_metrics(run: Run, record: Record) -> Mapping[str, float] | None:
-    """Numbers to add to a training or evaluation record."""
+    """Return numbers to add to a training or evaluation record. It is called on rank 0, before the record is logged."""
 
 
 @hookspec
 def trainer_step_finished(run: Run, record: Record, logged: bool) -> None:
-    """After every step. `logged` says whether `log.every` selects it."""
+    """Called on rank 0 with the record of every step. `logged` says whether the step is logged, as `log.every` sets."""
 
 
 @hookspec
 def trainer_eval_finished(run: Run, record: Record) -> None:
-    """After each split's evaluation."""
+    """Called on rank 0 with the record of each evaluated split. The record of a benchmark has no `loss`."""
 
 
 @hookspec
 def trainer_should_stop(run: Run, record: Record) -> bool | None:
-    """Given each record; True saves and stops at the end of its step."""
+    """Return True to save and stop the run at the end of the step. It is called on rank 0 with each record."""
 
 
 @hookspec
 def trainer_checkpoint_saved(run: Run, step: int, path: Path) -> None:
-    """Once a checkpoint is whole on disk, which may be some steps after `step`."""
+    """Called on rank 0 once the checkpoint of `step` is completely written, which may be some steps later."""
 
 
 @hookspec
 def trainer_notice(message: str) -> None:
-    """Something that the user should read."""
+    """Called on rank 0 with each note that is shown to the user."""
 
 
 @hookspec
 def trainer_run_finished(run: Run, result: Result) -> None:
-    """When the run has finished or stopped as asked."""
+    """Called on rank 0 when the run has finished, or has stopped on request."""

@@ -1,4 +1,4 @@
-"""Dynamic loss scaling. The core moves the scale, so that every engine skips and scales alike."""
+"""Dynamic loss scaling. The core updates the scale, so that every engine scales and skips steps in the same way."""
 
 from dataclasses import dataclass
 
@@ -9,18 +9,18 @@ _LARGEST = 2.0**24
 class LossScale:
     value: float = 1.0
     window: int | None = None
-    """Good steps after which the scale doubles; None outside fp16, where it stays at 1."""
+    """The number of steps without an overflow after which the scale doubles. None outside fp16, where it stays at 1."""
     good_steps: int = 0
 
     def grow(self) -> None:
-        """After a good step."""
+        """Count a step without an overflow, and double the scale after `window` of them."""
         if self.window is not None:
             self.good_steps += 1
             if self.good_steps >= self.window:
                 self.value, self.good_steps = min(self.value * 2, _LARGEST), 0
 
     def shrink(self) -> bool:
-        """After an overflow. False if there is no lower scale to try."""
+        """Halve the scale after an overflow. Return False if it was already at its minimum."""
         before = self.value
         self.value, self.good_steps = max(before / 2, 1.0), 0
         return self.value < before

@@ -1,4 +1,4 @@
-"""The gradient of an exact run: each element is the fp32 sum of the micro-batches' parts, one after another."""
+"""The gradient of an exact run, in which the micro-batches' gradients are added in fp32 and in a fixed order."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -11,7 +11,10 @@ from trainer_core.errors import RunError
 
 
 class OrderedSum:
-    """Stands in for a reduce-scatter over all ranks. Micro-batch k is on rank k mod N, so rank order is their order."""
+    """Sums gradients over all ranks in the order of the micro-batches. It replaces reduce-scatter in an exact run.
+
+    An engine finds it in `Spec.exact`. Micro-batch k runs on rank k mod N, so rank order is micro-batch order.
+    """
 
     def __init__(self) -> None:
         self._totals: dict[Hashable, Tensor] = {}
@@ -20,13 +23,18 @@ class OrderedSum:
         self._real = 0
 
     def begin_round(self, real: int) -> None:
-        """The core calls it before each pass. The first `real` ranks have a micro-batch, and the others a dummy."""
+        """EnvTrainer calls this before each micro-batch. The first `real` ranks have data, and the others run a dummy
+        batch."""
         self.wait()
         self._real = real
         self._added.clear()
 
     def add(self, key: Hashable, gradient: Tensor) -> None:
-        """Start to send this rank's flat gradient of one unit: an equal part for each rank, in their order."""
+        """Start sending this rank's flattened gradient of the unit `key`, such as one block.
+
+        The gradient is divided into one equal part for each rank, in rank order, so pad it to a multiple of their
+        number.
+        """
         if key in self._added:
             raise RunError(
                 "train.exact: the loss runs a block twice, and this engine would add the two gradients in an order "
@@ -43,7 +51,8 @@ class OrderedSum:
         self._pending.append((work, gradient, arrived.view(ranks, -1), self._totals[key]))
 
     def wait(self) -> None:
-        """Add what has been sent. Until then its buffers are held, and must not change."""
+        """Finish the transfers, and add what has arrived. Until then, the gradients that were passed to `add` must not
+        change."""
         for work, _, parts, total in self._pending:
             if work is not None:
                 work.wait()
@@ -52,6 +61,7 @@ class OrderedSum:
         self._pending.clear()
 
     def take(self, key: Hashable) -> Tensor | None:
-        """This rank's part of the step's sum. The next `add` starts from zero."""
+        """Return this rank's part of the step's sum for `key`, or None if nothing was added. The next `add` starts from
+        zero."""
         self.wait()
         return self._totals.pop(key, None)

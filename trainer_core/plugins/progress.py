@@ -1,4 +1,4 @@
-"""How far a run has come. With the weights and the optimizer's state, this is all that a resume needs."""
+"""A run's counters. With the weights and the optimizer's state, they are all that a resume needs."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 class Progress:
     step: int = 0
     rows: int = 0
-    """The data position. Random state needs none: it is seeded by the step."""
+    """The position in the data. Random state needs no such counter, because it is seeded by the step."""
     tokens: int = 0
     label_tokens: int = 0
     updates: int = 0
     bad_steps: int = 0
-    """In a row, up to now."""
+    """The number of consecutive steps, up to now, whose loss or gradient was not finite."""
     diverged: bool = False
     """Whether the last validation's loss was not finite."""
     lr: float = 0.0
@@ -22,25 +22,25 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None
     since_best: int = 0
-    """Validations that followed an update."""
+    """The validations since the best one, counting only those that followed an update."""
     valid_step: int | None = None
     valid_loss: float | None = None
     valid_updates: int = 0
-    """Of the last validation."""
+    """The value of `updates` at the last validation."""
     epoch_loss_sum: float = 0.0
     epoch_weight: float = 0.0
-    """Of the steps since an epoch last ended."""
+    """The summed weight of the steps since the last epoch ended, by which `epoch_loss_sum` is divided."""
     seconds: float = field(default=0.0, compare=False)
-    """That these steps took, in this run."""
+    """The time that this run's steps have taken."""
     recent: list[list[float]] = field(default_factory=list)
-    """Under `train.spikes`: the loss and gradient norm of the last updates."""
+    """The loss and gradient norm of the latest updates, for `train.spikes`."""
     first_spike: int | None = None
-    """Of those since the last update."""
+    """The step of the first spike since the last update."""
     idle_steps: int | None = 0
-    """That had no gradient. None once any step has had one."""
+    """The number of steps without a gradient. It is None once any step has had one."""
 
     def validated(self, loss: float | None, is_passed_over: bool = False) -> "Progress":
-        """After a validation, or with None where there is no data for one."""
+        """Return the progress after a validation with this loss. The loss is None if there is no validation data."""
         done = replace(self, diverged=loss is not None and not math.isfinite(loss))
         if not self.step or loss is None:
             return done

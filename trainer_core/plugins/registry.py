@@ -36,13 +36,13 @@ class Registry:
         self.manager.add_hookspecs(hooks)
         self.hook = self.manager.hook
         self.broken: list[str] = []
-        """A line on each installed plugin that could not be loaded."""
+        """A message for each installed plugin that could not be loaded."""
         self._entries: dict[str, dict[str, tuple[str, Any]]] = {kind: {} for kind in _BASES}
         for point in sorted(entry_points(group=hooks.PROJECT), key=lambda point: point.value):
             if failure := self._add(point.value, point.load):
                 self.broken.append(f"the plugin {point.name} ({point.value}) is not loaded: {failure}")
         for name in named:
-            # A run must not go on without a plugin that its recipe asks for: it may change the model.
+            # A run must not continue without a plugin that its recipe asks for: it may change the model.
             if failure := self._add(name, partial(_import_plugin, name)):
                 raise UserError(Problem(f"cannot load {name}: {failure}; fix it, or remove it", "plugins"))
         for number, plugin in enumerate(objects):
@@ -112,7 +112,8 @@ class Registry:
         return task
 
     def callbacks(self, recipe: Recipe) -> dict[str, Callback]:
-        """Those that the recipe turns on, by their recipe key. They are sorted, since a mapping has no order."""
+        """Create the callbacks that the recipe turns on, by recipe key. They are sorted, since a mapping has no
+        order."""
         made = {}
         for name, options in sorted(_turned_on(recipe.callbacks).items()):
             key = f"callbacks.{name}"
@@ -122,11 +123,11 @@ class Registry:
         return made
 
     def has_callbacks(self, recipe: Recipe) -> bool:
-        """Whether the recipe turns one on, or its task has one."""
+        """Whether the recipe turns a callback on, or its task has one."""
         return bool(_turned_on(recipe.callbacks)) or self.find("tasks", recipe.task, "task").Callback is not Callback
 
     def plugin_options(self, recipe: Recipe) -> dict[str, Any]:
-        """The sections `tasks` and `callbacks`, as far as they decide a run's result."""
+        """The options in the sections `tasks` and `callbacks` that affect a run's result."""
         task, callbacks = recipe.task, _turned_on(recipe.callbacks)
         return {
             "tasks": {task: self._deciding("tasks", task, recipe.tasks.get(task))},
@@ -134,7 +135,8 @@ class Registry:
         }
 
     def _deciding(self, kind: str, name: str, written: Any) -> dict[str, Any]:
-        """Options with their defaults filled in, where the plugin still knows them, and without its free keys."""
+        """A plugin's options with their defaults and without its `free_keys`, or as written if they no longer
+        validate."""
         try:
             options = validated(self.find(kind, name, kind).Options, written)
             return dict(options.model_dump(mode="json", exclude=set(options.free_keys)))
@@ -182,7 +184,7 @@ class Registry:
                     yield blamed
 
     def _mistyped_sections(self, recipe: Recipe) -> Iterator[Problem]:
-        # Options for a plugin that is not installed here are fine, unless they look like a slip.
+        # Options for a plugin that is not installed here are fine, unless they look like a typo.
         for kind in ("backends", "tasks"):
             for name, options in getattr(recipe, kind).items():
                 if name in self._entries[kind]:

@@ -1,4 +1,4 @@
-"""Parts of the plugin API that a release had and this one lacks. A plugin that uses one is told how to upgrade."""
+"""Parts of the plugin API that have been removed since a release. A plugin that uses one is told how to upgrade."""
 
 import inspect
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from trainer_core.errors import Problem, UserError
 
 _SAMPLER = (
-    "Leave it out, and a changed run skips the rows that it has taken; or pass an `api.Sampler` as `train`, whose "
+    "Leave it out, and a changed run skips the rows that it has used; or pass an `api.Sampler` as `train`, whose "
     "`rows` is given the earlier segments and whose `description` is stored with each."
 )
 
@@ -16,7 +16,7 @@ NAMES: dict[str, str] = {
     "Stretch": "Write `api.Segment`, whose `description` is that of an `api.Sampler`.",
     "Callee": "Write `api.FunctionProcess`, which has the same methods.",
 }
-"""The upgrade step for each name that `api` has lost."""
+"""The upgrade step for each name that was removed from `api`."""
 
 MEMBERS: dict[str, dict[str, str]] = {
     "Task": {
@@ -30,10 +30,10 @@ MEMBERS: dict[str, dict[str, str]] = {
     },
     "Backend": {},
 }
-"""The same for attributes and methods that the core no longer looks at, by their class."""
+"""The upgrade step for each removed attribute or method, by its class."""
 
 DECLARATIONS = {"evaluate_gathered": "can_gather", "step_after": "shows_gradients"}
-"""An engine's optional methods, which the core now calls only if the engine sets that attribute."""
+"""An engine's optional methods, each with the attribute that must be set for the core to call it."""
 
 
 def upgrade_error(name: str, step: str, key: str | None = None) -> UserError:
@@ -47,7 +47,7 @@ def refuse_removed(plugin: object, base: str, key: str) -> None:
 
 
 def refuse_removed_arguments(arguments: Mapping[str, Any]) -> None:
-    """Of `Datasets`."""
+    """Refuse the arguments that `Datasets` no longer takes."""
     for name, step in MEMBERS["Datasets"].items():
         if name in arguments:
             raise upgrade_error(f"Datasets.{name}", step, "task")

@@ -1,4 +1,4 @@
-"""A task's turn before each step, in which it may use the present weights to make the rows that it will train on."""
+"""Roll-outs: before each step, a task may use the current weights to generate the rows that it trains on."""
 
 from __future__ import annotations
 
@@ -20,78 +20,99 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How a task has answers written. `trainer plan` goes by it too."""
+    """The settings for generating answers in a roll-out. `trainer plan` also uses them to estimate memory."""
 
     group: int
-    """Answers to each prompt."""
+    """The number of answers to generate for each prompt."""
     max_new_tokens: int
+    """The maximum number of tokens in an answer."""
     temperature: float = 1.0
+    """The sampling temperature."""
     answers_at_once: int = 64
-    """The most that a rank writes in one batch, though never less than a group."""
+    """The maximum number of answers that a rank generates in one batch. A batch always holds at least one group."""
     gather: Literal["auto"] | bool = "auto"
-    """Whether a sharded engine holds the whole model while it writes. `auto` does if there is room."""
+    """Whether a sharded engine gathers the whole model while it generates. `auto` does so if there is enough memory."""
 
     @property
     def prompts_at_once(self) -> int:
+        """The number of prompts in one batch of generation."""
         return max(1, self.answers_at_once // self.group)
 
 
 class Sample(NamedTuple):
+    """One generated answer, which `Turn.sample` returns."""
+
     ids: list[int]
-    """With the token that ended it, if one did."""
+    """The generated token ids, including the stop token if there was one."""
     stopped: bool
+    """Whether the answer ended with a stop token, and was not truncated at the length limit."""
     entropy: float
-    """Of the distributions that its tokens were drawn from, added up."""
+    """The summed entropy of the distributions from which the tokens were sampled."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
-    """The same on every rank."""
+    """The rows and metrics of one step, which `Task.roll_out` returns. It must be the same on every rank."""
 
     rows: Sequence[Any]
-    """One or more. They are dealt to ranks and micro-batches, and collated, as any task's are."""
+    """The rows to train on, at least one. They are divided among ranks and micro-batches, and collated as usual."""
     size: BatchSize
-    """The step's. It may count rows that were left out because they add nothing to the loss or its gradient."""
+    """The size of the whole step. It may count rows that were left out because they add nothing to the loss or its
+    gradient."""
     metrics: Mapping[str, float] = field(default_factory=dict)
-    """Logged as they are. On held-out rows they are all that is logged, and must have a `loss`."""
+    """Numbers that are logged unchanged. In validation they are all that is logged, and they must include `loss`."""
     answers: Sequence[Mapping[str, Any]] = ()
-    """A few for `answers.jsonl` and the report, each with a `prompt`, an `answer`, `expected` and `correct`."""
+    """A few answers to show in `answers.jsonl` and the report, each with the keys `prompt`, `answer`, `expected` and
+    `correct`."""
     has_signal: bool = True
-    """False if no row can teach anything. The step then counts as one with no gradient, whatever a regulariser adds."""
+    """Set this to False if no row gives a learning signal. The step then counts as one without a gradient, even if a
+    regulariser has one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Turn(ABC):
-    """Every rank makes the same calls in the same order. Gradients and dropout are off."""
+    """The access to the current model that `Task.roll_out` is given, for generating and scoring answers.
+
+    Every rank must call the same methods in the same order. Gradients and dropout are off.
+    """
 
     split: str
-    """`train`, or the name of a held-out split."""
+    """The split that the rows come from: `train`, or the name of a held-out split."""
     step: int
-    """The step to come. On held-out rows, the last one taken."""
+    """The number of the step that is about to train. In validation, it is that of the last completed step."""
     steps: int
+    """The length of the run, in steps."""
     numbers: range
-    """Of the rows, in the run's sequence or in their split."""
+    """The indices of the rows, in the run's training order or in their held-out split."""
     device: torch.device
+    """This rank's device."""
 
     @abstractmethod
     def share(self, count: int, most: int) -> list[range]:
-        """This replica's batches of the numbers below `count`. An exact run has the same batches on any ranks."""
+        """Divide `range(count)` into batches of at most `most`, and return this replica's batches. In an exact run, the
+        batches do not depend on the number of ranks."""
 
     @abstractmethod
     def sample(
         self, batches: Sequence[Sequence[tuple[Sequence[int], Sequence[int]]]], stops: Sequence[int], how: Sampling
     ) -> list[list[list[Sample]]]:
-        """For each prompt of each batch, given as its ids and some seeds, an answer to each seed."""
+        """Generate answers. Each batch is a list of pairs: a prompt's token ids, and one seed for each answer to it.
+
+        An answer ends at any token in `stops`. The result is indexed by batch, then by prompt, then by seed.
+        """
 
     @abstractmethod
     def forward(self, fn: Callable[[nn.Module, Batch], torch.Tensor], batches: Sequence[Batch]) -> list[torch.Tensor]:
-        """`fn(model, batch)` for each of this replica's batches, which may be none. Call it outside `pooled`."""
+        """Return `fn(model, batch)` for each of this replica's batches, of which there may be none. Do not call it
+        inside `pooled`."""
 
     @abstractmethod
     def pooled(self, work: Callable[[], T]) -> list[T]:
-        """Runs `work` once for each replica, and gives every rank all the results, sent as JSON. If it raises a
-        RunError or UserError anywhere, every rank raises the first, and the run saves and stops."""
+        """Run `work` once on each replica, and return all the results on every rank. The results must be JSON data.
+
+        If `work` raises a `RunError` or `UserError` on any replica, the run saves and stops with the first such error.
+        """
 
     @abstractmethod
     def weights(self) -> Iterable[Slice]:
-        """This rank's slices of the present weights, to send to an inference server."""
+        """Return this rank's slices of the current weights, for example to send them to an inference server."""

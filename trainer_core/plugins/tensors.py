@@ -1,4 +1,4 @@
-"""What a hook inside a step can read of the model, whatever the engine has done to it."""
+"""Lets a hook read statistics of the weights and gradients, however the engine has sharded them."""
 
 import math
 from collections import defaultdict
@@ -18,35 +18,44 @@ Slices = Callable[[], Iterable[Slice]]
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of a whole tensor, over all its shards."""
+    """Summary statistics of a whole tensor, computed over all its shards."""
 
     count: int
+    """The number of elements."""
     norm: float
+    """The L2 norm."""
     mean: float
     std: float
+    """The population standard deviation."""
     min: float
     max: float
 
 
 class Tensors:
-    """Every rank must make the same calls in the same order. Each call waits for the device."""
+    """Gives a hook the statistics of any weight or gradient, however the engine has sharded it.
+
+    Every rank must make the same calls in the same order. Each call waits for the device.
+    """
 
     def __init__(
         self, names: Sequence[str], world: World, weights: Slices, gradients: Slices | str, scale: float
     ) -> None:
-        """`gradients` is the reason, where there are none."""
+        """EnvTrainer creates it for the hooks. If there are no gradients to read, `gradients` is the reason."""
         self.names = names
-        """Of the parameters that train."""
+        """The names of the trainable parameters."""
         self.has_gradients = not isinstance(gradients, str)
+        """Whether `gradient` can be called."""
         self._world, self._scale = world, scale
         self._sources = {"weight": weights, "gradient": gradients}
         self._held: dict[str, dict[str, list[Slice]]] = {}
 
     def weight(self, name: str) -> Statistics:
+        """Return the statistics of the parameter `name`."""
         return self._statistics("weight", name, 1.0)
 
     def gradient(self, name: str) -> Statistics:
-        """The global batch's, unscaled and before clipping. It exists in `trainer_before_update` alone."""
+        """Return the statistics of the global batch's gradient for the parameter `name`, unscaled and before clipping.
+        It is available only in `trainer_before_update`."""
         return self._statistics("gradient", name, self._scale)
 
     def _statistics(self, kind: str, name: str, scale: float) -> Statistics:

@@ -1,4 +1,4 @@
-"""What a run folder stores of a recipe, and which differences a continued run refuses."""
+"""What a run folder stores of a recipe, and which changes a resumed run refuses."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -67,7 +67,8 @@ def refused_changes(
 
 
 def as_it_was(stored: Mapping[str, Any], recipe: Recipe, plugin_options: PluginOptions) -> Recipe:
-    """The recipe with the stored values of the keys that change the training. The starting model may have moved."""
+    """Return the recipe with the stored values of the keys that affect training. It keeps its own `model.path` and
+    `model.revision`, since the starting model may have moved."""
     changed = [
         key for key in changed_keys(stored, recipe, plugin_options) if key not in ("model.path", "model.revision")
     ]
@@ -89,12 +90,12 @@ def as_it_was(stored: Mapping[str, Any], recipe: Recipe, plugin_options: PluginO
 
 
 def deciding_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """All that an exact run's bits rest on."""
+    """The keys, with their values, on which the bits of an exact run depend."""
     return {key: value for key, value in flattened(stored) if not covers(_FREE_KEYS, key)}
 
 
 def ending_of(recipe: Recipe) -> dict[str, Any]:
-    """The keys that decide a run's model without changing its training."""
+    """The keys that affect a run's finished model without affecting its training."""
     return {"patience": recipe.eval.patience, **recipe.checkpoint.model_dump(include={"ship", "precision", "merge"})}
 
 

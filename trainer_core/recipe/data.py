@@ -21,20 +21,21 @@ class Corpus(Options):
     """One corpus of a blend."""
 
     path: Annotated[Texts, Field(min_length=1)]
-    """An indexed prefix, or raw files."""
+    """The source's data, in any form that `data.train` takes for one source, such as an indexed dataset's prefix or raw
+    files."""
     weight: NonNegative | None = None
-    """Its share of the rows, relative to the other weights. With 0 it is left out. If no corpus has one, each counts
-    by its size."""
+    """The source's share of the blend, relative to the other weights. A weight of 0 leaves it out. If no source has a
+    weight, each is weighted by its size."""
     name: Text | None = None
-    """What logs call it, as in `valid/NAME`. By default the last part of its path."""
+    """The source's name in logs, as in `valid/NAME`. The default is the last part of its path."""
     field: Text | None = None
-    """The field with its text, where that differs from the other corpora's."""
+    """The column that holds this source's text. It is short for `fields: {text: COLUMN}`."""
     text_unit: TextUnit | None = None
-    """Likewise, in place of `data.text_unit`."""
+    """This overrides `data.text_unit` for this source."""
     fields: dict[str, str] | None = None
-    """Likewise, in place of `data.fields`."""
+    """This overrides `data.fields` for this source."""
     prompt_template: PromptTemplate | None = None
-    """Likewise, in place of `data.prompt_template`."""
+    """This overrides `data.prompt_template` for this source."""
 
     @model_validator(mode="after")
     def _one_way_to_name_columns(self) -> Self:
@@ -58,7 +59,7 @@ def _form(value: Any) -> str:
     return "a blend" if any(isinstance(item, dict | Corpus) for item in value) else "raw files"
 
 
-# Told apart before validation, so that a mistake is reported for the form that was meant, not for all three.
+# The form is chosen before validation, so that a mistake is reported for the form that was meant, not for all three.
 Sources = Annotated[
     Annotated[Text, Tag("one path")]
     | Annotated[list[Text], Tag("raw files")]
@@ -68,7 +69,7 @@ Sources = Annotated[
 
 
 def _split_meant_by(text: str) -> str | None:
-    """How to write a lone number such as 0.1, 10, 10% or 90. None for any other text, and for 100."""
+    """Advice on how to write a split that is a single number, such as 0.1, 10% or 90. None for 100 or other text."""
     try:
         number = float(text.removesuffix("%"))
     except ValueError:
@@ -86,45 +87,52 @@ class Data(ExampleKeys):
     open_keys = ("pack", "too_long", "prompt_template", "template_args", "bos")
 
     train: Sources
-    """An indexed prefix; raw files (a file, folder or glob, or a list of them), which are indexed on first use; or a
-    list of `{path, weight}` to blend."""
+    """The training data: a file, folder or glob, a list of them, or the prefix of an indexed dataset. Fine-tuning tasks
+    also take a hub dataset as `hf:NAME:SPLIT`. A list of `{path, weight}` makes a [blend](../guides/data.md#blends)."""
     valid: Sources | None = None
-    """Validation data, in the same forms. Or cut it from `train` with `split`."""
+    """The validation data, in any form that `data.train` takes. To hold out part of the training data instead, set
+    `data.split`."""
     split: str = "100"
-    """Shares of documents for training, validation and test: `"90,10"` or `"98,1,1"`. `100` holds nothing out.
-    The cut is made once, when the run starts."""
+    """The shares of `data.train` for training, validation and testing, as in `"90,10"` or `"98,1,1"`. `100` holds
+    nothing out. The data is split once, when the run starts."""
     max_rows: Count | None = None
-    """Use only the first rows of each corpus, or in pretraining its first documents. `split` cuts what is left."""
+    """Use only this many rows from the start of each source, or this many documents in pretraining. `data.split` then
+    divides those."""
     split_rounding: Literal["flagai", "megatron"] = "flagai"
-    """Whose rounding places the split's ends and sizes a blend's corpora."""
+    """Whether the boundaries of the split and the sizes of a blend's corpora are rounded as in FlagAI or as in
+    Megatron."""
     seq_len: Annotated[Count, Field(le=10**8)] = 1024
-    """Tokens read in each row."""
+    """The sequence length, which is the maximum number of input tokens in one row of a batch."""
     separate_documents: bool = False
-    """Pretraining: attention and positions restart at each document, whose first token then carries no loss."""
+    """In pretraining, restart attention and positions at each document, so that documents in one sequence do not see
+    each other. A document's first token then carries no loss."""
     bos: bool | None = None
-    """Pretraining: begin each document with the start token. By default, as the tokenizer does, or as the recipe's
-    indexed datasets do."""
+    """In pretraining, whether each document begins with the start (BOS) token. The default follows the tokenizer, or
+    the recipe's indexed datasets."""
     check_tokenizer: bool = True
-    """Refuse data that was indexed with another tokenizer than the model's."""
+    """Refuse data that was indexed with a different tokenizer from the model's."""
     text_unit: TextUnit = "file"
-    """What makes one document in plain text."""
+    """What counts as one document in a plain text file: the whole `file`, each `line` or each `paragraph`."""
     fields: dict[str, str] = {}
-    """Column names, as in `{text: content}`."""
+    """A mapping from the column names that the task expects to those in your data, as in `{text: content}`."""
     format: Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow"] | None = None
-    """The format of raw files, where their names and first bytes mislead."""
+    """The format of raw files: `jsonl`, `json`, `csv`, `tsv`, `text`, `parquet` or `arrow`. By default it is detected
+    from their names and first bytes."""
     encoding: Text | None = None
-    """The encoding of raw files with no byte-order mark, if it is not UTF-8."""
+    """The text encoding of raw files that have no byte-order mark. The default is UTF-8."""
     separator: Text | None = None
-    """The character between a table's cells, or `tab`. Found from the header by default."""
+    """The character between the cells of a CSV or TSV file, or `tab`. By default it is detected from the header."""
     header_line: Count | None = None
-    """The line with a table's column names. Found by default."""
+    """The number of the line that has the column names in a CSV or TSV file, counting from 1. By default it is
+    detected."""
     quotes: bool = True
-    """Whether quotes enclose a table's cells. If not, they are ordinary characters."""
+    """Whether quotes can enclose a cell of a CSV or TSV file. With `false`, they are ordinary characters."""
     skip_bad: bool = False
-    """Leave bad rows out, and list them, in place of stopping."""
+    """Skip the rows that cannot be used and list them, instead of stopping with an error."""
 
     def check_split(self) -> None:
-        """Refuse a lone number, which would hold nothing out. A migration may replace it after validation."""
+        """Refuse a split that is one number other than 100. This runs after validation, so a migration can fix it
+        first."""
         if spelling := _split_meant_by(self.split):
             message = f"{self.split} is one share, which would leave no validation data; {spelling}"
             raise UserError(Problem(message, "data.split"))
@@ -133,13 +141,13 @@ class Data(ExampleKeys):
         return self.fields if corpus.own_fields is None else corpus.own_fields
 
     def named_fields(self) -> dict[str, str]:
-        """Each name that `data.fields` or a corpus's `fields` maps, by its key."""
+        """The names that `data.fields` and each corpus's `fields` map, by their dotted recipe keys."""
         corpora = self.corpora("data.train") | self.corpora("data.valid")
         mappings = {"data": self.fields} | {key: corpus.fields or {} for key, corpus in corpora.items()}
         return {f"{key}.fields.{name}": name for key, fields in mappings.items() for name in sorted(fields)}
 
     def reading(self, corpus: Corpus) -> dict[str, Any]:
-        """The arguments of ReadOptions."""
+        """The arguments of ReadOptions for this corpus."""
         own = {"field": self.fields_of(corpus).get("text", "text"), "text_unit": corpus.text_unit or self.text_unit}
         return own | self.model_dump(include={"format", "encoding", "separator", "header_line", "quotes"})
 
@@ -168,7 +176,7 @@ class Data(ExampleKeys):
         if _form(sources) == "a blend":
             without = [corpus.label for corpus in sources if corpus.weight is None]
             if 0 < len(without) < len(sources):
-                fix = "give one to each, or to none, which joins them by their sizes"
+                fix = "give one to each, or to none, which weights them by their sizes"
                 raise ValueError(f"{without[0]} has no weight, and others have; {fix}")
             labels = Counter(corpus.label for corpus in sources if corpus.weight != 0)
             if not labels:

@@ -1,4 +1,4 @@
-"""Open keys: those whose default depends on the run, and which a continued run keeps."""
+"""Open keys are the keys whose default depends on the run. A resumed run keeps the values that it started with."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ def open_keys(recipe: Recipe, task_options: type[Options]) -> Iterator[str]:
 
 
 def section_in(stored: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    """Of a recipe as plain values: `optimizer`, or `tasks.NAME`."""
+    """Return a section, such as `optimizer` or `tasks.NAME`, of a recipe that is stored as plain values."""
     for part in name.split(".", 1):
         stored = stored.get(part) or {}
     return stored
@@ -32,7 +32,7 @@ def is_left_out(recipe: Recipe, key: str) -> bool:
 
 
 def filled(recipe: Recipe, values: Mapping[str, Any], reason: str) -> Recipe:
-    """With these open keys set. The start of the run lists them under `reason`."""
+    """Return the recipe with these open keys set. The run prints them at its start, with the `reason`."""
     for key, value in values.items():
         section, _, name = key.rpartition(".")
         if section.startswith("tasks."):
@@ -46,5 +46,5 @@ def filled(recipe: Recipe, values: Mapping[str, Any], reason: str) -> Recipe:
 
 
 def filled_keys(recipe: Recipe) -> Mapping[str, Mapping[str, Any]]:
-    """What `filled` has set, by reason."""
+    """The keys and values that `filled` has set, grouped by reason."""
     return recipe._filled

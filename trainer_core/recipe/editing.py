@@ -53,7 +53,7 @@ def _block(lines: list[str], key: str) -> range | None:
 
 
 def _written(value: str | int) -> str:
-    """Plain if YAML reads that back as the same value, and otherwise in double quotes."""
+    """Format a value for YAML: unquoted if that reads back as the same value, and otherwise in double quotes."""
     if isinstance(value, int):
         return str(value)
     if re.fullmatch(r"[\w/~$][\w./*{}$:+-]*[\w/*]", value, re.ASCII) and yaml.load(value, Loader) == value:

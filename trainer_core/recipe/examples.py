@@ -20,21 +20,26 @@ PromptTemplate = Annotated[Text, AfterValidator(_with_a_place_for_the_prompt)]
 
 class ExampleKeys(Options):
     pack: Literal["auto"] | bool = "auto"
-    """`sft`: several examples to a row, each blind to the others. Where the model cannot keep them apart, `auto`
-    batches single examples by length. Pretraining rows are always full."""
+    """In `sft`, pack several examples into one sequence, without attention between them. If the model cannot keep them
+    apart, `auto` batches single examples by length instead. Pretraining sequences are always full."""
     too_long: Literal["truncate", "drop"] | None = None
-    """What becomes of an example over `seq_len` or either limit below. If it is not set, examples are truncated,
-    and a `seq_len` that is too short for over 5% of a source's rows is refused."""
+    """Whether to `truncate` or `drop` an example that exceeds `seq_len`, `max_prompt_len` or `max_answer_len`. If this
+    is not set, examples are truncated, but a `seq_len` that is too short for over 5% of a source's rows is refused."""
     max_prompt_len: Annotated[Count, Field(ge=2)] | None = None
-    """The most tokens before an example's first label. A longer prompt loses its beginning."""
+    """The maximum number of tokens in a prompt, which is everything before an example's first label. Truncation removes
+    the beginning of a longer prompt."""
     max_answer_len: Count | None = None
-    """The most tokens from an example's first label on. A longer answer loses its end."""
+    """The maximum number of tokens in an answer, which is everything from an example's first label on. Truncation
+    removes the end of a longer answer."""
     prompt_template: PromptTemplate | None = None
-    """Text around a prompt, in which `{prompt}` and the row's columns are filled in; or `chat`, which makes the prompt
-    a user's message. By default a prompt and its response are joined as written."""
+    """A template for the prompt, in which `{prompt}` and the row's other columns are filled in. The value `chat` makes
+    the prompt a user's message in the chat template. By default a prompt and its response are joined as written, unless
+    the starting model records [another format](examples.md#the-trained-format)."""
     train_on_prompt: bool = False
-    """`sft`: the loss falls on the whole example, and not only on its answers."""
+    """In `sft`, compute the loss on the whole example, and not only on its answers."""
     template_args: FreeKeys = {}
-    """Arguments of the chat template, as in `{enable_thinking: true}`. A row's `chat_template_kwargs` override them."""
+    """Arguments to pass to the chat template, as in `{enable_thinking: true}`. A row's `chat_template_kwargs` override
+    them."""
     transform: FunctionName | None = None
-    """`file.py:function`. It is given each row as a dict, and returns a row, a list of rows, or None to drop it."""
+    """A function that rewrites each row, written as `file.py:function`. It is given the row as a dict, and returns a
+    row, a list of rows, or None to drop the row."""

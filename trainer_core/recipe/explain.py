@@ -1,4 +1,4 @@
-"""Turns pydantic's findings into one problem for each key."""
+"""Turns pydantic's validation errors into one problem for each key."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _MAIN_KEYS = {"model": "model.path", "data": "data.train", "optimizer": "optimiz
 
 
 def validated(schema: type[M], values: Any, under: str = "") -> M:
-    """`values` as a `schema`, or a UserError whose keys start with `under`."""
+    """Validate `values` against `schema`. On failure, raise a UserError whose keys start with `under`."""
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -46,7 +46,7 @@ def _join(*parts: str) -> str:
 
 
 def _key_path(detail: ErrorDetails, values: Any) -> list[str]:
-    """The error's location, less the names that pydantic gives to the members of a union."""
+    """The error's location, without the names that pydantic gives to the members of a union."""
     path = []
     part: Any
     for part in detail["loc"]:
@@ -84,7 +84,7 @@ def _is_of_recipe(schema: type[BaseModel], under: str) -> bool:
 
 
 def _about_inner_keys(schema: type[BaseModel], under: str, given: Any) -> str:
-    """For an unknown section, such as `training_args` or `lora`, that holds other trainers' keys."""
+    """Advice on the other trainers' keys inside an unknown section, such as `training_args` or `lora`."""
     names = given if isinstance(given, dict) and _is_of_recipe(schema, under) else ()
     found = [(name, equivalent_of("", str(name))) for name in names]
     pairs = [f"{name} is {one.ours}" for name, one in found if one and one.ours]

@@ -8,7 +8,7 @@ class Equivalent(NamedTuple):
     theirs: str
     """Names separated by spaces. `SECTION.NAME` applies only in that section, and `.NAME` only at the top."""
     ours: str | None
-    """None if nothing needs to be set."""
+    """Our key, or None if nothing needs to be set."""
     difference: str = ""
 
 

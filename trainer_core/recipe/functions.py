@@ -16,6 +16,7 @@ from trainer_core.recipe.values import Text, expand_path
 
 
 def names_a_function(text: str) -> bool:
+    """Return whether `text` has the form `file.py:function`. It does not check that the file exists."""
     return text.rpartition(":")[0].endswith(".py")
 
 
@@ -29,12 +30,13 @@ FunctionName = Annotated[Text, AfterValidator(_checked)]
 
 
 def file_and_name(function: str) -> tuple[Path, str]:
+    """Split `file.py:function` into the file's path, expanded with `expand_path`, and the function's name."""
     file, _, name = function.rpartition(":")
     return Path(expand_path(file)), name
 
 
 def module_name_of(file: Path) -> str:
-    """It differs between files of one name, and after an edit."""
+    """A module name for the file, which differs between files of the same name and changes after an edit."""
     return f"{file.stem}_{hashlib.sha256(os.fsencode(file.resolve()) + file.read_bytes()).hexdigest()[:8]}"
 
 
@@ -52,7 +54,7 @@ def run_file(file: Path, module_name: str) -> ModuleType:
 
 
 def load_module(file: Path, key: str | None = None) -> ModuleType:
-    """The file of a `file.py:function`, run anew. `key` is the recipe's key, for messages."""
+    """Run the file of a `file.py:function` as a new module. `key` is the recipe key that error messages name."""
     if not file.is_file():
         raise UserError(Problem(f"there is no file {file}; check the path", key))
     try:

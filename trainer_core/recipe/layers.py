@@ -40,7 +40,7 @@ def _read_file(path: Path, places: dict[str, str], children: tuple[Path, ...]) -
     if path.resolve() in children:
         raise UserError(f"{path} extends itself; remove one `extends`")
     if len(children) >= MOST_LEVELS:
-        raise UserError(f"{children[0]} extends more than {MOST_LEVELS} recipes in a chain; join some")
+        raise UserError(f"{children[0]} extends more than {MOST_LEVELS} recipes in a chain; merge some of them")
     own_places: dict[str, str] = {}
     with explaining_yaml(path) as content:
         values = yaml.load(content, Loader)
@@ -67,7 +67,7 @@ def _note_places(node: yaml.Node | None, under: str, path: Path, places: dict[st
     for name, start, value in entries:
         key, place = under + name, f"{path}:{start.start_mark.line + 1}"
         if key in places:
-            raise UserError(Problem(f"is also set at {places[key]}; join the two", key, place))
+            raise UserError(Problem(f"is also set at {places[key]}; merge the two", key, place))
         places[key] = place
         _note_places(value, f"{key}.", path, places, above | {id(node)})
 
@@ -96,7 +96,7 @@ def _merged(base: Values, layer: Values) -> Values:
 
 
 def _displace(values: Values, key: str, value: Any, keep: set[str]) -> None:
-    """Drop what earlier layers set that `key` replaces: another kind of length, or a model built from scratch."""
+    """Remove what `key` replaces in earlier layers: a length in another unit, or a model that is built from scratch."""
     name, _, leaf = key.partition(".")
     section = values.get(name)
     if value is None or not isinstance(section, dict):
@@ -138,7 +138,7 @@ def _override(values: Values, override: str, keep: set[str]) -> str:
 
 
 def _value_of(text: str, key: str) -> Any:
-    """As YAML, but for plain text that it would cut: a shell's word has no comments, anchors or folded lines."""
+    """Parse an override's value as YAML, but keep plain text that YAML would take for a comment, anchor or fold."""
     is_marked = text.lstrip().startswith(("[", "{", '"', "'"))
     try:
         value, node = load_yaml(text, key), yaml.compose(text, Loader)
@@ -147,6 +147,6 @@ def _value_of(text: str, key: str) -> Any:
             raise UserError(Problem(f"{text[:200]} is not valid YAML; check its brackets and quotes", key)) from None
         return text  # such as *.txt, which YAML takes for an alias
     if is_marked and node and text[node.end_mark.index :].strip():
-        raise UserError(Problem(f"{text[:200]} goes on after its last bracket or quote; quote all of it", key))
+        raise UserError(Problem(f"{text[:200]} has more text after its last bracket or quote; quote all of it", key))
     is_whole = is_marked or not text.strip() or isinstance(value, dict | list) or (node and node.value == text.strip())
     return value if is_whole else text

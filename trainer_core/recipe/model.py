@@ -18,74 +18,85 @@ _LIMITS = {
 
 class Lora(Options):
     rank: Count = 16
-    """The inner size of each adapter's two matrices."""
+    """The LoRA rank, which is the inner dimension of each adapter's two matrices."""
     alpha: Positive = 32
     """An adapter's output is scaled by `alpha / rank`."""
     rslora: bool = False
-    """Rank-stabilised LoRA: scale by `alpha / sqrt(rank)` instead."""
+    """Use rank-stabilised LoRA, which scales an adapter's output by `alpha / sqrt(rank)` instead of `alpha / rank`."""
     dora: bool = False
-    """DoRA: also train the length of each row of an adapted weight."""
+    """Use DoRA, which also trains the magnitude of each row of an adapted weight."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """On the input of the linear layers' adapters."""
+    """The dropout probability on the input of each linear layer's adapter."""
     targets: Annotated[Texts, Field(min_length=1)] = ["all-linear"]
-    """Patterns of the linear layers and fused experts to adapt, as in `[q_proj, v_proj]`. `all-linear` is all but the
-    output layer."""
+    """Name patterns of the linear layers and fused experts that get adapters, as in `[q_proj, v_proj]`. `all-linear`
+    selects all of them except the output layer."""
     train_in_full: Texts = []
-    """Patterns of modules that train whole, and are saved with the adapter."""
+    """Name patterns of modules whose own weights train and are saved with the adapter, like peft's
+    `modules_to_save`."""
     adapter: Text | None = None
-    """A peft adapter to start from: a folder or hub name. It sets the keys above but `dropout` and `train_in_full`,
-    and brings its base's quantisation, revision, config and tokenizer."""
+    """The folder or hub name of a peft adapter to start from. It determines the other keys of `model.lora`, except
+    `dropout` and `train_in_full`. It also supplies its base model's quantisation, revision, config and tokenizer."""
 
 
 class Init(Options):
     scale_outputs: bool = False
-    """Divide the projections into the residual stream by `sqrt(2 * layers)`, as Megatron and GPT-2 do."""
+    """Divide the initial weights of the projections into the residual stream by `sqrt(2 * layers)`, as Megatron and
+    GPT-2 do."""
     mup_base_width: Count | None = None
-    """muP: the `hidden_size` at which `optimizer.lr` and the config's `initializer_range` were tuned."""
+    """Setting this turns on muP. It is the `hidden_size` at which `optimizer.lr` and the config's `initializer_range`
+    were tuned."""
 
 
 class Model(Options):
     open_keys = ("quantize",)
 
     path: Text | None = None
-    """A folder or hub name. Without one, `config` is a whole config and the weights are fresh."""
+    """The folder or hub name of the model to start from. Without it, the model is built from `model.config` and trained
+    from scratch."""
     revision: Text | None = None
-    """A branch, tag or commit of the hub model at `path`. A run stays with the commit that it started from."""
+    """The branch, tag or commit of the hub model in `model.path`. A resumed run keeps the commit that it started
+    from."""
     config: FreeKeys = {}
-    """Changes to the transformers config, at any depth. What they do not name stays as it is. A whole config needs
-    `model_type`; its vocabulary defaults to the tokenizer's."""
+    """Values that override those of the model's transformers config, at any depth. Without `model.path`, this is the
+    whole config and needs a `model_type`. Its vocabulary size then defaults to the tokenizer's."""
     init: Init = Field(default_factory=Init)
-    """Changes to fresh weights."""
+    """These options change how the weights are initialised when a model is trained from scratch."""
     tokenizer: Text | None = None
-    """A folder, a hub name or `bytes`. Defaults to `path`."""
+    """The folder or hub name of the tokenizer, or `bytes` for the built-in byte tokenizer. The default is
+    `model.path`."""
     trust_remote_code: bool = False
-    """Run the Python code that comes with the model at `path`. A tokenizer's code is never run."""
+    """Allow running the Python code that comes with the model in `model.path`. A tokenizer's code is never run."""
     freeze: Texts = []
-    """Patterns of parameter names that do not train."""
+    """Name patterns of the parameters to freeze, as in `[embed_tokens, layers.0]`."""
     attention: Literal["sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3"] | None = None
-    """transformers' `attn_implementation`. By default `sdpa` where the model has it, which uses flash kernels."""
+    """The attention kernel, which transformers calls `attn_implementation`. The default is `sdpa` if the model supports
+    it, which uses torch's flash kernels."""
     load_at_once: Count = 2
-    """Ranks of one node that read weights at the same time."""
+    """The number of ranks on one node that read weights at the same time."""
     activation_checkpointing: bool | Count = False
-    """Compute each block's activations again in the backward pass, to save memory; or, given N, each N-th block's."""
+    """Save memory by recomputing activations in the backward pass, which is also called gradient checkpointing. `true`
+    does so for every block, and a number N for every N-th block."""
     lora: Lora | None = None
-    """Train low-rank adapters beside frozen weights. `{}` takes the defaults."""
+    """Freeze the model and train [LoRA adapters](../guides/lora.md). `{}` uses the default settings."""
     quantize: Literal["nf4"] | None = None
-    """With `lora`: hold the frozen linear layers in four bits (QLoRA)."""
+    """With `nf4`, the frozen linear layers are stored in four bits, as in [QLoRA](../guides/lora.md#qlora). This needs
+    `model.lora`."""
     chat_template: Text | None = None
-    """In place of the tokenizer's own: a `.jinja` file, a tokenizer whose template to take, or the built-in `plain`."""
+    """A chat template to use instead of the tokenizer's own. It is a `.jinja` file, another tokenizer whose template is
+    copied, or the built-in `plain`."""
     add_tokens: Texts = []
-    """Special tokens to add to the vocabulary. The embeddings grow, and train under LoRA too."""
+    """Special tokens to add to the vocabulary. The embeddings are enlarged for them, and then train even under LoRA."""
     special_tokens: dict[Literal["bos_token", "eos_token", "pad_token", "unk_token"], Text] = {}
-    """The tokens that play these roles, as in `{eos_token: <|im_end|>}`. A new one is added to the vocabulary. Under
-    LoRA that takes `add_tokens` too, without which a new pad token is left out."""
+    """The tokens to use as `bos_token`, `eos_token`, `pad_token` or `unk_token`, as in `{pad_token: <pad>}`. A token
+    that is new is added to the vocabulary. Under LoRA, a new token must also be listed in `model.add_tokens`, and a new
+    pad token that is not listed is ignored."""
 
     _commits: dict[str, str] = PrivateAttr(default_factory=dict)
-    """For each hub repository of a launch, as `name@revision`."""
+    """The commit of each hub repository that a launch uses, by `name@revision`."""
     _trained_config: dict[str, Any] | None = PrivateAttr(default=None)
-    """In a continued run: the transformers config in its checkpoint."""
+    """In a resumed run, the transformers config from its checkpoint."""
     _trained_format: Any = PrivateAttr(default=None)
-    """Likewise, its PromptFormat."""
+    """In a resumed run, the PromptFormat from its checkpoint."""
 
     @field_validator("config")
     @classmethod
@@ -106,11 +117,11 @@ class Model(Options):
         if self.path is None and "model_type" not in self.config:
             raise ValueError("give model.path (a folder or hub name), or model.config with a model_type such as llama")
         if self.path is None and self.revision is not None:
-            raise ValueError("model.revision is of a model on the hub; give model.path, or remove it")
+            raise ValueError("model.revision needs a model on the hub; give model.path, or remove it")
         if self.path is not None and self.init != Init():
-            raise ValueError("model.init is for fresh weights, and model.path has trained ones; remove one")
+            raise ValueError("model.init is for training from scratch, but model.path is a trained model; remove one")
         if self.attention and "attn_implementation" in self.config:
-            raise ValueError("model.attention and model.config.attn_implementation say the same; keep one")
+            raise ValueError("model.attention and model.config.attn_implementation set the same thing; keep one")
         if self.quantize and self.lora is None:
             raise ValueError("model.quantize freezes the weights; add model.lora, or remove it")
         if self.path is None and self.lora is not None:

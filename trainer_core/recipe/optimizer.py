@@ -9,23 +9,26 @@ from trainer_core.recipe.values import Beta, Count, NonNegative, Positive, Rate,
 
 
 class GroupRule(Options):
-    """A rate, a decay and an optimizer for the parameters whose names match."""
+    """The learning rate, weight decay and optimizer for the parameters whose names match."""
 
     match: Texts
-    """Patterns of parameter names. A parameter takes the first group that matches it."""
+    """Name patterns of the parameters in this group. A parameter belongs to the first group that matches it."""
     lr: Rate | None = None
-    """Their peak rate, or a share of `optimizer.lr` (`10%`). It follows the schedule in proportion."""
+    """The group's peak learning rate, as a number or as a percentage of `optimizer.lr` (`10%`). It follows the schedule
+    in proportion."""
     weight_decay: NonNegative | None = None
-    """Their decay, whatever their dimensions."""
+    """The group's weight decay. It applies to every parameter in the group, including biases and norms."""
     optimizer: Text | None = None
-    """Their own optimizer, named like `optimizer.name`. `muon` takes every matrix that matches, an embedding too."""
+    """A separate optimizer for this group, named as in `optimizer.name`. Here `muon` updates every matrix that matches,
+    even an embedding."""
     args: FreeKeys = {}
-    """That optimizer's arguments, which may include `betas` and `eps`. `optimizer.args` do not apply to it."""
+    """The arguments of the group's own optimizer, which may include `betas` and `eps`. That optimizer does not use
+    `optimizer.args`."""
 
     @model_validator(mode="after")
     def _args_have_an_optimizer(self) -> Self:
         if self.args and self.optimizer is None:
-            raise ValueError("args are those of the group's own optimizer; name one, as in optimizer: adamw")
+            raise ValueError("args needs the group to have its own optimizer; name one, as in optimizer: adamw")
         return self
 
 
@@ -47,36 +50,40 @@ class Optimizer(Options):
     kind_key = "name"
 
     name: Text = "adamw"
-    """`adamw`, `adam`, `sgd`, `adafactor`, [`muon`](optimizers.md), or the import path of a torch optimizer class."""
+    """The optimizer: `adamw`, `adam`, `sgd`, `adafactor`, [`muon`](../guides/optimizers.md#muon), or the import path of
+    a torch optimizer class."""
     lr: Positive = 2e-4
     """The peak learning rate. Its [default](defaults.md) depends on the task and the model."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """For optimizers that take them, as is `eps`."""
+    """The decay rates of Adam's two moving averages. Other optimizers get them too if they take `betas`."""
     eps: Positive = 1e-8
-    """Added to Adam's denominator."""
+    """The term that is added to Adam's denominator for numerical stability."""
     weight_decay: NonNegative = 0.1
-    """Decoupled decay, for matrices and embeddings. By default 0.1 in pretraining and 0 in fine-tuning."""
+    """The decoupled weight decay, which applies to matrices and embeddings. The default is 0.1 in pretraining and 0 in
+    fine-tuning."""
     clip_norm: NonNegative | None = 1.0
-    """The largest norm of the whole gradient. `null` or 0 turns this off."""
+    """The global gradient norm is clipped to this value. `null` or 0 turns clipping off."""
     clip_value: Positive | None = None
-    """The largest size of any gradient element, applied after `clip_norm`."""
+    """Each element of the gradient is clipped to this absolute value, after `clip_norm` is applied."""
     args: FreeKeys = {}
-    """Further arguments of the optimizer's class, as in `{momentum: 0.9}`."""
+    """Further keyword arguments for the optimizer's class, as in `{momentum: 0.9}`."""
     groups: list[GroupRule] = []
-    """Rates, decay and optimizers by name pattern."""
+    """A list of rules that give some parameters their own learning rate, weight decay or optimizer, by name pattern."""
     split_fused: bool = True
-    """Treat each matrix of a [fused tensor](optimizers.md#fused-tensors) as a weight of its own. If it is left out, a
-    continued run keeps what it had."""
+    """Let the optimizer treat each matrix of a [fused tensor](../guides/optimizers.md#fused-tensors) as a separate
+    weight. If the recipe leaves this out, a resumed run keeps its earlier value."""
 
 
 class Schedule(Options):
     name: Literal["constant", "linear", "cosine", "one_cycle", "wsd"] = "cosine"
-    """The shape after the warm-up. `one_cycle` gives the rates of torch's `OneCycleLR` and has its own final rate."""
+    """The learning rate schedule after the warm-up: `constant`, `linear`, `cosine`, `one_cycle` or `wsd`
+    (warmup-stable-decay). `one_cycle` follows torch's `OneCycleLR`, which has its own final learning rate."""
     warmup: Span = "3%"
-    """Steps (`10`), a share of the run (`3%`) or epochs (`1 epoch`), rounded up to whole steps."""
+    """The length of the warm-up, in steps (`10`), as a percentage of the run (`3%`) or in epochs (`1 epoch`). It is
+    rounded up to whole steps."""
     min_lr: Rate = "10%"
-    """The last step's rate, or its share of `optimizer.lr`."""
+    """The learning rate at the end of the decay, as a number or as a percentage of `optimizer.lr`."""
     decay: Span = "10%"
-    """`wsd`: the length of the final decay, written like `warmup`."""
+    """The length of the `wsd` schedule's final decay, in steps, as a percentage of the run or in epochs."""
     decay_shape: Literal["linear", "cosine", "1-sqrt"] = "linear"
-    """`wsd`: the shape of that decay."""
+    """The shape of the `wsd` schedule's final decay: `linear`, `cosine` or `1-sqrt`."""

@@ -6,15 +6,20 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 
 class Options(BaseModel):
-    """A part of a recipe. Unknown keys are refused; a field's docstring describes it."""
+    """The base class of each section of a recipe, including a plugin's options. It is a frozen pydantic model.
+
+    Declare each key as an annotated field, with a docstring on the next line. Unknown keys are refused.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
     free_keys: ClassVar[tuple[str, ...]] = ()
-    """Of a task: those that change no weight, and so may change when a run is continued."""
+    """The keys of a task or callback that do not affect the weights, and so may change when a run is resumed."""
     open_keys: ClassVar[tuple[str, ...]] = ()
-    """Those that `Task.defaults` may choose. If the recipe leaves one out, a continued run keeps what it had."""
+    """The keys whose defaults `Task.defaults` may choose. If the recipe leaves one out, a resumed run keeps its earlier
+    value."""
     kind_key: ClassVar[str | None] = None
-    """The key that the open ones are chosen for, such as a loss's name. If it changes, they are chosen anew."""
+    """The key on which the defaults of `open_keys` depend, such as the name of a loss. If its value changes, those
+    defaults are chosen again."""
 
     @model_validator(mode="before")
     @classmethod

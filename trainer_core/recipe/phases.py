@@ -13,20 +13,22 @@ from trainer_core.recipe.values import Count, Span
 
 class PhaseTrain(Options):
     global_batch: Annotated[Count, Field(le=10**7)] | None = None
-    """From this phase on."""
+    """The value of `train.global_batch` from this phase on."""
     micro_batch: Count | None = None
-    """Likewise; longer rows may need a smaller one."""
+    """The value of `train.micro_batch` from this phase on. Longer sequences may need a smaller one."""
 
 
 class Phase(Options):
     after: Span
-    """Steps (`100`), a share of the run's length (`90%`) or epochs (`1 epoch`). The next step has the changes."""
+    """When the phase begins: after a number of steps (`100`), a percentage of the run (`90%`) or a number of epochs
+    (`1 epoch`). The changes apply from the next step."""
     train: PhaseTrain = Field(default_factory=PhaseTrain)
     data: FreeKeys = {}
-    """Any keys of `data`. The validation rows stay as they were, and held out, unless `valid` is among them."""
+    """New values for any keys of `data`. The validation rows stay the same and stay held out, unless the phase sets
+    `valid`."""
 
     def blamed(self, problem: Problem, place: int) -> Problem:
-        """With this phase's key, if it set the one at fault."""
+        """Return the problem under this phase's key if the phase set the key at fault, and otherwise unchanged."""
         section, _, inner = (problem.key or "").partition(".")
         if section == "data" and inner.partition(".")[0] in self.data:
             return Problem(problem.message, f"phases.{place}.{problem.key}")
@@ -34,7 +36,7 @@ class Phase(Options):
 
 
 def in_phase(recipe: Any, number: int) -> Any:
-    """The recipe with the changes of its first phases, and no others."""
+    """Return the recipe with its first `number` phases applied, and with `phases` emptied."""
     data, train = recipe.data, recipe.train
     for place, phase in enumerate(recipe.phases[:number]):
         data = validated(Data, data.model_dump() | phase.data, f"phases.{place}.data")
@@ -43,6 +45,6 @@ def in_phase(recipe: Any, number: int) -> Any:
 
 
 def heaviest(recipe: Any) -> Any:
-    """In the phase that needs the most memory."""
+    """Return the recipe as it is in the phase that needs the most memory."""
     every = [in_phase(recipe, number) for number in range(len(recipe.phases) + 1)]
     return max(every, key=lambda one: one.data.seq_len * min(one.train.rows_at_once, one.train.global_batch))

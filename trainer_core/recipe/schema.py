@@ -1,4 +1,4 @@
-"""The recipe's keys. docs/recipe.md is made from these descriptions."""
+"""The recipe's keys. docs/reference/recipe.md is generated from the docstrings of their fields."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -42,57 +42,68 @@ R = TypeVar("R", bound="Recipe")
 
 class Spikes(Options):
     sigma: Positive = 6
-    """How many standard deviations above the mean make a spike."""
+    """A step is a spike if its loss or gradient norm is more than this many standard deviations above the recent
+    mean."""
     window: Annotated[Count, Field(ge=4, le=10_000)] = 128
-    """The updates that the mean is taken over, once half as many are made. So many spikes in a row stop the run."""
+    """The number of recent updates over which the mean is taken. Detection begins after half as many updates. This many
+    spikes in a row stop the run."""
     roll_back: bool = True
-    """If the spikes go on, return to an earlier checkpoint, and pass over the rows that led to them."""
+    """If the spikes continue, roll back to an earlier checkpoint and skip the data that led to them."""
     patience: Count = 8
-    """The spikes in a row that cause that. As many steps before the first are passed over too."""
+    """The number of spikes in a row that cause a roll-back. The same number of steps before the first spike are skipped
+    too."""
 
 
 class Train(Options):
     open_keys = ("global_batch", "balance_loss")
 
     steps: Annotated[Count, Field(le=MOST_STEPS)] | None = None
-    """The run's length in steps. Give one of `steps`, `epochs` and `tokens`."""
+    """The length of the run in optimizer steps. Set exactly one of `steps`, `epochs` and `tokens`."""
     epochs: Positive | None = None
-    """The length in passes over the training data. The last batch may be short."""
+    """The length of the run in passes over the training data. The last batch may be smaller than the others."""
     tokens: Count | None = None
-    """The length in tokens (`20B`), rounded up to whole steps."""
+    """The length of the run in tokens, as in `20B`. It is rounded up to whole steps."""
     global_batch: Annotated[Count, Field(le=10**7)] = 8
-    """Rows in a step, over all ranks. By default 8, or fewer where that would give the run under 20 steps."""
+    """The number of sequences (rows) in one optimizer step, over all ranks. The default is 8, or less if 8 would give
+    the run fewer than 20 steps."""
     micro_batch: Count | Literal["auto"] = 2
-    """The most rows in one forward pass, or `auto` for as many as should fit. It changes speed, memory, rounding and
-    dropout's masks, and so is fixed in an exact run."""
+    """The maximum number of sequences in one forward pass on a device, or `auto` for as many as should fit in memory.
+    It affects only speed, memory, rounding and dropout masks. Because of the last two, it cannot change during an exact
+    run."""
     exact: bool = False
-    """Give the same bits on any number of ranks and on any engine that can. See [exact runs](exact.md)."""
+    """Make the run bitwise identical on any number of ranks, and on any engine that supports this. See
+    [exact runs](../guides/exact.md)."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is fp32 on a CPU, and on a GPU bf16, or fp16 where that is lacking. A continued run keeps its own."""
+    """The precision to compute in: `fp32`, `bf16` or `fp16`. `auto` is fp32 on a CPU and bf16 on a GPU, or fp16 if the
+    GPU lacks bf16. With `auto`, a resumed run keeps its earlier precision."""
     loss_scale: PowerOfTwo = 1024
-    """fp16: where the dynamic scale starts. An overflow skips the step and halves it."""
+    """The initial loss scale in fp16, which must be a power of two. An overflow skips the step and halves the scale."""
     loss_scale_window: Count = 1000
-    """fp16: steps without an overflow after which the scale doubles."""
+    """The number of steps without an overflow after which the fp16 loss scale doubles."""
     compile: Literal["auto"] | bool = "auto"
-    """Compile each block with `torch.compile`. `auto` does where the engine can and the run is long enough."""
+    """Compile each block with `torch.compile`. `auto` does so if the engine supports it and the run is long enough."""
     z_loss: NonNegative = 0.0
-    """The weight of the logits' squared log-sum-exp, often `1e-4`. It is logged apart from `loss`, as is the next."""
+    """The weight of the z-loss, which is the squared log-sum-exp of the logits. A common value is `1e-4`. It is logged
+    separately from `loss`."""
     balance_loss: NonNegative = 0.0
-    """Expert models: the weight of each layer's load-balancing loss, taken for each row. By default the balance
-    that the model's config asks for."""
+    """The weight of each layer's load-balancing loss in a mixture-of-experts model. That loss is computed for each
+    sequence, and logged separately from `loss`. The [default](../guides/pretraining.md#the-default-load-balancing-loss)
+    follows the model's config."""
     skip_steps: list[Steps] = []
-    """Steps (`7`) and ranges of them (`100-120`) whose rows are passed over, with no update."""
+    """A list of steps (`7`) and ranges of steps (`100-120`) to skip. Their data is not trained on, and the weights are
+    not updated."""
     spikes: Spikes | None = None
-    """Skip steps whose loss or gradient norm is far above the recent ones. `{}` takes the defaults."""
+    """Skip the steps whose loss or gradient norm is far above that of recent steps. `{}` uses the default settings."""
     max_bad_steps: Count = 10
-    """Steps in a row with a loss or gradient that is not finite, after which the run stops. Overflows that lower the
-    fp16 scale do not count."""
+    """The run stops after this many steps in a row whose loss or gradient is not finite. Overflows that lower the fp16
+    loss scale do not count."""
     hang_timeout: Duration = "30m"
-    """How long a job of several ranks may make no progress before it is ended, with each rank's stack."""
+    """A job with several ranks is ended if it makes no progress for this long. Each rank's stack trace is then
+    reported."""
 
     @property
     def rows_at_once(self) -> int:
-        """A launch settles `auto`; commands that do not train take one row."""
+        """`micro_batch` as a number. A launch replaces `auto` first, and commands that do not train use one row."""
         return 1 if self.micro_batch == "auto" else self.micro_batch
 
     def skips(self, step: int) -> bool:
@@ -115,29 +126,30 @@ class Train(Options):
 
 class Generate(Options):
     max_samples: Count = 64
-    """The most held-out examples that are answered at a validation."""
+    """The maximum number of held-out examples for which an answer is generated at each validation."""
     max_new_tokens: Count = 256
-    """The most tokens in an answer."""
+    """The maximum number of tokens in a generated answer."""
     batch_size: Count = 8
-    """Answers that a rank writes at once."""
+    """The number of answers that a rank generates at once."""
     score: FunctionName | None = None
-    """`file.py:function`. It is given the texts `prompt`, `answer` and `expected`, and returns a number."""
+    """A function that scores each answer, written as `file.py:function`. It is given the texts `prompt`, `answer` and
+    `expected`, and returns a number."""
 
 
 class Benchmark(Options):
     name: Text
-    """A task, group or tag of lm-eval, or a `.yaml` file that defines a task or group."""
+    """The name of an lm-eval task, group or tag, or a `.yaml` file that defines a task or group."""
     num_fewshot: CountOrZero | None = None
-    """Solved examples before each question. By default the task's own number."""
+    """The number of solved examples that are shown before each question. The default is the task's own number."""
     limit: Count | None = None
-    """Score only the first so many documents of each task."""
+    """Score only this many documents from the start of each task."""
     apply_chat_template: bool = False
-    """Ask each question as a chat."""
+    """Format each question with the model's chat template."""
     max_length: Count | None = None
-    """The most tokens read at once. By default the model's positions; but `data.seq_len` for a rolling perplexity, and
-    for a model that is trained from scratch."""
+    """The maximum context length, in tokens. The default is the model's number of positions. For a rolling perplexity,
+    and for a model that is trained from scratch, the default is `data.seq_len`."""
     batch_size: Count = 8
-    """Answers that a rank writes at once, in a task that generates."""
+    """The number of answers that a rank generates at once, in a benchmark that generates text."""
 
 
 def _by_name(value: Any) -> Any:
@@ -148,22 +160,25 @@ class Eval(Options):
     open_keys = ("at_start",)
 
     every: Period = 500
-    """Steps between validations, or epochs (`1 epoch`); 0 for none but the one after the last step."""
+    """The interval between validations, in steps or in epochs (`1 epoch`). With 0, there are none during training, but
+    the last step is still validated."""
     patience: Count | None = None
-    """Finish the run, with a model, after this many validations in a row without a lower loss."""
+    """Stop early after this many validations in a row without a lower loss. The run then counts as finished, and writes
+    its model."""
     max_samples: Count = 1024
-    """The most rows in one evaluation."""
+    """The maximum number of held-out rows in one evaluation."""
     at_start: bool = False
     """Also validate, and score the benchmarks, before the first step. The default is `true` for a run that starts
     from trained weights. That validation never counts as the best step, or toward `patience`."""
     generate: Generate | None = None
-    """Also write answers at each validation, greedily, and score them. `{}` takes the defaults."""
+    """At each validation, also generate answers with greedy decoding, and score them. `{}` uses the default
+    settings."""
 
     benchmarks: list[Annotated[Benchmark, BeforeValidator(_by_name, json_schema_input_type=str | Benchmark)]] = []
-    """lm-eval's tasks to score during the run and at its end: names, `.yaml` files, or `{name, limit, ...}`. See
-    [benchmarks](benchmarks.md)."""
+    """The lm-eval [benchmarks](../guides/benchmarks.md) to score during the run and at its end. Each is a name, a
+    `.yaml` file or `{name, limit, ...}`."""
     benchmark_every: Period | None = None
-    """Like `every`, for the benchmarks. By default they go with each validation."""
+    """The interval between benchmark runs, in steps or in epochs (`1 epoch`). The default is `eval.every`."""
 
     @property
     def benchmark_period(self) -> int | str:
@@ -182,24 +197,28 @@ class Eval(Options):
 
 class Checkpoint(Options):
     every: Annotated[int | str, BeforeValidator(lambda value: value if value == "auto" else period(value))] = 500
-    """Steps between checkpoints, or epochs (`1 epoch`); 0 for none but those at a stop and at the end. `auto` goes by
-    what a save costs and how often the run has failed."""
+    """The interval between checkpoints, in steps or in epochs (`1 epoch`). With 0, the run saves only when it stops or
+    finishes. `auto` chooses the interval from how long a save takes and how often the run has failed."""
     every_minutes: Positive | None = None
-    """Also save when the last checkpoint is this old."""
+    """Also save a checkpoint whenever the last one is this many minutes old."""
     keep: Count | Literal["all"] = 3
-    """How many of the newest are kept."""
+    """The number of newest checkpoints to keep, or `all`."""
     keep_every: Count | None = None
-    """Save at multiples of this step, and keep those for good."""
+    """Also save at every multiple of this many steps, and never delete those checkpoints."""
     keep_best: bool = False
-    """Save whenever the validation loss is the lowest so far, and keep the best."""
+    """Also save whenever the validation loss is the lowest so far, and keep the best checkpoint."""
     ship: Literal["last", "best"] = "last"
-    """The checkpoint that becomes `model/`. `best` has the lowest validation loss, and implies `keep_best`."""
+    """Which checkpoint becomes the finished model in `model/`: the `last` or the `best`. `best` is the one with the
+    lowest validation loss, and implies `keep_best`."""
     precision: Literal["fp32", "bf16", "fp16", "base"] = "fp32"
-    """Of the weights in `model/`. `base` is that of `model.path`. Checkpoints and snapshots stay in fp32."""
+    """The precision of the weights in `model/`: `fp32`, `bf16`, `fp16`, or `base` for that of `model.path`. Checkpoints
+    and snapshots stay in fp32."""
     merge: bool = True
-    """LoRA: also write `merged/`, a whole model, if the adapter alone would not behave as trained under peft."""
+    """Under LoRA, also write a merged model to `merged/` if the adapter alone would behave differently in peft than it
+    did in training."""
     snapshot_every: Count | None = None
-    """Steps between weights-only copies in `snapshots/`, which `from_pretrained` opens."""
+    """The number of steps between snapshots. A snapshot is a weights-only copy in `snapshots/`, which `from_pretrained`
+    can load."""
 
     @property
     def period(self) -> int | str:
@@ -212,46 +231,54 @@ class Checkpoint(Options):
 
 class Log(Options):
     every: Count = 1
-    """Steps between logged steps. Skipped steps and the last one are always logged."""
+    """The number of steps between logged steps. Skipped steps and the last step are always logged."""
     layers: bool = False
     """At logged steps, record the norms of each layer's weights, gradient and update."""
     profile_steps: list[Count] = []
-    """Steps for which each rank writes a profiler trace to `logs/`, which Perfetto and Chrome open."""
+    """The steps for which each rank writes a profiler trace to `logs/`. Open the traces in Perfetto or Chrome."""
 
 
 class Recipe(Options):
-    """Everything that defines a run."""
+    """The validated settings that define a run. Read one with `Recipe.load`. [Recipe keys](recipe.md) lists them
+    all."""
 
     task: Text
-    """`pretrain`, `sft`, `reward`, `dpo`, or a plugin's task."""
+    """The task, which defines the data format and the loss. It is `pretrain`, `sft`, `reward`, `dpo`, `kto`, `grpo`,
+    `distill`, or the name of a plugin's task."""
     env: Text = "pytorch"
-    """The backend. `--env` overrides it."""
+    """The [backend](../guides/engines.md) that trains the model: `pytorch`, `deepspeed`, `bmtrain`, or the name of a
+    plugin's backend. `--env` overrides it."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes GPUs where there are any, and refuses a GPU that torch cannot use."""
+    """The device type: `cpu`, `cuda` or `auto`. `auto` uses GPUs if there are any, and stops with an error if torch
+    cannot use them."""
     run_dir: Text = "runs/run"
-    """The run folder, or an `s3://` URL. By default `runs/` and the recipe file's name."""
+    """The folder for the run's checkpoints, logs and finished model, or an `s3://` URL. For a recipe file `NAME.yaml`,
+    the default is `runs/NAME`."""
     seed: Annotated[CountOrZero, Field(lt=2**32)] = 2023
-    """Seeds the order of rows, fresh weights and dropout."""
+    """The random seed for the order of the data, the initialisation of weights and dropout."""
     plugins: Texts = []
-    """Modules or `.py` files, besides the plugins found by entry point."""
+    """The modules or `.py` files to load as [plugins](../guides/plugins.md), in addition to those that are installed
+    with an entry point."""
     model: Model
     data: Data
     train: Train
     phases: Annotated[list[Phase], Field(max_length=1000)] = []
-    """Changes to the batch and the data during the run, in order."""
+    """A list of planned changes to the batch size and the data during the run, in the order in which they happen."""
     optimizer: Optimizer = Field(default_factory=Optimizer)
     schedule: Schedule = Field(default_factory=Schedule)
     eval: Eval = Field(default_factory=Eval)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     log: Log = Field(default_factory=Log)
     backends: FreeKeys = {}
-    """Each backend's options, under its name. Only the chosen one's are used."""
+    """The options of each backend, under its name. Only those of the selected backend are used."""
     tasks: FreeKeys = {}
-    """Each task's own options, under its name."""
+    """The options of each task, under its name. Only those of the selected task are used."""
     callbacks: FreeKeys = {}
-    """The [callbacks](callbacks.md) to run: under each one's name, its options, `true` or `false`."""
+    """The [callbacks](../guides/callbacks.md) to run, by name. Each value is the callback's options, or `true` or
+    `false` to turn it on or off."""
     observers: FreeKeys = {}
-    """Each observer's options, under its name, or `true` or `false` to turn it on or off."""
+    """The observers, such as `tensorboard` or `wandb`, by name. Each value is the observer's options, or `true` or
+    `false` to turn it on or off."""
 
     _places: dict[str, str] = PrivateAttr(default_factory=dict)
     _filled: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
@@ -274,7 +301,8 @@ class Recipe(Options):
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Self:
-        """Read a YAML file or a mapping, and what it `extends`, then apply `KEY=VALUE` overrides."""
+        """Read a recipe from a YAML file or a mapping, merge in what it `extends`, and apply `KEY=VALUE` overrides. It
+        raises `UserError` if the result is not valid."""
         return _built(cls, *read_layers(source, overrides))
 
 
@@ -291,7 +319,7 @@ def located(recipe: Recipe) -> AbstractContextManager[None]:
 
 
 def layers_of(source: Recipe | str | os.PathLike[str] | Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The keys that were written, and where."""
+    """Return the keys that were set explicitly, and the place where each was set."""
     if isinstance(source, Recipe):
         return source.model_dump(mode="json", exclude_unset=True), source._places
     return read_layers(source, ())

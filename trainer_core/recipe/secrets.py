@@ -30,7 +30,10 @@ def without_secrets(value: Any, any_key: bool = False) -> Any:
 
 
 def text_without_secrets(text: str) -> str:
-    """For a message from another program, which may quote an address with its login, or a key from the environment."""
+    """Return `text` without the credentials in its URLs, and without the values of secret environment variables.
+
+    Use it before you show or store a message from another program.
+    """
     for name, value in os.environ.items():
         if len(value) >= 8 and name != "PWD" and name != "OLDPWD" and _is_secret(name, any_key=True):
             text = text.replace(value, f"${name}")

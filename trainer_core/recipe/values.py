@@ -38,7 +38,7 @@ def span_steps(span: int | str, total_steps: int, steps_per_epoch: float) -> Fra
         return Fraction(match[1]) * Fraction(steps_per_epoch).limit_denominator()
     if match and match[2] != "%" and Fraction(match[1]).denominator == 1:
         return Fraction(match[1])
-    raise ValueError(f"{span} is not a span; write steps (10), a share of the run (3%) or epochs (1 epoch)")
+    raise ValueError(f"{span} is not a valid length; write steps (10), a share of the run (3%) or epochs (1 epoch)")
 
 
 def _span(value: Any) -> Any:
@@ -47,7 +47,7 @@ def _span(value: Any) -> Any:
 
 
 def epochs_in(period: int | str) -> float | None:
-    """None for a number of steps."""
+    """The number of epochs in an interval such as `2 epochs`, or None if the interval is in steps."""
     found = re.fullmatch(rf"{_NUMBER} ?epochs?", str(period).strip())
     return float(found[1]) if found else None
 
@@ -58,11 +58,11 @@ def period(value: Any) -> Any:
     try:
         return TypeAdapter(CountOrZero).validate_python(value)
     except ValidationError:
-        raise ValueError(f"{value} is not a period; write steps (500), or epochs (1 epoch)") from None
+        raise ValueError(f"{value} is not a valid interval; write steps (500), or epochs (1 epoch)") from None
 
 
 def steps_in(steps: int | str) -> range:
-    """Of a step, or a range such as `100-120`."""
+    """The steps that a single step or a range such as `100-120` covers."""
     if isinstance(steps, int):
         return range(steps, steps + 1)
     ends = re.fullmatch(r" *(\d+) *- *(\d+) *", steps)
@@ -77,16 +77,16 @@ def _steps(value: Any) -> Any:
     try:
         return TypeAdapter(Count).validate_python(value)
     except ValidationError:
-        raise ValueError(f"{value} is not a step; write one from 1, or a range such as 100-120") from None
+        raise ValueError(f"{value} is not a step; write a number of 1 or more, or a range such as 100-120") from None
 
 
 def rate_of(value: float | str, lr: float) -> float:
-    """A rate, or a share of `lr` such as `10%`."""
+    """The learning rate that a number, or a percentage of `lr` such as `10%`, stands for."""
     if isinstance(value, str) and (match := re.fullmatch(rf"{_NUMBER} ?%", value.strip())):
         return float(match[1]) / 100 * lr
     if isinstance(value, int | float) and 0 <= value < math.inf:
         return float(value)
-    raise ValueError(f"{value} is not a rate; write a share of optimizer.lr (10%) or a number (1e-5)")
+    raise ValueError(f"{value} is not a learning rate; write a share of optimizer.lr (10%) or a number (1e-5)")
 
 
 def _rate(value: Any) -> Any:
@@ -95,7 +95,7 @@ def _rate(value: Any) -> Any:
 
 
 def seconds_in(duration: float | str) -> float:
-    """The seconds in a duration such as `3h50m` or `90s`."""
+    """Return the seconds in a duration such as `3h50m` or `90s`. It raises `ValueError` for any other text."""
     text = str(duration).replace(" ", "").lower()
     if not re.fullmatch(rf"({_NUMBER}[dhms])+", text):
         raise ValueError(f"{duration} is not a duration; write it with units, as in 90s, 30m or 3h50m")
@@ -116,7 +116,10 @@ def _power_of_two(value: float) -> float:
 
 
 def expand_path(path: str) -> str:
-    """A local path. What a URL names is copied to this node first."""
+    """Return the local path for a path in a recipe, with `~` and variables expanded.
+
+    For a bucket's URL, such as `s3://bucket/data`, it first downloads the files to this node.
+    """
     if is_address(path := filled_in(path)):
         from trainer_core.stores.copies import fetched
 
@@ -125,7 +128,8 @@ def expand_path(path: str) -> str:
 
 
 def filled_in(path: str) -> str:
-    """Fill in `~`, variables, `${PYTHON_STDLIB}` and `${SHIPPED_RECIPES}`. Recipes hold them as typed, to travel."""
+    """Expand `~`, variables, `${PYTHON_STDLIB}` and `${SHIPPED_RECIPES}`. Recipes store them unexpanded, to be
+    portable."""
     package = Path(__file__).parents[1]
     shipped = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
     path = path.replace("${SHIPPED_RECIPES}", str(shipped))
@@ -136,6 +140,7 @@ def filled_in(path: str) -> str:
 Count = Annotated[int, Field(ge=1), BeforeValidator(_count)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_count)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+"""The type of an `Options` field that takes a finite number above 0."""
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Period = Annotated[int | str, BeforeValidator(period)]
@@ -143,6 +148,8 @@ Steps = Annotated[int | str, BeforeValidator(_steps)]
 Span = Annotated[int | str, BeforeValidator(_span)]
 Rate = Annotated[float | str, BeforeValidator(_rate)]
 Duration = Annotated[str, BeforeValidator(_duration)]
+"""The type of an `Options` field that takes a duration with units, such as `90s` or `3h50m`. The value stays a string,
+which `seconds_in` converts."""
 PowerOfTwo = Annotated[float, Field(ge=1, allow_inf_nan=False), AfterValidator(_power_of_two)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
 Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]

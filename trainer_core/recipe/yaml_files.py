@@ -1,4 +1,4 @@
-"""YAML, within limits that are checked before anything is built from it."""
+"""Reads YAML, and checks its size and depth before anything is built from it."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -33,7 +33,7 @@ def read_limited(path: Path) -> bytes:
     with path.open("rb") as file:
         content = file.read(MOST_BYTES + 1)
     if len(content) > MOST_BYTES:
-        raise UserError(f"{path} is larger than {MOST_BYTES >> 20} MiB, the most for a recipe; name the YAML file")
+        raise UserError(f"{path} is larger than {MOST_BYTES >> 20} MiB, the limit for a recipe; name the YAML file")
     return content
 
 
@@ -44,7 +44,7 @@ def load_yaml(content: bytes | str, name: str) -> Any:
 
 @contextmanager
 def explaining_yaml(path: Path) -> Iterator[bytes]:
-    """Yields the file's content, and words what is wrong with it."""
+    """Yield the file's content, and turn errors in reading or parsing it into a UserError with advice."""
     try:
         check_limits(content := read_limited(path), str(path))
         yield content
@@ -63,14 +63,14 @@ def explaining_yaml(path: Path) -> Iterator[bytes]:
 
 
 def check_limits(content: bytes | str, name: str) -> None:
-    # libyaml is quick, but stops at limits of its own. The loader words all other faults better.
+    # libyaml is quick, but stops at limits of its own. The loader has better messages for all other errors.
     for parser in (getattr(yaml, "CSafeLoader", yaml.SafeLoader), yaml.SafeLoader):
         with suppress(yaml.YAMLError, UnicodeError):
             return _count(yaml.parse(content, parser), name)
 
 
 def _count(events: Iterable[yaml.Event], name: str) -> None:
-    """An alias counts as all that it stands for."""
+    """Refuse too many values or levels. An alias counts as everything that it expands to."""
     anchors: dict[str | None, tuple[int, int]] = {}  # the values and levels in each
     above: list[list[Any]] = [[None, 0, 0]]  # of each open collection: its anchor, the count at its start, its depth
     count = 0

@@ -24,19 +24,19 @@ _LACKING = shared.LACKING | {
     "training on GPTQ weights": "gptq",
     "ReLoRA": "relora relora_steps",
     "LISA": "lisa_n_layers",
-    "variant of LoRA but DoRA and rsLoRA": "peft lora_rank_pattern lora_alpha_pattern peft_layers_to_transform "
+    "variant of LoRA other than DoRA and rsLoRA": "peft lora_rank_pattern lora_alpha_pattern peft_layers_to_transform "
     "peft_layer_replication peft_trainable_token_indices lora_exclude_modules",
     "schedule that restarts": "jagged_restart_steps",
     "quadratic warm-up": "lr_quadratic_warmup",
-    "cosine that ends early": "cosine_constant_lr_ratio",
+    "cosine schedule that ends early": "cosine_constant_lr_ratio",
     "such key, though optimizer.groups does the same": "lr_groups embedding_lr embedding_lr_scale",
     "such change to the model": "use_pose s2_attention scaling_softmax shrink_embeddings fix_untrained_tokens "
     "added_tokens_overrides overrides_of_model_kwargs model_kwargs",
-    "training in the order of the rows": "curriculum_sampling",
+    "way to train without shuffling": "curriculum_sampling",
     "training on one shard of the data": "dataset_shard_num",
-    "trainer class of its own": "trainer_cls",
-    "way to leave out repeated rows, but for data.transform": "dataset_exact_deduplication",
-    "way to leave out short rows, but for data.transform": "min_sample_len",
+    "custom trainer class": "trainer_cls",
+    "way to leave out repeated rows, other than data.transform": "dataset_exact_deduplication",
+    "way to leave out short rows, other than data.transform": "min_sample_len",
 }
 _NO_KEY_NEEDED = shared.NO_KEY_NEEDED | {
     shared.FLASH: "flash_attention sdp_attention xformers_attention sage_attention flash_optimum sdpa_varlen",
@@ -50,7 +50,7 @@ _NO_KEY_NEEDED = shared.NO_KEY_NEEDED | {
     "cls_model_config lora_fan_in_fan_out",
     "rows are tokenised once, into ENVTRAINER_CACHE": "dataset_prepared_path dataset_processes dataset_num_proc "
     "dataset_keep_in_memory streaming*",
-    "rows are packed by a rule of our own, and padded only as needed": "*sample_packing* pad_to_* *multipack*",
+    "rows are packed by EnvTrainer's own rule, and padded only as needed": "*sample_packing* pad_to_* *multipack*",
     "the chat template shows which token ends a turn": "eot_tokens",
     "rows are always shuffled": shared.NO_KEY_NEEDED["rows are always shuffled"] + " shuffle_*",
     "the embeddings keep their size": "resize_token_embeddings_to_32x",
@@ -91,7 +91,7 @@ def _task(keys: Keys) -> str:
         keys.fault("rl", f"{method} is not converted; write a recipe with {_BY_HAND[method]}")
         refuse(keys.problems)  # its datasets would each be refused too
     elif method not in (None, "dpo", "kto"):
-        keys.lacks("rl", f"task for {method.upper()}", "dpo and kto convert")
+        keys.lacks("rl", f"task for {method.upper()}", "only dpo and kto can be converted")
         refuse(keys.problems)
     task, origin = "sft", ""
     if method:
@@ -184,7 +184,7 @@ def _adapter_keys(keys: Keys, task: str) -> None:
             options.lacks("bnb_4bit_quant_type", f"{form} weights", "choose nf4")
         options.finish({"the scales stay in fp32": "bnb_4bit_use_double_quant"})
     if keys.take("peft_init_lora_weights", bool | str, True) is not True:
-        keys.lacks("peft_init_lora_weights", "other start for LoRA than peft's default")
+        keys.lacks("peft_init_lora_weights", "LoRA initialisation other than peft's default")
     if adapter := keys.take("lora_model_dir", Name):
         shared.starting_adapter(keys, "lora_model_dir", adapter)
         if task in ("dpo", "kto"):
@@ -214,7 +214,7 @@ def _targets(keys: Keys) -> None:
     elif modules or experts:
         shared.lora_targets(keys, origin, [*([modules] if isinstance(modules, str) else modules), *experts])
     else:
-        keys.draft.set("model.lora.targets", ["q_proj", "v_proj"], "check: peft's default for Llama and its kin")
+        keys.draft.set("model.lora.targets", ["q_proj", "v_proj"], "check: peft's default for Llama and similar models")
 
 
 def _training_keys(keys: Keys, ranks: int | None) -> None:
@@ -225,7 +225,7 @@ def _training_keys(keys: Keys, ranks: int | None) -> None:
     for key in splitting:
         if (size := keys.take(key, Count, 1)) > 1:
             sharing_rows *= size
-            keys.note(key, "each rank takes whole rows here; the batch is kept")
+            keys.note(key, "each rank processes whole sequences here; the global batch size is unchanged")
     ranks = ranks or keys.take("ray_num_workers", Count) or shards * copies * sharing_rows
     if shards > 1:
         draft.set("backends.pytorch.strategy", "fsdp", "dp_shard_size")
@@ -244,7 +244,7 @@ def _training_keys(keys: Keys, ranks: int | None) -> None:
     else:
         shared.schedule(keys, "lr_scheduler", "cosine", "3%", "Axolotl's default; write 100 for over 3,333 steps")
     if draft.get("schedule.warmup") == 1:
-        draft.set("schedule.warmup", 2, "Axolotl makes a warm-up of one step two")
+        draft.set("schedule.warmup", 2, "Axolotl raises a warm-up of one step to two")
     if draft.get("schedule.name") == "cosine" and (floor := keys.take("cosine_min_lr_ratio", shared.Share)):
         draft.set("schedule.min_lr", percent(floor), "cosine_min_lr_ratio")
     shared.seed_and_logging(keys, log_every=min(max(steps // 200, 1), 10) if steps else 10)

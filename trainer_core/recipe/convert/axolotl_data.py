@@ -27,13 +27,13 @@ _PROMPT_COLUMNS = {
 _LACKING = {
     "training on one shard of the data": "shards",
     "way to skip the first rows": "skip",
-    "way to drop system messages, but for data.transform": "drop_system_message",
+    "way to drop system messages, other than data.transform": "drop_system_message",
     "loss on parts of a message": "message_field_training_detail",
     "distillation": "logprobs_field",
-    "way to read an earlier revision of a dataset, but for a local copy": "revision",
+    "way to read an earlier revision of a dataset, other than a local copy": "revision",
 }
 _NO_KEY_NEEDED = {
-    "formats are told by names and first bytes; see data.format": "ds_type",
+    "formats are detected from file names and first bytes; see data.format": "ds_type",
     "a dataset's own code is never run": "trust_remote_code",
     "reasoning is given to the chat template in the form that it takes": "split_thinking template_thinking_key",
 }
@@ -158,7 +158,7 @@ def _chat(entry: Keys, source: DatasetEntry, messages: str | None) -> None:
         entry.lacks("roles_to_train", "choice of the roles that train", "train the assistant, or set train_on_inputs")
     for key in ("train_on_eos", "train_on_eot"):
         if entry.take(key, str, "turn") != "turn":
-            entry.lacks(key, "other rule for end tokens than `turn`")
+            entry.lacks(key, "rule for end tokens other than `turn`")
 
 
 def _own_format(form: Keys, source: DatasetEntry) -> None:
@@ -175,7 +175,9 @@ def _own_format(form: Keys, source: DatasetEntry) -> None:
         form.fault("no_input_format", "it may hold only {instruction}, and system_format only {system}")
     source.fields["prompt"] = form.take("field_instruction", Name, "instruction")
     source.fields["response"] = form.take("field_output", Name, "output")
-    form.finish({"a row's own is not used; name its column in data.prompt_template": "field_system field_input"})
+    form.finish(
+        {"this column is not read automatically; name its column in data.prompt_template": "field_system field_input"}
+    )
 
 
 def _own_pair_format(form: Keys, source: DatasetEntry) -> None:
@@ -206,5 +208,5 @@ def _template_keys(keys: Keys, used: set[Template], default: Template, model: st
     elif jinja:
         keys.draft.ask("model.chat_template", "a .jinja file with the text of chat_template_jinja", "")
     elif name and not name.startswith("tokenizer_default"):
-        exactly = f"name Axolotl's utils/chat_templates/templates/{name}.jinja to have its text"
+        exactly = f"name Axolotl's utils/chat_templates/templates/{name}.jinja to use the same template"
         named_template(keys, "chat_template", name, model, exactly)

@@ -1,4 +1,4 @@
-"""A recipe in the making, with where each value came from and what was left behind."""
+"""A recipe that is being converted, with the origin of each value and the keys that were dropped."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,7 @@ class Draft:
     values: dict[str, Any] = field(default_factory=dict)
     comments: dict[str, str] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
-    """The reason, by the other trainer's name for the key."""
+    """Why each key was dropped, by the other trainer's name for the key."""
 
     def set(self, key: str, value: Any, comment: str = "") -> None:
         *sections, leaf = key.split(".")
@@ -31,7 +31,8 @@ class Draft:
         return value
 
     def ask(self, key: str, what: str, unfilled: Any = None) -> None:
-        """Left empty, so that the recipe is refused until it is filled in. `unfilled` is for where null would pass."""
+        """Leave a key empty, so that the recipe is refused until it is filled in. Pass `unfilled` if null would be
+        valid."""
         self.set(key, unfilled, f"{_FILL}: {what}")
 
     def validate_on_every_row(self) -> None:

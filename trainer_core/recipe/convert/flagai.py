@@ -83,7 +83,7 @@ def _data_keys(flags: Flags, draft: Draft) -> None:
             if name := getattr(flags, flag):
                 draft.set(key, str(PurePath(flags.enable_sft_dataset_dir or "", name)), f"{flag}; check the path")
         draft.set("data.pack", False, "one example to a row, as in FlagAI")
-        draft.set("data.too_long", "truncate", "check: FlagAI's scripts cut a long example")
+        draft.set("data.too_long", "truncate", "check: FlagAI's scripts truncate a long example")
     else:
         draft.set("task", "pretrain", "or sft, for chats and prompts")
         draft.ask("data.train", "the script's data_prefix, or raw text files")

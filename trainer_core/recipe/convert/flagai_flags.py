@@ -108,5 +108,5 @@ class Flags(BaseModel):
 
     @property
     def reads_deepspeed_config(self) -> bool:
-        """Whether FlagAI itself would."""
+        """Whether FlagAI itself would read the file in `deepspeed_config`."""
         return self.env_type in ("deepspeed", "deepspeed+mpu")

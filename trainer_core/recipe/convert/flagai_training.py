@@ -1,4 +1,4 @@
-"""How FlagAI's flags train, as recipe keys. `trainer convert` and the layer for scripts share this."""
+"""Converts FlagAI's training flags to recipe keys, for `trainer convert` and the layer that runs FlagAI scripts."""
 
 import json
 import math
@@ -13,7 +13,7 @@ NOT_DEEPSPEED = "env_type is not deepspeed"
 
 
 def training_keys(flags: Flags, ranks: int) -> Draft:
-    """All but the task, the model and the data."""
+    """Convert everything except the task, the model and the data."""
     draft, accumulation = Draft(), flags.gradient_accumulation_steps
 
     def steps(key: str, flag: str) -> None:

@@ -1,4 +1,4 @@
-"""Another trainer's keys, each of which ends up carried, dropped with a reason, or refused."""
+"""Tracks another trainer's keys, each of which is converted, dropped with a reason, or refused."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -15,7 +15,7 @@ Section = dict[str, Any]
 
 
 class Keys:
-    """The keys of one mapping that nothing has taken yet. An empty one counts as absent, as in both trainers."""
+    """The keys of one mapping that have not been read yet. An empty value counts as absent, as in both trainers."""
 
     def __init__(self, values: Mapping[str, Any], file: Path, within: "Keys | None" = None, name: str = "") -> None:
         self._left = {str(key): value for key, value in values.items() if value not in (None, "", [], {})}
@@ -42,14 +42,14 @@ class Keys:
         return Keys(self.take(name, Section, {}) if values is None else values, self._file, self, name)
 
     def carry(self, key: str, kind: Any, ours: str, default: Any = None) -> Any:
-        """Under another name, with its meaning unchanged."""
+        """Copy a key's value unchanged to the recipe key `ours`."""
         origin = self.origin(key)
         if (value := self.take(key, kind, default)) is not None:
             self.draft.set(ours, value, origin)
         return value
 
     def origin(self, key: str) -> str:
-        """For a comment. Ask before taking the key."""
+        """Say where a key's value comes from, for a comment. Call it before `take`."""
         return key if key in self._left else f"the default of {key}"
 
     def note(self, key: str, why: str) -> None:
@@ -63,18 +63,20 @@ class Keys:
     def fault(self, key: str, message: str) -> None:
         self.problems.append(Problem(message, self._under + key))
 
-    def lacks(self, key: str, feature: str, fix: str = "remove it to convert another job, without that") -> None:
+    def lacks(
+        self, key: str, feature: str, fix: str = "remove the key to convert the rest without this feature"
+    ) -> None:
         self.problems.append(Problem(f"a recipe has no {feature}; {fix}", self._under + key))
 
     def refuse(self, features: Mapping[str, str]) -> None:
-        """The keys for each feature. One that is switched off loses nothing."""
+        """Refuse the keys of each unsupported feature in `features`, unless their value turns the feature off."""
         for feature, patterns in features.items():
             for key in self._matching(patterns):
                 if self._left.pop(key):
                     self.lacks(key, feature)
 
     def finish(self, reasons: Mapping[str, str] | None = None) -> None:
-        """Drops all that is left, with the keys for each reason."""
+        """Drop all remaining keys. `reasons` maps each reason to the patterns of its keys."""
         for why, patterns in (reasons or {}).items():
             self.drop(patterns, why)
         for key in self._left:
@@ -83,7 +85,7 @@ class Keys:
         self._left = {}
 
     def find(self, path: str) -> Path | None:
-        """Both trainers take paths from where they are started: here, or else a folder above the config."""
+        """Look for a relative path in the working directory, and then in each folder above the config."""
         places = (Path(), *self._file.absolute().parents)
         return next((found for place in places if exists(found := place / path)), None)
 
@@ -95,5 +97,5 @@ class Keys:
 def exists(path: Path) -> bool:
     try:
         return path.exists()
-    except OSError:  # a name that is too long, or a folder that is closed to us
+    except OSError:  # a name that is too long, or a folder that we may not read
         return False

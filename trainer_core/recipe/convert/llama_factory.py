@@ -22,20 +22,20 @@ _LACKING = shared.LACKING | {
     "ASFT loss": "use_asft_loss",
     "EAFT loss": "use_eaft_loss",
     "variant of DPO's loss": "pref_ftx pref_bco_weight ld_alpha",
-    "other reference than the model that the run starts from": "ref_model ref_model_adapters",
+    "reference model other than the starting model": "ref_model ref_model_adapters",
     "LLaMA Pro": "use_llama_pro",
     "mixture of depths": "mixture_of_depths",
     "shifted attention": "shift_attn",
-    "way to start a token from its description": "new_special_tokens_config",
+    "way to initialise a token from its description": "new_special_tokens_config",
     "such key, though model.config can do the same": "rope_scaling",
-    "way to merge an adapter first, but for `trainer export --merge`": "create_new_adapter",
+    "way to merge an adapter first, other than `trainer export --merge`": "create_new_adapter",
     "Megatron engine": "use_mca use_megatron_bridge use_hyper_parallel *_model_parallel_size",
     "KTransformers engine": "use_kt",
-    "training in the order of the rows": "disable_shuffling",
+    "way to train without shuffling": "disable_shuffling",
     "way to split special tokens": "split_special_tokens",
     "such key, though a message with `weight: 0` carries no loss": "mask_history",
-    "default system message, but for the chat template's": "default_system",
-    "format for tools but the chat template's": "tool_format",
+    "default system message, other than the chat template's": "default_system",
+    "format for tools other than the chat template's": "tool_format",
 }
 _NO_KEY_NEEDED = shared.NO_KEY_NEEDED | {
     "it chooses kernels, and changes only speed or memory": "enable_liger_kernel use_unsloth* use_v1_kernels "
@@ -49,7 +49,7 @@ _NO_KEY_NEEDED = shared.NO_KEY_NEEDED | {
     "model.add_tokens grows the embeddings": "resize_vocab",
     "each validation source is always reported too": "eval_on_each_dataset",
     "see `trainer eval --generate`": "predict_with_generate do_predict compute_accuracy",
-    "validation data turns it on": "do_eval",
+    "a run validates whenever it has validation data": "do_eval",
     shared.LAUNCH: "ray_* master_addr master_port resources_per_worker",
 }
 
@@ -105,7 +105,9 @@ def _model_keys(keys: Keys) -> str:
             balance = {"output_router_logits": True, "router_aux_loss_coef": coefficient}
             draft.set("model.config", balance, "moe_aux_loss_coef")
         else:
-            keys.lacks("moe_aux_loss_coef", "such key for fresh weights", "remove it, and set train.balance_loss")
+            keys.lacks(
+                "moe_aux_loss_coef", "such key for training from scratch", "remove it, and set train.balance_loss"
+            )
     if added := [*keys.take("add_tokens", Names, []), *keys.take("add_special_tokens", Names, [])]:
         draft.set("model.add_tokens", added, "add_tokens and add_special_tokens; all become special tokens")
     return model

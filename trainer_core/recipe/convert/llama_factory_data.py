@@ -66,12 +66,12 @@ def _read(keys: Keys, file: Path) -> Section | None:
     try:
         return dict(json.loads(file.read_bytes()))
     except (OSError, TypeError, ValueError, RecursionError) as error:
-        keys.fault("dataset_dir", f"cannot read {file} as a JSON object ({error}); mend it")
+        keys.fault("dataset_dir", f"cannot read {file} as a JSON object ({error}); fix the file")
         return None
 
 
 def _located(entry: Keys, name: str, folder: Path, task: str) -> DatasetEntry:
-    entry.refuse({"way to draw a sample of rows, but for a blend's weights": "num_samples"})
+    entry.refuse({"way to draw a sample of rows, other than a blend's weights": "num_samples"})
     hub, subset, split = entry.take("hf_hub_url", str), entry.take("subset", Name), entry.take("split", str, "train")
     if hub and task != "pretrain" and not entry.peek("folder"):
         return DatasetEntry(hub_path(hub, subset, split))
@@ -132,12 +132,12 @@ def _read_as(entry: Keys, source: DatasetEntry, task: str) -> tuple[str | None, 
 def _joining(keys: Keys, inputs: set[tuple[str | None, str | None]]) -> None:
     """LLaMA-Factory has one line break before an input, and we have two."""
     usual = ("instruction", "input")
-    is_mended = usual in inputs and all(prompt != "instruction" for prompt, _ in inputs - {usual})
-    if is_mended:
+    is_transformed = usual in inputs and all(prompt != "instruction" for prompt, _ in inputs - {usual})
+    if is_transformed:
         keys.draft.set(
             "data.transform", f"{PROMPTS}:input_on_next_line", "as LLaMA-Factory joins instruction and input"
         )
-    if any(query for _, query in inputs - ({usual} if is_mended else set())):
+    if any(query for _, query in inputs - ({usual} if is_transformed else set())):
         keys.note("columns.query", "check: it follows the prompt after a blank line, and not on the next line")
 
 
@@ -164,7 +164,7 @@ def _row_keys(keys: Keys, task: str, model: str) -> None:
         draft.set("data.bos", False, "LLaMA-Factory joins documents with end tokens alone")
         keys.drop("template", "documents have no template")
         return
-    draft.set("data.too_long", "truncate", "a long example loses its end, where LLaMA-Factory cuts prompt and answer")
+    draft.set("data.too_long", "truncate", "a long example loses its end, where LLaMA-Factory truncates both parts")
     if task == "sft":
         packs = any([keys.take("packing", bool), keys.take("neat_packing", bool)])
         origin = "packing; examples never see each other, as with neat_packing" if packs else "packing"

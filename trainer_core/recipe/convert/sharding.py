@@ -43,7 +43,7 @@ def _deepspeed(keys: Keys, given: str | Section) -> None:
         try:
             given, origin = dict(json.loads(file.read_bytes())), name
         except (OSError, TypeError, ValueError, RecursionError) as error:
-            keys.fault("deepspeed", f"cannot read {file} as a JSON object ({error}); mend it")
+            keys.fault("deepspeed", f"cannot read {file} as a JSON object ({error}); fix the file")
             return
     config = keys.inner("deepspeed", {key: value for key, value in given.items() if not _is_automatic(value)})
     config.refuse({"schedule from DeepSpeed's config": "scheduler"})

@@ -45,7 +45,7 @@ def check_name(keys: Keys, key: str, meaning: str, name: str | None) -> None:
 
 
 def write_sources(keys: Keys, splits: Mapping[str, tuple[str, Sequence[DatasetEntry]]]) -> None:
-    """For `data.train` and `data.valid`: the other trainer's key, and its sources."""
+    """Set `data.train` and `data.valid`. `splits` gives for each the other trainer's key and its sources."""
     draft, every = keys.draft, [source for _, sources in splits.values() for source in sources]
     own = [name for name in ("fields", "prompt_template") if len({str(getattr(one, name)) for one in every}) > 1]
     for key, (origin, sources) in splits.items():
@@ -58,7 +58,7 @@ def write_sources(keys: Keys, splits: Mapping[str, tuple[str, Sequence[DatasetEn
         elif sources:
             draft.set(key, sources[0].path, origin)
         if wanted := [source.wanted for source in sources if source.path is None]:
-            # Null would pass for no validation data.
+            # Null would be accepted, and would mean no validation data.
             draft.ask(key, "; ".join(wanted), draft.get(key) or ("" if key == "data.valid" else None))
         elif key == "data.train" and not sources:
             draft.ask(key, f"the config has no {origin}")
@@ -73,7 +73,7 @@ def _entry(source: DatasetEntry, own: Sequence[str]) -> dict[str, Any]:
 
 
 def named_template(keys: Keys, key: str, name: str, model: str, to_match: str) -> None:
-    """Both trainers keep their own copies of templates. A model's own stands in only for that of its family."""
+    """Convert a template's name. The model's own template replaces it only if both are of the same family."""
     family, version = re.findall(r"^([a-z]*)_?(\d?)", name.lower())[0]
     found = re.search(rf"{family}[-_]?(\d(?!\d*b))?", model.lower()) if family else None
     if found and (not version or found[1] in (None, version)):

@@ -37,7 +37,9 @@ LACKING = {
     "fp8 training": "fp8",
     "options for this optimizer": "optim_args optim_target_modules",
 }
-MUON = "is not converted, since Muon's rates differ by trainer; convert with AdamW, and set optimizer.name: muon"
+MUON = (
+    "is not converted, since Muon's learning rates differ by trainer; convert with AdamW, and set optimizer.name: muon"
+)
 _ADAMW = re.compile(r"(paged_|ao_)?adamw(_(torch|hf|apex|bnb|fused|xla|npu|32bit|8bit|4bit|fp8))*")
 _SHAPES = {"linear": "linear", "cosine": "cosine", "cosine_with_min_lr": "cosine"}
 _SHAPES |= {"constant": "constant", "constant_with_warmup": "constant"}
@@ -50,7 +52,7 @@ def base_model(keys: Keys, key: str, fresh_key: str) -> str:
             key, f"training on {found[1].upper()} weights", "name the unquantised model, and train it with QLoRA"
         )
     if keys.take(fresh_key, bool):
-        keys.draft.ask("model.config", f"for fresh weights ({fresh_key}), the keys of {name}'s config.json")
+        keys.draft.ask("model.config", f"to train from scratch ({fresh_key}), the keys of {name}'s config.json")
         keys.draft.set("model.tokenizer", name, key)
     elif name:
         keys.draft.set("model.path", name, key)
@@ -63,8 +65,8 @@ def base_model(keys: Keys, key: str, fresh_key: str) -> str:
 
 def lora_targets(keys: Keys, key: str, names: list[str]) -> None:
     if whole := [name for name in names if name.rpartition(".")[2] in ("embed_tokens", "lm_head")]:
-        keys.lacks(key, f"adapter on {whole[0]}", "train that module whole, or leave it out")
-    experts = "; in a mixture of experts, this takes in the fused experts too" if names == ["all-linear"] else ""
+        keys.lacks(key, f"adapter on {whole[0]}", "train that module in full, or leave it out")
+    experts = "; in a mixture of experts, this includes the fused experts too" if names == ["all-linear"] else ""
     keys.draft.set("model.lora.targets", names, key + experts)
 
 
@@ -192,13 +194,13 @@ def validation(keys: Keys, patience_key: str, default_strategy: str | None, epoc
     elif strategy == "steps":
         draft.set("eval.every", draft.get("log.every"), "Trainer validates as often as it logs")
     else:
-        draft.set("eval.every", 0, "the config sets no period")
+        draft.set("eval.every", 0, "the config sets no interval")
     keys.carry("eval_on_start", bool, "eval.at_start")
     patience = keys.carry(patience_key, Count, "eval.patience")
     if best := keys.take("load_best_model_at_end", bool):
         draft.set("checkpoint.ship", "best", "load_best_model_at_end")
     if (patience or best) and keys.take("metric_for_best_model", str, "loss") not in ("loss", "eval_loss"):
-        keys.lacks("metric_for_best_model", "best step but that of the lowest validation loss")
+        keys.lacks("metric_for_best_model", "metric for the best step other than the validation loss")
 
 
 def seed_and_logging(keys: Keys, log_every: int) -> None:
