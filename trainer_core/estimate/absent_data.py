@@ -1,4 +1,4 @@
-"""Working with a recipe whose data is not here, or not yet."""
+"""Lets a recipe be planned when its data is missing or has not been made yet."""
 
 import re
 from collections import defaultdict
@@ -23,14 +23,14 @@ from trainer_core.stores.addresses import is_address
 
 class AbsentData:
     def __init__(self, recipe: Recipe, registry: Registry) -> None:
-        """Refuses whatever else is wrong with the recipe."""
+        """Raises `UserError` if the recipe has any problem other than missing data."""
         self._recipe, self._registry = recipe, registry
         self.problems: list[Problem] = []
-        """What a launch would say."""
+        """The errors that a launch would report."""
         self.paths: dict[str, list[str]] = defaultdict(list)
-        """Those with nothing at them, by key."""
+        """The missing paths, by recipe key."""
         self.stands_in = False
-        """Whether `datasets` has made rows up."""
+        """Whether `datasets` returned placeholder rows."""
         try:
             registry.check(recipe)
         except UserError as error:
@@ -44,18 +44,20 @@ class AbsentData:
             self.paths[str(problem.key)].append(by_fault[problem.message])
 
     def mistyped(self) -> Iterator[Problem]:
-        """The absent paths that are a slip away from data that is there, and that the recipe does not use."""
+        """Yields a problem for each missing path that looks like a typo of existing data that the recipe does not
+        use."""
         in_use = {Path(expand_path(path)) for path in self._named}
         for key, paths in self.paths.items():
             for path in paths:
                 given = Path(expand_path(path))
                 near = nearest_existing(given)
                 if near and near not in in_use and _is_slip(str(given), str(near)) and not _fault_of(str(near)):
-                    fix = "To plan for data that is yet to be made, give a name that is less like that one."
+                    fix = "To plan for data that does not exist yet, give it a name that is less similar to that one."
                     yield Problem(f"{_fault_of(path)} {fix}", key)
 
     def datasets(self, task: Task) -> Datasets:
-        """The task's own, or full rows without end."""
+        """Returns the task's datasets or, if the training data is missing, any number of full-length placeholder
+        rows."""
         recipe, absent = task.recipe, {path for paths in self.paths.values() for path in paths}
         if absent.isdisjoint(_paths(recipe, "data.train")):
             if not absent.isdisjoint(_paths(recipe, "data.valid")):
@@ -66,7 +68,7 @@ class AbsentData:
         if (row := task.full_row()) is None:
             refuse(self.problems)
         if recipe.train.epochs is not None or any(epochs_in(phase.after) for phase in self._recipe.phases):
-            advice = "To plan without it, count no epochs: give train.steps or train.tokens."
+            advice = "To plan without the data, do not use epochs: give train.steps or train.tokens."
             refuse(replace(problem, message=f"{problem.message} {advice}") for problem in self.problems)
         self.stands_in = True
         return Datasets(
@@ -82,7 +84,7 @@ def _paths(recipe: Recipe, key: str) -> list[str]:
 
 
 def _is_slip(given: str, near: str) -> bool:
-    """Up to two characters differ. Names that differ in their digits are a series, as part1 and part2 are."""
+    """Whether the paths differ by at most two characters. Numbered names, such as part1 and part2, are not typos."""
     if re.sub(r"\d", "", given) == re.sub(r"\d", "", near):
         return False
     shared = sum(block.size for block in SequenceMatcher(None, given, near, autojunk=False).get_matching_blocks())
@@ -90,7 +92,7 @@ def _is_slip(given: str, near: str) -> bool:
 
 
 def _faults_of(path: str) -> list[str | None]:
-    """What a task may say about a path with nothing at it."""
+    """Returns the messages with which a task may report a missing path."""
     if hub_name(path) is None:
         return [_fault_of(path)]
     return [] if is_address(path) else [hub_advice(path, reads_hub=True), hub_advice(path, reads_hub=False)]

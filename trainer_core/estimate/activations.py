@@ -1,4 +1,4 @@
-"""How much a forward pass keeps for the backward pass, found by running it on tensors that have no data."""
+"""Measures the activations that a forward pass saves for the backward pass, by running it on fake tensors."""
 
 import logging
 from collections import Counter
@@ -28,26 +28,26 @@ from trainer_core.plugins.task import Task
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes for each row of a micro-batch, but for `fixed` and `chunk`."""
+    """Activation memory, in bytes for each row of a micro-batch. `fixed` and `chunk` are for the whole micro-batch."""
 
     block: float
-    """Of one block."""
+    """The activations that one block saves."""
     block_input: float
     outside: float
     blocks: int
     fixed: float = 0
     logits: float = 0
-    """Under the fused loss, which holds no more than a `chunk` of them."""
+    """The logits under the fused loss, which holds at most `chunk` bytes of them at once."""
     chunk: float = 0
     guessed_because: str | None = None
-    """Why the trial failed, if these come from the model's sizes alone."""
+    """Why the trial forward pass failed, if these numbers were guessed from the model's sizes."""
     teacher_peak: float = 0
-    """At the height of a teacher's pass, which ends before the student's begins."""
+    """The peak of a teacher's forward pass, which ends before the student's begins."""
 
     def peak(self, rows: float, recompute_every: int, ways: int = 1) -> float:
-        """`ways` ranks divide each layer. Where ranks divide a row's positions, each has a fraction of the `rows`."""
+        """Returns the peak bytes with `ways` tensor-parallel ranks. Context parallelism gives fractional `rows`."""
         recomputed = len(range(0, self.blocks, recompute_every)) if recompute_every else 0
-        # Tensor parallelism leaves the norms' activations whole, and one more block's worth is in flight.
+        # Tensor parallelism leaves the norms' activations unsharded, and one more block's worth is in flight.
         block = self.block * (1 + 3 / ways) / 4
         kept = (self.blocks - recomputed + 0.5 + bool(recomputed)) * block + recomputed * self.block_input
         return max(rows * (kept + self.outside) + self.scratch(rows), rows * self.teacher_peak)
@@ -57,10 +57,10 @@ class Activations:
 
 
 def measure_activations(task: Task, model: Any, spec: Spec, device: str, batch: Batch) -> Activations:
-    """`batch` holds one row. The model must not recompute activations, and is used up."""
+    """Measures a `batch` of one row. The model must have no activation checkpointing, and is unusable afterwards."""
     size, tokens = spec.dtype.itemsize, max(tensor.numel() for tensor in batch.values())
     teachers = [companions_of(model)[name] for name, one in task.companions().items() if isinstance(one, Teacher)]
-    in_chunks = [is_fused(teacher) for teacher in teachers]  # the trial pass forgets this
+    in_chunks = [is_fused(teacher) for teacher in teachers]  # the trial pass resets this
     found = _of_one_model(task, model, spec, device, batch, tokens)
     for teacher, is_chunked in zip(teachers, in_chunks, strict=True):
         found = _with_teacher(found, model, teacher, is_chunked, tokens, size, device)
@@ -76,7 +76,7 @@ def _with_teacher(
     kept = tokens * (width * size if in_chunks else config.vocab_size * size)
     teacher_peak = max(found.teacher_peak, tokens * (6 * width + 3 * np.max(inner)) * size)
     found = replace(found, outside=found.outside + kept, teacher_peak=teacher_peak)
-    if not found.chunk:  # the mixture is then taken of whole logits too
+    if not found.chunk:  # the distillation loss then also uses the full logits
         return replace(found, outside=found.outside + tokens * (each + 12 * student_ids))
     each += student_ids * size
     rows = rows_in_chunk(device, student_ids)
@@ -95,9 +95,9 @@ def _of_one_model(task: Task, model: Any, spec: Spec, device: str, batch: Batch,
     failure = None
     try:
         if stacked_weights(model) and config._experts_implementation == "eager":
-            model.set_experts_implementation("grouped_mm")  # which keeps about as much, and does not look at its data
+            model.set_experts_implementation("grouped_mm")  # saves about as much, and runs on fake tensors
         inside, outside, logits = _kept_bytes(task, model, spec, batch, config.vocab_size)
-    except Exception as error:  # the model looks at its data
+    except Exception as error:  # the model reads tensor values, which fake tensors lack
         failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
         inside = blocks * tokens * width * 20 * size
         outside, logits = tokens * width * 12, tokens * config.vocab_size * 4
@@ -110,7 +110,7 @@ def _of_one_model(task: Task, model: Any, spec: Spec, device: str, batch: Batch,
 
 
 class _GroupedProducts(TorchDispatchMode):
-    """torch multiplies grouped experts in any precision, but fakes that product in bf16 alone."""
+    """Allows grouped matrix products of fake tensors in any precision. torch's own fake kernel takes only bf16."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator is torch.ops.aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):
@@ -119,7 +119,7 @@ class _GroupedProducts(TorchDispatchMode):
 
 
 def _kept_bytes(task: Task, model: nn.Module, spec: Spec, batch: Batch, vocabulary: int) -> tuple[int, int, int]:
-    """Inside the blocks, outside them, and in logits."""
+    """Returns the bytes saved for the backward pass inside the blocks, outside them, and as logits."""
     kept: dict[int, tuple[str, torch.UntypedStorage]] = {}
     place = ["outside"]
 

@@ -1,4 +1,4 @@
-"""Memory for each device, by engine and stage, without loading any weights."""
+"""Estimates the memory on each device for each engine and sharding stage, without loading any weights."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +24,7 @@ from trainer_core.startup.setup import Setup
 # Python, torch and transformers on a CPU; CUDA's context, cuBLAS and NCCL on a GPU.
 _OVERHEAD = {"cpu": 450 * 2**20, "cuda": 1536 * 2**20}
 USABLE = 0.9
-"""The share of a device that a layout may plan on; allocators fragment."""
+"""The fraction of a device's memory that an estimate may fill. The rest is left for allocator fragmentation."""
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,13 @@ class Planner:
         plain = recipe.model_copy(update={"model": recipe.model.model_copy(update={"activation_checkpointing": False})})
         longest = max(batches, key=lambda batch: setup.task.measure(batch).tokens)
         self.fill = fmean(setup.task.measure(batch).tokens for batch in batches) / recipe.data.seq_len
-        """A row's tokens over `data.seq_len`. A pair has two sides."""
+        """A row's mean number of tokens divided by `data.seq_len`. Both sides of a pair count."""
         trial = Setup(plain, registry, layout, continued=True)
         self._activations = measure_activations(trial.task, trial.model, trial.spec, layout.device, longest)
         self.guessed_because = self._activations.guessed_because
         blocks = [sum(p.numel() for p in setup.model.get_submodule(name).parameters()) for name in setup.spec.blocks]
         self.parameters, self.trained = setup.blueprint.weights, setup.blueprint.trained_weights
-        # One 4-bit layer at a time.
+        # Only one 4-bit layer is dequantised at a time.
         self._expanded = setup.spec.dtype.itemsize * max(map(math.prod, setup.blueprint.quantized.values()), default=0)
         self._blocks = max(blocks, default=0), setup.blueprint.held_weights - sum(blocks)
 
@@ -85,7 +85,7 @@ class Planner:
         )
 
     def variants(self, recompute_every: int, largest_batch: bool = False) -> Iterator[Estimate]:
-        """Each installed engine's stages that can run the recipe."""
+        """Yields an estimate for each sharding option of each installed backend that can run the recipe."""
         for env in sorted(self._registry.names("backends"), key=lambda name: name != self._recipe.env):
             try:
                 offered = type(self._backend(env, {})).variants
@@ -104,8 +104,10 @@ class Planner:
                     yield self._sized(env, options, recompute_every, largest_batch)
 
     def recommended(self) -> Estimate | None:
-        """The recipe's own if it fits. Else the first that does, keeping the optimizer on the device and then
-        each row on one, where that can be done."""
+        """Returns the recipe's own settings if they fit, or else the first variant that fits, or None.
+
+        It prefers variants without offloading, and then those without tensor or context parallelism.
+        """
         if self.fits(own := self.as_written()):
             return own
         fitting = [found for every in (0, 1) for found in self.variants(every, largest_batch=True) if self.fits(found)]

@@ -15,7 +15,7 @@ from trainer_core.model.frozen import CHILD, companions_of
 def find_blocks(model: nn.Module) -> list[str]:
     layers: dict[str, nn.Module] = {}
     models = {"": model} | {f"{CHILD}.{name}.": other for name, other in companions_of(model).items()}
-    for prefix, whole in models.items():  # each has layers of its own kind
+    for prefix, whole in models.items():  # each model has its own layer classes
         own = {prefix + name: layer for name, layer in _list_members(whole, "") if not name.startswith(f"{CHILD}.")}
         declared = getattr(whole, "_no_split_modules", None) or ()
         layers |= {name: layer for name, layer in own.items() if type(layer).__name__ in declared} or own

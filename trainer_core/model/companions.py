@@ -1,4 +1,4 @@
-"""The kinds of frozen model that a task can ask the engine to hold beside the one that trains. Needs no torch."""
+"""Companions are frozen models that a task asks the engine to hold beside the model that trains. Needs no torch."""
 
 from __future__ import annotations
 
@@ -20,58 +20,79 @@ if TYPE_CHECKING:
     from trainer_core.recipe.schema import Recipe
 
 REFERENCE, TEACHER = "reference", "teacher"
-"""The names that `reference_of` and `distillation_loss` look for."""
-# They only matter to a model that trains, and there they are refused.
+"""The companion names that `reference_of` and `distillation_loss` use."""
+# `build_config` rejects these keys, but they have no effect on a frozen model, so they are reset.
 _TRAINING_KEYS = {"layerdrop": 0.0}
 
 
 class Companion:
+    """The base class of the frozen models that a task uses besides the model that it trains.
+
+    Return a `Reference`, `Teacher` or `Pretrained` from `Task.companions`, and run it inside `api.companion`.
+    """
+
     def check(self) -> Iterator[Problem]:
-        """As `Task.check`."""
+        """Yields the problems that can be found before the launch without loading a model, as `Task.check` does."""
         return iter(())
 
     def check_rows(self, recipe: Recipe, joined_by: str | None) -> None:
-        """Refuses rows that are too long for it, or whose parts, which the key `joined_by` asks for, it would mix."""
+        """Raises `UserError` if this model cannot read the task's rows. The built-in tasks call it as they open data.
+
+        A row may be too long, or the model may be unable to keep packed examples apart. `joined_by` is the recipe key
+        that turned packing on, or None if rows are not packed.
+        """
 
 
 class Reference(Companion):
-    """The model as it was before step 1. The model's own dropout is then off."""
+    """A frozen copy of the model as it was before step 1. A task that uses one trains with the model's dropout off."""
 
 
 @dataclass(frozen=True)
 class Pretrained(Companion):
-    """Any transformers model, of the class that its config names, or the adapter that a LoRA run finished with."""
+    """A frozen transformers model of the class that its config names, such as a reward model.
+
+    It may also be the adapter that a LoRA run exported, which is merged into its base model.
+    """
 
     path: str
-    """A folder or hub name."""
+    """The model's folder or Hugging Face Hub name."""
     key: str
-    """The recipe key that names it, for messages. `revision` and `trust_remote_code` are taken to be beside it."""
+    """The recipe key that names the model, for error messages. Errors about `revision` and `trust_remote_code` name
+    keys in the same recipe section."""
     revision: str | None = None
+    """The Hub branch, tag or commit to load."""
     trust_remote_code: bool = False
+    """Whether the code in the model's repository may run."""
     is_replaceable: ClassVar[bool] = True
-    """Whether a continued run may be given another path, with other weights."""
+    """Whether a resumed run may use another path, with different weights."""
     _noun: ClassVar[str] = "model"
 
     @property
     def section(self) -> Model:
+        """This model's settings, in the form of a recipe's `model` section."""
         return Model(path=self.path, revision=self.revision, trust_remote_code=self.trust_remote_code)
 
     @property
     def folder(self) -> Path:
+        """The model's local folder. For a Hub name, its JSON files are downloaded first."""
         return model_folder(self.section, self.path)
 
     def compare_with(self, task: Any) -> list[str]:
-        """Refuses it if it does not fit the task's model. Returns notices of what could not be checked."""
+        """Raises `UserError` if this model is incompatible with the task's model. It is called before `build`.
+
+        Returns a note for the user about each thing that could not be checked.
+        """
         return []
 
     def build(self, recipe: Recipe) -> nn.Module:
+        """Returns the model without loading its weights. It is called with new parameters placed on the meta device."""
         from trainer_core.model.exported import build_exported
 
         return build_exported(self.folder, self.trust_remote_code)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Around code that takes it for the recipe's `model`."""
+        """A context manager that reports errors about the recipe's `model` section under this companion's `key`."""
         try:
             yield
         except UserError as error:
@@ -88,15 +109,18 @@ class Pretrained(Companion):
 
 
 class Teacher(Pretrained):
-    """A causal language model with the student's vocabulary, which reads the student's rows."""
+    """A frozen causal language model for distillation. It must have the student's vocabulary, as it reads the same
+    rows."""
 
     is_replaceable = False
     _noun = "teacher"
 
     def check(self) -> Iterator[Problem]:
+        """Yields a problem if the teacher's folder is missing or does not hold a model."""
         return map(self._as_own, check_model(self.section))
 
     def build(self, recipe: Recipe) -> nn.Module:
+        """Returns the teacher as a causal language model with the recipe's `model.attention`, without its weights."""
         from trainer_core.model.config import causal_model
 
         return causal_model(self._config_for(recipe))
@@ -110,19 +134,24 @@ class Teacher(Pretrained):
         return build_config(recipe.model_copy(update={"model": section}), None)
 
     def check_rows(self, recipe: Recipe, joined_by: str | None) -> None:
+        """Raises `UserError` if `data.seq_len` is too long for the teacher, or if it cannot read packed rows."""
         with self.blamed():
             config = self._config_for(recipe)
         if joined_by and not separates(config):
-            message = f"the teacher, a {config.model_type}, is not known to keep the parts of a row apart"
+            message = f"the teacher, a {config.model_type}, is not known to keep packed examples or documents apart"
             raise UserError(Problem(f"{message}; set this to false", joined_by))
 
     def compare_with(self, task: Any) -> list[str]:
+        """Raises `UserError` if the teacher's vocabulary differs from the student's.
+
+        Returns a note if either has no tokenizer, because only their sizes can then be compared.
+        """
         with self.blamed():
             config, own = self._config_for(task.recipe), find_tokenizer(self.section)
         size, student_size = (one.get_text_config().vocab_size for one in (config, task.config))
         student = task.tokenizer
         if own is not None and student is not None and own.fingerprint != student.fingerprint:
-            fix = "name the teacher in model.tokenizer if the student's weights are fresh, or choose another teacher"
+            fix = "name the teacher in model.tokenizer if the student trains from scratch, or choose another teacher"
             refuse([Problem(f"its tokenizer is not the student's: {_difference(own, student)}; {fix}", self.key)])
         if (own is None or student is None) and size != student_size:
             message = f"it has {size:,} ids and the student {student_size:,}, and no tokenizer tells which are padding"
@@ -138,7 +167,7 @@ class Teacher(Pretrained):
 def _difference(teacher: Tokenizer, student: Tokenizer) -> str:
     for number in range(min(teacher.vocab_size, student.vocab_size)):
         if (there := teacher.decode([number])) != (here := student.decode([number])):
-            return f"the id {number} is {there!r} there and {here!r} here"
+            return f"the id {number} is {there!r} for the teacher and {here!r} for the student"
     if teacher.vocab_size != student.vocab_size:
         return f"it has {teacher.vocab_size:,} tokens, not {student.vocab_size:,}"
-    return "it cuts text into other tokens"
+    return "it splits text into different tokens"

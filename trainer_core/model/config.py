@@ -1,4 +1,4 @@
-"""The transformers config that a recipe describes, and the causal model of a config."""
+"""Builds the transformers config that a recipe describes, and a causal language model from a config."""
 
 import copy
 import json
@@ -36,7 +36,7 @@ def build_config(recipe: Recipe, tokenizer: Tokenizer | None) -> Any:
     section = recipe.model
     published = published_config(section)
     config_class = _class_of(section, published)
-    if quantization := published.pop("quantization_config", None):  # its tensors are expanded as they are read
+    if quantization := published.pop("quantization_config", None):  # its tensors are dequantised as they are read
         refuse(format_problems(quantization, section.lora is not None))
     if section.path is None:
         refuse(config_changes.unknown_keys(config_class, section.config, {}))
@@ -81,7 +81,7 @@ def _of_tokenizer(tokenizer: Tokenizer | None) -> dict[str, Any]:
 
 
 def _changed(section: Model, config_class: Any, published: dict[str, Any]) -> dict[str, Any]:
-    """With the changes that the adapter to start from was trained with, and then with the recipe's."""
+    """Returns the published config with the changes that `model.lora.adapter` was trained with, then the recipe's."""
     brought = {}
     if (file := base_config_file(section)) is not None:
         brought = config_changes.without_head(changes_in(section, file))
@@ -93,7 +93,7 @@ def _changed(section: Model, config_class: Any, published: dict[str, Any]) -> di
 
 
 def changes_in(section: Model, file: Path) -> dict[str, Any]:
-    """How a saved config differs from that of `model.path`, whichever transformers wrote each."""
+    """Returns how a saved config differs from that of `model.path`, whichever transformers version wrote each."""
     try:
         saved = dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -109,7 +109,7 @@ def changes_in(section: Model, file: Path) -> dict[str, Any]:
 
 
 def _adapter_has_rows_for(model: Model, tokenizer: Tokenizer) -> bool:
-    """Whether the adapter to start from brings embeddings that have grown to the tokenizer's size."""
+    """Whether the adapter in `model.lora.adapter` includes embeddings that were resized to the tokenizer's size."""
     if model.lora is None or model.lora.adapter is None:
         return False
     start = StoredAdapter(model)
@@ -141,7 +141,7 @@ def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
     ):
         yield Problem("this model's per-layer embeddings cannot grow; use tokens that it has", "model.add_tokens")
     if getattr(text, "layerdrop", 0):
-        yield Problem("ranks that drop different layers would fall out of step; set it to 0", "model.config.layerdrop")
+        yield Problem("ranks that drop different layers would get out of sync; set it to 0", "model.config.layerdrop")
     heads, shared = getattr(text, "num_attention_heads", None), getattr(text, "num_key_value_heads", None)
     if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
         message = f"{shared} does not divide the {heads} attention heads; choose a number that does"

@@ -34,7 +34,7 @@ def construct(config_class: Any, values: Mapping[str, Any]) -> Any:
 
 
 def unknown_keys(config_class: Any, changes: Values, published: Values, under: str = "") -> Iterator[Problem]:
-    # transformers keeps any key without a word, so a slip would train a model of the default size.
+    # transformers keeps any key silently, so a typo would train a model of the default size.
     known = {*_declared(config_class), *published, *_UNLISTED_KEYS}
     for key in changes:
         if key not in known:
@@ -44,14 +44,14 @@ def unknown_keys(config_class: Any, changes: Values, published: Values, under: s
 
 
 def by_own_names(config_class: Any, values: Mapping[str, Any]) -> Values:
-    """Without aliases. As in transformers, an alias wins over the name that it stands for."""
+    """Replaces each alias with its canonical key. If both are given, the alias wins, as in transformers."""
     aliases = config_class.attribute_map
     own = {key: value for key, value in values.items() if key not in aliases}
     return own | {aliases[key]: value for key, value in values.items() if key in aliases}
 
 
 def with_changes(config_class: Any, published: Values, changes: Values, under: str = "") -> Values:
-    """The arguments of the changed config."""
+    """Returns the constructor arguments of the published config with `changes` applied."""
     if not changes:
         return published
     changes, base = by_own_names(config_class, changes), _attempt(config_class, published)
@@ -80,9 +80,10 @@ def with_changes(config_class: Any, published: Values, changes: Values, under: s
 
 
 def as_trained(config_class: Any, published: Values, changes: Values, trained: Values) -> Values:
-    """The arguments of the config that a run has been training with, which its checkpoint holds as `trained`.
+    """Returns the constructor arguments for a resumed run, whose checkpoint holds the config `trained`.
 
-    Only what `changes` can reach comes from there. The rest may hold the work of a plugin, which is done again.
+    Only the values that `changes` can affect are taken from `trained`. The others may include a plugin's edits, which
+    the plugin makes again.
     """
     changes = by_own_names(config_class, changes)
     reached = {
@@ -102,7 +103,7 @@ def as_trained(config_class: Any, published: Values, changes: Values, trained: V
 
 
 def without_head(values: Values) -> Values:
-    """Without the keys that a task sets for its head when it saves a model."""
+    """Removes the keys that a task sets for its head when it saves a model."""
     return {
         key: without_head(value) if key == "text_config" and isinstance(value, dict) else value
         for key, value in values.items()
@@ -111,7 +112,7 @@ def without_head(values: Values) -> Values:
 
 
 def differences(config: Any, changed: Any) -> Values:
-    """The changes that turn one config into the other."""
+    """Returns the changes that turn `config` into `changed`."""
     before, found = config.to_dict(), {}
     for key, value in changed.to_dict().items():
         inner = _held(config, key), _held(changed, key)
@@ -124,7 +125,7 @@ def differences(config: Any, changed: Any) -> Values:
 
 
 def overlaid(config: Any, published: Values, changes: Values) -> Values:
-    """With `differences` from this config, each of which is a whole value."""
+    """Applies `changes` that came from `differences`. Each one replaces its value, and dicts are not merged."""
     values = _without_aliases_of(type(config), published, changes)
     if "rope_parameters" in changes:
         values = {key: value for key, value in values.items() if key not in ROPE_KEYS}
@@ -141,13 +142,13 @@ def _declared(config_class: Any) -> set[str]:
 
 
 def _keeps_own_rope(config_class: Any) -> bool:
-    """A repository's code that was written for transformers 4 takes the older keys as they are."""
+    """Whether the class is remote code written for transformers 4, which takes the older RoPE keys unchanged."""
     older = _declared(config_class) & {"rope_theta", "rope_scaling"}
     return bool(older) and not config_class.__module__.startswith("transformers.")
 
 
 def _held(config: Any, key: str) -> Any:
-    """Not by `getattr`, which raises for a value that some layers override."""
+    """Reads an attribute without `getattr`, which raises for a value that some layers override."""
     return None if config is None else vars(config).get(key)
 
 
@@ -164,7 +165,7 @@ def _without_aliases_of(config_class: Any, published: Values, changes: Values) -
 
 
 def _routed_to_text(config_class: Any, base: Any, published: Values, changes: Values) -> Values:
-    """A model with towers reads its language model's keys from `text_config` alone."""
+    """Moves language-model keys into `text_config`, which is the only place where a multimodal model reads them."""
     if not isinstance(text := getattr(base, "text_config", None), PreTrainedConfig):
         return changes
     own = {*_declared(config_class), "model_type", "attn_implementation", "experts_implementation", "num_labels"}
@@ -183,7 +184,7 @@ def _merged(stored: Any, change: Any) -> Any:
 
 
 def _derived_again(config_class: Any, base: Any, published: Values, values: Values, changes: Values) -> Values:
-    """`head_dim` and lists with an entry for each layer, where the published ones only follow from other keys."""
+    """Recomputes `head_dim` and the per-layer lists, if their published values were derived from other keys."""
     depth_key = config_class.attribute_map.get("num_hidden_layers", "num_hidden_layers")
     depth = _held(base, depth_key)
     lists = [
@@ -214,9 +215,12 @@ def _without_effect(config: Any, changes: Values, under: str) -> Iterator[Proble
             message = f"transformers drops this value, given the config's other keys; {fix}"
             yield Problem(message, f"model.config.{under}{key}")
     if changes.get("use_sliding_window") and held.get("sliding_window", True) is None:
-        yield Problem("the config has no window's size; set it too", f"model.config.{under}sliding_window")
+        yield Problem(
+            "use_sliding_window is on, but the config has no window size; set it too",
+            f"model.config.{under}sliding_window",
+        )
     elif changes.get("use_sliding_window") and set(held.get("layer_types") or ()) == {"full_attention"}:
-        message = "no layer would use the window, which starts at this layer; lower it, to 0 for every layer"
+        message = "no layer would use the sliding window, which starts at this layer; lower it, to 0 for every layer"
         yield Problem(message, f"model.config.{under}max_window_layers")
     if "dtype" in changes:
         message = "it only says how the base was saved; set train.precision, or checkpoint.precision for the export"

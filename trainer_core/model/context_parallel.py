@@ -1,4 +1,4 @@
-"""Cuts each row among some ranks. For attention they trade positions for heads, as DeepSpeed-Ulysses does."""
+"""Context parallelism: shards each row among ranks, which trade positions for heads as in DeepSpeed-Ulysses."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,10 @@ _GROUPS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 def why_rows_stay_whole(model: Any, ways: int) -> Iterator[str]:
-    """What keeps `cut_rows` from working on this model with so many ranks."""
+    """Yields each reason why `cut_rows` cannot shard this model's rows among `ways` ranks, or nothing if it can.
+
+    Call it from `Backend.check`. It also checks the companions that read the same rows.
+    """
     others = language_companions(model).items()
     theirs = (f"in the {name}, {reason}" for name, other in others for reason in _why_whole(other, ways))
     yield from list(_why_whole(model, ways)) or theirs
@@ -27,11 +30,12 @@ def why_rows_stay_whole(model: Any, ways: int) -> Iterator[str]:
 
 def _why_whole(model: Any, ways: int) -> Iterator[str]:
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
-        yield "it cuts rows for a next-token loss, and this model has none"
+        yield "context parallelism needs a next-token loss, and this model has no language-model head"
         return
     config = model.config.get_text_config()
     if not reads_no_masks(model) or config._attn_implementation != "sdpa":
-        yield f"{config.model_type}, as it is built here, needs whole rows; docs/models.md lists what works"
+        cause = f"{config.model_type}, as it is configured here, does not support context parallelism"
+        yield f"{cause}; docs/reference/models.md lists the models that do"
     elif config.num_attention_heads % ways:
         yield f"{ways} does not divide the model's {config.num_attention_heads} attention heads"
     elif getattr(config, "attention_dropout", 0) or getattr(config, "attn_pdrop", 0):
@@ -39,9 +43,10 @@ def _why_whole(model: Any, ways: int) -> Iterator[str]:
 
 
 def cut_rows(model: nn.Module, group: Any) -> None:
-    """From now on the ranks of `group` share each row in `next_token_loss` and `row_losses`.
+    """Turns on context parallelism, so that the built-in losses shard each row among the ranks of `group`.
 
-    Each gets the whole loss, and a gradient that is right when it is averaged over them.
+    An engine calls it once on every rank, and the group's ranks must get the same batches. Each of them computes the
+    full loss, and their gradients must be averaged.
     """
     _GROUPS.update(dict.fromkeys([model, *language_companions(model).values()], group))
 
@@ -51,7 +56,7 @@ def group_of(model: nn.Module) -> Any:
 
 
 def own_part(batch: Batch, group: Any) -> dict[str, Tensor]:
-    """This rank's positions of each row. Its `offsets` are those of the whole rows."""
+    """Returns this rank's positions of each row. The `offsets` still refer to the full rows."""
     (rows, length), ways = batch["labels"].shape, group.size()
     positions = batch.get("position_ids", torch.arange(length, device=batch["labels"].device).expand(rows, -1))
     part = {"input_ids": own_columns(batch["input_ids"], group), "position_ids": own_columns(positions, group)}
@@ -71,22 +76,25 @@ def own_columns(values: Tensor, group: Any, filling: int = 0) -> Tensor:
 
 
 def summed(values: Tensor, group: Any) -> Tensor:
-    """Over the ranks that share the rows, if any do."""
+    """Sums `values` over the context-parallel group, or returns them unchanged if `group` is None."""
     total: Tensor = values if group is None else _Sum.apply(values, group)
     return total
 
 
 def by_heads(tensors: Sequence[Tensor], group: Any) -> list[Tensor]:
-    """From all heads at some positions to some heads at all. Key-value heads are repeated until each rank has one."""
+    """Exchanges all heads at this rank's positions for this rank's heads at all positions.
+
+    Key-value heads are repeated until they divide evenly among the ranks.
+    """
     query, key, value = tensors
     times = math.lcm(key.shape[1], group.size()) // key.shape[1]
-    # Under autocast, rotating may have widened the first two.
+    # Under autocast, the rotary embedding may have upcast the query and key.
     repeated = query, *(one if times == 1 else one.repeat_interleave(times, 1) for one in (key, value))
     return [_AllToAll.apply(one.to(value.dtype), group, 1, 2) for one in repeated]
 
 
 def by_positions(output: Tensor, group: Any) -> Tensor:
-    """The way back, for rows x positions x heads x features."""
+    """Reverses `by_heads`, for an attention output of shape (rows, positions, heads, features)."""
     exchanged: Tensor = _AllToAll.apply(output, group, 1, 2)
     return exchanged
 
@@ -113,4 +121,4 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return gradient * context.ways, None  # every rank has the same one
+        return gradient * context.ways, None  # every rank has the same gradient

@@ -10,7 +10,7 @@ def stacked_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def idle_expert_weights(model: Any) -> int:
-    """Those of the experts that a token is not sent to."""
+    """Returns the number of weights in the experts that a token is not routed to."""
     if not (stacked := stacked_weights(model)) or not hasattr(getattr(model, "config", None), "get_text_config"):
         return 0
     config = model.config.get_text_config()

@@ -1,4 +1,4 @@
-"""An exported model, as others load it."""
+"""Loads an exported model with transformers and peft, as any other program would."""
 
 import json
 from pathlib import Path
@@ -29,7 +29,7 @@ def is_adapter(folder: Path) -> bool:
 
 
 def _class_and_options(folder: Path, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
-    """The class that its config names, or else `AutoModelForCausalLM`, with the arguments that this takes."""
+    """Returns the class that the folder's config names, or else `AutoModelForCausalLM`, and its loading arguments."""
     place = folder / BASE_CONFIG if is_adapter(folder) else folder
     config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=trust_remote_code)
     kind = getattr(transformers, (config.architectures or [""])[0], None)
@@ -39,7 +39,7 @@ def _class_and_options(folder: Path, trust_remote_code: bool) -> tuple[Any, dict
 
 
 def build_exported(folder: Path, trust_remote_code: bool = False) -> Any:
-    """What `load_exported` gives, with an adapter merged, but with no weights read."""
+    """Builds the model that `load_exported` returns with `merge=True`, but reads no weights."""
     try:
         kind, options = _class_and_options(folder, trust_remote_code)
         build = kind.from_config if kind is transformers.AutoModelForCausalLM else kind._from_config
@@ -52,7 +52,11 @@ def build_exported(folder: Path, trust_remote_code: bool = False) -> Any:
 def load_exported(
     folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False, merge: bool = False
 ) -> Any:
-    """By transformers, and an adapter by peft. A base that trained in four bits gets those values, expanded."""
+    """Loads an exported model or LoRA adapter from `folder`, and returns a transformers model in evaluation mode.
+
+    An adapter is loaded on its base model with peft, and `merge` merges it in. A base that was trained in four bits
+    gets its dequantised 4-bit values. Raises `UserError` if the base's weights have changed since training.
+    """
     kind, options = _class_and_options(folder, trust_remote_code)
     options["dtype"] = dtype
     if not is_adapter(folder):
@@ -80,7 +84,7 @@ def load_exported(
 
 
 class MergedWeights:
-    """Reads an adapter's folder as `PretrainedWeights` reads a model's. It holds all of them until `release`."""
+    """Reads an adapter merged into its base, like `PretrainedWeights`. All weights stay in memory until `release`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""What is known of transformers' model types."""
+"""Which of transformers' model types support packing, and which cannot be trained correctly."""
 
 from importlib.metadata import version
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from trainer_core.errors import Problem, UserError
 
 # transformers masks attention where positions restart, but only some of its models ask it to, and the others would
-# read across documents without a word. A test runs each of these against its documents alone.
+# silently attend across documents. A test runs each of these against its documents alone.
 SEPARATING_MODELS = (
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
     *("olmo", "olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
@@ -16,7 +16,7 @@ SEPARATING_MODELS = (
 
 
 def why_rows_mix(config: Any) -> Problem | None:
-    """For a model in which a row's loss depends on its padding or its neighbours, which no input of ours prevents."""
+    """Returns a problem if the model makes a row's loss depend on its padding or on other rows in the batch."""
     kind = config.model_type
     sees_ahead = (kind == "xlnet" and config.attn_type != "uni") or (
         kind == "bert-generation" and not config.is_decoder

@@ -1,6 +1,6 @@
-"""A task's companions are frozen modules inside the model that trains, so that any engine shards them with it.
+"""A task's companions are frozen submodules of the model that trains, so that any engine shards them with it.
 
-Their weights are never saved: each launch reads them from where they first came.
+Their weights are never saved. Each launch reads them again from their original source.
 """
 
 import copy
@@ -16,7 +16,7 @@ from trainer_core.errors import Problem, UserError
 from trainer_core.model.companions import REFERENCE
 
 CHILD = "frozen_companions"
-"""Under the model, it holds the companions by name. Under a module of an adapter, it is that module as it started."""
+"""The submodule that holds a model's companions by name, or an adapter module's frozen copy of its starting state."""
 _SWITCH = "_reference_switch"
 
 
@@ -25,7 +25,7 @@ def is_companion(name: str) -> bool:
 
 
 def split_name(name: str) -> tuple[str | None, str]:
-    """The companion that holds a tensor, if any does, and the tensor's name in a model that has no companions."""
+    """Returns the name of the companion that holds a tensor, or None, and the tensor's name without that prefix."""
     if name.startswith(f"{CHILD}."):
         _, owner, inner = name.split(".", 2)
         return owner, inner
@@ -42,7 +42,8 @@ def attach(model: nn.Module, name: str, other: nn.Module) -> None:
 
 
 def companions_of(model: nn.Module) -> dict[str, nn.Module]:
-    """Those that are models of their own, which the reference of a LoRA run is not."""
+    """Returns the companions that are separate models, by name. A LoRA run's reference shares the model's base weights,
+    so it is not included."""
     return dict(model.get_submodule(CHILD).named_children()) if CHILD in model._modules else {}
 
 
@@ -51,7 +52,11 @@ def whole_models(model: nn.Module) -> list[nn.Module]:
 
 
 def language_companions(model: nn.Module) -> dict[str, nn.Module]:
-    """Those that predict tokens, and so read the rows that the model does. A reward model reads its own."""
+    """Returns the companions that have a language-model head, by name, such as a teacher or a reference.
+
+    They read the same rows as the model, so an engine must parallelise them in the same way. A reward model is not
+    included.
+    """
     found: dict[str, Any] = companions_of(model)
     return {name: one for name, one in found.items() if getattr(one, "get_output_embeddings", lambda: None)()}
 
@@ -65,7 +70,7 @@ class _Switch:
 
 
 class _Reference:
-    """The model while it stands in for its reference. Afterwards it is the training model again, so any use fails."""
+    """A proxy for the model while it acts as its own reference. Using it after the `with` block raises an error."""
 
     def __init__(self, model: nn.Module, switch: _Switch) -> None:
         vars(self).update(_model=model, _switch=switch)
@@ -100,7 +105,7 @@ class _Reference:
 def attach_starting_adapter(
     model: nn.Module, names: Collection[str], paths: Sequence[str], dropouts: Sequence[nn.Module]
 ) -> None:
-    """Where only the modules at `paths` train, the references of these `names` need a copy of those alone."""
+    """Sets up the references called `names` by copying only the modules at `paths`, which are all that train."""
     switch = _Switch(names, dropouts)
     setattr(model, _SWITCH, switch)
     modules = [model.get_submodule(path) for path in paths]
@@ -121,7 +126,11 @@ def _answer_as_twin(switch: _Switch, path: str, module: nn.Module, args: Any, kw
 
 @contextmanager
 def companion(model: nn.Module, name: str) -> Iterator[nn.Module]:
-    """One of `Task.companions`, with gradients and dropout off. Every rank must run it equally often."""
+    """A context manager that yields the frozen model called `name` in `Task.companions`, with gradients and dropout
+    off.
+
+    Use the model only inside the `with` block. Every rank must run it equally often, as its weights may be sharded.
+    """
     switch: _Switch | None = getattr(model, _SWITCH, None)
     with torch.no_grad():
         if switch is not None and name in switch.names:
@@ -134,6 +143,8 @@ def companion(model: nn.Module, name: str) -> Iterator[nn.Module]:
 
 
 reference_of = partial(companion, name=REFERENCE)
+"""`with reference_of(model) as reference:` gives the model as it was before step 1, for a task that sets
+`needs_reference`. It is `companion` with the name `reference`."""
 
 
 @contextmanager
@@ -149,5 +160,6 @@ def _as_at_the_start(switch: _Switch) -> Iterator[None]:
         for layer in dropping:
             layer.training = True
     if bypassed := switch.expected - switch.called:
-        message = f"the model does not call {min(bypassed)}, so its starting weights cannot stand in; leave it out"
+        cause = f"the model does not call {min(bypassed)}, so the reference model cannot use its starting weights"
+        message = f"{cause}; leave it out"
         raise UserError(Problem(message, "model.lora.train_in_full"))

@@ -1,4 +1,4 @@
-"""Tensors that store several matrices or vectors, which another model would hold apart, and where each one lies."""
+"""Finds fused tensors, such as a joint QKV projection, and where each matrix or vector lies inside them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +14,7 @@ from trainer_core.model.adapters.expert_lora import AdaptedExperts
 
 @dataclass(frozen=True)
 class Cut:
-    """Of one axis: a stretch of each part in turn, and all of that `repeats` times."""
+    """How one axis is split: a run of each of the `sizes` in turn, with that pattern repeated `repeats` times."""
 
     sizes: tuple[int, ...]
     repeats: int = 1
@@ -24,7 +24,7 @@ class Cut:
         return self.repeats * sum(self.sizes)
 
     def runs(self) -> Iterator[tuple[int, int, int]]:
-        """The start, the number and the size of neighbours that are as large as each other."""
+        """Yields the start, count and size of each run of neighbouring parts of equal size."""
         start = 0
         for size, alike in groupby(self.sizes):
             count = len(list(alike))
@@ -34,7 +34,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Parts:
-    """How the last two axes are cut. Any before them stack more of the same."""
+    """How a fused tensor's last two axes are split. Any earlier axes stack tensors that are split in the same way."""
 
     rows: Cut
     columns: Cut
@@ -45,7 +45,7 @@ class Parts:
         return self.rows.repeats * max(self.rows.sizes), self.columns.repeats * max(self.columns.sizes)
 
     def blocks(self, tensor: Tensor) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
-        """Views that each hold parts of one shape, with the shape to which it is reshaped to stack them."""
+        """Yields views that each hold parts of one shape, and the shape that turns each view into a stack of them."""
         rows, columns = self.rows, self.columns
         grid = tensor.view(-1, rows.repeats, sum(rows.sizes), columns.repeats, sum(columns.sizes))
         for top, down, height in rows.runs():
@@ -79,7 +79,7 @@ def _equal(count: int, length: int) -> Cut:
 
 
 def _stacked(module: Any, name: str, tensor: nn.Parameter) -> Parts | None:
-    """Experts' weights, and vectors that are held in more than one dimension."""
+    """Returns the parts of stacked expert weights, or of vectors that are stored with more than one dimension."""
     if tensor.ndim < 2 or not tensor.numel():
         return None
     kind, (rows, columns) = type(module).__name__, tensor.shape[-2:]
@@ -106,7 +106,7 @@ def _stacked(module: Any, name: str, tensor: nn.Parameter) -> Parts | None:
 
 
 def _in_layer(owner: nn.Module, name: str, layer: Any) -> Iterator[tuple[nn.Parameter, Parts]]:
-    """A linear layer whose output its `owner` cuts up, with LoRA's second matrix, which has the same rows."""
+    """Yields the parts of a linear layer whose output its `owner` splits, and of its LoRA B matrix."""
     base = getattr(layer, "base_layer", layer)
     if isinstance(base, Conv1D):
         outputs = base.nf
@@ -127,7 +127,7 @@ def _in_layer(owner: nn.Module, name: str, layer: Any) -> Iterator[tuple[nn.Para
 
 
 def _in_adapted_experts(adapted: Any, found: dict[nn.Parameter, Parts]) -> Iterator[tuple[nn.Parameter, Parts]]:
-    """peft holds the experts' first matrices one below the other, and takes turns with the columns of the second."""
+    """Yields the parts of an expert adapter. peft stacks the A matrices by rows, and interleaves the columns of B."""
     down, up = adapted.lora_A["default"].weight, adapted.lora_B["default"].weight
     weight, count = getattr(adapted._experts, adapted._key), adapted._count
     cuts = (found[weight].rows, found[weight].columns) if weight in found else ()
@@ -137,7 +137,7 @@ def _in_adapted_experts(adapted: Any, found: dict[nn.Parameter, Parts]) -> Itera
 
 
 def _cut_of_outputs(owner: Any, name: str, outputs: int) -> Cut | None:
-    """As the forward pass of each of transformers' families has it."""
+    """Returns how the forward pass of each transformers model family splits the output of the layer `name`."""
     kind = type(owner).__name__
     if name in ("qkv_proj", "query_key_value", "c_attn", "Wqkv"):
         return _cut_of_attention(owner, kind, outputs)

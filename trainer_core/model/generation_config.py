@@ -1,4 +1,4 @@
-"""Where a trained model stops writing."""
+"""Reads and writes `generation_config.json`, which lists the tokens at which a trained model stops generating."""
 
 import json
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ FILE = "generation_config.json"
 
 
 def generation_settings(section: Model, config: Any, stops: Iterable[int]) -> dict[str, Any]:
-    """The `generation_config.json` that the run started from, with these stop tokens too."""
+    """Returns the `generation_config.json` that the run started from, with `stops` added to its stop tokens."""
     folders = [adapter_folder(section), section.path and model_folder(section, section.path)]
     text = config.get_text_config()
     own = {key: getattr(text, key, None) for key in ("bos_token_id", "pad_token_id", "eos_token_id")}
@@ -39,7 +39,7 @@ def stops_in(folder: Path) -> list[int]:
 
 
 def stops_of_base(section: Model, published: dict[str, Any]) -> list[int]:
-    """Where transformers stops the model at `model.path`, whose config is `published`."""
+    """Returns the stop tokens that transformers uses for the model at `model.path`, whose config is `published`."""
     if ((folder := model_folder(section, str(section.path))) / FILE).is_file():
         return stops_in(folder)
     return _listed(published.get("eos_token_id", (published.get("text_config") or {}).get("eos_token_id")))

@@ -9,7 +9,10 @@ from trainer_core.errors import Problem, UserError, nearest, refuse
 
 
 def matching(model: nn.Module, patterns: Sequence[str]) -> set[nn.Parameter]:
-    """A pattern is a glob over any run of a name's dotted parts: `embed_tokens`, `layers.0`, `*.bias`, `*norm*`."""
+    """Returns the parameters that match a pattern, which is a glob over any consecutive dotted parts of a name.
+
+    Examples are `embed_tokens`, `layers.0`, `*.bias` and `*norm*`.
+    """
     return {
         parameter
         for name, parameter in model.named_parameters(remove_duplicate=False)

@@ -18,7 +18,7 @@ from trainer_core.stores.stubs import open_stored
 if TYPE_CHECKING:
     from indexed_data.tokenizer import Tokenizer
 
-FOR_MORE_TOKENS = "name the tokens that it lacks in model.add_tokens, or with fresh weights raise its vocab_size"
+FOR_MORE_TOKENS = "name the missing tokens in model.add_tokens, or raise vocab_size if the model trains from scratch"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "spiece.model")
 
@@ -47,7 +47,7 @@ def _named(model: Model) -> dict[str, str]:
 
 
 def pinned(model: Model, known: Mapping[str, str] | None) -> Model:
-    """With a commit for each hub name: a `known` one, in a continued run, or else the newest."""
+    """Pins each Hub name to a commit: the `known` one in a resumed run, or else the newest."""
     copy = model.model_copy()
     copy._commits = {}
     # The adapter first, since it knows its base's commit.
@@ -73,7 +73,7 @@ def _adapters_revision(model: Model) -> str | None:
 
 
 def with_trained_config(model: Model, stored: Mapping[str, Any], file: Path) -> Model:
-    """For a continued run, whose recipe had the section `stored`, and whose checkpoint has the config `file`."""
+    """Attaches a checkpoint's config `file`, unless `model.config` differs from that in the `stored` section."""
     if model.path is None or stored["config"] != model.config:
         return model
     copy = model.model_copy()
@@ -111,18 +111,18 @@ def _with_revision(model: Model, name: str) -> tuple[str, str | None]:
 
 def _instead_of(path: Path) -> str:
     if (path / ADAPTER_FILES[0]).is_file():
-        return "it is an adapter: name its base here and it in model.lora.adapter, or use `trainer export --merge`"
+        return "it is an adapter: put it in model.lora.adapter and its base model here, or use `trainer export --merge`"
     inner = path / "model"
     return f"did you mean {inner}?" if (inner / "config.json").is_file() else "give a transformers model folder"
 
 
 def is_mistral_folder(folder: Path) -> bool:
-    """Whether it holds a model in Mistral's own layout alone."""
+    """Whether the folder holds a model only in Mistral's own format."""
     return (folder / "params.json").is_file() and not (folder / "config.json").is_file()
 
 
 def model_folder(model: Model, name: str, files: Sequence[str] = ("*.json",), key: str = "model.path") -> Path:
-    """The folder that holds the model; for a hub name, after downloading `files`."""
+    """Returns the local folder of a model. For a Hub name, it first downloads `files`."""
     if (path := Path(expand_path(name))).is_dir():
         return path
     from huggingface_hub import snapshot_download
@@ -143,7 +143,8 @@ def model_folder(model: Model, name: str, files: Sequence[str] = ("*.json",), ke
         return Path(snapshot_download(name, **wanted))
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
-        message = f"{name} is not a folder here, and the hub did not give it ({cause}); check the name and your access"
+        message = f"{name} is not a folder here, and downloading it from the hub failed ({cause})"
+        message += "; check the name and your access"
         raise UserError(Problem(message, key)) from None
     finally:
         if quiet:
@@ -161,7 +162,7 @@ def adapter_folder(model: Model) -> Path | None:
 
 
 def find_tokenizer(model: Model) -> Tokenizer | None:
-    """None for a model that comes without one; it can still train on indexed data."""
+    """Returns the recipe's tokenizer, or None if the model has none. Such a model can still train on indexed data."""
     from trainer_core.model.tokenizer import changed, extends
 
     is_changed = bool(_changing_keys(model))
@@ -176,7 +177,9 @@ def find_tokenizer(model: Model) -> Tokenizer | None:
         if theirs and (not model.tokenizer or not tokenizer or extends(theirs, tokenizer)):
             tokenizer = theirs
     if tokenizer is None and is_changed:
-        message = "model.chat_template, add_tokens and special_tokens change a tokenizer; name one"
+        message = (
+            "model.chat_template, add_tokens and special_tokens need a tokenizer, and this model has none; name one"
+        )
         raise UserError(Problem(message, "model.tokenizer"))
     with blaming("model.tokenizer"):
         return changed(tokenizer, model) if tokenizer and is_changed else tokenizer
@@ -206,7 +209,7 @@ def _tokenizer_at(model: Model, name: str, named: bool = False, place: Path | No
     native, changing = native_file(place), _changing_keys(model)
     if native is not None and not (changing and (place / "tokenizer.json").is_file()):
         if changing:
-            raise UserError(Problem(f"{native} fixes its tokens and chat format; remove this key", changing[0]))
+            raise UserError(Problem(f"{native} has fixed tokens and a fixed chat format; remove this key", changing[0]))
         return MistralTokenizer(native)
     if not named and not any((place / file).exists() for file in _TOKENIZER_FILES):
         return None

@@ -19,7 +19,7 @@ _INSTALL = how_to_install("mistral-common[sentencepiece]")
 
 
 def native_file(place: Path) -> Path | None:
-    """The Mistral tokenizer that `place` is or holds. As in transformers, only Tekken's beats a converted one."""
+    """Returns the Mistral tokenizer file at or in `place`. As in transformers, only Tekken overrides tokenizer.json."""
     if place.is_file():
         return place if ".model.v" in place.name or place.match("tekken*.json") else None
     patterns = ["tekken.json"]

@@ -12,12 +12,12 @@ _NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def settled_precision(asked: str, model: Model, key: str) -> str:
-    """`base` is what the base's config says, as for transformers, or else the type of its largest tensor."""
+    """Resolves `base` to the dtype in the base model's config or, failing that, the dtype of its largest tensor."""
     if asked != "base":
         return asked
     fix = "choose fp32, bf16 or fp16"
     if model.path is None:
-        raise UserError(Problem(f"this model starts from fresh weights, and has no base; {fix}", key))
+        raise UserError(Problem(f"this model trains from scratch, so it has no base model; {fix}", key))
     config = published_config(model)
     parts = (config, config.get("text_config") or {})
     found = next((part[name] for part in parts for name in ("dtype", "torch_dtype") if part.get(name)), None)
@@ -26,5 +26,5 @@ def settled_precision(asked: str, model: Model, key: str) -> str:
         tensors = [tensor for file in files for tensor in list_tensors(file).values()]
         found = max(tensors, key=lambda tensor: math.prod(tensor.shape)).dtype if tensors else None
     if (name := _NAMES.get(str(found).removeprefix("torch."))) is None:
-        raise UserError(Problem(f"the config of {model.path} gives no precision that can be written; {fix}", key))
+        raise UserError(Problem(f"the config of {model.path} gives no precision that can be exported; {fix}", key))
     return name

@@ -1,4 +1,4 @@
-"""The format of the prompts that a model was trained on. It is stored beside the weights, for all that prompts it."""
+"""The prompt format that a model was trained with. It is saved beside the weights, so that inference can use it."""
 
 import json
 import re
@@ -32,7 +32,7 @@ class PromptFormat:
 
     @property
     def takes_one_message(self) -> bool:
-        """A template that joins several columns cannot be filled from a user's message."""
+        """Whether one user message can fill the template, which is false if it joins several columns."""
         return self.is_chat or len(set(PLACEHOLDER.findall(self.prompt_template))) == 1
 
     def save(self, folder: Path) -> None:
@@ -43,7 +43,7 @@ class PromptFormat:
         return PLACEHOLDER.sub(lambda _: prompt, self.prompt_template)
 
     def render(self, tokenizer: Any, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> str:
-        """A chat as the model is to read it. Without a generation prompt, its last message is left open."""
+        """Returns a chat as the model's input text. Without a generation prompt, the last message is left open."""
         if self.is_chat:
             ending = {
                 "add_generation_prompt": add_generation_prompt,
@@ -59,7 +59,7 @@ class PromptFormat:
         return text
 
     def fault_with(self, tokenizer: Any) -> str | None:
-        """Why `render` cannot work."""
+        """Returns the reason why `render` cannot work with this tokenizer, or None."""
         if self.is_chat and not tokenizer.chat_template:
             return "the tokenizer has no chat template"
         if not self.takes_one_message:
@@ -67,12 +67,12 @@ class PromptFormat:
         return None
 
     def served_parts(self, tokenizer: Any) -> list[str]:
-        """Of a text format: what a server writes before, between and after the places of a message."""
+        """Returns the text that a server puts before, between and after the placeholders of a text format."""
         parts = PLACEHOLDER.split(self.prompt_template)[::2] if self.takes_one_message else ["", ""]
         return [*parts[:-1], without_answers_space(tokenizer, parts[-1])]
 
     def as_jinja(self, tokenizer: Any) -> str | None:
-        """A chat template that gives this format with no arguments. A text format reads the last message alone."""
+        """Returns this format as a chat template that needs no arguments. A text format drops the earlier turns."""
         if not self.is_chat:
             start = "{{ bos_token }}" if start_token(tokenizer) else ""
             system = "{% if messages[0]['role'] == 'system' %}{{ messages[0]['content'] + '\\n\\n' }}{% endif %}"
@@ -87,7 +87,8 @@ class PromptFormat:
 
 
 def without_answers_space(tokenizer: Any, prompt: str) -> str:
-    """In training, a prompt's last space belongs to the answer if the tokenizer joins it to the next word."""
+    """Drops a prompt's trailing space if the tokenizer joins it to the next word, as training gives it to the
+    answer."""
     if not prompt.endswith(" "):
         return prompt
     alone, followed = (tokenizer.encode(text, add_special_tokens=False) for text in ("a: ", "a: a"))
@@ -95,7 +96,7 @@ def without_answers_space(tokenizer: Any, prompt: str) -> str:
 
 
 def stored_format(folder: Path, recipe: Mapping[str, Any] | None = None) -> PromptFormat | None:
-    """Of an export or a checkpoint's assets. Where there is no file, `recipe` is that of the run, if it is known."""
+    """Reads the format in an export or a checkpoint's assets. Without a file, it uses the run's `recipe`, if given."""
     if not (file := folder / FORMAT_FILE).is_file() and Stub.at(file) is None:
         data = (recipe or {}).get("data", {})
         if data.get("prompt_template") or data.get("template_args"):
@@ -108,14 +109,14 @@ def stored_format(folder: Path, recipe: Mapping[str, Any] | None = None) -> Prom
             raise UserError(f"{file} was written by a newer EnvTrainer; upgrade this one")
         template, arguments = stored["prompt_template"], dict(stored["template_args"])
         if template != CHAT and not PLACEHOLDER.search(template):
-            raise ValueError("its prompt_template has no place for the prompt")
+            raise ValueError("its prompt_template has no placeholder for the prompt")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"cannot read {file} ({error!r:.200}); restore it from the run, or remove it") from None
     return PromptFormat(template, arguments)
 
 
 def with_format_of(model: Model, assets: Path, recipe: Mapping[str, Any]) -> Model:
-    """For a launch from the checkpoint that has those assets and that recipe."""
+    """Returns a copy of the `model` section that carries the prompt format of a checkpoint's `assets` and `recipe`."""
     copy = model.model_copy()
     with suppress(UserError):  # damage is reported with the checkpoint
         copy._trained_format = stored_format(assets, recipe)
@@ -123,7 +124,7 @@ def with_format_of(model: Model, assets: Path, recipe: Mapping[str, Any]) -> Mod
 
 
 def starting_format(model: Model) -> PromptFormat | None:
-    """That of the checkpoint or the adapter which a launch starts from, or else of its model."""
+    """Returns the prompt format of the checkpoint or adapter that a launch starts from, or else that of its model."""
     if isinstance(model._trained_format, PromptFormat):
         return model._trained_format
     if (adapter := adapter_folder(model)) is not None and (found := stored_format(adapter)) is not None:

@@ -15,7 +15,7 @@ _FILES = ("*.json", "*.py")
 
 
 def own_config_class(section: Model, published: Mapping[str, Any], has_built_in: bool) -> Any:
-    """None if transformers' class is to be used. Otherwise the result's `own_model_class` builds the model."""
+    """Returns the repository's config class, whose `own_model_class` builds the model, or None to use transformers'."""
     offered = published.get("auto_map") or {}
     if section.path is None or not {"AutoConfig", "AutoModelForCausalLM"} <= offered.keys():
         return None
@@ -37,14 +37,14 @@ def own_config_class(section: Model, published: Mapping[str, Any], has_built_in:
 
 
 def copy_code(section: Model, config: Any, folder: Path) -> None:
-    """So that the finished model opens as the first one did."""
+    """Copies the repository's Python files into `folder`, so that the trained model loads as the original did."""
     if section.path is not None and hasattr(config, "own_model_class"):
         for file in model_folder(section, section.path, _FILES).glob("*.py"):
             shutil.copyfile(file, folder / file.name)
 
 
 def save_registered_class(model: Any, config: Any, folder: Path) -> None:
-    """A class that a plugin registered with `AutoModelForCausalLM` goes with its weights, for `trust_remote_code`."""
+    """Saves the source of a class that a plugin registered with `AutoModelForCausalLM`, for `trust_remote_code`."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
     from transformers.dynamic_module_utils import get_relative_import_files
 

@@ -27,7 +27,7 @@ Values = dict[str, Any]
 
 
 def changed_rope(config: Any, base: Any, values: Values, changes: Values, under: str) -> Values:
-    """The rotary arguments of `config`, which `values` built, after these changes. `base` is the published config."""
+    """Returns the RoPE arguments of `config`, built from `values`, after `changes`. `base` is the published config."""
     key = under + next(iter(changes))
     if not getattr(config, "rope_parameters", None):
         raise UserError(Problem(f"a {config.model_type} config has no rotary embeddings to change; remove it", key))
@@ -40,7 +40,7 @@ def changed_rope(config: Any, base: Any, values: Values, changes: Values, under:
         elif change is None or isinstance(change, dict):
             asked |= {"rope_type": "default"} if change is None else change
         else:
-            raise UserError(Problem("takes keys, as in {rope_type: yarn, factor: 4.0}", under + name))
+            raise UserError(Problem("must be a mapping, as in {rope_type: yarn, factor: 4.0}", under + name))
     if not kinds:
         parameters = _changed(parameters, asked, base, key)
     else:
@@ -81,14 +81,14 @@ def _changed(parameters: Values, asked: Values, base: Any, key: str) -> Values:
 
 
 def _rotates_part_of_a_head(config: Any) -> bool:
-    """Every config accepts the key, so only the family's code tells whether it is read."""
+    """Whether the model's code reads `partial_rotary_factor`. The config cannot tell, as every config accepts it."""
     file = Path(inspect.getfile(type(config)))
     modeling = file.with_name(file.name.replace("configuration_", "modeling_"))
     return not modeling.is_file() or "partial_rotary_factor" in modeling.read_text("utf-8")
 
 
 def _kinds_reached(config_class: Any, values: Values, name: str, kinds: list[str], under: str) -> list[str]:
-    """The kinds of layer to which the family gives a key that names none: Gemma 3 scales only the global ones."""
+    """Returns the layer types that a top-level RoPE key applies to. For example, Gemma 3 scales only global layers."""
     spelling = name if name in _PROBES else "rope_scaling"
     probe, read, expected = _PROBES[spelling]
     plain = {key: value for key, value in values.items() if key not in (*ROPE_KEYS, "model_type")}
@@ -97,4 +97,6 @@ def _kinds_reached(config_class: Any, values: Values, name: str, kinds: list[str
         if reached := [kind for kind in kinds if parameters[kind].get(read) == expected]:
             return reached
     fix = f"put {name} under {' or '.join(kinds)}"
-    raise UserError(Problem(f"each kind of layer has its own in this model; {fix}", f"{under}rope_parameters"))
+    raise UserError(
+        Problem(f"this model has separate rotary settings for each kind of layer; {fix}", f"{under}rope_parameters")
+    )

@@ -28,14 +28,14 @@ def rotaries_by_length(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def switching_lengths(model: nn.Module) -> set[int]:
-    """A sequence that grows past one of these takes other frequencies, so its cached keys no longer hold."""
+    """Returns the lengths past which a sequence switches frequencies, which invalidates its cached keys."""
     rules = (_rule(one, kind) for one in rotaries_by_length(model).values() for kind in _layer_types(one))
     return {rule[1] for rule in rules if rule and rule[0] == "switching"}
 
 
 def example_lengths(batch: Batch) -> Tensor:
-    """For each position, the tokens of the example that it is in."""
-    if "example_lengths" in batch:  # a rank's part of the rows cannot tell
+    """Returns, for each position, the length of the example that contains it."""
+    if "example_lengths" in batch:  # they cannot be derived from one rank's part of the rows
         return batch["example_lengths"]
     ids = batch["input_ids"]
     places = torch.arange(width := ids.shape[1], device=ids.device)
@@ -53,7 +53,10 @@ def example_lengths(batch: Batch) -> Tensor:
 
 @contextmanager
 def own_frequencies(model: nn.Module, lengths: Callable[[], Tensor]) -> Iterator[None]:
-    """Around a forward pass. `lengths` gives that of each position's example, or one column for whole rows."""
+    """Wraps a forward pass, so that each example gets the rotary frequencies for its own length.
+
+    `lengths` returns the example length at each position, or a single column if each row is one example.
+    """
     with ExitStack() as patches:
         if rotaries := rotaries_by_length(model):
             found = lengths()
@@ -70,7 +73,7 @@ def _layer_types(module: nn.Module) -> list[str | None]:
 
 
 def _rule(rotary: Any, layer_type: str | None) -> tuple[str, int] | None:
-    """How the frequencies follow the length, and the length up to which they are the usual ones."""
+    """Returns how the frequencies depend on the length, and the length up to which they are unchanged."""
     kind = rotary.rope_type[layer_type] if layer_type else getattr(rotary, "rope_type", "default")
     if kind == "default":
         return None
@@ -95,7 +98,7 @@ def _by_example(
     positions = position_ids.expand(*position_ids.shape[:-2], len(lengths), -1)
 
     def as_if(length: int, positions: Tensor) -> Any:
-        """The model's own embeddings for a batch of at least that length, which one more position tells it."""
+        """Returns the model's rotary embeddings for a batch of at least `length`, by appending one position."""
         extended = functional.pad(positions, (0, 1), value=length - 1)
         return tree_map(lambda one: one[..., :-1, :], forward(x, extended, **more))
 

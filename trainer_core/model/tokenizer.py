@@ -1,4 +1,4 @@
-"""A tokenizer with the recipe's added tokens and chat template. It is exported so, and so serves as it trained."""
+"""Applies the recipe's added tokens and chat template to a tokenizer. The export includes the changed tokenizer."""
 
 import json
 import tempfile
@@ -24,7 +24,7 @@ _PLAIN = Path(__file__).with_name("plain_chat.jinja")
 
 
 def files_of(tokenizer: Tokenizer) -> Path:
-    """A folder with the tokenizer's files, whose name changes when they do."""
+    """Returns a cached folder with the tokenizer's files. The folder's name changes when the files do."""
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save(scratch)
         digests = {str(p.relative_to(scratch)): whole_digest(p) for p in Path(scratch).rglob("*") if p.is_file()}
@@ -32,13 +32,13 @@ def files_of(tokenizer: Tokenizer) -> Path:
 
 
 def start_token(tokenizer: Any) -> list[int]:
-    """Of a transformers tokenizer. Many name a start token and never add it."""
+    """Returns the BOS id in a list if this transformers tokenizer adds it. Many define one but never add it."""
     start = [tokenizer.bos_token_id]
     return start if tokenizer("a")["input_ids"][:1] == start else []
 
 
 def extends(tokenizer: Tokenizer, other: Tokenizer) -> bool:
-    """Whether it is the other one with more tokens, or with another chat template or other special tokens."""
+    """Whether `tokenizer` is `other` with more tokens, another chat template or other special tokens."""
     own, theirs = (one.encode_batch([PROBE])[0].tolist() for one in (tokenizer, other))
     if own != theirs or tokenizer.vocab_size < other.vocab_size:
         return False
@@ -82,7 +82,7 @@ def changed(tokenizer: Tokenizer, section: Model) -> Tokenizer:
 
 
 def _template_source(section: Model, name: str) -> str | Path:
-    """A template's text, or the folder of the tokenizer that has it."""
+    """Returns a chat template's text, or the folder of the tokenizer that has it."""
     path = _PLAIN if name == "plain" else Path(expand_path(name))
     if (path / PROCESSOR_TEMPLATE).is_file():
         path /= PROCESSOR_TEMPLATE
@@ -98,5 +98,5 @@ def _template_source(section: Model, name: str) -> str | Path:
     with suppress(ValueError, KeyError, TypeError):
         if isinstance(template := json.loads(text)["chat_template"], str):
             return template
-    message = f'{path} is not JSON of the form {{"chat_template": TEXT}}; mend it, or name a .jinja file'
+    message = f'{path} is not JSON of the form {{"chat_template": TEXT}}; fix it, or name a .jinja file'
     raise UserError(Problem(message, "model.chat_template"))

@@ -1,4 +1,4 @@
-"""Models that also see or hear, trained on text: their towers stay as they are, and go into the finished model."""
+"""Multimodal models that are trained on text. Their vision and audio towers are exported unchanged."""
 
 import shutil
 from pathlib import Path
@@ -18,7 +18,7 @@ def has_towers(config: Any) -> bool:
 
 
 def towers_of(model: Any) -> list[str]:
-    """The modules beside the language model, projectors included."""
+    """Returns the names of the vision and audio modules beside the language model, including projectors."""
     if not has_towers(getattr(model, "config", None)):
         return []
     language = set(model.get_decoder().parameters())

@@ -1,4 +1,4 @@
-"""The ids that a model may write, and the text that they make.
+"""The token ids that a model may generate, and how they are decoded to text.
 
 Output layers are often padded beyond the tokenizer, and some tokenizers have gaps between their ids.
 """
@@ -18,7 +18,7 @@ from trainer_core.model.tokenizer import files_of
 
 class Vocabulary:
     def __init__(self, folder: Path) -> None:
-        """Of the tokenizer in that folder."""
+        """Loads the tokenizer in `folder`."""
         if (file := native_file(folder)) is not None:
             mistral = MistralTokenizer(file)
             self._ids, self._decode = set(range(mistral.vocab_size)), mistral.decode
@@ -35,11 +35,11 @@ class Vocabulary:
         return token in self._ids
 
     def text_of(self, ids: Iterable[int]) -> str:
-        """Without start, end, padding and unknown tokens. Other special ones, such as `<think>`, carry meaning."""
+        """Decodes ids without start, end, padding and unknown tokens. Other special tokens, such as `<think>`, stay."""
         return self._decode([token for token in ids if token in self._ids and token not in self._unwritten])
 
     def _ids_below(self, width: int, device: torch.device) -> Tensor | None:
-        """Those that have a token, in order, for an output layer that wide. None if all of its ids have one."""
+        """Returns the sorted ids below `width` that have a token, or None if all of them do."""
         ids = [token for token in range(width) if token in self._ids]
         return None if len(ids) == width else torch.tensor(ids).to(device)
 

@@ -1,4 +1,4 @@
-"""Shows an optimizer that needs whole tensors the parts of a fused one, as if the model held them apart."""
+"""Splits fused tensors into their parts for an optimizer that needs whole tensors, as if they were not fused."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ def make_apart(make: Make, fused: Mapping[str, Parts], groups: list[Group]) -> t
 
 
 class Apart(torch.optim.Optimizer):
-    """Its groups and state are by the model's tensors. The state `row_var` of the part 3 is kept as `row_var/3`."""
+    """An optimizer whose groups and state use the model's tensors. Part 3's `row_var` is stored as `row_var/3`."""
 
     def __init__(self, groups: list[Group], make: Make, fused: Mapping[str, Parts]) -> None:
         self._fused: dict[Tensor, tuple[Parts, list[nn.Parameter]]] = {}
@@ -90,7 +90,7 @@ class Apart(torch.optim.Optimizer):
 
 
 def _stacks(parts: Parts, tensor: Tensor) -> list[Tensor]:
-    """Copies only where the parts are interleaved."""
+    """Returns a fused tensor's parts as contiguous stacks. They are views unless the parts are interleaved."""
     return [block.reshape(shape).contiguous() for block, shape in parts.blocks(tensor)]
 
 

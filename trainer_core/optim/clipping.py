@@ -1,4 +1,4 @@
-"""Unscaling and clipping, the same for every engine that shows its gradients."""
+"""Unscales and clips gradients, in the same way for every engine that exposes them."""
 
 import math
 from collections.abc import Sequence
@@ -22,10 +22,13 @@ def clip_gradients(
     *,
     to_scale: float = 1.0,
 ) -> Update:
-    """Unscale and clip gradients in place, unless they are not finite.
+    """Unscales and clips gradients in place as the recipe asks, and returns the `Update` with their norm before
+    clipping.
 
-    Pass `world` if they are one rank's part of the whole, and `copies` if several ranks hold some of the same parts.
-    Half-precision gradients need some scale, and are left multiplied by `to_scale`.
+    If the norm is not finite or exceeds `spec.ceiling`, the gradients are unchanged and `applied` is false, so skip the
+    optimizer step. If the gradients are sharded, call it on every rank with `world`, and give in `copies` the number of
+    ranks that hold each one. They are left multiplied by `to_scale`, which keeps half-precision gradients from
+    underflowing.
     """
     copies = copies or [1] * len(gradients)
     if spec.exact:
@@ -61,7 +64,7 @@ def _sum_of_squares(gradients: Sequence[torch.Tensor], copies: Sequence[int]) ->
 
 
 def _exact_sum_of_squares(gradients: Sequence[torch.Tensor], copies: Sequence[int], world: World | None) -> float:
-    """Each square is rounded to a multiple of 2^-40 of the largest, and integers add alike in any order."""
+    """Sums the squares as integer multiples of 2^-40 of the largest, so that the order of addition does not matter."""
     parts = [
         (gradient.reshape(-1), count) for gradient, count in zip(gradients, copies, strict=True) if gradient.numel()
     ]

@@ -15,17 +15,18 @@ NUMBER = "group_number"
 
 
 class Method(ABC):
-    """Updates some of the groups."""
+    """An update rule for some of the parameter groups."""
 
     def __init__(self, groups: list[Group]) -> None:
         self.groups = groups
 
     @abstractmethod
     def step(self, groups: list[Group], state: Any) -> None:
-        """An engine may pass only some of the groups, with only some of their tensors."""
+        """Updates the weights. An engine may pass only some of the groups, with only some of their tensors."""
 
     def spread(self, shards: Mapping[int, Sequence[Shard]], world: World) -> None:  # noqa: B027
-        """The shards of each group, by its number."""
+        """Assigns tensors to owner ranks, if the method needs that. `shards` holds each group's shards by its
+        number."""
 
     def holder_of(self, shard: Shard, outer: torch.optim.Optimizer) -> Holder | None:
         return shard, outer
@@ -47,7 +48,7 @@ class InPlace(Method):
 
 
 class Combined(torch.optim.Optimizer, StateElsewhere):
-    """Its groups are its methods' own, each with its place under `NUMBER`."""
+    """An optimizer over the groups of several methods. Each group stores its index under `NUMBER`."""
 
     def __init__(self, methods: Sequence[Method], names: Sequence[Sequence[str]]) -> None:
         self._methods, self._names = methods, names
@@ -79,10 +80,12 @@ class Combined(torch.optim.Optimizer, StateElsewhere):
 
 
 def spread_owners(shards: Sequence[Shard], optimizer: torch.optim.Optimizer, world: World) -> None:
-    """Lets an optimizer that needs whole tensors share them out among the ranks, and gather each where it is updated.
+    """Assigns each tensor to one rank, which gathers and updates it, for optimizers that need whole tensors, such as
+    Muon.
 
-    Every rank calls it once, before `load_shards`, with a shard of every parameter that trains: an empty one where it
-    holds nothing. From then on, every rank must step the optimizer over the same parameters at the same time.
+    Call it once on every rank, before `load_shards`, with a shard of every trainable parameter. Pass an empty shard
+    where the rank holds nothing. From then on, every rank must step the optimizer over the same parameters at the same
+    time. It does nothing for elementwise optimizers such as AdamW.
     """
     if isinstance(optimizer, Combined):
         optimizer.spread(shards, world)

@@ -1,4 +1,4 @@
-"""AdamW from operations that round once, so that an element's result is the same wherever it lies.
+"""AdamW from operations that round once, so that an element's result is the same under any sharding.
 
 A fused kernel may round a tensor's last elements differently from the rest, and a GPU differently from the host.
 """

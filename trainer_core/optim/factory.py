@@ -36,7 +36,7 @@ def make_optimizer(
 
 
 def unused_keys(section: schema.Optimizer) -> list[str]:
-    """Those that the recipe changes, and none of its optimizers takes."""
+    """Returns the optimizer keys that the recipe changes but that none of its optimizers accepts."""
     names = [section.name, *(rule.optimizer for rule in section.groups if rule.optimizer)]
     taken = {key for name in names for key in _settings(_find("adamw" if is_muon(name) else name), section)}
     changed = (key for key in ("betas", "eps") if getattr(section, key) != type(section).model_fields[key].default)

@@ -1,4 +1,4 @@
-"""State that an optimizer keeps in its `param_groups`, as Prodigy does, where no engine looks."""
+"""Saves and restores state that an optimizer keeps in its `param_groups`, as Prodigy does. Engines do not save it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,7 +18,8 @@ class GroupState:
         return optimizer
 
     def changed(self) -> list[dict[str, Any]]:
-        """For each group, the numbers that its steps have changed. A tensor's is in a list."""
+        """Returns, for each group, the numbers that steps have changed. A scalar tensor is given as `[value,
+        dtype]`."""
         return [
             {key: value for key, value in numbers_in(group).items() if key != "lr" and value != first.get(key)}
             for group, first in zip(self._groups, self._first, strict=False)

@@ -11,14 +11,14 @@ from trainer_core.model.fused import Parts
 
 
 def matrices(model: nn.Module, fused: Mapping[nn.Parameter, Parts]) -> set[nn.Parameter]:
-    """And stacks of experts' matrices. A single row is a vector, and so is each row of the experts' biases."""
+    """Returns the matrices and stacks of expert matrices. Single rows and stacked biases count as vectors."""
     flat = {one for name, one in model.named_parameters() if one.ndim == 2 and not name.endswith("bias")}
     plain = {one for one in (*flat, *stacked_weights(model).values()) if min(one.shape[-2:]) > 1} - fused.keys()
     return plain | {one for one, parts in fused.items() if min(parts.largest) > 1}
 
 
 def hidden_parameters(model: nn.Module, blocks: Sequence[str], heads: Sequence[str]) -> set[nn.Parameter]:
-    """Those in the model's layers, if it has a list of them, that are no embedding, output layer or head."""
+    """Returns the parameters in the model's blocks, or in all of it if it has none, except embeddings and heads."""
     outer = [one for one in model.modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag)]
     outer += [one for name, one in model.named_modules() if name in heads] + _output_layer(model)
     inner = {one for name in blocks or [""] for one in model.get_submodule(name).parameters()}

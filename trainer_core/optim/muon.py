@@ -25,7 +25,7 @@ _MOMENTUM = "momentum_buffer"
 
 
 class Muon(Method):
-    """Outside the iterations, each operation rounds once, so an element's result is the same wherever it lies."""
+    """The Muon update. Outside Newton-Schulz, each operation rounds once, so results do not depend on the sharding."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Muon(Method):
         fused: Mapping[str, Parts],
         name_of: Mapping[Tensor, str],
     ) -> None:
-        """`name_of` is for an engine that has the tensors whole, and does not share the work."""
+        """`name_of` names the tensors for an engine that does not shard them, and so does not call `spread`."""
         super().__init__(groups)
         self._args, self._dtype, self._fused, self._name_of = args, dtype, fused, name_of
         self._owners: dict[int, Owners] = {}
@@ -77,7 +77,7 @@ class Muon(Method):
             return orthogonalised(matrix, self._args.ns_steps)
         for block, shape in parts.blocks(matrix):
             stack = orthogonalised(block.reshape(shape), self._args.ns_steps)
-            # The rate is that of the whole matrix, and each part needs its own.
+            # The learning rate is scaled for the whole matrix's shape, so correct it for each part's.
             block.copy_((stack * math.sqrt(max(shape) / max(matrix.shape))).reshape(block.shape))
         return matrix
 
@@ -92,7 +92,7 @@ def _mean_and_gradient(piece: Piece, state: Any) -> tuple[Tensor, Tensor]:
 
 
 def orthogonalised(matrix: Tensor, steps: int) -> Tensor:
-    """With the same singular vectors, and singular values near 1. Each matrix of a stack is taken alone."""
+    """Returns a matrix with the same singular vectors and singular values near 1. A stack is done matrix by matrix."""
     is_tall = matrix.shape[-2] > matrix.shape[-1]
     wide = matrix.mT if is_tall else matrix
     wide = wide / torch.linalg.vector_norm(wide, dim=(-2, -1), keepdim=True).clamp(min=_LEAST_NORM)
@@ -103,7 +103,7 @@ def orthogonalised(matrix: Tensor, steps: int) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor, added: Tensor | None = None, beta: float = 1, alpha: float = 1) -> Tensor:
-    """`addmm`. A CPU's fast fp32 product takes no factors, and its bf16 one is very slow without the instructions."""
+    """Computes `addmm`. A CPU's fast fp32 product takes no factors, and bf16 is very slow without CPU support."""
     if left.is_cpu and not (left.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()):
         product = left.float() @ right.float()
         return (product if added is None else product.mul_(alpha).add_(added, alpha=beta)).to(left.dtype)

@@ -1,4 +1,4 @@
-"""Gives each tensor one owner among the ranks, and moves it there whole and back, however an engine has cut it."""
+"""Assigns each tensor an owner rank, gathers it there and scatters the result, however an engine has sharded it."""
 
 import math
 from collections import defaultdict
@@ -17,16 +17,16 @@ from trainer_core.model.weights.slices import Box, Flat, Region, Shape, placed_b
 from trainer_core.parallel.world import World
 
 ROUND_SIZE = 1 << 24
-"""The elements that an owner takes at once, unless one tensor has more."""
+"""The most elements that an owner gathers at once, unless a single tensor has more."""
 MOST_COPIES = 8
-"""Copies of the model that share the work. An owner sends its result to each, so further ones repeat the work."""
+"""The most model replicas that share the work. An owner sends its result to each, so further replicas repeat it."""
 
 Regions = tuple[Region, ...]
 
 
 @dataclass(frozen=True)
 class Unit:
-    """What one rank gets whole: a tensor, or one matrix of a stack."""
+    """What one owner gathers: a tensor, or one matrix of a stack."""
 
     name: str
     box: Box
@@ -34,7 +34,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Piece:
-    """A `box` of a unit, within one that this rank has `held` from `position` on in its shard."""
+    """The `box` of a unit that this rank has. It lies in the box `held`, which starts at `position` in the shard."""
 
     shard: Shard
     position: int
@@ -42,7 +42,7 @@ class Piece:
     box: Box
 
     def of(self, tensor: Tensor) -> Tensor:
-        """As a view of a tensor that is laid out like the shard's `owner`."""
+        """Returns this piece as a view of a tensor that is laid out like the shard's `owner`."""
         local = self.shard.slice_of(tensor).tensor
         if local.shape != self.held.sizes:
             local = local.view(-1).narrow(0, self.position, self.held.numel).view(self.held.sizes)
@@ -60,7 +60,7 @@ class _Part(NamedTuple):
 
 @dataclass(frozen=True)
 class _Link:
-    """A box between its unit's owner and a rank that holds it."""
+    """A box that is sent between its unit's owner and a rank that holds it."""
 
     unit: Unit
     box: Box
@@ -88,7 +88,7 @@ class Round:
         return [link.piece for link in self.held if link.piece]
 
     def gather(self, read: Callable[[Piece], Tensor], dtype: torch.dtype, device: torch.device) -> dict[Unit, Tensor]:
-        """This rank's units, each in a new tensor."""
+        """Gathers the units that this rank owns, each into a new tensor."""
         sent = [(link.peer, read(link.piece).to(dtype)) for link in self.held if link.piece and link.supplies]
         awaited, wholes = [link for link in self.owned if link.supplies], {}
         for link, part in zip(awaited, self._swap(sent, awaited, dtype, way=0), strict=True):
@@ -98,7 +98,7 @@ class Round:
         return wholes
 
     def scatter(self, wholes: Mapping[Unit, Tensor], dtype: torch.dtype) -> Iterable[tuple[Piece, Tensor]]:
-        """Each piece that this rank holds, with its part of its owner's result."""
+        """Sends the owners' results back. Returns each piece that this rank holds, with its part of the result."""
         sent = [(link.peer, wholes[link.unit][link.box.within(link.unit.box)]) for link in self.owned]
         arrived = self._swap(sent, self.held, dtype, way=1)
         watchdog.beat()
@@ -107,7 +107,7 @@ class Round:
     def _swap(
         self, sent: Sequence[tuple[int, Tensor]], awaited: Sequence[_Link], dtype: torch.dtype, way: int
     ) -> list[Tensor]:
-        """Both lists are in the order of the ranks. What a rank sends itself is not copied."""
+        """Exchanges tensors in one all-to-all. Both lists are sorted by rank. A rank's own tensors are not copied."""
         if self.world is None or not any(ways[way] for ways in self.travels.values()):
             return [tensor for _, tensor in sent]
         rank, device = self.world.rank, self.world.device
@@ -145,7 +145,7 @@ class Owners:
         parts = self._parts(by_matrix)
         self._rounds: list[Round] = []
         self.names: set[str] = set()
-        """Of the tensors of which this rank owns a unit."""
+        """The names of the tensors of which this rank owns a unit."""
         totals = {} if totals is None else totals
         work: dict[int, int] = {}
         taken: dict[int, int] = {}
@@ -166,13 +166,13 @@ class Owners:
                 links.sort(key=lambda link: link.peer)
 
     def rounds(self, tensors: Collection[Tensor]) -> Iterator[Round]:
-        """For the shards in these of the optimizer's tensors: an engine may update a few at a time."""
+        """Yields the rounds for the shards in these optimizer tensors, as an engine may update a few at a time."""
         given = set(tensors)
         names = {name for name, shard in self._shards.items() if shard.owner in given}
         return (found for one in self._rounds if (found := one.of(names)).travels)
 
     def _least_busy(self, work: Mapping[int, int], at_home: Collection[int], totals: Mapping[int, int]) -> int:
-        """`totals` and ties go by places in the team, so that every team decides alike."""
+        """Picks an owner. `totals` and ties use positions in the team, not ranks, so that all teams choose alike."""
         loads = (
             (work.get(rank, 0), rank not in at_home, totals.get(place, 0), place, rank)
             for place, rank in enumerate(self._team)

@@ -35,7 +35,7 @@ _MUON = Traits(
 class _Choice:
     section: Optimizer
     rule_key: str | None
-    """The group that names it."""
+    """The recipe key of the group that names this optimizer, or None for the default one."""
     make: Make | MuonArgs
     traits: Traits
 
@@ -58,7 +58,7 @@ class Optimizers:
         self._shapes: dict[_Choice, list[torch.Size]] = defaultdict(list)
 
     def assign(self, model: nn.Module, blocks: Sequence[str], heads: Sequence[str], more: Sequence[GroupRule]) -> None:
-        """`more` are the plugins' rules."""
+        """Assigns each trainable parameter to an optimizer and a group. `more` holds the rules that plugins add."""
         section, self._model = self._recipe.optimizer, model
         refuse(unmatched(model, [pattern for rule in section.groups for pattern in rule.match], "optimizer.groups"))
         keyed = [(rule, f"optimizer.groups.{number}") for number, rule in enumerate(section.groups)]
@@ -90,14 +90,14 @@ class Optimizers:
         self.groups = [ParameterGroup(tuple(names), *settings) for (_, *settings), names in members.items()]
         self._choices = [choice for choice, *_ in members]
         if idle := next((choice for choice in asked if choice not in self._shapes), None):
-            raise UserError(Problem("muon is for hidden matrices, and none trains here; use adamw", idle.key))
+            raise UserError(Problem("muon is for hidden matrices, and none is trainable here; use adamw", idle.key))
         for choice, counts in dimensions.items():
             if not (isinstance(choice.make, MuonArgs) or choice.traits.elementwise):
                 with _under(choice.rule_key):
                     try_dimensions(choice.section, choice.make, counts)
 
     def _takes_parts(self, choice: _Choice) -> bool:
-        """An optimizer that the user has made gets the model's own tensors, as it would in their loop."""
+        """Whether fused tensors are split for this optimizer. One that the user made gets the model's own tensors."""
         return choice.traits.separable and not choice.traits.elementwise and choice.make is not self._own
 
     @property
@@ -106,7 +106,7 @@ class Optimizers:
 
     @property
     def traits(self) -> Traits:
-        """Of all of them together."""
+        """The combined traits of all the optimizers in use."""
         each = [choice.traits for choice in self._shapes]
         counts = [sum(shape.numel() for shape in shapes) for shapes in self._shapes.values()]
         state = sum(one.state_per_weight * count for one, count in zip(each, counts, strict=True)) / max(sum(counts), 1)
@@ -121,7 +121,8 @@ class Optimizers:
         )
 
     def needs(self) -> dict[str, str]:
-        """The keys of `Backend.limits` that rule them out, each with the recipe key at fault."""
+        """Returns the keys of `Backend.limits` that would rule these optimizers out, each with the recipe key to
+        blame."""
         needs = {}
         for choice in self._shapes:
             if not choice.traits.elementwise:
@@ -133,7 +134,7 @@ class Optimizers:
     def against_exactness(self) -> Iterator[Problem]:
         for choice in self._shapes:
             if not choice.traits.exact:
-                reason = "how a tensor is cut" if choice.traits.separable else "other tensors or on random numbers"
+                reason = "how a tensor is sharded" if choice.traits.separable else "other tensors or on random numbers"
                 yield Problem(f"its update depends on {reason}, so it cannot be exact; use adamw or muon", choice.key)
 
     def describe(self) -> str:
@@ -143,7 +144,7 @@ class Optimizers:
         )
 
     def scratch_bytes(self, ranks: int, copies: int) -> float:
-        """What a rank needs for whole tensors during an update, when `copies` ranks hold each weight."""
+        """Returns the bytes that a rank needs for whole tensors in an update, when `copies` ranks hold each weight."""
         peak, is_replicated = 0.0, copies == ranks > 1 and not self._recipe.train.exact
         for choice, shapes in self._shapes.items():
             muon = choice.make if isinstance(choice.make, MuonArgs) else None
@@ -160,7 +161,8 @@ class Optimizers:
         return peak
 
     def make(self, groups: list[Group], cut: bool = False) -> torch.optim.Optimizer:
-        """`cut` says that the tensors are not the whole parameters."""
+        """Builds the torch optimizer for an engine's groups. `cut` means that the tensors are shards of the
+        parameters."""
         name_of: dict[torch.Tensor, str] = {parameter: name for name, parameter in self._model.named_parameters()}
         for given, group in zip(groups, self.groups, strict=True):
             if not cut and len(given["params"]) == len(group.names):  # they may be an engine's copies

@@ -1,4 +1,4 @@
-"""What an optimizer allows, found by trying it on a small matrix. That also shows bad arguments before launch."""
+"""Finds an optimizer's traits by trying it on a small matrix, which also reveals bad arguments before the launch."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -19,11 +19,11 @@ _STEPS, _SHAPE, _PIECE = 8, (64, 80), 1279  # 8-bit optimizers begin at 4,096 el
 class Traits:
     name: str
     elementwise: bool
-    """Whether it gives the same update when a tensor is flattened and cut among ranks."""
+    """Whether it gives the same update when a tensor is flattened and sharded among ranks."""
     separable: bool
     """Whether a tensor's update is the same with no other tensor beside it, so that any rank can make it."""
     state_per_weight: float
-    """Numbers of state for each weight."""
+    """The number of optimizer state values for each weight."""
     resumable: bool
     """Whether a checkpoint holds all of its state."""
     has_group_state: bool
@@ -77,7 +77,8 @@ def traits_of(section: schema.Optimizer, make: Make, in_group: bool = False) -> 
 
 
 def try_dimensions(section: schema.Optimizer, make: Make, dimensions: Iterable[int]) -> None:
-    """Some that need whole tensors take matrices alone."""
+    """Raises `UserError` if the optimizer fails on tensors with these numbers of dimensions. Some take only
+    matrices."""
     for count in sorted(set(dimensions) - {2}):
         drawn = torch.randn(3, *[4] * count, generator=torch.Generator().manual_seed(0))
         try:
@@ -89,7 +90,7 @@ def try_dimensions(section: schema.Optimizer, make: Make, dimensions: Iterable[i
 
 
 def _is_separable(make: Make, start: torch.Tensor, gradients: torch.Tensor, alone: _Outcome) -> bool:
-    """The other tensor comes first, so that it would also take the first random numbers."""
+    """Whether adding a second tensor leaves the update unchanged. It comes first, to expose shared random numbers."""
     try:
         joint = _trained(make, start, gradients, beside=[(start.flip(0) * 300, gradients.flip(0, 1) * 7)])
     except Exception:

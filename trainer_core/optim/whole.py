@@ -1,4 +1,4 @@
-"""Any torch optimizer that needs whole tensors, on an engine that cuts them.
+"""Any torch optimizer that needs whole tensors, on an engine that shards them.
 
 Each tensor has an optimizer of its own on its owner, which keeps the state. Weights and gradients are there only
 while it steps.
@@ -27,7 +27,7 @@ class _OwnedTensor:
         self._release()
 
     def take_over(self, group: Group) -> None:
-        """What a checkpoint has added to the engine's group."""
+        """Copies the values that a checkpoint restored into the engine's group to this tensor's optimizer."""
         for key in group.keys() - self._given:
             value = group[key].to(self.parameter.device, copy=True) if isinstance(group[key], Tensor) else group[key]
             self.optimizer.param_groups[0][key] = value
@@ -68,7 +68,7 @@ class OnOwners(Method):
         for group in self.groups:
             own = shards[group[NUMBER]]
             owners = Owners(own, world, totals=totals)
-            # Offloaded weights are updated on the host, whose sums are not a GPU's to the bit.
+            # Offloaded weights are updated on the host, whose sums are not bit-identical to a GPU's.
             device = world.device if self._exact else own[0].owner.device
             owned = {one.name: _OwnedTensor(one, group, self._make, device) for one in own if one.name in owners.names}
             self._spread[group[NUMBER]] = _Spread(owners, device, owned)

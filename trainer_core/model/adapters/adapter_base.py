@@ -1,4 +1,4 @@
-"""What of a trained model is lost when peft puts its adapter on the published base."""
+"""Finds what a trained model would lose if peft loaded its adapter on the published base model."""
 
 import json
 import re
@@ -13,12 +13,12 @@ from trainer_core.model.location import is_mistral_folder, model_folder
 from trainer_core.recipe.model import Model
 from trainer_core.stores.addresses import is_address
 
-# A served model computes the same whatever these are.
+# Config keys that have no effect on inference.
 _ONLY_IN_TRAINING = re.compile(r"dropout|pdrop|layerdrop|jitter|initializer_|use_cache|_loss_coef|output_router_logits")
 
 
 def lost_under_peft(assets: Path, section: Model, is_quantized: bool) -> list[str]:
-    """Why the adapter that has these files beside it would not behave as trained on the base that peft builds."""
+    """Returns the reasons why the adapter whose config files are in `assets` would not behave as trained under peft."""
     if not (assets / ADAPTER_CONFIG).is_file():
         return []
     name = json.loads((assets / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
@@ -29,7 +29,7 @@ def lost_under_peft(assets: Path, section: Model, is_quantized: bool) -> list[st
         reasons.append("its base was quantised")
     writes = (assets / generation_config.FILE).is_file()
     changed = _leaves(changes_in(section, assets / "config.json")) if (assets / "config.json").is_file() else ()
-    idle = ("pad_token_id", "eos_token_id") if writes else ()  # generation has its own
+    idle = ("pad_token_id", "eos_token_id") if writes else ()  # the generation config overrides these
     if keys := [key for key in changed if key not in idle and not _ONLY_IN_TRAINING.search(key)]:
         reasons.append(f"its base's config was changed ({', '.join(sorted(set(keys)))})")
     if writes and set(generation_config.stops_in(assets)) - set(generation_config.stops_of_base(section, published)):

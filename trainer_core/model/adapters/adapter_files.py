@@ -1,4 +1,4 @@
-"""peft's files for a LoRA adapter: its names for tensors, and reading one to start from."""
+"""Reads LoRA adapters in peft's file format, and translates between peft's tensor names and the model's."""
 
 import json
 import math
@@ -19,14 +19,14 @@ from trainer_core.recipe.model import Model
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES
 BASE_CONFIG = "base_config.json"
-"""Not `config.json`, by which transformers would take the folder for a whole model."""
+"""The base model's config. If it were named `config.json`, transformers would treat the folder as a full model."""
 QUANTIZED = "base_in_nf4.json"
 """The names of the base's weights that training held in four bits."""
 BASE_WEIGHTS = "base_weights.json"
-"""Holds the `digest` that tells the base's weights from others."""
+"""Holds the `digest` that identifies the base model's weights."""
 DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
 MAGNITUDE = ".lora_magnitude_vector.default.weight"
-"""DoRA's."""
+"""The suffix of a DoRA magnitude vector's name."""
 _STORED_ENDS = {DOWN: ".lora_A.weight", UP: ".lora_B.weight", MAGNITUDE: ".lora_magnitude_vector"}
 _PREFIX = "base_model.model."
 _KEY = "model.lora.adapter"
@@ -55,7 +55,7 @@ def scale_of(config: Mapping[str, Any]) -> float:
 
 
 def defaults(model: Model) -> dict[str, Any]:
-    """The open keys that the adapter to start from decides."""
+    """Returns the recipe defaults that the adapter in `model.lora.adapter` implies."""
     folder = adapter_folder(model)
     if folder is None or not ((folder / QUANTIZED).is_file() or _says_nf4(folder)):
         return {}
@@ -66,14 +66,14 @@ def defaults(model: Model) -> dict[str, Any]:
 
 
 def _says_nf4(folder: Path) -> bool:
-    """peft's config does not say. Axolotl saves the base's config beside it, and older peft listed it in the card."""
+    """Whether the base was in NF4, by Axolotl's copy of its config or an older model card. peft's config omits this."""
     files = [file for file in (folder / "config.json", folder / "README.md") if file.is_file()]
     text = "".join(file.read_text("utf-8", "replace") for file in files)
     return bool(re.search(r'load_in_4bit"?: [Tt]rue', text) and re.search(r'bnb_4bit_quant_type"?: "?nf4', text))
 
 
 def digest_of_base(folder: Path) -> str | None:
-    """None for an adapter that does not say, as peft's own do not."""
+    """Returns the digest of the adapter's base weights, or None if it has none, as in adapters that peft saved."""
     if not (file := folder / BASE_WEIGHTS).is_file():
         return None
     try:
@@ -83,7 +83,7 @@ def digest_of_base(folder: Path) -> str | None:
 
 
 def base_config_file(model: Model) -> Path | None:
-    """The config that the adapter to start from was trained with, if it has one."""
+    """Returns the config file that the adapter in `model.lora.adapter` was trained with, if it has one."""
     folder = adapter_folder(model)
     files = () if folder is None else (folder / BASE_CONFIG, folder / "config.json")
     return next((file for file in files if file.is_file()), None)

@@ -10,9 +10,9 @@ from trainer_core.model.blocks import checkpointed
 
 
 def wrappers_of(model: nn.Module, targets: Collection[str]) -> dict[str, str]:
-    """For each targeted weight of a model without adapters, the module that will hold its two matrices.
+    """Maps each targeted weight of a model without adapters to the module that will hold its two LoRA matrices.
 
-    Each weight wraps its module once more, so the first one's wrapper is the innermost.
+    Each weight adds one wrapper around its module, so the first weight's wrapper is the innermost.
     """
     found: dict[str, str] = {}
     for owner in dict.fromkeys(name.rpartition(".")[0] for name in targets):
@@ -28,7 +28,7 @@ def adapt_experts(model: nn.Module, wrappers: dict[str, str], rank: int, scale: 
 
 
 def change_of(experts: nn.Module, count: int, down: Tensor, up: Tensor) -> Tensor:
-    """Each expert's product of its two matrices, laid out as its weight is."""
+    """Returns the product of the two LoRA matrices for each expert, in the layout of the stacked weight."""
     down, up = down.unflatten(0, (count, -1)), up.unflatten(1, (-1, count)).permute(2, 0, 1)
     return down.mT @ up.mT if _is_transposed(experts) else up @ down
 
@@ -48,7 +48,7 @@ class AdaptedExperts(nn.Module):
         self.lora_B = nn.ModuleDict({"default": _Matrix(outputs, rank * self._count)})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # Computed again in the backward pass, or every layer's adapted weights would stay whole on every rank.
+        # Computed again in the backward pass, or every layer's adapted weights would stay unsharded on every rank.
         return checkpointed(self._adapted, *args, **kwargs)
 
     @torch.compiler.disable
@@ -75,7 +75,7 @@ class AdaptedExperts(nn.Module):
 
 
 class _Matrix(nn.Module):
-    """It is called for its weight, so that a frozen reference can answer in its place."""
+    """Returns its weight from `forward`, so that a hook can substitute the frozen reference's weight."""
 
     def __init__(self, rows: int, columns: int) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
-"""LoRA: peft's layers go into the model itself, so engines, plugins and tasks meet the class that they know.
+"""LoRA. peft's layers are injected in place, so engines, plugins and tasks still see the model's own class.
 
-Modules that train in full are only unfrozen. peft's wrapper would hold a second copy, and untie embeddings.
+Modules that train in full are simply unfrozen, because peft's wrapper would copy them and untie the embeddings.
 """
 
 import json
@@ -36,10 +36,10 @@ _TASK_TYPES = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "ForSeque
 
 
 class Adapter:
-    """Adds the adapter to a model that has no storage yet, and freezes the rest."""
+    """Adds a LoRA adapter to a model on the meta device, and freezes the other parameters."""
 
     def __init__(self, model: Any, section: Model, heads: Sequence[str], unused: Sequence[str], seed: int) -> None:
-        """`unused` are modules that the task never calls."""
+        """`unused` names the modules that the task never calls."""
         import_bitsandbytes(is_used=section.quantize is not None)
         from peft import LoraConfig, inject_adapter_in_model
 
@@ -67,7 +67,7 @@ class Adapter:
         with parameters_on_meta():
             if targets:
                 inject_adapter_in_model(LoraConfig(**{key: self._config[key] for key in shaping}), model)
-        if experts:  # with dropout, peft would not open it
+        if experts:  # peft cannot load an expert adapter that has dropout
             adapt_experts(model, experts, first["r"], scale_of(first))
             self._config |= {"target_parameters": sorted(experts), "lora_dropout": 0.0}
         self.dropouts = [model.get_submodule(name).lora_dropout.train() for name in targets]
@@ -75,7 +75,7 @@ class Adapter:
         own = [name + end for name in (*targets, *sorted(experts.values())) for end in (DOWN, UP)]
         own += [name + MAGNITUDE for name in self._decomposed]
         self.modules = [*self.in_full, *(name.removesuffix(".weight") for name in own)]
-        """All that the adapter consists of."""
+        """The names of all modules that belong to the adapter, including those that train in full."""
         model.requires_grad_(False)
         self.readers: Readers = {}
         for name in self.modules:
@@ -88,7 +88,7 @@ class Adapter:
                     self.readers[parameter] = partial(_first_values, key, tuple(parameter.shape), seed)
 
     def settle_dora(self, readers: Readers) -> None:
-        """Once the base has its final form. A magnitude starts as the norm of its row of weights."""
+        """Sets each DoRA magnitude to start as the norm of its weight row. Call it after quantising the base."""
         for layer in self._decomposed.values():
             magnitude, base = layer.lora_magnitude_vector["default"], layer.base_layer
             layer.training = True  # or peft would leave out its dropout wherever the model's own is off
@@ -134,7 +134,7 @@ def _norms_of(base: Any, read: Callable[[Region], torch.Tensor]) -> Callable[[Re
 
 
 def _first_values(name: str, shape: Shape, seed: int, region: Region) -> torch.Tensor:
-    """peft's distribution, seeded by the name. B is zero, so the model starts as its base."""
+    """Initialises a LoRA matrix as peft does, seeded by its name. B is zero, so the model starts equal to its base."""
     values = torch.zeros(shape)
     if name.endswith(DOWN):
         bound = 1 / math.sqrt(shape[1])
@@ -143,7 +143,7 @@ def _first_values(name: str, shape: Shape, seed: int, region: Region) -> torch.T
 
 
 def _trained_in_full(model: Any, section: Model, heads: Sequence[str], start: StoredAdapter | None) -> list[str]:
-    """The modules' names. A tied weight brings each module that holds it."""
+    """Returns the names of the modules that train in full. For a tied weight, that is every module that holds it."""
     assert section.lora is not None
     refuse(unmatched(model, section.lora.train_in_full, "model.lora.train_in_full"))
     chosen = matching(model, [*section.lora.train_in_full, *heads])
@@ -171,7 +171,7 @@ def _adaptable(model: Any, heads: Sequence[str]) -> dict[str, Any]:
 def _targets(
     model: Any, section: Model, heads: Sequence[str], in_full: Sequence[str], unused: Sequence[str]
 ) -> list[str]:
-    """Linear layers, and the stacked weights of experts. A pattern reaches an unused module only by its full name."""
+    """Returns the linear layers and stacked expert weights to adapt. An unused module must be named in full."""
     lora = section.lora
     assert lora is not None
     weights = {name: layer.weight for name, layer in _adaptable(model, heads).items()}
@@ -205,7 +205,7 @@ def _stored_targets(start: StoredAdapter, model: Any) -> list[str]:
 
 
 def _differences(start: StoredAdapter, model: Any, lora: Lora) -> Iterator[Problem]:
-    """How an adapter fails to fit the model or the recipe."""
+    """Yields each way in which a stored adapter conflicts with the model or the recipe."""
     for key in (*_PEFT_KEYS, "targets"):
         if getattr(lora, key) not in (start.config.get(_PEFT_KEYS.get(key)), Lora.model_fields[key].default):
             yield Problem(f"the adapter in {start.folder} sets this; remove it", f"model.lora.{key}")
@@ -216,14 +216,14 @@ def _differences(start: StoredAdapter, model: Any, lora: Lora) -> Iterator[Probl
         name for name in start.targets if name not in layers or any(name + end not in start.tensors for end in ends)
     ]
     if unplaced := unplaced + [name for name in start.whole if name not in parameters]:
-        message = f"{start.folder} has {unplaced[0]}, for which this model has no place"
+        message = f"{start.folder} has {unplaced[0]}, which does not match any part of this model"
         yield Problem(f"{message}; set model.path to its base, or merge it with peft", "model.lora.adapter")
         return
     for name in start.whole:
         for other in (key for key, parameter in parameters.items() if parameter is parameters[name] and key != name):
             whole = Box.whole(start.tensors[name].shape)
             if other not in start.whole or not torch.equal(start.read(name, whole), start.read(other, whole)):
-                message = f"{start.folder} changes {name} apart from {other}, and this model ties them"
+                message = f"{start.folder} changes {name} separately from {other}, but this model ties them"
                 yield Problem(f"{message}; merge it with peft, and name the result in model.path", "model.lora.adapter")
                 return
 

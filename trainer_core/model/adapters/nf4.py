@@ -27,7 +27,8 @@ class NF4Linear(nn.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.weight.dtype != self.compute_dtype:
-            raise RunError("model.quantize: this backend holds frozen weights in another type, which spoils 4-bit ones")
+            cause = "this backend casts frozen weights to another dtype, which corrupts 4-bit weights"
+            raise RunError(f"model.quantize: {cause}; remove this key, or use another backend")
         shape = self.out_features, self.in_features
         output: Tensor = _Product.apply(inputs.to(self.compute_dtype), self.weight, shape)
         return output if self.bias is None else output + self.bias.to(output.dtype)
@@ -37,7 +38,7 @@ class NF4Linear(nn.Linear):
 
 
 class _Product(torch.autograd.Function):
-    """Expands the weight again in the backward pass, so that no more than one layer is ever whole."""
+    """Dequantises the weight again in the backward pass, so that only one layer is dequantised at a time."""
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, packed: Tensor, shape: Shape) -> Tensor:
@@ -53,7 +54,10 @@ class _Product(torch.autograd.Function):
 def quantize_layers(
     model: Any, dtype: torch.dtype, readers: dict[Tensor, Read], chosen: Container[Tensor]
 ) -> dict[str, Shape]:
-    """The chosen frozen linear layers but the output layer, in a model with no storage. Returns their shapes."""
+    """Converts the `chosen` frozen linear layers of a meta-device model to NF4, except for the output layer.
+
+    Returns the original shapes of the converted weights, by name.
+    """
     import_bitsandbytes(is_used=True)  # it registers its operators, which a thread that reads weights must not do
     head, shapes = model.get_output_embeddings(), {}
     for name, layer in model.named_modules():
@@ -84,7 +88,8 @@ def _packing(read: Read, shape: Shape, dtype: torch.dtype) -> Read:
 
 
 def packed(weight: Tensor) -> Tensor:
-    """Bytes, a row for each block. All the codes come first, and then the scales."""
+    """Quantises a weight to a byte tensor with as many rows as blocks. All the codes come first, and then the
+    scales."""
     codes, scales = torch.ops.bitsandbytes.quantize_4bit(weight.float().reshape(-1, 1), _BLOCK, "nf4", torch.uint8)
     codes = functional.pad(codes.flatten(), (0, len(scales) * _CODES - codes.numel()))
     return torch.cat([codes, scales.view(torch.uint8)]).view(len(scales), -1)
@@ -99,6 +104,6 @@ def expanded(stored: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
 
 
 def as_quantized(weight: Tensor) -> Tensor:
-    """The values that training computed with."""
+    """Returns the weight after quantising and dequantising it, which gives the values that QLoRA trained with."""
     import_bitsandbytes(is_used=True)
     return expanded(packed(weight), tuple(weight.shape), torch.float32)

@@ -1,1 +1,1 @@
-"""Ways to do the same sums faster or in less memory. None changes a loss by more than rounding."""
+"""Kernels that are faster or use less memory. None changes a loss by more than rounding."""

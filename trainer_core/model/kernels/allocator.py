@@ -1,4 +1,4 @@
-"""Tells glibc's allocator what suits each part of a run. Elsewhere, or if the user has tuned it, this does nothing."""
+"""Tunes glibc's malloc for each part of a run. It does nothing without glibc, or if the user has tuned malloc."""
 
 import ctypes
 import os
@@ -7,15 +7,15 @@ from contextlib import contextmanager, suppress
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _MIB = 1 << 20
-# It cannot be made to adapt its thresholds again, so afterwards they stand where they would have grown to.
+# glibc's dynamic thresholds cannot be turned back on, so they are reset to the values that they would have reached.
 _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 * _MIB, _TRIM_THRESHOLD: 64 * _MIB}
 RETURN_FREED = _USUAL | {_MMAP_THRESHOLD: _MIB // 4}
-"""For loading, whose passing buffers would leave holes between the lasting ones."""
+"""The settings for loading weights, when temporary buffers would otherwise fragment the heap."""
 _SMALL_MODEL = 32_000_000
 
 
 def for_training(device: str, ranks: int, weights: int) -> dict[int, int]:
-    """A CPU rank keeps what it frees, or it would fault its buffers in again at every step."""
+    """Returns the settings for training. A CPU rank keeps freed memory, to avoid page faults at every step."""
     if device != "cpu":
         return {}
     if ranks == 1:

@@ -1,4 +1,4 @@
-"""Takes the place of transformers' `sdpa` attention, and chooses a faster way where a forward pass allows one."""
+"""Replaces transformers' `sdpa` attention with one that uses a faster kernel when the forward pass allows it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +18,7 @@ from trainer_core.model.kernels.packed_attention import maskless_attention, pack
 
 @contextmanager
 def own_attention() -> Iterator[None]:
-    """For a run's forward and backward passes. An `sdpa` that the user has registered stays."""
+    """Registers our `sdpa` around a run's forward and backward passes, unless the user has registered their own."""
     with ExitStack() as undo:
         if (AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]) == (whole_rows, sdpa_mask):
             for interface, ours in ((AttentionInterface, _attention), (AttentionMaskInterface, spans_or_mask)):
@@ -31,11 +31,11 @@ def own_attention() -> Iterator[None]:
 def faster_attention(
     model: Any, input_ids: Tensor, offsets: Tensor | None = None, group: Any = None
 ) -> Iterator[dict[str, Any]]:
-    """Around a causal model's forward pass, for which it yields arguments. Packed rows need their `offsets`."""
+    """Wraps a causal model's forward pass, and yields extra arguments for it. Packed rows need their `offsets`."""
     ours = getattr(model, "_supports_attention_backend", False) and model.config._attn_implementation == "sdpa"
     if group is not None and not (ours and AttentionInterface()["sdpa"] is _attention and takes_spans(model)):
         raise RunError(
-            "rows are cut among ranks, and a plugin has put its own attention in the place of sdpa; remove one"
+            "context parallelism cannot be used with a plugin that replaces sdpa attention; remove one of them"
         )
     if not ours or AttentionInterface()["sdpa"] is not _attention:
         yield {}

@@ -1,6 +1,6 @@
-"""Causal attention over long rows on a CPU: torch's own kernels, with less work for the backward one.
+"""Causal attention over long rows on a CPU. It uses torch's kernels, but gives the backward kernel less work.
 
-Left alone, that one computes hidden blocks of up to 512 keys, and gives its threads one key head each.
+By default, that kernel computes masked blocks of up to 512 keys, and parallelises only over key heads.
 """
 
 from typing import Any
@@ -30,7 +30,7 @@ class _Causal(torch.autograd.Function):
         return *_gradients(upstream, *context.saved_tensors, context.scale), None
 
 
-# An operator, so that a compiled block does not depend on the number of turns in its loop.
+# This is a custom operator, so that a compiled block does not depend on the number of loop iterations.
 @torch.library.custom_op("envtrainer::causal_attention_gradients", mutates_args=())
 def _gradients(
     upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, normaliser: Tensor, scale: float | None

@@ -1,4 +1,4 @@
-"""One chunk's losses, and their gradient by the logits."""
+"""Computes the losses of one chunk of logits, and their gradient with respect to the logits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,18 +27,18 @@ class Squash:
 
 class Scores(NamedTuple):
     losses: Tensor
-    """A column, like `row_factors`."""
+    """Each row's loss, as a column."""
     gradient: Tensor | None = None
-    """Short of the squash's scale, and of `row_factors`."""
+    """The gradient, before it is multiplied by `Squash.scale` and by the column `row_factors`."""
     row_factors: Tensor | None = None
     normalisers: Tensor | None = None
-    """Each row's log-sum-exp, under a z-loss."""
+    """Each row's log-sum-exp, if there is a z-loss."""
 
 
 def by_softmax(
     logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool, z_weight: float = 0.0
 ) -> Scores:
-    """`logits` may be written over. The gradient includes that of the z-loss."""
+    """Computes cross-entropy, and may overwrite `logits`. The gradient includes that of the z-loss."""
     wide = squash.apply_(logits.float() if bias is None else logits.float().add_(bias))
     slope = (wide / squash.cap).square_().neg_().add_(1) if training and squash.cap is not None else None
     at_first = wide.gather(1, wanted) if z_weight else None
@@ -58,7 +58,7 @@ def by_softmax(
 def by_softmax_among(
     ids: Tensor, logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool
 ) -> Scores:
-    """As if the layer had only the rows `ids`, which are in order and include the labels."""
+    """Computes cross-entropy over only the tokens `ids`, which must be sorted and include the labels."""
     own_bias = None if bias is None else bias.index_select(0, ids)
     scores = by_softmax(logits.index_select(1, ids), own_bias, torch.searchsorted(ids, wanted), squash, training)
     if scores.gradient is None:
@@ -69,7 +69,7 @@ def by_softmax_among(
 def by_fused_softmax(
     logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash, training: bool, z_weight: float = 0.0
 ) -> Scores:
-    """The same for a compiler, which makes one kernel of it: nothing is gathered or scattered."""
+    """A version of `by_softmax` with no gather or scatter, so that torch.compile can fuse it into one kernel."""
     wide = squash.apply_(logits.to(torch.float32, copy=True) if bias is None else logits.float() + bias)
     is_label, logs = torch.arange(wide.shape[1], device=wide.device) == wanted, wide.log_softmax(-1)
     picked = logs.where(is_label, 0).sum(1, keepdim=True)
@@ -85,8 +85,10 @@ def by_fused_softmax(
 
 
 def by_odds(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash) -> Scores | None:
-    """For uncapped fp32 logits on a CPU: one pass over them where a softmax takes five, as they are measured against
-    the label's and never normalised. Writes over them, and returns None if they overflow."""
+    """Computes cross-entropy for uncapped fp32 logits on a CPU, in one pass where a softmax takes five.
+
+    The logits are compared with the label's and never normalised. It overwrites them, and returns None on overflow.
+    """
     logits = squash.apply_(logits if bias is None else logits.add_(bias))
     if (picked := logits.gather(1, wanted)).abs().max() > _MODEST_LOGIT:
         logits, picked = logits.sub_(picked), torch.zeros_like(picked)
@@ -103,9 +105,9 @@ class Scoring:
 
     squash: Squash
     softmax: Callable[..., Scores] = by_softmax
-    """For training; it may be compiled."""
+    """The cross-entropy function for training, which may be compiled."""
     z_weight: float = 0.0
     normalisers: list[Tensor] = field(default_factory=list)
-    """With a `z_weight`, each chunk's are added here."""
+    """With a `z_weight`, each chunk's log-sum-exps are appended here."""
     score: Callable[[Tensor, Tensor | None, Tensor, Squash, bool], Scores] | None = None
-    """In place of cross-entropy. It is called as `by_softmax` is."""
+    """A loss function that replaces cross-entropy. It takes the first five arguments of `by_softmax`."""

@@ -1,4 +1,4 @@
-"""The output layer and cross-entropy in one, a chunk of rows at a time, so that no one holds all the logits."""
+"""Fuses the output layer with cross-entropy, one chunk of rows at a time, so the full logits are never in memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ def product_type(weight: Tensor) -> torch.dtype:
 def chunked_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scoring: Scoring, each: bool = False
 ) -> Tensor:
-    """The rows' losses in fp32: `each`, or their sum."""
+    """Returns the sum of the rows' losses in fp32 or, with `each`, the loss of each row."""
     kind, dtype = hidden.device.type, product_type(weight)
     needed = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)]
     with torch.autocast(kind, enabled=False):
@@ -47,7 +47,7 @@ class _Chunks:
     def walk(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, shares: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """Each row's loss, and the fp32 gradients of their sum, weighted by `shares` and short of the scale."""
+        """Returns each row's loss, and the fp32 gradients of their sum weighted by `shares`, before `Squash.scale`."""
         sums = [
             torch.zeros_like(t, dtype=torch.float32) if t is not None and need else None
             for t, need in zip((hidden, weight, bias), self.needed, strict=True)
@@ -79,13 +79,13 @@ class _Chunks:
         return losses[:, 0], sums
 
     def scaled(self, sums: Sequence[Tensor | None], factor: Tensor) -> tuple[Tensor | None, ...]:
-        """As a backward pass returns them. Autograd rounds each to its input's type."""
+        """Scales the gradients, and returns them as `backward` must. Autograd casts each to its input's dtype."""
         factor = factor * self.scoring.squash.scale
         return *(None if total is None else total.mul_(factor) for total in sums), None, None
 
 
 class _Sum(torch.autograd.Function):
-    """Gradients are made in the forward pass, while a chunk's logits are at hand, and only scaled in the backward."""
+    """The summed loss. The forward pass computes the gradients from each chunk's logits, and `backward` scales them."""
 
     @staticmethod
     def forward(context: Any, *inputs: Any) -> Tensor:
@@ -100,7 +100,7 @@ class _Sum(torch.autograd.Function):
 
 
 class _Each(torch.autograd.Function):
-    """What each row counts for is known only in the backward pass, which makes the logits again."""
+    """The loss of each row. The rows' weights are known only in the backward pass, which recomputes the logits."""
 
     @staticmethod
     def forward(context: Any, *inputs: Any) -> Tensor:

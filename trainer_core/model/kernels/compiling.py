@@ -17,7 +17,7 @@ Function = Callable[..., Any]
 
 
 class Compiler:
-    """Tells `on_failure` of the first function that cannot be compiled. If that returns, they run as they are."""
+    """Compiles functions, and calls `on_failure` at the first failure. If that returns, functions run uncompiled."""
 
     def __init__(self, on_failure: Callable[[str], None]) -> None:
         self._on_failure, self._failed = on_failure, False
@@ -59,7 +59,7 @@ class Compilable:
 
 
 def missing_tool(device: str) -> str | None:
-    """What compiling needs and this machine lacks."""
+    """Returns the name of a tool that torch.compile needs and this machine lacks, or None."""
     variable, names = ("CXX", ("g++",)) if device == "cpu" else ("CC", ("gcc", "clang"))
     if not any(map(shutil.which, [os.environ[variable]] if variable in os.environ else names)):
         return names[0]

@@ -1,7 +1,7 @@
 """Faster matrix products on a CPU, in the place of torch's kernels, so that they serve backward passes and compiled
 blocks too.
 
-The choice rests on the processor and the shapes alone, never on a timing, so that a resume keeps its bits.
+The choice depends only on the processor and the shapes, never on a timing, so that a resume is bit-identical.
 """
 
 import os
@@ -38,15 +38,17 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def fast_products(device: torch.device) -> AbstractContextManager[None]:
-    """fp32 through oneDNN, on processors where torch's default, MKL, leaves AVX-512 unused."""
+    """Runs fp32 products through oneDNN, on processors where MKL, which is torch's default, does not use AVX-512."""
     if device.type != "cpu" or not prefers_onednn():
         return nullcontext()
     return _overriding(("mm", "mm.out", "addmm", "addmm.out", "addmm_"), _product)
 
 
 def usable_half(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[None]:
-    """Without instructions for half precision, torch's own products are 7 to 30 times slower than fp32. These compute
-    in fp32 and round the result, as a GPU's do."""
+    """Computes half-precision products in fp32 and rounds the result, on CPUs without half-precision instructions.
+
+    On those CPUs, torch's own half-precision products are 7 to 30 times slower than fp32.
+    """
     native = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
     if device.type != "cpu" or native:
         return nullcontext()

@@ -20,14 +20,14 @@ def deterministic_kernels(device: torch.device) -> Iterator[None]:
         undo.callback(setattr, deterministic, "fill_uninitialized_memory", deterministic.fill_uninitialized_memory)  # type: ignore[attr-defined]
         torch.set_deterministic_debug_mode("error")
         deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        if device.type == "cpu":  # sums and matrix products are cut among threads by their number
+        if device.type == "cpu":  # sums and matrix products round differently for each thread count
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         yield
 
 
 def machine(device: torch.device) -> dict[str, str]:
-    """What an exact run's bits rest on, besides its recipe."""
+    """Returns the processor and the torch build, on which an exact run's results depend besides its recipe."""
     build = f"{torch.__version__} ({torch.version.git_version[:8]})"
     if device.type == "cuda":
         return {"processor": torch.cuda.get_device_name(device), "torch build": f"{build}, CUDA {torch.version.cuda}"}

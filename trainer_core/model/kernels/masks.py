@@ -1,4 +1,4 @@
-"""Says which tokens see which in a few numbers, where transformers would build a length x length mask."""
+"""Describes causal attention by example offsets and a window, instead of transformers' length x length mask."""
 
 import inspect
 from collections.abc import Iterator
@@ -25,10 +25,10 @@ class Spans(NamedTuple):
     """A token sees itself and what comes before it in its own example, as far back as the window."""
 
     offsets: Tensor | None
-    """Where each example starts in the joined rows, and where the last ends. None if each row is one."""
+    """Where each example starts in the flattened rows, and where the last ends. None if each row is one example."""
     window: int | None = None
     group: Any = None
-    """The ranks that each hold a part of every row."""
+    """The context-parallel group, whose ranks each hold a part of every row."""
 
     def dense(self, rows: int, length: int, device: torch.device) -> Tensor:
         mask = torch.ones(length, length, dtype=torch.bool, device=device).tril()
@@ -40,11 +40,14 @@ _current: ContextVar[Spans | None] = ContextVar("spans", default=None)
 
 
 def study_masks(model: Any) -> None:
-    """Call it before an engine adds its hooks. Other code than transformers' own may read a mask, and gets one."""
+    """Records whether the model can take `Spans` in place of a mask. Call it before an engine adds its hooks.
+
+    A model with custom code or hooks around its attention keeps a real mask, as that code may read it.
+    """
     config = getattr(model, "config", None)
     if getattr(config, "model_type", None) not in SEPARATING_MODELS:
         return
-    if getattr(model.config.get_text_config(), "num_kv_shared_layers", 0):  # Gemma 4 then cuts its masks
+    if getattr(model.config.get_text_config(), "num_kv_shared_layers", 0):  # Gemma 4 then slices its masks
         return
     towers = tuple(f"{name}." for name in towers_of(model))
     own = ((name, one) for name, one in model.named_modules() if not is_companion(name) and not name.startswith(towers))
@@ -69,7 +72,10 @@ def takes_spans(model: Any) -> bool:
 
 @contextmanager
 def masks_as_spans(input_ids: Tensor, offsets: Tensor | None, group: Any = None) -> Iterator[Tensor]:
-    """Around a forward pass. Yields its `attention_mask`: with none, transformers asks the device for the examples."""
+    """Wraps a forward pass, and yields its `attention_mask`.
+
+    Without a mask, transformers would wait for the device in order to find the packed examples.
+    """
     token = _current.set(Spans(offsets, group=group))
     try:
         yield torch.ones_like(input_ids, dtype=torch.bool)
@@ -91,7 +97,9 @@ def spans_or_mask(*args: Any, **asked: Any) -> Any:
     rows, length, window = asked["batch_size"], asked["kv_length"], asked.get("local_size")
     if spans.group is not None:
         if not asked.get("allow_is_causal_skip", True):
-            raise RunError("this model's attention has a pattern of its own, and needs whole rows on each rank")
+            raise RunError(
+                "this model's attention has its own mask pattern, which context parallelism does not support"
+            )
         return spans._replace(window=window)
     if not asked.get("allow_is_causal_skip", True):  # the model has a pattern of its own
         mask = sdpa_mask(*args, **asked | {"allow_is_bidirectional_skip": False})

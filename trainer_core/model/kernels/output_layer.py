@@ -1,4 +1,4 @@
-"""Puts the chunked loss in the place of a model's output layer, where its own forward pass shows that to be exact."""
+"""Replaces a model's output layer with the chunked loss, if a trial forward pass shows that they are equivalent."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,18 +18,18 @@ _SCORINGS: WeakKeyDictionary[nn.Module, Scoring] = WeakKeyDictionary()
 
 
 class _Decoded(tuple[Tensor]):
-    """Stands for any decoder's output."""
+    """Imitates the output of any decoder."""
 
     def __getattr__(self, name: str) -> Tensor | None:
         return self[0] if name == "last_hidden_state" else None
 
 
 def study_output_layer(model: Any) -> None:
-    """Call it before an engine adds its hooks. It needs no weights."""
+    """Records whether the model can use the fused loss. Call it before an engine adds hooks. It needs no weights."""
     head = model.get_output_embeddings() if hasattr(model, "get_decoder") else None
     if type(head) is not nn.Linear or any(_is_patched(module) for module in (model, head)):
         return
-    # Each column gets its own value, so a bias, mask or cut of the vocabulary shows too.
+    # Each column gets its own value, so a bias, mask or truncation of the vocabulary shows too.
     probe = torch.linspace(-40, 40, head.out_features).repeat(1, 3, 1)
     probe[0, 0], probe[0, 1] = 2.0**-20, 2.0**60
     decoded = _Decoded([torch.zeros(1, 3, head.in_features)])
@@ -68,16 +68,17 @@ def fused_loss(
     score: Any = None,
     temperature: float = 1.0,
 ) -> tuple[Tensor, list[Tensor]]:
-    """The losses at the flattened positions `kept`, `each` or their sum, for a model that `is_fused`.
+    """Returns the loss at the flattened positions `kept`, summed unless `each`, for a model that `is_fused`.
 
-    With a `z_weight` their gradient is also that of the z-loss, whose log-sum-exps come second. `score` is `Scoring`'s.
+    With a `z_weight`, the gradient includes the z-loss, and the second result holds the log-sum-exps. `score` is
+    described in `Scoring`.
     """
     own = _SCORINGS[model].squash
     squash = Squash(own.scale / temperature, own.cap and own.cap / temperature)
     scoring = replace(_SCORINGS[model], squash=squash, z_weight=z_weight, normalisers=[], score=score)
     head, found = model.get_output_embeddings(), []
 
-    # It runs as the layer's forward and leaves as its output, so that an engine's hooks gather the weights for it.
+    # The loss is computed as the layer's forward, so that an engine's hooks gather the weights for it.
     def forward(hidden: Tensor) -> Tensor:
         rows, wanted = hidden.reshape(len(labels), -1), labels
         if len(kept) < len(rows):
@@ -95,7 +96,7 @@ def fused_loss(
 
 
 def logits_on_demand(model: Any, inputs: Mapping[str, Any]) -> Callable[[Tensor], Tensor]:
-    """Runs a model that `is_fused`, without gradients. The result gives its fp32 logits at some flattened positions."""
+    """Runs a model that `is_fused` without gradients. Returns a function from flattened positions to fp32 logits."""
     head, squash = model.get_output_embeddings(), _SCORINGS[model].squash
     found: list[Any] = []
 

@@ -40,14 +40,14 @@ def _in_turn(spans: Any, module: Any, tensors: Any, options: dict[str, Any]) -> 
 
 
 def maskless_attention(spans: Spans, tensors: Any, options: dict[str, Any]) -> Tensor:
-    """The same on any device, with no mask wider than a window and a few queries."""
+    """Computes attention within examples on any device, with no mask wider than a window plus a few queries."""
     rows, heads, length, _ = tensors[0].shape
     if _suits_flash(tensors, options):
         joined: Tensor = _in_one_kernel(spans, tensors, options.get("scaling"))
         return joined.view(rows, length, heads, -1)
     sizes, outputs = [length] * rows if spans.offsets is None else spans.offsets.diff().tolist(), []
     module = SimpleNamespace(num_key_value_groups=heads // tensors[1].shape[1], is_causal=True)
-    if not tensors[0].is_cpu:  # there, shared heads would take the kernel that keeps every score
+    if not tensors[0].is_cpu:  # on a GPU, grouped heads would select the kernel that stores every score
         tensors = tensors[0], *(one.repeat_interleave(module.num_key_value_groups, 1) for one in tensors[1:])
         module.num_key_value_groups = 1
     for parts in zip(*(_by_token(tensor).split(sizes) for tensor in tensors), strict=True):
@@ -61,7 +61,7 @@ def maskless_attention(spans: Spans, tensors: Any, options: dict[str, Any]) -> T
 
 def _in_windows(window: int, module: Any, example: list[Tensor], options: dict[str, Any]) -> Iterator[Tensor]:
     query, key, value = example
-    if module.num_key_value_groups > 1:  # once, or each turn would keep a copy
+    if module.num_key_value_groups > 1:  # once, or each iteration would keep a copy
         key, value = (one.repeat_interleave(module.num_key_value_groups, 1) for one in (key, value))
     mask = torch.full(
         (_QUERIES_AT_ONCE, window - 1 + _QUERIES_AT_ONCE), -torch.inf, dtype=query.dtype, device=query.device
@@ -75,7 +75,7 @@ def _in_windows(window: int, module: Any, example: list[Tensor], options: dict[s
 
 
 def _suits_flash(tensors: Any, options: dict[str, Any]) -> bool:
-    """The values have the type to compute in; under autocast, rotating may have widened the others."""
+    """Whether FlashAttention applies. It checks the values' dtype, as RoPE may upcast the others under autocast."""
     query, _, value = tensors
     if not value.is_cuda or value.dtype.itemsize != 2 or options.get("dropout"):
         return False

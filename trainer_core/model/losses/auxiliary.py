@@ -10,16 +10,16 @@ from torch import Tensor
 
 @dataclass
 class Auxiliary:
-    """What the recipe asks of one training pass, and what `next_token_loss` leaves of it."""
+    """The auxiliary loss weights for one training pass, and the results that `next_token_loss` records."""
 
     z_weight: float
     balance_weight: float
     logged: dict[str, Tensor] = field(default_factory=dict)
-    """Weighted sums, by their names in the record."""
+    """The weighted sum of each auxiliary loss, by its name in the logged record."""
     added: list[Tensor] = field(default_factory=list)
-    """Those that are still to be trained on. The z-loss is not: its gradient comes with the loss's."""
+    """The losses still to be added before the backward pass. The z-loss's gradient is already in the main loss."""
     expert_counts: list[Tensor] = field(default_factory=list)
-    """Tokens for each layer and expert."""
+    """The number of tokens routed to each expert in each layer."""
 
     def log(self, name: str, total: Tensor) -> None:
         self.logged[name] = self.logged.get(name, 0) + total.detach()

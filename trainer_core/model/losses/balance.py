@@ -1,4 +1,4 @@
-"""How evenly routers use their experts, and Switch Transformer's loss for it, taken for each row."""
+"""Measures how evenly routers use their experts, and computes Switch Transformer's balance loss for each row."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,9 +30,10 @@ _ROUTERS: WeakKeyDictionary[nn.Module, dict[str, nn.Module]] = WeakKeyDictionary
 
 
 def defaults(config: Any, pretrains: bool) -> dict[str, float]:
-    """The balance that a config asks for. Like transformers, fine-tuning has it only with `output_router_logits`.
+    """Returns the default `train.balance_loss`. As in transformers, fine-tuning needs `output_router_logits` for it.
 
-    transformers' term is one for all layers, and is `top_k` for an even load. Ours is 1 for each router.
+    transformers computes one term for all layers, which is `top_k` for an even load. Ours is 1 for each router, so the
+    config's coefficient is rescaled.
     """
     text = config.get_text_config()
     if not (coefficient := _coefficient(text)) or not (pretrains or getattr(text, "output_router_logits", False)):
@@ -55,7 +56,7 @@ def _top_k(text: Any) -> int:
 
 
 def _routers_of(model: Any) -> dict[str, nn.Module]:
-    """By the number of their layer. A layer's second one also has the name of its part."""
+    """Returns the routers by layer number. The key of a layer's second router also has its parent module's name."""
     if not hasattr(getattr(model, "config", None), "get_text_config"):
         return {}
     text, routers = model.config.get_text_config(), {}
@@ -64,7 +65,7 @@ def _routers_of(model: Any) -> dict[str, nn.Module]:
     towers = tuple(f"{name}." for name in towers_of(model))
     for name, module in model.named_modules():
         kind, path = type(module).__name__, name.split(".")
-        # A hash router goes by the token alone, and ERNIE has routers for images in its text layers.
+        # A hash router depends only on the token id, and ERNIE has routers for images in its text layers.
         if not kind.endswith(("Router", "TopKGating")) or "Hash" in kind or "vision_moe" in path:
             continue
         is_stock = type(module).__module__.startswith("transformers.")  # others may return anything
@@ -75,7 +76,7 @@ def _routers_of(model: Any) -> dict[str, nn.Module]:
 
 
 def watch_routers(model: Any) -> None:
-    """Call it before an engine wraps the blocks."""
+    """Adds hooks that record each router's output. Call it before an engine wraps the blocks."""
     if routers := _routers_of(model):
         _ROUTERS[model] = routers
     for router in routers.values():
@@ -92,7 +93,7 @@ def _keep_choice(router: nn.Module, _: Any, output: Any) -> None:
 
 
 def routing_sums(model: Any, is_token: Tensor) -> tuple[Tensor, Tensor]:
-    """After a forward pass: the probabilities and the tokens that each row gave to each expert, by layer."""
+    """Returns the last forward pass's summed probabilities and token counts, each by layer, row and expert."""
     text, probabilities, counts = model.config.get_text_config(), [], []
     score = _SCORES.get(text.model_type, _softmax)
     for router in _ROUTERS[model].values():
@@ -105,7 +106,7 @@ def routing_sums(model: Any, is_token: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _scores_and_choice(output: Any, text: Any) -> tuple[Tensor, Tensor]:
-    """Most routers give their scores, the chosen experts' weights and their numbers. The others end with the scores."""
+    """Returns a router's scores and chosen experts. Most output (scores, weights, indices); others end with scores."""
     if isinstance(output, tuple) and len(output) == 3:
         return output[0], output[2]
     scores = output[-1] if isinstance(output, tuple) else output
@@ -113,6 +114,6 @@ def _scores_and_choice(output: Any, text: Any) -> tuple[Tensor, Tensor]:
 
 
 def balance_of_rows(probabilities: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
-    """Added over the layers, as in Megatron. Each gives 1 for an even load."""
+    """Returns each row's balance loss, summed over the layers as in Megatron. A layer gives 1 for an even load."""
     shares = counts / counts.sum(2, keepdim=True)
     return (shares * probabilities).sum((0, 2)) * counts.shape[2] / tokens

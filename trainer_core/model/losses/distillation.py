@@ -1,4 +1,4 @@
-"""The loss of matching a teacher's next-token distributions, with neither model's logits ever whole."""
+"""The distillation loss, which is computed in chunks so that neither model's full logits need be in memory."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ _TILES_HELD = 10
 
 
 class Distilled(NamedTuple):
-    """Sums over the labelled positions, in fp32."""
+    """The distillation losses, each summed over the labelled positions in fp32."""
 
     mixed: Tensor
     """`(1 - kl_weight) * next_token + kl_weight * temperature² * kl`. It alone has a gradient."""
@@ -39,7 +39,12 @@ def distillation_loss(
     reverse: bool = False,
     teacher: str = TEACHER,
 ) -> Distilled:
-    """For the batches of `next_token_loss`: KL(teacher, student), or its `reverse`. `teacher` names a companion."""
+    """Runs the student `model` and the companion named `teacher` on a batch that came from `with_places`.
+
+    Returns three sums over the labelled positions: `next_token` is the cross-entropy, `kl` is KL(teacher, student), or
+    KL(student, teacher) with `reverse`, and `mixed` is `(1 - kl_weight) * next_token + kl_weight * temperature² * kl`.
+    Only `mixed` has a gradient.
+    """
     group, asked = group_of(model), auxiliary.current() if torch.is_grad_enabled() else None
     part = batch if group is None else own_part(batch, group)
     labels, kept = part["labels"].flatten(), part["labelled"]
@@ -62,12 +67,12 @@ def distillation_loss(
 
 
 def tile_bytes(device: str) -> int:
-    """The most that it holds beside one chunk of each model's logits."""
+    """Returns the most memory that the loss needs besides one chunk of each model's logits."""
     return 4 * _TILES_HELD * _IN_TILE[device]
 
 
 def _logits_of(teacher: nn.Module, inputs: Mapping[str, Any]) -> Callable[[Tensor], Tensor]:
-    """A function of flattened positions."""
+    """Runs the teacher, and returns a function from flattened positions to its logits."""
     if is_fused(teacher):
         return logits_on_demand(teacher, inputs)
     whole = teacher(**inputs).logits.flatten(0, 1)
@@ -86,7 +91,7 @@ class _Mixing:
     """The next-token loss, the KL and the z-loss of each call."""
 
     def losses(self, logits: Tensor, taught: Tensor, places: Tensor) -> Tensor:
-        """For each position. The gradient is also that of the z-loss."""
+        """Returns the mixed loss at each position. The gradient includes that of the z-loss."""
         logs = logits.log_softmax(-1)
         next_token = functional.nll_loss(logs, self.labels.index_select(0, places), reduction="none")
         student = logs if self.temperature == 1 else (logits / self.temperature).log_softmax(-1)
@@ -113,7 +118,7 @@ class _Mixing:
 
 
 def _resized(logits: Tensor, size: int) -> Tensor:
-    """Vocabularies differ only in padding. The student's counts as no likelier than the teacher's least likely id."""
+    """Resizes the teacher's logits to the student's vocabulary. Extra padding ids get the teacher's lowest logit."""
     if (lacking := size - logits.shape[1]) <= 0:
         return logits[:, :size]
     return torch.cat([logits, logits.amin(1, keepdim=True).expand(-1, lacking)], 1)

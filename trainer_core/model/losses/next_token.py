@@ -20,7 +20,11 @@ from trainer_core.model.rotary import example_lengths, own_frequencies
 
 
 def with_places(batch: Batch) -> dict[str, Tensor]:
-    """Adds where the labels are and where the examples end. Found on a device, each would keep the host waiting."""
+    """Returns the batch with the indices that the built-in losses need. Call it at the end of `Task.collate`.
+
+    It adds `labelled`, the flattened positions that have labels, and `offsets`, the boundaries of the examples if there
+    are `position_ids`. Finding these on a GPU would make the host wait.
+    """
     places = {"labelled": (batch["labels"].flatten() != NO_LABEL).nonzero().flatten()}
     if (positions := batch.get("position_ids")) is not None:
         starts = (positions.diff(prepend=positions[:, :1]) != 1).flatten().nonzero().flatten()
@@ -29,7 +33,11 @@ def with_places(batch: Batch) -> dict[str, Tensor]:
 
 
 def next_token_loss(model: nn.Module, batch: Batch) -> Tensor:
-    """The sum over positions, in fp32. `labels[b, t]` is the token that follows position t, or NO_LABEL."""
+    """Runs the model, and returns the cross-entropy summed over all labelled positions, in fp32.
+
+    The batch must come from `with_places`. Labels are already shifted: `labels[b, t]` is the token that follows
+    position `t`, or `NO_LABEL`. In training, it also applies the recipe's z-loss and balance loss.
+    """
     group, asked = group_of(model), auxiliary.current() if torch.is_grad_enabled() else None
     z_weight = asked.z_weight if asked else 0.0
     loss, normalisers = _losses(model, batch if group is None else own_part(batch, group), False, z_weight)
@@ -42,7 +50,8 @@ def next_token_loss(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def row_losses(model: nn.Module, batch: Batch) -> Tensor:
-    """The same for each row, in fp64."""
+    """Runs the model, and returns each row's summed cross-entropy in fp64. It takes the batches of
+    `next_token_loss`."""
     group = group_of(model)
     batch = batch if group is None else own_part(batch, group)
     labels, (losses, _) = batch["labels"], _losses(model, batch, each=True)
@@ -51,9 +60,10 @@ def row_losses(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0, among: Tensor | None = None) -> Tensor:
-    """The same for each position, in fp32, and 0 where there is no label. The logits are divided by `temperature`.
+    """Runs the model, and returns the cross-entropy at each position in fp32, with 0 where there is no label.
 
-    With `among`, ids in order, no other id has any probability.
+    It takes the batches of `next_token_loss`, and divides the logits by `temperature`. If `among` is a sorted tensor of
+    token ids, the softmax is taken over only those ids.
     """
     group = group_of(model)
     part = batch if group is None else own_part(batch, group)
@@ -66,7 +76,7 @@ def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0, among
 
 
 def hidden_states(model: Any, batch: Batch) -> Tensor:
-    """A decoder's last ones, for rows of one example each."""
+    """Runs the model without its head, and returns the last hidden states. Each row must hold a single example."""
     lengths = partial(example_lengths, batch)
     with faster_attention(model, batch["input_ids"]) as arguments, own_frequencies(model, lengths):
         hidden: Tensor = model.base_model(input_ids=batch["input_ids"], use_cache=False, **arguments).last_hidden_state
@@ -75,7 +85,7 @@ def hidden_states(model: Any, batch: Batch) -> Tensor:
 
 @contextmanager
 def model_inputs(model: nn.Module, batch: Batch) -> Iterator[dict[str, Any]]:
-    """Around a forward pass over this rank's part of the rows."""
+    """Wraps a forward pass over this rank's part of the rows, and yields the model's keyword arguments."""
     inputs = {name: batch[name] for name in ("input_ids", "position_ids") if name in batch}
     with (
         faster_attention(model, batch["input_ids"], batch.get("offsets"), group_of(model)) as arguments,
@@ -111,7 +121,7 @@ def _losses(
 
 
 def weigh_experts(model: nn.Module, batch: Batch, asked: auxiliary.Auxiliary) -> None:
-    """A row counts by its labels, as it does in the loss."""
+    """Records the expert counts and the balance loss in `asked`. Each row is weighted by its number of labels."""
     labels, group = batch["labels"], group_of(model)
     is_token = torch.ones_like(labels, dtype=torch.bool)
     if "lengths" in batch:

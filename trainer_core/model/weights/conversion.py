@@ -1,4 +1,4 @@
-"""transformers renames and joins some models' tensors between their files and memory. This does so a few at a time."""
+"""Applies transformers' renaming and merging of tensors between files and memory, a few tensors at a time."""
 
 import copy
 import re
@@ -17,7 +17,7 @@ from trainer_core.model.weights.slices import Shape
 from trainer_core.model.weights.tensor_files import Derived, Readable, rows_of, whole
 
 Sources = Mapping[str, Sequence[Readable]]
-"""By the converter's source pattern."""
+"""The stored tensors that a converter reads, by its source pattern."""
 
 
 def is_converted_on_load(model: Any) -> bool:
@@ -25,7 +25,7 @@ def is_converted_on_load(model: Any) -> bool:
 
 
 def as_in_memory(model: Any, stored: Mapping[str, Readable]) -> dict[str, Readable]:
-    """The stored tensors under the model's names. Those that it has no place for keep theirs."""
+    """Returns the stored tensors under the model's names. Tensors that the model does not have keep their names."""
     empty = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
@@ -42,7 +42,7 @@ def as_in_memory(model: Any, stored: Mapping[str, Readable]) -> dict[str, Readab
     # An engine will have taken the model apart by the time that they are read.
     skeleton = SimpleNamespace(get_parameter=empty.__getitem__, config=model.config)
     for name, sources in joined.items():
-        with suppress(RuntimeError, ValueError):  # parts that do not fit together: the tensor is then lacking
+        with suppress(RuntimeError, ValueError):  # parts that do not fit together: the tensor is then reported missing
             found |= _converted(by_pattern[next(iter(sources))], name, sources, skeleton)
     return found
 
@@ -81,7 +81,10 @@ def _keeps_rows(step: Any) -> bool:
 def as_in_files(
     model: Any, shapes: Mapping[str, Shape], read: Callable[[str], torch.Tensor]
 ) -> tuple[dict[str, Shape], Callable[[str], torch.Tensor]]:
-    """The tensors that `save_pretrained` would write, and their reader. Read in order, each weight is read once."""
+    """Returns the shapes of the tensors that `save_pretrained` would write, and a function that reads one.
+
+    If they are read in order, each weight is read only once.
+    """
 
     def blanks(names: Sequence[str]) -> dict[str, Shape]:
         made = loading.revert_weight_conversion(

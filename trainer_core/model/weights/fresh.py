@@ -1,4 +1,4 @@
-"""Fresh weights from the model's own initialiser, one tensor at a time, each seeded by its name."""
+"""Initialises new weights with the model's own initialiser, one tensor at a time, each seeded by its name."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ class FreshWeights:
         seed: int,
         adjust: Callable[..., object],
     ) -> None:
-        """`adjust` is given a tensor's `name`, its whole `values`, and the `model` without weights."""
+        """`adjust` is called with each tensor's `name`, its full `values`, and the `model` without weights."""
         self._adjust = adjust
         self._constructed = {name: constructed[p] for name, p in model.named_parameters() if p in constructed}
         # A copy with no storage at all: engines take the original apart, and initialisers also write to buffers.
@@ -52,7 +52,7 @@ class FreshWeights:
         return cut(values, region)
 
     def _initialise(self, path: str) -> None:
-        """As transformers does: the owner first, then each module around it, each by the nearest model's rule."""
+        """Runs the nearest `_init_weights` on the module at `path` and then on each parent, as transformers does."""
         module: Any = self._skeleton
         steps, initialiser = [], None
         for name in ["", *filter(None, path.split("."))]:

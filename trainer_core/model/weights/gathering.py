@@ -12,7 +12,7 @@ from trainer_core.parallel.world import World
 def gather_whole(name: str, names: Sequence[str], slices: Iterable[Slice], world: World) -> torch.Tensor:
     if name not in names:
         raise UserError(
-            f"a plugin asks for the weight {name}, and none of that name trains; {choose_from(name, names)}"
+            f"a plugin asks for the weight {name}, but no trainable weight has that name; {choose_from(name, names)}"
         )
     own = {repr(part.region): part for part in slices if part.name == name}
     everyones = world.gather({region: part.shape for region, part in own.items()})

@@ -1,4 +1,4 @@
-"""Parameters without storage, and giving it to them."""
+"""Builds models with their parameters on the meta device, and later gives those parameters storage."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,7 +33,10 @@ def parameters_on_meta() -> Iterator[dict[nn.Parameter, torch.Tensor]]:
 
 
 def materialize(model: nn.Module, make: Callable[[str, nn.Parameter], nn.Parameter]) -> None:
-    """Replace each parameter with `make(name, parameter)`. Tied parameters stay one tensor, under their first name."""
+    """Replaces each parameter with `make(name, parameter)`. An engine uses it to give a meta-device model storage.
+
+    Tied parameters stay tied, and `make` is called once for them, with their first name.
+    """
     made = {old: make(name, old) for name, old in model.named_parameters()}
     for module in model.modules():
         for key, old in module._parameters.items():
@@ -42,11 +45,13 @@ def materialize(model: nn.Module, make: Callable[[str, nn.Parameter], nn.Paramet
 
 
 class Caller(nn.Module):
-    """A root whose forward pass is `fn(model)`, for wrappers that must enclose the whole loss."""
+    """A root module whose forward pass is `fn(model)`. Wrap it in DDP or FSDP, so that the wrapper encloses the
+    loss."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, fn: Callable[[Any], T]) -> T:
+        """Calls `fn` with the wrapped model, and returns its result."""
         return fn(self.model)

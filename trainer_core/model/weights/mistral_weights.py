@@ -58,7 +58,7 @@ def renamed(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
 
 
 def reordered(stored: Mapping[str, Readable], head_size: int) -> dict[str, Readable]:
-    """Mistral rotates neighbouring features of a head together, and transformers its two halves."""
+    """Permutes the query and key rows, as Mistral's RoPE pairs adjacent features and transformers' pairs the halves."""
 
     def rows(weight: Readable, start: int, stop: int) -> torch.Tensor:
         pairs = whole(weight).view(-1, head_size // 2, 2, weight.shape[1])

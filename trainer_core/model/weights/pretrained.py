@@ -62,7 +62,7 @@ class PretrainedWeights:
         prefix = f"{model.base_model_prefix}."
         ignored = [*_OLD_BUFFERS, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
         self.unused = {key for key in stored if not any(re.search(pattern, key) for pattern in ignored)}
-        """The tensors in the files for which the model has no place."""
+        """The names of the tensors in the files that the model does not have."""
         for names in aliases.values():
             keys = [key for name in names for key in (name, name.removeprefix(prefix), prefix + name)]
             self.unused.difference_update(keys)
@@ -81,7 +81,7 @@ class PretrainedWeights:
         return name in self._stored or not self._in_place
 
     def lacks(self, name: str) -> bool:
-        """For an optional tensor."""
+        """Whether the files lack the optional tensor `name`."""
         return name not in (self._stored if self._in_place else self._converted())
 
     def read(self, name: str, region: Region) -> torch.Tensor:
@@ -133,7 +133,7 @@ def weights_digest(section: Model) -> str:
 
 
 def _digest(folder: Path, files: dict[str, StoredTensor]) -> str:
-    """Tells these weights from others by samples of each tensor, wherever they lie and however they are sharded."""
+    """Hashes samples of each tensor, so the result does not depend on where or how safetensors files are sharded."""
     digest = hashlib.sha256()
     for name, stored in sorted(files.items()):
         size = math.prod(stored.shape)
@@ -147,7 +147,7 @@ def _digest(folder: Path, files: dict[str, StoredTensor]) -> str:
 
 
 def _with_added_tokens(table: torch.Tensor, size: int, added: list[int]) -> torch.Tensor:
-    """Tables are often padded with zero rows, which an added token may land on."""
+    """Grows an embedding table to `size`. New rows, and added tokens that land on zero padding, get the mean row."""
     grown = torch.cat([table.float(), torch.zeros(size - len(table), table.shape[1])])
     norms = grown.norm(dim=1)
     blank = norms <= 1e-3 * norms.mean()
@@ -170,7 +170,8 @@ def _mismatches(names: list[str], shape: tuple[int, ...], found: list[Readable])
 
 
 def _find_files(section: Model) -> tuple[Path, dict[str, StoredTensor]]:
-    """The model's folder and its safetensors; none if it has only pickled weights."""
+    """Returns the model's folder and its tensors in safetensors files, which are none if it has only pickled
+    weights."""
     path = str(section.path)
     folder = model_folder(section, path)
     index = folder / "model.safetensors.index.json"

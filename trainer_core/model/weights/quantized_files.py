@@ -1,4 +1,4 @@
-"""Published weights in nf4, fp8 or mxfp4, read as the numbers that they stand for."""
+"""Dequantises published weights in nf4, fp8 or mxfp4 as they are read."""
 
 import json
 import math
@@ -17,7 +17,7 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class FromNF4(Derived):
-    """Quantised again, its values give the codes and scales that the file has."""
+    """A tensor dequantised from NF4. Quantising it again gives the same codes and scales as the file."""
 
 
 def format_problems(settings: Mapping[str, Any], with_lora: bool) -> Iterator[Problem]:
@@ -74,7 +74,7 @@ def _from_nf4(codes: Readable, parts: Mapping[str, Readable]) -> Derived:
 
 
 def _from_fp8(name: str, codes: Readable, scales: Readable, block: list[int] | None) -> Derived:
-    """One scale for each matrix, or for each block of it. The last blocks may be short."""
+    """Dequantises fp8 that has one scale for each matrix or for each block. The last blocks may be smaller."""
     *stack, height, width = codes.shape
     tall, wide = block if block and math.prod(scales.shape) > math.prod(stack) else (height, width)
     grid = (*stack, math.ceil(height / tall), math.ceil(width / wide))

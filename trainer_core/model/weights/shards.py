@@ -16,11 +16,15 @@ _NUMBER_DTYPES = {int: torch.int64, float: torch.float64}
 
 @dataclass(frozen=True)
 class Shard:
-    """Where one rank keeps its part of a parameter."""
+    """Describes where one rank keeps its part of a parameter. An engine passes these to `shard_state` and
+    `load_shards`."""
 
     name: str
+    """The parameter's name in the unwrapped model."""
     shape: Shape
+    """The shape of the full parameter."""
     region: Region
+    """The `Box` or `Flat` range of the full parameter that this rank holds."""
     owner: torch.Tensor
     """The tensor that the optimizer updates, or that holds a frozen weight."""
     offset: int | None = None
@@ -28,10 +32,11 @@ class Shard:
 
     @classmethod
     def whole(cls, name: str, parameter: torch.Tensor) -> "Shard":
+        """Returns the shard of a parameter that this rank holds in full."""
         return cls(name, tuple(parameter.shape), Box.whole(tuple(parameter.shape)), parameter)
 
     def slice_of(self, tensor: torch.Tensor, kind: str = "weight") -> Slice:
-        """This parameter's part of a tensor that is laid out like `owner`."""
+        """Returns this parameter's part of a tensor that is laid out like `owner`, as a view."""
         local = tensor.detach()
         if hasattr(local, "to_local"):
             local = local.to_local()
@@ -44,15 +49,15 @@ Holder = tuple[Shard, torch.optim.Optimizer]
 
 
 class StateElsewhere(ABC):
-    """An optimizer that has others keep its state."""
+    """An optimizer whose state is kept by other optimizers."""
 
     @abstractmethod
     def holder_of(self, shard: Shard) -> Holder | None:
-        """Where this rank has the parameter's state, if it has any."""
+        """Returns the shard and the optimizer that hold the parameter's state on this rank, or None."""
 
 
 def shard_state(shards: Iterable[Shard], optimizer: torch.optim.Optimizer) -> Iterator[Slice]:
-    """Views of the shards' weights and optimizer state, for `Engine.state`."""
+    """Yields views of the shards' weights and optimizer state. An engine can return them from `Engine.state`."""
     for shard in shards:
         yield shard.slice_of(shard.owner)
         if holder := _holder_of(shard, optimizer):
@@ -71,7 +76,10 @@ def _state_of(shard: Shard, optimizer: torch.optim.Optimizer) -> Iterator[Slice]
 
 
 def load_shards(shards: Sequence[Shard], optimizer: torch.optim.Optimizer, source: Source) -> None:
-    """Fill the shards' weights and, in a continued run, make and fill their optimizer state."""
+    """Fills the shards' weights from `source` and, in a resumed run, creates and fills their optimizer state.
+
+    Every rank must call it equally often, because it calls `Source.fill`.
+    """
     slices = [shard.slice_of(shard.owner) for shard in shards]
     holders = [holder for shard in shards if (holder := _holder_of(shard, optimizer))]
     for shard, keeper in holders:

@@ -1,4 +1,4 @@
-"""Parts of tensors: flat ranges, as ZeRO cuts them, and boxes, as FSDP and tensor parallelism do."""
+"""Parts of tensors: flat ranges, as in ZeRO, and boxes, as in FSDP and tensor parallelism."""
 
 from __future__ import annotations
 
@@ -16,28 +16,36 @@ WEIGHT = "weight"
 
 @dataclass(frozen=True)
 class Box:
+    """A rectangular region of a tensor, such as the rows that one rank holds under FSDP or tensor parallelism."""
+
     offsets: Shape
+    """The index at which the box starts in each dimension."""
     sizes: Shape
+    """The box's length in each dimension."""
 
     @classmethod
     def whole(cls, shape: Shape) -> Box:
+        """Returns the box that covers all of a tensor of this shape."""
         return cls((0,) * len(shape), tuple(shape))
 
     @property
     def numel(self) -> int:
+        """The number of elements in the box."""
         return math.prod(self.sizes)
 
     def boxes(self, shape: Shape) -> list[Box]:
+        """Returns this box in a list, or an empty list if it has no elements. It mirrors `Flat.boxes`."""
         return [self] if self.numel else []
 
     def overlap(self, other: Box) -> Box | None:
+        """Returns the intersection of the two boxes, or None if it is empty."""
         starts = tuple(map(max, self.offsets, other.offsets))
         stops = (min(a + m, b + n) for a, m, b, n in zip(*self._sides(), *other._sides(), strict=True))
         sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
         return Box(starts, sizes) if all(size > 0 for size in sizes) else None
 
     def within(self, outer: Box) -> tuple[slice, ...]:
-        """The index of this box in a tensor that holds `outer`."""
+        """Returns the index that selects this box from a tensor that holds only the box `outer`."""
         return tuple(slice(a - b, a - b + n) for a, n, b in zip(*self._sides(), outer.offsets, strict=True))
 
     def _sides(self) -> tuple[Shape, Shape]:
@@ -46,16 +54,19 @@ class Box:
 
 @dataclass(frozen=True)
 class Flat:
-    """Elements `start` up to `stop` of the flattened tensor."""
+    """The elements from `start` up to, but not including, `stop` of a flattened tensor. ZeRO shards tensors this
+    way."""
 
     start: int
     stop: int
 
     @property
     def numel(self) -> int:
+        """The number of elements in the range."""
         return self.stop - self.start
 
     def boxes(self, shape: Shape) -> list[Box]:
+        """Returns the boxes that cover this range in a tensor of the given shape, in order."""
         return list(_range_as_boxes(self.start, self.stop, tuple(shape)))
 
 
@@ -63,7 +74,7 @@ Region = Box | Flat
 
 
 def _range_as_boxes(start: int, stop: int, shape: Shape) -> Iterator[Box]:
-    """In order: the end of a row, whole rows, the start of a row."""
+    """Yields the boxes of a flat range in order: the end of a row, full rows, and the start of a row."""
     if not shape:
         yield from [Box((), ())][start:stop]
         return
@@ -81,7 +92,7 @@ def _range_as_boxes(start: int, stop: int, shape: Shape) -> Iterator[Box]:
 
 
 def placed_boxes(region: Region, shape: Shape) -> Iterator[tuple[int, Box]]:
-    """Each box of a region, with the element at which it starts in the region's own flattened data."""
+    """Yields each box of a region, after the offset at which it starts in the region's flattened data."""
     position = 0
     for box in region.boxes(shape):
         yield position, box
@@ -96,13 +107,15 @@ def cut(whole: torch.Tensor, region: Region) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Slice:
-    """The part of a tensor that one rank holds."""
+    """The part of a weight, or of its optimizer state, that one rank holds. Checkpoints save and load slices."""
 
     name: str
     """The parameter's name in the unwrapped model."""
     shape: Shape
     """The shape of the whole tensor."""
     region: Region
+    """The `Box` or `Flat` range of the whole tensor that this slice covers."""
     tensor: torch.Tensor
+    """The values in `region`. `Source.fill` writes into it, so it must share memory with the engine's tensor."""
     kind: str = WEIGHT
     """`weight`, or the key in a torch optimizer's state, such as `exp_avg` or `step`."""

@@ -1,4 +1,4 @@
-"""The one way that values get into an engine."""
+"""Loads weights and optimizer state into an engine."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
@@ -32,11 +32,15 @@ class Source:
         self._load_at_once = load_at_once
 
     def optimizer_state(self, name: str) -> StateLayout:
-        """The shape and type of each kind of optimizer state held for a parameter; empty in a new run."""
+        """Returns the shape and dtype of each kind of optimizer state saved for a parameter. It is empty in a new
+        run."""
         return self._reader.optimizer_state(name)
 
     def fill(self, slices: Iterable[Slice]) -> None:
-        """Copy into each slice's tensor. Every rank must call this equally often: a node's ranks read in waves."""
+        """Copies the values of each slice into its tensor.
+
+        Every rank must call this equally often, because a node's ranks take turns to read and wait for each other.
+        """
         wanted = [part for part in slices if part.region.numel]
         own_wave = self._world.local_rank // self._load_at_once
         for wave in range(max(self._world.gather(own_wave)) + 1):

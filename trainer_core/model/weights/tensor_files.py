@@ -34,7 +34,7 @@ class StoredTensor:
         with open_stored(self.path) as file:
             file.seek(self.start + first * self.dtype.itemsize)
             if file.readinto(data.numpy().data) != len(data):
-                raise OSError(f"{self.path} is cut short")
+                raise OSError(f"{self.path} is truncated")
         return data.view(self.dtype)
 
 
@@ -46,7 +46,7 @@ class Derived:
     dtype: torch.dtype
     shape: Shape
     rows: Callable[[int, int], torch.Tensor]
-    """From the first number up to the second, along the first dimension."""
+    """Called with `start` and `stop`, it returns that range of the first dimension."""
 
     def read(self, first: int, count: int) -> torch.Tensor:
         size = math.prod(self.shape[1:])
@@ -55,11 +55,11 @@ class Derived:
 
 
 Readable = StoredTensor | Derived
-"""Its `read` gives elements of the flattened tensor."""
+"""A tensor whose `read` returns a range of its flattened elements."""
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    """Raises ValueError if the file is cut or is not safetensors."""
+    """Returns the tensors in a safetensors file. Raises ValueError if the file is truncated or in another format."""
     with open_stored(path) as file:
         length, size = int.from_bytes(file.read(8), "little"), size_of(path)
         if length > min(size, _LARGEST_HEADER):
@@ -69,7 +69,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     found = {}
     for name, entry in header.items():
         if 8 + length + entry["data_offsets"][1] > size:
-            raise ValueError("it is cut short")
+            raise ValueError("it is truncated")
         if entry["dtype"] not in _DTYPES:
             raise ValueError(f"{name} is stored as {entry['dtype']}, which cannot be trained")
         start = 8 + length + entry["data_offsets"][0]
@@ -91,7 +91,7 @@ def region_of(tensor: Readable, region: Region) -> torch.Tensor:
 
 
 def read_region(pieces: Sequence[tuple[Region, Readable]], shape: Shape, region: Region) -> torch.Tensor:
-    """`region` of the tensor that `pieces` make up, flattened."""
+    """Reads `region` of the tensor that `pieces` make up, and returns it flattened."""
     wanted = list(placed_boxes(region, shape))
     result = torch.empty(region.numel, dtype=pieces[0][1].dtype)
     for piece, stored in pieces:
