@@ -1,4 +1,4 @@
-# Direct preference optimisation of every weight of a 7B chat model. For 8 GPUs; it has not run on any yet.
+# Direct preference optimisation of every weight of a 7B chat model. For 8 GPUs; not yet run on GPUs.
 task: dpo
 
 model:

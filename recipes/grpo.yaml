@@ -9,9 +9,9 @@ model:
 
 data:
   train: ${SHIPPED_RECIPES}/data/largest_digit.jsonl
-  valid: ${SHIPPED_RECIPES}/data/largest_digit_valid.jsonl   # sets of digits that never train, in any order
+  valid: ${SHIPPED_RECIPES}/data/largest_digit_valid.jsonl   # sets of digits that training never sees, in any order
   seq_len: 32
-  too_long: truncate   # without this line, a seq_len that cuts over 5% of the rows is refused
+  too_long: truncate   # without this line, the run is refused if over 5% of the rows exceed seq_len
 
 tasks:
   grpo:
@@ -19,7 +19,7 @@ tasks:
     group: 8
     max_new_tokens: 2
 
-train: {steps: 20, global_batch: 8, micro_batch: 32}   # 8 prompts a step, and 32 answers in a pass
+train: {steps: 20, global_batch: 8, micro_batch: 32}   # 8 prompts per step, and 32 answers per forward pass
 optimizer: {lr: 5e-4, weight_decay: 0}
 schedule: {name: linear, warmup: 2}
 eval: {every: 5}

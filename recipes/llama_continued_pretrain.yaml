@@ -10,8 +10,8 @@ data:
   seq_len: 1024
 
 train:
-  epochs: 1   # the script runs until it is stopped
-  global_batch: 8   # FlagAI's one row on each device, for eight devices
+  epochs: 1   # FlagAI's script has no length, and runs until it is stopped
+  global_batch: 8   # FlagAI uses one row per device, and this assumes eight devices
   micro_batch: 1
 
 optimizer: {lr: 2e-4, weight_decay: 1e-3}

@@ -8,4 +8,4 @@ model:
 
 train:
   exact: true
-  micro_batch: 4    # part of what defines the run; up to global_batch / micro_batch ranks have work
+  micro_batch: 4    # this affects an exact run's bits; at most global_batch / micro_batch ranks have work

@@ -12,7 +12,7 @@ data:
   prompt_template: "Question: {prompt}\nAnswer: "
   split: "80,20"
   seq_len: 128
-  too_long: truncate   # without this line, a seq_len that cuts over 5% of the rows is refused
+  too_long: truncate   # without this line, the run is refused if over 5% of the rows exceed seq_len
 
 train: {epochs: 3, global_batch: 2, micro_batch: 2}
 optimizer: {lr: 1e-4}

@@ -1,4 +1,4 @@
-# Llama 2 7B on GSM8K, one example to a row. For 8 GPUs; it has not run on any yet.
+# Llama 2 7B on GSM8K, one example to a row. For 8 GPUs; not yet run on GPUs.
 task: sft
 seed: 3407
 

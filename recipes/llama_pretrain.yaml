@@ -24,7 +24,7 @@ train:
   micro_batch: 8
   precision: fp16
 
-# With no `optimizer` section the rate follows the model's width, and here is 1.7e-3.
+# With no `optimizer` section the learning rate is chosen from the model's width, and here it is 1.7e-3.
 
 schedule:
   name: cosine

@@ -18,7 +18,7 @@ data:
   train: ${SHIPPED_RECIPES}/data/chats.jsonl
   split: "80,20"
   seq_len: 256
-  too_long: truncate   # without this line, a seq_len that cuts over 5% of the rows is refused
+  too_long: truncate   # without this line, the run is refused if over 5% of the rows exceed seq_len
 
 train: {epochs: 10, global_batch: 2, micro_batch: 2}
 optimizer: {name: adam, lr: 2e-3, weight_decay: 0}

@@ -1,4 +1,4 @@
-# Every weight of Mistral 7B, on short prompts and responses, one to a row. For 8 GPUs; it has not run on any yet.
+# Every weight of Mistral 7B, on short prompts and responses, one to a row. For 8 GPUs; not yet run on GPUs.
 #   trainer launch recipes/mistral_finetune_7b.yaml data.train=YOURS.jsonl
 task: sft
 

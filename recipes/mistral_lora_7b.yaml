@@ -1,4 +1,4 @@
-# The settings of mistral-finetune's 7B example. For 8 GPUs of 80 GB; it has not run on any yet.
+# The settings of mistral-finetune's 7B example. For 8 GPUs of 80 GB; not yet run on GPUs.
 #   trainer launch recipes/mistral_lora_7b.yaml model.path=FOLDER data.train=TRAIN.jsonl data.valid=EVAL.jsonl
 task: sft
 seed: 0

@@ -9,9 +9,9 @@ model:
 
 data:
   train: ${SHIPPED_RECIPES}/data/reading_pairs.jsonl
-  valid: ${SHIPPED_RECIPES}/data/reading_pairs_valid.jsonl   # the last 400 of those, which are left out of training
+  valid: ${SHIPPED_RECIPES}/data/reading_pairs_valid.jsonl   # the last 400 training rows, which the run then holds out
   seq_len: 64
-  too_long: truncate   # without this line, a seq_len that cuts over 5% of the rows is refused
+  too_long: truncate   # without this line, the run is refused if over 5% of the rows exceed seq_len
 
 train: {epochs: 1, global_batch: 32, micro_batch: 16}
 optimizer: {lr: 1.5e-3, weight_decay: 0.1}

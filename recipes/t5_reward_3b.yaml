@@ -1,4 +1,4 @@
-# A T5 reward model in bf16 with tensor parallelism, one pair to a row. For 8 GPUs; it has not run on any yet.
+# A T5 reward model in bf16 with tensor parallelism, one pair to a row. For 8 GPUs; not yet run on GPUs.
 #   trainer launch recipes/t5_reward_3b.yaml data.train=YOURS.jsonl
 task: reward
 

@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from trainer_core.recipe.schema import Recipe
 
 
-def add_recipe(parser: argparse.ArgumentParser, name: str = "RECIPE", about: str = "a YAML file") -> None:
+def add_recipe(parser: argparse.ArgumentParser, name: str = "RECIPE", about: str = "the recipe, a YAML file") -> None:
     parser.add_argument("target", metavar=name, help=about)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="recipe keys, as in optimizer.lr=1e-4")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="recipe keys to override, as in optimizer.lr=1e-4"
+    )
 
 
 def is_override(word: str) -> bool:
@@ -24,7 +26,7 @@ def is_override(word: str) -> bool:
 
 
 def target_and_overrides(args: argparse.Namespace, more: Sequence[str] = ()) -> tuple[str, list[str]]:
-    """Overrides may also come before the path. `more` are those that flags stand for."""
+    """Separates the path from the overrides, which may come before it. `more` are overrides made from flags."""
     words = [args.target, *args.overrides]
     target = next((word for word in words if not is_override(word)), None)
     if target is None:
@@ -67,12 +69,12 @@ def load_recipe(args: argparse.Namespace, more: Sequence[str] = ()) -> Recipe:
 def add_which(parser: argparse.ArgumentParser) -> None:
     choice = parser.add_mutually_exclusive_group()
     for name, what in (("last", "the newest checkpoint"), ("best", "the checkpoint with the lowest validation loss")):
-        text = f"take {what}, whatever checkpoint.ship says"
+        text = f"use {what} (default: the one that the run's checkpoint.ship selects)"
         choice.add_argument(f"--{name}", dest="which", action="store_const", const=name, help=text)
 
 
 def to_read(place: Path | str) -> Path:
-    """A run folder or a checkpoint, which may be a URL."""
+    """Returns a local path from which to read a run folder or a checkpoint, which may be given as a URL."""
     from trainer_core.stores.mirror import local_view
 
     return local_view(place)

@@ -1,4 +1,4 @@
-"""`trainer batch`: the rows that one step is fed."""
+"""`trainer batch`: shows the rows that one step trains on."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from trainer_core.run.plan import Plan
     from trainer_core.run.start import Start
 
-SUMMARY = "Show the rows of one step, and the tokens that carry loss"
+SUMMARY = "Show the rows that one step trains on, and mark the tokens that count towards the loss"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
-    parser.add_argument("--step", type=int, required=True, metavar="K", help="from 1")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, with the token ids")
+    parser.add_argument("--step", type=int, required=True, metavar="STEP", help="the step to show, counting from 1")
+    parser.add_argument("--json", action="store_true", help="print the rows as one JSON object, with their token ids")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -74,12 +74,12 @@ def _rows_of(recipe: Recipe, registry: Registry, start: Start, step: int) -> lis
     if plan.segment_of(numbers.start).data != data_identity(task.recipe, datasets):
         if is_past and start.history.at(step).older_encoding:
             raise UserError(
-                f"step {step} was taken by an earlier release, and its files now give other rows: that release "
-                "encoded some of them wrongly, or they have been edited; give a later --step"
+                f"step {step} was taken by an earlier release, and its data files now give different rows: that "
+                "release encoded some rows wrongly, or the files have been edited; give a later --step"
             )
         raise UserError(
             f"step {step} of the run in {recipe.run_dir} read data that has changed since; "
-            "put that back, or set run_dir to a new folder to see a new run's step"
+            "restore that data, or set run_dir to a new folder to see a new run's step"
         )
     origin = row_origins(plan, datasets)
     return [{"row": number, **origin(number), **task.show(row(number))} for number in numbers]
@@ -102,7 +102,7 @@ def _coming(recipe: Recipe, registry: Registry, start: Start, step: int) -> tupl
     now, ahead = recipe_in_force(recipe, registry, start)
     course = Course(registry.task(now), registry, start, ahead)
     if course.until is not None and step > course.until:
-        message = f"the run has gone back, and plans the rows after step {course.until} when it is there again"
+        message = f"the run was rolled back, so its rows after step {course.until} are unknown until it gets there"
         raise UserError(f"{message}; give a --step up to that one")
     if not 1 <= step <= course.plan.steps:
         raise UserError(f"--step {step} is not in this run; give one from 1 to {course.plan.steps}")
@@ -111,7 +111,7 @@ def _coming(recipe: Recipe, registry: Registry, start: Start, step: int) -> tupl
 
 
 def _sequences(row: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The parts of a row that do not see each other."""
+    """Splits a packed row into its sequences, which do not attend to each other."""
     starts = [place for place, position in enumerate(row.get("position_ids", ())) if place and not position]
     spans = pairwise([0, *starts, len(row["input_ids"])])
     return [{key: row[key][start:stop] for key in ("input_ids", "labels")} for start, stop in spans]
@@ -122,7 +122,7 @@ def _marked(row: Mapping[str, Any], tokenizer: Tokenizer | None, start: str, end
     for has_loss, run in groupby(zip(row["input_ids"], row["labels"], strict=True), lambda pair: pair[1] != -100):
         ids = [token for token, _ in run]
         text = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
-        # Data must not steer the terminal.
+        # Escape control characters, so that the data cannot control the terminal.
         text = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
         parts.append(f"{start}{text}{end}" if has_loss else text)
     return "".join(parts)

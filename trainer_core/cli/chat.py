@@ -1,4 +1,4 @@
-"""`trainer chat`: talk to a trained model. Answers alone go to stdout."""
+"""`trainer chat`: talk to a trained model. Only the answers go to stdout."""
 
 from __future__ import annotations
 
@@ -18,19 +18,45 @@ from trainer_core.errors import UserError
 if TYPE_CHECKING:
     from trainer_core.jobs.chat import Conversation
 
-SUMMARY = "Talk to a run's model, a checkpoint or an export; each line of input is a message"
+SUMMARY = "Chat with a run's model, a checkpoint or an exported model, sending each line of input as one message"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, metavar="RUN_DIR|CHECKPOINT|FOLDER")
-    add_which(parser)
-    parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument(
-        "--prompt-template", metavar="TEXT", help="`chat`, or text around {prompt} (default: as the model was trained)"
+        "source",
+        type=Path,
+        metavar="RUN_DIR|CHECKPOINT|FOLDER",
+        help="a run folder, a checkpoint, or a folder with an exported model or adapter",
     )
-    parser.add_argument("--max-new-tokens", type=int, default=1024, metavar="N", help="in an answer (default: 1024)")
-    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, which is greedy)")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the Python code in an exported folder")
+    add_which(parser)
+    parser.add_argument(
+        "--system",
+        metavar="TEXT",
+        help="a system message to start the chat with, which needs a chat template (default: none)",
+    )
+    parser.add_argument(
+        "--prompt-template",
+        metavar="TEXT",
+        help="`chat` for the model's chat template, or text with {prompt} where the message goes (default: the "
+        "format that the model was trained with)",
+    )
+    parser.add_argument(
+        "--max-new-tokens",
+        type=int,
+        default=1024,
+        metavar="N",
+        help="the most tokens to generate for one answer (default: 1024)",
+    )
+    parser.add_argument(
+        "--temperature",
+        type=float,
+        default=0.0,
+        metavar="T",
+        help="the sampling temperature (default: 0, which is greedy decoding)",
+    )
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="allow the Python code in an exported folder to run"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -48,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     template, is_live = conversation.prompter.template, sys.stdin.isatty()
     how = "its chat template" if template == "chat" else f"{template!r}, one message at a time"
     step = "" if conversation.step is None else f", the model of step {conversation.step},"
-    keys = " /reset starts anew, and Ctrl-D ends." if is_live else ""
+    keys = " Type /reset to start a new chat, or Ctrl-D to quit." if is_live else ""
     tell(f"Talking to {conversation.source}{step} through {how}.{keys}")
     for message in filter(str.strip, _messages(is_live)):
         try:
@@ -81,4 +107,4 @@ def _answer(conversation: Conversation, message: str, args: argparse.Namespace) 
         say(piece, end="", flush=True)
     say(flush=True)
     if not conversation.stopped:
-        tell("note: the model did not stop; the answer ends at --max-new-tokens, or at the model's last position")
+        tell("note: the model did not stop; the answer ends at --max-new-tokens, or at the model's context length")

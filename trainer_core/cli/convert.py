@@ -15,10 +15,10 @@ from trainer_core.recipe.foreign_keys import fine_tuner_of
 if TYPE_CHECKING:
     from trainer_core.recipe.convert.draft import Draft
 
-SUMMARY = "Print an Axolotl, LLaMA-Factory, FlagAI or mistral-finetune config as a recipe"
+SUMMARY = "Convert an Axolotl, LLaMA-Factory, FlagAI or mistral-finetune config to a recipe, and print it"
 
 _TOOLS = "Axolotl's, LLaMA-Factory's, FlagAI's {} mistral-finetune's"
-# They share keys such as `lora_r` and `warmup_steps` with the four, and would come out as some other job.
+# These share keys such as `lora_r` with the supported trainers, so their configs would be converted wrongly.
 _OTHER_TOOLS = {
     "TRL or Trainer": ("model_name_or_path", "per_device_train_batch_size", "datasets"),
     "LLaMA-Factory's v1 trainer": ("train_dataset", "peft_config"),
@@ -31,8 +31,14 @@ _OTHER_TOOLS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", type=Path, metavar="FOREIGN.yaml")
-    parser.add_argument("--ranks", type=int, metavar="N", help="the devices that it ran on (default: its own, or 1)")
+    parser.add_argument("config", type=Path, metavar="CONFIG", help="the other trainer's config file")
+    parser.add_argument(
+        "--ranks",
+        type=int,
+        metavar="N",
+        help="the number of devices that the config ran on, which decides train.global_batch (default: the number "
+        "in the config, or 1)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -65,7 +71,7 @@ def _converter(config: dict[str, Any], file: Path) -> tuple[str, Callable[[dict[
             raise UserError(f"{file} has `{found[0]}`, as a config of {tool} does; {fix}")
     flagai, mistral = (len(config.keys() & known.model_fields.keys()) for known in (Flags, Config))
     if not flagai and not mistral:
-        raise UserError(f"{file} has no key of {_TOOLS.format('or')}, such as base_model or batch_size; name another")
+        raise UserError(f"{file} has no key of {_TOOLS.format('or')}, such as base_model or batch_size; check the path")
     # Both have `lora` and `wandb`: a switch in one, and a section in the other.
     is_mistral = mistral > flagai or any(isinstance(config.get(key), dict) for key in ("lora", "wandb", "optim"))
     return ("mistral-finetune", from_mistral) if is_mistral else ("FlagAI", from_flagai)

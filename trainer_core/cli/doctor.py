@@ -1,4 +1,4 @@
-"""`trainer doctor`: what works on this machine, and the command for what does not."""
+"""`trainer doctor`: reports what works on this machine, and how to fix what does not."""
 
 import argparse
 import os
@@ -16,14 +16,14 @@ from indexed_data.streams import say
 from trainer_core.errors import RunError, UserError
 from trainer_core.files import size_in_words
 
-SUMMARY = "Check the devices, engines and disks, and say how to get what is missing"
+SUMMARY = "Check this machine's devices, engines and disks, and say how to get what is missing"
 _GIB = 2**30
 _TINY = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 
 
 class Finding(NamedTuple):
     verdict: str
-    """`ok`, `low`, `missing` (and optional), or `FAILED`."""
+    """One of `ok`, `low`, `missing` (for an optional package) or `FAILED`."""
     subject: str
     text: str
 

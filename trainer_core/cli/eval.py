@@ -21,20 +21,61 @@ SUMMARY = "Evaluate a run's model, a checkpoint, or a model or adapter folder"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_recipe(parser, "RUN_DIR|CHECKPOINT|FOLDER", "a folder outside its run needs data.valid=PATH or --benchmark")
-    add_which(parser)
-    parser.add_argument("--ema", action="store_true", help="the moving average of the weights, from callbacks.ema")
-    parser.add_argument("--env", metavar="NAME", help="the engine (default: the run's)")
-    parser.add_argument("--nproc", type=int, metavar="N", help="ranks (default: this machine's GPUs, or 1)")
-    parser.add_argument("--generate", action="store_true", help="also write answers, and score them")
-    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="in an answer (default: the run's, or 256)")
-    parser.add_argument("--answers", type=Path, metavar="FILE", help="keep the answers in a new JSONL file")
-    parser.add_argument(
-        "--benchmark", action="append", metavar="NAME", help="score only this lm-eval task or task file; repeatable"
+    add_recipe(
+        parser,
+        "RUN_DIR|CHECKPOINT|FOLDER",
+        "a run folder, a checkpoint, or a model or adapter folder. A model folder outside its run has no "
+        "validation data, so it needs data.valid=PATH or --benchmark",
     )
-    parser.add_argument("--num-fewshot", type=int, metavar="N", help="benchmarks: solved examples before a question")
-    parser.add_argument("--limit", type=int, metavar="N", help="benchmarks: the first N documents of each task")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, with a record for each split")
+    add_which(parser)
+    parser.add_argument(
+        "--ema", action="store_true", help="use the moving average of the weights, which callbacks.ema keeps"
+    )
+    parser.add_argument("--env", metavar="NAME", help="the engine to use (default: the one that the run used)")
+    parser.add_argument(
+        "--nproc",
+        type=int,
+        metavar="N",
+        help="the number of ranks to start (default: one for each GPU of this machine, or 1 on a CPU)",
+    )
+    parser.add_argument(
+        "--generate", action="store_true", help="also generate answers to the held-out prompts, and score them"
+    )
+    parser.add_argument(
+        "--max-new-tokens",
+        type=int,
+        metavar="N",
+        help="the most tokens to generate for one answer (default: the run's setting, or 256)",
+    )
+    parser.add_argument(
+        "--answers",
+        type=Path,
+        metavar="FILE",
+        help="save the generated answers in this new JSONL file; implies --generate",
+    )
+    parser.add_argument(
+        "--benchmark",
+        action="append",
+        metavar="NAME",
+        help="score this lm-eval task or task file, and skip the validation data unless answers are generated; "
+        "repeat the flag for several (default: the run's eval.benchmarks)",
+    )
+    parser.add_argument(
+        "--num-fewshot",
+        type=int,
+        metavar="N",
+        help="the number of solved examples before each benchmark question (default: the run's setting, or the "
+        "benchmark's own)",
+    )
+    parser.add_argument(
+        "--limit",
+        type=int,
+        metavar="N",
+        help="score only the first N documents of each benchmark task (default: the run's setting, or all)",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print the result as one JSON object, with a record for each split"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -98,7 +139,7 @@ def _note(text: str) -> None:
 
 
 def _with_benchmarks(recipe: Recipe, args: argparse.Namespace) -> Recipe:
-    """One that the recipe lists keeps its options there."""
+    """Applies the benchmark flags. A benchmark that the recipe also lists keeps the recipe's other options."""
     from trainer_core.recipe.schema import Benchmark
 
     if (args.limit is not None and args.limit < 1) or (args.num_fewshot or 0) < 0 or "" in (args.benchmark or ()):

@@ -29,33 +29,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source",
         type=Path,
         metavar="RUN_DIR|CHECKPOINT|FOLDER",
-        help="a run, a checkpoint, or a model or adapter folder",
+        help="a run folder, a checkpoint, or a model or adapter folder",
     )
-    parser.add_argument("--output", type=Path, metavar="DIR|FILE.gguf", help="a new or empty folder, or a new file")
-    parser.add_argument("--push", metavar="REPO", help="upload it to the Hugging Face hub, with a model card")
-    parser.add_argument("--public", action="store_true", help="with --push: anyone may read it (default: private)")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="DIR|FILE.gguf",
+        help="where to write the model: a new or empty folder, or a new file for GGUF. Give --output, --push or both",
+    )
+    parser.add_argument(
+        "--push",
+        metavar="USER/MODEL",
+        help="upload the model, with a model card, to this repository on the Hugging Face hub",
+    )
+    parser.add_argument(
+        "--public", action="store_true", help="with --push, upload to a public repository (default: private)"
+    )
     add_which(parser)
-    parser.add_argument("--ema", action="store_true", help="the moving average of the weights, from callbacks.ema")
-    parser.add_argument("--average", type=int, default=1, metavar="N", help="the mean of the newest N checkpoints")
+    parser.add_argument(
+        "--ema", action="store_true", help="use the moving average of the weights, which callbacks.ema keeps"
+    )
+    parser.add_argument(
+        "--average",
+        type=int,
+        default=1,
+        metavar="N",
+        help="export the mean of the weights of the newest N checkpoints (default: 1, which averages nothing)",
+    )
     parser.add_argument(
         "--merge",
         action=argparse.BooleanOptionalAction,
-        help="LoRA: write a whole model, or the adapter alone (default: the adapter, with a whole model in "
-        "DIR/merged if peft would not serve the adapter as it was trained)",
+        help="for LoRA, merge the adapter into its base model, or write only the adapter (default: the adapter, "
+        "plus a merged model in DIR/merged if the adapter alone would behave differently in peft)",
     )
-    parser.add_argument("--base", metavar="PATH", help="with --merge: where the run's starting model is now")
     parser.add_argument(
-        "--format", choices=("safetensors", "gguf"), default="safetensors", help="gguf is for llama.cpp and Ollama"
+        "--base",
+        metavar="PATH",
+        help="with --merge, the location of the base model, if it has moved (default: where it was during training)",
+    )
+    parser.add_argument(
+        "--format",
+        choices=("safetensors", "gguf"),
+        default="safetensors",
+        help="the file format; gguf is for llama.cpp and Ollama (default: safetensors)",
     )
     parser.add_argument(
         "--precision",
         choices=("fp32", "bf16", "fp16", "base"),
-        help="base is the starting model's (default: fp32, and fp16 for gguf)",
+        help="the data type of the exported weights; `base` means that of the model that the run started from "
+        "(default: fp32 for safetensors, and fp16 for gguf)",
     )
-    parser.add_argument("--quantize", choices=("q8_0",), help="gguf: store the matrices in eight bits")
-    parser.add_argument("--shard-size", metavar="SIZE", help="safetensors: the largest file (default: 2GB)")
-    parser.add_argument("--no-check", action="store_true", help="do not load it back to compare it with the checkpoint")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the Python code in a model folder")
+    parser.add_argument(
+        "--quantize",
+        choices=("q8_0",),
+        help="with --format gguf, quantise the weight matrices to 8 bits (default: no quantisation)",
+    )
+    parser.add_argument("--shard-size", metavar="SIZE", help="the largest size of one safetensors file (default: 2GB)")
+    parser.add_argument(
+        "--no-check",
+        action="store_true",
+        help="skip the check that loads the export and compares it with the checkpoint",
+    )
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="allow the Python code in a model folder to run"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -83,10 +120,10 @@ def run(args: argparse.Namespace) -> int:
         output = args.output or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainer-export-")), "model")
         reason = _why_merge_too(manifest) if args.merge is None else None
         if reason and repository:
-            raise UserError(f"{reason}; add --merge to upload a whole model, or --no-merge for the adapter")
+            raise UserError(f"{reason}; add --merge to upload a merged model, or --no-merge for the adapter")
         _export(manifest, earlier, args, output, shard_bytes, repository)
         if reason:
-            _note(f"{reason}, so a merged model follows. Serve that one")
+            _note(f"{reason}, so a merged model is also written. Serve that one")
             args.merge = True
             _export(manifest, earlier, args, output / "merged", shard_bytes, None)
     return 0
@@ -103,7 +140,7 @@ def _open(args: argparse.Namespace, held: ExitStack) -> Manifest:
     if not source.is_adapter:
         if args.merge is False or args.base:
             flag = "--base" if args.base else "--no-merge"
-            raise UserError(f"{flag} is for an adapter, and {source.path} holds a whole model; remove the flag")
+            raise UserError(f"{flag} is for an adapter, and {source.path} holds a full model; remove the flag")
         args.merge = True  # a run's merged/ was written from the checkpoint of an adapter
     if (checkpoint := held.enter_context(its_checkpoint(source, _note))) is not None:
         return checkpoint
@@ -163,7 +200,7 @@ def _settle_format(args: argparse.Namespace) -> None:
         raise UserError(f"--format gguf needs the gguf package; {how_to_install('gguf')}")
     args.precision = args.quantize or args.precision or ("fp16" if is_gguf else "fp32")
     if is_gguf and args.merge is False:
-        raise UserError("--format gguf writes a whole model; remove --no-merge")
+        raise UserError("--format gguf always writes a merged model; remove --no-merge")
     if is_gguf:
         args.merge = True
 
@@ -229,7 +266,7 @@ def _write(
     gguf_file: Path,
     shard_bytes: int,
 ) -> Path:
-    """Returns that file, or for safetensors its folder."""
+    """Writes the export. Returns `gguf_file`, or for safetensors the folder that contains that path."""
     from trainer_core.export.safetensors import export_model
     from trainer_core.startup.devices import DTYPES
 
@@ -247,7 +284,7 @@ def _write(
 
 @contextmanager
 def _staged(output: Path, files: dict[str, Path]) -> Iterator[Path]:
-    """Yields a folder to fill. Once that has gone well, `files` says where each of its files is."""
+    """Yields a scratch folder. On success, moves its files to `output` and records their final paths in `files`."""
     if not _names_a_file(output):
         with whole_folder(place := output.resolve()) as scratch:
             yield scratch
@@ -257,7 +294,7 @@ def _staged(output: Path, files: dict[str, Path]) -> Iterator[Path]:
     try:
         yield scratch
         if output.exists():
-            raise UserError(f"{output} has appeared meanwhile; give --output a new name")
+            raise UserError(f"{output} was created by something else during the export; give --output a new name")
         plain, own = output.with_name("Modelfile"), output.with_suffix(".Modelfile")
         files |= {output.name: output, "Modelfile": unused_name(own) if plain.exists() else plain}
         for name, path in files.items():

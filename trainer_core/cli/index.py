@@ -20,31 +20,74 @@ SUMMARY = "Tokenise JSON, text, CSV, Parquet or Arrow files into a .bin/.idx dat
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(writes_to_urls=True)
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="files (compressed or not), folders, globs, or - for standard input")
-    add("--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
-    add("--tokenizer", required=True, metavar="NAME", help="a folder, a hub name, or `bytes`")
+    add(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="the files (compressed or not), folders or globs to read, or - for standard input",
+    )
+    add("--output", required=True, metavar="PREFIX", help="write the dataset to PREFIX.bin and PREFIX.idx")
+    add(
+        "--tokenizer",
+        required=True,
+        metavar="NAME",
+        help="the tokenizer: a folder, a name on the Hugging Face hub, or `bytes`",
+    )
     add(
         "--field",
         action="append",
-        help="the field or column with the text (default: text). Dots lead into objects. "
-        "Repeat it to join several into one document, with a blank line between them",
+        metavar="NAME",
+        help="the field or column that holds the text (default: text). Use dots for nested fields, as in "
+        "meta.body. Repeat the flag to join several fields into one document, with a blank line between them",
     )
-    add("--text-unit", choices=TEXT_UNITS, default="file", help="what one document of plain text is (default: file)")
+    add(
+        "--text-unit",
+        choices=TEXT_UNITS,
+        default="file",
+        help="what counts as one document in a plain text file (default: file)",
+    )
     add(
         "--bos",
         action=argparse.BooleanOptionalAction,
-        help="put the start token before each document (default: as the tokenizer does)",
+        help="whether to put the start (BOS) token before each document (default: as the tokenizer does)",
     )
-    add("--no-eos", action="store_true", help="do not put its end token after each document")
-    add("--skip-bad", action="store_true", help="leave bad rows out, and list them in PREFIX.bad-rows.jsonl")
-    add("--workers", type=_positive, metavar="N", help="tokenizer processes (default: one for each core)")
-    add("--shard", type=_shard, metavar="I/N", help="index only share I of N, counted from 0, for `trainer merge`")
-    add = parser.add_argument_group("where a file's name and first bytes do not tell").add_argument
-    add("--format", choices=FORMATS, help="read every file as this")
-    add("--encoding", metavar="NAME", help="of files with no byte-order mark, such as cp1252 (default: utf-8)")
-    add("--separator", metavar="CHAR", help="between the cells of a table; `tab` for a tab")
-    add("--header-line", type=_positive, metavar="N", help="the line that holds a table's column names")
-    add("--no-quotes", action="store_true", help="quotes in a table are ordinary characters")
+    add("--no-eos", action="store_true", help="do not put the end (EOS) token after each document")
+    add(
+        "--skip-bad",
+        action="store_true",
+        help="skip rows that cannot be read, and list them in PREFIX.bad-rows.jsonl (default: stop with an error)",
+    )
+    add("--workers", type=_positive, metavar="N", help="the number of tokenizer processes (default: one for each core)")
+    add(
+        "--shard",
+        type=_shard,
+        metavar="I/N",
+        help="index only shard I of N, counting from 0; join the shards afterwards with `trainer merge` (default: "
+        "index everything)",
+    )
+    add = parser.add_argument_group("input format, for files in which it is not detected correctly").add_argument
+    add(
+        "--format",
+        choices=FORMATS,
+        help="read every file in this format (default: detected from each file's name and first bytes)",
+    )
+    add(
+        "--encoding",
+        metavar="NAME",
+        help="the text encoding of files that have no byte-order mark, such as cp1252 (default: utf-8)",
+    )
+    add(
+        "--separator",
+        metavar="CHAR",
+        help="the character between the cells of a table; write `tab` for a tab (default: detected)",
+    )
+    add(
+        "--header-line",
+        type=_positive,
+        metavar="N",
+        help="the line that holds a table's column names, counting from 1 (default: detected)",
+    )
+    add("--no-quotes", action="store_true", help="treat quotes in a table as ordinary characters")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
     started = time.monotonic()
     prefix = output_prefix(args.output)
     if key := is_address(args.output) and key_of(prefix):
-        bucket().list(key)  # a store that cannot be used is found before the work
+        bucket().list(key)  # fail before indexing if the bucket cannot be used
         prefix = working_path(key)
     fields = tuple(args.field or ["text"])
     options = ReadOptions(
@@ -81,7 +124,8 @@ def run(args: argparse.Namespace) -> int:
     )
     if key:
         files_made = [path for path in files_of(prefix) if path.exists()]
-        for path in files_of(Path(key)):  # the index goes first and comes last, so that no mixture looks whole
+        # Delete the index first and upload it last, so that a mix of old and new files never looks complete.
+        for path in files_of(Path(key)):
             if path.suffix != ".bin":
                 bucket().delete(str(path))
         for path in sorted(files_made, key=lambda path: path.suffix == ".idx"):

@@ -1,4 +1,4 @@
-"""`trainer inspect`: what a dataset, run folder or checkpoint holds, and whether it is whole."""
+"""`trainer inspect`: what a dataset, run folder or checkpoint holds, and whether it is intact."""
 
 import argparse
 import json
@@ -17,9 +17,16 @@ SUMMARY = "Describe and verify a dataset, a run folder or a checkpoint"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", type=Path, metavar="PREFIX|RUN_DIR|CHECKPOINT")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--quick", action="store_true", help="do not read checkpoints through to verify them")
+    parser.add_argument(
+        "target",
+        type=Path,
+        metavar="PREFIX|RUN_DIR|CHECKPOINT",
+        help="an indexed dataset's prefix, a run folder or a checkpoint",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    parser.add_argument(
+        "--quick", action="store_true", help="skip verifying the checkpoints, which reads all of their files"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -42,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
         return show(str(args.target), args.json)
     else:
-        raise UserError(f"{args.target} is no dataset prefix, run folder or checkpoint; check the path")
+        raise UserError(f"{args.target} is not a dataset prefix, run folder or checkpoint; check the path")
     say(json.dumps(found, indent=2) if args.json else "\n".join(lines))
     return 2 if any(checkpoint["fault"] for checkpoint in checkpoints) else 0
 
@@ -103,7 +110,7 @@ def _run(path: Path, quick: bool) -> dict[str, Any]:
 
 
 def _periods(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Each with the keys that differ from those of the one before."""
+    """Yields each period of the run, with the recipe keys that changed from the previous period."""
     from trainer_core.recipe.changes import deciding_keys, stored_form
     from trainer_core.run.history import History
 
@@ -128,7 +135,7 @@ def _checkpoint_lines(found: dict[str, Any]) -> list[str]:
     if found["fault"]:
         return [f"{found['path']}: DAMAGED: {found['fault']}"]
     return [
-        f"{found['path']}: {'whole' if found['whole'] else 'not verified'}, {size_in_words(found['bytes'])}, "
+        f"{found['path']}: {'intact' if found['whole'] else 'not verified'}, {size_in_words(found['bytes'])}, "
         f"{found['parameters']:,} parameters after {found['tokens']:,} tokens, written by {_engine(found)}"
     ]
 
@@ -143,15 +150,20 @@ def _run_lines(found: dict[str, Any]) -> list[str]:
     for before, period in pairwise(found["periods"]):
         changes = [f"{key}={json.dumps(value)}" for key, value in period["changes"].items()]
         if not changes and before["data"] != period["data"]:
-            changes.append("other training rows")
+            changes.append("the training data changed")
         if before["validation"] not in (None, period["validation"]):
-            changes.append("other validation rows")
+            changes.append("the validation data changed")
         lines.append(f"{period['cause']} after step {period['after']}: {', '.join(changes) or 'no key changed'}")
     for one in found["roll_backs"]:
-        lines.append(f"went back to step {one['to']} after spikes, passing over steps {one['first']} to {one['last']}")
+        lines.append(
+            f"rolled back to step {one['to']} after loss spikes, "
+            f"skipping the data of steps {one['first']} to {one['last']}"
+        )
     lines += [event["text"] for event in found["events"]]
     if found["kept_share"] is not None and len(found["launches"]) > 1:
-        lines.append(f"{found['kept_share']:.0%} of the time since the first launch became kept steps")
+        lines.append(
+            f"goodput {found['kept_share']:.0%} (the share of time since the first launch spent on kept steps)"
+        )
     for split, record in found["last"].items():
         if "loss" not in record:
             lines.append(eval_line(record))
@@ -163,7 +175,7 @@ def _run_lines(found: dict[str, Any]) -> list[str]:
         lines.append(f"best valid loss {best['loss']:.4f} at step {best['step']}: {next(iter(kept), 'not kept')}")
     if found["model_step"] is not None:
         lines.append(
-            f"model/ holds step {found['model_step']}{'' if found['finished'] else ', from before the run went on'}"
+            f"model/ holds step {found['model_step']}{'' if found['finished'] else ', from before the run was resumed'}"
         )
     lines += [line for checkpoint in found["checkpoints"] for line in _checkpoint_lines(checkpoint)]
     return lines + [f"{path}: set aside as damaged" for path in found["set_aside"]]

@@ -12,7 +12,7 @@ _BAR_WIDTH = 40
 
 
 def show(prefix: str, as_json: bool) -> int:
-    """Print the report, and return 0 if the files are whole or 2 if they are not."""
+    """Print the report, and return 0 if the files are intact or 2 if they are not."""
     from indexed_data.dataset import IndexedDataset
     from indexed_data.inspection import inspect
 

@@ -1,4 +1,4 @@
-"""`trainer launch`: train, or continue a run."""
+"""`trainer launch`: train, or resume a run."""
 
 import argparse
 import gc
@@ -7,36 +7,86 @@ from pathlib import Path
 from trainer_core.cli.arguments import add_recipe, env_override, load_recipe
 from trainer_core.errors import UserError
 
-SUMMARY = "Train from a recipe, or continue its run"
+SUMMARY = "Train from a recipe, or resume its run if it has already started"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
-    parser.add_argument("--env", metavar="NAME", help="the engine: pytorch, bmtrain, deepspeed or a plugin's")
-    parser.add_argument("--nproc", type=int, metavar="N", help="ranks on this machine (default: its GPUs, or 1)")
-    parser.add_argument("--stop-at", type=int, metavar="STEP", help="finish this step, save and stop")
-    parser.add_argument("--stop-after", metavar="3h50m", help="save and stop after this long")
-    parser.add_argument("--fresh", action="store_true", help="move the earlier run aside and start again")
     parser.add_argument(
-        "--from", dest="start_from", metavar="CHECKPOINT", help="branch from a checkpoint, or go back to it"
+        "--env",
+        metavar="NAME",
+        help="the engine to train with: pytorch, bmtrain, deepspeed or one from a plugin (default: the recipe's `env`)",
     )
     parser.add_argument(
-        "--allow-change", action="append", default=[], metavar="KEY", help="continue although this key has changed"
+        "--nproc",
+        type=int,
+        metavar="N",
+        help="the number of ranks to start on this machine (default: one for each GPU, or 1 on a CPU)",
+    )
+    parser.add_argument(
+        "--stop-at",
+        type=int,
+        metavar="STEP",
+        help="save and stop after this step, without changing the schedule (default: train to the end)",
+    )
+    parser.add_argument(
+        "--stop-after",
+        metavar="DURATION",
+        help="save and stop after this much time, as in 3h50m (default: no time limit)",
+    )
+    parser.add_argument(
+        "--fresh", action="store_true", help="rename the existing run folder to NAME.old, and start again from step 1"
+    )
+    parser.add_argument(
+        "--from",
+        dest="start_from",
+        metavar="CHECKPOINT",
+        help="start a new run from this checkpoint, or roll back to it if it is one of this run's own",
+    )
+    parser.add_argument(
+        "--allow-change",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="resume although this recipe key has changed since the run was saved; repeat the flag for several keys",
     )
     nodes = parser.add_argument_group("several machines")
-    nodes.add_argument("--nnodes", metavar="N|MIN:MAX", help="machines in the job; a range makes it elastic")
-    nodes.add_argument("--node-rank", type=int, metavar="R", help="this machine's number, from 0")
     nodes.add_argument(
-        "--rendezvous", metavar="HOST:PORT", help="node 0's address and a free port; if elastic, this node's"
+        "--nnodes",
+        metavar="N|MIN:MAX",
+        help="the number of machines in the job; a range makes the job elastic (default: 1)",
     )
-    nodes.add_argument("--hostfile", type=Path, metavar="FILE", help="start a node on each listed host, over ssh")
-    nodes.add_argument("--min-nodes", type=int, metavar="N", help="with --hostfile: go on while this many hosts live")
-    nodes.add_argument("--max-restarts", type=int, default=0, metavar="N", help="continue after a rank or node dies")
+    nodes.add_argument(
+        "--node-rank", type=int, metavar="RANK", help="this machine's number in the job, counting from 0 (default: 0)"
+    )
+    nodes.add_argument(
+        "--rendezvous",
+        metavar="HOST:PORT",
+        help="node 0's address and a free port, which a fixed --nnodes above 1 requires. In an elastic job, the "
+        "address that this node advertises (default: detected)",
+    )
+    nodes.add_argument(
+        "--hostfile", type=Path, metavar="FILE", help="start a node over ssh on each host that this file lists"
+    )
+    nodes.add_argument(
+        "--min-nodes",
+        type=int,
+        metavar="N",
+        help="with --hostfile, make the job elastic, and keep training while at least N hosts are up (default: "
+        "every host is needed)",
+    )
+    nodes.add_argument(
+        "--max-restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="restart from the newest checkpoint up to N times after a rank or node dies (default: 0)",
+    )
     nodes.add_argument("--follow-stdin", action="store_true", help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
-    gc.set_threshold(100_000)  # by default, a fifth of the start goes on searching new imports for garbage
+    gc.set_threshold(100_000)  # with the default, garbage collection during imports takes a fifth of the start-up
     from trainer_core.jobs.trainer import EnvTrainer
     from trainer_core.launch import hostfile
 

@@ -14,8 +14,15 @@ SUMMARY = "Join indexed datasets, or the shards of one, into a single dataset"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prefixes", nargs="+", metavar="PREFIX", help="datasets, by prefix, file or glob")
-    parser.add_argument("--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
+    parser.add_argument(
+        "prefixes",
+        nargs="+",
+        metavar="PREFIX",
+        help="the datasets to join, each given by its prefix, one of its files, or a glob",
+    )
+    parser.add_argument(
+        "--output", required=True, metavar="PREFIX", help="write the joined dataset to PREFIX.bin and PREFIX.idx"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     # A glob such as part-* matches several files of each dataset.
     found = {prefix.resolve(): prefix for pattern in args.prefixes for prefix in _prefixes(pattern)}
     if output.resolve() in found:
-        raise DataError(f"{output} is both the output and an input. Choose another --output, or leave it out.")
+        raise DataError(f"{output} is both the output and an input. Choose another --output, or remove that input.")
 
     from indexed_data.indexing.merge import merge_datasets
 

@@ -1,4 +1,4 @@
-"""`trainer new`: a starting point to edit."""
+"""`trainer new`: writes a recipe or a plugin package for the user to edit."""
 
 import argparse
 import re
@@ -14,16 +14,28 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", choices=("recipe", "backend", "task"), help="what to write")
+    parser.add_argument(
+        "kind",
+        choices=("recipe", "backend", "task"),
+        help="what to create: a recipe file, or a plugin package with a backend or a task",
+    )
     parser.add_argument(
         "name",
         nargs="?",
         metavar="NAME",
-        help="for a recipe: pretrain, sft, lora, qlora, reward, dpo, kto, grpo, distill or a shipped example (leave it "
-        "out to list them); for a backend or task: the name to give it",
+        help="for a recipe, one of pretrain, sft, lora, qlora, reward, dpo, kto, grpo and distill, or an example "
+        "recipe (leave it out to list them). For a backend or task, the name to give it",
     )
-    parser.add_argument("--model", metavar="NAME", help="recipe: the model to start from, as a hub name or a folder")
-    parser.add_argument("--data", metavar="PATH", help="recipe: the training data, as a path or hf:NAME:SPLIT")
+    parser.add_argument(
+        "--model",
+        metavar="NAME",
+        help="for a recipe, the model to start from, as a hub name or a folder (default: the recipe's own)",
+    )
+    parser.add_argument(
+        "--data",
+        metavar="PATH",
+        help="for a recipe, the training data, as a path or hf:NAME:SPLIT (default: the recipe's own)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,7 +59,7 @@ def _new_package(kind: str, name: str) -> None:
     from trainer_core.plugins.registry import Registry
 
     if not re.fullmatch(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*", name):
-        raise UserError(f"{name} cannot name a package; use small letters, digits and hyphens, as in my-{kind}")
+        raise UserError(f"{name} cannot name a package; use lower-case letters, digits and hyphens, as in my-{kind}")
     if name in Registry().names(f"{kind}s"):
         raise UserError(f"a {kind} named {name} is installed already; choose another name")
     if (folder := Path(name)).exists():

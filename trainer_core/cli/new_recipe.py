@@ -1,4 +1,4 @@
-"""`trainer new recipe`: writes a commented starter for a kind of training, or a copy of a shipped recipe."""
+"""`trainer new recipe`: writes a commented starter for a kind of training, or a copy of an example recipe."""
 
 import re
 import shlex
@@ -66,7 +66,7 @@ def new_recipe(name: str | None, model: str | None, data: str | None) -> None:
 
 
 def _choices() -> dict[str, Path]:
-    """A starter hides the shipped recipe of the same name."""
+    """Returns the recipe files by name. A starter hides the example recipe of the same name."""
     starters = {name: _TEMPLATES / f"{name}.yaml" for name in STARTERS}
     shipped = sorted(Path(filled_in("${SHIPPED_RECIPES}")).glob("*.yaml"))
     return starters | {path.stem: path for path in shipped if path.stem not in starters}
@@ -134,7 +134,7 @@ def _indexed_with(data: str) -> str | None:
 
 
 def _flag_problems(text: str, name: str, model: str | None, data: str | None) -> Iterator[Problem]:
-    """What a launch would say about the two values, as far as it can tell without a download."""
+    """Yields the problems that a launch would find with --model and --data, without downloading anything."""
     flags = {"model.path": ("--model", model), "data.train": ("--data", data)}
     if empty := [flag for flag, value in flags.values() if value is not None and not value.strip()]:
         yield Problem("is empty; give it a value, or leave it out", empty[0])

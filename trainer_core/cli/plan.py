@@ -1,4 +1,4 @@
-"""`trainer plan`: what a run will take, before any rent is paid."""
+"""`trainer plan`: estimates a run's time, memory and disk space without training."""
 
 from __future__ import annotations
 
@@ -33,12 +33,35 @@ _USUAL_SHARE = 0.4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
-    parser.add_argument("--env", metavar="NAME", help="the engine to plan for first")
-    parser.add_argument("--nproc", type=int, metavar="N", help="devices in the whole job (default: this machine's)")
-    parser.add_argument("--gpu", metavar="H100", help="plan for this model of GPU, eight to a node, and give the hours")
-    parser.add_argument("--mfu", metavar="SHARE", help="of the GPUs' peak, which the hours assume (default: 40%%)")
-    parser.add_argument("--device-memory", metavar="80G", help="plan for GPUs of this size, eight to a node")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--env",
+        metavar="NAME",
+        help="the engine to plan for; the others are listed as alternatives (default: the recipe's `env`)",
+    )
+    parser.add_argument(
+        "--nproc",
+        type=int,
+        metavar="N",
+        help="the number of devices in the whole job (default: this machine's, or 1 with --gpu or --device-memory)",
+    )
+    parser.add_argument(
+        "--gpu",
+        metavar="MODEL",
+        help="plan for this GPU model, such as H100, with eight in each node, and estimate the hours (default: "
+        "this machine's devices)",
+    )
+    parser.add_argument(
+        "--mfu",
+        metavar="SHARE",
+        help="the model FLOPs utilisation that the estimated hours assume, as in 40%% or 0.4 (default: 40%%)",
+    )
+    parser.add_argument(
+        "--device-memory",
+        metavar="SIZE",
+        help="plan for GPUs with this much memory, such as 80G, with eight in each node (default: the memory of "
+        "--gpu, or of this machine's devices)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -70,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
         layout = _layout(recipe, args.nproc) if capacity is None else _imagined_layout(recipe, args.nproc or 1, gpu)
         gpu = _gpu_here(layout) if capacity is None else gpu
         if args.mfu is not None and gpu is None:
-            raise UserError("--mfu is a share of some GPU's peak; name one, as in --gpu H100")
+            raise UserError("--mfu is a share of a GPU's peak FLOP/s; name the GPU, as in --gpu H100")
         planner = Planner(heaviest(recipe), registry, layout, capacity, absent.datasets)
         task = registry.task(recipe) if recipe.phases else planner.setup.task
         course = Course(task, registry, Start(), open_data=absent.datasets)
@@ -128,7 +151,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _continued(recipe: Recipe, registry: Registry) -> Course | None:
-    """If the recipe would continue a run in a local folder, whose history then decides its steps and epochs."""
+    """Returns the course of the local run that the recipe would resume, if any. Its history decides the steps."""
     from trainer_core.launch.job import Job
     from trainer_core.run.start import expected_start
     from trainer_core.startup.course import Course, recipe_in_force
@@ -146,7 +169,7 @@ def _continued(recipe: Recipe, registry: Registry) -> Course | None:
 
 
 def _flops(stages: Sequence[Stage], planner: Planner) -> float:
-    """As a run counts them for `mfu`."""
+    """Returns the FLOPs of the whole run, counted as they are for the `mfu` metric."""
     plan, per_token = stages[-1].plan, planner.setup.blueprint.flops_per_token
     ends = [*(plan.rows_of(stage.after + 1).start for stage in stages), plan.rows]
     tokens = [plan.tokens_before(stop) - plan.tokens_before(start) for start, stop in pairwise(ends)]
@@ -160,7 +183,7 @@ def _gpu_named(text: str) -> Gpu:
 
     if (found := next((gpu for gpu in GPUS if plain(gpu.name) == plain(text)), None)) is None:
         advice = choose_from(text, [gpu.name.replace(" ", "-") for gpu in GPUS])
-        raise UserError(f"--gpu: the peak of {text} is not known; {advice}")
+        raise UserError(f"--gpu: the peak FLOP/s of {text} is not known; {advice}")
     return found
 
 
@@ -170,7 +193,7 @@ def _share(text: str | None) -> float:
     except ValueError:
         share = math.nan
     if not 1e-6 <= share <= 1:
-        raise UserError(f"--mfu {text} is no share of the peak; write it as 40% or 0.4")
+        raise UserError(f"--mfu {text} is not a share of the peak FLOP/s; write it as 40% or 0.4")
     return share
 
 
@@ -214,7 +237,7 @@ def _overview(facts: dict[str, Any], data: Sequence[str], planner: Planner, layo
         time = f"{_rounded(facts['hours'])} hours, or {_rounded(facts['gpu_hours'])} GPU-hours"
         time += f", at {facts['mfu'] * 100:g}% of the peak"
     else:
-        time = "the hours need half precision" if facts["gpu"] else "for the hours, add --gpu H100 or another"
+        time = "to estimate the hours, " + ("use bf16 or fp16" if facts["gpu"] else "name a GPU, as in --gpu H100")
     yield f"compute     {facts['flops']:.2e} FLOPs; {time}"
 
 
@@ -238,7 +261,7 @@ def _notes(recipe: Recipe, absent: AbsentData, planner: Planner) -> Iterator[str
 
 
 def _arguments(found: Estimate, recipe: Recipe, registry: Registry) -> str:
-    """They also undo the recipe's own choice of layout."""
+    """Returns the command-line arguments that select this layout, and that reset the recipe's own layout options."""
     kind, written = registry.find("backends", found.env, "env"), recipe.backends.get(found.env) or {}
     varied = [key for key in written if any(key in variant for variant in kind.variants)]
     options = {key: kind.Options.model_fields[key].default for key in varied} | dict(found.options)

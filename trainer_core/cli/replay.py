@@ -1,4 +1,4 @@
-"""`trainer replay`: one step of a run, taken again anywhere."""
+"""`trainer replay`: repeats a run's steps, on any engine, and compares them with its records."""
 
 import argparse
 import json
@@ -8,15 +8,26 @@ from typing import Any
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, env_override, target_and_overrides, to_read
 
-SUMMARY = "Take a run's steps again up to one, check their bits, and show that step's worst rows and gradients"
+SUMMARY = "Repeat a run up to one step, compare it with the logs, and show that step's worst rows and gradients"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_recipe(parser, "RUN_DIR", "it is left as it is")
-    parser.add_argument("--step", type=int, required=True, metavar="K", help="from 1")
-    parser.add_argument("--env", metavar="NAME", help="the engine (default: the run's)")
-    parser.add_argument("--nproc", type=int, metavar="N", help="ranks (default: this machine's GPUs, or 1)")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_recipe(parser, "RUN_DIR", "the run folder, which is not changed")
+    parser.add_argument(
+        "--step",
+        type=int,
+        required=True,
+        metavar="STEP",
+        help="the step to examine, counting from 1; the replay starts from the newest checkpoint before it",
+    )
+    parser.add_argument("--env", metavar="NAME", help="the engine to use (default: the one that the run used)")
+    parser.add_argument(
+        "--nproc",
+        type=int,
+        metavar="N",
+        help="the number of ranks to start (default: one for each GPU of this machine, or 1 on a CPU)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,7 +43,10 @@ def _verdict(found: dict[str, Any]) -> Iterator[str]:
     origin = f"the checkpoint of step {found['from_step']}" if found["from_step"] else "the start"
     yield f"Replayed up to step {found['step']} from {origin}."
     if not found["exact"]:
-        yield f"Bits cannot be compared, since {found['not_exact_because']}. Rounding grows, and dropout may differ."
+        yield (
+            f"Bits cannot be compared, since {found['not_exact_because']}. "
+            "Rounding errors grow with each step, and dropout may differ."
+        )
     if not (compared := found["compared"]):
         yield "The run logged none of these steps, so there is nothing to compare."
     elif found["matches"]:
@@ -41,7 +55,7 @@ def _verdict(found: dict[str, Any]) -> Iterator[str]:
     else:
         step = found["first_difference"]
         good = max([found["from_step"], *(number for number in compared if number < step)])
-        what = "The fingerprints differ" if found["exact"] else "The loss or gradient norm is beyond rounding"
+        what = "The fingerprints differ" if found["exact"] else "The loss or gradient norm differs beyond rounding"
         agreed = f", and the last that agrees is {good}" if good < step - 1 else ""
         yield f"{what} first at step {step}{agreed}:"
         for name in ("recorded", "replayed"):

@@ -25,7 +25,7 @@ def schema_text() -> str:
     from trainer_core.recipe.schema import Recipe
 
     class AsWritten(GenerateJsonSchema):
-        """Describes what may be written, which is more than what is left after validation."""
+        """Describes the values that a user may write, such as `20B`, and not only their validated types."""
 
         def function_before_schema(self, schema: Any) -> dict[str, Any]:
             found = super().function_before_schema(schema)

@@ -15,19 +15,40 @@ from trainer_core.files import write_whole
 if TYPE_CHECKING:
     from trainer_core.jobs.sweep import Sweep
 
-SUMMARY = "Train every combination of some keys' values, or continue that, and compare the runs"
+SUMMARY = "Train or resume one run for each combination of the listed values, and compare the runs"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="RECIPE", help="a YAML file")
+    parser.add_argument("target", metavar="RECIPE", help="the recipe, a YAML file")
     parser.add_argument(
-        "overrides", nargs="*", metavar="KEY=A,B,C", help="a key's values; one value alone holds for every point"
+        "overrides",
+        nargs="*",
+        metavar="KEY=A,B,C",
+        help="a recipe key and the values to try, as in optimizer.lr=1e-3,3e-3. A key with one value applies to "
+        "every run",
     )
-    parser.add_argument("--env", metavar="NAME", help="the engine: pytorch, bmtrain, deepspeed or a plugin's")
-    parser.add_argument("--nproc", type=int, metavar="N", help="ranks for each run (default: the GPUs, or 1)")
-    parser.add_argument("--stop-after", metavar="3h50m", help="save and stop after this long in all")
     parser.add_argument(
-        "--allow-change", action="append", default=[], metavar="KEY", help="continue although this key has changed"
+        "--env",
+        metavar="NAME",
+        help="the engine to train with: pytorch, bmtrain, deepspeed or one from a plugin (default: the recipe's `env`)",
+    )
+    parser.add_argument(
+        "--nproc",
+        type=int,
+        metavar="N",
+        help="the number of ranks for each run (default: one for each GPU of this machine, or 1 on a CPU)",
+    )
+    parser.add_argument(
+        "--stop-after",
+        metavar="DURATION",
+        help="save and stop the whole sweep after this much time, as in 3h50m (default: no time limit)",
+    )
+    parser.add_argument(
+        "--allow-change",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="resume although this recipe key has changed since the run was saved; repeat the flag for several keys",
     )
 
 
@@ -46,14 +67,14 @@ def run(args: argparse.Namespace) -> int:
     _write_report(sweep)
     statuses = {point.status for point in sweep.points}
     if statuses - {"finished", "diverged"}:
-        say("The same command goes on with the points that have not finished.")
+        say("Run the same command again to resume the points that have not finished.")
     if signal:
         return 128 + signal
     return int("failed" in statuses or statuses == {"diverged"})
 
 
 def _table(sweep: Sweep) -> Iterator[str]:
-    """The finished points come first, by the validation loss of their model."""
+    """Yields the lines of the results table. Finished points come first, sorted by their model's validation loss."""
     ranked, reason = [], sweep.why_not_ranked()
     for point in sweep.points:
         train, valid = point.last_records()[0], point.model_record()

@@ -1,4 +1,4 @@
-"""`trainer verify`: prove that the engines agree on one's own recipe."""
+"""`trainer verify`: checks that the engines agree on the user's own recipe."""
 
 from __future__ import annotations
 
@@ -22,11 +22,28 @@ SUMMARY = "Run a few steps on each engine, and compare them with plain PyTorch"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
     parser.add_argument(
-        "--env", nargs="+", action="extend", default=[], metavar="NAME", help="(default: all installed)"
+        "--env",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="the engines to check (default: all that are installed)",
     )
-    parser.add_argument("--nproc", type=int, metavar="N", help="ranks (default: the GPUs, or 2 on a CPU)")
-    parser.add_argument("--steps", type=int, default=6, metavar="N", help="(default: 6)")
-    parser.add_argument("--layers", type=int, metavar="N", help="keep the first N layers (default: as many as fit)")
+    parser.add_argument(
+        "--nproc",
+        type=int,
+        metavar="N",
+        help="the number of ranks to start (default: one for each GPU of this machine, or 2 on a CPU)",
+    )
+    parser.add_argument(
+        "--steps", type=int, default=6, metavar="N", help="the number of steps to train on each engine (default: 6)"
+    )
+    parser.add_argument(
+        "--layers",
+        type=int,
+        metavar="N",
+        help="use only the model's first N layers (default: as many as fit in memory)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
         check = Verification(recipe, Path(scratch), args.steps, args.nproc, args.layers)
         layout, allowed = check.layout, check.tolerance
-        cut = ", cut to its first {} of {} layers".format(*check.cut) if check.cut else ""
+        cut = ", using the first {} of {} layers".format(*check.cut) if check.cut else ""
         say(f"{args.steps} steps in {layout.precision} on {layout.ranks} {layout.device} ranks, dropout off{cut}.")
         say(f"Largest differences from one fp32 process (allowed: {allowed.loss:.0e} and {allowed.grad_norm:.0e}):\n")
         say(f"{'engine':18}{'loss':>9}{'grad norm':>11}{'tokens/s':>11}{'peak memory':>13}  result")
@@ -74,7 +91,7 @@ def _row(verdict: Verdict, allowed: Tolerance) -> str:
         )
     figures = f"{gaps.loss:9.1e}{gaps.grad_norm:11.1e}{verdict.tokens_per_s:11,.0f}"
     result = "agrees" if _agrees(gaps, allowed) else "DIFFERS"
-    result += {None: "", True: ", with one rank's bits", False: ", but the BITS DIFFER from one rank's"}[
+    result += {None: "", True: ", bit-identical to one rank", False: ", but the BITS DIFFER from one rank's"}[
         verdict.same_bits
     ]
     return f"{verdict.env:18}{figures}{size_in_words(verdict.peak_memory):>13}  {result}"

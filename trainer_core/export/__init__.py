@@ -1,1 +1,1 @@
-"""Finished models: safetensors, GGUF and the hub."""
+"""Exports trained models as safetensors or GGUF, and uploads them to the Hugging Face hub."""

@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 
 from trainer_core.errors import UserError
+from trainer_core.files import counted
 from trainer_core.model.weights.slices import Region
 from trainer_core.recipe.schema import Checkpoint
 from trainer_core.recipe.values import epochs_in
@@ -18,24 +19,24 @@ from trainer_core.run.checkpoints.retention import is_multiple
 
 @contextmanager
 def reading_earlier(newest: Manifest, count: int) -> Iterator[list[Manifest]]:
-    """The checkpoints that make `count` with this one, oldest first. Their run does not prune them meanwhile."""
+    """Yields the `count - 1` checkpoints before `newest`, oldest first, and keeps their run from deleting them."""
     beside = step_folders(newest.folder.resolve().parent)
     steps = [*(step for step in beside if step < newest.progress.step), newest.progress.step]
     if len(steps) < count:
         raise UserError(
-            f"--average {count}: up to step {newest.progress.step}, the run has kept {len(steps)}; "
-            "lower it. checkpoint.keep says how many a run keeps"
+            f"--average {count}: up to step {newest.progress.step}, the run has kept "
+            f"{counted(len(steps), 'checkpoint')}; lower --average. checkpoint.keep sets how many a run keeps"
         )
     if not _are_evenly_spaced(steps[-count:], steps, newest):
         raise UserError(
             f"--average {count} takes checkpoints that were saved at even intervals, and the run has steps "
-            f"{', '.join(map(str, steps[-20:]))}; lower it, or name the checkpoint that is to be the last of them"
+            f"{', '.join(map(str, steps[-20:]))}; lower it, or name the checkpoint at which the average should end"
         )
     with ExitStack() as held:
         earlier = [held.enter_context(reading(beside[step])) for step in steps[-count:-1]]
         for one in earlier:
             if one.weight_shapes() != newest.weight_shapes():
-                raise UserError(f"{one.folder} has other weights than {newest.folder}; lower --average")
+                raise UserError(f"{one.folder} and {newest.folder} have different tensors; lower --average")
         yield earlier
 
 
@@ -52,7 +53,7 @@ def _are_evenly_spaced(chosen: Sequence[int], kept: Sequence[int], newest: Manif
 
 
 def mean_of(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Of whole numbers, such as a counter's, the last."""
+    """Returns the mean in fp32. For integer tensors, such as counters, it returns the last one instead."""
     total, count = torch.zeros(()), 0
     for last in tensors:
         total = total.add_(last) if count else last.to(torch.float64, copy=True)

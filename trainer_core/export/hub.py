@@ -12,7 +12,7 @@ from huggingface_hub.utils import validate_repo_id
 from trainer_core.errors import RunError, UserError
 from trainer_core.recipe.secrets import text_without_secrets
 
-# Left by an earlier model, these would be loaded in place of the new one's, or on top of them.
+# If an earlier upload left these files, they would be loaded instead of the new model's, or on top of them.
 _OF_A_MODEL = re.compile(
     r"(adapter_)?model[^/]*\.safetensors(\.index\.json)?|(adapter_|base_)?config\.json|base_in_nf4\.json"
 )
@@ -20,18 +20,18 @@ _OF_A_MODEL = re.compile(
 
 class Repository:
     def __init__(self, name: str, public: bool) -> None:
-        """Finds what would stop the upload, and changes nothing on the hub."""
+        """Checks the name, the token and the repository's visibility. It changes nothing on the hub."""
         try:
             validate_repo_id(name)
         except HFValidationError:
             raise UserError(f"--push {name} is not a repository's name; write it as USER/MODEL") from None
         if not (token := get_token()):
-            raise UserError("--push needs a token that may write; run `hf auth login`, or set HF_TOKEN")
+            raise UserError("--push needs a token with write access; run `hf auth login`, or set HF_TOKEN")
         self._token, self._api, self._public = token, HfApi(token=token), public
         with self._failing_as(UserError, "the hub did not confirm your token"):
             user = self._api.whoami()
         if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-            raise UserError("this token may only read; give `hf auth login` or HF_TOKEN one that may write")
+            raise UserError("this token is read-only; give `hf auth login` or HF_TOKEN one with write access")
         self.name = name if "/" in name else f"{user['name']}/{name}"
         self._files()
 
@@ -57,7 +57,7 @@ class Repository:
             changes += map(CommitOperationDelete, stale)
             self._api.create_commit(self.name, changes, commit_message=message)
         if stale:
-            notice(f"the earlier model's {', '.join(stale)} are now in the repository's history alone")
+            notice(f"deleted the earlier model's {', '.join(stale)} from the repository; its history keeps them")
         return text_without_secrets(str(address))
 
     @contextmanager
@@ -66,4 +66,4 @@ class Repository:
             yield
         except Exception as error:  # the hub's client, its HTTP library and its uploader each raise their own
             cause = text_without_secrets(" ".join(str(error).replace(self._token, "TOKEN").split()))[:400]
-            raise kind(f"{what} ({cause}); check your connection, and that the token may write there") from None
+            raise kind(f"{what} ({cause}); check your connection, and the token's write access") from None

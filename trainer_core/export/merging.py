@@ -1,4 +1,4 @@
-"""A LoRA checkpoint's adapter added into the weights of its base."""
+"""Merges a LoRA checkpoint's adapter into the weights of its base model."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ from trainer_core.run.checkpoints.reader import CheckpointReader
 
 
 def base_of(manifest: Manifest, path: str | None) -> Model:
-    """The model that the adapter was trained on: where it was then, or at `path`."""
+    """Returns the adapter's base model, at `path` if given, or else where it was during training."""
     adapter, own = json.loads((manifest.folder / ASSETS / ADAPTER_CONFIG).read_bytes()), manifest.recipe["model"]
     return Model(
         path=path or adapter["base_model_name_or_path"],
@@ -34,7 +34,10 @@ def _empty_model(assets: Path, trusted: bool) -> Any:
     kind = getattr(transformers, saved["architectures"][0], None)
     has_own_code = trusted and "auto_map" in saved
     if kind is None and not has_own_code:
-        raise UserError(f"{saved['architectures'][0]} is a plugin's class, which only its run builds; use the adapter")
+        raise UserError(
+            f"{saved['architectures'][0]} is a plugin's class, which cannot be built outside its run for merging; "
+            "use the adapter"
+        )
     config = transformers.AutoConfig.from_pretrained(assets, trust_remote_code=has_own_code)
     with torch.device("meta"):
         if has_own_code and "AutoModelForCausalLM" in saved["auto_map"]:
@@ -50,7 +53,7 @@ class MergedWeights:
         self._reader, self._own = CheckpointReader(manifest), manifest.weight_shapes()
         self._quantized = set(manifest.base.get("quantized", ()))
         self.squares = torch.zeros(2, dtype=torch.float64)
-        """Of the quantisation's error and of the original weights, in what has been read."""
+        """The sums of squares of the quantisation error and of the original weights, over the tensors read so far."""
         section = base_of(manifest, base_path)
         model = _empty_model(assets, section.trust_remote_code)
         self._model, self._experts = model, wrappers_of(model, self._adapter.get("target_parameters") or ())
@@ -60,7 +63,7 @@ class MergedWeights:
         if added := [
             name for name in self._own if name not in self.shapes and not name.endswith((DOWN, UP, MAGNITUDE))
         ]:
-            raise UserError(f"{added[0]} is a plugin's, and has no place in the base; use the adapter")
+            raise UserError(f"{added[0]} comes from a plugin, and the base has no such weight; use the adapter")
         path, fix = section.path, "give the model that the run started from as --base"
         try:
             self._base = PretrainedWeights(model, section, self._own, may_grow=True)

@@ -1,4 +1,4 @@
-"""The README of an uploaded model. It shows listed keys alone, and files by their last name."""
+"""The README of an uploaded model. For privacy, it shows only selected keys, and file names without their folders."""
 
 import json
 import re
@@ -40,7 +40,7 @@ def model_card(manifest: Manifest, name: str, library: str, precision: str) -> s
     }
     datasets = sorted({found[1] for path in paths["train"] if (found := _hub_dataset(path))})
     front = {"library_name": library, "base_model": base, "datasets": datasets, "tags": ["envtrainer", recipe.task]}
-    start = "fresh weights" if recipe.model.path is None else _code(base or _last_name(recipe.model.path))
+    start = "none (trained from scratch)" if recipe.model.path is None else _code(base or _last_name(recipe.model.path))
     about = {
         "Base model": f"{start} (a local folder)" if recipe.model.path and not base else start,
         "Task": _code(recipe.task),
@@ -104,7 +104,7 @@ def _listed(paths: list[str]) -> str:
 
 
 def _results(manifest: Manifest) -> Iterator[tuple[str, ...]]:
-    """The last of each split, up to this checkpoint."""
+    """Yields table rows from the last record of each split, up to this checkpoint's step."""
     records = (one for one in read_records(manifest.folder.parent.parent) if one["step"] <= manifest.progress.step)
     last = {record.get("split", "train"): record for record in records}
     for split in filter(last.__contains__, ("train", "valid", "test")):
@@ -122,7 +122,7 @@ def _settings(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 def _code(text: str) -> str:
-    """As text in a table's cell, whatever it holds."""
+    """Formats any text as inline code that is safe in a Markdown table cell."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     inside = re.sub(r"[\r\n]", " ", text).replace("\\|", "\\ |").replace("|", "\\|")
     return f"{fence} {inside} {fence}" if "`" in text else f"`{inside}`"

@@ -33,7 +33,7 @@ SHARD_BYTES = 2 * 10**9
 
 
 class Weights:
-    """A checkpoint's, or with `merge` those of its adapter and base together. With `earlier` ones, the mean."""
+    """Reads a checkpoint's weights, merged into the base if `merge`, and averaged with the `earlier` checkpoints."""
 
     def __init__(
         self, manifest: Manifest, *, merge: bool, base_path: str | None, earlier: Sequence[Manifest] = ()
@@ -55,7 +55,7 @@ class Weights:
     def report(self, notice: Callable[[str], None]) -> None:
         if self.merged and self.merged.squares[0]:
             error = (self.merged.squares[0] / self.merged.squares[1]).sqrt()
-            notice(f"the adapter is merged into the base as it was quantised, which is {error:.1%} from the original")
+            notice(f"the adapter is merged into the quantised base, which differs by {error:.1%} from the original")
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def export_model(
     notice: Callable[[str], None] = lambda _: None,
     earlier: Sequence[Manifest] = (),
 ) -> None:
-    """A LoRA run gives its adapter or, with `merge`, a whole model."""
+    """Writes the checkpoint to `output`. For a LoRA run it writes the adapter, or with `merge` the merged model."""
     weights = Weights(manifest, merge=merge, base_path=base_path, earlier=earlier)
     _write(manifest, weights, output, dtype, shard_bytes)
     weights.report(notice)
@@ -115,7 +115,7 @@ def _in_files(
     """Returns the tensors' shapes under the names that the exported files give them, and a reader of those."""
     weight, assets = partial(weights.read, dtype=dtype), manifest.folder / ASSETS
     if is_adapter(manifest) and not weights.merged:
-        # peft holds each module that trained in full apart, tied or not.
+        # peft stores a separate copy of each fully trained module, even if its weights are tied.
         sources = {name: name for name in weights.shapes} | (manifest.base or {})["tied"]
         own_names = {stored_name(name): own for name, own in sources.items()}
         return {name: weights.shapes[own] for name, own in own_names.items()}, lambda name: weight(own_names[name])
@@ -134,7 +134,7 @@ def difference_from(manifest: Manifest, folder: Path) -> str | None:
         dtype = next((one.dtype for one in stored.values() if one.dtype.is_floating_point), torch.float32)
         shapes, weight = _in_files(manifest, Weights(manifest, merge=not as_adapter, base_path=None), dtype)
         if dict(shapes) != {name: one.shape for name, one in stored.items()}:
-            return "it has other tensors"
+            return "its tensors have different names or shapes"
         return next((f"{name} differs" for name in shapes if not torch.equal(whole(stored[name]), weight(name))), None)
     except (OSError, ValueError, KeyError, TypeError, UserError) as error:
         return f"they cannot be compared: {str(error).split('; ')[0]}"
@@ -159,7 +159,7 @@ def is_adapter(manifest: Manifest) -> bool:
 
 
 def why_merge(manifest: Manifest) -> str | None:
-    """Says so if the checkpoint is of an adapter that needs a merged model beside it."""
+    """Returns the reason why this checkpoint's adapter needs a merged model beside it, or None."""
     if not is_adapter(manifest):
         return None
     is_quantized = bool((manifest.base or {}).get("quantized"))
@@ -182,7 +182,7 @@ def _shards(sizes: dict[str, int], most: int) -> dict[str, list[str]]:
 
 
 def _model_to_convert(folder: Path) -> Any:
-    """An empty model, if its published files name or join tensors otherwise than it does in memory."""
+    """Returns an empty model if transformers renames or fuses its tensors on loading, and otherwise None."""
     import transformers
 
     settings = json.loads((folder / "config.json").read_bytes())

@@ -1,1 +1,1 @@
-"""What a program asks for: train, evaluate a checkpoint, score pairs. Each job is checked, and then launched."""
+"""The top-level jobs, such as training, evaluating and scoring pairs. Each is checked, and then launched."""

@@ -61,7 +61,7 @@ class Prompter:
                 return list(self._theirs.apply_chat_template(messages, **options))
             answered = [*messages, {"role": "assistant", "content": "a"}]
             marked = self._marker.chat(Chat(answered, [False] * len(messages) + [True], None))
-        except Exception as error:  # a template is a program, and fails as one
+        except Exception as error:  # a Jinja template can raise any exception
             raise UserError(f"the chat template refuses this chat ({error})") from None
         return list(marked.ids[: marked.prompt_length].tolist())
 
@@ -82,7 +82,7 @@ class Conversation:
         trust_remote_code: bool,
         which: Which | None = None,
     ) -> None:
-        """A finished run answers with `model/`, and any other with the checkpoint that it would ship."""
+        """Loads `model/` for a finished run, and otherwise the checkpoint that `checkpoint.ship` selects."""
         self.device = torch.device("cuda" if gpu_count() else "cpu")
         halves = self.device.type == "cuda" and torch.cuda.get_device_capability(0)[0] >= 8
         dtype, self._turns = torch.bfloat16 if halves else torch.float32, list[dict[str, str]]()
@@ -98,7 +98,7 @@ class Conversation:
                 self.source, folder, recipe = manifest.folder, manifest.folder / ASSETS, manifest.recipe
                 load = lambda: Trained(recipe_of(manifest), manifest, dtype).load()  # noqa: E731
             if not (folder / "generation_config.json").is_file():
-                raise UserError(f"{self.source} is not a model that writes text: it has no generation_config.json")
+                raise UserError(f"{self.source} is not a model that generates text: it has no generation_config.json")
             arguments: dict[str, Any] = {}
             if (trained := stored_format(folder, recipe)) is not None:
                 template, arguments = template or trained.prompt_template, dict(trained.template_args)
@@ -113,11 +113,14 @@ class Conversation:
         self._turns = []
 
     def reply(self, message: str, max_new_tokens: int, temperature: float) -> Iterator[str]:
-        """The answer, piece by piece. One that is not read to its end is forgotten, with its message."""
+        """Yields the answer in pieces. The turn joins the chat's history only if the answer is read to its end."""
         turns = [*self._turns, {"role": "user", "content": message}]
         prompt, positions = self.prompter.ids(turns), positions_of(self._model)
         if positions and len(prompt) >= positions:
-            raise UserError(f"{len(prompt):,} tokens fill the model's {positions:,} positions; shorten it, or /reset")
+            raise UserError(
+                f"the prompt's {len(prompt):,} tokens fill the model's {positions:,} positions; "
+                "shorten the message, or type /reset"
+            )
         decoding = Decoding(
             max_new_tokens=min(max_new_tokens, positions - len(prompt)) if positions else max_new_tokens,
             stops=self._stops,
@@ -134,7 +137,7 @@ class Conversation:
                 shown = whole
         yield text[shown:]
         if self.prompter.template == "chat":
-            final = past_reasoning(text)  # servers give no earlier reasoning back
+            final = past_reasoning(text)  # servers also drop the reasoning of earlier turns
             kept = text if final is None or final == text else final.lstrip()
             self._turns = [*turns, {"role": "assistant", "content": kept}]
 
@@ -144,7 +147,7 @@ def _is_export(folder: Path) -> bool:
 
 
 def _located(source: Path, which: Which | None) -> tuple[Path, dict[str, Any], int | None]:
-    """An export, with its run's recipe and its step if it lies in one; or else what names a checkpoint."""
+    """Returns the export, run or checkpoint to load, with the run's recipe and the model's step if they are known."""
     if source.suffix == ".gguf" or (source / "model.gguf").is_file():
         raise UserError(f"{source} is for llama.cpp and Ollama; name the run folder, or a safetensors export")
     run = RunFolder(source.resolve().parent if _is_export(source) else source)

@@ -1,4 +1,4 @@
-"""Loads an export as its readers will, and holds it to the trained model. One of the two is in memory at a time."""
+"""Loads an export as its users will, and compares it with the trained model. Only one is in memory at a time."""
 
 import gc
 import io
@@ -30,8 +30,8 @@ from trainer_core.plugins.task import Task
 from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
 
 _ROWS, _TOKENS, _PLACES = 3, 256, 64
-# The error of a position's logits, as a share of their spread. The median is held to these, since rounding may send a
-# few tokens to other experts.
+# Limits on the error of a position's logits, as a share of their spread. They apply to the median, since rounding may
+# send a few tokens to other experts.
 _LIMITS = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 0.1, "q8_0": 0.2}
 # fp32 weights, beside what a loader holds as it converts them.
 _BYTES_PER_WEIGHT = 6
@@ -46,14 +46,14 @@ class _Expected:
     task: Task
     outputs: list[Tensor]
     stops: list[int]
-    """Empty for a model that does not write."""
+    """The stop tokens, which are empty for a model that does not generate text."""
     is_patched: bool
 
 
 def check_export(
     manifest: Manifest, path: Path, precision: str, base: str | None, notice: Notice, earlier: Sequence[Manifest] = ()
 ) -> str | None:
-    """`path` is a folder or a GGUF file. Returns what agrees, or None once `notice` has said why nothing is known."""
+    """Checks a folder or GGUF file. Returns a line on what matches, or None after telling `notice` why it cannot."""
     try:
         with quiet_transformers():
             expected = _expected(manifest, base, (path / ADAPTER_CONFIG).is_file(), earlier)
@@ -81,12 +81,12 @@ class _Differs(Exception):
 
 def _expected(manifest: Manifest, base: str | None, is_adapter: bool, earlier: Sequence[Manifest]) -> _Expected:
     if earlier and (manifest.folder / ASSETS / ADAPTER_CONFIG).is_file():
-        raise UserError("no one adapter gives the mean of several, so there is nothing to compare it with")
+        raise UserError("no single adapter gives the mean of several, so there is nothing to compare it with")
     if not (manifest.folder / ASSETS / "config.json").is_file():
         raise UserError("it is not a transformers model")
     trained = Trained(recipe_of(manifest, base), manifest)
     if (needed := _BYTES_PER_WEIGHT * trained.blueprint.weights) > (free := _free_memory()):
-        raise UserError(f"that needs {size_in_words(needed)} of memory, and {size_in_words(free)} is free")
+        raise UserError(f"the check needs {size_in_words(needed)} of memory, and {size_in_words(free)} is free")
     task, start = trained.task, trained.task.recipe.model
     if is_adapter and is_mistral_folder(model_folder(start, str(start.path))):
         raise UserError("peft cannot open a base in Mistral's own layout; --merge gives a model that needs none")
@@ -144,7 +144,9 @@ def _logits_agree(expected: _Expected, model: Any, precision: str) -> str:
         hint = ", as fp16 may overflow; try bf16" if precision == "fp16" else ""
         raise _Differs(f"its logits are not finite{hint}")
     if gap > _LIMITS[precision]:
-        raise _Differs(f"its logits are off by {gap:.2%}, and {precision} explains {_LIMITS[precision]:.2%} at most")
+        raise _Differs(
+            f"its logits are off by {gap:.2%}, and {precision} rounding explains {_LIMITS[precision]:.2%} at most"
+        )
     return f"logits (median error {gap * 100:.2g}%)" if gap > 1e-6 else "logits"
 
 
@@ -156,7 +158,7 @@ def _stops_agree(expected: _Expected, found: Any) -> list[str]:
 
 def _in_words(expected: _Expected, reader: str, parts: list[str]) -> str:
     listed = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-    return f"Loaded back with {reader}: the trained model's {listed}, on {expected.source}"
+    return f"Loaded back with {reader}: it matches the trained model's {listed}, on {expected.source}"
 
 
 def _compare_folder(expected: _Expected, folder: Path, assets: Path, precision: str) -> str:
@@ -169,10 +171,10 @@ def _compare_folder(expected: _Expected, folder: Path, assets: Path, precision: 
             theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             found = theirs(texts, add_special_tokens=False)["input_ids"]
         if found != [ids.tolist() for ids in tokenizer.encode_batch(texts)]:
-            raise _Differs("its tokenizer gives other ids")
+            raise _Differs("its tokenizer gives different ids")
         parts.append("token ids")
     if stored_format(folder) != stored_format(assets):
-        raise _Differs("it has another prompt format")
+        raise _Differs("it has a different prompt format")
     model = load_exported(folder, trust_remote_code=expected.task.recipe.model.trust_remote_code)
     if expected.stops:
         settings = transformers.GenerationConfig.from_pretrained(folder) if is_adapter else model.generation_config
@@ -190,10 +192,10 @@ def _compare_gguf(expected: _Expected, file: Path, assets: Path, precision: str)
     fields, tokenizer = gguf.GGUFReader(file).fields, transformers.AutoTokenizer.from_pretrained(assets)
     tokens = field("tokenizer.ggml.tokens")
     if wrong := [text for text, number in tokenizer.get_vocab().items() if tokens[number] != text]:
-        raise _Differs(f"the token {wrong[0]!r} has another id")
+        raise _Differs(f"the token {wrong[0]!r} has a different id")
     trained = stored_format(assets, expected.task.recipe.model_dump()) or PromptFormat()
     if field("tokenizer.chat_template") != trained.as_jinja(tokenizer):
-        raise _Differs("it has another chat template")
+        raise _Differs("it has a different chat template")
     stops = _stops_agree(expected, [field(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")])
     # transformers does not read all of a file's settings, such as Llama 3's rotary factors.
     config = transformers.AutoConfig.from_pretrained(assets)

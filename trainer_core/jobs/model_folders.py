@@ -44,7 +44,8 @@ Notice = Callable[[str], None]
 def as_checkpoint(
     folder: ModelFolder, overrides: Sequence[str], notice: Notice, needs_data: bool = False
 ) -> Iterator[Manifest]:
-    """Copies no weights. The manifest's recipe has the `overrides`, and with `needs_data` it has validation data."""
+    """Yields a manifest for the folder, without copying its weights. The manifest's recipe includes the `overrides`,
+    and validation data if `needs_data` is set."""
     with tempfile.TemporaryDirectory(prefix="trainer-folder-") as scratch:
         place = Path(scratch, "checkpoints", "folder")
         with _explaining(folder):
@@ -57,7 +58,7 @@ def as_checkpoint(
             notice(f"{type(blueprint.model).__name__} has no place for {unused[0]}{more}, which will be left out")
         recipe, period = _with_data(folder, own, overrides) if needs_data else (own, None)
         stored = recipe.model_dump(mode="json")
-        # The run's held-out rows are found by cutting its data again, and `digest` shows whether that has worked.
+        # The run's held-out rows are found by splitting its data again, and `digest` shows whether that has worked.
         held_out = period.held_out if period else None
         yield Manifest(
             folder=place,
@@ -117,7 +118,7 @@ def _changed(recipe: Recipe, section: str, **values: Any) -> Recipe:
 
 
 def _check_class(folder: ModelFolder, recipe: Recipe, blueprint: Blueprint) -> None:
-    """Another class would drop the folder's output layer, or make up one that it lacks."""
+    """Refuses a folder whose output layer would be dropped, or newly initialised, by the class that was built."""
     built = type(blueprint.model).__name__
     named = [] if folder.is_adapter else published_config(recipe.model).get("architectures") or []
     if named and built not in named and hasattr(transformers, named[0]):
@@ -138,7 +139,7 @@ def _save_assets(folder: ModelFolder, recipe: Recipe, blueprint: Blueprint, asse
 
 
 def _with_data(folder: ModelFolder, own: Recipe, overrides: Sequence[str]) -> tuple[Recipe, Period | None]:
-    """Also returns the run's period, if the data is to give the very rows that it held out."""
+    """Returns the recipe with validation data, and the run's period if that data must be the rows that it held out."""
     keys = [override.partition("=")[0] for override in overrides]
     values: dict[str, Any] = {"task": own.task, "data": {"seq_len": own.data.seq_len}, "train": {"steps": 1}}
     period = folder.period if folder.period and folder.period.held_out else None
@@ -175,7 +176,7 @@ def _with_data(folder: ModelFolder, own: Recipe, overrides: Sequence[str]) -> tu
 
 @contextmanager
 def _explaining(folder: ModelFolder) -> Iterator[None]:
-    """The user wrote no recipe, so its keys would mean nothing in a message."""
+    """Rewords errors to name the folder instead of recipe keys, since the user wrote no recipe."""
     try:
         yield
     except (OSError, ValueError, AttributeError) as error:

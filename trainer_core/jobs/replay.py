@@ -1,4 +1,4 @@
-"""Takes a run's steps again, in a folder of its own, and compares them with its records."""
+"""Repeats a run's steps in a temporary folder, and compares them with its records."""
 
 import math
 import tempfile
@@ -37,7 +37,7 @@ class _Leg:
     machine: Mapping[str, str] | None
     holds_out: bool
     data: str = field(compare=False)
-    """Of its last step."""
+    """The identity of the training data at the leg's last step."""
     older_encoding: bool
 
 
@@ -48,7 +48,7 @@ def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None)
     recorded = _training_records(folder)
     saved, history = run.standing(), History.from_json(state)
     if not history.periods:
-        raise UserError(f"the run in {folder} has saved nothing that says how it trained; launch it again first")
+        raise UserError(f"the run in {folder} has no saved history to replay from; launch it again first")
     if not (first := history.first_step) < step <= (last := max([0, *recorded, *saved])):
         raise UserError(
             f"--step {step} is not among the steps that this run has taken; give one from {first + 1} to {last}"
@@ -85,7 +85,7 @@ def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None)
 
 
 def _legs(history: History, launches: Sequence[Mapping[str, Any]], after: int, step: int) -> list[_Leg]:
-    """A launch's steps stand up to the first one that a later launch took again."""
+    """Splits the steps into legs. A step that several launches trained is attributed to the latest of them."""
     legs: list[_Leg] = []
     for launch in reversed([{"step": 0}, *launches]):
         while step > max(launch["step"], after):
@@ -109,7 +109,7 @@ def _take_again(
     overrides: Sequence[str],
     nproc: int | None,
 ) -> tuple[dict[str, Any], dict[int, Record], list[Mapping[str, str]]]:
-    """Each leg is a launch of the run in `folder`, with whatever changes it has."""
+    """Replays each leg as one launch in `folder`, with that leg's recipe."""
     machines = []
     for leg in legs:
         values = _quiet(leg.recipe, known)
@@ -133,7 +133,7 @@ def _take_again(
 
         try:
             details = launch(values)
-        except UserError as error:  # such as shards of eight ranks, asked of one
+        except UserError as error:  # the backend's options may need more ranks than this replay has
             if not all((problem.key or "").startswith("backends.") for problem in error.problems):
                 raise
             details = launch(values | {"backends": {}})
@@ -141,12 +141,12 @@ def _take_again(
         if History.from_json(state).at(leg.last).data != leg.data:
             if leg.older_encoding:
                 raise UserError(
-                    f"step {leg.last} was taken by an earlier release, and its files now give other rows, so a replay "
-                    "cannot match. That release encoded some rows wrongly, or the files have been edited since; "
-                    "replay the step with that release, or replay one that follows a later checkpoint"
+                    f"step {leg.last} was taken by an earlier release, and its data files now give different rows, so "
+                    "a replay cannot match. That release encoded some rows wrongly, or the files have been edited "
+                    "since; replay the step with that release, or replay one that follows a later checkpoint"
                 )
             raise UserError(
-                f"step {leg.last} read data that has changed since, so it cannot be replayed; put that back"
+                f"step {leg.last} read data that has changed since, so it cannot be replayed; restore that data"
             )
         machines.append(state["launches"][-1]["machine"])
     return details, _training_records(folder.path), machines
@@ -157,7 +157,8 @@ def _training_records(folder: Path) -> dict[int, Record]:
 
 
 def _quiet(recipe: dict[str, Any], known: Manifest | None) -> dict[str, Any]:
-    """With every step recorded, and nothing saved or sent. It validates only for callbacks, which may act on that."""
+    """Returns the recipe changed to log every step, and to use no periodic checkpoints or trackers. Validation stays on
+    only if there are callbacks, which may act on its results."""
     registry, validation = Registry(recipe["plugins"]), {"every": 0, "max_samples": 1, "at_start": False}
     if registry.has_callbacks(Recipe.model_validate(recipe)):
         validation = {key: recipe["eval"][key] for key in ("every", "max_samples", "at_start", "generate")}

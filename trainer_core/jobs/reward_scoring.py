@@ -17,7 +17,12 @@ from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, scores_of
 def score_pairs(
     folder: str | os.PathLike[str], rows: Iterable[Mapping[str, Any]], *, device: str = "cpu", batch_size: int = 8
 ) -> list[tuple[float, float]]:
-    """The scores of `chosen` and of `rejected` in each row. The higher one is the answer that the model prefers."""
+    """Scores pairs of answers with a trained reward model, and returns `(chosen, rejected)` scores for each row.
+
+    `folder` is the `model` folder of a reward run, or an export of one. Each row has the same columns as the training
+    data, such as `prompt`, `chosen` and `rejected`. The model prefers the answer with the higher score. It runs in this
+    process on `device`, with `batch_size` pairs in each forward pass.
+    """
     folder = Path(folder)
     if not (folder / SETTINGS_FILE).is_file():
         raise UserError(

@@ -43,7 +43,7 @@ _NAME_OTHER_ROWS = ("task", "phases", "data.train", "data.valid", "data.split", 
 def score_checkpoint(
     recipe: Recipe, manifest: Manifest, nproc: int | None, generate: Generate | None = None, reads_data: bool = True
 ) -> tuple[list[Record], list[Record]]:
-    """A record for each split and benchmark and, given `generate`, the answers that the model wrote."""
+    """Returns a record for each split and benchmark and, given `generate`, the answers that the model generated."""
     topology, registry = Topology(nproc=nproc), Registry(recipe.plugins)
     with located(recipe):
         if reads_data or not manifest.from_folder:  # a folder that is only benchmarked has no data to check
@@ -67,7 +67,7 @@ def score_checkpoint(
 
 
 def _validation(setup: Setup, manifest: Manifest) -> Validation:
-    """The checkpoint's own, unless the command names other rows."""
+    """Returns the checkpoint's own validation data, unless the command's overrides select different rows."""
     period = manifest.period
     opener = Opener(setup.task, setup.registry, manifest.arrays(), is_migrated=period.is_migrated)
     if manifest.from_folder:
@@ -132,7 +132,7 @@ def _score(
 
 
 def _exported_stops(manifest: Manifest) -> list[int]:
-    """The task would need its data to find them."""
+    """Reads the stop tokens from the checkpoint, because the task would need its data to find them."""
     file = manifest.folder / ASSETS / generation_config.FILE
     ends = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
     return [ends] if isinstance(ends, int) else ends or []

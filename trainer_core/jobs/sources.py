@@ -60,7 +60,7 @@ def find_source(place: Path | str) -> Path | ModelFolder:
     run = RunFolder(path.parent if path.parent.resolve() == real.parent else real.parent)
     state = (run.state() or {}) if is_in_run else {}
     step = state.get("model_step")
-    if step is None or (real.name == "merged" and not state.get("merged")):  # which is then the user's own export
+    if step is None or (real.name == "merged" and not state.get("merged")):  # the user exported this one
         return ModelFolder(path)
     return ModelFolder(path, run, step, History.from_json(state).at(step))
 

@@ -37,19 +37,19 @@ class Point:
     """The swept keys, as they were typed."""
     job: Job
     status: str = "not started"
-    """Or `stopped`, `finished`, `diverged` or `failed`."""
+    """One of `not started`, `stopped`, `finished`, `diverged` or `failed`."""
 
     @property
     def label(self) -> str:
         return " ".join(f"{key}={value}" for key, value in self.values.items())
 
     def last_records(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Of training, and of validation."""
+        """Returns the last training record and the last validation record."""
         last = {record.get("split"): record for record in read_records(self.job.folder)}
         return last.get(None, {}), last.get("valid", {})
 
     def model_record(self) -> dict[str, Any]:
-        """The validation of the step that it ships, or else its last one after a training step."""
+        """Returns the validation record of the step saved as `model/`, or else the last one after step 0."""
         step = (RunFolder(self.job.folder).state() or {}).get("model_step") if self.status == "finished" else None
         found = {one["step"]: one for one in read_records(self.job.folder) if one.get("split") == "valid"}
         found.pop(0, None)
@@ -66,7 +66,9 @@ class Sweep:
         if not self.keys:
             raise UserError("there is nothing to sweep; list a key's values, as in optimizer.lr=1e-3,3e-3")
         if "run_dir" in self.keys:
-            raise UserError(Problem("is the sweep's folder, in which each point gets its own; give one", "run_dir"))
+            raise UserError(
+                Problem("cannot be swept, since each point gets a subfolder of it; give one value", "run_dir")
+            )
         if (count := math.prod(map(len, choices.values()))) > MOST_POINTS:
             raise UserError(
                 f"the grid has {count:,} points, and a sweep takes up to {MOST_POINTS:,}; list fewer values"
@@ -89,7 +91,7 @@ class Sweep:
         refuse(self._repeats())
 
     def why_not_ranked(self) -> str | None:
-        """Whatever the keys, losses are only compared on the same rows."""
+        """Returns the reason why the points' validation losses cannot be compared, or None if they can."""
         records = (one.model_record() for one in self.points if one.status == "finished")
         sets = {record.get("data") for record in records if record}
         guessed = ("data", "phases", "seed", "eval.max_samples") if None in sets else ()  # rows that have no digest
@@ -99,7 +101,7 @@ class Sweep:
         return "the points were validated on different rows" if len(sets) > 1 else None
 
     def check(self) -> None:
-        """All that a launch checks, for every point. Also finds where each stands."""
+        """Runs a launch's checks on every point, and sets each point's status from its run folder."""
         if RunFolder(self.folder).state() is not None:
             raise UserError(Problem(f"{self.folder} holds a run, not a sweep; choose another folder", "run_dir"))
         problems, diverged = _Problems(len(self.points)), self._diverged()
@@ -117,7 +119,7 @@ class Sweep:
         refuse(problems)
 
     def run(self, stop_time: float | None = None) -> int | None:
-        """Returns the signal that stopped it, if one did."""
+        """Trains the unfinished points in turn. Returns the signal that stopped the sweep, if one did."""
         for number, point in enumerate(self.points, 1):
             is_over = point.status in ("finished", "diverged")
             if not is_over and stop_time is not None and time.time() >= stop_time:
@@ -136,7 +138,7 @@ class Sweep:
         except (RunError, UserError) as error:
             tell(f"error: {point.label}: {error}")
             point.status = "diverged" if isinstance(error, RunError) and _has_diverged(point) else "failed"
-            if point.status == "diverged":  # it would again, whereas a failure may pass
+            if point.status == "diverged":  # it would diverge again, whereas a failure may be temporary
                 marks = self._diverged() | {point.job.folder.name: _identity(point)}
                 write_whole(self.folder / _DIVERGED, json.dumps(marks, indent=2) + "\n")
             return None
@@ -147,7 +149,7 @@ class Sweep:
         return signal
 
     def _diverged(self) -> dict[str, str]:
-        """With the file lost, those points are only tried again."""
+        """Reads which points have diverged. If the file is lost, those points are simply trained again."""
         try:
             return dict(json.loads((self.folder / _DIVERGED).read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -163,7 +165,7 @@ class Sweep:
 
 
 class _Problems:
-    """Each once, with the points that have it unless all do."""
+    """Collects each problem once, and names the points that have it unless all of them do."""
 
     def __init__(self, points: int) -> None:
         self._points = points
@@ -196,7 +198,7 @@ def _choices(words: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are outside brackets and quotes."""
+    """Splits the text at the commas that are outside brackets and quotes."""
     values, depth = [""], 0
     for token in re.findall(r""""(?:[^"\\]|\\.)*"|(?<!\w)'[^']*'|.""", text, re.S):
         depth += (token in ("[", "{")) - (token in ("]", "}"))
@@ -208,7 +210,7 @@ def _split(text: str) -> list[str]:
 
 
 def _folder_name(values: dict[str, str]) -> str:
-    """The same in whichever order the keys are typed."""
+    """Returns a point's folder name, which does not depend on the order in which the keys were typed."""
     pairs = sorted(values.items())
     name = ",".join("=".join(re.sub(r"[^\w.+%-]", "_", part, flags=re.A) for part in pair) for pair in pairs)
     is_faithful = name == ",".join(map("=".join, pairs)) and len(name) <= _LONGEST_NAME
@@ -220,7 +222,7 @@ def _identity(point: Point) -> str:
 
 
 def _has_diverged(point: Point) -> bool:
-    """The loop ends a run for these: steps in a row that are not finite, or a last validation that is not."""
+    """Whether the run ended because consecutive steps, or its final validation loss, were not finite."""
     folder, (train, valid) = point.job.folder, point.last_records()
     last, total = train.get("step", 0), (RunFolder(folder).state() or {}).get("total_steps")
     skipped = {record["step"] for record in read_records(folder) if record.get("skipped")}
@@ -230,7 +232,7 @@ def _has_diverged(point: Point) -> bool:
 
 
 def _release_memory() -> None:
-    """A single rank has run in this process."""
+    """Frees the previous point's memory, since a run with one rank trains in this process."""
     from trainer_core.launch.memory import reset_peak_memory
 
     gc.collect()

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 class Tolerance(NamedTuple):
     loss: float
-    """Absolute."""
+    """The largest absolute difference in the loss."""
     grad_norm: float
-    """Relative."""
+    """The largest relative difference in the gradient norm."""
 
 
 TOLERANCES = {"fp32": Tolerance(1e-5, 1e-4), "fp16": Tolerance(5e-3, 5e-2), "bf16": Tolerance(3e-2, 5e-2)}

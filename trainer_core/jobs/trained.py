@@ -1,4 +1,4 @@
-"""A trained model, whole and in this process: as the run computed with it, or as others load its export."""
+"""Loads a checkpoint's model, unsharded, into this process."""
 
 from collections.abc import Sequence
 
@@ -17,14 +17,14 @@ from trainer_core.startup.loading import ContinuedReader, load_whole
 
 
 def recipe_of(manifest: Manifest, base: str | None = None) -> Recipe:
-    """`base` is where the starting model is now."""
+    """Returns the checkpoint's recipe. `base` is the new location of the starting model, if it has moved."""
     moved = {"model": manifest.recipe["model"] | {"path": base, "revision": None}} if base else {}
     return Start(manifest).pinned(Recipe.load(manifest.recipe | moved))
 
 
 class Trained:
     def __init__(self, recipe: Recipe, manifest: Manifest, dtype: torch.dtype = torch.float32) -> None:
-        """Reads no weights yet."""
+        """Builds the model without reading its weights."""
         self._manifest, self._dtype, registry = manifest, dtype, Registry(recipe.plugins)
         self.task = registry.task(recipe)
         self.is_patched = bool(registry.hook.trainer_model_built.get_hookimpls())
@@ -32,6 +32,6 @@ class Trained:
         refuse(model_problems(self.blueprint, manifest))
 
     def load(self, earlier: Sequence[Manifest] = ()) -> nn.Module:
-        """With `earlier` checkpoints, the mean."""
+        """Returns the model on the CPU in eval mode, with its weights averaged with the `earlier` checkpoints."""
         reader = ContinuedReader(MeanReader(self._manifest, earlier), self.blueprint)
         return load_whole(self.blueprint, reader, "cpu", self._dtype).eval()

@@ -45,9 +45,12 @@ if TYPE_CHECKING:
 
 
 class EnvTrainer:
-    """Runs a recipe, with any objects of your own in place of its parts. See docs/python.md.
+    """Runs a recipe from a script or a notebook. `recipe` is a `Recipe`, a mapping of its keys or a YAML file's path.
 
-    The arguments from `nproc` on, and those of `fit`, are the flags of `trainer launch`.
+    The arguments from `model` to `metrics` replace parts of the recipe with your own objects, and all of them need
+    `train_data`. See [Train from Python](../guides/python.md#bring-your-own-objects). `plugins` takes objects with
+    `@hookimpl` methods. `nproc`, `nnodes`, `node_rank`, `rendezvous` and `max_restarts` mean the same as the flags of
+    [`trainer launch`](cli.md#trainer-launch).
     """
 
     def __init__(
@@ -90,7 +93,13 @@ class EnvTrainer:
         start_from: str | os.PathLike[str] | None = None,
         allow_change: Sequence[str] = (),
     ) -> Result:
-        """Train, or continue the run in the recipe's folder. Raises UserError or RunError."""
+        """Trains, or resumes the run in the recipe's `run_dir`, and returns a `Result` when it finishes or stops.
+
+        `stop_at` (a step) and `stop_after` (a duration such as `"3h50m"`) save and stop early. `fresh` renames the
+        existing run folder and starts again. `start_from` is a checkpoint to branch from or roll back to.
+        `allow_change` lists the recipe keys that may differ from the saved run's. If you passed a `model`, it holds the
+        trained weights afterwards. Raises `UserError` for a mistake that you can fix, and `RunError` if the run fails.
+        """
         if stop_at is not None and stop_at < 1:
             raise UserError("--stop-at must be a step, 1 or more")
         job = Job(
@@ -110,19 +119,20 @@ class EnvTrainer:
 
 
 def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = None, check_only: bool = False) -> Any:
-    """`on_rank` stands in for `run_rank`. With `check_only` nothing starts, and only a finished run has a result."""
+    """Checks the job and launches it. Each rank runs `on_rank`, or by default `run_rank`. With `check_only`, nothing is
+    launched, and the result is None unless the run has already finished."""
     registry = Registry(job.recipe.plugins, job.plugins.value)
     registry.check(job.recipe)
     if job.fresh and topology.most_nodes:
         raise UserError("--fresh would make each arriving node start the run again; give run_dir a new place")
     job, folder = folder_of(job)
     folder.refresh()
-    # Elsewhere the first rank may be opening the folder at this moment, and it makes these checks itself.
+    # Other processes skip this: the first rank may be opening the folder now, and it makes these checks itself.
     if topology.is_first:
         folder.check(job)
         if not topology.most_nodes:
             folder.check_not_live()
-    # Before torch is imported and chooses another, and before any thread reads the environment.
+    # Set these before torch is imported and picks its own cache folder, and before any thread reads the environment.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
     if job.recipe.train.exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without which cuBLAS is not deterministic
@@ -138,7 +148,7 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
         if not check_only:
             say(
                 f"The run in {folder.path} has finished, at step {result.step}; its model, of step "
-                f"{result.model_step}, is in {result.model}.\nTo go on: give it a greater length, branch with "
+                f"{result.model_step}, is in {result.model}.\nTo train further: make the run longer, branch with "
                 f"--from {folder.path} run_dir=NEW, or start again with --fresh."
             )
         return result
@@ -196,7 +206,7 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
 
 
 def _result_in(folder: RunFolder, start: Start) -> Result:
-    """Of a run that this process has not trained."""
+    """Reads the result from the run folder, for a run that this process has not trained."""
     state = folder.state() or {}
     finished = bool(state.get("finished"))
     return Result(

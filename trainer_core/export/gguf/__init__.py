@@ -1,1 +1,1 @@
-"""A checkpoint as llama.cpp and Ollama read it."""
+"""Exports a checkpoint as GGUF, for llama.cpp and Ollama."""

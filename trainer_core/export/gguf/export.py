@@ -45,7 +45,7 @@ def export_gguf(
     notice: Callable[[str], None],
     earlier: Sequence[Manifest] = (),
 ) -> None:
-    """An adapter is merged into its base."""
+    """Writes the checkpoint to `file`, with a Modelfile beside it. An adapter is merged into its base."""
     assets = manifest.folder / ASSETS
     if not all((assets / name).is_file() for name in ("config.json", "tokenizer_config.json")):
         raise unsupported("a model without a transformers config and tokenizer")
@@ -73,7 +73,7 @@ def export_gguf(
 def _stops(assets: Path, end: int | None) -> list[int]:
     has_own = (assets / "generation_config.json").is_file()
     stops = transformers.GenerationConfig.from_pretrained(assets).eos_token_id if has_own else None
-    # A template's `eos_token` is the first.
+    # The tokenizer's end token comes first, because a chat template's `eos_token` refers to the first one.
     found = [end, *(stops if isinstance(stops, list) else [stops])]
     return [token for token in dict.fromkeys(found) if token is not None]
 

@@ -1,4 +1,4 @@
-"""Ollama's Modelfile. Its templates are Go's, so ours is put together from what the Jinja one renders."""
+"""Writes Ollama's Modelfile. Ollama uses Go templates, so one is built from what the Jinja template renders."""
 
 import json
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def _quoted(text: str) -> str:
 
 
 def _last_message(parts: list[str]) -> str:
-    """With these parts around it, and no earlier turns."""
+    """Returns a Go template that puts the last message between `parts`, and leaves out earlier turns."""
     last = "{{ range $i, $_ := .Messages }}{{ if eq (len (slice $.Messages $i)) 1 }}"
     return last + "{{ .Content }}".join(map(_quoted, parts)) + "{{ end }}{{ end }}"
 

@@ -1,4 +1,4 @@
-"""A byte-level BPE tokenizer in GGUF's keys."""
+"""Stores a byte-level BPE tokenizer in a GGUF file's metadata."""
 
 import json
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import gguf
 from trainer_core.export.gguf.weights import unsupported
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# GGUF holds only the name of a way to split text. By the steps, and whether a whole word's token beats the merges:
+# GGUF stores only a pre-tokenizer's name. The keys here are its steps and the BPE model's `ignore_merges`.
 _SPLITTERS = {
     (("words and bytes",), False): "gpt-2",
     (("digits", "words and bytes"), False): "smollm",
@@ -81,7 +81,7 @@ def add_vocabulary(
 
 
 def starts_with_bos(tokenizer: Any, template: str | None) -> bool:
-    """llama.cpp adds it to a chat as to any text, where transformers leaves that to the template."""
+    """Whether llama.cpp should add BOS. It adds it to chats too, where transformers leaves that to the template."""
     if template:
         ids = tokenizer.apply_chat_template(
             [{"role": "user", "content": "a"}], chat_template=template, return_dict=False

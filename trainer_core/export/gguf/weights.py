@@ -1,4 +1,4 @@
-"""The decoders that we write, and how llama.cpp names and orders their weights."""
+"""The architectures that can be exported as GGUF, and how llama.cpp names and orders their weights."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Joins a user's objects with the recipe keys that they leave open."""
+"""Combines a user's Python objects with the remaining recipe keys into one recipe."""
 
 import copy
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ def join(source: Any, parts: Parts) -> tuple[Recipe, LivePlugin]:
     data = parts.train_data
     code = _code_of(parts)  # before any of it has run
     with kept_generators():
-        seed_generators(0)  # rows may be augmented at random, and a look at them must find the same in every launch
+        seed_generators(0)  # rows may be augmented at random, and these samples must be the same in every launch
         samples = [collated(parts, [data[index]]) for index in (0, len(data) // 2, len(data) - 1)]
         weigh, about_loss = choose_weight(parts)
     own = max(1, *(one.tokens for one in samples)), digest_of(tensor for one in samples for tensor in one.tensors)
@@ -63,7 +63,7 @@ def check_dataset(data: Any, name: str) -> None:
 
 
 def _code_of(parts: Parts) -> dict[str, str]:
-    """All that decides the weights. Validation and metrics do not."""
+    """Returns a digest of each object that affects the trained weights, which excludes validation and metrics."""
     data = parts.train_data
     rows = data.tensors if isinstance(data, TensorDataset) else data
     # Any other dataset holds paths and caches, and reading its rows may be slow.

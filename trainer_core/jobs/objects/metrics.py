@@ -20,7 +20,7 @@ class Metrics:
         self._rows: dict[int, tuple[torch.Tensor, torch.Tensor, Any]] = {}
 
     def collect(self, batch: UserBatch, logits: torch.Tensor | None) -> None:
-        """Every rank calls this equally often. Rows are kept by number, so one that fills a gap counts once."""
+        """Every rank calls this equally often. Rows are kept by number, so a row repeated as padding counts once."""
         if not self._functions:
             return
         labels, meta = batch.labels, batch.entry("meta")

@@ -28,7 +28,7 @@ def check_model(model: Any) -> None:
 
 
 def sharing_copy(model: nn.Module) -> nn.Module:
-    """New modules over the same weights. Engines take a model apart, and the user's must stay whole."""
+    """Copies the modules but shares their weights. Engines modify a model, and the user's must stay intact."""
     shared: dict[int, Any] = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
     twin = copy.deepcopy(model, shared)
     # A cache of keys and values wastes memory, and would be filled twice when activations are recomputed.
@@ -43,7 +43,7 @@ def _without_cache(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tup
 
 
 def digest_of(tensors: Iterable[torch.Tensor]) -> str:
-    """Of their shapes and a sample of their values."""
+    """Returns a digest of the tensors' shapes and a sample of their values."""
     digest = hashlib.sha256()
     for tensor in tensors:
         sample = tensor.detach().flatten()[:: tensor.numel() // 4096 + 1]
@@ -53,11 +53,12 @@ def digest_of(tensors: Iterable[torch.Tensor]) -> str:
 
 @torch.no_grad()
 def load_weights(model: nn.Module, manifest: Manifest, only_trained: bool) -> None:
-    """A checkpoint may hold a frozen weight in half precision, so the model's own is the better one."""
+    """Copies a checkpoint's weights into the model. `only_trained` skips frozen parameters, which the checkpoint may
+    hold in lower precision than the model does."""
     reader, shapes, own = CheckpointReader(manifest), manifest.weight_shapes(), model.state_dict(keep_vars=True)
     for name in sorted({*shapes, *dict(model.named_parameters())}):
         if name not in own or shapes.get(name) != tuple(own[name].shape):
-            raise UserError(f"{manifest.folder} is of another model, in which {name} differs; use another folder")
+            raise UserError(f"{manifest.folder} holds a different model, in which {name} differs; use another folder")
     for name, shape in shapes.items():
         if name in manifest.trained or not (only_trained and isinstance(own[name], nn.Parameter)):
             own[name].copy_(reader.read(name, WEIGHT, Box.whole(shape)).reshape(shape))

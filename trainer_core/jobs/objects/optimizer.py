@@ -56,7 +56,7 @@ class OwnOptimizer:
 
     @property
     def is_plain_adamw(self) -> bool:
-        """Engines have their own kernels for it."""
+        """Whether this is standard AdamW, for which the engines have their own kernels."""
         return self.kind is torch.optim.AdamW and not (self.settings["amsgrad"] or self.settings["maximize"])
 
     def recipe_keys(self) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class OwnOptimizer:
         return keys
 
     def description(self) -> dict[str, Any]:
-        """What a continued run must find unchanged."""
+        """Returns the settings that must be unchanged when the run is resumed."""
         plain = {key: str(v) for key, v in self.settings.items() if isinstance(v, int | float | str | tuple)}
         return plain | {"groups": [f"{len(g.names)} tensors, lr {g.lr}, decay {g.weight_decay}" for g in self.groups]}
 

@@ -23,7 +23,7 @@ class Parts:
     weight: Callable[[Any], Any] | None = None
     optimizer: torch.optim.Optimizer | None = None
     metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    # The rest is for layers that stand in for another trainer.
+    # The remaining fields are for compatibility layers that imitate another trainer.
     order: Order | None = None
     ranks_differ: bool = False
     """Whether each rank has a dataset of its own."""

@@ -30,13 +30,16 @@ NAME = "python"
 
 class LiveOptions(Options):
     shuffle: bool = True
-    """Shuffle the rows anew in each epoch."""
+    """Whether to reshuffle the rows of `train_data` for each epoch."""
     prefetch: bool = False
-    """Read and collate the next rows in a thread. Only for rows and a `collate` that draw no random numbers."""
+    """Whether to read and collate the next rows in a background thread. Use it only if neither the dataset nor
+    `collate` draws random numbers."""
     optimizer: dict[str, Any] | None = None
-    """Filled in from the optimizer that was passed."""
+    """The settings of the optimizer that was passed to `EnvTrainer`, which fills this in to detect changes on
+    resume."""
     order: dict[str, Any] | None = None
-    """Filled in by a layer that keeps another trainer's order of rows."""
+    """The settings of another trainer's data order. A compatibility layer, such as the one for FlagAI, fills this
+    in."""
 
 
 @dataclass(eq=False, kw_only=True)

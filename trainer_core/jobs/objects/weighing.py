@@ -25,7 +25,7 @@ _ROWS_SEEN = 32
 
 
 def choose_weight(parts: Parts) -> tuple[Weigh, str]:
-    """The count, and a line on it for the start of the run."""
+    """Returns the function that counts the terms of a batch's mean loss, and a line for the run's opening summary."""
     data = parts.train_data
     rows = [data[index] for index in range(0, len(data), -(-len(data) // _ROWS_SEEN))]
     singles = [collated(parts, [row]) for row in rows]
@@ -34,7 +34,10 @@ def choose_weight(parts: Parts) -> tuple[Weigh, str]:
         return partial(_labels, 1), "the loss is a mean over labels after the first"
     if parts.model is None:
         if parts.weight is None:
-            raise UserError("with the recipe's model and a loss of your own, pass weight=fn(batch): its mean's count")
+            raise UserError(
+                "with the recipe's model and a loss of your own, pass weight=fn(batch), "
+                "which returns the number of terms in the batch's mean loss"
+            )
         return counts["your weight"], "the loss is a mean over your weight"
     # The rows that differ most tell the counts apart best.
     ranked = sorted(range(len(rows)), key=lambda n: [count(singles[n]) for count in counts.values()])
@@ -47,7 +50,7 @@ def choose_weight(parts: Parts) -> tuple[Weigh, str]:
             error.add_note("If the model cannot run on its present device, pass weight=fn(batch) to skip this trial.")
             raise
         first = next(iter(counts))
-        return counts[first], f"WARNING: the loss is taken for a mean over {first}, untried ({error})"
+        return counts[first], f"WARNING: the loss is assumed to be a mean over {first}; the check failed ({error})"
     gaps = {name: _gap(losses, [count(batch) for batch in batches]) for name, count in counts.items()}
     for theirs in from_every_rank(gaps) if parts.ranks_differ else ():
         gaps = {name: max(gap, theirs[name]) for name, gap in gaps.items()}
@@ -64,7 +67,7 @@ def choose_weight(parts: Parts) -> tuple[Weigh, str]:
     # A loss that draws random numbers, or compares rows, fits no count. If one does fit, the given weight is wrong.
     for name, count in _possible_counts(singles[0]).items() if parts.weight else ():
         if _gap(losses, [count(batch) for batch in batches]) <= tolerance:
-            raise UserError(f"{fault} by your weight, but it is a mean over {name}; leave weight out, or mend it")
+            raise UserError(f"{fault} by your weight, but it is a mean over {name}; leave weight out, or correct it")
     return counts[best], f"WARNING: {fault}, so it depends on the micro-batch and the ranks; it is weighed by {best}"
 
 
@@ -124,7 +127,7 @@ def _losses(parts: Parts, original: nn.Module, batches: list[UserBatch]) -> list
 def _gap(losses: list[float], counts: list[float]) -> float:
     """How far the first loss is, as a share of it, from the mean of the others."""
     if not math.isfinite(losses[0]) or not losses[0]:
-        return 0.0  # nothing to go by; the loop has its own way with such a loss
+        return 0.0  # such a loss shows nothing about the count, and the training loop handles it
     if not counts[0] or not math.isclose(counts[0], sum(counts[1:]), rel_tol=1e-6):
         return math.inf
     mean = sum(loss * (count / counts[0]) for loss, count in zip(losses[1:], counts[1:], strict=True) if count)
