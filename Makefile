@@ -20,7 +20,7 @@ QUICK := tests/indexed_data tests/matrix tests/released/test_released.py tests/g
 	$(patsubst %,tests/finetuning/test_%.py,chat_templates own_rows packing rows sources trl) \
 	$(patsubst %,tests/tasks/test_%.py,pretrain_blends pretrain_documents)
 
-.PHONY: demo test test-quick test-all test-gpu test-oldest gpu-report offline-kit bench lint install docs
+.PHONY: demo test test-quick test-all test-gpu test-oldest gpu-report offline-kit bench lint install docs serve-docs
 
 demo: $(VENV)/.core
 	$(BIN)/trainer launch recipes/llama_pretrain.yaml --env bmtrain --nproc $(if $(filter 1,$(GPUS)),1,2) --fresh
@@ -70,8 +70,12 @@ bench: install
 install: $(VENV)/.dev
 	$(PIP) -e '.[bench]'
 
-docs: $(VENV)/.core
-	$(BIN)/python scripts/recipe_reference.py > docs/recipe.md
+docs: $(VENV)/.dev
+	for page in recipe cli api; do $(BIN)/python scripts/$${page}_reference.py > docs/reference/$$page.md || exit; done
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --quiet
+
+serve-docs: docs
+	$(BIN)/mkdocs serve
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

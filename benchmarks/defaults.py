@@ -2,7 +2,7 @@
 
 Each fine-tuning task trains SmolLM2-135M-Instruct, in full and with LoRA, from a recipe with no optional key. The same
 recipe then runs at other rates. DATA holds gsm8k_test.jsonl, gsm8k_pairs.jsonl and wikitext2_valid.txt. Results are
-kept in WORK, so an interrupted benchmark continues. docs/defaults.md has the method and the figures.
+kept in WORK, so an interrupted benchmark continues. docs/results.md has the method and the figures.
 """
 
 import argparse

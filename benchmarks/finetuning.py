@@ -1,6 +1,6 @@
 """Short real runs on GSM8K: python benchmarks/finetuning.py DATA_FOLDER WORK_FOLDER [full] [lora]
 
-DATA_FOLDER holds gsm8k_train.jsonl and gsm8k_test.jsonl (question, answer). docs/finetuning-results.md has the figures.
+DATA_FOLDER holds gsm8k_train.jsonl and gsm8k_test.jsonl (question, answer). docs/results.md has the figures.
 """
 
 import argparse

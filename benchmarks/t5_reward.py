@@ -1,6 +1,6 @@
 """Scores the export of recipes/t5_reward.yaml with transformers alone: python -m benchmarks.t5_reward MODEL_FOLDER
 
-docs/finetuning-results.md has the figures.
+docs/results.md has the figures.
 """
 
 import argparse

@@ -1,6 +1,6 @@
-"""The manual's commands run, its links lead somewhere, and its reference is the schema's.
+"""The manual's commands run, its links lead somewhere, and its generated pages are current.
 
-Those for several machines run in tests/core/test_nodes.py.
+The commands for several machines run in tests/core/test_nodes.py, and the tutorials in tests/test_tutorials.py.
 """
 
 import json
@@ -10,6 +10,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -19,12 +20,16 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM, T5Config, T5ForConditionalGeneration
 
 from indexed_data.tokenizer import load_tokenizer
+from tests.grpo.support import Grpo
 from tests.harness.runs import ROOT, TINY, Tiny, records
 from trainer_core.cli import _parse, main
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW = ("finetuning-results.md", "exact.md", "engines.md")
-PLUGINS = ROOT / "docs/plugins.md"
+DOCS, GUIDES = ROOT / "docs", ROOT / "docs/guides"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
+SLOW = ("results.md", "exact.md", "engines.md")
+PLUGINS = GUIDES / "plugins.md"
+# These install a package, and have tests of their own.
+WITH_PACKAGES = ("backends.md", "tasks.md")
 
 
 def blocks(text, language):
@@ -36,21 +41,56 @@ def commands(text, language="bash"):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("trainer ")]
 
 
-def test_the_recipe_reference_is_current():
-    reference = runpy.run_path(ROOT / "scripts/recipe_reference.py")["reference"]()
-    assert (ROOT / "docs/recipe.md").read_text() == reference, "run make docs"
+def name_of(page):
+    return str(page.relative_to(ROOT)).removeprefix("docs/")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", ["recipe", "cli", "api"])
+def test_the_generated_reference_is_current(page):
+    reference = runpy.run_path(ROOT / f"scripts/{page}_reference.py")["reference"]()
+    assert (DOCS / f"reference/{page}.md").read_text() == reference, "run make docs"
+
+
+def test_the_site_builds_strictly_and_a_broken_link_fails_it(tmp_path):
+    for name in ("docs", "scripts"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for name in ("mkdocs.yml", "CHANGELOG.md", "CONTRIBUTING.md"):
+        shutil.copy(ROOT / name, tmp_path)
+
+    def build():
+        return subprocess.run([sys.executable, "-m", "mkdocs", "build"], cwd=tmp_path, capture_output=True, text=True)
+
+    assert (built := build()).returncode == 0, built.stderr
+    assert "Context parallelism" in (tmp_path / "site/search/search_index.json").read_text()
+    with (tmp_path / "docs/index.md").open("a") as file:
+        file.write("\n[A heading that is gone](guides/sft.md#gone)\n")
+    assert (broken := build()).returncode == 1 and "#gone" in broken.stderr
+
+
+def assert_leads_somewhere(page, anchor):
+    assert page.exists(), page
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.M) if anchor else []
+    assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_and_flags(page):
+    """The links are followed as a repository browser follows them."""
     text = page.read_text().replace("$SLURM_ARRAY_TASK_ID", "0")
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        linked = page.parent / target if target else page
-        assert linked.exists(), target
-        titles = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+    prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", text, flags=re.M | re.S)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        assert_leads_somewhere(page.parent / target if target else page, anchor)
     for words in commands(text, "(?:ba)?sh"):
-        assert _parse(words).run
+        assert _parse(words[: words.index(">")] if ">" in words else words).run
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = ("trainer_core", "indexed_data", "backends", "benchmarks", "recipes", "scripts")
+    files = [file for name in folders for kind in ("py", "yaml", "in") for file in (ROOT / name).rglob(f"*.{kind}")]
+    named = {link for file in files for link in re.findall(r"\b(docs/[\w/-]+\.md)#?([\w-]*)", file.read_text())}
+    assert named
+    for page, anchor in named:
+        assert_leads_somewhere(ROOT / page, anchor)
 
 
 def stand_ins(text):
@@ -67,7 +107,7 @@ def stand_ins(text):
     shutil.copytree("tiny", "NEW")
     shutil.copytree(ROOT / "recipes", "recipes")
     for name, page in (("chats.jsonl", "sft.md"), ("pairs.jsonl", "reward.md"), ("ratings.jsonl", "kto.md")):
-        rows = blocks((ROOT / "docs" / page).read_text(), "json")[0]
+        rows = blocks((GUIDES / page).read_text(), "json")[0]
         Path(name).write_text("".join(rows.replace('?"', f'? ({number})"') for number in range(20)))
     for path, field in (("web/a.jsonl.zst", "text"), ("code/a.jsonl", "content")):
         Path(path).parent.mkdir()
@@ -85,9 +125,9 @@ def stand_ins(text):
     [
         pytest.param(page, marks=[pytest.mark.exhaustive] * (page.name in SLOW))
         for page in PAGES
-        if page != PLUGINS and commands(page.read_text())
+        if page.name not in WITH_PACKAGES and page.parent.name != "tutorials" and commands(page.read_text())
     ],
-    ids=lambda p: p.name,
+    ids=name_of,
 )
 def test_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -108,7 +148,7 @@ def test_commands_run(page, tmp_path, monkeypatch):
 def test_python_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "recipes", "recipes")
-    Path("examples.py").write_text("\n".join(blocks((ROOT / "docs" / page).read_text(), "python")))
+    Path("examples.py").write_text("\n".join(blocks((GUIDES / page).read_text(), "python")))
     assert "EnvTrainer" in runpy.run_path("examples.py", run_name="__main__")
     assert page != "python.md" or capsys.readouterr().out.endswith("tensor(42)\n")
 
@@ -123,7 +163,7 @@ def test_the_plugin_example_stops_a_run(tmp_path):
 
 
 def test_the_callback_example_keeps_its_start_across_a_resume(tmp_path):
-    (tmp_path / "drift.py").write_text(blocks((ROOT / "docs/callbacks.md").read_text(), "python")[0])
+    (tmp_path / "drift.py").write_text(blocks((GUIDES / "callbacks.md").read_text(), "python")[0])
     tiny = Tiny(tmp_path, plugins=[str(tmp_path / "drift.py")], callbacks={"drift": {"every": 2}}, train={"steps": 4})
     tiny.fit(stop_at=2)
     drift = tiny.fit()[-1]["drift"]
@@ -133,22 +173,31 @@ def test_the_callback_example_keeps_its_start_across_a_resume(tmp_path):
     assert drift == pytest.approx((last - first).norm().item(), abs=1e-5)
 
 
+def test_a_subclass_of_grpo_trains_as_the_task_does(tmp_path):
+    (tmp_path / "served.py").write_text(blocks((GUIDES / "grpo.md").read_text(), "py")[0])
+    job = Grpo(tmp_path, train={"steps": 2})
+    served = {"task": "served", "plugins": [str(tmp_path / "served.py")], "run_dir": str(tmp_path / "served")}
+    runs = job.fit(), job.fit(tasks={"served": job.values["tasks"]["grpo"]}, **served)
+    built_in, subclassed = ([(record["reward"], record["grad_norm"]) for record in run] for run in runs)
+    assert built_in == subclassed and built_in[0][1] > 0
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("block", "run"), [(0, "mine"), (1, "my-loss")], ids=["backend", "task"])
-def test_a_new_package_installs_passes_the_kit_and_trains(tmp_path, block, run):
+@pytest.mark.parametrize(("page", "run"), [("backends.md", "mine"), ("tasks.md", "my-loss")])
+def test_a_new_package_installs_passes_the_kit_and_trains(tmp_path, page, run):
     """In an environment on top of this one, which stays as it is."""
     venv.create(tmp_path / "venv", with_pip=True)
     (own,) = tmp_path.glob("venv/lib/*/site-packages")
     (own / "under.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     script = 'trainer() { python -m trainer_core "$@"; }; pytest() { python -m pytest "$@"; }\n'
-    script += blocks(PLUGINS.read_text(), "bash")[block].rstrip() + " --stop-at=10"
+    script += blocks((GUIDES / page).read_text(), "bash")[0].rstrip() + " --stop-at=10"
     variables = os.environ | {"PATH": f"{tmp_path}/venv/bin:{os.defpath}"}
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=variables, check=True)
     assert records(tmp_path / "runs" / run)[-1]["step"] == 10
 
 
 def test_the_walk_through_a_step_names_files_that_exist():
-    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "one-step.md").read_text())
+    named = re.findall(r"`([\w/]+\.py)`", (DOCS / "design/one-step.md").read_text())
     assert len(named) > 20
     assert [name for name in named if not (ROOT / "trainer_core" / name).is_file()] == []

@@ -150,7 +150,8 @@ def test_scores_on_two_sharded_ranks_are_lm_evals_on_the_export(sharded, capsys)
     events = EventAccumulator(str(tiny.run / "tensorboard")).Reload().Scalars("benchmark/all/acc")
     assert [event.value for event in events] == pytest.approx([record["acc"] for record in found])
     assert main(["inspect", str(tiny.run)]) == 0
-    assert f"benchmark/all at step 40: acc {expected['acc']:.4f} " in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert f"benchmark/all at step 40: acc {expected['acc']:.4f} ± {expected['acc_stderr']:.4f}\n" in shown
 
 
 def test_resampled_standard_errors_are_lm_evals_and_start_no_process(monkeypatch, capsys):

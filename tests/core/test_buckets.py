@@ -137,10 +137,10 @@ def test_a_job_frozen_past_its_lease_damages_nothing(store, tmp_path, monkeypatc
     ("changes", "message"),
     [
         ({"run_dir": "s3://absent/run"}, "there is no bucket absent"),
-        ({"run_dir": "s3://key:secret@runs/run"}, "keys go in AWS_ACCESS_KEY_ID"),
+        ({"run_dir": "s3://key:secret@runs/run"}, "credentials go in AWS_ACCESS_KEY_ID"),
         ({"run_dir": "s3://runs/taken"}, "holds notes.txt but no run"),
         ({"data": {"train": "s3://runs/nothing"}}, "there is nothing at s3://runs/nothing"),
-        ({"model": {"path": "gs://runs/model"}}, "gs:// is not known"),
+        ({"model": {"path": "gs://runs/model"}}, "gs:// is not supported"),
     ],
 )
 def test_a_url_that_cannot_be_used_is_refused(store, tmp_path, changes, message):

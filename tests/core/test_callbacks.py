@@ -248,7 +248,7 @@ def test_a_run_that_fails_saves_the_state_of_its_last_good_step(tiny):
 @pytest.mark.parametrize(
     ("how", "ranks", "message"),
     [
-        ("keys", 1, "would not come back"),
+        ("keys", 1, "cannot be saved unchanged"),
         ("rank", 2, "differs"),
         ("twice", 1, "has two"),
         ("short", 1, "has 1 values"),
@@ -303,8 +303,8 @@ def test_a_callback_that_would_be_ignored_or_fail_late_is_refused(tiny, members,
     [
         ("step.lr *= 1 + trainer.world.rank", 2, "step.lr is .* on rank 0 and .* on rank 1"),
         ("step.skip = trainer.world.rank == 0", 2, "step.skip is True on rank 0 and False on rank 1"),
-        ("step.lr = -1", 1, "give a rate of 0 or more"),
-        ("step.lr = float('nan')", 1, "give a rate of 0 or more"),
+        ("step.lr = -1", 1, "learning rate of 0 or more"),
+        ("step.lr = float('nan')", 1, "learning rate of 0 or more"),
         ("step.metrics['a'] = torch.ones(2)", 1, "give one number"),
     ],
 )
@@ -341,7 +341,7 @@ def test_a_callback_that_acts_on_validation_resumes_in_any_order_and_replays(tin
     assert len(tiny.fit(callbacks={"plateau": True, "cap": True}, **same)) == 3
     found = tiny.fit(callbacks={"cap": True, "plateau": True}, stop_at=6, **same)
     assert [record["lr"] for record in found] == [1e-4, 1e-4, 5e-5, 5e-5, 2.5e-5, 2.5e-5]
-    assert "the rate jumps" not in capsys.readouterr().out
+    assert "the learning rate jumps" not in capsys.readouterr().out
     assert main(["replay", str(tiny.run), "--step", "6", "--json"]) == 0
     replayed = json.loads(capsys.readouterr().out)
     assert (replayed["from_step"], replayed["exact"], replayed["matches"]) == (0, True, True)

@@ -105,7 +105,7 @@ def test_at_16384_tokens_a_rank_keeps_under_035_of_the_activations(tmp_path, win
             {"backends": {"pytorch": {"context_parallel": 3}}},
             "3 does not divide the model's 4 attention heads",
         ),
-        ("sft", 2, {"model": {"attention": "eager"}}, "needs whole rows"),
+        ("sft", 2, {"model": {"attention": "eager"}}, "does not support context parallelism"),
         ("reward", 2, {}, "next-token loss"),
     ],
 )

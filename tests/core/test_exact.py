@@ -90,7 +90,7 @@ def test_300_steps_in_which_ordinary_layouts_part(tmp_path, precision):
 def test_verify_compares_bits(tmp_path, capsys):
     assert main(["verify", Tiny(tmp_path, **EXACT).file(), "--steps=2"]) == 0
     output = capsys.readouterr().out
-    assert (output.count("agrees, with one rank's bits"), output.count("not run: ")) == (2, 1)
+    assert (output.count("agrees, bit-identical to one rank"), output.count("not run: ")) == (2, 1)
 
 
 def test_threads_change_nothing_in_a_model_whose_sums_they_would_share(tmp_path):
@@ -133,7 +133,7 @@ def test_a_fingerprint_is_of_every_bit_and_of_no_cut(cuts, place, bit):
     [
         ({"env": "deepspeed"}, "train.exact: DeepSpeed .*--env bmtrain or --env pytorch"),
         (layout_keys("tp"), "train.exact: tensor_parallel"),
-        ({"train": {"compile": True}}, "train.compile: .*an exact run has none"),
+        ({"train": {"compile": True}}, "train.compile: an exact run cannot be compiled"),
         ({"optimizer": {"name": "tests.core.test_nothing_lost:GrowingSteps"}}, "optimizer.name: .*cannot be exact"),
     ],
 )

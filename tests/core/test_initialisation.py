@@ -14,7 +14,7 @@ from tests.harness.runs import ROOT, TINY, Tiny, records
 from tests.test_docs import blocks
 from trainer_core import EnvTrainer, UserError, hookimpl
 
-PAGE = (ROOT / "docs/own-model.md").read_text()
+PAGE = (ROOT / "docs/guides/own-model.md").read_text()
 UNTRAINED = {"train": {"steps": 1}, "schedule": {"warmup": 0}}  # the only step's rate is zero
 
 
@@ -67,7 +67,7 @@ def test_what_would_do_nothing_is_refused(tmp_path):
         EnvTrainer(tiny.recipe(), plugins=[Returns()]).fit()
     with pytest.raises(UserError, match="tie_word_embeddings=false"):
         tiny.fit(model={"init": {"mup_base_width": 8}, "config": {"tie_word_embeddings": True}})
-    with pytest.raises(UserError, match=r"model\.init is for fresh weights"):
+    with pytest.raises(UserError, match=r"model\.init is for training from scratch"):
         tiny.fit(model={"init": {"scale_outputs": True}, "path": str(tmp_path / "start")})
 
 

@@ -36,8 +36,8 @@ def test_recipes_past_a_limit_get_one_line_without_torch(tmp_path):
         (["launch", "good", "train.steps=1T"], "train.steps: should be less than or equal to 10000000000"),
         (["launch", "good", "seed=" + "9" * 5000], "seed"),
         (["plan", "good", "model.config.hidden_size=1000000"], "hidden_size is 1,000,000, and the most is 65,536"),
-        (["launch", "good", "run_dir=ftp://b/r"], "run_dir: ftp:// is not known"),
-        (["index", "good", "--tokenizer", "bytes", "--output", "gs://b/r"], "gs:// is not known"),
+        (["launch", "good", "run_dir=ftp://b/r"], "run_dir: ftp:// is not supported"),
+        (["index", "good", "--tokenizer", "bytes", "--output", "gs://b/r"], "gs:// is not supported"),
         (["launch", "good", "data.train=\x1b[2Jx"], "\\x1b[2Jx"),
     ]
     code = f"from trainer_core.cli import main, sys; print({{main(w) for w, _ in {cases!r}}}, 'torch' in sys.modules)"
@@ -52,7 +52,7 @@ def test_recipes_past_a_limit_get_one_line_without_torch(tmp_path):
 def test_an_override_is_never_cut(tmp_path, text):
     (tmp_path / "r.yaml").write_text(RECIPE)
     assert Recipe.load(tmp_path / "r.yaml", [f"run_dir={text}"]).run_dir == text
-    with pytest.raises(UserError, match="goes on after"):
+    with pytest.raises(UserError, match="has more text after"):
         Recipe.load(tmp_path / "r.yaml", ["run_dir='a' #2"])
 
 

@@ -169,7 +169,7 @@ def test_an_elastic_job_goes_on_without_a_node(tiny, way, request, monkeypatch):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("way", ["--node-rank", "--hostfile", "torchrun"])
 def test_the_manuals_commands(tiny, way, request, monkeypatch):
-    (script,) = (block for block in blocks((ROOT / "docs/clusters.md").read_text(), "sh") if way in block)
+    (script,) = (block for block in blocks((ROOT / "docs/guides/clusters.md").read_text(), "sh") if way in block)
     script = re.sub("node[01]", "127.0.0.1", script).replace("29400", str(free_port()))
     script = script.replace("slots=8", "slots=1").replace("-node 8", "-node 1 --local-addr 127.0.0.1")
     if way == "--hostfile":

@@ -217,7 +217,7 @@ def test_embeddings_heads_and_output_layers_are_not_hidden():
         ({"groups": [{"match": "mlp", "optimizer": "sdg"}]}, "optimizer.groups.0.optimizer: .*did you mean sgd"),
         ({"groups": [{"match": "mlp", "optimizer": "sgd", "args": {"x": 1}}]}, "optimizer.groups.0.args: sgd cannot"),
         ({"groups": [{"match": "mlp", "optimizer": "sgd", "args": {"lr": 1}}]}, "groups.0.args.lr: .*the group's lr"),
-        ({"groups": [{"match": "mlp", "args": {"momentum": 0.9}}]}, "optimizer.groups.0: args are those"),
+        ({"groups": [{"match": "mlp", "args": {"momentum": 0.9}}]}, "optimizer.groups.0: args needs the group"),
     ],
 )
 def test_bad_optimizers_are_refused_by_key(optimizer, message):

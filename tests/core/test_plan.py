@@ -153,4 +153,4 @@ def test_a_mistyped_path_is_refused_and_an_absent_one_is_not_recommended(tiny, t
 
 def test_a_plan_refuses_an_evaluation_that_a_launch_would(tiny, capsys):
     assert main(["plan", tiny.file(), "data.split=100", "eval.patience=2"]) == 2
-    assert "eval.patience: goes by the validation loss" in capsys.readouterr().err
+    assert "eval.patience: needs a validation loss" in capsys.readouterr().err

@@ -137,7 +137,7 @@ def test_verify_passes_the_engines_and_fails_the_broken_ones(tmp_path, capsys):
     expected |= dict.fromkeys(["pytorch", "bmtrain", "deepspeed"], "agrees")
     assert {name: row.split()[-1] for name, row in table.items()} == expected
     assert main(["verify", tiny.file(), "--steps=2", "--layers=1", "--env", "bmtrain", "train.precision=fp16"]) == 0
-    assert "in fp16 on 2 cpu ranks, dropout off, cut to its first 1 of 2 layers" in capsys.readouterr().out
+    assert "in fp16 on 2 cpu ranks, dropout off, using the first 1 of 2 layers" in capsys.readouterr().out
     assert not tiny.run.exists()
 
 

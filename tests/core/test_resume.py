@@ -90,7 +90,7 @@ def test_with_no_whole_checkpoint_it_never_starts_afresh(tmp_path, loss):
     folder = tiny.run / "checkpoints/step-00000002"
     _flip(folder / "rank-00000.safetensors") if loss == "damaged" else shutil.rmtree(folder)
     for _ in range(2):
-        with pytest.raises(UserError, match="no whole checkpoint"):
+        with pytest.raises(UserError, match="no intact checkpoint"):
             tiny.fit()
     assert records(tiny.run) == before
 
@@ -102,7 +102,7 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(tmp_path):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
     try:
-        with pytest.raises(RunError, match=r"cannot save .*step-00000004.*earlier checkpoints are whole"):
+        with pytest.raises(RunError, match=r"cannot save .*step-00000004.*earlier checkpoints are intact"):
             tiny.fit()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -162,7 +162,7 @@ def test_a_finished_run_says_so_and_a_greater_length_keeps_its_rows(tmp_path, ca
     assert printed_json(capsys, "inspect", tiny.run)["finished"] is True
     found = tiny.fit(train={"steps": 60}, stop_at=7)
     assert found[:5] == before and len(found) == 7
-    assert "the rate jumps from 0 to" in capsys.readouterr().out
+    assert "the learning rate jumps from 0 to" in capsys.readouterr().out
     assert printed_json(capsys, "inspect", tiny.run)["finished"] is False
     shown = printed_json(capsys, "batch", "train.steps=60", tiny.file(), "--step=2")["rows"]
     assert [row["input_ids"] for row in shown] == [rows[row]["input_ids"].tolist() for row in range(7, 14)]

@@ -60,7 +60,7 @@ def test_a_sweep_stops_goes_on_and_survives_a_point_that_diverges(tiny, capsys):
         (["optimizer.lr=1e-3,"], "has an empty value"),
         (["optimizer.lr=1e-3"], "nothing to sweep"),
         (["seed=1,2", "seed=3"], "given twice"),
-        (["run_dir=a,b"], "is the sweep's folder"),
+        (["run_dir=a,b"], "cannot be swept"),
         ([f"{key}={','.join(map(str, range(1, 41)))}" for key in ("seed", "train.steps")], "1,600 points"),
     ],
 )

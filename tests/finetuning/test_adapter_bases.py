@@ -98,7 +98,7 @@ def test_pefts_adapter_is_held_to_the_base_that_it_names(tmp_path):
 
     (tmp_path / "elsewhere").mkdir()
     moved = job.start.rename(tmp_path / "elsewhere" / "start")
-    with pytest.raises(UserError, match="is not here to compare with"):
+    with pytest.raises(UserError, match="is not on this machine to compare with"):
         go_on(job, tmp_path / "adapter", "again", path=other)
     quantization = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "quant_method": "bitsandbytes"}
     config = json.loads((moved / "config.json").read_text()) | {"quantization_config": quantization}
@@ -160,7 +160,7 @@ def test_the_merged_model_stops_where_the_adapter_learned_to(tmp_path):
 @pytest.mark.parametrize(
     ("config", "keys", "message"),
     [
-        (TINY, {"optimizer": {"name": "sgd", "betas": [0.9, 0.99]}}, r"optimizer\.betas: sgd takes no such number"),
+        (TINY, {"optimizer": {"name": "sgd", "betas": [0.9, 0.99]}}, r"optimizer\.betas: sgd has no such setting"),
         (TINY, {"schedule": {"name": "cosine", "decay": "20%"}}, r"schedule\.decay: the schedule cosine does not"),
         (TINY, {"schedule": {"name": "one_cycle", "min_lr": "50%"}}, r"schedule\.min_lr"),
         (FAMILIES["Mixtral"], {"model": {"lora": {"dora": True}}}, "peft has no DoRA for them"),

@@ -190,7 +190,7 @@ def test_a_task_written_for_an_earlier_api_is_told_how_to_upgrade(tmp_path, memb
     ("changes", "message"),
     [
         ({"task": "reward"}, "the task reward has no answers"),
-        ({"data": {"split": "100"}}, "eval.generate: answers held-out examples"),
+        ({"data": {"split": "100"}}, "eval.generate: needs held-out examples"),
         ({"eval": {"generate": {"max_new_tokens": 5000}}}, "exceed the model's 2048 positions"),
         ({"eval": {"generate": {"score": "own"}}}, "file.py:function"),
         ({"eval": {"generate": {"score": "gone.py:own"}}}, "there is no file gone.py"),

@@ -56,7 +56,10 @@ def test_a_best_step_that_was_not_kept_is_said_to_be_gone(job, capsys):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"data": {"valid": None}}, "eval.patience: goes by"), ({"eval": {"every": "soon"}}, "not a period")],
+    [
+        ({"data": {"valid": None}}, "eval.patience: needs a validation"),
+        ({"eval": {"every": "soon"}}, "not a valid interval"),
+    ],
 )
 def test_bad_settings(job, changes, message):
     with pytest.raises(UserError, match=message):

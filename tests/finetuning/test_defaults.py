@@ -60,7 +60,7 @@ def test_pretraining_keeps_its_decay_and_fresh_weights_take_a_larger_rate(tmp_pa
 @pytest.mark.parametrize("name", ["sgd", "adafactor", "torch.optim.Rprop"])
 def test_an_optimizer_of_another_scale_needs_a_rate(tmp_path, name):
     with pytest.raises(
-        UserError, match=f"optimizer.lr: the default rates are for AdamW and Muon, and would not suit {name}"
+        UserError, match=f"optimizer.lr: the default learning rates are for AdamW and Muon, and would not suit {name}"
     ):
         bare(tmp_path, optimizer={"name": name}).fit()
 

@@ -239,7 +239,12 @@ def drop_tokenizer(folder):
     ("teacher", "damage", "changes", "message"),
     [
         (TEACHER, shutil.rmtree, {}, "tasks.distill.teacher: there is no folder"),
-        (TEACHER, swap_two_tokens, {}, "teacher: its tokenizer is not the student's: the id 97 is 'b' there and 'a'"),
+        (
+            TEACHER,
+            swap_two_tokens,
+            {},
+            "teacher: its tokenizer is not the student's: the id 97 is 'b' for the teacher and 'a'",
+        ),
         (TEACHER, None, {"model": {"add_tokens": ["<new>"]}}, "it has 257 tokens, not 258"),
         (TEACHER, drop_tokenizer, {}, "teacher: it has 272 ids and the student 257"),
         (TEACHER, lambda folder: (folder / "model.safetensors").unlink(), {}, "teacher: cannot read the weights"),

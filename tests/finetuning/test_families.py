@@ -1,4 +1,4 @@
-"""Each cell of the table in docs/models.md is what a tiny model of that family does, against transformers and peft."""
+"""Checks each cell of docs/reference/models.md on a tiny model of that family, against transformers and peft."""
 
 import json
 from functools import partial
@@ -109,7 +109,7 @@ ALWAYS = {
 
 
 def documented():
-    lines = (line for line in (ROOT / "docs/models.md").read_text().splitlines() if line.startswith("| "))
+    lines = (line for line in (ROOT / "docs/reference/models.md").read_text().splitlines() if line.startswith("| "))
     head, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
     return {(row[0], feature): cell for row in rows for feature, cell in zip(head, row, strict=False)}
 

@@ -49,6 +49,8 @@ def test_each_source_and_phase_is_held_to_it(tmp_path):
 
 def test_a_prompt_needs_room_for_its_answer(tmp_path):
     job = Grpo(tmp_path, grpo={"rewards": f"{REWARDS}:vowels"}, data={"seq_len": 20})
-    with pytest.raises(UserError, match=r"4 of the 10 rows .* beside 12 new tokens; set it to 28, which fits them all"):
+    with pytest.raises(
+        UserError, match=r"4 of the 10 rows .* with room for 12 new tokens; set it to 28, which fits them all"
+    ):
         task_of(job.values).datasets()
     task_of(job.values | {"data": job.values["data"] | {"max_prompt_len": 8}}).datasets()

@@ -58,7 +58,7 @@ def test_a_run_across_engines_equals_peft_with_bitsandbytes(tmp_path, task, prec
     if precision == "fp32":
         capsys.readouterr()
         assert main(["export", str(job.run), "--merge", "--output", str(tmp_path / "merged")]) == 0
-        assert "as it was quantised, which is 9." in capsys.readouterr().out
+        assert "quantised base, which differs by 9." in capsys.readouterr().out
         merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), ids_of("#3# why so")
         torch.testing.assert_close(merged(ids).logits, model(ids).logits, atol=1e-3, rtol=0)
 

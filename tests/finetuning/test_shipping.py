@@ -46,7 +46,9 @@ def test_the_model_takes_the_precision_of_its_base(tmp_path, capsys):
     assert exporting(job, "--precision=base", "--output", tmp_path / "out") == 0
     for folder in (job.run / "model", tmp_path / "out"):
         torch.testing.assert_close(job.kind.from_pretrained(folder).state_dict(), right, atol=0, rtol=0)
-    assert "with transformers: the trained model's token ids, stop tokens and logits" in capsys.readouterr().out
+    assert (
+        "with transformers: it matches the trained model's token ids, stop tokens and logits" in capsys.readouterr().out
+    )
     fresh = {"path": None, "config": WIDE}
     with pytest.raises(UserError, match=r"checkpoint\.precision: .* no base"):
         job.fit(run_dir=str(tmp_path / "fresh"), model=fresh, checkpoint={"precision": "base"})
@@ -82,7 +84,7 @@ def edited(file, change):
     [
         (without_its_adapter, [], "logits are off by"),
         (edited("generation_config.json", lambda found: found.update(eos_token_id=9)), ["--merge"], "does not stop"),
-        (edited("tokenizer.json", lambda found: found["model"].update(merges=[])), [], "gives other ids"),
+        (edited("tokenizer.json", lambda found: found["model"].update(merges=[])), [], "gives different ids"),
         (edited("config.json", lambda found: found.update(hidden_size=8)), ["--merge"], "cannot be loaded"),
         (edited("config.json", lambda found: found.update(hidden_act="relu")), ["--merge", "--precision=bf16"], "off"),
     ],
@@ -110,10 +112,13 @@ def test_what_cannot_be_checked_is_said(lora, tmp_path, monkeypatch, capsys):
         assert exporting(lora, "--output", tmp_path / "first") == 0
     finally:
         (tmp_path / "moved").rename(rows)
-    assert "with peft: the trained model's token ids, stop tokens and logits, on a sample" in capsys.readouterr().out
+    assert (
+        "with peft: it matches the trained model's token ids, stop tokens and logits, on a sample"
+        in capsys.readouterr().out
+    )
     monkeypatch.setattr(export_check, "_free_memory", lambda: 1024)
     assert exporting(lora, "--output", tmp_path / "second") == 0
-    assert "not loaded back: that needs" in capsys.readouterr().out
+    assert "not loaded back: the check needs" in capsys.readouterr().out
 
 
 class Hub(BaseHTTPRequestHandler):

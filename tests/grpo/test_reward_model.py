@@ -75,7 +75,7 @@ def test_other_weights_in_its_folder_are_refused_and_another_folder_is_a_change(
     other = saved_judge(tmp_path / "other" / "judge", seed=3)
     job.fit(allow_change=["tasks.grpo.rewards"], tasks={"grpo": {"rewards": str(tmp_path / "other" / "judge")}})
     assert_scored_by(other, [one for one in job.answers() if one["step"] == 3])
-    assert "goes on from its own" not in capsys.readouterr().out
+    assert "now holds other weights" not in capsys.readouterr().out
     assert main(["eval", str(job.run), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["valid"]["reward"] == records(job.run, "eval")[-1]["reward"]
 

@@ -62,7 +62,7 @@ def test_a_reward_that_fails_is_named_with_its_row_and_the_run_is_saved(tmp_path
         ({"rewards": "nowhere.py:f"}, {}, "there is no file nowhere.py"),
         ({"rewards": f"{REWARDS}:vowel"}, {}, "did you mean vowels"),
         ({"rewards": f"{REWARDS}:needs_more"}, {}, "missing a required argument: 'difficulty'.* limit, number"),
-        ({"rewards": "math"}, {}, "math needs"),
+        ({"rewards": "math"}, {}, "the math reward needs"),
         ({"rewards": "maths"}, {}, "maths is not a model's folder"),
         ({"rewards": ["math", "math"]}, {}, "two rewards are called math"),
         ({"rewards": []}, {}, "tasks.grpo.rewards"),

@@ -163,7 +163,7 @@ def test_a_change_that_a_phase_overrides_is_named(life_of, capsys):
     life = life_of(phases=[{"after": 2, "train": {"global_batch": 3}}])
     life.launch("--stop-at", 4)
     life.launch(allow=["train.global_batch"], train={"global_batch": 5})
-    assert "the coming steps go by phases.0.train.global_batch" in capsys.readouterr().out
+    assert "phases.0.train.global_batch overrides it" in capsys.readouterr().out
 
 
 def prompts_in(task, rows):

@@ -196,7 +196,7 @@ class Lives(RuleBasedStateMachine):
                 goes_back = False
             self.follow(run, events)
             self.counts.update(launches=1, kills=status != 0, roll_backs=output.count("were spikes"))
-            self.counts.update(retakes=output.count("are taken again"), returns=output.count("and what it saved"))
+            self.counts.update(retakes=output.count("are repeated with"), returns=output.count("and what it saved"))
             self.check_retention(run, before, {event["step"] for event in events if event["kind"] == "saved"})
             if status != -signal.SIGKILL:
                 break

@@ -51,7 +51,7 @@ def test_a_damaged_best_is_not_shipped(life, capsys):
     assert main(["export", str(life.run), "--output", str(life.folder / "out")]) == main(["eval", str(life.run)]) == 1
     errors = capsys.readouterr().err
     assert errors.count("rank-00000.safetensors does not match its checksum") == 3
-    assert errors.count(f"The best whole one is {life.checkpoint(third)}") == 3
+    assert errors.count(f"The best intact one is {life.checkpoint(third)}") == 3
     assert not (life.run / "model").exists() and not (life.folder / "out").exists()
     shutil.rmtree(life.checkpoint(best)), shutil.rmtree(life.checkpoint(second))
     life.launch()

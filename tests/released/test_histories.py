@@ -44,7 +44,7 @@ def test_a_run_goes_on_as_its_commit_would_have(stored, name, capsys):
     launch = stored(name)
     assert main([*launch, "--stop-at", "19" if name == "phases" else "5"]) == main(launch) == 0
     assert_as_that_commit_ended(name, f"runs/{name}")
-    assert "start anew" not in capsys.readouterr().out
+    assert "eval.patience are reset" not in capsys.readouterr().out
     assert main(["eval", f"runs/{name}", "--json"]) == main(launch) == 0
     scores = json.loads(capsys.readouterr().out.splitlines()[0])["valid"]
     assert scores["loss"] == pytest.approx(records(f"runs/{name}", "eval")[-1]["loss"], abs=1e-5)

@@ -158,7 +158,7 @@ def test_faults_end_the_script_with_one_message(capfd):
     for flags, status, message in [
         (["--yaml_config=config.yaml"], 2, "config.yaml:2: batch_size: should be a valid integer"),
         (["--model_parallel_size=2"], 2, "model_parallel_size: FlagAI's model parallelism is not supported"),
-        (["--lora=True"], 2, "lora: is for the script to apply"),
+        (["--lora=True"], 2, "lora: is set, but no weight is frozen"),
         (["--save_dir=out", "--load_dir=out"], 2, "load_dir: out holds no checkpoint"),
         (["--env_type=pytorchDDP", "--num_gpus=2", "--batch_size=11"], 2, "less than a batch for each rank"),
         (["--env_type=pytorchDDP", "--num_gpus=2", "--fail_on=1"], 1, "rank 1 failed first"),

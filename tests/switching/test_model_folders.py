@@ -133,7 +133,7 @@ def test_a_peft_folder_whose_base_has_moved(tmp_path, run, scores):
 def test_the_folders_of_a_4_bit_run(tmp_path, run, scores):
     job = trained(tmp_path, config=TINY | {"hidden_size": 64}, model={"quantize": "nf4", "lora": {"rank": 2}})
     assert "was written from" in run("export", job.run / "merged", "--output", tmp_path / "a")[0]
-    assert "holds a whole model" in run("export", job.run / "merged", "--no-merge", "--output", "x", status=2)[1]
+    assert "holds a full model" in run("export", job.run / "merged", "--no-merge", "--output", "x", status=2)[1]
     copy = shutil.copytree(job.run / "model", tmp_path / "copy")
     run("export", copy, "--merge", "--output", tmp_path / "b")
     assert all(torch.equal(logits_of(tmp_path / name), logits_of(job.run / "merged")) for name in "ab")

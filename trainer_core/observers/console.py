@@ -34,7 +34,7 @@ class Console(Observer):
 
     @hookimpl
     def trainer_step_finished(self, run: Run, record: Record, logged: bool) -> None:
-        step, loss = record["step"], f"loss {_number(record['loss'], '.4f')}"
+        step, loss = record["step"], f"loss {_number(record['loss'], 'z.4f')}"
         loss += _rewards(record)
         speed = f"{record['tokens_per_s']:,.0f} tokens/s"
         self._first_step = self._first_step or time.monotonic()
@@ -106,9 +106,12 @@ class Console(Observer):
 
 def eval_line(record: Record) -> str:
     names = [name for name in record if name not in ("kind", "step", "split", "data")]
-    if record["kind"] == "benchmark":  # a group's own scores, if it has any, without those of its many tasks
-        names = [name for name in names if "/" not in name] or names
-    scores = (f"{name} {_number(record[name], '.4f')}" for name in names)
+    errors: dict[str, str] = {}
+    if record["kind"] == "benchmark":
+        errors = {one.replace("_stderr", "", 1): f" ± {record[one]:.4f}" for one in names if "_stderr" in one}
+        names = [name for name in names if "_stderr" not in name]
+        names = [name for name in names if "/" not in name] or names  # a group's own scores, if it has any
+    scores = (f"{name} {_number(record[name], 'z.4f')}{errors.get(name, '')}" for name in names)
     when = "" if record["step"] is None else f" at step {record['step']}"
     return f"{record['split']}{when}: {'  '.join(scores)}"
 

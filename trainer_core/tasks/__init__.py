@@ -1,4 +1,7 @@
-"""The built-in tasks. They register as any plugin does."""
+"""The built-in tasks. They register as any plugin does, and a plugin may import their classes from here."""
+
+from pkgutil import resolve_name
+from typing import Any
 
 from trainer_core.api import hookimpl
 from trainer_core.tasks.initializers import trainer_initialize, trainer_parameter_groups
@@ -17,3 +20,11 @@ def trainer_register_tasks() -> dict[str, str]:
         "kto": "trainer_core.tasks.kto:KahnemanTversky",
         "distill": "trainer_core.tasks.distill:Distill",
     }
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that a recipe imports only its own task.
+    for path in trainer_register_tasks().values():
+        if path.endswith(f":{name}"):
+            return resolve_name(path)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -71,7 +71,7 @@ class PyTorch(api.Backend):
                 f"{ranks} ranks do not divide into groups of {ways}; use --nproc {-(-ranks // ways) * ways}", key
             )
         for reason in api.why_rows_stay_whole(model, ways):
-            yield api.Problem(f"{reason}; change it", key)
+            yield api.Problem(reason if ";" in reason else f"{reason}; change or remove this key", key)
 
     def limits(self) -> dict[str, str]:
         limits = {}
