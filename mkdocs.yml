@@ -2,6 +2,7 @@ site_name: EnvTrainer
 site_description: Train language models from one recipe, on any engine and any number of devices.
 strict: true
 use_directory_urls: false  # so that the site also opens from a folder
+extra_css: [site.css]
 hooks: [scripts/site_hooks.py]
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 

@@ -7,6 +7,7 @@ import pytest
 from tests.harness.runs import ROOT
 from trainer_core import Recipe
 from trainer_core.cli import main
+from trainer_core.jobs.trainer import known_keys
 from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.explain import dotted_keys
 from trainer_core.recipe.foreign_keys import EQUIVALENTS
@@ -115,3 +116,19 @@ def test_other_forms_of_a_hub_name(refusal):
 def test_a_missing_local_path_is_not_taken_for_a_hub_name(path, refusal):
     Path("mine").mkdir()
     assert "is not a file" in (said := refusal("launch", SFT, f"data.train={path}")) and "hub" not in said.split()
+
+
+def test_an_unknown_option_of_a_task_is_reported_once(refusal):
+    assert refusal("task=dpo", "tasks.dpo.loss_type=ipo").count("tasks.dpo.loss_type") == 1
+
+
+def test_other_trainers_ways_to_start_and_resume_point_to_ours(capsys):
+    assert main(["train", "recipe.yaml"]) == 2
+    with pytest.raises(SystemExit):
+        main(["launch", "recipe.yaml", "--resume"])
+    shown = capsys.readouterr().err
+    assert "use `trainer launch RECIPE`" in shown and "launching the same recipe again resumes" in shown
+
+
+def test_allow_change_takes_a_list_with_commas():
+    assert known_keys(["data.seq_len,optimizer.lr", "seed"]) == ("data.seq_len", "optimizer.lr", "seed")

@@ -33,6 +33,7 @@ COMMANDS = (
     "schema",
     "doctor",
 )
+_MEAN_LAUNCH = ("train", "run", "fit", "finetune", "pretrain", "resume")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -65,7 +66,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if argv and argv[0] in COMMANDS:
         return _parse_command(commands.choices[argv[0]], argv[1:])
     if argv and not argv[0].startswith("-"):
-        raise UserError(f"{argv[0]} is not a command; {choose_from(argv[0], COMMANDS)}")
+        fix = "use `trainer launch RECIPE`" if argv[0] in _MEAN_LAUNCH else choose_from(argv[0], COMMANDS)
+        raise UserError(f"{argv[0]} is not a command; {fix}")
     return parser.parse_args(argv or ["--help"])
 
 
@@ -78,4 +80,8 @@ def _parse_command(command: argparse.ArgumentParser, words: list[str]) -> argpar
     name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
     if hasattr(args, "overrides") and (advice := advice_for("", name)):
         message += f". Recipe keys are written KEY=VALUE, and for {name}, {advice}"
+    elif hasattr(args, "overrides"):
+        message += ". Recipe keys are written KEY=VALUE, as in optimizer.lr=1e-4"
+    if name == "resume":
+        message = "there is no --resume, because launching the same recipe again resumes its run"
     command.error(message)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from indexed_data.streams import printable
 from trainer_core.cli.arguments import add_recipe, load_recipe
 from trainer_core.errors import UserError
+from trainer_core.files import counted
 
 if TYPE_CHECKING:
     from indexed_data.tokenizer import Tokenizer
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({"step": args.step, "rows": rows}))
         return 0
     start, end = ("\x1b[32m", "\x1b[0m") if sys.stdout.isatty() else ("\u27e6", "\u27e7")
-    print(f"Step {args.step}: {len(rows)} rows. Tokens that carry loss are shown {start}like this{end}.")
+    print(f"Step {args.step}: {counted(len(rows), 'row')}. Tokens that carry loss are shown {start}like this{end}.")
     for row in rows:
         caption = f": {printable(row['caption'])}" if "caption" in row else ""
         origin = f", from {printable(row['corpus'])}" if "corpus" in row else ""

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY",
-        help="resume although this recipe key has changed since the run was saved; repeat the flag for several keys",
+        help="resume although this recipe key has changed since the run was saved; separate several keys with commas",
     )
     nodes = parser.add_argument_group("several machines")
     nodes.add_argument(

@@ -64,8 +64,8 @@ def _check(file: str, name: str, arguments: Sequence[str]) -> None:
     try:
         inspect.signature(function).bind(**dict.fromkeys(arguments))
     except TypeError as error:
-        given = f"it is given {', '.join(arguments)}, all by name, so let it take those or **kwargs"
-        raise CallFailed(f"cannot be called ({error}); {given}") from None
+        fix = "add that column to the data or remove the parameter" if "missing" in str(error) else "add **kwargs"
+        raise CallFailed(f"cannot be called ({error}); it is given {', '.join(arguments)} by name, so {fix}") from None
     except ValueError:  # it has no signature
         pass
 

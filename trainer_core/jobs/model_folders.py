@@ -57,6 +57,11 @@ def as_checkpoint(
             more = f" and {len(unused) - 1:,} more" if len(unused) > 1 else ""
             notice(f"{type(blueprint.model).__name__} has no place for {unused[0]}{more}, which will be left out")
         recipe, period = _with_data(folder, own, overrides) if needs_data else (own, None)
+        if needs_data and not folder.period and not any(one.startswith("task=") for one in overrides):
+            notice(
+                f"computing the loss of the task {recipe.task}; task=NAME chooses another. A loss that needs a "
+                "reference model, as DPO's does, can only be computed from the run folder"
+            )
         stored = recipe.model_dump(mode="json")
         # The run's held-out rows are found by splitting its data again, and `digest` shows whether that has worked.
         held_out = period.held_out if period else None
@@ -153,7 +158,8 @@ def _with_data(folder: ModelFolder, own: Recipe, overrides: Sequence[str]) -> tu
     elif "data.train" not in keys and not period:
         raise UserError(
             f"{folder.path} comes with no validation data. Add data.valid=PATH to compute its loss on your own data, "
-            "or --benchmark NAME to score it on a benchmark"
+            "or --benchmark NAME to score it on a benchmark. For a loss that needs a reference model, as DPO's does, "
+            "name the run folder instead"
         )
     recipe = Recipe.load(values | {"model": own.model.model_dump(exclude_unset=True)}, overrides)
     recipe = recipe.model_copy(update={"model": own.model})

@@ -225,7 +225,7 @@ def _settled(job: Job, **were_auto: object) -> Job:
 
 
 def known_keys(keys: Sequence[str]) -> tuple[str, ...]:
-    named = (keys,) if isinstance(keys, str) else tuple(keys)
+    named = tuple(key.strip() for one in ((keys,) if isinstance(keys, str) else keys) for key in one.split(","))
     known = [*dotted_keys(Recipe), user_code.ALLOW_KEY]
     leaves = [key for key in known if not any(other.startswith(f"{key}.") for other in known)]
     for key in named:

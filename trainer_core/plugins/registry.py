@@ -175,7 +175,7 @@ class Registry:
                 check()
             except UserError as error:
                 problems += error.problems
-        refuse(problems)
+        refuse(dict.fromkeys(problems))  # several checks build the task, and so report the same bad option
 
     def _phase_problems(self, recipe: Recipe) -> Iterator[Problem]:
         for place, phase in enumerate(recipe.phases):

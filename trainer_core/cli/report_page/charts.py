@@ -55,7 +55,7 @@ class Charts:
         if "reward" in number_fields(records.train):
             about += " In reinforcement learning it says little about progress, so watch the reward."
         chart = self._chart(("train", ""), Metric(metrics.LOSSES, "Training loss", about), "loss", is_large=True)
-        _add_line(chart, run, "", records.curve(records.train, column(records.train, "loss"), MOST_POINTS))
+        _add_line(chart, run, "", records.curve(records.train, training_losses(records), MOST_POINTS))
         for one in sets:
             title, losses = one.titled("loss"), column(one.rows, "loss")
             if one.split == "test":
@@ -137,3 +137,9 @@ def reading(rows: Any, values: np.ndarray, place: int, errors: np.ndarray | None
 def _add_line(chart: dict[str, Any], run: int, part: str, points: Curve, split: str = "") -> None:
     if points:
         chart["lines"].append({"run": run, "part": part, "split": split, "points": points})
+
+
+def training_losses(records: Records) -> np.ndarray:
+    losses = column(records.train, "loss")
+    # A policy-gradient loss is 0 but for rounding, and an axis would magnify that noise into a trend.
+    return np.zeros_like(losses) if np.all(np.abs(losses) < 1e-6) else losses

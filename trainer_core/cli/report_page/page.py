@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainer_core.cli.report_page.answers import sampled_answers
-from trainer_core.cli.report_page.charts import Charts, first_and_last, reading
+from trainer_core.cli.report_page.charts import Charts, first_and_last, reading, training_losses
 from trainer_core.cli.report_page.curves import Records, column
 from trainer_core.cli.report_page.held_out import HeldOutSet, explained_sets, held_out_sets, number_sets
 from trainer_core.cli.report_page.marks import engine_of, marks_of
@@ -74,7 +74,7 @@ def _summary(folder: Path, state: Mapping[str, Any], records: Records, sets: Seq
         "skipped": len(records.skipped_steps),
         "engine": engine_of(state["launches"][-1]) if state["launches"] else "",
         "goodput": kept_share(state, newest.progress.seconds) if newest else None,
-        "training_loss": first_and_last(records.train, column(records.train, "loss")),
+        "training_loss": first_and_last(records.train, training_losses(records)),
         "validations": [_validation_summary(one) for one in sets if one.split == "valid"],
     }
 

@@ -106,7 +106,7 @@ def check_size(part: Part, seq_len: int, key: str) -> None:
     message = f"the {part.split} split{whose} has {part.tokens:,} tokens in {len(part.documents):,} documents"
     fix = "give it a larger share, add data or lower data.seq_len"
     if len(part.corpus.dataset) == 1:
-        fix += ". A text file is one document, unless data.text_unit is line or paragraph"
+        fix = "the corpus is a single document, so split a text file by setting data.text_unit to line or paragraph"
     raise UserError(Problem(f"{message}, and one sample needs {seq_len + 1:,}; {fix}", key))
 
 

@@ -28,6 +28,7 @@ PROMPT_ORDER = ("prompt", "instruction", "question", "context", "input")
 DOCUMENTS = ("text", "content")
 COLUMNS = tuple(dict.fromkeys((*CHATS, *PROMPT_ORDER, *RESPONSES, *DOCUMENTS, "system", "tools", "input_ids")))
 """The column names by which a table's header is recognised, in addition to the row format's own fields."""
+_BRACES = re.compile(r"\{[^{}]+\}")
 
 
 class Fields(Watched):
@@ -200,9 +201,13 @@ class Fields(Watched):
         if self.template is None or self.template == CHAT or isinstance(prompt, Framed):
             return prompt
 
+        columns = {_plain_name(column): column for column in self.source}
+        self._refuse_unfilled(columns)
+
         def value(name: str) -> str:
             try:
-                picked = prompt if name == "prompt" else pick(self.source, name)
+                is_respelled = name not in self.source and name in columns
+                picked = prompt if name == "prompt" else pick(self.source, columns[name] if is_respelled else name)
             except BadRow:
                 # The starting model's template may use its own data's column name for the prompt.
                 is_alone = set(PLACEHOLDER.findall(str(self.template))) == {name}
@@ -214,6 +219,16 @@ class Fields(Watched):
             return "" if picked is None else str(picked)
 
         return filled(self.template, value)
+
+    def _refuse_unfilled(self, columns: Mapping[str, str]) -> None:
+        """Braces around a name such as `Ticket #` are not a placeholder, so the model would train on the braces."""
+        for braces in _BRACES.findall(str(self.template)):
+            name = _plain_name(braces[1:-1])
+            if name in columns and not PLACEHOLDER.fullmatch(braces):
+                is_usable = PLACEHOLDER.fullmatch(f"{{{name}}}")
+                fix = f"Write it as {{{name}}}." if is_usable else "Rename the column, as data.transform can."
+                rule = "a name there must start with a letter from a to z, and have only letters, digits and _"
+                raise BadRow(f"data.prompt_template has {braces}, but {rule}. {fix}")
 
     def _answer_turns(self, key: str) -> tuple[list[Message], list[bool]]:
         if is_messages(self[key]):

@@ -178,7 +178,7 @@ def _summary(task: RowFormatTask, splits: dict[str, list[Part]], sampler: _Examp
         if part.became_chats:
             yield f"{part.name}: its prompts become chats, since other rows are chats"
         if unused := part.store.unused:
-            fate = "other columns" if row_format.keeps_columns else "columns not used"
+            fate = "columns passed to the task" if row_format.keeps_columns else "columns not used"
             more = ", and more" if len(unused) > 20 else ""
             yield f"{part.name}: {fate}: {', '.join(unused[:20])}{more}"
 

@@ -163,7 +163,7 @@ class TransformersMarker(Marker):
     def _template(self, arguments: str) -> ChatTemplate:
         if not self.has_chat_template:
             raise DataError(
-                "The data holds chats, and the tokenizer has no chat template. "
+                "The rows are chats, or data.prompt_template is `chat`, but the tokenizer has no chat template. "
                 "Set model.chat_template to `plain`, to a .jinja file, or to a model that has one."
             )
         if not self.tokenizer.is_fast:

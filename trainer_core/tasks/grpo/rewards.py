@@ -101,6 +101,8 @@ class _Function(Reward):
                 cause, blamed = failure, [group]
                 break
         fix = "fix it, or raise tasks.grpo.reward_timeout" if isinstance(cause, api.CallTimedOut) else "fix it"
+        if "'list'" in str(cause) and not isinstance(_completion(blamed[0].prompt, ""), str):
+            fix += '. For a chat, a completion is a list of one message, whose text is completion[0]["content"]'
         raise self._fault(cause, blamed, turn, fix)
 
     def _called(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:

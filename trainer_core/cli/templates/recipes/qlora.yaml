@@ -22,11 +22,12 @@ data:
   # valid: valid.jsonl                # or give validation data, and remove `split`
   seq_len: 1024                       # the most tokens in one example
   prompt_template: chat               # put each prompt into the model's chat template
+  # pack: false                       # give each example a sequence of its own
   # fields: {prompt: question, response: answer}  # if your columns have other names
 
 train:
   epochs: 2                           # or give `steps`
-  # global_batch: 8                   # sequences in one step, over all devices
+  # global_batch: 8                   # sequences in one step, over all devices; each may pack many examples
   # micro_batch: 2                    # sequences in one forward pass; lower it if memory runs out
 
 # The default learning rate suits the task and the model, and the run prints it. These keys are optional too.
