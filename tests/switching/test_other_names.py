@@ -119,7 +119,7 @@ def test_a_missing_local_path_is_not_taken_for_a_hub_name(path, refusal):
 
 
 def test_an_unknown_option_of_a_task_is_reported_once(refusal):
-    assert refusal("task=dpo", "tasks.dpo.loss_type=ipo").count("tasks.dpo.loss_type") == 1
+    assert refusal("launch", SFT, "task=dpo", "tasks.dpo.loss_type=ipo").count("tasks.dpo.loss_type") == 1
 
 
 def test_other_trainers_ways_to_start_and_resume_point_to_ours(capsys):
