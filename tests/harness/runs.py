@@ -1,9 +1,11 @@
 """Tiny pretraining runs, and the plain loop that they must equal."""
 
 import json
+import secrets
 import socket
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,8 +75,10 @@ def wait_until(condition, what, seconds=120):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the ephemeral range, so that no outgoing connection takes it while its server is still starting."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 10000 + secrets.randbelow(20000))) as probe:
+            return probe.getsockname()[1]
 
 
 def all_ended(processes):

@@ -60,7 +60,8 @@ class Verification:
         values["train"] |= {"steps": steps + 1, "epochs": None, "tokens": None, "skip_steps": [], "spikes": None}
         values["train"] |= {"z_loss": 0, "balance_loss": 0}  # the plain loop has neither
         values["phases"] = []
-        values |= {"schedule": {"name": "constant", "warmup": steps}, "eval": {"every": 0}, "log": {}}
+        values |= {"schedule": {"name": "constant", "warmup": steps}, "log": {}}
+        values["eval"] = {"every": 0, "at_start": False}
         values["checkpoint"] = {"every": 0}
         values["observers"] = {name: name == "metrics" for name in Registry(recipe.plugins).names("observers")}
         if recipe.train.exact:

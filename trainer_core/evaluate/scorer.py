@@ -64,8 +64,9 @@ def _check(file: str, name: str, arguments: Sequence[str]) -> None:
     try:
         inspect.signature(function).bind(**dict.fromkeys(arguments))
     except TypeError as error:
-        fix = "add that column to the data or remove the parameter" if "missing" in str(error) else "add **kwargs"
-        raise CallFailed(f"cannot be called ({error}); it is given {', '.join(arguments)} by name, so {fix}") from None
+        fix = "remove or rename that parameter" if "missing" in str(error) else "add **kwargs"
+        given = f"it is given {', '.join(arguments)}, all by name"
+        raise CallFailed(f"cannot be called ({error}); {given}, so {fix}") from None
     except ValueError:  # it has no signature
         pass
 

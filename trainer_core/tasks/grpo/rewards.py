@@ -87,7 +87,8 @@ class _Function(Reward):
         try:
             self._scorer.check(self.options.source, [*_OUR_ARGUMENTS, *self._columns])
         except api.CallFailed as failure:
-            yield f"{self.options.source} {failure}"
+            hint = ", or add such a column to the data" if "missing" in str(failure) else ""
+            yield f"{self.options.source} {failure}{hint}"
 
     def _scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
         try:
