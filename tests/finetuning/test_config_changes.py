@@ -118,6 +118,8 @@ def test_a_change_equals_editing_the_file(tmp_path, case, saved_by):
         (QWEN, {"sliding_window": 4}, r"set model\.config\.use_sliding_window too"),
         (QWEN, {"use_sliding_window": True}, r"model\.config\.sliding_window: .* set it too"),
         (QWEN, {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 99}, "no layer would use"),
+        (LLAMA, {"n_layers": 2}, "did you mean num_hidden_layers"),
+        (LLAMA, {"n_heads": 2}, "did you mean num_attention_heads"),
         (LLAMA, {"dtype": "bfloat16"}, "set train.precision"),
         (TOWERED, {"vision_config": {"patch_sise": 4}}, "did you mean patch_size"),
     ],

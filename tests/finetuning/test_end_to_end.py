@@ -47,7 +47,7 @@ def test_small_recipes_train_from_any_folder(tmp_path, monkeypatch, name, as_shi
         ("alpaca_style.json", "sft", "252 examples"),
         ("glaive_toolcall_en_demo.json", "sft", "298 examples, 2 dropped since the template alone is over"),
         ("gsm8k_pairs.jsonl", "reward", "731 pairs"),
-        pytest.param("mistral_toolcall.jsonl", "sft", "300 examples", marks=pytest.mark.exhaustive),
+        pytest.param("mistral_toolcall.jsonl", "sft", "298 examples, 2 dropped", marks=pytest.mark.exhaustive),
         pytest.param("gsm8k_pairs.jsonl", "dpo", "731 pairs", marks=pytest.mark.exhaustive),
         pytest.param("gsm8k_train.jsonl", "sft", "7,473 examples", marks=pytest.mark.exhaustive),
     ],

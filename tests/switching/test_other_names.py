@@ -62,6 +62,7 @@ def test_every_key_that_is_pointed_to_exists():
         ("optimizer=adamw_torch", "did you mean optimizer.name?"),
         ("train.lr=1e-4", "train.lr: unknown key; did you mean optimizer.lr?"),
         ("tasks.sft.lr=1e-4", "did you mean optimizer.lr?"),
+        ("data.fields={Question: prompt}", "your column second, as in prompt: Question"),
         ("global_batch=4", "did you mean train.global_batch?"),
     ],
 )

@@ -102,7 +102,13 @@ def run(args: argparse.Namespace) -> int:
         from trainer_core.jobs.scoring import score_checkpoint
 
         generate = asked_outside_a_run(recipe, args.max_new_tokens) if args.generate or args.answers else None
-        records, answers = score_checkpoint(Start(manifest).pinned(recipe), manifest, args.nproc, generate, reads_data)
+        try:
+            pinned = Start(manifest).pinned(recipe)
+            records, answers = score_checkpoint(pinned, manifest, args.nproc, generate, reads_data)
+        except UserError as error:
+            # A folder's data.valid is also opened as the training data, which the user never set.
+            own = [one for one in error.problems if not (manifest.from_folder and one.key == "data.train")]
+            raise UserError(*(own or error.problems)) from None
     step = manifest.from_folder.step if manifest.from_folder else manifest.progress.step
     records = [{**record, "step": step} for record in records]
     if args.answers:

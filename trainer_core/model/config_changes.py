@@ -6,6 +6,7 @@ was derived and then saved no longer follows the keys that it came from.
 
 import copy
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,7 +39,8 @@ def unknown_keys(config_class: Any, changes: Values, published: Values, under: s
     known = {*_declared(config_class), *published, *_UNLISTED_KEYS}
     for key in changes:
         if key not in known:
-            guess = nearest(key, known)
+            spelled_out = re.sub(r"^n(um)?_", "num_", key).replace("num_layer", "num_hidden_layer")
+            guess = nearest(spelled_out.replace("num_head", "num_attention_head"), known)
             fix = f"did you mean {guess}?" if guess else f"see transformers' {config_class.__name__}"
             yield Problem(f"a {config_class.model_type} config has no such key; {fix}", f"model.config.{under}{key}")
 

@@ -95,7 +95,10 @@ class RowFormatTask(Task):
                     yield Problem(str(error), key)
         for key, name in data.named_fields().items():
             if name not in self.Format.fields:
-                yield Problem(f"{self.recipe.task} has no such field; {choose_from(name, self.Format.fields)}", key)
+                fix = choose_from(name, self.Format.fields)
+                if data.fields.get(name) in self.Format.fields:
+                    fix = f"put the field first and your column second, as in {data.fields[name]}: {name}"
+                yield Problem(f"{self.recipe.task} has no such field; {fix}", key)
         if data.train_on_prompt and not self.counts_tokens:
             yield Problem(
                 f"{self.recipe.task} does not train on prompts; remove it, or use task: sft", "data.train_on_prompt"
