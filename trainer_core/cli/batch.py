@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
-from indexed_data.streams import printable
+from indexed_data.streams import printable, tell
 from trainer_core.cli.arguments import add_recipe, load_recipe
 from trainer_core.errors import UserError
 from trainer_core.files import counted
@@ -29,6 +29,9 @@ SUMMARY = "Show the rows that one step trains on, and mark the tokens that count
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
     parser.add_argument("--step", type=int, required=True, metavar="STEP", help="the step to show, counting from 1")
+    parser.add_argument(
+        "--fresh", action="store_true", help="show the step of a new run, and not that of the run in the run folder"
+    )
     parser.add_argument("--json", action="store_true", help="print the rows as one JSON object, with their token ids")
 
 
@@ -36,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.launch.job import Job
     from trainer_core.plugins.registry import Registry
     from trainer_core.recipe.schema import located
-    from trainer_core.run.start import expected_start
+    from trainer_core.run.start import Start, expected_start
     from trainer_core.startup.defaults import with_defaults, with_enough_steps, with_stored
 
     recipe = load_recipe(args)
@@ -44,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         registry = Registry(recipe.plugins)
         registry.check(recipe)
         # A run that was made longer, or given new data, has a plan that the recipe alone does not tell.
-        found = expected_start(Job(recipe=recipe))
+        found = Start() if args.fresh else expected_start(Job(recipe=recipe))
         recipe = with_defaults(found.pinned(with_stored(recipe, registry, found)), registry, found)
         if not found.history.periods:
             recipe = with_enough_steps(recipe, registry, found, registry.task(recipe).datasets())
@@ -80,18 +83,23 @@ def _rows_of(recipe: Recipe, registry: Registry, start: Start, step: int) -> lis
             )
         raise UserError(
             f"step {step} of the run in {recipe.run_dir} read data that has changed since; "
-            "restore that data, or set run_dir to a new folder to see a new run's step"
+            "restore that data, or add --fresh to see a new run's step"
         )
     origin = row_origins(plan, datasets)
     return [{"row": number, **origin(number), **task.show(row(number))} for number in numbers]
 
 
 def _past(recipe: Recipe, registry: Registry, start: Start, step: int) -> tuple[Task, Datasets, Plan]:
-    from trainer_core.recipe.changes import as_it_was
+    from trainer_core.recipe.changes import as_it_was, changed_keys
     from trainer_core.startup.opening import Opener
 
     assert start.manifest is not None
     period = start.history.at(step)
+    if changed := changed_keys(period.recipe, recipe, registry.plugin_options):
+        tell(
+            f"note: this is what step {step} of the run in {recipe.run_dir} trained on, with other values for "
+            f"{', '.join(changed)}. Add --fresh to see the step with your recipe as it is now"
+        )
     task = registry.task(start.pinned(as_it_was(period.recipe, recipe, registry.plugin_options)))
     opener = Opener(task, registry, start.manifest.arrays(), is_migrated=period.is_migrated)
     return *opener.training(period.phase, period.held_out), start.manifest.plan

@@ -37,7 +37,7 @@ class Prompter:
         try:
             self._marker = marker = open_marker(folder)
         except (OSError, ValueError) as error:
-            raise UserError(f"{folder} has no tokenizer that loads ({error!s:.200})") from None
+            raise UserError(f"{folder} has no tokenizer that loads; train with model.tokenizer set ({error})") from None
         self._theirs = marker.tokenizer if isinstance(marker, TransformersMarker) else None
         decoder: Any = MistralTokenizer(native) if (native := native_file(folder)) else self._theirs
         self.text = decoder.decode
@@ -46,7 +46,8 @@ class Prompter:
         if self.template == "chat" and not marker.has_chat_template:
             raise UserError("this model has no chat template; give --prompt-template text such as 'Q: {prompt}\\nA:'")
         if not PromptFormat(self.template).takes_one_message:
-            raise UserError(f"{self.template!r} must have one place for a message; give --prompt-template '{{prompt}}'")
+            fix = "give it as --prompt-template, with {prompt} for the message and fixed text for any other column"
+            raise UserError(f"{self.template!r} must have one place for a message; {fix}")
         if self.template != "chat" and system:
             raise UserError("--system needs a chat template; write that text into --prompt-template")
 

@@ -65,7 +65,8 @@ def _message(schema: type[BaseModel], detail: ErrorDetails, path: list[str], und
     if kind == "extra_forbidden":
         return f"unknown key; {_suggestion(schema, path, under)}{_about_inner_keys(schema, under, given)}"
     if kind == "missing":
-        return "is required; add it"
+        example = ", with one of steps, epochs or tokens" if (under, path) == ("", ["train"]) else ""
+        return f"is required; add it{example}"
     if kind == "value_error":
         return str(detail["ctx"]["error"])
     if kind in ("model_type", "dict_type"):

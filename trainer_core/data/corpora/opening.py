@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from indexed_data.corpus import open_corpus
 from indexed_data.dataset import IndexedDataset
-from indexed_data.description import read_description
+from indexed_data.description import Description, read_description
 from indexed_data.prefix import as_prefix, files_of, names_dataset
 from indexed_data.tokenizer import Tokenizer, wants_bos
 from trainer_core.errors import Problem, UserError, blaming
@@ -45,13 +45,20 @@ def starts_documents(data: Data, tokenizer: Tokenizer | None) -> bool:
     """
     if data.bos is not None:
         return data.bos
+    if described := first_description(data):
+        return described.bos_id is not None
+    return tokenizer is not None and wants_bos(tokenizer, follows_eos=not data.separate_documents)
+
+
+def first_description(data: Data) -> Description | None:
+    """Returns the description of the first dataset in the recipe that `trainer index` wrote."""
     for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
         if names_dataset(path := expand_path(corpus.path[0])):
             with blaming(key):
                 described = read_description(files_of(as_prefix(path)).description)
             if described is not None:
-                return described.bos_id is not None
-    return tokenizer is not None and wants_bos(tokenizer, follows_eos=not data.separate_documents)
+                return described
+    return None
 
 
 def check_start_tokens(corpora: Sequence[Opened], data: Data, tokenizer: Tokenizer | None) -> None:

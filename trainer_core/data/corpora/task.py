@@ -48,8 +48,13 @@ class CorpusTask(Task):
 
     def defaults(self, weights: Weights) -> dict[str, Any]:
         """Also chooses `data.bos`, from the indexed datasets or the tokenizer."""
-        from trainer_core.data.corpora.opening import starts_documents
+        from trainer_core.data.corpora.opening import first_description, starts_documents
 
+        is_unsized = weights == "fresh" and self.tokenizer is None and "vocab_size" not in self.recipe.model.config
+        if is_unsized and (described := first_description(self.recipe.data)):
+            message = "is not set, so the model would get the default vocabulary of its config, and no tokenizer"
+            fix = f"set it to {described.tokenizer_name}, which the data was indexed with"
+            raise UserError(Problem(f"{message}; {fix}", "model.tokenizer"))
         return super().defaults(weights) | {"data.bos": starts_documents(self.recipe.data, self.tokenizer)}
 
     def datasets(self) -> Datasets:

@@ -214,7 +214,7 @@ class Fields(Watched):
                 if prompt and is_alone and name in ("question", "instruction"):
                     return prompt
                 raise self.lacks(
-                    f"`{name}`, for data.prompt_template (by default the starting model's)", None
+                    f"`{name}`, for data.prompt_template (the recipe's, or else the starting model's)", None
                 ) from None
             return "" if picked is None else str(picked)
 

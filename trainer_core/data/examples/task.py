@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -77,6 +78,12 @@ class RowFormatTask(Task):
             longest = min(data.seq_len - self.new_tokens, longest or data.seq_len)
         settings = Settings(max_prompt_len=longest, too_long=data.too_long or "truncate", **values)
         return Encoder(self.row_format, settings, files_of(self.tokenizer))
+
+    def notices(self) -> Iterator[str]:
+        """Also points out a prompt template in which a line break was probably meant."""
+        yield from super().notices()
+        if re.search(r"\\n(?![a-z])", self.recipe.data.prompt_template or ""):  # LaTeX has \neq and \nu
+            yield "data.prompt_template has a backslash and an n; for a line break, put the template in double quotes"
 
     def check(self) -> Iterator[Problem]:
         """Reports missing sources, unknown names in `data.fields`, and recipe keys that do not apply to examples."""

@@ -33,6 +33,8 @@ class RewardsSeen:
         else:
             cause = "the rewards within each group were all equal"
         fix = "see the answers in answers.jsonl, and check that the rewards can tell them apart"
+        if any(reward.is_function for reward in options.rewards):
+            fix += '. For a chat, a function gets each answer as a list, whose text is completion[0]["content"]'
         if not self._has_ended_answer:
             return f"{cause}, and no answer ended within tasks.grpo.max_new_tokens; raise that, or {fix}"
         return f"{cause}; {fix}"
