@@ -42,7 +42,8 @@ def test_lora_prints_nothing_from_libraries(quantize, tmp_path):
     assert stderr_of("launch", file) == ""
     if quantize:
         assert stderr_of("export", job.run, "--output", tmp_path / "out") == ""
-        assert stderr_of("eval", tmp_path / "out", f"data.valid={tmp_path / 'rows.jsonl'}") == ""
+        (own_note,) = stderr_of("eval", tmp_path / "out", f"data.valid={tmp_path / 'rows.jsonl'}").splitlines()
+        assert own_note.startswith("note: computing the loss of the task sft")
         assert stderr_of("chat", tmp_path / "out").count("\n") == 1
 
 
