@@ -110,4 +110,4 @@ def test_the_reward_rises(shell):
 @pytest.mark.exhaustive
 def test_the_backend_passes_the_kit_and_trains(shell):
     whole("backend", shell)
-    assert [record["step"] for record in records("runs/pretrain")] == list(range(1, 31))
+    assert [record["step"] for record in records("runs/pretrain")] == [10, 20, 30]
