@@ -21,6 +21,21 @@ def add_recipe(parser: argparse.ArgumentParser, name: str = "RECIPE", about: str
     )
 
 
+def add_engine(parser: argparse.ArgumentParser, default: str = "the recipe's `env`") -> None:
+    """Adds --env and --nproc. `default` says, for the help, which engine is used without --env."""
+    parser.add_argument(
+        "--env",
+        metavar="NAME",
+        help=f"the engine: pytorch, bmtrain, deepspeed or one from a plugin (default: {default})",
+    )
+    parser.add_argument(
+        "--nproc",
+        type=int,
+        metavar="N",
+        help="the number of ranks to start on this machine (default: one for each GPU, or 1 on a CPU)",
+    )
+
+
 def is_override(word: str) -> bool:
     return bool(re.match(r"[\w.-]+=", word)) and not Path(word[:200]).exists()
 

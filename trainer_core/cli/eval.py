@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from indexed_data.streams import say, tell
-from trainer_core.cli.arguments import add_recipe, add_which, env_override, target_and_overrides
+from trainer_core.cli.arguments import add_engine, add_recipe, add_which, env_override, target_and_overrides
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
 
@@ -31,13 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ema", action="store_true", help="use the moving average of the weights, which callbacks.ema keeps"
     )
-    parser.add_argument("--env", metavar="NAME", help="the engine to use (default: the one that the run used)")
-    parser.add_argument(
-        "--nproc",
-        type=int,
-        metavar="N",
-        help="the number of ranks to start (default: one for each GPU of this machine, or 1 on a CPU)",
-    )
+    add_engine(parser, default="the one that the run used")
     parser.add_argument(
         "--generate", action="store_true", help="also generate answers to the held-out prompts, and score them"
     )

@@ -4,7 +4,7 @@ import argparse
 import gc
 from pathlib import Path
 
-from trainer_core.cli.arguments import add_recipe, env_override, load_recipe
+from trainer_core.cli.arguments import add_engine, add_recipe, env_override, load_recipe
 from trainer_core.errors import UserError
 
 SUMMARY = "Train from a recipe, or resume its run if it has already started"
@@ -12,17 +12,7 @@ SUMMARY = "Train from a recipe, or resume its run if it has already started"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
-    parser.add_argument(
-        "--env",
-        metavar="NAME",
-        help="the engine to train with: pytorch, bmtrain, deepspeed or one from a plugin (default: the recipe's `env`)",
-    )
-    parser.add_argument(
-        "--nproc",
-        type=int,
-        metavar="N",
-        help="the number of ranks to start on this machine (default: one for each GPU, or 1 on a CPU)",
-    )
+    add_engine(parser)
     parser.add_argument(
         "--stop-at",
         type=int,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import add_recipe, env_override, target_and_overrides, to_read
+from trainer_core.cli.arguments import add_engine, add_recipe, env_override, target_and_overrides, to_read
 
 SUMMARY = "Repeat a run up to one step, compare it with the logs, and show that step's worst rows and gradients"
 
@@ -20,13 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="STEP",
         help="the step to examine, counting from 1; the replay starts from the newest checkpoint before it",
     )
-    parser.add_argument("--env", metavar="NAME", help="the engine to use (default: the one that the run used)")
-    parser.add_argument(
-        "--nproc",
-        type=int,
-        metavar="N",
-        help="the number of ranks to start (default: one for each GPU of this machine, or 1 on a CPU)",
-    )
+    add_engine(parser, default="the one that the run used")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 

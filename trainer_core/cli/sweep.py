@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import env_override, target_and_overrides
+from trainer_core.cli.arguments import add_engine, env_override, target_and_overrides
 from trainer_core.errors import RunError
 from trainer_core.files import write_whole
 
@@ -27,17 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a recipe key and the values to try, as in optimizer.lr=1e-3,3e-3. A key with one value applies to "
         "every run",
     )
-    parser.add_argument(
-        "--env",
-        metavar="NAME",
-        help="the engine to train with: pytorch, bmtrain, deepspeed or one from a plugin (default: the recipe's `env`)",
-    )
-    parser.add_argument(
-        "--nproc",
-        type=int,
-        metavar="N",
-        help="the number of ranks for each run (default: one for each GPU of this machine, or 1 on a CPU)",
-    )
+    add_engine(parser)
     parser.add_argument(
         "--stop-after",
         metavar="DURATION",
