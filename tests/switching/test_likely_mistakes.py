@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 from tests.finetuning.support import ROWS, Job, task_for
+from tests.grpo.support import Grpo
 from tests.harness.runs import TINY, Tiny
 from trainer_core import UserError
 from trainer_core.cli import main
+from trainer_core.run.answers import read_answers
 
 
 def test_a_new_model_needs_the_tokenizer_of_its_indexed_data(tmp_path):
@@ -41,3 +43,10 @@ def test_batch_says_when_it_shows_the_run_and_not_the_edited_recipe(tmp_path, ca
 def test_a_backslash_n_in_a_template_is_pointed_out(tmp_path, template, is_noted):
     notices = task_for(tmp_path, ROWS, prompt_template=template).notices()
     assert any("backslash" in line for line in notices) == is_noted
+
+
+def test_an_answer_is_not_called_wrong_when_none_is_expected(tmp_path):
+    job = Grpo(tmp_path, train={"steps": 1})
+    job.fit()
+    assert {one["correct"] for one in job.answers()} == {None}
+    assert list(read_answers(job.run)) == job.answers()

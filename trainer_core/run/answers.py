@@ -9,7 +9,7 @@ from typing import Any
 from trainer_core.errors import RunError
 
 FILE = "answers.jsonl"
-_TYPES = {"step": int, "correct": bool} | dict.fromkeys(("split", "prompt", "expected", "answer"), str)
+_TYPES = {"step": int} | dict.fromkeys(("split", "prompt", "expected", "answer"), str)
 
 
 def as_lines(answers: Iterable[Mapping[str, Any]]) -> str:
@@ -27,7 +27,8 @@ def append_answers(folder: Path, step: int, answers: Iterable[Mapping[str, Any]]
 def answer_in(line: bytes) -> dict[str, Any] | None:
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         answer: dict[str, Any] = json.loads(line)
-        if all(type(answer[name]) is kind for name, kind in _TYPES.items()):
+        has_verdict = isinstance(answer["correct"], bool | None)  # None if the row has no expected answer
+        if has_verdict and all(type(answer[name]) is kind for name, kind in _TYPES.items()):
             return answer
     return None
 

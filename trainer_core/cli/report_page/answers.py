@@ -40,7 +40,7 @@ def _clipped(text: str) -> str:
 
 
 def _verdict(answer: dict[str, Any]) -> str:
-    parts = ["match" if answer["correct"] else "no match"]
+    parts = [] if answer["correct"] is None else ["match" if answer["correct"] else "no match"]
     if isinstance(reward := answer.get("reward"), float):
         parts = [f"reward {reward:.4g}"]
     if isinstance(score := answer.get("score"), float) and math.isfinite(score):

@@ -284,7 +284,7 @@ class Grpo(api.PromptTask):
             "expected": prompt.solution or "",
             "answer": self._text(one.sample),
             "stopped": one.sample.stopped,
-            "correct": one.correct,
+            "correct": one.correct if prompt.solution else None,
             "reward": total,
             "advantage": advantage,
         }
