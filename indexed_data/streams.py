@@ -9,23 +9,26 @@ from pathlib import Path
 from typing import TextIO
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_urls: dict[str, str] = {}
 
 
 def printable(text: str) -> str:
     """Return `text` with its control characters escaped, so that a file name or a data row is safe to print.
 
-    Newlines and tabs are kept. The path of a cached copy of an `s3://` object is replaced with its URL.
+    Newlines and tabs are kept. The path of a cached copy of a file in a bucket is replaced with the file's URL.
     """
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], with_addresses(text))
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], with_urls(text))
 
 
-def with_addresses(text: str) -> str:
-    """Replace the path of each cached copy of an S3 object with the object's URL."""
-    if "/stores/" not in text:
-        return text
-    from indexed_data.cache import default_cache_dir
+def show_as(copy: str, url: str) -> None:
+    """Record that the local paths which begin with `copy` are copies of the files whose URLs begin with `url`."""
+    _urls[copy] = url
 
-    return re.sub(rf"{re.escape(str(default_cache_dir().absolute()))}/stores/(process-\w+/)?\w+/s3/", "s3://", text)
+
+def with_urls(text: str) -> str:
+    for copy, url in list(_urls.items()):
+        text = text.replace(copy, url)
+    return text
 
 
 def say(text: object = "", end: str = "\n", flush: bool = False) -> None:

@@ -37,23 +37,32 @@ def as_in_a_run():
         yield
 
 
+@pytest.fixture(scope="session")
+def _s3_server():
+    from tests.harness.proxy import Proxy
+    from tests.harness.store import running_store
+
+    with running_store() as (_, variables), Proxy(variables["AWS_ENDPOINT_URL"]) as proxy:
+        yield variables, proxy
+        proxy.shutdown()
+
+
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    """An S3 server with a bucket `runs`."""
+def store(_s3_server):
+    """An empty bucket `runs`, as s3fs sees it. EnvTrainer reaches it through `store.proxy`."""
     import s3fs
 
-    from tests.harness.store import running_store
-    from trainer_core.stores.bucket import bucket
-
-    flaky = tmp_path_factory.mktemp("store") / "flaky"
-    with running_store(flaky) as (server, variables), pytest.MonkeyPatch.context() as patch:
-        for name, value in (variables | {"ENVTRAINER_LEASE_SECONDS": "3"}).items():
+    variables, proxy = _s3_server
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (variables | {"AWS_ENDPOINT_URL": proxy.url, "ENVTRAINER_LEASE_SECONDS": "3"}).items():
             patch.setenv(name, value)
-        bucket.cache_clear()
-        files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
-        files.server, files.flaky = server, flaky
+        direct = {"endpoint_url": variables["AWS_ENDPOINT_URL"]}
+        files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, **direct)
+        if left := files.find("runs"):
+            files.rm(left)
+        files.proxy = proxy
+        proxy.reset()
         yield files
-        bucket.cache_clear()
 
 
 def pytest_configure():

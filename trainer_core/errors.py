@@ -44,6 +44,10 @@ class RunError(Exception):
     """The error for a failure during a run. `trainer` prints it with no traceback and exits with status 1."""
 
 
+class OutOfMemory(RunError):
+    """Raised when a rank could not allocate memory. An elastic job may go on with more nodes."""
+
+
 def refuse(problems: Iterable[Problem]) -> None:
     """Raise a UserError with these problems, if there are any."""
     if found := list(problems):

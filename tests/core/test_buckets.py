@@ -1,7 +1,9 @@
 """Runs, data and models in a real S3 server, against the same in local folders."""
 
 import json
+import math
 import os
+import random
 import signal
 import threading
 
@@ -13,6 +15,7 @@ from trainer_core import EnvTrainer, UserError
 from trainer_core.cli import main
 from trainer_core.conformance.reference import bits_of
 from trainer_core.errors import RunError
+from trainer_core.stores import store_path
 from trainer_core.stores.lease import Lease
 
 MORE = pytest.mark.exhaustive
@@ -76,11 +79,9 @@ def test_data_a_model_and_a_checkpoint_come_from_urls(store, tmp_path):
 @MORE
 def test_a_store_that_answers_503_costs_retries_and_a_run_can_go_back(store, tmp_path):
     tiny, url = Tiny(tmp_path, train={"steps": 6}, checkpoint={"every": 2, "snapshot_every": 4}), "s3://runs/flaky"
-    store.flaky.touch()
-    try:
+    luck = random.Random(0)
+    with store.proxy.failing(lambda _: luck.random() < 1 / 3, (503, "SlowDown"), times=math.inf):
         fit(tiny, url, 2, **layout_keys("fsdp"))
-    finally:
-        store.flaky.unlink()
     again = {"train": {"skip_steps": [3]}, "allow_change": ["train.skip_steps"]}
     fit(tiny, url, start_from=f"{url}/checkpoints/step-00000002", **again)
     copied(store, url, tiny.run)
@@ -90,14 +91,14 @@ def test_a_store_that_answers_503_costs_retries_and_a_run_can_go_back(store, tmp
 
 
 def test_a_lease_keeps_a_second_job_out_until_it_lapses(store):
-    with (first := Lease("runs/leased", "one", 0)).held():
+    with (first := Lease(store_path("s3://runs/leased"), "one", 0)).held():
         with (
             pytest.raises(UserError, match="the run in s3://runs/leased is live"),
-            Lease("runs/leased", "two", 0).held(),
+            Lease(store_path("s3://runs/leased"), "two", 0).held(),
         ):
             pass
         with first._writing:  # frozen
-            second = Lease("runs/leased", "two", 0)
+            second = Lease(store_path("s3://runs/leased"), "two", 0)
             taking = threading.Thread(target=second._take)
             taking.start()
             taking.join()
@@ -140,7 +141,7 @@ def test_a_job_frozen_past_its_lease_damages_nothing(store, tmp_path, monkeypatc
         ({"run_dir": "s3://key:secret@runs/run"}, "credentials go in AWS_ACCESS_KEY_ID"),
         ({"run_dir": "s3://runs/taken"}, "holds notes.txt but no run"),
         ({"data": {"train": "s3://runs/nothing"}}, "there is nothing at s3://runs/nothing"),
-        ({"model": {"path": "gs://runs/model"}}, "gs:// is not supported"),
+        ({"model": {"path": "ftp://runs/model"}}, "ftp:// is not supported"),
     ],
 )
 def test_a_url_that_cannot_be_used_is_refused(store, tmp_path, changes, message):

@@ -95,6 +95,29 @@ def test_nodes_that_do_not_share_the_run_folder_are_refused(tiny):
     assert "put it on a shared file system" in nodes[0].output()
 
 
+def test_a_public_address_is_refused_unless_it_is_named(tiny, two_hosts):
+    (network, _), _ = two_hosts
+    if network is None:
+        pytest.skip("needs network namespaces, to give a host a public address that nothing can reach")
+    subprocess.run(["ip", "-n", network, "address", "add", "11.0.0.1/32", "dev", "lo"], check=True)
+    (plugin := tiny.folder / "named.py").write_text("import socket\nsocket.gethostname = lambda: '11.0.0.1'")
+    tiny.file(plugins=[str(plugin)], train={"steps": 1})
+    by_slurm = [os.environ | slurm(0, 2, nodes, "11.0.0.1", per_node="1(x2)") for nodes in (2, 3)]
+    refused = [tiny.start("--nnodes=1:2", network=network), *(tiny.start(env=env, network=network) for env in by_slurm)]
+    for node in refused:
+        assert node.wait(100) == 2 and "would listen on the public address 11.0.0.1" in node.output()
+        assert "--rendezvous 10.77.0.1:29400" in node.output()
+    assert tiny.start("--nnodes=1:1", "--rendezvous=11.0.0.1:29400", network=network).wait(100) == 0
+
+
+def test_nodes_with_different_recipes_are_told_the_key(tiny):
+    tiny.file()
+    words = ("--nnodes=2", f"--rendezvous=127.0.0.1:{free_port()}")
+    nodes = [tiny.start(*words, f"--node-rank={node}", f"seed={node}") for node in (0, 1)]
+    assert [node.wait(100) for node in nodes] == [2, 2]
+    assert "node 1 differs from node 0 in seed" in nodes[1].output()
+
+
 @pytest.fixture
 def ssh_command(tmp_path):
     """An ssh server of the test's own on loopback, and the command that logs in to it."""

@@ -133,6 +133,7 @@ def test_a_node_waits_longer_than_nfs_remembers_a_missing_name(tmp_path, monkeyp
     from types import SimpleNamespace
 
     from trainer_core.run import sharing
+    from trainer_core.run.run_folder import RunFolder
 
     clock, notes = SimpleNamespace(now=0.0), []
     clock.monotonic, clock.sleep = lambda: clock.now, lambda seconds: setattr(clock, "now", clock.now + seconds)
@@ -140,7 +141,7 @@ def test_a_node_waits_longer_than_nfs_remembers_a_missing_name(tmp_path, monkeyp
     monkeypatch.setattr(sharing, "time", clock)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "exists", lambda _: clock.now > 61)
-        sharing.check_shared(SimpleNamespace(path=tmp_path, is_shared=True), world, notes.append)
+        sharing.check_shared(RunFolder(tmp_path), world, notes.append)
     assert len(notes) == 1
 
 

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trainer_core.launch.forking import start_process
+from trainer_core.launch.forking import start_process, warm_up
 from trainer_core.launch.signals import STOP_SIGNALS
 
 
@@ -50,6 +50,8 @@ def _run(words, log, variables, folder, network):
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     multiprocessing.util.spawnv_passfds = _fork_the_fork_server
+    if "AWS_ENDPOINT_URL" in variables:
+        warm_up(())  # now, since a fork cannot use a bucket once its parent has
     sys.exit(main(words))
 
 

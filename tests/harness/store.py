@@ -1,11 +1,12 @@
-"""moto's S3 server as a process on loopback: python -m tests.harness.store PORT [FILE]
+"""moto's S3 server as a process on loopback: python -m tests.harness.store PORT
 
-While FILE exists, a third of the requests are answered 503. Listings have at most 20 keys to a page.
+Listings have at most 20 keys to a page.
 """
 
 import io
 import logging
-import random
+import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,44 +16,72 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
 
 @contextmanager
-def running_store(flaky=""):
+def running_store():
     """Yields the process, and the variables by which clients find it and its bucket `runs`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"http://127.0.0.1:{(port := probe.getsockname()[1])}"
-    server = subprocess.Popen([sys.executable, "-m", __name__, str(port), str(flaky)], cwd=Path(__file__).parents[2])
+    server = subprocess.Popen([sys.executable, "-m", __name__, str(port)], cwd=Path(__file__).parents[2])
     try:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         while True:
             assert server.poll() is None, "the store did not start"
             with suppress(OSError):
-                direct.open(urllib.request.Request(f"{address}/runs", method="PUT"))
+                _DIRECT.open(urllib.request.Request(f"{address}/runs", method="PUT"))
                 break
             time.sleep(0.1)
-        keys = {
-            "AWS_ACCESS_KEY_ID": "test-key",
-            "AWS_SECRET_ACCESS_KEY": "test-secret",
-            "AWS_DEFAULT_REGION": "us-east-1",
-        }
-        yield server, keys | {"AWS_ENDPOINT_URL": address, "AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": "127.0.0.1"}
+        yield server, _variables(address)
     finally:
         server.kill()
         server.wait()
 
 
-def main(port, flaky):
+@contextmanager
+def running_minio(folder):
+    """Like `running_store`, with a real S3 server. Run it in a closed network, where it cannot look for updates."""
+    if not shutil.which("minio"):
+        sys.exit("this needs MinIO on the PATH: micromamba create -p DIR -c conda-forge minio-server")
+    Path(folder, "runs").mkdir(parents=True)
+    own = {"MINIO_ROOT_USER": "test-key", "MINIO_ROOT_PASSWORD": "test-secret", "MINIO_UPDATE": "off"}
+    command = ["minio", "server", "--quiet", "--address=127.0.0.1:9000", str(folder)]
+    server = subprocess.Popen(command, env=os.environ | own | {"MINIO_BROWSER": "off"}, stdout=subprocess.DEVNULL)
+    try:
+        while True:
+            assert server.poll() is None, "MinIO did not start"
+            with suppress(OSError):
+                _DIRECT.open("http://127.0.0.1:9000/minio/health/cluster")
+                break
+            time.sleep(0.1)
+        yield server, _variables("http://127.0.0.1:9000")
+    finally:
+        server.kill()
+        server.wait()
+
+
+def in_a_closed_network():
+    """Runs this program again in a network namespace of its own, which has only loopback. It needs root."""
+    if not os.environ.get("IN_A_CLOSED_NETWORK"):
+        os.execvpe("unshare", ["unshare", "--net", *sys.orig_argv], os.environ | {"IN_A_CLOSED_NETWORK": "1"})
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        del os.environ[name]
+
+
+def _variables(address):
+    keys = {"AWS_ACCESS_KEY_ID": "test-key", "AWS_SECRET_ACCESS_KEY": "test-secret", "AWS_DEFAULT_REGION": "us-east-1"}
+    return keys | {"AWS_ENDPOINT_URL": address, "AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": "127.0.0.1"}
+
+
+def main(port):
     from moto.moto_server.werkzeug_app import create_backend_app
     from werkzeug.serving import run_simple
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    store, luck, one_at_a_time = create_backend_app("s3"), random.Random(0), threading.Lock()
+    store, one_at_a_time = create_backend_app("s3"), threading.Lock()
 
     def serve(request, respond):
-        if flaky and Path(flaky).exists() and luck.random() < 1 / 3:
-            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
-            respond("503 Service Unavailable", [("Content-Length", "0")])
-            return []
         if "list-type" in request["QUERY_STRING"]:
             request["QUERY_STRING"] += "&max-keys=20"
         # Read first, so that a frozen client holds up no other. S3's conditional writes are atomic, and moto's are not.
@@ -68,4 +97,4 @@ def main(port, flaky):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]))

@@ -30,7 +30,7 @@ def commands():
 
 def kill_before_write(number):
     """Of renames, removals, and changes to a bucket. A file that is being filled has no name that counts."""
-    from trainer_core.stores.bucket import Bucket
+    from trainer_core.stores.bucket import BucketPath
 
     writes, in_bucket = count(1), any(word.startswith(("s3://", "run_dir=s3://")) for word in sys.argv)
 
@@ -40,20 +40,20 @@ def kill_before_write(number):
 
     def counted(method):
         def call(self, *given, **named):
-            if not str(given[0]).endswith(".lease"):
+            if not self.name.startswith("."):
                 write()
             return method(self, *given, **named)
 
         return call
 
-    for name in ("write", "upload", "copy", "delete"):
-        setattr(Bucket, name, counted(getattr(Bucket, name)))
+    for name in ("put", "put_if", "_copy_to", "delete_file"):
+        setattr(BucketPath, name, counted(getattr(BucketPath, name)))
     if not in_bucket:
         sys.addaudithook(lambda event, _: write() if event in ("os.rename", "os.remove") else None)
 
 
 def serve():
-    import s3fs  # noqa: F401
+    import boto3  # noqa: F401
 
     from trainer_core.cli import main
 

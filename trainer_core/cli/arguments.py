@@ -86,10 +86,3 @@ def add_which(parser: argparse.ArgumentParser) -> None:
     for name, what in (("last", "the newest checkpoint"), ("best", "the checkpoint with the lowest validation loss")):
         text = f"use {what} (default: the one that the run's checkpoint.ship selects)"
         choice.add_argument(f"--{name}", dest="which", action="store_const", const=name, help=text)
-
-
-def to_read(place: Path | str) -> Path:
-    """Returns a local path from which to read a run folder or a checkpoint, which may be given as a URL."""
-    from trainer_core.stores.mirror import local_view
-
-    return local_view(place)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from indexed_data.streams import say, tell
 from trainer_core.cli.arguments import add_which
 from trainer_core.errors import UserError
+from trainer_core.stores import store_path
 
 if TYPE_CHECKING:
     from trainer_core.jobs.chat import Conversation
@@ -64,8 +65,8 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--max-new-tokens must be 1 or more")
     if not 0 <= args.temperature < math.inf:
         raise UserError("--temperature must be 0 or more")
-    if not args.source.exists():
-        raise UserError(f"there is no {args.source}; name a run folder, a checkpoint or an exported folder")
+    if not (source := store_path(args.source)).exists():
+        raise UserError(f"there is no {source}; name a run folder, a checkpoint or an exported folder")
 
     from trainer_core.jobs.chat import Conversation
 

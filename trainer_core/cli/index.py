@@ -12,7 +12,9 @@ from indexed_data.sources import find_files
 from indexed_data.streams import say, tell
 from trainer_core.files import counted
 from trainer_core.recipe.hub_datasets import refuse_hub_name
-from trainer_core.stores.addresses import address_of, is_address, key_of
+from trainer_core.stores import store_path
+from trainer_core.stores.bucket import BucketPath
+from trainer_core.stores.scratch import new_folder
 
 SUMMARY = "Tokenise JSON, text, CSV, Parquet or Arrow files into a .bin/.idx dataset"
 
@@ -91,14 +93,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.stores.bucket import bucket
-    from trainer_core.stores.copies import working_path
-
     started = time.monotonic()
-    prefix = output_prefix(args.output)
-    if key := is_address(args.output) and key_of(prefix):
-        bucket().list(key)  # fail before indexing if the bucket cannot be used
-        prefix = working_path(key)
+    output = store_path(output_prefix(args.output))
+    prefix = output.path
+    if isinstance(output, BucketPath):
+        output.names()  # fail before indexing if the bucket cannot be used
+        prefix = new_folder() / output.name
     fields = tuple(args.field or ["text"])
     options = ReadOptions(
         fields, args.text_unit, args.format, args.encoding, args.separator, args.header_line, not args.no_quotes
@@ -122,23 +122,28 @@ def run(args: argparse.Namespace) -> int:
         workers=args.workers,
         say=tell,
     )
-    if key:
-        files_made = [path for path in files_of(prefix) if path.exists()]
-        # Delete the index first and upload it last, so that a mix of old and new files never looks complete.
-        for path in files_of(Path(key)):
-            if path.suffix != ".bin":
-                bucket().delete(str(path))
-        for path in sorted(files_made, key=lambda path: path.suffix == ".idx"):
-            bucket().upload(path, key_of(address_of(path)))
+    if isinstance(output, BucketPath):
+        _upload(prefix, output)
     share = "shard {}/{} of ".format(*args.shard) if args.shard else ""
     empty = f", {written.empty_documents:,} empty skipped" if written.empty_documents else ""
     say(
-        f"Wrote {prefix}.bin and .idx: {counted(written.tokens, 'token')} in {counted(written.documents, 'document')} "
+        f"Wrote {output}.bin and .idx: {counted(written.tokens, 'token')} in {counted(written.documents, 'document')} "
         f"from {share}{counted(len(files), 'file')}{empty} ({time.monotonic() - started:.1f} s)"
     )
     if written.bad_rows:
-        say(f"Left out {counted(written.bad_rows, 'bad row')}, listed in {files_of(prefix).bad_rows}")
+        say(f"Left out {counted(written.bad_rows, 'bad row')}, listed in {files_of(output.path).bad_rows}")
     return 0
+
+
+def _upload(prefix: Path, output: BucketPath) -> None:
+    # Delete the index first and upload it last, so that a mix of old and new files never looks complete.
+    files = sorted(files_of(prefix), key=lambda path: path.suffix == ".idx")
+    for path in reversed(files):
+        if path.suffix != ".bin":
+            (output.parent / path.name).delete_file()
+    for path in filter(Path.exists, files):
+        (output.parent / path.name).abort_uploads(after="")
+        (output.parent / path.name).put(path)
 
 
 def output_prefix(output: str) -> Path:

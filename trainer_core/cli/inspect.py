@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from indexed_data.streams import say, tell
-from trainer_core.cli.arguments import to_read
 from trainer_core.errors import UserError
-from trainer_core.stores.addresses import is_address
+from trainer_core.stores import StorePath, store_path
 
 SUMMARY = "Describe and verify a dataset, a run folder or a checkpoint"
 
@@ -35,34 +34,35 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.run.checkpoints.finding import is_checkpoint
     from trainer_core.run.run_folder import RunFolder
 
-    if not any((view := to_read(args.target)).glob("*")) and is_address(args.target):
-        view = Path(expand_path(str(args.target)))  # a dataset's prefix
-    args.target = view
-    if is_checkpoint(args.target):
-        found = _checkpoint(args.target, args.quick)
+    target = store_path(args.target)
+    if is_checkpoint(target):
+        if (found := _checkpoint(target, args.quick)) is None:
+            raise UserError(f"the checkpoint {target} was pruned while it was being read; name its run folder")
         lines, checkpoints = _checkpoint_lines(found), [found]
-    elif RunFolder(args.target).state() is not None:
-        found = _run(args.target, args.quick)
+    elif RunFolder(target).state() is not None:
+        found = _run(target, args.quick)
         lines, checkpoints = _run_lines(found), found["checkpoints"]
-    elif names_dataset(args.target):
+    elif not (target.names() and not target.is_local) and names_dataset(prefix := expand_path(str(target))):
         from trainer_core.cli.inspect_dataset import show
 
-        return show(str(args.target), args.json)
+        return show(prefix, args.json)
     else:
-        raise UserError(f"{args.target} is not a dataset prefix, run folder or checkpoint; check the path")
+        raise UserError(f"{target} is not a dataset prefix, run folder or checkpoint; check the path")
     say(json.dumps(found, indent=2) if args.json else "\n".join(lines))
     return 2 if any(checkpoint["fault"] for checkpoint in checkpoints) else 0
 
 
-def _checkpoint(folder: Path, quick: bool) -> dict[str, Any]:
-    from trainer_core.run.checkpoints.finding import find_fault
+def _checkpoint(folder: StorePath, quick: bool) -> dict[str, Any] | None:
+    """Describes a checkpoint, or returns None if its run has pruned it in the meantime."""
+    from trainer_core.run.checkpoints.finding import find_fault, was_pruned
     from trainer_core.run.checkpoints.manifest import Damaged, Manifest
 
     try:
         manifest = Manifest.read(folder)
     except Damaged as damage:
-        return {"path": str(folder), "whole": False, "fault": str(damage)}
-    fault = None if quick else find_fault(folder)
+        return None if was_pruned(folder) else {"path": str(folder), "whole": False, "fault": str(damage)}
+    if (fault := None if quick else find_fault(folder)) and was_pruned(folder):
+        return None
     return {
         "path": str(folder),
         "whole": None if quick else fault is None,
@@ -77,7 +77,7 @@ def _checkpoint(folder: Path, quick: bool) -> dict[str, Any]:
     }
 
 
-def _run(path: Path, quick: bool) -> dict[str, Any]:
+def _run(path: StorePath, quick: bool) -> dict[str, Any]:
     from trainer_core.run.launches import kept_share, node_events
     from trainer_core.run.lock import is_live
     from trainer_core.run.records import read_records
@@ -85,8 +85,10 @@ def _run(path: Path, quick: bool) -> dict[str, Any]:
 
     folder = RunFolder(path)
     state = folder.state() or {}
-    described = [_checkpoint(found, quick) for found in folder.standing().values()]
-    checkpoints = [found for found in described if Path(found["path"]).exists()]  # a live run may have pruned one
+    # The newest first, since a live run prunes the oldest.
+    described = [_checkpoint(found, quick) for found in reversed(folder.standing().values())]
+    checkpoints = [found for found in reversed(described) if found]
+    damaged = folder.checkpoints / "damaged"
     best = (newest := folder.newest_manifest()) and newest.progress
     last = {record.get("split", "train"): record for record in read_records(path, tell)}
     return {
@@ -105,7 +107,7 @@ def _run(path: Path, quick: bool) -> dict[str, Any]:
         "last": last,
         "best": {"step": best.best_step, "loss": best.best_loss} if best and best.best_step else None,
         "checkpoints": checkpoints,
-        "set_aside": sorted(map(str, folder.checkpoints.glob("damaged/*"))),
+        "set_aside": [str(damaged / name) for name in damaged.names()],
     }
 
 

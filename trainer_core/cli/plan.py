@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, env_override, load_recipe, parse_size
-from trainer_core.errors import Problem, UserError, choose_from, refuse
+from trainer_core.errors import Problem, RunError, UserError, choose_from, refuse
 from trainer_core.files import counted, epochs_in_words, size_in_words
 from trainer_core.startup.gpus import GPUS, Gpu, gpu_called
 
@@ -151,16 +151,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _continued(recipe: Recipe, registry: Registry) -> Course | None:
-    """Returns the course of the local run that the recipe would resume, if any. Its history decides the steps."""
+    """Returns the course of the run that the recipe would resume, if any. Its history decides the steps."""
     from trainer_core.launch.job import Job
     from trainer_core.run.start import expected_start
     from trainer_core.startup.course import Course, recipe_in_force
     from trainer_core.startup.defaults import with_stored
     from trainer_core.startup.repeating import recipe_problems
-    from trainer_core.stores.addresses import is_address
 
-    with suppress(UserError):  # a launch would say what is wrong with that run
-        if not is_address(recipe.run_dir) and (start := expected_start(Job(recipe=recipe))).launched:
+    with suppress(UserError, RunError):  # a launch would say what is wrong with that run
+        if (start := expected_start(Job(recipe=recipe))).launched:
             recipe = start.pinned(with_stored(recipe, registry, start))
             if not recipe_problems(recipe, (), registry, start) and not recipe_in_force(recipe, registry, start)[1]:
                 course = Course(registry.task(recipe), registry, start)

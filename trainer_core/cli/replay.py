@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import add_engine, add_recipe, env_override, target_and_overrides, to_read
+from trainer_core.cli.arguments import add_engine, add_recipe, env_override, target_and_overrides
+from trainer_core.stores import store_path
 
 SUMMARY = "Repeat a run up to one step, compare it with the logs, and show that step's worst rows and gradients"
 
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.jobs.replay import replay
 
     target, overrides = target_and_overrides(args, env_override(args))
-    found = replay(to_read(target), args.step, overrides, args.nproc)
+    found = replay(store_path(target), args.step, overrides, args.nproc)
     say(json.dumps(found) if args.json else "\n".join([*_verdict(found), *_details(found)]))
     return int(found["exact"] and not found["matches"])
 

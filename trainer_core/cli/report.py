@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from indexed_data.streams import say
-from trainer_core.cli.arguments import to_read
 from trainer_core.errors import UserError
 from trainer_core.files import write_whole
+from trainer_core.stores import store_path
 
 SUMMARY = "Chart one or several runs in an HTML file that opens offline"
 
@@ -33,8 +33,9 @@ def run(args: argparse.Namespace) -> int:
 
     if args.output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output {args.output} does not end in .html; use a name such as report.html")
+    runs = list(map(store_path, args.runs))
     # `runs/*` also matches files, such as MLflow's store.
-    page = report_page([to_read(path) for path in args.runs if not path.is_file()] or args.runs)
+    page = report_page([path for path in runs if not path.is_file()] or runs)
     try:
         args.output.parent.mkdir(parents=True, exist_ok=True)
         write_whole(args.output, page)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_engine, env_override, target_and_overrides
 from trainer_core.errors import RunError
-from trainer_core.files import write_whole
 
 if TYPE_CHECKING:
     from trainer_core.jobs.sweep import Sweep
@@ -92,7 +91,7 @@ def _write_report(sweep: Sweep) -> None:
     if started := [point.job.folder for point in sweep.points if RunFolder(point.job.folder).state() is not None]:
         path = sweep.folder / "report.html"
         try:
-            write_whole(path, report_page(started))
+            path.put(report_page(started).encode())
         except OSError as error:
             raise RunError(f"cannot write {path}: {error.strerror}; make room, and run the sweep again") from None
         say(f"Wrote {path}")

@@ -18,7 +18,7 @@ from trainer_core.recipe.hub_datasets import hub_advice, hub_name
 from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import epochs_in, expand_path
-from trainer_core.stores.addresses import is_address
+from trainer_core.stores import is_url
 
 
 class AbsentData:
@@ -95,7 +95,7 @@ def _faults_of(path: str) -> list[str | None]:
     """Returns the messages with which a task may report a missing path."""
     if hub_name(path) is None:
         return [_fault_of(path)]
-    return [] if is_address(path) else [hub_advice(path, reads_hub=True), hub_advice(path, reads_hub=False)]
+    return [] if is_url(path) else [hub_advice(path, reads_hub=True), hub_advice(path, reads_hub=False)]
 
 
 def _fault_of(path: str) -> str | None:

@@ -14,13 +14,13 @@ from trainer_core.model.adapters.nf4 import as_quantized
 from trainer_core.model.weights.pretrained import PretrainedWeights
 from trainer_core.model.weights.slices import WEIGHT, Box, Shape
 from trainer_core.recipe.model import Model
-from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.run.checkpoints.reader import CheckpointReader
 
 
 def base_of(manifest: Manifest, path: str | None) -> Model:
     """Returns the adapter's base model, at `path` if given, or else where it was during training."""
-    adapter, own = json.loads((manifest.folder / ASSETS / ADAPTER_CONFIG).read_bytes()), manifest.recipe["model"]
+    adapter, own = json.loads((manifest.assets / ADAPTER_CONFIG).read_bytes()), manifest.recipe["model"]
     return Model(
         path=path or adapter["base_model_name_or_path"],
         revision=None if path else adapter.get("revision"),
@@ -48,7 +48,7 @@ def _empty_model(assets: Path, trusted: bool) -> Any:
 class MergedWeights:
     def __init__(self, manifest: Manifest, base_path: str | None) -> None:
         assert manifest.base is not None
-        assets = manifest.folder / ASSETS
+        assets = manifest.assets
         self._adapter = json.loads((assets / ADAPTER_CONFIG).read_bytes())
         self._reader, self._own = CheckpointReader(manifest), manifest.weight_shapes()
         self._quantized = set(manifest.base.get("quantized", ()))

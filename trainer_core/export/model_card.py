@@ -12,7 +12,7 @@ from trainer_core.model.prompt_format import stored_format
 from trainer_core.recipe.changes import covers, flattened
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.secrets import text_without_secrets
-from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.run.records import read_records
 
 _SETTINGS = (
@@ -78,7 +78,7 @@ def _card_of_folder(manifest: Manifest, name: str, library: str, precision: str)
 
 
 def _prompt_format(manifest: Manifest) -> str | None:
-    if (trained := stored_format(manifest.folder / ASSETS, manifest.recipe)) is None:
+    if (trained := stored_format(manifest.assets, manifest.recipe)) is None:
         return None
     if not trained.is_chat:
         return f"{_code(json.dumps(trained.prompt_template, ensure_ascii=False))}, as plain text with no chat template"

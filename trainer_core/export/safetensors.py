@@ -4,13 +4,11 @@ import json
 import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from trainer_core.errors import UserError
 from trainer_core.export.averaging import MeanReader, mean_of
@@ -27,7 +25,7 @@ from trainer_core.model.adapters.adapter_files import (
 from trainer_core.model.weights.conversion import as_in_files, is_converted_on_load
 from trainer_core.model.weights.slices import WEIGHT, Box, Shape
 from trainer_core.model.weights.tensor_files import list_tensors, whole, write_tensors
-from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.manifest import Manifest
 
 SHARD_BYTES = 2 * 10**9
 
@@ -58,15 +56,6 @@ class Weights:
             notice(f"the adapter is merged into the quantised base, which differs by {error:.1%} from the original")
 
 
-@contextmanager
-def _as_os_error() -> Iterator[None]:
-    try:
-        yield
-    except SafetensorError as error:
-        raise OSError(str(error)) from None
-
-
-@_as_os_error()
 def export_model(
     manifest: Manifest,
     output: Path,
@@ -86,7 +75,7 @@ def export_model(
 
 def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtype, shard_bytes: int) -> None:
     shapes, weight = _in_files(manifest, weights, dtype)
-    shutil.copytree(manifest.folder / ASSETS, output, dirs_exist_ok=True)
+    shutil.copytree(manifest.assets, output, dirs_exist_ok=True)
     if is_adapter(manifest) and not weights.merged:
         write_tensors({name: weight(name) for name in shapes}, output / ADAPTER_WEIGHTS)
         (output / BASE_WEIGHTS).write_text(json.dumps({"digest": (manifest.base or {})["weights"]}) + "\n")
@@ -113,7 +102,7 @@ def _in_files(
     manifest: Manifest, weights: Weights, dtype: torch.dtype
 ) -> tuple[Mapping[str, Shape], Callable[[str], torch.Tensor]]:
     """Returns the tensors' shapes under the names that the exported files give them, and a reader of those."""
-    weight, assets = partial(weights.read, dtype=dtype), manifest.folder / ASSETS
+    weight, assets = partial(weights.read, dtype=dtype), manifest.assets
     if is_adapter(manifest) and not weights.merged:
         # peft stores a separate copy of each fully trained module, even if its weights are tied.
         sources = {name: name for name in weights.shapes} | (manifest.base or {})["tied"]
@@ -128,7 +117,7 @@ def difference_from(manifest: Manifest, folder: Path) -> str | None:
     """Says how a folder differs from an export of this checkpoint in the folder's precision. Reads every weight."""
     as_adapter = (folder / ADAPTER_CONFIG).is_file()
     try:
-        if name := next(_edited_assets(manifest.folder / ASSETS, folder, as_adapter), None):
+        if name := next(_edited_assets(manifest.assets, folder, as_adapter), None):
             return f"{name} differs"
         stored = {name: one for file in folder.glob("*.safetensors") for name, one in list_tensors(file).items()}
         dtype = next((one.dtype for one in stored.values() if one.dtype.is_floating_point), torch.float32)
@@ -155,7 +144,7 @@ def _edited_assets(assets: Path, folder: Path, as_adapter: bool) -> Iterator[str
 
 
 def is_adapter(manifest: Manifest) -> bool:
-    return (manifest.folder / ASSETS / ADAPTER_CONFIG).is_file()
+    return (manifest.assets / ADAPTER_CONFIG).is_file()
 
 
 def why_merge(manifest: Manifest) -> str | None:
@@ -163,7 +152,7 @@ def why_merge(manifest: Manifest) -> str | None:
     if not is_adapter(manifest):
         return None
     is_quantized = bool((manifest.base or {}).get("quantized"))
-    reasons = lost_under_peft(manifest.folder / ASSETS, base_of(manifest, None), is_quantized)
+    reasons = lost_under_peft(manifest.assets, base_of(manifest, None), is_quantized)
     return f"the adapter alone would not behave as trained under peft, as {' and '.join(reasons)}" if reasons else None
 
 

@@ -13,6 +13,7 @@ from trainer_core.jobs.objects.models import load_weights
 from trainer_core.recipe.convert.flagai_flags import Flags
 from trainer_core.run.checkpoints.finding import named_checkpoint, whole_or_refused
 from trainer_core.run.run_folder import RunFolder
+from trainer_core.stores import store_path
 
 _WAVES = 4
 
@@ -30,8 +31,8 @@ def apply_load_dir(flags: Flags, model: nn.Module, run: RunFolder) -> Path | Non
     """Loads the weights alone, or returns the checkpoint that the whole run is to start from."""
     if flags.load_dir is None:
         return None
-    source = Path(flags.load_dir)
-    if source.resolve().is_relative_to(run.path.resolve()):
+    source = store_path(flags.load_dir)
+    if source.resolve().path.is_relative_to(run.path.resolve().path):
         if flags.load_type == "best" or source.resolve() != run.path.resolve():
             raise _refusal("a run resumes from its newest checkpoint; to start from another, choose a new save_dir")
         if run.newest_manifest() is None:
@@ -40,7 +41,7 @@ def apply_load_dir(flags: Flags, model: nn.Module, run: RunFolder) -> Path | Non
             )
     if run.newest_manifest() is not None:
         return None
-    if (source / "latest_iteration.txt").exists() or any(source.glob("*/pytorch_model.bin")):
+    if (source / "latest_iteration.txt").exists() or any(source.path.glob("*/pytorch_model.bin")):
         raise _refusal(f"{source} is in FlagAI's format; load its weights in the script, and leave load_dir out")
     checkpoint = named_checkpoint(source)
     if flags.load_type == "best":
@@ -50,7 +51,7 @@ def apply_load_dir(flags: Flags, model: nn.Module, run: RunFolder) -> Path | Non
             )
         checkpoint = RunFolder(checkpoint.parent.parent).checkpoint(best)
     if flags.load_optim or flags.resume_dataset:
-        return checkpoint
+        return checkpoint.path
     load_weights(model, whole_or_refused(checkpoint), only_trained=False)
     return None
 

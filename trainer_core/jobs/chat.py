@@ -24,10 +24,11 @@ from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.model.quiet import quiet_transformers
 from trainer_core.model.vocabulary import Vocabulary
+from trainer_core.recipe.values import expand_path
 from trainer_core.run.checkpoints.choosing import Which, reading_model
-from trainer_core.run.checkpoints.manifest import ASSETS
 from trainer_core.run.run_folder import MODELS, RunFolder
 from trainer_core.startup.devices import gpu_count
+from trainer_core.stores import StorePath, store_path
 
 
 class Prompter:
@@ -87,16 +88,17 @@ class Conversation:
         self.device = torch.device("cuda" if gpu_count() else "cpu")
         halves = self.device.type == "cuda" and torch.cuda.get_device_capability(0)[0] >= 8
         dtype, self._turns = torch.bfloat16 if halves else torch.float32, list[dict[str, str]]()
-        self.source, recipe, self.step = _located(source, which)
+        self.source, recipe, self.step = _located(store_path(source), which)
         with ExitStack() as held:
             held.enter_context(quiet_transformers())
-            if _is_export(folder := self.source):
+            if _is_export(self.source):
+                folder = self.source.path if self.source.is_local else Path(expand_path(str(self.source)))
                 trusted = trust_remote_code or bool(recipe.get("model", {}).get("trust_remote_code"))
                 load: Any = partial(_load, folder, dtype, trusted)
             else:
                 manifest = held.enter_context(reading_model(self.source, which, lambda text: tell(f"note: {text}")))
                 self.step = manifest.progress.step
-                self.source, folder, recipe = manifest.folder, manifest.folder / ASSETS, manifest.recipe
+                self.source, folder, recipe = manifest.folder, manifest.assets, manifest.recipe
                 load = lambda: Trained(recipe_of(manifest), manifest, dtype).load()  # noqa: E731
             if not (folder / "generation_config.json").is_file():
                 raise UserError(f"{self.source} is not a model that generates text: it has no generation_config.json")
@@ -143,16 +145,16 @@ class Conversation:
             self._turns = [*turns, {"role": "assistant", "content": kept}]
 
 
-def _is_export(folder: Path) -> bool:
+def _is_export(folder: StorePath) -> bool:
     return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
 
 
-def _located(source: Path, which: Which | None) -> tuple[Path, dict[str, Any], int | None]:
+def _located(source: StorePath, which: Which | None) -> tuple[StorePath, dict[str, Any], int | None]:
     """Returns the export, run or checkpoint to load, with the run's recipe and the model's step if they are known."""
-    if source.suffix == ".gguf" or (source / "model.gguf").is_file():
+    if source.path.suffix == ".gguf" or (source / "model.gguf").is_file():
         raise UserError(f"{source} is for llama.cpp and Ollama; name the run folder, or a safetensors export")
     run = RunFolder(source.resolve().parent if _is_export(source) else source)
-    state = run.state() if (run.path / "checkpoints").is_dir() else None
+    state = run.state() if run.checkpoints.exists() else None
     recipe = newest.recipe if state and (newest := run.newest_manifest()) else {}
     step = (state or {}).get("model_step")
     if _is_export(source):
@@ -165,7 +167,7 @@ def _located(source: Path, which: Which | None) -> tuple[Path, dict[str, Any], i
         return source, recipe, None
     # From a checkpoint the base is verified and stays in four bits, and plugins make their changes.
     needs_run = (model / ADAPTER_CONFIG).is_file() or recipe.get("plugins")
-    return source if needs_run and step and run.checkpoint(step).is_dir() else model, recipe, step
+    return source if needs_run and step and run.checkpoint(step).exists() else model, recipe, step
 
 
 def _load(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:

@@ -27,7 +27,7 @@ from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.model.quiet import quiet_transformers
 from trainer_core.plugins.task import Task
-from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.manifest import Manifest
 
 _ROWS, _TOKENS, _PLACES = 3, 256, 64
 # Limits on the error of a position's logits, as a share of their spread. They apply to the median, since rounding may
@@ -66,7 +66,7 @@ def check_export(
     try:
         with quiet_transformers():
             compare = _compare_gguf if path.is_file() else _compare_folder
-            return compare(expected, path, manifest.folder / ASSETS, precision)
+            return compare(expected, path, manifest.assets, precision)
     except Exception as error:  # a reader fails in its own ways
         fault = str(error) if isinstance(error, _Differs) else f"it cannot be loaded and run ({error!r:.300})"
     if expected.is_patched:
@@ -80,9 +80,9 @@ class _Differs(Exception):
 
 
 def _expected(manifest: Manifest, base: str | None, is_adapter: bool, earlier: Sequence[Manifest]) -> _Expected:
-    if earlier and (manifest.folder / ASSETS / ADAPTER_CONFIG).is_file():
+    if earlier and (manifest.assets / ADAPTER_CONFIG).is_file():
         raise UserError("no single adapter gives the mean of several, so there is nothing to compare it with")
-    if not (manifest.folder / ASSETS / "config.json").is_file():
+    if not (manifest.assets / "config.json").is_file():
         raise UserError("it is not a transformers model")
     trained = Trained(recipe_of(manifest, base), manifest)
     if (needed := _BYTES_PER_WEIGHT * trained.blueprint.weights) > (free := _free_memory()):

@@ -30,6 +30,7 @@ from trainer_core.run.plan import Plan, Stride
 from trainer_core.run.start import Start
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.defaults import with_defaults
+from trainer_core.stores import store_path
 from trainer_core.tasks import for_models
 
 _NO_DATA = "no training data"
@@ -66,7 +67,7 @@ def as_checkpoint(
         # The run's held-out rows are found by splitting its data again, and `digest` shows whether that has worked.
         held_out = period.held_out if period else None
         yield Manifest(
-            folder=place,
+            folder=store_path(place),
             progress=Progress(step=folder.step or 0),
             plan=Plan(strides=(Stride(0, 0, 1, recipe.data.seq_len),)),
             history=History((Period(after=0, cause="start", recipe=stored, phase=0, data="", held_out=held_out),)),

@@ -19,11 +19,13 @@ from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.changes import LENGTHS
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run.checkpoints.finding import reading
-from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.manifest import FILE, Manifest
 from trainer_core.run.history import History
 from trainer_core.run.records import read_records
 from trainer_core.run.run_folder import RunFolder, history_up_to
-from trainer_core.stores.mirror import local_view
+from trainer_core.run.run_writer import RunWriter
+from trainer_core.stores import StorePath, store_path
+from trainer_core.stores.bucket import BucketPath
 from trainer_core.train.replay import replay_rank
 from trainer_core.train.reporter import without_infinities
 
@@ -41,7 +43,7 @@ class _Leg:
     older_encoding: bool
 
 
-def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None) -> dict[str, Any]:
+def replay(folder: StorePath, step: int, overrides: Sequence[str], nproc: int | None) -> dict[str, Any]:
     run = RunFolder(folder)
     if (state := run.state()) is None:
         raise UserError(f"{folder} holds no run; name the run_dir of a recipe that was launched")
@@ -55,16 +57,15 @@ def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None)
         )
     earlier = [path for number, path in saved.items() if number < step]
     with ExitStack() as held:
-        source = earlier[-1] if earlier else state["origin"] and local_view(state["origin"])
+        source = earlier[-1] if earlier else state["origin"] and store_path(state["origin"])
         start = held.enter_context(reading(source)) if source else None
         after = start.progress.step if start else 0
         legs = _legs(history, state["launches"], after, step)
         scratch = RunFolder(Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainer-replay-"))))
         past = history_up_to(start, state).periods if start and earlier else ()
-        scratch.update(**replace(history, periods=past).to_json())
-        if earlier:
-            scratch.checkpoints.mkdir()
-            scratch.checkpoint(after).symlink_to(earlier[-1].resolve())
+        RunWriter(scratch.path).update(**replace(history, periods=past).to_json())
+        if earlier and start:
+            _borrow(start, scratch.checkpoint(after))
         origin, known = None if earlier else source, start or run.newest_manifest()
         details, replayed, machines = _take_again(legs, known, origin, scratch, overrides, nproc)
     pairs = [(recorded[number], again) for number, again in replayed.items() if number in recorded]
@@ -82,6 +83,20 @@ def replay(folder: Path, step: int, overrides: Sequence[str], nproc: int | None)
         "replayed": replayed[differs["step"] if differs else step],
         **{kind: list(map(without_infinities, found)) for kind, found in details.items()},
     }
+
+
+def _borrow(checkpoint: Manifest, place: StorePath) -> None:
+    """Makes the checkpoint appear at `place`, as one of the temporary run's own."""
+    place.parent.path.mkdir()
+    if not isinstance(source := checkpoint.folder, BucketPath):
+        place.path.symlink_to(source.resolve().path)
+        return
+    try:
+        for name in (name for name in checkpoint.files if ".." not in name):
+            (source / name).download((place / name).path)
+        (place / FILE).put(checkpoint.to_bytes())
+    except OSError as error:
+        raise UserError(f"cannot copy {source} to {place} ({error}); set TMPDIR to a larger disk") from None
 
 
 def _legs(history: History, launches: Sequence[Mapping[str, Any]], after: int, step: int) -> list[_Leg]:
@@ -104,7 +119,7 @@ def _legs(history: History, launches: Sequence[Mapping[str, Any]], after: int, s
 def _take_again(
     legs: Sequence[_Leg],
     known: Manifest | None,
-    origin: Path | None,
+    origin: StorePath | None,
     folder: RunFolder,
     overrides: Sequence[str],
     nproc: int | None,
@@ -117,7 +132,7 @@ def _take_again(
         def launch(values: dict[str, Any], leg: _Leg = leg) -> Any:
             recipe = Recipe.load(values | {"run_dir": str(folder.path)}, overrides)
             if known is not None:  # a replay from the first step has no checkpoint to tell the config
-                config = known.folder / ASSETS / "config.json"
+                config = known.assets / "config.json"
                 model = with_trained_config(recipe.model, known.recipe["model"], config)
                 recipe = recipe.model_copy(update={"model": model})
             job = Job(
@@ -152,7 +167,7 @@ def _take_again(
     return details, _training_records(folder.path), machines
 
 
-def _training_records(folder: Path) -> dict[int, Record]:
+def _training_records(folder: StorePath) -> dict[int, Record]:
     return {record["step"]: record for record in read_records(folder) if record.get("kind") == "train"}
 
 

@@ -23,7 +23,7 @@ from trainer_core.plugins.registry import Registry
 from trainer_core.recipe.changes import changed_keys, covers
 from trainer_core.recipe.schema import Generate, Recipe, located
 from trainer_core.recipe.values import seconds_in
-from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.run.checkpoints.plugin_state import start_callbacks
 from trainer_core.run.checkpoints.reader import CheckpointReader
 from trainer_core.run.phases import naming_validation
@@ -117,7 +117,7 @@ def _score(
             trained=setup.blueprint.trained,
             progress=manifest.progress,
             total_steps=manifest.plan.steps,
-            folder=manifest.folder.parents[1],
+            folder=manifest.folder.parent.parent.path,
             notice=lambda _: None,
         )
         for one in (held.task, *setup.callbacks.values()):
@@ -133,6 +133,6 @@ def _score(
 
 def _exported_stops(manifest: Manifest) -> list[int]:
     """Reads the stop tokens from the checkpoint, because the task would need its data to find them."""
-    file = manifest.folder / ASSETS / generation_config.FILE
+    file = manifest.assets / generation_config.FILE
     ends = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
     return [ends] if isinstance(ends, int) else ends or []

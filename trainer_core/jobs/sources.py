@@ -10,13 +10,12 @@ from trainer_core.errors import UserError
 from trainer_core.model.location import ADAPTER_FILES
 from trainer_core.recipe.values import expand_path
 from trainer_core.run import run_state
-from trainer_core.run.checkpoints.finding import find_fault, is_checkpoint
+from trainer_core.run.checkpoints.finding import cached, find_fault, is_checkpoint, was_pruned
 from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.run.checkpoints.retention import kept_from_pruning
 from trainer_core.run.history import History, Period
 from trainer_core.run.run_folder import MODELS, RunFolder
-from trainer_core.stores.addresses import is_address
-from trainer_core.stores.mirror import local_view
+from trainer_core.stores import Location, StorePath, store_path
 
 _MODEL_FILES = ("config.json", "params.json", ADAPTER_FILES[0])
 
@@ -44,20 +43,19 @@ class ModelFolder:
                 )
 
 
-def find_source(place: Path | str) -> Path | ModelFolder:
-    """Returns a model folder, or else the local path of a run or checkpoint."""
-    path = local_view(place)
-    if path.is_file():
-        raise UserError(f"{path} is a file; name a run folder, a checkpoint, or a folder with a model or an adapter")
-    if is_checkpoint(path) or (path / run_state.FILE).exists():
-        return path
-    real = path.resolve()
-    is_in_run = path.is_dir() and real.name in MODELS and (real.parent / run_state.FILE).is_file()
-    if not is_in_run and not any((path / name).is_file() for name in _MODEL_FILES):
-        return path
-    if is_address(place):  # the view has no weights
-        return ModelFolder(Path(expand_path(str(place))))
-    run = RunFolder(path.parent if path.parent.resolve() == real.parent else real.parent)
+def find_source(location: Location) -> StorePath | ModelFolder:
+    """Returns a model folder, which is copied to this machine if need be, or else the path of a run or checkpoint."""
+    source = store_path(location)
+    if source.is_file():
+        raise UserError(f"{source} is a file; name a run folder, a checkpoint, or a folder with a model or an adapter")
+    if is_checkpoint(source) or (source / run_state.FILE).is_file():
+        return source
+    real = source.resolve()
+    is_in_run = real.name in MODELS and source.exists() and (real.parent / run_state.FILE).is_file()
+    if not is_in_run and not any((source / name).is_file() for name in _MODEL_FILES):
+        return source
+    path = source.path if source.is_local else Path(expand_path(str(source)))
+    run = RunFolder(source.parent if source.parent.resolve() == real.parent else real.parent)
     state = (run.state() or {}) if is_in_run else {}
     step = state.get("model_step")
     if step is None or (real.name == "merged" and not state.get("merged")):  # the user exported this one
@@ -73,11 +71,11 @@ def its_checkpoint(folder: ModelFolder, notice: Callable[[str], None]) -> Iterat
         return
     from trainer_core.export.safetensors import difference_from
 
-    checkpoint = folder.run.checkpoint(folder.step)
     with ExitStack() as held:
+        checkpoint = held.enter_context(cached(folder.run.checkpoint(folder.step)))
         try:
             held.enter_context(kept_from_pruning(checkpoint))
-            is_there = checkpoint.is_dir()
+            is_there = not was_pruned(checkpoint)
         except BlockingIOError:
             is_there = False
         if not is_there:

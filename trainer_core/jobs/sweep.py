@@ -8,22 +8,21 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 from indexed_data.digests import digest_of
 from indexed_data.streams import say, tell
 from trainer_core.errors import Problem, RunError, UserError, refuse
-from trainer_core.files import write_whole
 from trainer_core.jobs.trainer import run_job
 from trainer_core.launch.job import Job
 from trainer_core.launch.topology import Topology
 from trainer_core.recipe.changes import covers, deciding_keys, stored_form
 from trainer_core.recipe.schema import Recipe, located
 from trainer_core.recipe.secrets import text_without_secrets
-from trainer_core.recipe.values import expand_path
+from trainer_core.recipe.values import filled_in
 from trainer_core.run.records import read_records
 from trainer_core.run.run_folder import RunFolder
+from trainer_core.stores import store_path
 
 MOST_POINTS = 1000
 _DIVERGED = "diverged.json"
@@ -84,7 +83,7 @@ class Sweep:
                 problems.add(error, swept)
                 continue
             folder = loaded.run_dir.rstrip("/") + ("" if "run_dir" in choices else "-sweep")
-            self.folder = Path(expand_path(folder))
+            self.folder = store_path(filled_in(folder))
             loaded = loaded.model_copy(update={"run_dir": f"{folder}/{_folder_name(swept)}"})
             self.points.append(Point(swept, Job(recipe=loaded, allow_change=tuple(allow_change))))
         refuse(problems)
@@ -140,7 +139,7 @@ class Sweep:
             point.status = "diverged" if isinstance(error, RunError) and _has_diverged(point) else "failed"
             if point.status == "diverged":  # it would diverge again, whereas a failure may be temporary
                 marks = self._diverged() | {point.job.folder.name: _identity(point)}
-                write_whole(self.folder / _DIVERGED, json.dumps(marks, indent=2) + "\n")
+                (self.folder / _DIVERGED).put(f"{json.dumps(marks, indent=2)}\n".encode())
             return None
         finally:
             _release_memory()
@@ -151,7 +150,7 @@ class Sweep:
     def _diverged(self) -> dict[str, str]:
         """Reads which points have diverged. If the file is lost, those points are simply trained again."""
         try:
-            return dict(json.loads((self.folder / _DIVERGED).read_bytes()))
+            return dict(json.loads((self.folder / _DIVERGED).read()))
         except (OSError, ValueError, TypeError):
             return {}
 

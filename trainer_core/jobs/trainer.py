@@ -2,46 +2,45 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from indexed_data.cache import default_cache_dir
-from indexed_data.digests import digest_of
 from indexed_data.streams import say, tell
 from trainer_core.errors import RunError, UserError, choose_from, refuse
 from trainer_core.jobs.objects.parts import Parts
 from trainer_core.launch.forking import warm_up
-from trainer_core.launch.job import Job, Team
+from trainer_core.launch.job import Job
 from trainer_core.launch.pickling import ByValue
 from trainer_core.launch.topology import Topology, find_topology, is_restart
-from trainer_core.model.location import commits_of
 from trainer_core.plugins.observer import Result
 from trainer_core.plugins.registry import Registry
-from trainer_core.recipe.changes import covers, stored_form
+from trainer_core.recipe.changes import covers
 from trainer_core.recipe.explain import dotted_keys
 from trainer_core.recipe.phases import heaviest
 from trainer_core.recipe.schema import Recipe, located
 from trainer_core.recipe.values import seconds_in
-from trainer_core.run.places import folder_of
+from trainer_core.run.checkpoints.retention import kept_from_pruning
 from trainer_core.run.run_folder import RunFolder
 from trainer_core.run.start import Start, expected_start
 from trainer_core.startup import repeating, user_code
 from trainer_core.startup.defaults import reopened_keys, with_defaults, with_stored
-from trainer_core.stores.addresses import address_of
+from trainer_core.stores import client, store_path
+from trainer_core.stores.lease import check_conditional_writes
 
 if TYPE_CHECKING:
     import torch
     from torch import nn
 
     from trainer_core.jobs.objects.task import LivePlugin
+    from trainer_core.plugins.backend import Layout
 
 
 class EnvTrainer:
@@ -105,7 +104,7 @@ class EnvTrainer:
         job = Job(
             recipe=self.recipe,
             fresh=fresh and not is_restart(),
-            start_from=None if start_from is None else Path(start_from),
+            start_from=None if start_from is None else store_path(start_from),
             allow_change=known_keys(allow_change),
             stop_at=stop_at,
             stop_time=time_to_stop(stop_after),
@@ -125,8 +124,7 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
     registry.check(job.recipe)
     if job.fresh and topology.most_nodes:
         raise UserError("--fresh would make each arriving node start the run again; give run_dir a new place")
-    job, folder = folder_of(job)
-    folder.refresh()
+    folder = RunFolder(job.folder)
     # Other processes skip this: the first rank may be opening the folder now, and it makes these checks itself.
     if topology.is_first:
         folder.check(job)
@@ -138,6 +136,18 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without which cuBLAS is not deterministic
     job = repeating.with_return(job, registry, folder)
     start = expected_start(job)
+    reading = ExitStack()
+    if start.manifest and topology.most_nodes:  # the job may be running already
+        with suppress(BlockingIOError):
+            reading.enter_context(kept_from_pruning(start.manifest.folder))
+    with reading:
+        return _check_and_launch(job, topology, registry, start, on_rank, check_only, reading)
+
+
+def _check_and_launch(
+    job: Job, topology: Topology, registry: Registry, start: Start, on_rank: Any, check_only: bool, reading: ExitStack
+) -> Any:
+    folder = RunFolder(job.folder)
     job = replace(job, allow_change=(*job.allow_change, *reopened_keys(job.recipe, registry, start)))
     job = replace(job, recipe=with_stored(job.recipe, registry, start, job.allow_change))
     job = replace(job, code=user_code.code_of(job.recipe, registry))
@@ -152,19 +162,19 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
                 f"--from {folder.path} run_dir=NEW, or start again with --fresh."
             )
         return result
+    if topology.is_first and not folder.path.is_local:
+        check_conditional_writes(folder.path)
     if topology.has_workers and (job.recipe.device == "cpu" or not shutil.which("nvidia-smi")):
         warm_up(registry.backend(job.recipe).preload)
-    job = replace(job, recipe=start.pinned(job.recipe))
-    return _launch(job, topology, registry, start, on_rank, check_only)
+    job, layout = _checked(replace(job, recipe=start.pinned(job.recipe)), topology, registry, start)
+    reading.close()
+    return None if check_only else _launch(job, topology, registry, layout, on_rank)
 
 
-def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_rank: Any, check_only: bool) -> Any:
-    from trainer_core.launch.launcher import launch
+def _checked(job: Job, topology: Topology, registry: Registry, start: Start) -> tuple[Job, Layout]:
     from trainer_core.launch.memory import explaining_out_of_memory
-    from trainer_core.launch.worker import Assignment
     from trainer_core.startup.devices import choose_layout
     from trainer_core.startup.preflight import preflight
-    from trainer_core.train.rank import run_rank
 
     layout = choose_layout(job.recipe, topology)
     if not job.as_stored:
@@ -178,31 +188,36 @@ def _launch(job: Job, topology: Topology, registry: Registry, start: Start, on_r
         if planner.guessed_because:
             tell(f"note: train.micro_batch is {job.recipe.train.micro_batch}; {planner.guess_notice}")
     with explaining_out_of_memory():
-        job = preflight(job, registry, layout, start)
-    if check_only:
-        return None
+        return preflight(job, registry, layout, start), layout
+
+
+def _launch(job: Job, topology: Topology, registry: Registry, layout: Layout, on_rank: Any) -> Any:
+    from trainer_core.launch.launcher import launch
+    from trainer_core.launch.node import run_node
+    from trainer_core.launch.worker import Assignment
+    from trainer_core.startup.environment import identity_of
+    from trainer_core.train.rank import run_rank
+
     if layout.device == "cpu" and not topology.has_workers:
         for module in registry.backend(job.recipe).preload:  # an import may change the environment
             import_module(module)
+    work = partial(on_rank or run_rank, job, layout)
+    assignment = Assignment(work, layout.device, seconds_in(job.recipe.train.hang_timeout))
+    if topology.nnodes == 1 and not topology.most_nodes:
+        return launch(assignment, topology, layout.ranks_per_node)
+    folder = RunFolder(job.folder)
 
-    def assignment(team: Team | None) -> Assignment:
-        work = partial(on_rank or run_rank, replace(job, team=team), layout)
-        return Assignment(work, layout.device, seconds_in(job.recipe.train.hang_timeout))
+    def idle_result(signal: int) -> Result:
+        return replace(_result_in(folder, expected_start(replace(job, fresh=False))), signal=signal or None)
 
-    agreed = json.dumps([stored_form(job.recipe), job.allow_change, commits_of(job.recipe.model)], sort_keys=True)
-    if not topology.most_nodes:
-        return launch(assignment(None), topology, layout.ranks_per_node, agreed)
-    from trainer_core.launch.elastic import run_elastic
-    from trainer_core.launch.membership import Ended
+    def saved_at() -> object:
+        with suppress(RunError, UserError), client.giving_up_after(0):
+            return (folder.state() or {}).get("saved_at")
+        return None
 
-    try:
-        return run_elastic(assignment, topology, layout.ranks_per_node, digest_of(agreed), Path(address_of(job.folder)))
-    except Ended as end:
-        if end.args[0]:
-            raise RunError(f"the job has failed while this node waited: {end.args[0]}") from None
-    job, folder = folder_of(job)
-    folder.refresh()
-    return _result_in(folder, expected_start(job))
+    identity = identity_of(job) | {"--nnodes": "" if topology.most_nodes else str(topology.nnodes)}
+    elastic = folder.path if topology.most_nodes else None
+    return run_node(assignment, topology, layout.ranks_per_node, identity, idle_result, elastic, saved_at)
 
 
 def _result_in(folder: RunFolder, start: Start) -> Result:
@@ -210,7 +225,7 @@ def _result_in(folder: RunFolder, start: Start) -> Result:
     state = folder.state() or {}
     finished = bool(state.get("finished"))
     return Result(
-        folder=Path(address_of(folder.path)),
+        folder=folder.path.path,
         step=start.step,
         finished=finished,
         best_step=start.progress.best_step,

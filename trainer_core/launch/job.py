@@ -2,11 +2,11 @@
 
 import uuid
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from trainer_core.launch.pickling import ByValue
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import filled_in
+from trainer_core.stores import StorePath, store_path
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Team:
 class Job:
     recipe: Recipe
     fresh: bool = False
-    start_from: Path | None = None
+    start_from: StorePath | None = None
     return_number: int | None = None
     """If the run rolls back to `start_from`, the number of this manual rollback, so that restarts do not repeat it."""
     allow_change: tuple[str, ...] = ()
@@ -41,14 +41,14 @@ class Job:
     """Digests of the user's code, taken once in the launcher, by the names that messages use."""
     started_from: dict[str, str] = field(default_factory=dict)
     """Digests of the local models that the recipe names, by recipe key."""
+    data: dict[str, str] = field(default_factory=dict)
+    """Digests of the data of each phase that is still to come, by the names that messages use."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Identifies the launch. It stays the same across restarts, so that `fresh` takes effect only once."""
 
     team: Team | None = None
     """The current nodes of an elastic job, or None if the job is not elastic."""
-    working_folder: Path | None = None
-    """This process's local copy of the run folder, if `run_dir` is a URL."""
 
     @property
-    def folder(self) -> Path:
-        return self.working_folder or Path(filled_in(self.recipe.run_dir))
+    def folder(self) -> StorePath:
+        return store_path(filled_in(self.recipe.run_dir))

@@ -1,7 +1,7 @@
 """Runs some work on every rank, by whichever way the topology calls for."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -10,50 +10,35 @@ import torch.distributed as dist
 
 from indexed_data.streams import tell
 from trainer_core.launch import network, watchdog
-from trainer_core.launch.cluster import gathered
 from trainer_core.launch.cores import share_cores
+from trainer_core.launch.node import run_node
 from trainer_core.launch.signals import catching_signals
-from trainer_core.launch.supervisor import RankFailure, Standbys, supervise
+from trainer_core.launch.supervisor import RankFailure, supervise
 from trainer_core.launch.topology import Topology
 from trainer_core.launch.worker import Assignment
 from trainer_core.parallel.world import NO_TIMEOUT, RankInfo, joined
 
 
-def launch(assignment: Assignment, topology: Topology, nproc: int, digest: str = "") -> Any:
+def launch(assignment: Assignment, topology: Topology, nproc: int) -> Any:
     if topology.given_rank is not None:
-        return _as_given_rank(assignment, topology.given_rank)
-    if nproc == topology.nnodes == 1 and not topology.max_restarts:
+        return _as_given_rank(assignment, topology.given_rank, topology.is_address_named)
+    if topology.nnodes > 1:
+        return run_node(assignment, topology, nproc, {})
+    settings = network.interface_settings(network.LOOPBACK)
+    if nproc == 1 and not topology.max_restarts:
         # In the calling process, so that breakpoint() works.
-        with _variables(network.interface_settings(network.LOOPBACK)):
+        with _variables(settings):
             return _here(assignment, RankInfo(), dist.HashStore())
     for restart in count(1):
+        store = network.host_store(network.LOOPBACK)
         try:
-            return attempt(assignment, topology, nproc, digest)
+            return supervise(assignment, network.Meeting(network.LOOPBACK, store.port, 0, nproc, settings), nproc)
         except RankFailure as failure:
             if restart > topology.max_restarts:
                 raise
             tell(f"error: {failure}\nRestart {restart} of {topology.max_restarts}.")
-
-
-def attempt(
-    assignment: Assignment,
-    topology: Topology,
-    nproc: int,
-    digest: str,
-    trouble: Callable[[], str | None] = lambda: None,
-    stop: Callable[[], int] | None = None,
-    standbys: Standbys | None = None,
-) -> Any:
-    """Start this node's ranks once, and return the result. `trouble`, `stop` and `standbys` go to `supervise`."""
-    if topology.nnodes > 1:
-        with gathered(topology, nproc, f"{digest}/{topology.nnodes}", assignment.hang_seconds) as (meeting, cluster):
-            return supervise(assignment, meeting, nproc, lambda: trouble() or cluster.trouble(), stop, standbys)
-    store = network.host_store(network.LOOPBACK)
-    try:
-        meeting = network.Meeting(network.LOOPBACK, store.port, 0, nproc, network.interface_settings(network.LOOPBACK))
-        return supervise(assignment, meeting, nproc, trouble, stop, standbys)
-    finally:
-        del store
+        finally:
+            del store
 
 
 def _here(assignment: Assignment, info: RankInfo, store: dist.Store) -> Any:
@@ -63,7 +48,7 @@ def _here(assignment: Assignment, info: RankInfo, store: dist.Store) -> Any:
         return assignment.work(world, flag)
 
 
-def _as_given_rank(assignment: Assignment, given: Mapping[str, str]) -> Any:
+def _as_given_rank(assignment: Assignment, given: Mapping[str, str], is_address_named: bool) -> Any:
     info = RankInfo(*(int(given[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
     host, port = given["MASTER_ADDR"], int(given["MASTER_PORT"])
     one_node = info.size == info.local_size
@@ -74,7 +59,9 @@ def _as_given_rank(assignment: Assignment, given: Mapping[str, str]) -> Any:
     elif given.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store = network.reach_store(host, port, assignment.hang_seconds)
     elif info.rank == 0:
-        store = network.host_store(network.LOOPBACK if one_node else "", port)
+        store = network.host_store(
+            network.LOOPBACK if one_node else network.interface_for(host, is_address_named), port
+        )
     else:
         store = network.reach_store(network.LOOPBACK if one_node else host, port, assignment.hang_seconds)
     # torchrun keeps its store from one restart to the next.

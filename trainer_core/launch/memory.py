@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from trainer_core.errors import RunError
+from trainer_core.errors import OutOfMemory
 
 
 def peak_memory(device: torch.device) -> int:
@@ -29,7 +29,7 @@ def explaining_out_of_memory() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise
-        raise RunError(
+        raise OutOfMemory(
             f"out of memory ({str(error).partition('. If reserved')[0]}).\nWithout changing the losses, lower "
             "train.micro_batch, set model.activation_checkpointing=true, or shard over more devices; "
             "`trainer plan` compares the layouts"

@@ -32,6 +32,11 @@ _LIKELY_CAUSES = {
 class RankFailure(RunError):
     """A rank died, hung or crashed. Unlike a run that stopped itself, this may go better when tried again."""
 
+    def __init__(self, message: str, time: float = 0.0) -> None:
+        """`time` tells which node failed first. It is 0 for a sure cause, and infinite for a sure effect."""
+        super().__init__(message)
+        self.time = time
+
 
 class _Rank:
     def __init__(self, device: str, warm: Callable[[], None] | None = None) -> None:
@@ -145,9 +150,9 @@ def _first_error(ranks: list[_Rank], elsewhere: str | None, hang_seconds: float)
             return RankFailure(f"rank {rank.number} {_death(rank.process.exitcode)}\n{rank.stacks()}".strip())
     reports = [(rank.number, rank.report) for rank in ranks if rank.failed and rank.report is not None]
     if not reports:
-        return RankFailure(elsewhere)
+        return RankFailure(str(elsewhere), float("inf"))
     number, first = min(reports, key=lambda entry: entry[1].time)
-    return first.error or RankFailure(f"rank {number} failed first:\n{first.traceback}".strip())
+    return first.error or RankFailure(f"rank {number} failed first:\n{first.traceback}".strip(), first.time)
 
 
 def _death(status: int | None) -> str:

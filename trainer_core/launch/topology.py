@@ -16,6 +16,8 @@ class Topology:
     """The maximum number of nodes in an elastic job. `nnodes` is then the minimum, until a team has formed."""
     node_rank: int = 0
     rendezvous: tuple[str, int] | None = None
+    is_address_named: bool = True
+    """Whether the user chose the address at which the nodes meet, and not Slurm."""
     max_restarts: int = 0
     given_rank: Mapping[str, str] | None = None
     """torchrun's variables, when another launcher has started this process as one rank."""
@@ -50,12 +52,13 @@ def find_topology(
     if nnodes > 1 and rendezvous is None:
         raise UserError("--nnodes needs --rendezvous HOST:PORT, with node 0's address and a free port")
     address = parse_address(rendezvous) if rendezvous else None
-    env, given = os.environ, None
+    env, given, is_named = os.environ, None, True
     # Some schedulers set RANK and WORLD_SIZE for whole nodes. Only a launcher of ranks sets LOCAL_RANK.
     if nnodes == 1 and {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         given = {"LOCAL_WORLD_SIZE": env["WORLD_SIZE"], **env}
     elif nnodes == 1 and int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         tasks, port = int(env["SLURM_STEP_NUM_TASKS"]), 20000 + int(env["SLURM_JOB_ID"]) % 10000
+        is_named = address is not None
         address = address or (_first_host(env["SLURM_STEP_NODELIST"]), port)
         if tasks == int(env["SLURM_STEP_NUM_NODES"]):
             nnodes, node_rank = tasks, int(env["SLURM_PROCID"])
@@ -66,7 +69,13 @@ def find_topology(
     if given is not None and (restarts or nproc not in (None, int(given["LOCAL_WORLD_SIZE"]))):
         raise UserError("torchrun or srun has started the ranks already; leave out --nproc and --max-restarts")
     return Topology(
-        nproc=nproc, nnodes=nnodes, node_rank=node_rank, rendezvous=address, max_restarts=restarts, given_rank=given
+        nproc=nproc,
+        nnodes=nnodes,
+        node_rank=node_rank,
+        rendezvous=address,
+        is_address_named=is_named,
+        max_restarts=restarts,
+        given_rank=given,
     )
 
 

@@ -13,7 +13,6 @@ from indexed_data.errors import DataError
 from trainer_core.errors import Problem, UserError, blaming, how_to_install
 from trainer_core.recipe.model import Model
 from trainer_core.recipe.values import expand_path
-from trainer_core.stores.stubs import open_stored
 
 if TYPE_CHECKING:
     from indexed_data.tokenizer import Tokenizer
@@ -77,8 +76,8 @@ def with_trained_config(model: Model, stored: Mapping[str, Any], file: Path) -> 
     if model.path is None or stored["config"] != model.config:
         return model
     copy = model.model_copy()
-    with suppress(FileNotFoundError, ValueError), open_stored(file) as opened:  # damage is reported with the checkpoint
-        copy._trained_config = json.loads(opened.read())
+    with suppress(FileNotFoundError, ValueError):  # damage is reported with the checkpoint
+        copy._trained_config = json.loads(file.read_bytes())
     return copy
 
 

@@ -12,7 +12,6 @@ from trainer_core.errors import UserError
 from trainer_core.model.location import adapter_folder, model_folder
 from trainer_core.model.tokenizer import start_token
 from trainer_core.recipe.model import Model
-from trainer_core.stores.stubs import Stub, open_stored
 
 FORMAT_FILE = "prompt_format.json"
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.]*)\}")
@@ -97,14 +96,13 @@ def without_answers_space(tokenizer: Any, prompt: str) -> str:
 
 def stored_format(folder: Path, recipe: Mapping[str, Any] | None = None) -> PromptFormat | None:
     """Reads the format in an export or a checkpoint's assets. Without a file, it uses the run's `recipe`, if given."""
-    if not (file := folder / FORMAT_FILE).is_file() and Stub.at(file) is None:
+    if not (file := folder / FORMAT_FILE).is_file():
         data = (recipe or {}).get("data", {})
         if data.get("prompt_template") or data.get("template_args"):
             return PromptFormat(data.get("prompt_template") or CHAT, data.get("template_args") or {})
         return None
     try:
-        with open_stored(file) as opened:
-            stored = json.loads(opened.read())
+        stored = json.loads(file.read_bytes())
         if stored["version"] > _VERSION:
             raise UserError(f"{file} was written by a newer EnvTrainer; upgrade this one")
         template, arguments = stored["prompt_template"], dict(stored["template_args"])

@@ -22,7 +22,8 @@ class Console(Observer):
     def trainer_run_started(self, run: Run) -> None:
         for line in run.summary:
             self._say(line)
-        self._say(f"folder   {run.folder}" + (f", continuing after step {run.start_step}" if run.start_step else ""))
+        continuing = f", continuing after step {run.start_step}" if run.start_step else ""
+        self._say(f"folder   {run.url or run.folder}{continuing}")
         self._started = time.monotonic()
         if sys.stdout.isatty():
             from tqdm import tqdm
@@ -75,9 +76,11 @@ class Console(Observer):
                 f"Stopping early: the validation loss stopped improving (eval.patience={run.recipe.eval.patience})."
             )
         if result.finished and result.best_step not in (None, result.step):
-            kept = run.folder / "checkpoints" / f"step-{result.best_step:08d}"
+            kept = result.folder / "checkpoints" / f"step-{result.best_step:08d}"
             place = (
-                f"in {kept}" if kept.is_dir() else "which was not kept; with checkpoint.ship=best it would be the model"
+                f"in {kept}"
+                if result.keeps_best
+                else "which was not kept; with checkpoint.ship=best it would be the model"
             )
             self._say(f"The lowest validation loss during training was at step {result.best_step}, {place}")
         if result.finished:

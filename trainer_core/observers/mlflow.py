@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from trainer_core.api import Record, Run, warn
 from trainer_core.observers.tracker import Tracker, TrackerOptions, scalars
 
 _RUN_TAG = "envtrainer_run"
+# A hidden file is not uploaded, so the bucket never gets a database in the middle of a transaction.
+_FILE, _OPEN_FILE = "mlflow.db", ".mlflow.db"
 _MOST_METRICS, _LONGEST_VALUE = 1000, 6000
 
 
@@ -20,7 +23,7 @@ class MLflowOptions(TrackerOptions):
 
     tracking_uri: str | None = None
     """The address of the MLflow server or store. The default is `MLFLOW_TRACKING_URI`, or else the file `mlflow.db`
-    beside the run folder."""
+    beside the run folder. A run in a bucket keeps that file inside its folder."""
 
 
 class MLflow(Tracker):
@@ -32,11 +35,14 @@ class MLflow(Tracker):
     _refused: frozenset[str] = frozenset()
 
     def destination(self, run: Run) -> str:
-        return f"{self._address(run)} {self.options.project}"
+        return f"{_FILE if self._is_in_bucket(run) else self._address(run)} {self.options.project}"
 
     def connect(self, run: Run) -> None:
         from mlflow import MlflowClient
 
+        self.is_buffered, self._folder = self._is_in_bucket(run), run.folder
+        if self.is_buffered and (run.folder / _FILE).exists():
+            shutil.copyfile(run.folder / _FILE, run.folder / _OPEN_FILE)
         self._client = client = MlflowClient(self._address(run))
         known = client.get_experiment_by_name(self.options.project)
         experiment = known.experiment_id if known else client.create_experiment(self.options.project)
@@ -55,10 +61,19 @@ class MLflow(Tracker):
 
     def disconnect(self, ended_well: bool) -> None:
         self._client.set_terminated(self._id, "FINISHED" if ended_well else "FAILED")
+        if self.is_buffered:
+            (self._folder / _OPEN_FILE).replace(self._folder / _FILE)
+
+    @property
+    def _given(self) -> str | None:
+        return self.options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+
+    def _is_in_bucket(self, run: Run) -> bool:
+        return bool(run.url) and not self._given
 
     def _address(self, run: Run) -> str:
-        given = self.options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-        return given or f"sqlite:///{run.folder.resolve().parent / 'mlflow.db'}"
+        file = run.folder / _OPEN_FILE if run.url else run.folder.resolve().parent / _FILE
+        return self._given or f"sqlite:///{file}"
 
     def _record_settings(self, settings: Mapping[str, Any], recorded: Mapping[str, str]) -> None:
         from mlflow.entities import Param

@@ -67,6 +67,8 @@ class Tracker(Observer, ABC):
     """An observer that sends records to a tracker. All abstract methods but `destination` run on its own thread."""
 
     name: ClassVar[str]
+    is_buffered = False
+    """Whether a kill can lose what has been sent, until `disconnect`. The next launch then sends it again."""
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)
@@ -147,6 +149,7 @@ class Tracker(Observer, ABC):
                     summarised = best
                 if is_last:
                     self.disconnect(self._ended_well)
+                    write_whole(self._cursor_file, json.dumps(self._cursor))
                 failing = False
             except Exception as error:
                 if not failing:
@@ -163,4 +166,5 @@ class Tracker(Observer, ABC):
                 self._waiting.popleft()
                 self._cursor["last_steps"][section_of(record)] = record["step"]
             self._cursor["count"] += len(records)
-            write_whole(self._cursor_file, json.dumps(self._cursor))
+            if not self.is_buffered:
+                write_whole(self._cursor_file, json.dumps(self._cursor))

@@ -47,6 +47,7 @@ class WeightsAndBiases(Tracker):
     def connect(self, run: Run) -> None:
         import wandb
 
+        self.is_buffered = self._mode == "offline"
         # It would otherwise record the command line, the terminal and the git diff, any of which may hold a key.
         settings = wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False, quiet=True)
         self._run = wandb.init(

@@ -87,7 +87,7 @@ class Trainer:
     total_steps: int
     """The planned length of the run, in steps."""
     folder: Path
-    """The run folder."""
+    """The run folder. For a run in a bucket, it is a local folder whose files are uploaded."""
     notice: Callable[[str], None]
     """Call it with a message to show to the user. Only rank 0's messages are shown."""
     wants_stop: bool = False

@@ -18,7 +18,9 @@ class Run:
 
     recipe: schema.Recipe
     folder: Path
-    """The run folder."""
+    """The run folder. For a run in a bucket, it is a local folder whose files are uploaded with each checkpoint."""
+    url: str | None = None
+    """The run folder's URL, if the run is in a bucket."""
     id: str
     """An identifier that is the same in every launch of the run."""
     layout: Layout
@@ -54,7 +56,7 @@ class Result:
     """The outcome of a launch, which `EnvTrainer.fit` returns and `trainer_run_finished` receives."""
 
     folder: Path
-    """The run folder."""
+    """The run folder. For a run in a bucket, this path spells its URL."""
     step: int
     """The last step that the run completed."""
     finished: bool
@@ -63,6 +65,8 @@ class Result:
     """The number of the signal that stopped the run, if one did."""
     best_step: int | None = None
     """The step with the lowest validation loss, if the run was validated."""
+    keeps_best: bool = field(default=False, compare=False)
+    """Whether a finished run still has the checkpoint of `best_step`."""
     model_step: int | None = None
     """The step whose weights are in `model/`."""
     merged: bool = False

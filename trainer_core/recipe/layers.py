@@ -11,7 +11,9 @@ import yaml
 
 from trainer_core.errors import Problem, UserError
 from trainer_core.recipe.foreign_keys import fine_tuner_of
+from trainer_core.recipe.values import expand_path
 from trainer_core.recipe.yaml_files import MOST_LEVELS, Loader, explaining_yaml, load_yaml
+from trainer_core.stores import is_url
 
 LENGTH_KEYS = ("steps", "epochs", "tokens")
 Values = dict[str, Any]
@@ -24,7 +26,7 @@ def read_layers(
     if isinstance(source, Mapping):
         values = _with_parent(copy.deepcopy(dict(source)), Path(), places, ())
     else:
-        values = _read_file(Path(source), places, ())
+        values = _read_file(Path(expand_path(str(source)) if is_url(source) else source), places, ())
         values.setdefault("run_dir", f"runs/{Path(source).stem}")
         places[""] = str(source)
     overridden: set[str] = set()

@@ -34,7 +34,7 @@ from trainer_core.recipe.values import (
     rate_of,
     steps_in,
 )
-from trainer_core.stores.addresses import is_address, key_of
+from trainer_core.stores import store_path
 
 MOST_STEPS = 10**10
 R = TypeVar("R", bound="Recipe")
@@ -252,7 +252,7 @@ class Recipe(Options):
     """The device type: `cpu`, `cuda` or `auto`. `auto` uses GPUs if there are any, and stops with an error if torch
     cannot use them."""
     run_dir: Text = "runs/run"
-    """The folder for the run's checkpoints, logs and finished model, or an `s3://` URL. For a recipe file `NAME.yaml`,
+    """The folder for the run's checkpoints, logs and finished model, or a bucket's URL. For a recipe file `NAME.yaml`,
     the default is `runs/NAME`."""
     seed: Annotated[CountOrZero, Field(lt=2**32)] = 2023
     """The random seed for the order of the data, the initialisation of weights and dropout."""
@@ -287,8 +287,7 @@ class Recipe(Options):
     @classmethod
     def _is_a_folder(cls, run_dir: str) -> str:
         try:
-            if is_address(address := filled_in(run_dir)):
-                key_of(address)
+            store_path(filled_in(run_dir))
         except UserError as error:
             raise ValueError(str(error)) from None
         return run_dir

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
-from trainer_core.stores.addresses import is_address
+from trainer_core.stores import is_url
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -120,7 +120,7 @@ def expand_path(path: str) -> str:
 
     For a bucket's URL, such as `s3://bucket/data`, it first downloads the files to this node.
     """
-    if is_address(path := filled_in(path)):
+    if is_url(path := filled_in(path)):
         from trainer_core.stores.copies import fetched
 
         return str(fetched(path))

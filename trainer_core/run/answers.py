@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer_core.errors import RunError
+from trainer_core.run.mirror import open_record
+from trainer_core.stores import Location, store_path
 
 FILE = "answers.jsonl"
 _TYPES = {"step": int} | dict.fromkeys(("split", "prompt", "expected", "answer"), str)
@@ -33,6 +35,6 @@ def answer_in(line: bytes) -> dict[str, Any] | None:
     return None
 
 
-def read_answers(folder: Path) -> Iterator[dict[str, Any]]:
-    with suppress(FileNotFoundError), (folder / FILE).open("rb") as file:
+def read_answers(folder: Location) -> Iterator[dict[str, Any]]:
+    with open_record(store_path(folder), FILE) as file:
         yield from filter(None, map(answer_in, file))

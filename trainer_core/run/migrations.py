@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -20,6 +19,7 @@ from trainer_core.recipe.schema import Recipe
 from trainer_core.run.history import History, Period, RollBack
 from trainer_core.run.phases import naming_validation, steps_before
 from trainer_core.run.plan import Plan, PlannedSegment
+from trainer_core.stores import StorePath
 
 _LAST_ROW_VERSION = 4  # its rows are the present ones
 _LAST_BUILD_VERSION = 3  # its models are the present ones
@@ -70,7 +70,7 @@ def migrate_manifest(stored: dict[str, Any], version: int) -> None:
     stored["history"] = History(tuple(periods)).to_json()
 
 
-def migrate_state(state: dict[str, Any], folder: Path, newest: Any) -> None:
+def migrate_state(state: dict[str, Any], folder: StorePath, newest: Any) -> None:
     """Updates an older `run.json` in place. `newest` is the manifest of the run's newest checkpoint, if any."""
     bos = newest and newest.recipe["data"].get("bos")
     targets = _adapted_layers(newest.tensors if newest else ())
@@ -218,9 +218,9 @@ def _migrate_periods(periods: list[dict[str, Any]], bos: bool | None, targets: l
             held_out["data"]["bos"] = had_bos
 
 
-def _launch_recipe(file: Path, bos: bool | None, targets: list[str]) -> dict[str, Any] | None:
+def _launch_recipe(file: StorePath, bos: bool | None, targets: list[str]) -> dict[str, Any] | None:
     try:
-        stored = _with_first_versions(yaml.safe_load(file.read_bytes()))
+        stored = _with_first_versions(yaml.safe_load(file.read()))
         _migrate_stored_recipe(stored, bos, targets)
         Recipe.model_validate(stored)
     except (OSError, yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError):

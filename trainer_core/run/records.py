@@ -10,6 +10,8 @@ from indexed_data.streams import tell
 from trainer_core.files import publish, scratch_beside
 from trainer_core.plugins.progress import is_lowest
 from trainer_core.run import answers
+from trainer_core.run.mirror import open_record
+from trainer_core.stores import Location, store_path
 
 _NUMBERS = ("loss", "lr", "grad_norm", "tokens", "tokens_per_s", "peak_memory", "exact_match", "score")
 _TYPES: dict[str, Any] = {"kind": str, "split": str, "skipped": bool} | dict.fromkeys(_NUMBERS, int | float | None)
@@ -25,9 +27,9 @@ def record_in(line: bytes) -> dict[str, Any] | None:
     return None
 
 
-def read_records(folder: Path, notice: Callable[[str], None] = lambda _: None) -> Iterator[dict[str, Any]]:
-    path, bad = folder / "metrics.jsonl", []
-    with suppress(FileNotFoundError), path.open("rb") as file:
+def read_records(folder: Location, notice: Callable[[str], None] = lambda _: None) -> Iterator[dict[str, Any]]:
+    path, bad = store_path(folder) / "metrics.jsonl", []
+    with open_record(path.parent, path.name) as file:
         for number, line in enumerate(file, 1):
             if (record := record_in(line)) is not None:
                 yield record

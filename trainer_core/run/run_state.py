@@ -3,7 +3,6 @@
 import json
 import uuid
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
@@ -14,6 +13,7 @@ from trainer_core.recipe.schema import Recipe
 from trainer_core.run.checkpoints.manifest import Damaged, Manifest, step_folders
 from trainer_core.run.history import History
 from trainer_core.run.migrations import migrate_state
+from trainer_core.stores import StorePath
 
 VERSION = 3
 FILE = "run.json"
@@ -69,11 +69,11 @@ def new_state() -> dict[str, Any]:
     return state | {"saved": False, "finished": False, "total_steps": None, "launches": [], **History().to_json()}
 
 
-def read_state(folder: Path) -> dict[str, Any] | None:
+def read_state(folder: StorePath) -> dict[str, Any] | None:
     """Returns `run.json` in the current format, or None if the folder holds no run."""
     path = folder / FILE
     try:
-        state: dict[str, Any] = json.loads(path.read_bytes())
+        state: dict[str, Any] = json.loads(path.read())
         if (version := state["version"]) > VERSION:
             raise UserError(f"{folder} has format {version}, and this EnvTrainer reads up to {VERSION}; upgrade it")
         _State.model_validate(state)
@@ -93,14 +93,14 @@ def read_state(folder: Path) -> dict[str, Any] | None:
     return state | {"version": VERSION}
 
 
-def standing_checkpoints(folder: Path, state: dict[str, Any] | None) -> dict[int, Path]:
+def standing_checkpoints(folder: StorePath, state: dict[str, Any] | None) -> dict[int, StorePath]:
     """Returns the checkpoints by step, oldest first, without those that a roll-back has abandoned."""
     moving = state and state.get("setting_aside")
     found = step_folders(folder / "checkpoints")
     return {step: path for step, path in found.items() if not moving or step <= moving["after"]}
 
 
-def _state_of_checkpoints(folder: Path) -> dict[str, Any] | None:
+def _state_of_checkpoints(folder: StorePath) -> dict[str, Any] | None:
     """Rebuilds the state of a run whose checkpoints were copied without `run.json`."""
     if not step_folders(folder / "checkpoints"):
         return None
@@ -110,7 +110,7 @@ def _state_of_checkpoints(folder: Path) -> dict[str, Any] | None:
     return state
 
 
-def _newest_readable(folder: Path) -> Manifest | None:
+def _newest_readable(folder: StorePath) -> Manifest | None:
     for path in reversed(step_folders(folder / "checkpoints").values()):
         with suppress(Damaged):
             return Manifest.read(path)

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainer_core.errors import UserError
-from trainer_core.files import unused_name
 from trainer_core.launch.job import Job
 from trainer_core.model.location import pinned, with_trained_config
 from trainer_core.plugins.progress import Progress
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run.checkpoints.choosing import with_kept_best
-from trainer_core.run.checkpoints.finding import newest_whole, whole_or_refused
-from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.finding import cached, newest_whole, was_pruned, whole_or_refused
+from trainer_core.run.checkpoints.manifest import ARRAYS, ASSETS, Manifest, step_name
 from trainer_core.run.history import History, Period
 from trainer_core.run.migrations import with_migrated_values
-from trainer_core.run.places import folder_of
 from trainer_core.run.run_folder import RunFolder, history_up_to, history_with
 from trainer_core.run.run_state import standing_checkpoints
+from trainer_core.stores import StorePath
 
 if TYPE_CHECKING:
     from trainer_core.parallel.world import World
@@ -86,17 +85,13 @@ class Start:
         known = self.manifest.environment.get("commits", {}) if self.manifest else None
         model = pinned(recipe.model, known)
         if self.manifest is not None:
-            config = self.manifest.folder / ASSETS / "config.json"
-            model = with_trained_config(model, self.manifest.recipe["model"], config)
-            model = with_format_of(model, self.manifest.folder / ASSETS, self.manifest.recipe)
+            model = with_trained_config(model, self.manifest.recipe["model"], self.manifest.assets / "config.json")
+            model = with_format_of(model, self.manifest.assets, self.manifest.recipe)
         return recipe.model_copy(update={"model": model})
 
 
 def expected_start(job: Job) -> Start:
     """Finds where the job would start, for the checks before launch. It does not change the run."""
-    if job.working_folder is None:
-        job, run = folder_of(job)
-        run.refresh()
     run = RunFolder(job.folder)
     state = None if job.fresh else run.state()
     if state and (step := run.step_to_go_back_to(job)) is not None:
@@ -105,29 +100,43 @@ def expected_start(job: Job) -> Start:
             raise UserError(f"{job.start_from} is not kept; the run has these steps to go back to: {steps}")
         manifest = whole_or_refused(kept[step])
         return Start(manifest, history_up_to(manifest, state))
-    return _find(run, state, job, None)[0]
+    return _find(run, state, job, None, lambda folder: folder)[0]
 
 
 def verified_start(
-    job: Job, run: RunFolder, state: dict[str, Any], world: World, notice: Callable[[str], None]
+    job: Job, run: RunFolder, state: dict[str, Any], world: World, notice: Callable[[str], None], loading: ExitStack
 ) -> Start:
     """Finds where the job starts, once the folder is open. The ranks verify every file.
 
-    Damaged checkpoints are moved to `checkpoints/damaged/`.
+    What they download stays in the cache until `loading` is closed. Damaged checkpoints go to `checkpoints/damaged/`.
     """
-    start, faults = _find(run, state, replace(job, start_from=None), world)
+    job = replace(job, start_from=None)
+    start, faults = _find(run, state, job, world, lambda folder: loading.enter_context(cached(folder, world)))
     for damaged, fault in faults.items() if world.rank == 0 else ():
-        (run.checkpoints / "damaged").mkdir(exist_ok=True)
-        aside = damaged.rename(unused_name(run.checkpoints / "damaged" / damaged.name))
+        damaged.move_to(aside := (run.checkpoints / "damaged" / damaged.name).unused())
         notice(f"{damaged} is damaged: {fault}. It is now {aside}, and the run continues from step {start.step}")
     return start
 
 
-def _find(run: RunFolder, state: dict[str, Any] | None, job: Job, world: World | None) -> tuple[Start, dict[Path, str]]:
-    steps = list(standing_checkpoints(run.path, state)) if state else []
+def _newest_own(
+    run: RunFolder, state: dict[str, Any], world: World | None, parent: StorePath
+) -> tuple[Manifest | None, dict[StorePath, str]]:
     if world:
-        steps = world.gather(steps)[0]
-    own, faults = newest_whole({step: run.checkpoint(step) for step in steps}, world)
+        steps = world.gather([] if world.rank else list(standing_checkpoints(run.path, state)))[0]
+        return newest_whole({step: parent / step_name(step) for step in steps}, world)
+    while True:  # the run may be live, and prune what has just been listed
+        own, faults = newest_whole(standing_checkpoints(run.path, state))
+        if own:
+            own.local_copy(ASSETS)
+            own.local_copy(ARRAYS)
+        if not any(map(was_pruned, [*faults, *([own.folder] if own else [])])):
+            return own, faults
+
+
+def _find(
+    run: RunFolder, state: dict[str, Any] | None, job: Job, world: World | None, keep: Callable[[StorePath], StorePath]
+) -> tuple[Start, dict[StorePath, str]]:
+    own, faults = _newest_own(run, state, world, keep(run.checkpoints)) if state else (None, {})
     if state and own is not None:
         return Start(own, history_with(own, state)), faults
     if faults or (state and state["saved"]):
@@ -140,5 +149,5 @@ def _find(run: RunFolder, state: dict[str, Any] | None, job: Job, world: World |
     if (job.start_from is None or is_repeated) and not (state and state["origin"]):
         # Only a roll-back leaves a run with a history and no checkpoint.
         return Start(None, history if history.roll_backs else History()), {}
-    origin = whole_or_refused(run.origin_of(job, state), world, quick=world is None)
+    origin = whole_or_refused(keep(run.origin_of(job, state)), world, quick=world is None)
     return Start(origin, replace(history, periods=origin.history.periods), branching=True), {}

@@ -15,12 +15,13 @@ from trainer_core.run.plan import Plan
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.devices import DTYPES
 from trainer_core.startup.setup import Setup
-from trainer_core.stores.addresses import address_of, is_address
+from trainer_core.stores import StorePath
 
 
-def check_disk_space(setup: Setup, folder: Path, step: int, plan: Plan, notice: Callable[[str], None]) -> None:
-    if is_address(address_of(folder)):
+def check_disk_space(setup: Setup, run: StorePath, step: int, plan: Plan, notice: Callable[[str], None]) -> None:
+    if not run.is_local:
         return
+    folder = run.path
     rules, size = setup.recipe.checkpoint, setup.checkpoint_bytes
     model, merged = 4 * setup.blueprint.saved_weights, _merged_bytes(setup.task, setup.blueprint)
 
@@ -34,7 +35,7 @@ def check_disk_space(setup: Setup, folder: Path, step: int, plan: Plan, notice: 
         saves = min(saves, sum(map(coming, periodic)) + (not ends_on_one))
     # The oldest checkpoint is deleted only once the new one is complete.
     at_once = 2 if rules.keep == "all" else rules.keep + 1 + rules.keeps_best
-    needed = min(saves, max(1, at_once - len(step_folders(folder / "checkpoints"))))
+    needed = min(saves, max(1, at_once - len(step_folders(run / "checkpoints"))))
     kept = max(needed, coming(rules.period)) if rules.keep == "all" else min(saves, needed + coming(rules.keep_every))
     free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
     on_disk = f"the disk has {size_in_words(free)} free"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from indexed_data.digests import sampled_digest
+from indexed_data.digests import digest_of, sampled_digest, whole_digest
 from trainer_core.errors import UserError
 from trainer_core.launch.job import Job
 from trainer_core.model.adapters.adapter_files import ADAPTER_WEIGHTS
@@ -13,9 +13,10 @@ from trainer_core.model.companions import Pretrained
 from trainer_core.model.location import commits_of
 from trainer_core.model.weights.pretrained import weights_digest
 from trainer_core.plugins.task import Task
+from trainer_core.recipe.changes import flattened, stored_form
 from trainer_core.recipe.values import expand_path
 from trainer_core.startup.user_code import code_of_model, differing
-from trainer_core.stores.addresses import is_address
+from trainer_core.stores import is_url
 
 Environment = dict[str, dict[str, str]]
 
@@ -24,16 +25,38 @@ _LIBRARIES = ("envtrainer", "torch", "transformers", "tokenizers", "numpy")
 
 def describe(job: Job, model: object, earlier: Environment | None) -> Environment:
     """Describes this launch's environment. `earlier` is the one stored in the run's own checkpoint."""
+    recipe, libraries = job.recipe, _libraries(job)
+    code = job.code | code_of_model(model) if recipe.model.trust_remote_code else job.code
+    started_from = job.started_from if earlier is None else earlier.get("started_from", {})
+    commits = commits_of(recipe.model)
+    return {"commits": commits, "libraries": libraries, "user_code": code, "started_from": started_from}
+
+
+def _libraries(job: Job) -> dict[str, str]:
     recipe, libraries = job.recipe, {}
     optimizer_package = recipe.optimizer.name.replace(":", ".").partition(".")[0]
     adapters = ["peft"] if recipe.model.lora is not None else []
     for name in (*_LIBRARIES, recipe.env, optimizer_package, *adapters):
         with suppress(PackageNotFoundError):
             libraries[name] = version(name)
-    code = job.code | code_of_model(model) if recipe.model.trust_remote_code else job.code
-    started_from = job.started_from if earlier is None else earlier.get("started_from", {})
-    commits = commits_of(recipe.model)
-    return {"commits": commits, "libraries": libraries, "user_code": code, "started_from": started_from}
+    return libraries
+
+
+def identity_of(job: Job) -> dict[str, str]:
+    """Returns digests of all that the nodes of a job must have in common, by the names that messages use."""
+    found: dict[str, object] = dict(flattened(stored_form(job.recipe)))
+    found["the keys that the recipe sets"] = sorted(found)
+    found |= {f"the version of {name}": one for name, one in _libraries(job).items()}
+    found |= {f"the commit of {name}": one for name, one in commits_of(job.recipe.model).items()}
+    found |= {f"the weights in {key}": one for key, one in job.started_from.items()}
+    found |= {**job.code, **job.data, "--allow-change": job.allow_change, "the code of EnvTrainer": _own_code()}
+    return {name: digest_of(value)[:12] for name, value in found.items()}
+
+
+def _own_code() -> str:
+    """Two checkouts may have the same version number."""
+    core = Path(__file__).parents[1]
+    return digest_of(sorted(whole_digest(file) for file in core.rglob("*.py") if "recipes" not in file.parts[-2:]))
 
 
 def local_models(task: Task) -> dict[str, str]:
@@ -42,9 +65,9 @@ def local_models(task: Task) -> dict[str, str]:
     others = [(one.key, one.section) for one in task.companions().values() if isinstance(one, Pretrained)]
     for key, section in [("model.path", model), *others]:
         with suppress(UserError):  # a continued run may do without them
-            if section.path and not is_address(section.path) and Path(expand_path(section.path)).is_dir():
+            if section.path and not is_url(section.path) and Path(expand_path(section.path)).is_dir():
                 digests[key] = digests.get(key, "") + weights_digest(section)  # a key may name several
-    if model.lora and model.lora.adapter and not is_address(model.lora.adapter):
+    if model.lora and model.lora.adapter and not is_url(model.lora.adapter):
         with suppress(OSError), Path(expand_path(model.lora.adapter), ADAPTER_WEIGHTS).open("rb") as file:
             digests["model.lora.adapter"] = sampled_digest(file)
     return digests

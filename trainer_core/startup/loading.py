@@ -1,6 +1,6 @@
 """Making a rank's engine, from a checkpoint or from the model's first weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from trainer_core.model.kernels.cpu_products import fast_products, usable_half
 from trainer_core.model.kernels.deterministic import deterministic_kernels
 from trainer_core.model.weights.meta import materialize
 from trainer_core.model.weights.shards import Shard
-from trainer_core.model.weights.slices import WEIGHT, Box, Region
+from trainer_core.model.weights.slices import WEIGHT, Box, Region, Slice
 from trainer_core.model.weights.source import Reader, Source, StateLayout
 from trainer_core.parallel.world import World
 from trainer_core.plugins.backend import Backend, Engine, Spec
@@ -29,6 +29,9 @@ class ContinuedReader:
 
     def read(self, name: str, kind: str, region: Region) -> torch.Tensor:
         return (self._checkpoint if name in self._blueprint.saved_shapes else self._blueprint).read(name, kind, region)
+
+    def prefetch(self, slices: Sequence[Slice]) -> None:
+        self._checkpoint.prefetch(part for part in slices if part.name in self._blueprint.saved_shapes)
 
     def optimizer_state(self, name: str) -> StateLayout:
         return self._checkpoint.optimizer_state(name)
@@ -60,8 +63,9 @@ def load_engine(
 ) -> tuple[Engine, World]:
     """Returns the loaded engine, and the world as this backend divides it into replicas."""
     world = replace(world, ranks_per_replica=backend.ranks_per_replica())
-    reader = ContinuedReader(checkpoint, blueprint) if checkpoint else blueprint
-    source = Source(reader, world, spec.recipe.model.load_at_once)
+    continued = ContinuedReader(checkpoint, blueprint) if checkpoint else None
+    prefetch = continued.prefetch if continued else None
+    source = Source(continued or blueprint, world, spec.recipe.model.load_at_once, prefetch)
     for module in blueprint.model.modules():
         for key, buffer in module._buffers.items():
             if buffer is not None:

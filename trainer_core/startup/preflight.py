@@ -55,7 +55,13 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job
             stage.task.collate([row(plan.rows_of(stage.after + 1).start), row(plan.rows_of(last).stop - 1)])
     if job.saves:
         check_disk_space(setup, job.folder, step, plan, notice=lambda _: None)
-    return replace(job, started_from=local_models(setup.task))
+    data = {f"the training data{_of_phase(one.period.phase)}": one.period.data for one in stages}
+    data |= {f"the validation data{_of_phase(one.period.phase)}": str(one.validation.digest("valid")) for one in stages}
+    return replace(job, started_from=local_models(setup.task), data={} if ahead else data)
+
+
+def _of_phase(phase: int) -> str:
+    return f" of phases.{phase - 1}" if phase else ""
 
 
 def check_with_data(setup: Setup, validation: Validation) -> None:
@@ -77,7 +83,7 @@ def _needs_validation(recipe: Recipe, validation: Validation) -> Iterator[Proble
 
 def _best_is_gone(job: Job, start: Start, course: Course) -> Iterator[Problem]:
     best = course.first.period.entered(start.progress).best_step
-    if job.recipe.checkpoint.ship == "best" and best and start.own and not start.own.beside(best).is_dir():
+    if job.recipe.checkpoint.ship == "best" and best and start.own and not start.own.beside(best).exists():
         fix = "set checkpoint.ship=last, or branch with --from"
         yield Problem(f"the best step so far, {best}, was not kept; {fix}", "checkpoint.ship")
 

@@ -1,157 +1,191 @@
-"""The object store calls that we use. Each is retried while the store is slow or unreachable."""
+"""`StorePath` for S3, Google Cloud Storage and Azure Blob Storage.
 
-import io
-import time
-from collections.abc import Callable
-from functools import cache, lru_cache
+A bucket cannot rename a folder. A folder's `manifest.json` is therefore written last and deleted first.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, cast
+from urllib.parse import urlsplit
 
+from indexed_data.digests import digest_of
 from indexed_data.streams import tell
-from trainer_core.errors import RunError, UserError
+from trainer_core.errors import RunError
+from trainer_core.prefetch import for_each, in_threads
+from trainer_core.stores import s3
+from trainer_core.stores.client import request
+from trainer_core.stores.paths import Changed, LocalPath, Put, StorePath
+from trainer_core.stores.scratch import BLOCK, BlockCache, scratch_folder
+from trainer_core.stores.urls import Url
 
-T = TypeVar("T")
-_LONGEST_PAUSE = 2.0
-_NOTE_AFTER = 10.0
-_BLOCK = 1 << 18
+_MOST_PARTS = 10_000
+_LAST = "manifest.json"
 
 
 class Entry(NamedTuple):
     size: int
-    tag: str
+    etag: str
 
 
-class Changed(Exception):
-    """Raised when a conditional write finds that the object is not in the expected state."""
-
-
-class Bucket:
-    """An S3 client with retries. Every key begins with the bucket's name."""
-
-    patience = 20.0
-    """Seconds of failures after which a call gives up. A run raises it, once the store has answered."""
-
-    def __init__(self) -> None:
-        import s3fs
-
-        settings = {"retries": {"total_max_attempts": 1}, "connect_timeout": 5, "read_timeout": 15}
-        self._files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings)
-        self._files.retries = 1
-        self._noted_at = -float("inf")
+@dataclass(frozen=True)
+class BucketPath(StorePath):
+    cache: BlockCache | None = field(default=None, compare=False)
+    """Where the blocks that have been read are kept. Only files that do not change may be read with one."""
+    is_local = False
 
     @property
-    def endpoint(self) -> str:
-        return str(self._files.s3.meta.endpoint_url)
+    def key(self) -> str:
+        return "/".join(self.path.parts[2:])
 
-    def list(self, prefix: str) -> dict[str, Entry]:
-        """Return every key that starts with `prefix`, with its size and ETag."""
-        name, _, start = prefix.partition("/")
-        found: dict[str, Entry] = {}
-        more: dict[str, str] = {}
-        while True:
-            page = self._call("list_objects_v2", prefix, Bucket=name, Prefix=start, **more)
-            found |= {f"{name}/{one['Key']}": Entry(one["Size"], one["ETag"]) for one in page.get("Contents", ())}
-            if not page.get("IsTruncated"):
-                return {key: entry for key, entry in found.items() if not key.endswith("/")}
-            more = {"ContinuationToken": page["NextContinuationToken"]}
+    @property
+    def host(self) -> str:
+        """The name of a machine that serves the bucket."""
+        if self.path.parts[0] == "s3:":
+            return str(urlsplit(s3.session()[1].meta.endpoint_url).hostname)
+        azure = os.getenv(
+            "AZURE_STORAGE_ENDPOINT", f"//{os.getenv('AZURE_STORAGE_ACCOUNT_NAME')}.blob.core.windows.net"
+        )
+        return str(urlsplit(azure).hostname) if self.path.parts[0] == "az:" else "storage.googleapis.com"
 
-    def read(self, key: str, start: int | None = None, stop: int | None = None) -> bytes:
-        return bytes(self._retried(key, lambda: self._files.cat_file(key, start=start, end=stop, max_concurrency=1)))
+    def _request(self, call: Callable[[Any], Any], is_slow: bool = False) -> Any:
+        return request(cast(Url, self.path), call, is_slow)
 
-    def write(self, key: str, content: bytes, over: str | None) -> str:
-        """Write an object if its ETag is `over`, or if it does not exist and `over` is None. Return the new ETag."""
-        name, _, own = key.partition("/")
-        condition = {"IfNoneMatch": "*"} if over is None else {"IfMatch": over}
+    def _kept(self, label: object, fetch: Callable[[], Any]) -> Path | None:
+        return self.cache.file(f"{digest_of(str(self))}-{label}", fetch) if self.cache else None
+
+    def size(self) -> int:
+        if not self.key:
+            raise IsADirectoryError(str(self))
+        fetch = partial(self._request, lambda store: str(store.head(self.key)["size"]).encode())
+        return int(kept.read_bytes() if (kept := self._kept("size", fetch)) else fetch())
+
+    def entry(self) -> Entry | None:
+        with suppress(FileNotFoundError):
+            found = self._request(lambda store: store.head(self.key))
+            return Entry(found["size"], found["e_tag"])
+        return None
+
+    def read_version(self) -> tuple[bytes, Any]:
+        version, content = self._request(lambda store: (_version((got := store.get(self.key)).meta), got.bytes()))
+        return bytes(content), version
+
+    def _range(self, start: int, stop: int) -> Any:
+        return self._request(lambda store: store.get_range(self.key, start=start, end=stop))
+
+    def fetch_block(self, number: int) -> Path | None:
+        """Returns the file in the cache that holds a block, or None if the block cannot be kept."""
+        return self._kept(number, partial(self._range, number * BLOCK, (number + 1) * BLOCK))
+
+    def _within_block(self, start: int, stop: int) -> Any:
+        kept = self.fetch_block(start // BLOCK)
+        return LocalPath(kept).read_range(start % BLOCK, stop - start) if kept else self._range(start, stop)
+
+    def _parts(self, start: int, stop: int) -> Iterator[Any]:
+        edges = [start, *range((start // BLOCK + 1) * BLOCK, stop, BLOCK), stop] if start < stop else []
+        return in_threads(lambda place: self._within_block(*edges[place : place + 2]), range(len(edges) - 1))
+
+    def read_into(self, buffer: Any, start: int) -> None:
+        view = memoryview(buffer)
         try:
-            return str(self._call("put_object", key, Bucket=name, Key=own, Body=content, **condition)["ETag"])
-        except (Changed, FileNotFoundError):
-            # A try whose answer was lost may have gone through.
-            if (entry := self.list(key).get(key)) and entry.size == len(content) and self.read(key) == content:
-                return entry.tag
-            raise Changed(key) from None
+            for part in self._parts(start, start + len(view)):
+                view[: len(part)] = memoryview(part)
+                view = view[len(part) :]
+        except FileNotFoundError:
+            raise RunError(f"{self} was deleted while it was being read, as when a run prunes; try again") from None
+        if len(view):
+            raise OSError(f"{self} is truncated")
 
-    def upload(self, path: Path, key: str) -> None:
-        self._retried(key, lambda: self._files.put_file(str(path), key))
+    def blocks(self) -> Iterator[bytes]:
+        return self._parts(0, self.size())
 
-    def download(self, key: str, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._retried(key, lambda: self._files.get_file(key, str(path)))
+    def download(self, file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("wb") as opened:
+            opened.writelines(self.blocks())
 
-    def copy(self, source: str, target: str) -> None:
-        self._retried(source, lambda: self._files.cp_file(source, target))
+    def put(self, content: bytes | Path) -> None:
+        size = content.stat().st_size if isinstance(content, Path) else len(content)
+        part = max(2 * BLOCK, size // _MOST_PARTS + 1)
+        self._request(lambda store: store.put(self.key, content, chunk_size=part), is_slow=size > 1 << 20)
 
-    def delete(self, key: str) -> None:
-        name, _, own = key.partition("/")
-        self._call("delete_object", key, Bucket=name, Key=own)
+    def put_if(self, content: bytes, version: Any) -> Any:
+        try:
+            call = lambda store: store.put(self.key, content, mode=version or "create")  # noqa: E731
+            return _version(self._request(call, is_slow=len(content) > 1 << 20))
+        except Changed:
+            with suppress(FileNotFoundError):  # a try whose reply was lost may have gone through
+                if (found := self.read_version())[0] == content:
+                    return found[1]
+            raise
 
-    def _call(self, method: str, key: str, **arguments: Any) -> Any:
-        return self._retried(key, lambda: self._files.call_s3(method, **arguments))
+    def names(self) -> list[str]:
+        found = self._request(lambda store: store.list_with_delimiter(self.key))
+        keys = {*found["common_prefixes"], *(entry["path"] for entry in found["objects"])} - {self.key}
+        return sorted(key.rpartition("/")[2] for key in keys)
 
-    def _retried(self, key: str, call: Callable[[], T]) -> T:
-        from botocore.exceptions import NoCredentialsError, ParamValidationError
+    def files(self) -> dict[str, Entry]:
+        """Returns all files in this folder and below it, by their paths within it."""
+        found = self._request(lambda store: store.list(self.key).collect())
+        # Some tools store an empty object for each folder.
+        folders = {self.key, *(str(parent) for entry in found for parent in Path(entry["path"]).parents)}
+        files = (entry for entry in found if entry["path"] not in folders)
+        return {entry["path"][len(self.key) :].lstrip("/"): Entry(entry["size"], entry["e_tag"]) for entry in files}
 
-        began, pause = time.monotonic(), 0.1
-        while True:
-            try:
-                return call()
-            except (NoCredentialsError, ParamValidationError, PermissionError) as error:
-                fix = "check the URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or your profile, and AWS_ENDPOINT_URL"
-                raise UserError(f"cannot use s3://{key} ({error}); {fix}") from None
-            except Exception as error:  # botocore, aiohttp and the system each raise their own
-                _raise_if_final(key, error)
-                if (waited := time.monotonic() - began) > self.patience:
-                    raise RunError(
-                        f"requests for s3://{key} have failed for {waited:.0f} s ({error}); check the object store"
-                    ) from None
-                if waited > _NOTE_AFTER and time.monotonic() - self._noted_at > 60:
-                    self._noted_at = time.monotonic()
-                    tell(f"note: the store does not answer ({error!s:.200}); trying again")
-                time.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
+    def delete(self) -> None:
+        for names in (*reversed(_manifests_last(self.files())), [""]):
+            for_each(lambda name: (self / name).delete_file(), names)
 
+    def delete_file(self) -> None:
+        with suppress(FileNotFoundError):
+            self._request(lambda store: store.delete(self.key))
 
-def _raise_if_final(key: str, error: Exception) -> None:
-    code = getattr(error.__cause__ or error, "response", None)
-    code = code.get("Error", {}).get("Code") if isinstance(code, dict) else None
-    if code == "NoSuchBucket":
-        raise UserError(f"there is no bucket {key.partition('/')[0]}; create it, or check AWS_ENDPOINT_URL") from None
-    if code == "PreconditionFailed":
-        raise Changed(key) from None
-    is_local = code is None and isinstance(error, OSError) and error.filename is not None
-    if is_local or isinstance(error, FileNotFoundError):
-        raise error
+    def move_to(self, target: Self) -> None:
+        files = self.files()
+        for names in _manifests_last(files):
+            for_each(lambda name: (self / name)._copy_to(target / name, files[name].size), names)
+        self.delete()
 
+    def _copy_to(self, target: Self, size: int) -> None:
+        if self.path.parts[0] != "s3:" or size <= s3.LARGEST_PLAIN_COPY:
+            self._request(lambda store: store.copy(self.key, target.key), is_slow=True)
+            return
+        try:
+            s3.copy_in_parts(self.path.parts[1], self.key, target.key)
+        except Exception as error:
+            raise RunError(f"cannot copy {self} to {target} ({error}); launch again") from None
 
-@cache
-def bucket() -> Bucket:
-    return Bucket()
+    @contextmanager
+    def writing(self, replaces: bool, put: Put | None = None) -> Iterator[Path]:
+        def upload(name: str) -> None:
+            if put and (folder / name).stat().st_size <= BLOCK:
+                put(self / name, (folder / name).read_bytes())
+            else:
+                (self / name).put(folder / name)
 
+        with scratch_folder() as folder:
+            yield folder
+            if replaces:
+                self.delete()
+            files = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+            for names in _manifests_last(files):
+                for_each(upload, names, at_once=4)
 
-class Ranges(io.RawIOBase):
-    """An object as a file, of which only what is asked for is fetched."""
-
-    def __init__(self, key: str, size: int, version: object) -> None:
-        """`version` must differ if the object may have changed."""
-        self._key, self._size, self._version, self._place = key, size, version, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._size)[whence]
-        return self._place
-
-    def readinto(self, buffer: Any) -> int:
-        if (stop := min(self._place + len(view := memoryview(buffer).cast("B")), self._size)) <= self._place:
-            return 0
-        if (within := self._place % _BLOCK) + (count := stop - self._place) <= _BLOCK:
-            content = _block(self._key, self._place - within, self._version)[within : within + count]
-        else:
-            content = bucket().read(self._key, self._place, stop)
-        view[: len(content)], self._place = content, self._place + len(content)
-        return len(content)
+    def abort_uploads(self, after: str = "/") -> None:
+        """Removes the parts that killed uploads to this folder have left. S3 bills them, but lists them nowhere."""
+        try:
+            if self.path.parts[0] == "s3:":
+                s3.abort_uploads(self.path.parts[1], f"{self.key}{after}".lstrip("/"))
+        except Exception as error:
+            tell(f"note: cannot remove unfinished uploads from {self} ({error}); let a lifecycle rule remove them")
 
 
-@lru_cache(32)
-def _block(key: str, start: int, version: object) -> bytes:
-    """A request costs more than these bytes do, and small tensors lie together."""
-    return bucket().read(key, start, start + _BLOCK)
+def _version(reply: Any) -> dict[str, Any]:
+    return {key: reply[key] for key in ("e_tag", "version") if reply[key]}
+
+
+def _manifests_last(names: Iterable[str]) -> list[list[str]]:
+    return [[name for name in names if (Path(name).name == _LAST) == is_last] for is_last in (False, True)]

@@ -14,7 +14,7 @@ from trainer_core.model.prompt_format import stored_format
 from trainer_core.plugins.observer import Record, Result
 from trainer_core.plugins.task import Task
 from trainer_core.startup.course import Course, stage_of
-from trainer_core.stores.addresses import address_of, is_address
+from trainer_core.stores import is_url
 
 _NOT_SCORES = ("kind", "step", "split", "data")
 
@@ -43,7 +43,7 @@ class Ending:
 
     @property
     def _run(self) -> str:
-        return _quoted(address_of(self.result.folder))
+        return _quoted(str(self.result.folder))
 
     def _scores(self) -> Iterator[str]:
         first, last = self.course.history.first_step, self.result.model_step or self.result.step
@@ -95,7 +95,7 @@ class Ending:
         change = f"a lower {rate}" if verdict == "worse" else f"a longer run or a higher {rate}"
         yield f"Launch again with --fresh, and with more data or {change}."
         if not self.has_own_objects:
-            recipe = _quoted(address_of(self.result.folder / "recipe.yaml"))
+            recipe = _quoted(str(self.result.folder / "recipe.yaml"))
             yield f"To see what the model was trained on, run: trainer batch {recipe} --step {before['step'] + 1}"
 
     def _without_validation(self) -> Iterator[str]:
@@ -110,7 +110,7 @@ class Ending:
 
     def _commands(self) -> Iterator[tuple[str, str]]:
         result, model = self.result, self.model
-        is_local = not is_address(address_of(result.folder))
+        is_local = not is_url(result.folder)
         writes_text = hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
         can_chat = writes_text and is_local and (result.model / "tokenizer_config.json").is_file()
         if can_chat and not self.has_own_objects:

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from trainer_core.errors import RunError, refuse
 from trainer_core.evaluate.benchmarks.runner import Benchmarks
 from trainer_core.launch import watchdog
 from trainer_core.launch.cores import idle_cores, too_few_cores
-from trainer_core.launch.job import Job
+from trainer_core.launch.job import Job, Team
 from trainer_core.launch.memory import explaining_out_of_memory
 from trainer_core.launch.signals import StopFlag
 from trainer_core.model.kernels.allocator import allocating, for_training
@@ -32,9 +31,9 @@ from trainer_core.run.checkpoints.plugin_state import start_callbacks
 from trainer_core.run.checkpoints.reader import CheckpointReader
 from trainer_core.run.checkpoints.retention import kept_from_pruning
 from trainer_core.run.history import History
-from trainer_core.run.places import folder_of
 from trainer_core.run.rank_log import rank_log
 from trainer_core.run.records import read_records
+from trainer_core.run.run_writer import RunWriter
 from trainer_core.run.schedule import schedule_of
 from trainer_core.run.sharing import check_shared
 from trainer_core.run.start import verified_start
@@ -46,8 +45,7 @@ from trainer_core.startup.loading import chosen_kernels, load_engine
 from trainer_core.startup.notices import notices_of
 from trainer_core.startup.setup import Setup
 from trainer_core.startup.summary import counts_of, summarise
-from trainer_core.stores.addresses import address_of
-from trainer_core.stores.bucket import Bucket
+from trainer_core.stores import client, store_path
 from trainer_core.train.callbacks.checkpointing import Checkpointing, LastGoodStep, Restart
 from trainer_core.train.callbacks.data import DataLoading, Phases
 from trainer_core.train.callbacks.evaluation import Evaluation
@@ -68,7 +66,8 @@ from trainer_core.train.saver import Saver
 from trainer_core.train.step import Stepper
 
 
-def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag) -> Result:
+def run_rank(job: Job, layout: Layout, world: World, flag: StopFlag, team: Team | None = None) -> Result:
+    job = replace(job, team=team)
     while (result := _until_the_end_or_a_restart(job, layout, world, flag)) is None:
         gc.collect()  # the old engine's memory
     return result
@@ -88,7 +87,7 @@ def _until_the_end_or_a_restart(job: Job, layout: Layout, world: World, flag: St
 
 @contextmanager
 def ready_to_train(job: Job, layout: Layout, world: World, flag: StopFlag) -> Iterator["Rank"]:
-    Bucket.patience = seconds_in(job.recipe.train.hang_timeout)
+    client.deadline = 0.9 * seconds_in(job.recipe.train.hang_timeout)  # so that an outage is not reported as a hang
     layout = replace(layout, ranks=world.size, ranks_per_node=world.local_size)
     with ExitStack() as cleanup, located(job.recipe), explaining_out_of_memory():
         rank = Rank(job, layout, world, cleanup)
@@ -106,18 +105,22 @@ def ready_to_train(job: Job, layout: Layout, world: World, flag: StopFlag) -> It
 class Rank:
     def __init__(self, job: Job, layout: Layout, world: World, cleanup: ExitStack) -> None:
         """Opens the run folder, finds the checkpoint to start from, and builds the model without its weights."""
-        job, folder = folder_of(job)
+        folder = RunWriter(job.folder)
         self._world, self._cleanup, self.folder = world, cleanup, folder
         registry = Registry(job.recipe.plugins, job.plugins.value)
-        self._reporter = reporter = Reporter(job.recipe, registry, world.rank == 0, cleanup)
+        observers = cleanup.enter_context(ExitStack())
+        self._reporter = reporter = Reporter(job.recipe, registry, world.rank == 0, observers)
         state = from_first(world, lambda: cleanup.enter_context(folder.opened(job, reporter.notice)))
-        folder.refresh()
+        if world.rank:
+            cleanup.enter_context(folder.joined(world.rank))
+        cleanup.push(observers)  # they write their last files before those are uploaded
         check_shared(folder, world, reporter.notice)
-        cleanup.enter_context(rank_log(folder.path / "logs", world.rank))
+        cleanup.enter_context(rank_log(folder.local / "logs", world.rank))
         if state["origin"] and not state["saved"]:
             with suppress(BlockingIOError):
-                cleanup.enter_context(kept_from_pruning(Path(state["origin"])))
-        self._run_id, self._start = state["id"], verified_start(job, folder, state, world, reporter.notice)
+                cleanup.enter_context(kept_from_pruning(store_path(state["origin"])))
+        self._run_id, self._loading = state["id"], cleanup.enter_context(ExitStack())
+        self._start = verified_start(job, folder, state, world, reporter.notice, self._loading)
         refuse(repeating.recipe_problems(job.recipe, job.allow_change, registry, self._start))
         self._launched, (recipe, self._ahead) = job.recipe, recipe_in_force(job.recipe, registry, self._start)
         self._job = job = replace(job, recipe=recipe)
@@ -155,7 +158,7 @@ class Rank:
             trained=setup.blueprint.trained,
             progress=start.progress,
             total_steps=plan.steps,
-            folder=self.folder.path,
+            folder=self.folder.local,
             notice=reporter.notice,
             restart_at=course.until,
         )
@@ -165,6 +168,7 @@ class Rank:
         for callback in self.loop.callbacks:
             self._cleanup.callback(callback.close)
         start_callbacks(setup.callbacks, trainer, checkpoint)
+        self._loading.close()
 
     def _callbacks(self, trainer: Trainer, flag: StopFlag) -> list[Callback]:
         """Returns the run's callbacks, in the order in which they are called."""
@@ -260,7 +264,8 @@ class Rank:
         sizes = {f"count.{name}": count for name, count in (counts | {"ranks": setup.layout.ranks}).items()}
         run = Run(
             recipe=setup.recipe,
-            folder=self.folder.path,
+            folder=self.folder.local,
+            url=None if self.folder.path.is_local else str(self.folder.path),
             id=self._run_id,
             layout=setup.layout,
             start_step=self._start.step,
@@ -269,14 +274,14 @@ class Rank:
             summary=summarise(setup, course, is_resumed=self._start.own is not None),
             counts=counts,
             settings=dict(flattened(stored_form(setup.recipe))) | sizes,
-            records=partial(read_records, self.folder.path),
+            records=partial(read_records, self.folder.local),
         )
         try:
             begin = partial(self.folder.begin, run, self._launched, course.history, self._environment, self._job.team)
             from_first(self._world, begin)
             self._reporter.started(run, max(course.first.period.compared_since, course.history.first_step))
         except OSError as error:
-            raise RunError(f"cannot write to {self.folder.path}: {error}; make room, and launch again") from None
+            raise RunError(f"cannot write to {self.folder.local}: {error}; make room, and launch again") from None
         notices = [too_few_cores(self._world), *notices_of(setup.task, setup.blueprint, setup.optimizer_traits)]
         notices += continuing.course_notices(course, self._start)
         if setup.spec.exact and self._world.device.type == "cpu" and (idle := idle_cores(self._world)):
@@ -299,11 +304,12 @@ class Rank:
         finished, shipped = trainer.has_finished, shipped_step(trainer.progress, self._job.recipe.checkpoint.ship)
         watchdog.stop()  # the other ranks have only to wait, for as long as the model takes to write
         result = Result(
-            folder=folder.path,
+            folder=folder.path.path,
             step=trainer.progress.step,
             finished=finished,
             signal=None if finished else self.checkpointing.signal or None,
             best_step=trainer.progress.best_step,
+            keeps_best=finished and folder.checkpoint(trainer.progress.best_step or 0).exists(),
             model_step=shipped if finished else None,
             merged=finished and write_models(folder, trainer, shipped, precision),
         )
@@ -315,4 +321,4 @@ class Rank:
             result = replace(result, summary=ending.lines())
         self._reporter.finished(result)
         trainer.world.barrier()
-        return replace(result, folder=Path(address_of(folder.path)))
+        return result

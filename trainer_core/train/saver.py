@@ -6,19 +6,19 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 import torch
-from safetensors import SafetensorError
 
 from indexed_data.syncing import sync
 from trainer_core.errors import RunError, UserError
 from trainer_core.export.safetensors import export_model
-from trainer_core.files import SCRATCH_PREFIX, publish, whole_folder
 from trainer_core.launch import watchdog
 from trainer_core.model.weights.shards import Shard
 from trainer_core.model.weights.slices import Slice
@@ -28,14 +28,16 @@ from trainer_core.parallel.world import for_another_thread, from_first
 from trainer_core.plugins.callback import Callback, Trainer
 from trainer_core.plugins.progress import Progress
 from trainer_core.plugins.task import Task
+from trainer_core.prefetch import in_background
 from trainer_core.run.checkpoints.copies import Holders, refuse_differing_copies
 from trainer_core.run.checkpoints.division import Tensors, divide, file_of, survey
+from trainer_core.run.checkpoints.finding import cached
 from trainer_core.run.checkpoints.manifest import ARRAYS, ASSETS, Manifest, describe_file, step_name
 from trainer_core.run.checkpoints.plugin_state import PluginState, collect_state
 from trainer_core.run.checkpoints.retention import is_multiple, prune
 from trainer_core.run.launches import best_interval
 from trainer_core.run.plan import Plan
-from trainer_core.run.run_folder import RunFolder
+from trainer_core.run.run_writer import RunWriter
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.train.reporter import Reporter
 
@@ -45,7 +47,7 @@ class Saver:
         self,
         trainer: Trainer,
         blueprint: Blueprint,
-        folder: RunFolder,
+        folder: RunWriter,
         described: Callable[[int], Mapping[str, Any]],
         arrays: Mapping[str, np.ndarray],
         reporter: Reporter,
@@ -111,7 +113,7 @@ class Saver:
         blueprint = self._blueprint
         # Named anew each time, since a killed job's ranks may write on for a moment.
         token = from_first(self._world, lambda: uuid.uuid4().hex[:8])
-        self._mark = "" if self.folder.is_shared else f"-{token}"
+        self._mark = "" if self.folder.path.is_local else f"-{token}"
         state = self._last_good_state if progress is self.last_good else None
         state = state or collect_state(self._callbacks, self._world)
         slices, holders, held = self._checked_slices(state)
@@ -120,7 +122,7 @@ class Saver:
         plugin_tensors = {name: tensors.pop(name) for name in state.shapes}
         copies = {key: slices[index].tensor.detach().to("cpu", copy=True).contiguous() for key, index in own.items()}
         manifest = Manifest(
-            folder=self.folder.checkpoints / f"{SCRATCH_PREFIX}{step_name(progress.step)}-{token}",
+            folder=self.folder.unfinished_checkpoint(progress.step, token),
             progress=progress,
             trained=blueprint.trained,
             tensors=tensors,
@@ -170,11 +172,11 @@ class Saver:
     def _start_pruning(self) -> None:
         saved, self._unproven = self._unproven, None
         if saved and self._world.rank == 0:
-            thread = ThreadPoolExecutor(1, "prune")
-            self._pruning = thread.submit(
-                list, prune(self.folder.checkpoints, self._rules, saved, self._recipe.train.spikes)
-            )
-            thread.shutdown(wait=False)
+            self._pruning = in_background(partial(self._prune, saved))
+
+    def _prune(self, saved: Progress) -> list[str]:
+        self.folder.confirm_lease()
+        return list(prune(self.folder.checkpoints, self._rules, saved, self._recipe.train.spikes))
 
     def _end_pruning(self) -> None:
         pruning, self._pruning = self._pruning, None
@@ -189,7 +191,7 @@ class Saver:
         watchdog.beat()
         if self._error is not None:
             raise self._error
-        self._reporter.saved(self.last_step, self.folder.checkpoint(self.last_step))
+        self._reporter.saved(self.last_step, self.folder.checkpoint(self.last_step).path)
 
     def close(self, failure: type[BaseException] | None, *_: object) -> None:
         """After an error in training, let a save that is under way finish, unless the user is quitting."""
@@ -198,6 +200,7 @@ class Saver:
 
     def _write(self, manifest: Manifest, copies: dict[str, torch.Tensor], task: Task) -> None:
         try:
+            self._together(manifest, self.folder.finish_moving)
             for files in self._together(manifest, lambda: self._write_own(manifest, copies, task)):
                 manifest.files.update(files)
             self._together(manifest, lambda: self._commit(manifest) if self._world.rank == 0 else None)
@@ -209,13 +212,14 @@ class Saver:
         result, fault = None, None
         try:
             result = work()
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             fault = f"{error}. Make room or repair the disk, then launch again"
         except Exception as error:
             fault = str(error) if isinstance(error, RunError | UserError) else repr(error)
         results, faults = zip(*self._writers.gather([result, fault]), strict=True)
         if fault := next(filter(None, faults), None):
-            shutil.rmtree(manifest.folder, ignore_errors=True)
+            if manifest.folder.is_local:  # in a bucket, the next launch removes it
+                shutil.rmtree(manifest.folder.path, ignore_errors=True)
             target = self.folder.checkpoint(manifest.progress.step)
             raise RunError(f"cannot save {target}: {fault}; the earlier checkpoints are intact")
         return list(results)
@@ -226,7 +230,10 @@ class Saver:
             # Extremes keep a NaN, and need no second tensor. Buffers may hold infinite masks.
             if name in self._blueprint.shapes and not torch.stack(tensor.aminmax()).isfinite().all():
                 raise RunError(f"the {kind} of {name} is not finite. Lower optimizer.lr")
-        (scratch := manifest.folder).mkdir(parents=True, exist_ok=True)
+        with self.folder.writing(manifest.folder, replaces=False) as scratch:
+            return self._write_files(scratch, copies, task)
+
+    def _write_files(self, scratch: Path, copies: dict[str, torch.Tensor], task: Task) -> dict[str, Any]:
         paths = [scratch / file_of(self._world.rank, self._mark)]
         write_tensors(copies, paths[0])
         copies.clear()
@@ -241,21 +248,13 @@ class Saver:
                 paths.append(scratch / ARRAYS)
         for path in paths:
             sync(path)
-        files = {path.relative_to(scratch).as_posix(): describe_file(path) for path in paths if path.is_file()}
-        self.folder.hand_in(paths[0], manifest.progress.step)
-        if self._world.rank and not self.folder.is_shared:
-            shutil.rmtree(scratch)
-        return files
+        return {path.relative_to(scratch).as_posix(): describe_file(path) for path in paths if path.is_file()}
 
     def _commit(self, manifest: Manifest) -> None:
         step = manifest.progress.step
-        for name in (file_of(rank, self._mark) for rank in range(self._world.size)):
-            self.folder.expect(manifest.folder / name, manifest.files[name]["bytes"], step)
-        manifest.write()
         # Before the checkpoint appears: a run that continues from it would never come back to this step.
         if is_multiple(step, self._rules.snapshot_every):
-            with whole_folder(self.folder.path / "snapshots" / step_name(step)) as scratch:
-                export_model(manifest, scratch)
-        self.folder.sync_records()
-        publish(manifest.folder, self.folder.checkpoint(step))
-        self.folder.note_saved(step)
+            snapshot = self.folder.path / "snapshots" / step_name(step)
+            with cached(manifest.folder) as source, self.folder.writing(snapshot) as scratch:
+                export_model(replace(manifest, folder=source), scratch)
+        self.folder.commit(manifest)

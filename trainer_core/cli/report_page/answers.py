@@ -2,16 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from pathlib import Path
 from typing import Any
 
 from trainer_core.cli.report_page.held_out import split_name
 from trainer_core.run.answers import read_answers
+from trainer_core.stores import StorePath
 
 _MOST_STEPS, _FEWEST_STEPS_OF_A_SPLIT, _MOST_ANSWERS, _MOST_CHARACTERS = 12, 4, 32, 2000
 
 
-def sampled_answers(folder: Path) -> list[dict[str, Any]]:
+def sampled_answers(folder: StorePath) -> list[dict[str, Any]]:
     """Returns the first answers at a few steps of each split, which are spread from its first step to its last."""
     counts = Counter((answer["split"], answer["step"]) for answer in read_answers(folder))
     steps = defaultdict(list)

@@ -1,7 +1,6 @@
 """Reads a run's `metrics.jsonl` as a table, and thins its columns to what a chart can show."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,9 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from indexed_data.streams import tell
+from trainer_core.run.mirror import open_record
 from trainer_core.run.records import read_records
+from trainer_core.stores import StorePath
 
 MOST_POINTS = 600
 _NUMBERS = ("step", "tokens", "loss", "lr", "grad_norm", "tokens_per_s", "peak_memory", "exact_match", "score")
@@ -26,7 +27,7 @@ A point of a benchmark score also holds its standard error."""
 class Records:
     """One run's records, as Arrow tables, because a run may have millions."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: StorePath) -> None:
         table = _read_table(folder)
         self.train, self.evaluations, self.benchmarks = (
             table.filter(pc.field("kind") == kind) for kind in ("train", "eval", "benchmark")
@@ -76,9 +77,9 @@ def by_split(rows: Any) -> dict[str, Any]:
     return {split: rows.filter(pc.field("split") == split) for split in rows["split"].drop_null().unique().to_pylist()}
 
 
-def _read_table(folder: Path) -> Any:
-    path = folder / "metrics.jsonl"
-    content = path.read_bytes() if path.exists() else b""
+def _read_table(folder: StorePath) -> Any:
+    with open_record(folder, "metrics.jsonl") as file:
+        content = file.read()
     whole_lines = pa.py_buffer(content).slice(0, content.rfind(b"\n") + 1)  # a live run may be writing the last
     options = pyarrow.json.ParseOptions(explicit_schema=_SCHEMA, unexpected_field_behavior="infer")
     # Arrow refuses an empty file, a damaged line, and a field with two types. Those files are read line by line.

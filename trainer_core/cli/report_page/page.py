@@ -21,12 +21,13 @@ from trainer_core.run import lock
 from trainer_core.run.history import History
 from trainer_core.run.launches import kept_share
 from trainer_core.run.run_folder import RunFolder
+from trainer_core.stores import StorePath
 
 _ASSETS = Path(__file__).parent
 _SCRIPTS = ("elements.js", "chart.js", "page.js")
 
 
-def report_page(folders: Sequence[Path]) -> str:
+def report_page(folders: Sequence[StorePath]) -> str:
     # With no `<` in the data, nothing in it can end its element.
     data = json.dumps(_contents(folders), separators=(",", ":")).replace("<", "\\u003c")
     style, page, *scripts = ((_ASSETS / name).read_text("utf-8") for name in ("page.css", "page.html", *_SCRIPTS))
@@ -35,7 +36,7 @@ def report_page(folders: Sequence[Path]) -> str:
     return Template(page).substitute(data=data, script=script, style=style, script_digest=digest)
 
 
-def _contents(folders: Sequence[Path]) -> dict[str, Any]:
+def _contents(folders: Sequence[StorePath]) -> dict[str, Any]:
     states = [_state_of(folder) for folder in folders]
     histories = [History.from_json(state) for state in states]
     recipes = [stored_recipe(folder) for folder in folders]
@@ -51,20 +52,22 @@ def _contents(folders: Sequence[Path]) -> dict[str, Any]:
     return contents | compared(recipes)
 
 
-def _state_of(folder: Path) -> dict[str, Any]:
+def _state_of(folder: StorePath) -> dict[str, Any]:
     if (state := RunFolder(folder).state()) is None:
-        inner = sorted(str(path.parent) for path in folder.glob("*/run.json"))
+        inner = [str(folder / name) for name in folder.names() if (folder / name / "run.json").is_file()]
         fix = f"did you mean {' '.join(inner)}?" if inner else "name the run_dir of a recipe that you have launched"
         raise UserError(f"{folder} is not a run folder; {fix}")
     return state
 
 
-def _names(folders: Sequence[Path]) -> list[str]:
+def _names(folders: Sequence[StorePath]) -> list[str]:
     short = [folder.resolve().name for folder in folders]
     return [name if short.count(name) == 1 else str(folder) for name, folder in zip(short, folders, strict=True)]
 
 
-def _summary(folder: Path, state: Mapping[str, Any], records: Records, sets: Sequence[HeldOutSet]) -> dict[str, Any]:
+def _summary(
+    folder: StorePath, state: Mapping[str, Any], records: Records, sets: Sequence[HeldOutSet]
+) -> dict[str, Any]:
     newest = RunFolder(folder).newest_manifest()
     return {
         "status": "running" if lock.is_live(folder) else "finished" if state["finished"] else "stopped",

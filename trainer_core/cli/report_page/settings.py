@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -10,16 +9,21 @@ import yaml
 from trainer_core.errors import UserError
 from trainer_core.recipe.changes import flattened
 from trainer_core.recipe.secrets import without_secrets
-from trainer_core.recipe.yaml_files import load_yaml, read_limited
+from trainer_core.recipe.yaml_files import MOST_BYTES, load_yaml
+from trainer_core.stores import StorePath
 
 NOT_SET = "not set"
 
 
-def stored_recipe(folder: Path) -> dict[str, Any]:
+def stored_recipe(folder: StorePath) -> dict[str, Any]:
     """Returns the recipe of the run's latest launch, by dotted key."""
     path = folder / "recipe.yaml"
     try:
-        return dict(flattened(without_secrets(load_yaml(read_limited(path), str(path))) if path.exists() else {}))
+        return dict(
+            flattened(without_secrets(load_yaml(bytes(path.read_range(0, min(path.size(), MOST_BYTES))), str(path))))
+        )
+    except FileNotFoundError:
+        return {}
     except (yaml.YAMLError, AttributeError):
         raise UserError(f"{path} is not a valid recipe; restore it, or move it out of the run folder") from None
 

@@ -10,7 +10,7 @@ from trainer_core.errors import Problem, UserError, how_to_install
 from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.model.tokenizer import files_of
 from trainer_core.plugins.task import Task
-from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.manifest import Manifest
 
 if TYPE_CHECKING:
     from trainer_core.evaluate.benchmarks.suite import OpenBenchmark
@@ -45,7 +45,7 @@ def open_benchmarks(task: Task, tokenizer: Any, checkpoint: Manifest | None = No
 
 def _trained_format(task: Task, checkpoint: Manifest | None) -> PromptFormat:
     """Prefers the prompt format in the checkpoint, because `trainer eval` may not have the training data."""
-    found = task.prompt_format() if checkpoint is None else stored_format(checkpoint.folder / ASSETS, checkpoint.recipe)
+    found = task.prompt_format() if checkpoint is None else stored_format(checkpoint.assets, checkpoint.recipe)
     found = found or PromptFormat()
     return replace(found, template_args={**found.template_args, **task.recipe.data.template_args})
 

@@ -20,7 +20,7 @@ from trainer_core.model.adapters.adapter_files import BASE_CONFIG
 from trainer_core.model.exported import is_adapter
 from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.model.weights.slices import Shape
-from trainer_core.run.checkpoints.manifest import ASSETS, Manifest
+from trainer_core.run.checkpoints.manifest import Manifest
 
 _FORMATS = {
     "fp32": (Kind.F32, gguf.LlamaFileType.ALL_F32),
@@ -46,7 +46,7 @@ def export_gguf(
     earlier: Sequence[Manifest] = (),
 ) -> None:
     """Writes the checkpoint to `file`, with a Modelfile beside it. An adapter is merged into its base."""
-    assets = manifest.folder / ASSETS
+    assets = manifest.assets
     if not all((assets / name).is_file() for name in ("config.json", "tokenizer_config.json")):
         raise unsupported("a model without a transformers config and tokenizer")
     config, tokenizer = (

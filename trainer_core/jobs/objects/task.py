@@ -21,9 +21,8 @@ from trainer_core.parallel.world import from_every_rank
 from trainer_core.plugins.datasets import RowsBy
 from trainer_core.plugins.observer import Result
 from trainer_core.plugins.task import Weights
-from trainer_core.run.checkpoints.finding import whole_or_refused
+from trainer_core.run.checkpoints.finding import reading
 from trainer_core.run.run_folder import RunFolder
-from trainer_core.stores.mirror import local_view
 
 NAME = "python"
 
@@ -69,8 +68,9 @@ class LivePlugin:
     def hand_back(self, result: Result) -> None:
         """Put the weights of the step at which the run ended into the user's model."""
         if self.parts.model is not None and result.step:
-            checkpoint = RunFolder(local_view(result.folder)).checkpoint(result.model_step or result.step)
-            load_weights(self.parts.model, whole_or_refused(checkpoint), only_trained=True)
+            checkpoint = RunFolder(result.folder).checkpoint(result.model_step or result.step)
+            with reading(checkpoint) as manifest:
+                load_weights(self.parts.model, manifest, only_trained=True)
 
     def check_ranks_start_alike(self, model: nn.Module) -> None:
         """When each rank runs the script, each makes its own model."""

@@ -11,7 +11,7 @@ from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG
 from trainer_core.model.config import changes_in, published_config
 from trainer_core.model.location import is_mistral_folder, model_folder
 from trainer_core.recipe.model import Model
-from trainer_core.stores.addresses import is_address
+from trainer_core.stores import is_url
 
 # Config keys that have no effect on inference.
 _ONLY_IN_TRAINING = re.compile(r"dropout|pdrop|layerdrop|jitter|initializer_|use_cache|_loss_coef|output_router_logits")
@@ -22,7 +22,7 @@ def lost_under_peft(assets: Path, section: Model, is_quantized: bool) -> list[st
     if not (assets / ADAPTER_CONFIG).is_file():
         return []
     name = json.loads((assets / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
-    if is_address(name) or is_mistral_folder(model_folder(section, str(section.path))):
+    if is_url(name) or is_mistral_folder(model_folder(section, str(section.path))):
         return ["peft cannot open its base"]
     reasons, published = [], published_config(section)
     if is_quantized and not published.get("quantization_config"):

@@ -26,9 +26,9 @@ from trainer_core.model.quiet import import_bitsandbytes
 from trainer_core.model.weights.meta import parameters_on_meta
 from trainer_core.model.weights.slices import Box, Region, Shape, cut
 from trainer_core.recipe.model import Lora, Model
-from trainer_core.recipe.values import expand_path
+from trainer_core.recipe.values import filled_in
 from trainer_core.seeds import derive_seed
-from trainer_core.stores.addresses import address_of, is_address
+from trainer_core.stores import store_path
 
 Readers = dict[torch.Tensor, Callable[[Region], torch.Tensor]]
 _PEFT_KEYS = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
@@ -101,10 +101,8 @@ class Adapter:
 
 
 def _base_name(path: str) -> str:
-    base = Path(expand_path(path))
-    if is_address(address := address_of(base)):
-        return address
-    return str(base.resolve()) if base.is_dir() else path
+    base = store_path(filled_in(path))
+    return str(base.resolve()) if not base.is_local or base.path.is_dir() else path
 
 
 def _shape_of(lora: Lora) -> dict[str, Any]:

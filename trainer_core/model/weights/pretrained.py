@@ -22,6 +22,8 @@ from trainer_core.model.weights.conversion import as_in_memory, is_converted_on_
 from trainer_core.model.weights.slices import Flat, Region, Shape, cut
 from trainer_core.model.weights.tensor_files import Readable, StoredTensor, list_tensors, region_of, whole
 from trainer_core.recipe.model import Model
+from trainer_core.recipe.values import filled_in
+from trainer_core.stores import is_url
 
 _SAMPLE = 256
 _OLD_BUFFERS = (r"\.inv_freq$", r"\.position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
@@ -187,6 +189,11 @@ def _find_files(section: Model) -> tuple[Path, dict[str, StoredTensor]]:
     if files == ["model.safetensors"] and not (folder / files[0]).is_file():
         folder = model_folder(section, path, ["pytorch_model*.bin"])
         if any(folder.glob("pytorch_model*.bin")):
+            if is_url(filled_in(path)):
+                message = f"{path} holds pickled weights, and nothing from a bucket is unpickled"
+                raise UserError(
+                    Problem(f"{message}; save the model as safetensors, or copy it to a disk", "model.path")
+                )
             return folder, {}
     stored: dict[str, StoredTensor] = {}
     for file in files:

@@ -1,6 +1,6 @@
 """Loads weights and optimizer state into an engine."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -26,7 +26,10 @@ class Reader(Protocol):
 class Source:
     """Fills an engine's slices from a checkpoint, published weights or the model's own initialiser."""
 
-    def __init__(self, reader: Reader, world: World, load_at_once: int) -> None:
+    def __init__(
+        self, reader: Reader, world: World, load_at_once: int, prefetch: Callable[[Sequence[Slice]], None] | None = None
+    ) -> None:
+        self._prefetch = prefetch
         self._reader = reader
         self._world = world
         self._load_at_once = load_at_once
@@ -51,6 +54,8 @@ class Source:
 
     @torch.no_grad()
     def _read(self, slices: Sequence[Slice]) -> None:
+        if self._prefetch:
+            self._prefetch(slices)
         values = (self._reader.read(part.name, part.kind, part.region) for part in slices)
         for part, value in zip(slices, ahead(values), strict=True):
             part.tensor.copy_(value.reshape(part.tensor.shape))

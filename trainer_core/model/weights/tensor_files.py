@@ -2,15 +2,18 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from trainer_core.model.weights.slices import Box, Region, Shape, placed_boxes
-from trainer_core.stores.stubs import open_stored, size_of
+from trainer_core.stores import Location, StorePath, store_path
 
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -23,18 +26,14 @@ _LARGEST_HEADER = 100_000_000  # the format's own limit
 
 @dataclass(frozen=True)
 class StoredTensor:
-    path: Path
+    path: StorePath
     start: int
     dtype: torch.dtype
     shape: Shape
 
     def read(self, first: int, count: int) -> torch.Tensor:
-        # Read, not mapped: the disk is then used now, inside this rank's wave, and no page stays resident.
         data = torch.empty(count * self.dtype.itemsize, dtype=torch.uint8)
-        with open_stored(self.path) as file:
-            file.seek(self.start + first * self.dtype.itemsize)
-            if file.readinto(data.numpy().data) != len(data):
-                raise OSError(f"{self.path} is truncated")
+        self.path.read_into(data.numpy().data, self.start + first * self.dtype.itemsize)
         return data.view(self.dtype)
 
 
@@ -42,7 +41,7 @@ class StoredTensor:
 class Derived:
     """A tensor that is computed from stored ones, some rows at a time."""
 
-    path: Path
+    path: StorePath
     dtype: torch.dtype
     shape: Shape
     rows: Callable[[int, int], torch.Tensor]
@@ -58,13 +57,14 @@ Readable = StoredTensor | Derived
 """A tensor whose `read` returns a range of its flattened elements."""
 
 
-def list_tensors(path: Path) -> dict[str, StoredTensor]:
+def list_tensors(location: Location) -> dict[str, StoredTensor]:
     """Returns the tensors in a safetensors file. Raises ValueError if the file is truncated or in another format."""
-    with open_stored(path) as file:
-        length, size = int.from_bytes(file.read(8), "little"), size_of(path)
-        if length > min(size, _LARGEST_HEADER):
-            raise ValueError("it is not a safetensors file")
-        header = json.loads(file.read(length))
+    path = store_path(location)
+    size = path.size()
+    length = int.from_bytes(path.read_range(0, min(size, 8)), "little")
+    if length > min(size - 8, _LARGEST_HEADER):
+        raise ValueError("it is not a safetensors file")
+    header = json.loads(path.read_range(8, length))
     header.pop("__metadata__", None)
     found = {}
     for name, entry in header.items():
@@ -92,31 +92,44 @@ def region_of(tensor: Readable, region: Region) -> torch.Tensor:
 
 def read_region(pieces: Sequence[tuple[Region, Readable]], shape: Shape, region: Region) -> torch.Tensor:
     """Reads `region` of the tensor that `pieces` make up, and returns it flattened."""
-    wanted = list(placed_boxes(region, shape))
     result = torch.empty(region.numel, dtype=pieces[0][1].dtype)
     for piece, stored in pieces:
-        for position, held in placed_boxes(piece, shape):
-            for target_position, target in wanted:
-                if (shared := held.overlap(target)) is None:
-                    continue
-                values = _read_box(stored, position, held, shared)
-                if shared.numel == region.numel:
-                    return values.reshape(-1)
-                view = result[target_position : target_position + target.numel].view(target.sizes)
-                view[shared.within(target)] = values
+        for read in reads_of(piece, shape, region):
+            values = stored.read(read.first, read.size)
+            if read.held.sizes:  # whole rows have been read
+                values = values.view(-1, *read.held.sizes[1:])[(slice(None), *read.shared.within(read.held)[1:])]
+            if read.shared.numel == region.numel:
+                return values.reshape(-1)
+            view = result[read.position : read.position + read.target.numel].view(read.target.sizes)
+            view[read.shared.within(read.target)] = values
     return result
 
 
-def _read_box(stored: Readable, position: int, held: Box, part: Box) -> torch.Tensor:
-    if not held.sizes:
-        return stored.read(position, 1).view(())
-    rows, *inner = part.within(held)
-    row_size = math.prod(held.sizes[1:])
-    values = stored.read(position + rows.start * row_size, part.sizes[0] * row_size)
-    return values.view(part.sizes[0], *held.sizes[1:])[(slice(None), *inner)]
+class Read(NamedTuple):
+    """A range of a stored piece's elements, which contains the box that `held` and `target` share."""
+
+    first: int
+    size: int
+    held: Box
+    shared: Box
+    target: Box
+    position: int
+    """Where `target` begins in the flattened region."""
+
+
+def reads_of(piece: Region, shape: Shape, region: Region) -> Iterator[Read]:
+    for (start, held), (position, target) in product(placed_boxes(piece, shape), placed_boxes(region, shape)):
+        if (shared := held.overlap(target)) is not None:
+            rows, row_size = shared.within(held)[0] if held.sizes else slice(0, 1), math.prod(held.sizes[1:])
+            yield Read(
+                start + rows.start * row_size, (rows.stop - rows.start) * row_size, held, shared, target, position
+            )
 
 
 def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    save_file(tensors, path, metadata={"format": "pt"})
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
     # safetensors makes its files private, whatever the umask.
     path.chmod(path.parent.stat().st_mode & 0o666)

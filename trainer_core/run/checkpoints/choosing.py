@@ -3,15 +3,22 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Literal
 
 from trainer_core.errors import RunError, UserError
 from trainer_core.plugins.progress import Progress
 from trainer_core.recipe.schema import Checkpoint
-from trainer_core.run.checkpoints.finding import find_fault, held, is_checkpoint, named_checkpoint, whole_or_refused
+from trainer_core.run.checkpoints.finding import (
+    find_fault,
+    held,
+    is_checkpoint,
+    named_checkpoint,
+    was_pruned,
+    whole_or_refused,
+)
 from trainer_core.run.checkpoints.manifest import Damaged, Manifest, step_folders
 from trainer_core.run.run_state import read_state
+from trainer_core.stores import StorePath
 
 Which = Literal["last", "best"]
 
@@ -33,30 +40,28 @@ def with_kept_best(newest: Manifest) -> Progress:
 
 def has_lost_best(newest: Manifest) -> bool:
     best = newest.progress.best_step
-    return best is not None and not newest.beside(best).is_dir()
+    return best is not None and was_pruned(newest.beside(best))
 
 
 @contextmanager
-def reading_model(path: Path, which: Which | None, notice: Callable[[str], None]) -> Iterator[Manifest]:
+def reading_model(path: StorePath, which: Which | None, notice: Callable[[str], None]) -> Iterator[Manifest]:
     """Yields the checkpoint that `path` names, verified and protected from pruning.
 
     For a run folder, `which` chooses the checkpoint, and by default the run's `checkpoint.ship` does.
     """
     ship = which or ("last" if is_checkpoint(path) else (read_state(path) or {}).get("ending", {}).get("ship", "last"))
 
-    def find() -> Path:
+    def find() -> StorePath:
         return _best_of(path, is_asked=which == "best", notice=notice) if ship == "best" else named_checkpoint(path)
 
-    with held(find) as folder:
-        if ship == "last":
-            yield whole_or_refused(folder)
-            return
-        if fault := find_fault(folder):
-            raise RunError(about_damaged_best(folder, fault, Manifest.read(named_checkpoint(path))))
-        yield Manifest.read(folder)
+    def refusal(folder: StorePath, fault: str) -> Exception:
+        return RunError(about_damaged_best(folder, fault, Manifest.read(named_checkpoint(path))))
+
+    with held(find, refusal) if ship == "best" else held(find) as manifest:
+        yield manifest
 
 
-def about_damaged_best(best: Path, fault: str, newest: Manifest) -> str:
+def about_damaged_best(best: StorePath, fault: str, newest: Manifest) -> str:
     whole = (one for one in _by_loss(newest) if one.folder.name != best.name and find_fault(one.folder) is None)
     if (other := next(whole, None)) is None:
         advice = "No other intact checkpoint has been validated; restore it, or use the last with checkpoint.ship=last"
@@ -68,7 +73,7 @@ def about_damaged_best(best: Path, fault: str, newest: Manifest) -> str:
     return f"the best checkpoint, {best}, is damaged: {fault}. {advice}"
 
 
-def _best_of(path: Path, is_asked: bool, notice: Callable[[str], None]) -> Path:
+def _best_of(path: StorePath, is_asked: bool, notice: Callable[[str], None]) -> StorePath:
     newest = whole_or_refused(named_checkpoint(path), quick=True)
     if is_asked and newest.progress.best_step is None:
         raise UserError(f"the run in {path} has had no validation, so it has no best checkpoint; take its newest")

@@ -3,28 +3,32 @@
 import hashlib
 import json
 import re
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, Self
 
 from trainer_core.errors import UserError
-from trainer_core.files import write_whole
+from trainer_core.launch import watchdog
 from trainer_core.model.weights.slices import WEIGHT, Box, Flat, Region, Shape
 from trainer_core.plugins.progress import Progress
+from trainer_core.prefetch import for_each, in_threads
 from trainer_core.run.history import History, Period
 from trainer_core.run.migrations import migrate_manifest
 from trainer_core.run.plan import Plan
-from trainer_core.stores.bucket import Ranges
-from trainer_core.stores.stubs import open_stored, size_of
+from trainer_core.stores import Location, StorePath, store_path
+from trainer_core.stores.scratch import new_folder, writing_to_cache
 
 VERSION = 4
 FILE = "manifest.json"
 ASSETS = "assets"
 ARRAYS = "rows.safetensors"
-_AT_ONCE = 32 << 20  # from a bucket
 _STEP_FOLDER = re.compile(r"step-(\d{8,})")
+_copies: dict[str, Path] = {}
 
 
 class Damaged(Exception):
@@ -44,7 +48,7 @@ class FromFolder:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    folder: Path
+    folder: StorePath
     progress: Progress
     plan: Plan
     history: History
@@ -73,9 +77,10 @@ class Manifest:
     """Never stored. If it is set, `folder` holds only the assets, and `tensors` only the shapes."""
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, location: Location) -> Self:
+        folder = store_path(location)
         try:
-            stored = json.loads((folder / FILE).read_bytes())
+            stored = json.loads((folder / FILE).read())
             if stored.pop("sha256") != _digest(stored):
                 raise Damaged(f"{FILE} does not match its checksum")
         except FileNotFoundError:
@@ -91,19 +96,19 @@ class Manifest:
         stored |= {"progress": Progress(**stored["progress"]), "plan": Plan.from_json(stored["plan"])}
         return cls(folder=folder, **stored | {"history": History.from_json(stored["history"])})
 
-    def write(self) -> None:
+    def to_bytes(self) -> bytes:
         stored = {"version": VERSION, **vars(self), "progress": asdict(self.progress), "plan": asdict(self.plan)}
         stored["history"] = self.history.to_json()
         del stored["folder"], stored["from_folder"]
-        write_whole(self.folder / FILE, json.dumps(stored | {"sha256": _digest(stored)}))
+        return json.dumps(stored | {"sha256": _digest(stored)}).encode()
 
     @property
     def period(self) -> Period:
         return self.history.periods[-1]
 
-    def beside(self, step: int) -> Path:
+    def beside(self, step: int) -> StorePath:
         """Returns the path that this run's checkpoint of `step` would have."""
-        return self.folder if step == self.progress.step else self.folder.with_name(step_name(step))
+        return self.folder if step == self.progress.step else self.folder.parent / step_name(step)
 
     def arrays(self) -> dict[str, Any]:
         """Returns the arrays that the task stored about its rows, for `Earlier.arrays`."""
@@ -111,8 +116,26 @@ class Manifest:
 
         if ARRAYS not in self.files:
             return {}
-        with open_stored(self.folder / ARRAYS) as file:
-            return dict(load(file.read(self.files[ARRAYS]["bytes"])))
+        return dict(load(self.local_copy(ARRAYS).read_bytes()))
+
+    @property
+    def assets(self) -> Path:
+        """The local folder with the model's config and tokenizer."""
+        return self.local_copy(ASSETS)
+
+    def local_copy(self, part: str) -> Path:
+        """Returns the local path of `ASSETS` or `ARRAYS`. A process downloads the same content only once."""
+        if self.folder.is_local:
+            return self.folder.path / part
+        files = {name: one for name, one in self.files.items() if Path(name).parts[0] == part and ".." not in name}
+        if (folder := _copies.get(_digest(files))) and folder.is_dir():
+            return folder / part
+        copy = store_path(new_folder())
+        with suppress(FileNotFoundError), writing_to_cache():  # damage is reported when the checkpoint is verified
+            for_each(lambda name: (copy / name).put(b"".join((self.folder / name).blocks())), files)
+            if all(describe_file(copy / name) == expected for name, expected in files.items()):
+                _copies[_digest(files)] = copy.path
+        return copy.path / part
 
     def weight_shapes(self) -> dict[str, Shape]:
         return {name: tuple(kinds[WEIGHT]["shape"]) for name, kinds in self.tensors.items()}
@@ -137,7 +160,7 @@ class Manifest:
         """Returns what is wrong with one file of the checkpoint, or None. It reads the whole file."""
         path, expected = self.folder / name, self.files[name]
         try:
-            if (size := size_of(path)) != expected["bytes"]:
+            if (size := path.size()) != expected["bytes"]:
                 return f"{name} has {size:,} of its {expected['bytes']:,} bytes"
             return None if describe_file(path) == expected else f"{name} does not match its checksum"
         except FileNotFoundError:
@@ -146,12 +169,13 @@ class Manifest:
             raise UserError(f"cannot read {path}: permission denied; make it readable") from None
 
 
-def describe_file(path: Path) -> dict[str, Any]:
+def describe_file(location: Location) -> dict[str, Any]:
     digest, size = hashlib.sha256(), 0
-    with open_stored(path) as file:
-        while chunk := file.read(_AT_ONCE if isinstance(file, Ranges) else 1 << 20):
-            digest.update(chunk)
-            size += len(chunk)
+    for block in store_path(location).blocks():
+        digest.update(block)
+        size += len(block)
+        if threading.current_thread() is threading.main_thread():  # a save that goes on hides no hang in training
+            watchdog.beat()
     return {"sha256": digest.hexdigest(), "bytes": size}
 
 
@@ -169,15 +193,20 @@ def step_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
-def step_of(folder: Path) -> int | None:
+def step_of(folder: StorePath) -> int | None:
     match = _STEP_FOLDER.fullmatch(folder.name)
     return int(match[1]) if match else None
 
 
-def step_folders(parent: Path) -> dict[int, Path]:
-    """Returns the `step-*` folders by step, oldest first."""
-    found = {step: path for path in parent.glob("step-*") if (step := step_of(path)) is not None}
-    return dict(sorted(found.items()))
+def step_folders(parent: StorePath, unfinished: bool = False) -> dict[int, StorePath]:
+    """Returns the `step-*` folders by step, oldest first.
+
+    In a bucket, a folder without a manifest is being uploaded or deleted, and is left out unless `unfinished` is set.
+    """
+    found = sorted((step, name) for name in parent.names() if (step := step_of(parent / name)) is not None)
+    if not (parent.is_local or unfinished):
+        found = list(compress(found, in_threads(lambda one: (parent / one[1] / FILE).is_file(), found)))
+    return {step: parent / name for step, name in found}
 
 
 def _digest(stored: dict[str, Any]) -> str:

@@ -35,6 +35,8 @@ class SavedSlices:
         Pass the slices that this rank holds now. A slice whose name and full shape are not in `shapes` raises
         `RunError`.
         """
+        slices = list(slices)
+        self._reader.prefetch(replace(one, kind=WEIGHT) for one in slices if self.shapes.get(one.name) == one.shape)
         for part in slices:
             if self.shapes.get(part.name) != tuple(part.shape):
                 raise RunError(

@@ -1,11 +1,18 @@
 """Reads any region of a checkpoint's tensors, however they were sharded when it was saved."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 
-from trainer_core.model.weights.slices import WEIGHT, Region
+from trainer_core.launch import watchdog
+from trainer_core.model.weights.slices import WEIGHT, Region, Slice
 from trainer_core.model.weights.source import Reader, StateLayout
-from trainer_core.model.weights.tensor_files import StoredTensor, list_tensors, read_region
+from trainer_core.model.weights.tensor_files import StoredTensor, list_tensors, read_region, reads_of
+from trainer_core.prefetch import in_threads
 from trainer_core.run.checkpoints.manifest import Manifest, region_from_json
+from trainer_core.stores.bucket import BucketPath
+from trainer_core.stores.scratch import BLOCK
 
 
 class CheckpointReader:
@@ -19,15 +26,34 @@ class CheckpointReader:
         if self._folder_weights is not None:
             return self._folder_weights.read(name, kind, region)
         entry = self._manifest.tensors[name][kind]
+        if pieces := self._pieces(name, kind, region):
+            return read_region(pieces, tuple(entry["shape"]), region)
+        return torch.empty(0, dtype=getattr(torch, entry["dtype"]))
+
+    def prefetch(self, slices: Iterable[Slice]) -> None:
+        """Downloads the blocks that hold these slices, many at once, since each request has a long delay."""
+        if self._manifest.folder.is_local:
+            return
+        blocks: dict[tuple[Any, int], None] = {}
+        for part in slices:
+            for held, stored in self._pieces(part.name, part.kind, part.region):
+                for read in reads_of(held, part.shape, part.region):
+                    start = stored.start + read.first * stored.dtype.itemsize
+                    numbers = range(start // BLOCK, (start + read.size * stored.dtype.itemsize - 1) // BLOCK + 1)
+                    blocks |= dict.fromkeys((stored.path, number) for number in numbers)
+        for _ in in_threads(lambda block: BucketPath.fetch_block(*block), blocks):
+            watchdog.beat()
+
+    def _pieces(self, name: str, kind: str, region: Region) -> list[tuple[Region, StoredTensor]]:
+        entry = self._manifest.tensors[name][kind]
         shape = tuple(entry["shape"])
         wanted = region.boxes(shape)
-        pieces = [
+        return [
             (held, self._stored(piece["file"])[piece["key"]])
             for piece in entry["pieces"]
             if (held := region_from_json(piece))
             and any(box.overlap(other) for box in held.boxes(shape) for other in wanted)
         ]
-        return read_region(pieces, shape, region) if pieces else torch.empty(0, dtype=getattr(torch, entry["dtype"]))
 
     def optimizer_state(self, name: str) -> StateLayout:
         if not self._with_optimizer or name not in self._manifest.tensors:

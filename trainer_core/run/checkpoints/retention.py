@@ -4,13 +4,14 @@ import fcntl
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from pathlib import Path
 
+from trainer_core.errors import RunError, UserError
 from trainer_core.files import SCRATCH_PREFIX, unused_name
 from trainer_core.plugins.progress import Progress
 from trainer_core.recipe.schema import Checkpoint, Spikes
 from trainer_core.run.checkpoints.manifest import FILE, Damaged, Manifest, step_folders
 from trainer_core.run.spikes import healthy_until
+from trainer_core.stores import StorePath
 
 _PRUNED = f"{SCRATCH_PREFIX}pruned-"
 
@@ -36,41 +37,45 @@ def prunable(bests: Mapping[int, int | None], done: Progress, rules: Checkpoint,
     return [step for step in bests if step not in needed and not is_multiple(step, rules.keep_every)]
 
 
-def prune(parent: Path, rules: Checkpoint, progress: Progress, spikes: Spikes | None = None) -> Iterator[str]:
+def prune(parent: StorePath, rules: Checkpoint, progress: Progress, spikes: Spikes | None = None) -> Iterator[str]:
     """Deletes old checkpoints, and yields a message for each failure. Those, and any being read, are retried later."""
-    for left in parent.glob(f"{_PRUNED}*"):
+    for left in parent.path.glob(f"{_PRUNED}*") if parent.is_local else ():
         shutil.rmtree(left, ignore_errors=True)
     folders = step_folders(parent)
     bests = {step: _best_known_to(folder) if spikes and rules.keeps_best else None for step, folder in folders.items()}
     for folder in (folders[step] for step in prunable(bests, progress, rules, spikes)):
         try:
-            with _locked(folder, "r+b", fcntl.LOCK_EX):
-                # Renamed first: a half-deleted folder must not keep its name.
-                aside = folder.rename(unused_name(parent / f"{_PRUNED}{folder.name}"))
-            shutil.rmtree(aside)
+            if folder.is_local:
+                with _locked(folder, "r+b", fcntl.LOCK_EX):
+                    # Renamed first: a half-deleted folder must not keep its name.
+                    aside = folder.path.rename(unused_name(parent.path / f"{_PRUNED}{folder.name}"))
+                shutil.rmtree(aside)
+            else:
+                folder.delete()
         except BlockingIOError:
             continue
-        except OSError as error:
-            yield f"cannot remove the old checkpoint {folder} ({error.strerror}); training continues"
+        except (OSError, RunError, UserError) as error:
+            yield f"cannot remove the old checkpoint {folder} ({getattr(error, 'strerror', error)}); training continues"
 
 
-def _best_known_to(folder: Path) -> int | None:
+def _best_known_to(folder: StorePath) -> int | None:
     try:
         return Manifest.read(folder).progress.best_step
     except Damaged:
         return None
 
 
-def kept_from_pruning(folder: Path) -> AbstractContextManager[None]:
-    """Locks a checkpoint against pruning. Raises BlockingIOError if it is being pruned at this moment."""
+def kept_from_pruning(folder: StorePath) -> AbstractContextManager[None]:
+    """Locks a local checkpoint against pruning. Raises BlockingIOError if it is being pruned now."""
     return _locked(folder, "rb", fcntl.LOCK_SH)
 
 
 @contextmanager
-def _locked(folder: Path, mode: str, lock: int) -> Iterator[None]:
+def _locked(folder: StorePath, mode: str, lock: int) -> Iterator[None]:
     with ExitStack() as held:
         try:
-            fcntl.flock(held.enter_context((folder / FILE).open(mode)), lock | fcntl.LOCK_NB)
+            if folder.is_local:
+                fcntl.flock(held.enter_context((folder / FILE).path.open(mode)), lock | fcntl.LOCK_NB)
         except BlockingIOError:
             raise
         except OSError:  # no manifest, or a file system without locks

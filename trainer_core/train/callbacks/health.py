@@ -49,7 +49,8 @@ class HealthChecks(Callback):
             self._saver.finish(is_sound=False)
             raise RunError(
                 f"the validation loss after the last step is not finite, so no model is written. Lower optimizer.lr, "
-                f"and restart --from an earlier checkpoint; `trainer export {trainer.folder}` gives these weights"
+                f"and restart --from an earlier checkpoint; `trainer export {self._saver.folder.path}` "
+                "gives these weights"
             )
 
     def _check_learning(self, trainer: Trainer) -> None:
@@ -65,10 +66,11 @@ class HealthChecks(Callback):
 
     def _give_up(self, trainer: Trainer) -> NoReturn:
         first, last = self._saver.last_good.step + 1, trainer.progress.step
+        recipe = self._saver.folder.path / "recipe.yaml"
         precision = ", train in bf16" if self._is_fp16 else ""
         message = (
             f"the loss or gradient was not finite in steps {first} to {last}, so the run stopped with its weights as "
-            f"they were after step {first - 1}. See the rows with `trainer batch {trainer.folder / 'recipe.yaml'} "
+            f"they were after step {first - 1}. See the rows with `trainer batch {recipe} "
             f"--step {first}`; then list the steps in train.skip_steps{precision}, or lower optimizer.lr. If those "
             "weights are ruined already, branch from an earlier checkpoint with --from"
         )

@@ -90,7 +90,7 @@ class SpikeGuard(Callback):
         folder = self.saver.folder
         steps, state = from_first(self.world, lambda: (list(folder.standing()), folder.update()))
         for step in reversed([step for step in steps if step <= healthy]):
-            if fault_in_own(folder, step, self.world) is None:
+            if fault_in_own(folder.checkpoint(step), self.world) is None:
                 return int(step)
         has_saved_as_early = state["saved"] and state.get("first_saved", 0) <= healthy
         return None if has_saved_as_early or self.history.first_step else 0
