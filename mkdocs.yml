@@ -46,6 +46,7 @@ nav:
       - guides/history.md
       - guides/exact.md
       - guides/clusters.md
+      - guides/buckets.md
       - guides/elastic.md
   - Evaluating and serving:
       - guides/watching.md
@@ -77,4 +78,5 @@ nav:
       - design/one-step.md
       - design/exact.md
       - design/generation.md
+      - design/nodes.md
       - CONTRIBUTING.md
