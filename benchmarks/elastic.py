@@ -139,7 +139,7 @@ def silence_cost(files: s3fs.S3FileSystem, nodes: Nodes, how: str, leads: bool) 
         found = state(files)
         return found["launches"][-1]["ranks"] == ranks and found["saved_at"] > found["launches"][-1]["time"] > began
 
-    began = 0.0
+    began = time.time()  # the team from before the last kill does not count
     assert wait_for(lambda: has_saved_with(3), nodes, 120), "the three nodes did not come together"
     team = list(json.loads(files.cat(f"{URL}/.nodes/team"))["members"].values())
     victim = next(node for node in nodes.running if team[0 if leads else -1]["host"] == f"10.88.0.{node.host}")

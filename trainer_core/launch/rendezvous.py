@@ -24,6 +24,7 @@ from trainer_core.stores.client import Unavailable, giving_up_after
 
 SILENCE, ELASTIC_SILENCE = 60.0, 15.0  # the second is shorter, because a false alarm only makes the nodes regroup
 _PAUSE, _LAST_CALL, _SETTLE, _TAKE_THE_LEAD = 0.05, 0.4, 4.0, 10.0
+_CUT_OFF = 8.0  # after an outage for all, the nodes take this long to notice that the store is back
 _ERRORS = {kind.__name__: kind for kind in (RankFailure, OutOfMemory, UserError)}
 
 
@@ -205,7 +206,7 @@ class Rendezvous:
                 return f"node {one['name']} " + (f"has been silent for {self._silence:g} s" if is_silent else "is gone")
             if one["has_store"] or not self._peers.own["has_store"]:
                 self._cut_off[node] = now
-            elif now - self._cut_off.setdefault(node, now) > _TAKE_THE_LEAD:
+            elif now - self._cut_off.setdefault(node, now) > _CUT_OFF:
                 return f"node {one['name']} cannot reach the run folder"
         return None
 

@@ -95,7 +95,9 @@ def _classified(error: Exception) -> tuple[str, str]:
     if status in (400, 401, 403):
         return "refused", cause
     if not status and re.search("HttpError|InternalError|SlowDown", details):
-        return "outage", re.sub(r"^.*\W(message|kind): \"?([^\",]+).*", rf"{cause}: \2", details, flags=re.S)
+        return "outage", ": ".join(
+            [cause, *re.findall(r'(?<=message: ")[^"]+|TimedOut|InvalidCertificate', details)[-1:]]
+        )
     return "permanent", cause
 
 
