@@ -17,8 +17,9 @@ class BlendedDataset:
     """`size` samples of `members`, interleaved so that every stretch holds each in its share. Members wrap round."""
 
     def __init__(
-        self, members: Sequence[SampleDataset], shares: Sequence[float], size: int, cache_dir: Path | None = None
+        self, members: Sequence[Any], shares: Sequence[float], size: int, cache_dir: Path | None = None
     ) -> None:
+        """A member is a `SampleDataset`, or has the same methods."""
         for member, share in zip(members, shares, strict=True):
             if not share > 0:  # the rule would give it a sample now and then, on a tie
                 raise ValueError(f"{member.dataset.prefix} has the share {share}; leave it out of the blend.")
@@ -42,9 +43,9 @@ class BlendedDataset:
         member, own_item = self._locate(item)
         return member.pieces(own_item)
 
-    def documents(self, item: int) -> list[int]:
+    def origin(self, item: int) -> dict[str, Any]:
         member, own_item = self._locate(item)
-        return member.documents(own_item)
+        return member.origin(own_item)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), self._arguments

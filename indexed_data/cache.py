@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from indexed_data.cache_limit import make_room, note_use, size_limit, size_of
 from indexed_data.digests import digest_of, sampled_digest
 from indexed_data.errors import DataError
 from indexed_data.sources import state_of
@@ -36,13 +37,16 @@ def cached_folder(
     """
     root = Path(cache_dir or default_cache_dir()).absolute()
     folder = root / kind / key
+    note_use(root, folder)
     if _is_whole(folder):
         return folder
+    limit = size_limit()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f"{key}.lock")):
             if not _is_whole(folder):
                 _build(folder, fill, depends_on)
+        make_room(root, limit, size_of(folder))
     except OSError as error:
         raise DataError(
             f"Cannot write to the cache in {root}: {error}. Set ENVTRAINER_CACHE to a writable folder with free space."

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from indexed_data.digests import digest_of
 from indexed_data.errors import DataError
-from indexed_data.prefix import names_dataset
+from indexed_data.prefix import ENDINGS, names_dataset
 from indexed_data.sources import (
     find_files,
     matching_files,
     nothing_found,
     state_of,
 )
+from indexed_data.streams import with_urls
 
 if TYPE_CHECKING:
     from indexed_data.dataset import IndexedDataset
@@ -55,11 +56,13 @@ def open_corpus(
     if not indexed:
         options = ReadOptions(**reading)
         settings = {"bos": bos, "skip_bad": skip_bad}
-        return IndexedDataset(_index_once(find_files(patterns), tokenizer(), options, settings, cache_dir))
+        dataset = IndexedDataset(_index_once(files := find_files(patterns), tokenizer(), options, settings, cache_dir))
+        dataset.source_names = [with_urls(str(file)) for file in files]  # equal files share an entry in the cache
+        return dataset
     if len(patterns) > 1:
         raise DataError(
             f"{indexed[0]} is an indexed dataset, which cannot be listed with other data. "
-            "Name it alone, join datasets with `trainer merge`, or blend them with weights."
+            "Name it alone, or blend them with weights."
         )
     return IndexedDataset(indexed[0])
 
@@ -80,5 +83,5 @@ def _index_once(
             )
 
     marks = [tokenizer.bos_id, tokenizer.eos_id, tokenizer.adds_bos]
-    key = digest_of(TOKENS_VERSION, state, tokenizer.cache_key, marks, asdict(options), settings)
+    key = digest_of(TOKENS_VERSION, ENDINGS, state, tokenizer.cache_key, marks, asdict(options), settings)
     return cached_folder("corpora", key, fill, cache_dir) / "corpus"

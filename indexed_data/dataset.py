@@ -3,18 +3,22 @@
 import hashlib
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from indexed_data import checksums
 from indexed_data.cache import cached_folder
 from indexed_data.description import read_description
 from indexed_data.digests import digest_of, sampled_spans, whole_digest
 from indexed_data.errors import DataError
 from indexed_data.idx_format import RECOPY, Index, check_index, map_index
-from indexed_data.memory_maps import map_bytes
+from indexed_data.memory_maps import map_array, map_bytes
+from indexed_data.origins import ORIGIN, sources_of
 from indexed_data.prefix import as_prefix, files_of, staging_folder
 
 # Checking this many documents takes about a twentieth of a second.
@@ -31,6 +35,8 @@ class IndexedDataset:
 
     def __init__(self, prefix: str | Path) -> None:
         self.prefix = as_prefix(prefix)
+        self.source_names: Sequence[str] = ()
+        """What to call the files that the dataset was made from, if not by the paths in its description."""
         files = files_of(self.prefix)
         try:
             with files.idx.open("rb") as idx:
@@ -39,6 +45,8 @@ class IndexedDataset:
                 self.lengths_digest = _checked(self._index, files.idx, self._opened[files.idx])
                 self.tokens = self._map_tokens(files.bin)
                 self.description = read_description(files.description)
+                self._checksums = self._map_beside(files.checksums, checksums.ENTRY, "has_checksums")
+                self._origins = self._map_beside(files.origins, ORIGIN, "has_origins")
                 # A writer takes the .idx away first and puts it back last, so an unchanged one proves a matching set.
                 if not os.path.samestat(os.fstat(idx.fileno()), files.idx.stat()):
                     raise DataError(f"{self.prefix} was replaced while it was being opened. Try again.")
@@ -71,6 +79,15 @@ class IndexedDataset:
                 state = "is cut short" if size < expected else "does not belong to its .idx"
                 raise DataError(f"{path} {state}: it has {size:,} bytes where the .idx needs {expected:,}. {RECOPY}")
             return map_bytes(file).view(dtype)
+
+    def _map_beside(self, path: Path, dtype: np.dtype, flag: str) -> np.ndarray | None:
+        """Maps one of the optional files. A copy of the dataset may lack it."""
+        if not getattr(self.description, flag, False) or not path.exists():
+            return None
+        count = len(self) if dtype is ORIGIN else len(checksums.blocks_of(0, self.tokens.nbytes))
+        if path.stat().st_size != count * dtype.itemsize:
+            raise DataError(f"{path} does not belong to its .bin and .idx. {RECOPY}")
+        return map_array(path, dtype)
 
     def __len__(self) -> int:
         return len(self._index.lengths)
@@ -107,6 +124,24 @@ class IndexedDataset:
     def span(self, start: int, stop: int) -> np.ndarray:
         """Return the tokens from corpus offset `start` up to `stop`. The range must lie within one document."""
         return self.tokens[start:stop]
+
+    def verified(self, pieces: list[np.ndarray]) -> list[np.ndarray]:
+        """Return `pieces`, which are slices of the dataset's tokens, or raise `DataError` if one fails its checksum."""
+        if self._checksums is None or self.description is None:
+            return pieces
+        data, key = self.tokens.view(np.uint8), self.description.bin_sha256
+        for piece in filter(len, pieces):
+            start = piece.ctypes.data - data.ctypes.data
+            blocks = checksums.blocks_of(start, start + piece.nbytes)
+            whole = data[blocks.start * checksums.BLOCK : blocks.stop * checksums.BLOCK]
+            checksums.verify(whole, blocks, self._checksums[blocks.start : blocks.stop], key, f"{self.prefix}.bin")
+        return pieces
+
+    def sources(self, documents: Sequence[int]) -> list[dict[str, Any]]:
+        """Return the `file` and `line` of each of these documents, or an empty list if they were not recorded."""
+        if self._origins is None or self.description is None:
+            return []
+        return sources_of(self._origins[list(documents)], self.description, names=self.source_names)
 
     def tokens_in(self, documents: range) -> int:
         """Return the total number of tokens in a range of consecutive documents."""

@@ -1,6 +1,7 @@
 """The optional third file of a dataset, which records what `.bin` and `.idx` cannot."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,15 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class LineSpan:
+    """How a dataset lies in files that were divided by bytes, where a job does not know the lines before its own."""
+
+    continues: int | None = None  # the source that it begins in the middle of, whose lines it counts from there
+    lines: int = 0  # those that it has read of a source that it ends in the middle of
+    is_inside_one: bool = False  # whether those are the same source
+
+
+@dataclass(frozen=True)
 class Description:
     dataset_fingerprint: str
     tokenizer_name: str
@@ -39,15 +49,26 @@ class Description:
     idx_sha256: str
     shard: Shard | None
     sources: tuple[InputFile, ...]
+    # Earlier releases wrote none of these.
+    has_checksums: bool = False
+    has_origins: bool = False
+    line_span: LineSpan = LineSpan()
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"version": _VERSION, **asdict(self)}, indent=2) + "\n")
 
 
 def read_description(path: Path) -> Description | None:
-    """Read a description if there is one. Keys that a later release has added are ignored."""
     try:
-        stored = json.loads(path.read_bytes())
+        return parse_description(path.read_bytes(), path)
+    except FileNotFoundError:
+        return None
+
+
+def parse_description(content: bytes, path: object) -> Description:
+    """Keys that a later release has added are ignored."""
+    try:
+        stored = json.loads(content)
         if stored["version"] != _VERSION:
             raise DataError(
                 f"{path} has format version {stored['version']}, and this release reads version {_VERSION}. "
@@ -55,9 +76,8 @@ def read_description(path: Path) -> Description | None:
             )
         stored["shard"] = None if stored["shard"] is None else _built(Shard, stored["shard"])
         stored["sources"] = tuple(_built(InputFile, source) for source in stored["sources"])
+        stored["line_span"] = _built(LineSpan, stored.get("line_span", {}))
         return _built(Description, stored)
-    except FileNotFoundError:
-        return None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DataError(
             f"{path} is damaged. Copy it again, or delete it: the dataset then opens without a record of its tokenizer."
@@ -65,7 +85,24 @@ def read_description(path: Path) -> Description | None:
 
 
 def _built(kind: type, stored: dict[str, Any]) -> Any:
-    for field in fields(kind):
+    given = [field for field in fields(kind) if field.name in stored]
+    for field in given:
         if field.name != "sources" and not isinstance(stored[field.name], field.type):  # type: ignore[arg-type]
             raise TypeError(field.name)
-    return kind(**{field.name: stored[field.name] for field in fields(kind)})
+    return kind(**{field.name: stored[field.name] for field in given})
+
+
+def check_same_tokenizer(described: Sequence[tuple[object, Description]]) -> None:
+    """Raises DataError unless the datasets, each given with its name, can be read as one."""
+    for name, other in described[1:]:
+        first_name, first = described[0]
+        if other.tokenizer_fingerprint != first.tokenizer_fingerprint:
+            raise DataError(
+                f"{first_name} was indexed with the tokenizer {first.tokenizer_name}, and {name} with a different "
+                f"one, {other.tokenizer_name}. Index both with the same tokenizer."
+            )
+        if (other.bos_id, other.eos_id) != (first.bos_id, first.eos_id):
+            raise DataError(
+                f"{first_name} and {name} mark their documents with different start or end tokens. "
+                "Index them again with the same choice of --bos or --no-bos, and of --no-eos."
+            )

@@ -16,6 +16,7 @@ _MAGIC = b"MMIDIDX\0\0"
 _OLDER_MAGIC = b"TNTIDX"
 _VERSION = 1
 _HEADER = struct.Struct("<9sQBQQ")
+HEADER_BYTES = _HEADER.size
 _FAIRSEQ_HEADER = struct.Struct("<9sQBQ")  # it has no document boundaries, and so no count of them
 # Codes 6 and 7 are floats, whose widths differ between tools. Only fairseq has 9 and 10.
 _TOKEN_TYPES: dict[int, np.dtype] = {
@@ -45,10 +46,36 @@ def token_type(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size < 65_500 else "<i4")
 
 
+class Layout(NamedTuple):
+    """Where the arrays of an `.idx` file lie in it."""
+
+    dtype: np.dtype
+    documents: int
+    lengths_at: int
+    boundaries: int | None  # how many; None in fairseq's layout
+
+    @property
+    def starts_at(self) -> int:
+        return self.lengths_at + 4 * self.documents
+
+
 def map_index(file: BinaryIO, path: Path) -> Index:
     """Map an open `.idx` file whose header agrees with its size. `check_index` looks at the rest."""
-    header = file.read(_HEADER.size)
-    size = os.fstat(file.fileno()).st_size
+    layout = layout_of(file.read(HEADER_BYTES), os.fstat(file.fileno()).st_size, path)
+    data, count = map_bytes(file), layout.documents
+    lengths, starts = (
+        np.frombuffer(data, kind, count, at) for kind, at in (("<i4", layout.lengths_at), ("<i8", layout.starts_at))
+    )
+    if layout.boundaries is not None:
+        return Index(
+            layout.dtype, lengths, starts, np.frombuffer(data, "<i8", layout.boundaries, layout.starts_at + 8 * count)
+        )
+    if starts[:1].any():  # it is Megatron's, and happens to be cut to the size of fairseq's
+        raise _wrong_size(path, len(data), count, "cut short")
+    return Index(layout.dtype, lengths, starts, None)
+
+
+def layout_of(header: bytes, size: int, path: object) -> Layout:
     if header.startswith(_OLDER_MAGIC):
         raise DataError(
             f"{path} is in the older TNTIDX format (`lazy` or `cached`). "
@@ -63,22 +90,16 @@ def map_index(file: BinaryIO, path: Path) -> Index:
         raise DataError(f"{path} has format version {version}, and only version {_VERSION} exists. {RECOPY}")
     if code not in _TOKEN_TYPES:
         raise DataError(f"{path} has token type {code}, which is not a supported integer type. {RECOPY}")
-
-    data = map_bytes(file)
-
-    def arrays(offset: int) -> tuple[np.ndarray, np.ndarray]:
-        return np.frombuffer(data, "<i4", count, offset), np.frombuffer(data, "<i8", count, offset + 4 * count)
-
     expected = _HEADER.size + 12 * count + 8 * boundary_count
     if size in (expected, expected + count):  # megatron-core may append a mode byte for each sequence
-        boundaries = np.frombuffer(data, "<i8", boundary_count, _HEADER.size + 12 * count)
-        return Index(_TOKEN_TYPES[code], *arrays(_HEADER.size), boundaries)
+        return Layout(_TOKEN_TYPES[code], count, _HEADER.size, boundary_count)
     if size == _FAIRSEQ_HEADER.size + 12 * count:
-        index = Index(_TOKEN_TYPES[code], *arrays(_FAIRSEQ_HEADER.size), None)
-        if not index.byte_starts[:1].any():  # otherwise it is Megatron's, and happens to be cut to this size
-            return index
-    state = "cut short" if size < expected else "damaged"
-    raise DataError(f"{path} is {state}: its {size:,} bytes do not fit a header of {count:,} sequences. {RECOPY}")
+        return Layout(_TOKEN_TYPES[code], count, _FAIRSEQ_HEADER.size, None)
+    raise _wrong_size(path, size, count, "cut short" if size < expected else "damaged")
+
+
+def _wrong_size(path: object, size: int, count: int, state: str) -> DataError:
+    return DataError(f"{path} is {state}: its {size:,} bytes do not fit a header of {count:,} sequences. {RECOPY}")
 
 
 def check_index(index: Index, path: Path) -> str:

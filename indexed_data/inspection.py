@@ -73,7 +73,13 @@ def _faults(dataset: IndexedDataset, smallest: int | None, largest: int | None, 
             faults.append(f"{files.bin} has changed since it was written: its checksum differs.")
         if whole_digest(files.idx) != described.idx_sha256:
             faults.append(f"{files.idx} has changed since it was written: its checksum differs.")
-    return [f"{fault} {RECOPY}" for fault in faults]
+    found = [f"{fault} {RECOPY}" for fault in faults]
+    try:
+        for first in () if found else range(0, len(dataset.tokens), _PIECE):
+            dataset.verified([dataset.tokens[first : first + _PIECE]])
+    except DataError:
+        found.append(f"{files.checksums} does not match the tokens. {RECOPY}")
+    return found
 
 
 def _lengths(lengths: np.ndarray) -> dict[str, Any] | None:

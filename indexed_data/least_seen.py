@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,7 +66,10 @@ class LeastSeenSamples:
 
     def pieces(self, item: int) -> list[np.ndarray]:
         self._dataset.check_unchanged()
-        return [self._dataset.span(start, stop) for start, stop in self._spans(item)]
+        return self._dataset.verified([self._dataset.span(start, stop) for start, stop in self._spans(item)])
+
+    def origin(self, item: int) -> dict[str, Any]:
+        return {"documents": (documents := self.documents(item)), "sources": self._dataset.sources(documents)}
 
     def documents(self, item: int) -> list[int]:
         return [

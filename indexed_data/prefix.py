@@ -7,7 +7,7 @@ from typing import NamedTuple
 from indexed_data.errors import DataError
 
 _PAIR_ENDINGS = (".bin", ".idx")
-_ENDINGS = (*_PAIR_ENDINGS, ".description.json", ".bad-rows.jsonl")
+ENDINGS = (*_PAIR_ENDINGS, ".description.json", ".bad-rows.jsonl", ".checksums", ".origins")
 
 
 class DatasetFiles(NamedTuple):
@@ -15,6 +15,8 @@ class DatasetFiles(NamedTuple):
     idx: Path
     description: Path
     bad_rows: Path
+    checksums: Path
+    origins: Path
 
 
 def as_prefix(path: str | Path) -> Path:
@@ -27,12 +29,12 @@ def as_prefix(path: str | Path) -> Path:
 
 def files_of(prefix: Path) -> DatasetFiles:
     # Not PREFIX.json, which may well be the corpus that was indexed.
-    return DatasetFiles(*(Path(f"{prefix}{ending}") for ending in _ENDINGS))
+    return DatasetFiles(*(Path(f"{prefix}{ending}") for ending in ENDINGS))
 
 
 def prefix_of(path: Path) -> Path | None:
     """Return the prefix of the dataset that `path` belongs to, or None if it belongs to none."""
-    ending = next((ending for ending in _ENDINGS if path.name.endswith(ending) and path.name != ending), None)
+    ending = next((ending for ending in ENDINGS if path.name.endswith(ending) and path.name != ending), None)
     prefix = path.with_name(path.name.removesuffix(ending)) if ending else None
     return prefix if prefix and files_of(prefix).idx.exists() else None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,7 @@ class SampleDataset:
                 f"The cached sample mappings of {self.dataset.prefix} are damaged. "
                 "Delete the folder `mappings` in the cache, and they will be rebuilt."
             )
-        return pieces
+        return self.dataset.verified(pieces)
 
     def documents(self, item: int) -> list[int]:
         """Return the indices of the non-empty documents that the sample takes tokens from."""
@@ -76,6 +77,9 @@ class SampleDataset:
         sample = int(shuffle_idx[item])
         numbers = doc_idx[sample_idx[sample, 0] : sample_idx[sample + 1, 0] + 1]
         return list(numbers[self.dataset.lengths[numbers] > 0].tolist())
+
+    def origin(self, item: int) -> dict[str, Any]:
+        return {"documents": (documents := self.documents(item)), "sources": self.dataset.sources(documents)}
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # A loader's worker process shares the cached mappings, instead of being sent a copy.

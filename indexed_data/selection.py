@@ -1,6 +1,7 @@
 """A subset of a dataset's documents, from which samples can be drawn."""
 
 import hashlib
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -42,6 +43,12 @@ class Selection(IndexedDataset):
     def span(self, start: int, stop: int) -> np.ndarray:
         document = min(int(self._edges.searchsorted(start, "right")), len(self)) - 1
         return self[document][start - self._edges[document] : stop - self._edges[document]]
+
+    def verified(self, pieces: list[np.ndarray]) -> list[np.ndarray]:
+        return self._whole.verified(pieces)
+
+    def sources(self, documents: Sequence[int]) -> list[dict[str, Any]]:
+        return self._whole.sources(documents if self._numbers is None else self._numbers[list(documents)].tolist())
 
     def tokens_in(self, documents: range) -> int:
         return int(self._lengths[documents.start : documents.stop].sum(dtype=np.int64))

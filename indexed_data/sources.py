@@ -4,12 +4,12 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from indexed_data.digests import HASH_WHOLE_UP_TO, whole_digest
 from indexed_data.errors import DataError
-from indexed_data.prefix import prefix_of
+from indexed_data.prefix import ENDINGS
 
 STDIN = Path("-")
 PACKED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
@@ -93,7 +93,7 @@ def matching_files(pattern: str) -> Iterator[Path]:
     names = [str(path)] if path.exists() else glob.iglob(str(path), recursive=True)  # noqa: PTH207
     for match in map(Path, names):
         if match.is_dir():
-            yield from _data_files(match)
+            yield from data_files(files := list(files_under(match)), set(files))
         else:
             yield match.absolute() if match == STDIN else match
 
@@ -115,21 +115,33 @@ def nothing_found(pattern: str) -> DataError:
     return DataError(f"{problem} Check the path; a relative one starts at {Path.cwd()}.")
 
 
-def _data_files(folder: Path) -> list[Path]:
+def data_files(files: Iterable[Path], all_files: Collection[Path]) -> list[Path]:
     """A folder's files, without earlier datasets and, among files of rows, without the notes about them."""
-    files = [path for path in _files_under(folder) if not _BOOKKEEPING.fullmatch(path.name) and not prefix_of(path)]
+
+    def is_of_a_dataset(path: Path) -> bool:
+        stems = (str(path).removesuffix(ending) for ending in ENDINGS if path.name.endswith(ending))
+        return any(type(path)(f"{stem}.idx") in all_files for stem in stems)
+
+    files = [path for path in files if not _BOOKKEEPING.fullmatch(path.name) and not is_of_a_dataset(path)]
     others = [path for path in files if not _NOTES.fullmatch(path.name)]
     return others if others and all(map(format_by_name, others)) else files
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
+def is_side_file(path: Path) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(path.name) or _NOTES.fullmatch(path.name) or path.name.startswith("."))
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """Yields the files in a folder and below it, but not those of a corpus of shards that lies inside it."""
+
     def refuse(error: OSError) -> None:
         raise DataError(f"Cannot list {error.filename}: {error.strerror}. Make it readable, or leave it out.")
 
     visited = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         real = Path(parent).resolve()
-        if real in visited:  # a link may lead back up the tree
+        is_corpus = "manifest.json" in names and any(name.startswith("shard-") and ".idx" in name for name in names)
+        if real in visited or (is_corpus and Path(parent) != folder):  # a link may lead back up the tree
             folders.clear()
             continue
         visited.add(real)

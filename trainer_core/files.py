@@ -2,10 +2,11 @@
 
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, groupby
 from pathlib import Path
+from typing import Any
 
 from indexed_data.syncing import sync
 
@@ -80,6 +81,15 @@ def counted(number: int, noun: str) -> str:
 def epochs_in_words(epochs: float) -> str:
     number = f"{epochs:.3g}" if epochs < 100 else f"{epochs:,.0f}"
     return "1 epoch" if number == "1" else f"{number} epochs"
+
+
+def sources_in_words(sources: Iterable[Mapping[str, Any]]) -> str:
+    """Returns text such as `a.jsonl, lines 3, 4; b.jsonl, line 1`."""
+    parts = []
+    for file, own in groupby(sources, lambda source: source["file"]):
+        lines = [str(source["line"]) for source in own if source["line"] is not None]
+        parts.append(f"{file}, line{'s' if len(lines) > 1 else ''} {', '.join(lines)}" if lines else file)
+    return "; ".join(parts)
 
 
 def size_in_words(size: float) -> str:

@@ -10,13 +10,13 @@ T = TypeVar("T")
 _END: Any = object()
 
 
-def in_threads(function: Callable[[Any], T], items: Iterable[Any], at_once: int = 16) -> Iterator[T]:
-    """Like `map`, for requests that mostly wait. Unlike `Executor.map`, it holds only `at_once` results."""
+def in_threads(function: Callable[[Any], T], items: Iterable[Any], at_once: int = 16, held: int = 0) -> Iterator[T]:
+    """Like `map`, for requests that mostly wait. It holds only `at_once` or `held` results."""
     threads, coming = ThreadPoolExecutor(at_once, "transfer"), deque[Future[T]]()
     try:
         for item in items:
             coming.append(threads.submit(copy_context().run, function, item))
-            if len(coming) > at_once:
+            if len(coming) > max(at_once, held):
                 yield coming.popleft().result()
         while coming:
             yield coming.popleft().result()

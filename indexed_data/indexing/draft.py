@@ -14,11 +14,13 @@ from indexed_data.idx_format import write_index
 from indexed_data.indexing.encoder import Encoded
 from indexed_data.indexing.parts import Part
 from indexed_data.indexing.staging import Staging, write_json
+from indexed_data.origins import ORIGIN
 from indexed_data.prefix import files_of
 from indexed_data.readers.records import Place
 from indexed_data.sources import name_of
+from indexed_data.streams import with_urls
 
-_VERSION = 1
+_VERSION = 2
 _BAD_ROWS_VERSION = 1
 _SAVE_EVERY_SECONDS = 5.0
 
@@ -67,14 +69,14 @@ class Draft:
         self._open = [path.open("ab") for path in self._sizes(self.mark)]
         for file, size in zip(self._open, self._sizes(self.mark).values(), strict=True):
             file.truncate(size)
-        self._bin, self._lengths, self._bad_rows = self._open
+        self._bin, self._lengths, self._origins, self._bad_rows = self._open
 
     def add_bad_row(self, place: Place, cause: str) -> None:
-        entry = {"version": _BAD_ROWS_VERSION, "file": name_of(place.path), place.unit: place.number, "cause": cause}
-        self.mark.bad_rows_bytes += self._bad_rows.write(json.dumps(entry).encode() + b"\n")
+        self.mark.bad_rows_bytes += self._bad_rows.write(bad_row_line(place, cause))
         self.mark.bad_rows += 1
 
-    def add(self, encoded: Encoded) -> None:
+    def add(self, encoded: Encoded, origins: np.ndarray) -> None:
+        self._origins.write(origins.tobytes())
         self._bin.write(encoded.tokens.data)
         self._hash.update(encoded.tokens.data)
         self._lengths.write(encoded.lengths.data)
@@ -131,6 +133,7 @@ class Draft:
         return {
             self._files.bin: mark.tokens * self._dtype.itemsize,
             self._lengths_path: mark.documents * 4,
+            self._files.origins: mark.documents * ORIGIN.itemsize,
             self._files.bad_rows: mark.bad_rows_bytes,
         }
 
@@ -149,6 +152,16 @@ class Draft:
             return False
         self._hash = checksum
         return True
+
+
+def bad_row_line(place: Place, cause: str) -> bytes:
+    entry = {
+        "version": _BAD_ROWS_VERSION,
+        "file": with_urls(name_of(place.path)),
+        place.unit: place.number,
+        "cause": cause,
+    }
+    return json.dumps(entry).encode() + b"\n"
 
 
 def _running_digests(settings: str, parts: Sequence[Part]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,6 +22,28 @@ class Encoded(NamedTuple):
     lengths: np.ndarray
     empty: int
     faults: list[tuple[int, str]]  # the position in the batch, and the cause
+    kept: list[int]  # the position of each document in the batch
+    signatures: list[bytes]  # each document's, for finding duplicates
+    removed: list[tuple[int, str, str, str]]  # the position, the stage, its reason, and the start of the text
+    failure: tuple[int, str] | None
+
+
+class Removed(Exception):
+    """Raised with the stage of the curation that leaves a document out, its reason, and the start of the text."""
+
+
+class Failed(Exception):
+    """Raised when a stage of the curation cannot judge a document, which ends the job."""
+
+
+class Curate(Protocol):
+    @property
+    def needs_all_fields(self) -> bool: ...
+
+    @property
+    def digest(self) -> str: ...
+
+    def __call__(self, text: str, fields: dict[str, Any]) -> tuple[str, bytes]: ...
 
 
 @dataclass(frozen=True)
@@ -30,23 +52,38 @@ class Encoder:
     fields: tuple[str, ...]
     bos_id: int | None
     eos_id: int | None
+    curate: Curate | None = None
+
+    @property
+    def needs_all_fields(self) -> bool:
+        return self.curate is not None and self.curate.needs_all_fields
 
     def __call__(self, contents: Sequence[Content]) -> Encoded:
-        texts, faults = [], []
+        texts, faults, removed, failure = dict[int, tuple[str, bytes]](), [], [], None
         for position, content in enumerate(contents):
             try:
-                text = document_of(fields_of(content), self.fields)
+                text, signature = document_of(fields := fields_of(content), self.fields), b""
+                if text and self.curate:
+                    text, signature = self.curate(text, fields)
             except BadRow as fault:
                 faults.append((position, str(fault)))
+            except Removed as removal:
+                stage, reason, start = removal.args
+                removed.append((position, stage, reason, start))
+            except Failed as error:
+                failure = position, str(error)
+                break
             else:
                 if text:
-                    texts.append(self._trimmed(text))
+                    texts[position] = self._trimmed(text), signature
         try:
-            documents = [self._marked(ids) for ids in self.tokenizer.encode_batch(texts) if len(ids)]
+            encoded = zip(texts, self.tokenizer.encode_batch([text for text, _ in texts.values()]), strict=True)
+            by_position = {position: self._marked(ids) for position, ids in encoded if len(ids)}
         except Exception as error:  # `tokenizers` raises nothing narrower
             raise DataError(
                 f"The tokenizer {self.tokenizer.name} failed on the text ({error!r}). Check that it is complete."
             ) from error
+        documents = by_position.values()
         tokens = np.concatenate([_NO_IDS, *(piece for pieces in documents for piece in pieces)])
         if tokens.size and not 0 <= tokens.min() <= tokens.max() < self.tokenizer.vocab_size:
             raise DataError(
@@ -54,8 +91,12 @@ class Encoder:
                 f"vocabulary of {self.tokenizer.vocab_size:,}. Check that its files belong together."
             )
         lengths = np.array([len(before) + len(ids) + len(after) for before, ids, after in documents], "<i4")
-        empty = len(contents) - len(faults) - len(documents)
-        return Encoded(tokens.astype(token_type(self.tokenizer.vocab_size)), lengths, empty, faults)
+        empty = len(contents) - len(faults) - len(removed) - len(documents)
+        tokens, signatures = (
+            tokens.astype(token_type(self.tokenizer.vocab_size)),
+            [texts[one][1] for one in by_position],
+        )
+        return Encoded(tokens, lengths, empty, faults, list(by_position), signatures, removed, failure)
 
     def _marked(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the start token, `ids` and the end token, leaving out either token if `ids` already has it."""

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from indexed_data.dataset import IndexedDataset
 from indexed_data.description import Description, InputFile, Shard, read_description
-from indexed_data.digests import digest_of, whole_digest
+from indexed_data.digests import digest_of
 from indexed_data.errors import DataError
 from indexed_data.idx_format import token_type
 from indexed_data.indexing.batches import encode_in_order, read_batches
 from indexed_data.indexing.draft import Draft
 from indexed_data.indexing.encoder import Encoder
-from indexed_data.indexing.parts import Part, share_of, whole_file
+from indexed_data.indexing.finishing import finish_dataset
+from indexed_data.indexing.parts import Part, line_span_of, share_of, whole_file
 from indexed_data.indexing.progress import byte_bar, show_tokens
 from indexed_data.indexing.staging import staged
 from indexed_data.indexing.workers import usable_cores
@@ -21,12 +21,13 @@ from indexed_data.prefix import files_of
 from indexed_data.read_options import ReadOptions, setting
 from indexed_data.readers.formats import check_name
 from indexed_data.sources import name_of
+from indexed_data.streams import with_urls
 from indexed_data.tokenizer import Tokenizer, wants_bos
 
 # Raise it whenever the same files and settings would give other tokens.
 TOKENS_VERSION = 3
 # With --skip-bad, a mistyped field would otherwise be found out only at the end of the corpus.
-_MOST_BAD_ROWS_AT_START = 10_000
+MOST_BAD_ROWS_AT_START = 10_000
 
 
 def index_files(
@@ -47,13 +48,11 @@ def index_files(
 
     If `bos` is None, documents get a start token if the tokenizer adds one by default.
     """
-    if bos is None:
-        bos = wants_bos(tokenizer, follows_eos=eos)
-    encoder = _encoder(tokenizer, options.fields, bos, eos)
+    encoder = make_encoder(tokenizer, options.fields, bos, eos)
     if not options.format:
         for path in files:
             check_name(path)
-    whole = [whole_file(path) for path in files]
+    whole = [replace(whole_file(path), source=source) for source, path in enumerate(files)]
     parts = share_of(whole, *shard) if shard else whole
     settings = digest_of(TOKENS_VERSION, tokenizer.cache_key, encoder.bos_id, encoder.eos_id, asdict(options))
     # Nodes may mount the corpus in different places, or hold their own copies.
@@ -82,7 +81,7 @@ def index_files(
             draft.finish()
         mark = draft.mark
         description = Description(
-            dataset_fingerprint=IndexedDataset(staging.new).fingerprint,
+            dataset_fingerprint="",
             tokenizer_name=tokenizer.name,
             tokenizer_fingerprint=tokenizer.fingerprint,
             vocab_size=tokenizer.vocab_size,
@@ -93,16 +92,21 @@ def index_files(
             empty_documents=mark.empty_documents,
             bad_rows=mark.bad_rows,
             bin_sha256=mark.bin_sha256,
-            idx_sha256=whole_digest(files_of(staging.new).idx),
+            idx_sha256="",
             shard=share,
-            sources=tuple(InputFile(name_of(file.path), file.size if file.stamp else None) for file in whole),
+            sources=tuple(
+                InputFile(with_urls(name_of(file.path)), file.size if file.stamp else None) for file in whole
+            ),
+            line_span=line_span_of(parts, options),
         )
-        description.write(files_of(staging.new).description)
+        description = finish_dataset(staging.new, description)
         staging.publish()
     return description
 
 
-def _encoder(tokenizer: Tokenizer, fields: tuple[str, ...], bos: bool, eos: bool) -> Encoder:
+def make_encoder(tokenizer: Tokenizer, fields: tuple[str, ...], bos: bool | None, eos: bool) -> Encoder:
+    if bos is None:
+        bos = wants_bos(tokenizer, follows_eos=eos)
     if bos and tokenizer.bos_id is None:
         raise DataError(f"The tokenizer {tokenizer.name} has no start token. Leave out {setting('bos')}.")
     if eos and tokenizer.eos_id is None:
@@ -135,9 +139,9 @@ def _fill(
                     draft.add_bad_row(place, cause)
                 if batch.failure:
                     raise batch.failure
-                draft.add(encoded)
-                if not mark.documents and mark.bad_rows >= _MOST_BAD_ROWS_AT_START:
-                    raise DataError(f"The first {_MOST_BAD_ROWS_AT_START:,} rows are all bad. {first_bad}")
+                draft.add(encoded, batch.origins_of(encoded.kept))
+                if not mark.documents and mark.bad_rows >= MOST_BAD_ROWS_AT_START:
+                    raise DataError(f"The first {MOST_BAD_ROWS_AT_START:,} rows are all bad. {first_bad}")
                 if not batch.last:
                     draft.reached(*batch.end)
                 show_tokens(bar, mark.tokens)

@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from indexed_data.dataset import IndexedDataset
-from indexed_data.description import Description
-from indexed_data.digests import whole_digest
+from indexed_data.description import Description, LineSpan, check_same_tokenizer
 from indexed_data.errors import DataError
 from indexed_data.idx_format import RECOPY, write_index
+from indexed_data.indexing.finishing import finish_dataset
 from indexed_data.indexing.progress import byte_bar
 from indexed_data.indexing.staging import staged
+from indexed_data.memory_maps import map_array
+from indexed_data.origins import ORIGIN, lines_before
 from indexed_data.prefix import files_of
 
 _PIECE_TOKENS = 1 << 22
@@ -24,7 +26,7 @@ def merge_datasets(prefixes: Sequence[Path], prefix: Path) -> IndexedDataset:
     """Join datasets in the order given or, if they are the shards of one job, in that job's order."""
     with staged(prefix) as staging:
         datasets = _in_order([IndexedDataset(source) for source in prefixes])
-        _check_tokenizers(datasets)
+        check_same_tokenizer([(dataset.prefix, dataset.description) for dataset in datasets if dataset.description])
         if not any(map(len, datasets)):
             raise DataError(f"There are no documents in {prefixes[0]} or the others. Check what was indexed.")
         dtype = np.result_type(*(dataset.tokens.dtype for dataset in datasets))
@@ -32,6 +34,7 @@ def merge_datasets(prefixes: Sequence[Path], prefix: Path) -> IndexedDataset:
         staging.journal.unlink(missing_ok=True)
         new = files_of(staging.new)
         new.bad_rows.unlink(missing_ok=True)
+        new.origins.unlink(missing_ok=True)
         checksum = _join_tokens(datasets, new.bin, dtype)
         with new.idx.open("wb") as file:
             boundaries = [dataset.boundaries for dataset in datasets]
@@ -42,12 +45,8 @@ def merge_datasets(prefixes: Sequence[Path], prefix: Path) -> IndexedDataset:
                     shutil.copyfileobj(source, target)
         described = [dataset.description for dataset in datasets if dataset.description]
         if len(described) == len(datasets):
-            replace(
-                _summed(described),
-                dataset_fingerprint=IndexedDataset(staging.new).fingerprint,
-                bin_sha256=checksum,
-                idx_sha256=whole_digest(new.idx),
-            ).write(new.description)
+            _join_origins(datasets, described, new.origins)
+            finish_dataset(staging.new, replace(_summed(described), bin_sha256=checksum))
         staging.publish()
     return IndexedDataset(prefix)
 
@@ -76,20 +75,25 @@ def _in_order(datasets: list[IndexedDataset]) -> list[IndexedDataset]:
     return [by_index[index] for index in range(model.count)]
 
 
-def _check_tokenizers(datasets: Sequence[IndexedDataset]) -> None:
-    described = [(dataset.prefix, dataset.description) for dataset in datasets if dataset.description]
-    for prefix, other in described[1:]:
-        first_prefix, first = described[0]
-        if other.tokenizer_fingerprint != first.tokenizer_fingerprint:
-            raise DataError(
-                f"{first_prefix} was indexed with the tokenizer {first.tokenizer_name}, and {prefix} with a different "
-                f"one, {other.tokenizer_name}. Index both with the same tokenizer."
-            )
-        if (other.bos_id, other.eos_id) != (first.bos_id, first.eos_id):
-            raise DataError(
-                f"{first_prefix} and {prefix} mark their documents with different start or end tokens. "
-                "Index them again with the same choice of --bos or --no-bos, and of --no-eos."
-            )
+def _join_origins(datasets: Sequence[IndexedDataset], described: Sequence[Description], path: Path) -> None:
+    """Writes the joined `.origins`, if every dataset has one whose lines can be counted from their files' starts."""
+    is_one_job = described[0].shard is not None
+    for dataset, own in zip(datasets, described, strict=True):
+        is_known = is_one_job or own.line_span.continues is None
+        if not (own.has_origins and is_known and files_of(dataset.prefix).origins.exists()):
+            return
+    sources = 0
+    with path.open("wb") as file:
+        for dataset, own, before in zip(
+            datasets, described, lines_before(one.line_span for one in described), strict=True
+        ):
+            origins = map_array(files_of(dataset.prefix).origins, ORIGIN)
+            for first in range(0, len(origins), _PIECE_TOKENS):
+                piece = origins[first : first + _PIECE_TOKENS].copy()
+                piece["line"][piece["source"] == own.line_span.continues] += before
+                piece["source"] += sources
+                file.write(piece.tobytes())
+            sources += 0 if is_one_job else len(own.sources)
 
 
 def _join_tokens(datasets: Sequence[IndexedDataset], path: Path, dtype: np.dtype) -> str:
@@ -119,6 +123,7 @@ def _summed(described: Sequence[Description]) -> Description:
         empty_documents=sum(each.empty_documents for each in described),
         bad_rows=sum(each.bad_rows for each in described),
         shard=None,
+        line_span=LineSpan(),
         # Each shard lists all the sources of its job.
         sources=first.sources if first.shard else tuple(source for each in described for source in each.sources),
     )

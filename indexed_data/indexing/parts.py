@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from indexed_data.description import LineSpan
 from indexed_data.errors import DataError
 from indexed_data.read_options import ReadOptions
 from indexed_data.readers.records import Content, Place
@@ -20,6 +21,7 @@ class Part:
     stamp: tuple[int, int] | None  # the file's times; None for a pipe
     start: int
     stop: int
+    source: int = 0  # its place among the job's files
 
 
 def whole_file(path: Path) -> Part:
@@ -53,8 +55,8 @@ def share_of(files: Sequence[Part], index: int, count: int) -> list[Part]:
 
 
 class PartReader:
-    def __init__(self, part: Part, options: ReadOptions) -> None:
-        self._part = part
+    def __init__(self, part: Part, options: ReadOptions, all_fields: bool = False) -> None:
+        self._part, self.source, self._columns = part, part.source, options.fields if all_fields else None
         self._options = options
         self._span: range | None = None
         self._unit = "line"
@@ -83,7 +85,7 @@ class PartReader:
 
         with open_source(part.path, self._options, report, self._span) as source:
             self._unit = source.unit
-            yield from islice(source.records(), first + skip, last)
+            yield from islice(source.records(self._columns), first + skip, last)
         now = whole_file(part.path)
         if (now.size, now.stamp) != (part.size, part.stamp):
             raise DataError(f"{part.path} changed while it was being indexed. Try again when it is complete.")
@@ -93,9 +95,30 @@ class PartReader:
         if self._lines_before is None:  # counted only now: most jobs never need it
             self._lines_before = 0
             if self._span is not None:
-                with open_stream(self._part.path, None, lambda count: None, range(self._span.start)) as stream:
-                    self._lines_before = sum(1 for _ in numbered_lines(stream.text()))
+                self._lines_before = _lines_in(self._part.path, range(self._span.start))
         return Place(self._part.path, self._lines_before + number, self._unit)
+
+
+def line_span_of(parts: Sequence[Part], options: ReadOptions) -> LineSpan:
+    """Only the first and the last of a job's parts can be divided."""
+
+    def has_lines(part: Part) -> bool:
+        with open_source(part.path, options) as source:
+            return source.cuts_at_line_feeds
+
+    if not parts:
+        return LineSpan(is_inside_one=True)
+    first, last = parts[0], parts[-1]
+    continues = first.source if first.start and has_lines(first) else None
+    if last.stop == last.size or not has_lines(last):
+        return LineSpan(continues)
+    lines = _lines_in(last.path, range(_line_start(last.path, last.start), _line_start(last.path, last.stop)))
+    return LineSpan(continues, lines, is_inside_one=last.start > 0)
+
+
+def _lines_in(path: Path, span: range) -> int:
+    with open_stream(path, "utf-8", lambda count: None, span) as stream:
+        return sum(1 for _ in numbered_lines(stream.text()))
 
 
 def _line_start(path: Path, position: int) -> int:

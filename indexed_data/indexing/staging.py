@@ -41,11 +41,11 @@ class Staging:
         if new.idx.exists():
             # Nothing opens without an .idx, so it leaves first and arrives last. Old files are moved, not
             # overwritten, because freeing a large one can take minutes.
-            for name in ("idx", "description", "bad_rows", "bin"):
+            for name in ("idx", "description", "bad_rows", "checksums", "origins", "bin"):
                 if getattr(target, name).exists() and (name not in names or getattr(new, name).exists()):
                     getattr(target, name).replace(getattr(old, name))
             sync(self._prefix.parent)
-            for name in ("bin", "bad_rows", "description", "idx"):
+            for name in ("bin", "origins", "checksums", "bad_rows", "description", "idx"):
                 if getattr(new, name).exists():
                     getattr(new, name).replace(getattr(target, name))
             sync(self._prefix.parent)
@@ -56,7 +56,7 @@ class Staging:
             self._move_into_place()
             self.recovered = True
         new = files_of(self.new)
-        for leftover in (new.idx, new.description, *files_of(self.folder / "old")):
+        for leftover in (new.idx, new.description, new.checksums, *files_of(self.folder / "old")):
             leftover.unlink(missing_ok=True)
 
     def _clean_up(self) -> None:

@@ -79,7 +79,9 @@ class PretrainedTokenizer:
     def _transformers(self) -> Any:
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(self._folder / resolve.SAVED, trust_remote_code=False)
+        # From the files in memory, since this may be another machine than the one that has them in its cache.
+        saved = cached_folder("tokenizers", digest_of(self.cache_key, "saved"), self.save)
+        return AutoTokenizer.from_pretrained(saved, trust_remote_code=False)
 
 
 def _resolve(name: str, location: Location, folder: Path) -> None:

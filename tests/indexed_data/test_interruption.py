@@ -102,7 +102,9 @@ def test_a_kill_before_any_rename_or_removal_shows_no_mixture_and_is_made_good(i
             with pytest.raises(DataError, match="is not finished"):
                 IndexedDataset(folder / "out")
         assert pair_bytes(index(new, output=folder / "out")) == expected["new"]
-        assert sorted(path.name for path in folder.iterdir()) == ["out.bin", "out.description.json", "out.idx"]
+        assert sorted(path.name for path in folder.iterdir()) == [
+            f"out.{end}" for end in "bin checksums description.json idx origins".split()
+        ]
     assert seen == {"old", "neither", "new"}
 
 

@@ -31,6 +31,7 @@ COMMANDS = (
     "convert",
     "new",
     "schema",
+    "cache",
     "doctor",
 )
 _MEAN_LAUNCH = ("train", "run", "fit", "finetune", "pretrain", "resume")

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from indexed_data.streams import printable, tell
 from trainer_core.cli.arguments import add_recipe, load_recipe
 from trainer_core.errors import UserError
-from trainer_core.files import counted
+from trainer_core.files import counted, sources_in_words
+from trainer_core.prefetch import in_threads
 
 if TYPE_CHECKING:
     from indexed_data.tokenizer import Tokenizer
@@ -63,7 +64,12 @@ def run(args: argparse.Namespace) -> int:
     for row in rows:
         caption = f": {printable(row['caption'])}" if "caption" in row else ""
         origin = f", from {printable(row['corpus'])}" if "corpus" in row else ""
-        origin += f", documents {', '.join(map(str, row['documents']))}" if "documents" in row else ""
+        if row.get("sources"):
+            origin += f" ({printable(sources_in_words(row['sources']))})"
+        elif "shards" in row:
+            origin += f", documents {printable(', '.join(map('{} of {}'.format, row['documents'], row['shards'])))}"
+        elif "documents" in row:
+            origin += f", documents {', '.join(map(str, row['documents']))}"
         print(f"\n--- row {row['row']}{origin}{caption} ---")
         print("\n- - -\n".join(_marked(part, tokenizer, start, end) for part in _sequences(row)))
     return 0
@@ -86,7 +92,11 @@ def _rows_of(recipe: Recipe, registry: Registry, start: Start, step: int) -> lis
             "restore that data, or add --fresh to see a new run's step"
         )
     origin = row_origins(plan, datasets)
-    return [{"row": number, **origin(number), **task.show(row(number))} for number in numbers]
+
+    def shown(number: int) -> dict[str, Any]:
+        return {"row": number, **origin(number), **task.show(row(number))}
+
+    return [shown(numbers[0]), *(in_threads if datasets.is_fetched else map)(shown, numbers[1:])]
 
 
 def _past(recipe: Recipe, registry: Registry, start: Start, step: int) -> tuple[Task, Datasets, Plan]:
@@ -101,7 +111,7 @@ def _past(recipe: Recipe, registry: Registry, start: Start, step: int) -> tuple[
             f"{', '.join(changed)}. Add --fresh to see the step with your recipe as it is now"
         )
     task = registry.task(start.pinned(as_it_was(period.recipe, recipe, registry.plugin_options)))
-    opener = Opener(task, registry, start.manifest.arrays(), is_migrated=period.is_migrated)
+    opener = Opener(task, registry, start.manifest.arrays(), is_migrated=period.is_migrated, sources=period.sources)
     return *opener.training(period.phase, period.held_out), start.manifest.plan
 
 

@@ -3,6 +3,8 @@
 import argparse
 import re
 import time
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from indexed_data.errors import DataError
@@ -10,8 +12,10 @@ from indexed_data.prefix import as_prefix, files_of
 from indexed_data.read_options import FORMATS, TEXT_UNITS, ReadOptions
 from indexed_data.sources import find_files
 from indexed_data.streams import say, tell
+from trainer_core.errors import UserError
 from trainer_core.files import counted
-from trainer_core.recipe.hub_datasets import refuse_hub_name
+from trainer_core.recipe.hub_datasets import local_corpus_paths
+from trainer_core.recipe.values import filled_in
 from trainer_core.stores import store_path
 from trainer_core.stores.bucket import BucketPath
 from trainer_core.stores.scratch import new_folder
@@ -26,9 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help="the files (compressed or not), folders or globs to read, or - for standard input",
+        help="the files (compressed or not), folders, globs, URLs or hf:NAME:SPLIT datasets to read, or - for "
+        "standard input",
     )
-    add("--output", required=True, metavar="PREFIX", help="write the dataset to PREFIX.bin and PREFIX.idx")
+    add(
+        "--output",
+        required=True,
+        metavar="PREFIX|FOLDER/",
+        help="write the dataset to PREFIX.bin and PREFIX.idx or, with a slash at the end, as shards in that folder",
+    )
     add(
         "--tokenizer",
         required=True,
@@ -64,9 +74,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shard",
         type=_shard,
         metavar="I/N",
-        help="index only shard I of N, counting from 0; join the shards afterwards with `trainer merge` (default: "
-        "index everything)",
+        help="do only share I of N of the work, counting from 0, as in a Slurm array. The last job completes a folder, "
+        "and `trainer merge` joins prefixes (default: index everything)",
     )
+    add = parser.add_argument_group("for a folder of shards").add_argument
+    add("--shard-tokens", type=_tokens, metavar="N", help="about how many tokens a shard holds (default: 1B)")
+    add("--append", action="store_true", help="add the inputs that the folder does not hold yet, as new shards")
+    add(
+        "--dedup",
+        choices=("exact", "near"),
+        help="keep one of each group of identical documents, or with `near` also of those that share most runs of "
+        "five words (default: keep all)",
+    )
+    add(
+        "--filter",
+        action="append",
+        metavar="NAME|file.py:function",
+        help="remove the documents that fail gopher_quality, gopher_repetition, fineweb, c4, or your own function; "
+        "repeat the flag for several",
+    )
+    add(
+        "--decontaminate",
+        action="append",
+        metavar="FILE|TASK",
+        help="remove the documents that share 12 consecutive words with a row of this data file or lm-eval task; "
+        "repeat the flag for several",
+    )
+    add("--ray", metavar="ADDRESS", help="run on the Ray cluster at this address, or `auto` (default: this machine)")
     add = parser.add_argument_group("input format, for files in which it is not detected correctly").add_argument
     add(
         "--format",
@@ -93,19 +127,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    started = time.monotonic()
+    started, fields = time.monotonic(), tuple(args.field or ["text"])
+    options = ReadOptions(
+        fields, args.text_unit, args.format, args.encoding, args.separator, args.header_line, not args.no_quotes
+    )
+    if args.output.endswith("/"):
+        return _index_shards(args, options, started)
+    for flag in ("shard_tokens", "append", "dedup", "filter", "decontaminate", "ray"):
+        if getattr(args, flag):
+            fix = f"end --output with a slash, as in {args.output}/"
+            raise UserError(f"--{flag.replace('_', '-')} is for a folder of shards; {fix}")
     output = store_path(output_prefix(args.output))
     prefix = output.path
     if isinstance(output, BucketPath):
         output.names()  # fail before indexing if the bucket cannot be used
         prefix = new_folder() / output.name
-    fields = tuple(args.field or ["text"])
-    options = ReadOptions(
-        fields, args.text_unit, args.format, args.encoding, args.separator, args.header_line, not args.no_quotes
-    )
-    for pattern in args.inputs:
-        refuse_hub_name(pattern, reads_hub=False)
-    files = find_files(args.inputs, exclude=files_of(prefix))
+    files = find_files(local_corpus_paths(args.inputs), exclude=files_of(prefix))
 
     from indexed_data.indexing.indexer import index_files
     from indexed_data.tokenizer import load_tokenizer
@@ -135,6 +172,52 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _index_shards(args: argparse.Namespace, options: ReadOptions, started: float) -> int:
+    from indexed_data.indexing.indexer import make_encoder
+    from indexed_data.indexing.workers import usable_cores
+    from indexed_data.tokenizer import load_tokenizer
+    from trainer_core.cli.inspect_shards import stage_table
+    from trainer_core.index.corpus import REMOVED, Request, index_corpus
+    from trainer_core.index.curation import make_curator
+    from trainer_core.index.planning import find_inputs
+
+    if args.ray and args.workers:
+        raise UserError("--workers is for this machine, and Ray runs one task on each CPU of its cluster; remove it")
+    output = store_path(filled_in(args.output))
+    inputs = find_inputs(args.inputs, output, options)
+    encoder = make_encoder(load_tokenizer(args.tokenizer), options.fields, args.bos, not args.no_eos)
+    curation = {flag: getattr(args, flag) for flag in ("filter", "decontaminate", "dedup") if getattr(args, flag)}
+    request = Request(
+        output=output,
+        encoder=replace(encoder, curate=make_curator(args.filter or (), args.decontaminate or (), args.dedup)),
+        options=options,
+        curation=curation,
+        skip_bad=args.skip_bad,
+        shard_tokens=args.shard_tokens or 10**9,
+        append=args.append,
+        workers=args.workers or usable_cores(),
+        ray=args.ray,
+        share=args.shard,
+    )
+    if (result := index_corpus(request, inputs)) is None:
+        say("Share {}/{} is done. The job that finishes last completes {}/.".format(*args.shard, output))
+        return 0
+    before, after = result
+    shards, counts = after.shards[len(before.shards) :], Counter(after.counts) - Counter(before.counts)
+    tokens, documents = (sum(getattr(shard, name) for shard in shards) for name in ("tokens", "documents"))
+    say(
+        f"{'Added to' if before.shards else 'Wrote'} {output}/: {counted(tokens, 'token')} in "
+        f"{counted(documents, 'document')}, in {counted(len(shards), 'shard')} ({time.monotonic() - started:.1f} s)"
+    )
+    if counts and (curation or counts["read"] > documents):
+        say("\n".join(["", *stage_table(counts, curation), ""]))
+    if counts["bad"]:
+        say(f"The bad rows are listed in {output}/*.bad-rows.jsonl")
+    if counts.keys() - {"read", "bad", "empty"}:
+        say(f"Samples of what was removed are in {output / REMOVED}")
+    return 0
+
+
 def _upload(prefix: Path, output: BucketPath) -> None:
     # Delete the index first and upload it last, so that a mix of old and new files never looks complete.
     files = sorted(files_of(prefix), key=lambda path: path.suffix == ".idx")
@@ -156,6 +239,12 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def _tokens(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?(?:E\d+)?)([KMBT]?)", text.upper().replace("_", ""))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens; write it as in 500M or 1B")
+    return _positive(str(int(float(match[1]) * 1000 ** (" KMBT".index(match[2] or " ")))))
 
 
 def _shard(text: str) -> tuple[int, int]:

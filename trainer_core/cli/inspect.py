@@ -20,16 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "target",
         type=Path,
         metavar="PREFIX|RUN_DIR|CHECKPOINT",
-        help="an indexed dataset's prefix, a run folder or a checkpoint",
+        help="an indexed dataset's prefix, a folder or glob of shards, a run folder or a checkpoint",
     )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     parser.add_argument(
-        "--quick", action="store_true", help="skip verifying the checkpoints, which reads all of their files"
+        "--quick", action="store_true", help="skip verifying the checkpoints or shards, which reads all of their files"
     )
 
 
 def run(args: argparse.Namespace) -> int:
     from indexed_data.prefix import names_dataset
+    from trainer_core.data.shards.finding import find_shards
     from trainer_core.recipe.values import expand_path
     from trainer_core.run.checkpoints.finding import is_checkpoint
     from trainer_core.run.run_folder import RunFolder
@@ -42,6 +43,10 @@ def run(args: argparse.Namespace) -> int:
     elif RunFolder(target).state() is not None:
         found = _run(target, args.quick)
         lines, checkpoints = _run_lines(found), found["checkpoints"]
+    elif shards := find_shards([str(target)]):
+        from trainer_core.cli import inspect_shards
+
+        return inspect_shards.show(shards, args.json, args.quick)
     elif not (target.names() and not target.is_local) and names_dataset(prefix := expand_path(str(target))):
         from trainer_core.cli.inspect_dataset import show
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_engine, add_recipe, env_override, target_and_overrides
+from trainer_core.files import sources_in_words
 from trainer_core.stores import store_path
 
 SUMMARY = "Repeat a run up to one step, compare it with the logs, and show that step's worst rows and gradients"
@@ -64,6 +65,8 @@ def _details(found: dict[str, Any]) -> Iterator[str]:
     for row in found["rows"]:
         text = "" if row["text"] is None else f": {row['text'][:160]!r}{'...' if len(row['text']) > 160 else ''}"
         yield f"  {_number(row['loss']):>10}  row {row['row']}{f' of {name}' if (name := row['corpus']) else ''}{text}"
+        if row["sources"]:
+            yield f"  {'':10}  from {sources_in_words(row['sources'])}"
     if found["gradients"]:
         yield f"\nTensors with the largest gradients:\n  {'norm':>10}  {'largest':>10}"
     for one in found["gradients"]:

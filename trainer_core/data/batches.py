@@ -1,8 +1,9 @@
 """Splits a global batch among the replicas, and each replica's share into micro-batches."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +12,10 @@ from trainer_core.data.randomness import read_row
 from trainer_core.model.labels import Batch
 from trainer_core.parallel.world import World
 from trainer_core.plugins.task import BatchSize, Task
-from trainer_core.prefetch import ahead
+from trainer_core.prefetch import ahead, in_threads
 
 T = TypeVar("T")
+_THREADS, _ROWS_AHEAD = 32, 256
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,33 @@ def share_of(numbers: range, replica: int, replicas: int, most: int, exact: bool
     own = _part(numbers, replica, replicas)
     count = math.ceil(math.ceil(len(numbers) / replicas) / most)
     return [_part(own, index, count) for index in range(count)]
+
+
+def read_ahead(row: Callable[[int], Any], numbers: Iterator[int]) -> Callable[[int], Any]:
+    """Returns `row`, for a caller that will ask for these `numbers` in order. Threads read them ahead of it."""
+
+    def numbered(number: int) -> tuple[int, Any]:
+        return number, row(number)
+
+    # The first row builds the order, which the threads then share.
+    coming = chain(map(numbered, islice(numbers, 1)), in_threads(numbered, numbers, _THREADS, _ROWS_AHEAD))
+
+    def taken(number: int) -> Any:
+        found, value = next(coming)
+        assert found == number
+        return value
+
+    return taken
+
+
+def own_rows(task: Task, numbers: range, world: World) -> Iterator[int]:
+    """Yields the rows of a step that `micro_batches` reads on this rank, in that order."""
+    train = task.recipe.train
+    if task.rolls_out or task.length_of is not None:
+        yield from numbers
+        return
+    for part in share_of(numbers, world.data_rank, world.data_size, train.rows_at_once, train.exact):
+        yield from part or numbers[:1]
 
 
 def fed(task: Task, batches: Generator[T, None, None]) -> Generator[T, None, None]:

@@ -8,6 +8,7 @@ from indexed_data.readers import ReadOptions, read_rows
 from indexed_data.readers.fields import loosely
 from indexed_data.sources import matching_files
 from trainer_core.data.examples.fields import COLUMNS
+from trainer_core.data.shards.finding import find_shards
 from trainer_core.recipe.examples import ExampleKeys
 from trainer_core.recipe.hub_datasets import hub_name
 from trainer_core.recipe.schema import Recipe
@@ -28,10 +29,9 @@ def holds_examples(recipe: Recipe) -> bool:
     for corpus in data.corpora("data.train").values():
         if corpus.prompt_template or hub_name(corpus.path[0]):
             return True
-        path = expand_path(corpus.path[0])
-        if data.fields_of(corpus) or names_dataset(path):
-            continue
         with suppress(DataError, StopIteration):  # the task reports the error when it reads the data
+            if data.fields_of(corpus) or find_shards(corpus.path) or names_dataset(path := expand_path(corpus.path[0])):
+                continue
             first = next(read_rows(next(matching_files(path)), ReadOptions(**data.reading(corpus)), columns=COLUMNS))
             names = {loosely(str(name)) for name in first.fields}
             if "text" not in names or not names.isdisjoint(("messages", "conversations", "response", "output")):

@@ -7,9 +7,8 @@ from dataclasses import replace
 from difflib import SequenceMatcher
 from pathlib import Path
 
-from indexed_data.corpus import check_exists
-from indexed_data.errors import DataError
 from indexed_data.sources import nearest_existing
+from trainer_core.data.shards.finding import check_corpus
 from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.plugins.datasets import Datasets, RowsBy
 from trainer_core.plugins.registry import Registry
@@ -17,7 +16,7 @@ from trainer_core.plugins.task import Task
 from trainer_core.recipe.hub_datasets import hub_advice, hub_name
 from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
-from trainer_core.recipe.values import epochs_in, expand_path
+from trainer_core.recipe.values import epochs_in, filled_in
 from trainer_core.stores import is_url
 
 
@@ -46,10 +45,10 @@ class AbsentData:
     def mistyped(self) -> Iterator[Problem]:
         """Yields a problem for each missing path that looks like a typo of existing data that the recipe does not
         use."""
-        in_use = {Path(expand_path(path)) for path in self._named}
+        in_use = {Path(filled_in(path)) for path in self._named}
         for key, paths in self.paths.items():
             for path in paths:
-                given = Path(expand_path(path))
+                given = Path(filled_in(path))
                 near = nearest_existing(given)
                 if near and near not in in_use and _is_slip(str(given), str(near)) and not _fault_of(str(near)):
                     fix = "To plan for data that does not exist yet, give it a name that is less similar to that one."
@@ -95,12 +94,8 @@ def _faults_of(path: str) -> list[str | None]:
     """Returns the messages with which a task may report a missing path."""
     if hub_name(path) is None:
         return [_fault_of(path)]
-    return [] if is_url(path) else [hub_advice(path, reads_hub=True), hub_advice(path, reads_hub=False)]
+    return [] if is_url(path) else [hub_advice(path)]
 
 
 def _fault_of(path: str) -> str | None:
-    try:
-        check_exists(expand_path(path))
-    except DataError as error:
-        return str(error)
-    return None
+    return next(map(str, check_corpus([path])), None)

@@ -41,6 +41,7 @@ class _Leg:
     data: str = field(compare=False)
     """The identity of the training data at the leg's last step."""
     older_encoding: bool
+    sources: Sequence[Mapping[str, Any]]
 
 
 def replay(folder: StorePath, step: int, overrides: Sequence[str], nproc: int | None) -> dict[str, Any]:
@@ -109,7 +110,9 @@ def _legs(history: History, launches: Sequence[Mapping[str, Any]], after: int, s
             if launch.get("micro_batch"):
                 train = train | {"micro_batch": launch["micro_batch"]}
             recipe, holds_out = period.recipe | {"train": train}, period.held_out is not None
-            leg = _Leg(recipe, step, launch.get("machine"), holds_out, period.data, period.older_encoding)
+            leg = _Leg(
+                recipe, step, launch.get("machine"), holds_out, period.data, period.older_encoding, period.sources or ()
+            )
             if not legs or replace(leg, last=legs[0].last) != legs[0]:
                 legs.insert(0, leg)
             step = max(launch["step"], period.after)
@@ -143,6 +146,7 @@ def _take_again(
                 saves=leg is not legs[-1],
                 as_stored=True,
                 holds_out=leg.holds_out,
+                sources=leg.sources,
             )
             return run_job(job, Topology(nproc=nproc), None if job.saves else replay_rank)
 

@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from indexed_data.cache import default_cache_dir
+from indexed_data.cache_limit import COMPILED, note_use
 from indexed_data.streams import say, tell
 from trainer_core.errors import RunError, UserError, choose_from, refuse
 from trainer_core.jobs.objects.parts import Parts
@@ -131,7 +132,8 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
         if not topology.most_nodes:
             folder.check_not_live()
     # Set these before torch is imported and picks its own cache folder, and before any thread reads the environment.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / "compiled"))
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default_cache_dir() / COMPILED))
+    note_use(default_cache_dir().absolute(), default_cache_dir().absolute() / COMPILED)
     if job.recipe.train.exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without which cuBLAS is not deterministic
     job = repeating.with_return(job, registry, folder)

@@ -1,7 +1,9 @@
 """What one launch is asked to do."""
 
 import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from trainer_core.launch.pickling import ByValue
 from trainer_core.recipe.schema import Recipe
@@ -35,6 +37,8 @@ class Job:
     """Whether the recipe is one that a run stored, to which today's defaults must add nothing."""
     holds_out: bool = True
     """False in a replay of migrated steps, which may have trained on validation rows."""
+    sources: Sequence[Mapping[str, Any]] = ()
+    """In a replay, the sources of the training data as they were."""
     plugins: ByValue = field(default_factory=lambda: ByValue(()))
     """Plugins that are objects in memory, besides those that the recipe names."""
     code: dict[str, str] = field(default_factory=dict)

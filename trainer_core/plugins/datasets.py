@@ -72,8 +72,8 @@ class Sampler(ABC):
         """Return at least `count` rows in training order. The same arguments must always give the same rows."""
 
     def origins(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
-        """Return a dict for each row, with its `corpus` and `documents` if they are known. `trainer batch` and
-        `trainer replay` show them."""
+        """Return a dict for each row, with its `corpus`, `documents` and `sources` if they are known. Each source has
+        a `file` and a `line`. `trainer batch` and `trainer replay` show them."""
         return RowsBy(count, lambda _: {})
 
     def summary(self, count: int, seed: int, earlier: Sequence[Segment]) -> Iterable[str]:
@@ -120,6 +120,9 @@ class Earlier:
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """Arrays that are too large for `held_out` or a `description`, such as hashes of rows. Checkpoints save whatever
     the task adds here."""
+    sources: Sequence[tuple[str, str]] = ()
+    """The `path` and `fingerprint` of each `DataSource` that the run is to keep reading. A source that has only grown
+    since then can leave out what was added. It is empty if the user has allowed the data to change."""
     is_migrated: bool = False
     """Whether the run began before checkpoints recorded held-out rows. If so, the last rows of each source are held
     out, and checks that are newer than the run neither refuse its data nor remove rows."""
@@ -178,6 +181,9 @@ class Datasets:
     """What messages call one row of a batch, such as `sequence` or `pair`."""
     typical_rows: Callable[[], Rows] | None = None
     """A function that returns a few rows for estimating memory. Set it if calling `train` would be slow."""
+    is_fetched: bool = False
+    """Whether reading a training row waits for a store or a disk. The coming rows are then read ahead in many threads,
+    so reading one must be thread-safe, and must draw no random numbers."""
     is_packed: bool = False
     """Whether a row holds several examples, each of which would be a row of its own with `data.pack: false`."""
 

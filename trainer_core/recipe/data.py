@@ -21,8 +21,8 @@ class Corpus(Options):
     """One corpus of a blend."""
 
     path: Annotated[Texts, Field(min_length=1)]
-    """The source's data, in any form that `data.train` takes for one source, such as an indexed dataset's prefix or raw
-    files."""
+    """The source's data, in any form that `data.train` takes for one source, such as an indexed dataset's prefix, a
+    folder of shards or raw files."""
     weight: NonNegative | None = None
     """The source's share of the blend, relative to the other weights. A weight of 0 leaves it out. If no source has a
     weight, each is weighted by its size."""

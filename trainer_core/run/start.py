@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +12,7 @@ from trainer_core.errors import UserError
 from trainer_core.launch.job import Job
 from trainer_core.model.location import pinned, with_trained_config
 from trainer_core.plugins.progress import Progress
+from trainer_core.recipe.changes import covers
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run.checkpoints.choosing import with_kept_best
 from trainer_core.run.checkpoints.finding import cached, newest_whole, was_pruned, whole_or_refused
@@ -33,6 +34,8 @@ class Start:
     """The run's history, including periods after the checkpoint. A branch has the history of its origin."""
     branching: bool = False
     """Whether the checkpoint is another run's."""
+    sources: Sequence[Mapping[str, Any]] = ()
+    """The sources of the training data that the launch keeps to, even if more has been appended to them."""
 
     @property
     def own(self) -> Manifest | None:
@@ -99,8 +102,8 @@ def expected_start(job: Job) -> Start:
             steps = ", ".join(map(str, list(kept)[-20:])) or "none"
             raise UserError(f"{job.start_from} is not kept; the run has these steps to go back to: {steps}")
         manifest = whole_or_refused(kept[step])
-        return Start(manifest, history_up_to(manifest, state))
-    return _find(run, state, job, None, lambda folder: folder)[0]
+        return _with_sources(Start(manifest, history_up_to(manifest, state)), job)
+    return _with_sources(_find(run, state, job, None, lambda folder: folder)[0], job)
 
 
 def verified_start(
@@ -115,7 +118,16 @@ def verified_start(
     for damaged, fault in faults.items() if world.rank == 0 else ():
         damaged.move_to(aside := (run.checkpoints / "damaged" / damaged.name).unused())
         notice(f"{damaged} is damaged: {fault}. It is now {aside}, and the run continues from step {start.step}")
-    return start
+    return _with_sources(start, job)
+
+
+def _with_sources(start: Start, job: Job) -> Start:
+    if job.sources or start.launched is None:
+        return replace(start, sources=job.sources)
+    # Steps that have to be repeated read what they read before.
+    if covers(job.allow_change, "data.train") and not start.history.changes_after(start.step):
+        return start
+    return replace(start, sources=start.history.launched_at(start.step).sources or ())
 
 
 def _newest_own(

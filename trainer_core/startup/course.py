@@ -68,7 +68,7 @@ def can_be_retaken(period: Period, recipe: Recipe, registry: Registry, arrays: d
         recipe = as_it_was(period.recipe, recipe, registry.plugin_options)
         registry.check(recipe)
         with closing(registry.task(recipe)) as first:
-            opener = Opener(first, registry, arrays, is_migrated=period.is_migrated)
+            opener = Opener(first, registry, arrays, is_migrated=period.is_migrated, sources=period.sources)
             validation = opener.validation(naming_validation(recipe, period.phase), period.held_out, False)
             task, datasets = opener.training(period.phase, period.held_out)
     except (UserError, DataError):
@@ -91,7 +91,8 @@ class Course:
         self._recipe, self._registry, self._start, self._holds_out = task.recipe, registry, start, holds_out
         self._stored, self.ahead = stored_form(task.recipe), ahead
         is_migrated = not holds_out or (start.launched is not None and start.history.periods[-1].is_migrated)
-        self.opener = Opener(task, registry, start.manifest.arrays() if start.manifest else {}, open_data, is_migrated)
+        arrays = start.manifest.arrays() if start.manifest else {}
+        self.opener = Opener(task, registry, arrays, open_data, is_migrated, start.sources)
         self._plan = start.manifest.plan if start.manifest else Plan()
         self.before = start.past[-1] if start.past else None
         """The checkpoint's period."""

@@ -1,6 +1,6 @@
 """Opens a run's data in each of its phases, with the rows that the run holds out."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from operator import methodcaller
@@ -8,15 +8,16 @@ from typing import Any
 
 from indexed_data.errors import DataError
 from indexed_data.prefix import names_dataset
+from trainer_core.data.shards.finding import find_shards
 from trainer_core.errors import UserError
 from trainer_core.plugins.datasets import Datasets, Earlier
 from trainer_core.plugins.registry import Registry
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.data import Data
+from trainer_core.recipe.hub_datasets import local_corpus_paths
 from trainer_core.recipe.phases import in_phase
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.secrets import without_secrets
-from trainer_core.recipe.values import expand_path
 from trainer_core.run.history import HeldOut, Period
 from trainer_core.run.migrations import with_present_rows
 from trainer_core.run.phases import naming_validation
@@ -32,8 +33,10 @@ class Opener:
         arrays: dict[str, Any],
         open_data: Callable[[Task], Datasets] = methodcaller("datasets"),
         is_migrated: bool = False,
+        sources: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        """`task` is the one that built the model, and it is the first phase's."""
+        """`task` is the one that built the model, and it is the first phase's. `sources` is for `Earlier.sources`."""
+        self._sources = [(source["path"], source["fingerprint"]) for source in sources or ()]
         self._first, self._registry, self._open_data = task, registry, open_data
         self.arrays, self.is_migrated = arrays, is_migrated
 
@@ -117,7 +120,9 @@ class Opener:
 
     def _open(self, task: Task, rows: Mapping[str, Any] | None, validates: bool = True) -> Datasets:
         is_migrated = self.is_migrated or rows is None
-        task.earlier = Earlier(held_out=rows or {}, validates=validates, arrays=self.arrays, is_migrated=is_migrated)
+        task.earlier = Earlier(
+            held_out=rows or {}, validates=validates, arrays=self.arrays, sources=self._sources, is_migrated=is_migrated
+        )
         return self._open_data(task)
 
     @contextmanager
@@ -137,7 +142,8 @@ def sources_of(datasets: Datasets) -> list[dict[str, Any]]:
 
 
 def _has_raw_files(data: Data) -> bool:
-    return not all(names_dataset(expand_path(corpus.path[0])) for corpus in data.corpora("data.train").values())
+    paths = (corpus.path for corpus in data.corpora("data.train").values())
+    return not all(find_shards(own) or names_dataset(local_corpus_paths(own)[0]) for own in paths)
 
 
 def _named(data: Data) -> Any:

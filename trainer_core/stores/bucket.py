@@ -26,6 +26,10 @@ _MOST_PARTS = 10_000
 _LAST = "manifest.json"
 
 
+class Vanished(RunError):
+    """Raised when a file that was there is deleted before it has been read."""
+
+
 class Entry(NamedTuple):
     size: int
     etag: str
@@ -95,7 +99,7 @@ class BucketPath(StorePath):
                 view[: len(part)] = memoryview(part)
                 view = view[len(part) :]
         except FileNotFoundError:
-            raise RunError(f"{self} was deleted while it was being read, as when a run prunes; try again") from None
+            raise Vanished(f"{self} is missing, or was deleted while it was being read") from None
         if len(view):
             raise OSError(f"{self} is truncated")
 

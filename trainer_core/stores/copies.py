@@ -33,7 +33,8 @@ def fetched(url: str) -> Path:
         size, free = sum(entry.size for entry in entries.values()), shutil.disk_usage(folder).free
         if size > free:
             message = f"{source} takes {size_in_words(size)}, and this node's cache has {size_in_words(free)} free"
-            raise UserError(f"{message}; set ENVTRAINER_CACHE to a larger disk")
+            advice = f", or stream it by writing '{source}.id[x]'" if any(".idx" in one.name for one in entries) else ""
+            raise UserError(f"{message}; set ENVTRAINER_CACHE to a larger disk{advice}")
         tell(f"Copying {source} ({size_in_words(size)}) to this node")
         for_each(lambda file: file.download(inside(folder, file)), entries, at_once=4)
         if files_named_by(source) != entries:

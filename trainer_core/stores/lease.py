@@ -19,6 +19,10 @@ FILE = ".lease"
 _LARGEST_CONDITIONAL = 128 << 20  # a conditional write cannot be sent in parts
 
 
+class LiveRun(UserError):
+    """Raised when another job holds the folder."""
+
+
 def lease_seconds() -> float:
     return float(os.environ.get("ENVTRAINER_LEASE_SECONDS", 30))
 
@@ -36,8 +40,10 @@ class Lease:
         self._renewed_at, self._writing, self.is_lost = 0.0, threading.Lock(), False
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        self._take()
+    def held(self, waits: bool = False) -> Iterator[None]:
+        while not self._renewed_at:
+            with suppress(*[LiveRun] if waits else []):
+                self._take()
         ending = threading.Event()
         threading.Thread(target=self._keep, args=(ending,), name="lease", daemon=True).start()
         try:
@@ -109,8 +115,8 @@ class Lease:
         self._renewed_at = began
 
 
-def live_run(folder: object, holder: str) -> UserError:
-    return UserError(f"the run in {folder} is live ({holder}); stop it first, or choose another run_dir")
+def live_run(folder: object, holder: str) -> LiveRun:
+    return LiveRun(f"the run in {folder} is live ({holder}); stop it first, or choose another run_dir")
 
 
 def is_held(folder: StorePath) -> bool:

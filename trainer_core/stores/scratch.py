@@ -51,12 +51,16 @@ def scratch_folder() -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-@cache
-def _own_root(parent: Path) -> Path:
+def remove_abandoned(parent: Path) -> None:
     for left in parent.glob("process-*"):
         with suppress(OSError), (left / ".held").open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(left)
+
+
+@cache
+def _own_root(parent: Path) -> Path:
+    remove_abandoned(parent)
     (root := parent / f"process-{uuid.uuid4().hex}").mkdir(parents=True)
     fcntl.flock(os.open(root / ".new", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
     (root / ".new").rename(root / ".held")

@@ -64,7 +64,8 @@ def _worst_rows(loop: Loop, stage: Stage, step: int) -> list[dict[str, Any]]:
     worst = _highest([{"row": number, "loss": loss} for number, loss in sorted(losses.items())], "loss")
     origin = row_origins(plan, stage.datasets)
     for found in worst:
-        found["corpus"] = origin(found["row"]).get("corpus")
+        known = origin(found["row"])
+        found |= {"corpus": known.get("corpus"), "sources": known.get("sources", [])}
         found["text"] = task.tokenizer.decode(task.show(row(found["row"]))["input_ids"]) if task.tokenizer else None
     return worst
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from indexed_data.least_seen import LeastSeenSamples, Reading
 from indexed_data.mappings import epochs_for
 from indexed_data.samples import SampleDataset
 from trainer_core.data.blend_counts import BlendCounts, Part
+from trainer_core.data.shards.corpus import ShardedCorpus
+from trainer_core.data.shards.rows import ShardRows, continued
 
 
 class ContinuedCorpus:
@@ -78,26 +81,35 @@ class ContinuedCorpus:
 class ContinuedBlend:
     """The blended rows of a run's last segment."""
 
-    def __init__(self, datasets: Sequence[IndexedDataset], counts: BlendCounts) -> None:
+    def __init__(self, datasets: Sequence[IndexedDataset | ShardedCorpus], counts: BlendCounts) -> None:
         last = counts.by_segment[-1]
         self._counts, self._size = counts, last[0].segment.rows
-        parts = (counts.parts_of(part.member["keys"][0]) for part in last)
-        self.corpora = [ContinuedCorpus(*pair) for pair in zip(datasets, parts, strict=True)]
+        shards = {place: one.by_key for place, one in enumerate(datasets) if isinstance(one, ShardedCorpus)}
+        rows = continued(shards, counts) if shards else {}
+        self.corpora = [
+            ContinuedCorpus(one, counts.parts_of(last[place].member["keys"][0]))
+            if isinstance(one, IndexedDataset)
+            else rows[place]
+            for place, one in enumerate(datasets)
+        ]
 
     def __len__(self) -> int:
         return self._size
 
     def __getitem__(self, item: int) -> dict[str, np.ndarray]:
-        return {"input_ids": np.concatenate(self.pieces(item), dtype=np.int64)}
+        samples, place = self._locate(item)
+        if isinstance(samples, ShardRows):  # it need not look for the documents' ends
+            return samples[place]
+        return {"input_ids": np.concatenate(samples.pieces(place), dtype=np.int64)}
 
     def pieces(self, item: int) -> list[np.ndarray]:
         samples, place = self._locate(item)
         return samples.pieces(place)
 
-    def documents(self, item: int) -> list[int]:
+    def origin(self, item: int) -> dict[str, Any]:
         samples, place = self._locate(item)
-        return samples.documents(place)
+        return samples.origin(place)
 
-    def _locate(self, item: int) -> tuple[LeastSeenSamples | SampleDataset, int]:
+    def _locate(self, item: int) -> tuple[LeastSeenSamples | SampleDataset | ShardRows, int]:
         corpus, own_item = self._counts.locate(range(self._size)[item])
         return self.corpora[corpus].locate(own_item)

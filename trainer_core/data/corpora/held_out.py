@@ -17,7 +17,10 @@ from indexed_data.recognising import find_marked, marks_of
 from indexed_data.samples import SampleDataset
 from indexed_data.selection import Selection
 from indexed_data.splits import SPLIT_NAMES, parse_split, split_ranges
+from trainer_core.data.corpora import sharded
 from trainer_core.data.corpora.opening import Opened, documents_in_use
+from trainer_core.data.corpora.sharded import ShardedPart
+from trainer_core.data.shards.corpus import ShardedCorpus
 from trainer_core.errors import Problem, UserError, blaming
 from trainer_core.plugins.datasets import Earlier
 from trainer_core.recipe.data import Data
@@ -32,7 +35,7 @@ _NONE = np.empty(0, np.int64)
 class Part:
     """The documents of one corpus that belong to one split."""
 
-    corpus: Opened
+    corpus: Opened[IndexedDataset]
     split: str
     dataset: IndexedDataset
     documents: range
@@ -49,9 +52,12 @@ class Part:
             return SampleDataset(self.dataset, self.documents, count, seq_len, seed, name=f"the {self.split} split")
 
 
+AnyPart = Part | ShardedPart
+
+
 @dataclass(frozen=True)
 class Division:
-    splits: dict[str, list[Part]]
+    splits: dict[str, list[AnyPart]]
     record: dict[str, Any]
     found: float | None
     """The value for `Datasets.held_out_found`."""
@@ -62,8 +68,8 @@ def divide(recipe: Recipe, train: Sequence[Opened], named: Sequence[Opened], ear
     record = {split: one for split, one in earlier.held_out.items() if "documents" in one}
     new = {"known": [one.dataset.fingerprint for one in train], "seq_len": data.seq_len}
     new["seed"] = recipe.seed if earlier.is_migrated else _SEED
-    whole = [Part(one, "valid", one.dataset, range(documents_in_use(one.dataset, data))) for one in named]
-    splits: dict[str, list[Part]] = {"train": [], "valid": _with_shares(whole, data), "test": []}
+    whole = [_whole(one, data) for one in named]
+    splits: dict[str, list[AnyPart]] = {"train": [], "valid": _with_shares(whole, data), "test": []}
     if named:
         entries = [_entry(part, data, arrays) for part in splits["valid"]]
         record["valid"] = new | record.get("valid", {}) | {"documents": entries, "is_cut": False}
@@ -75,47 +81,69 @@ def divide(recipe: Recipe, train: Sequence[Opened], named: Sequence[Opened], ear
                 check_size(part, data.seq_len, "data.split")
             record[split] = new | {"documents": [_entry(part, data, arrays) for part in parts], "is_cut": True}
 
-    held: dict[str, list[np.ndarray]] = {one.key: [_NONE] for one in train}
+    single = [one for one in train if isinstance(one.dataset, IndexedDataset)]
+    in_shards = [one for one in train if isinstance(one.dataset, ShardedCorpus)]
+    held: dict[str, list[np.ndarray]] = {one.key: [_NONE] for one in single}
     counts = []
     for split, one in record.items():
         for entry in one["documents"]:
-            found = [_find(entry, corpus, data, one, arrays) for corpus in train]
-            for corpus, (copies, _) in zip(train, found, strict=True):
+            found = [_find(entry, corpus, data, one, arrays) for corpus in single]
+            for corpus, (copies, _) in zip(single, found, strict=True):
                 held[corpus.key].append(copies)
-            if one["is_cut"] and split in splits:
-                part = _held_out_part(split, entry, train, [numbers for _, numbers in found])
-                counts.append((len(part.documents), entry["stop"] - entry["start"]))
-                if earlier.validates and part.tokens > one["seq_len"]:
-                    splits[split].append(part)
+            if not one["is_cut"] or split not in splits:
+                continue
+            # Rows are found again only in data of their own kind, since the two kinds cut and order them differently.
+            left: AnyPart | None
+            if "spans" in entry:
+                left = sharded.held_out_part(split, entry, in_shards)
+                counts.append((left.tokens if left else 0, sum(stop - start for _, start, stop in entry["spans"])))
+            else:
+                left = _held_out_part(split, entry, single, [numbers for _, numbers in found]) if single else None
+                counts.append((len(left.documents) if left else 0, entry["stop"] - entry["start"]))
+            if earlier.validates and left and left.tokens > one["seq_len"]:
+                splits[split].append(left)
     for part in splits["valid"] if named else ():
         check_size(part, record["valid"]["seq_len"], part.corpus.key)
-    evaluated = [*splits["valid"], *splits["test"]]
-    parts = [
-        _for_training(one, data, np.unique(np.concatenate(held[one.key])), record, evaluated, earlier.is_migrated)
-        for one in train
-    ]
+    evaluated = [part for part in (*splits["valid"], *splits["test"]) if isinstance(part, Part)]
+    parts = []
+    for corpus in train:
+        if isinstance(corpus.dataset, ShardedCorpus):
+            parts.append(part := sharded.for_training(corpus, data, record, arrays))
+            check_size(part, data.seq_len, corpus.key)
+        else:
+            documents = np.unique(np.concatenate(held[corpus.key]))
+            parts.append(_for_training(corpus, data, documents, record, evaluated, earlier.is_migrated))
     splits["train"] = _with_shares(parts, data)
     kept, total = np.sum(counts, axis=0) if counts else (0, 0)
     return Division(splits, record, float(kept / total) if total else None)
 
 
-def check_size(part: Part, seq_len: int, key: str) -> None:
+def check_size(part: AnyPart, seq_len: int, key: str) -> None:
     if part.tokens > seq_len:
         return
     whose = f" of {part.corpus.name}" if part.corpus.key.count(".") > 1 else ""
-    message = f"the {part.split} split{whose} has {part.tokens:,} tokens in {len(part.documents):,} documents"
+    message = f"the {part.split} split{whose} has {part.tokens:,} tokens"
+    message += f" in {len(part.documents):,} documents" if isinstance(part, Part) else ""
     fix = "give it a larger share, add data or lower data.seq_len"
     if len(part.corpus.dataset) == 1:
         fix = "the corpus is a single document, so split a text file by setting data.text_unit to line or paragraph"
     raise UserError(Problem(f"{message}, and one sample needs {seq_len + 1:,}; {fix}", key))
 
 
-def _cut(corpus: Opened, split: str, data: Data) -> Part:
+def _whole(corpus: Opened, data: Data) -> AnyPart:
+    if isinstance(corpus.dataset, ShardedCorpus):
+        return sharded.cut(corpus, "valid", data, is_whole=True)
+    return Part(corpus, "valid", corpus.dataset, range(documents_in_use(corpus.dataset, data)))
+
+
+def _cut(corpus: Opened, split: str, data: Data) -> AnyPart:
+    if isinstance(corpus.dataset, ShardedCorpus):
+        return sharded.cut(corpus, split, data)
     ranges = split_ranges(data.split, documents_in_use(corpus.dataset, data), data.split_rounding)
     return Part(corpus, split, corpus.dataset, ranges[SPLIT_NAMES.index(split)])
 
 
-def _with_shares(parts: Sequence[Part], data: Data) -> list[Part]:
+def _with_shares(parts: Sequence[AnyPart], data: Data) -> list[AnyPart]:
     if not parts:
         return []
     with blaming(".".join(parts[0].corpus.key.split(".")[:2])):
@@ -124,10 +152,13 @@ def _with_shares(parts: Sequence[Part], data: Data) -> list[Part]:
     return [replace(part, share=share) for part, share in zip(parts, shares, strict=True)]
 
 
-def _entry(part: Part, data: Data, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+def _entry(part: AnyPart, data: Data, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    if isinstance(part, ShardedPart):
+        return part.entry(arrays)
     place = {"corpus": part.dataset.fingerprint, "start": part.documents.start, "stop": part.documents.stop}
     if (name := f"held-out/{digest_of(place)[:32]}") not in arrays and part.tokens:
         arrays[name] = marks_of(part.dataset, part.documents)
+    sharded.note_dataset(name, part.dataset, part.documents, arrays)
     return {"name": part.corpus.name, "share": part.share, **place, "array": name, "read": _how_read(part.corpus, data)}
 
 
@@ -143,9 +174,11 @@ def _how_read(corpus: Opened, data: Data) -> dict[str, Any]:
 
 
 def _find(
-    entry: Mapping[str, Any], corpus: Opened, data: Data, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+    entry: Mapping[str, Any], corpus: Opened, data: Data, record: Mapping[str, Any], arrays: dict[str, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Locates a record entry's held-out documents in a corpus, and returns the same two arrays as `find_marked`."""
+    if "spans" in entry:
+        return sharded.find_in_dataset(entry, corpus, record, arrays), _NONE
     fingerprint = corpus.dataset.fingerprint
     if fingerprint == entry["corpus"] and (record["is_cut"] or fingerprint not in record["known"]):
         return (documents := np.arange(entry["start"], entry["stop"])), documents
@@ -184,7 +217,7 @@ def _for_training(
     dataset, stop = corpus.dataset, documents_in_use(corpus.dataset, data)
     is_known = all(dataset.fingerprint in one["known"] for one in record.values())
     if by_position and (is_known or not len(held)):
-        stop = _cut(corpus, "train", data).documents.stop
+        stop = split_ranges(data.split, stop, data.split_rounding)[0].stop
     held = held[held < stop]
     left_out = max(len(held) - sum(len(part.documents) for part in evaluated if part.corpus.key == corpus.key), 0)
     at_the_end = int((held == np.arange(stop - len(held), stop)).sum())

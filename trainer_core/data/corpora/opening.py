@@ -2,28 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from indexed_data.corpus import open_corpus
 from indexed_data.dataset import IndexedDataset
 from indexed_data.description import Description, read_description
 from indexed_data.prefix import as_prefix, files_of, names_dataset
 from indexed_data.tokenizer import Tokenizer, wants_bos
+from trainer_core.data.shards.corpus import ShardedCorpus, open_shards
+from trainer_core.data.shards.finding import find_shards
 from trainer_core.errors import Problem, UserError, blaming
 from trainer_core.model.location import FOR_MORE_TOKENS
+from trainer_core.plugins.datasets import Earlier
 from trainer_core.recipe.data import Corpus, Data
+from trainer_core.recipe.hub_datasets import hub_name, local_corpus_paths
 from trainer_core.recipe.values import expand_path
+
+Dataset = TypeVar("Dataset")
+"""An `IndexedDataset` or a `ShardedCorpus`."""
 
 
 @dataclass(frozen=True)
-class Opened:
+class Opened(Generic[Dataset]):
     key: str
     name: str
     path: str
     weight: float | None
-    dataset: IndexedDataset
+    dataset: Dataset
 
 
-def open_corpora(data: Data, key: str, tokenizer: Tokenizer | None, vocabulary: int) -> list[Opened]:
+def open_corpora(data: Data, key: str, tokenizer: Tokenizer | None, vocabulary: int, earlier: Earlier) -> list[Opened]:
     """Opens the corpora under `key`, which is `data.train` or `data.valid`."""
     corpora = data.corpora(key)
     if not corpora:
@@ -33,6 +41,10 @@ def open_corpora(data: Data, key: str, tokenizer: Tokenizer | None, vocabulary: 
     for own_key, corpus in corpora.items():
         with blaming(own_key):
             dataset = _open(data, corpus, tokenizer, bos)
+            if isinstance(dataset, ShardedCorpus):
+                dataset = dataset.as_it_was(
+                    [known for path, known in earlier.sources if path == ", ".join(corpus.path)]
+                )
             _check_ids(dataset, corpus.path[0], own_key, tokenizer, vocabulary)
         opened.append(Opened(own_key, corpus.label, ", ".join(corpus.path), corpus.weight, dataset))
     return opened
@@ -53,11 +65,14 @@ def starts_documents(data: Data, tokenizer: Tokenizer | None) -> bool:
 def first_description(data: Data) -> Description | None:
     """Returns the description of the first dataset in the recipe that `trainer index` wrote."""
     for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
-        if names_dataset(path := expand_path(corpus.path[0])):
-            with blaming(key):
+        with blaming(key):
+            described = None
+            if found := find_shards(corpus.path):
+                described = open_shards(found[:1]).description
+            elif not hub_name(corpus.path[0]) and names_dataset(path := expand_path(corpus.path[0])):
                 described = read_description(files_of(as_prefix(path)).description)
-            if described is not None:
-                return described
+        if described is not None:
+            return described
     return None
 
 
@@ -90,18 +105,22 @@ def documents_in_use(dataset: IndexedDataset, data: Data) -> int:
     return min(len(dataset), data.max_rows or len(dataset))
 
 
-def _open(data: Data, corpus: Corpus, tokenizer: Tokenizer | None, bos: bool) -> IndexedDataset:
+def _open(data: Data, corpus: Corpus, tokenizer: Tokenizer | None, bos: bool) -> IndexedDataset | ShardedCorpus:
     def needed_tokenizer() -> Tokenizer:
         if tokenizer is None:
             message = f"{corpus.path[0]} is raw text; name a tokenizer for it, such as bytes"
             raise UserError(Problem(message, "model.tokenizer"))
         return tokenizer
 
-    paths = [expand_path(path) for path in corpus.path]
+    if found := find_shards(corpus.path):
+        return open_shards(found)
+    paths = local_corpus_paths(corpus.path)
     return open_corpus(paths, needed_tokenizer, bos=bos, skip_bad=data.skip_bad, **data.reading(corpus))
 
 
-def _check_ids(dataset: IndexedDataset, path: str, key: str, tokenizer: Tokenizer | None, vocabulary: int) -> None:
+def _check_ids(
+    dataset: IndexedDataset | ShardedCorpus, path: str, key: str, tokenizer: Tokenizer | None, vocabulary: int
+) -> None:
     if (largest := dataset.largest_sampled_id()) >= vocabulary:
         described = dataset.description
         theirs = f"the tokenizer {described.tokenizer_name}" if described else "an unknown tokenizer"

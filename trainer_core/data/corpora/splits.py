@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,26 @@ from indexed_data.samples import SampleDataset
 from indexed_data.tokenizer import Tokenizer
 from trainer_core.data.blend_counts import BlendCounts, unique_keys
 from trainer_core.data.corpora.continued import ContinuedBlend
-from trainer_core.data.corpora.held_out import Part, divide
+from trainer_core.data.corpora.held_out import AnyPart, Part, divide
 from trainer_core.data.corpora.opening import Opened, check_start_tokens, check_tokenizers, open_corpora
+from trainer_core.data.corpora.sharded import ShardedPart
+from trainer_core.data.shards.corpus import ShardedCorpus
+from trainer_core.data.shards.rows import ShardRows
 from trainer_core.errors import blaming
+from trainer_core.files import counted
 from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Rows, RowsBy, Sampler, Segment
+from trainer_core.prefetch import in_threads
 from trainer_core.recipe.data import Data
 from trainer_core.recipe.schema import Recipe
 
-_Samples = SampleDataset | BlendedDataset | ContinuedBlend
+_Samples = SampleDataset | BlendedDataset | ContinuedBlend | ShardRows
+_EVALUATED_AT_ONCE = 256
 
 
 def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, earlier: Earlier) -> Datasets:
     data = recipe.data
-    train = open_corpora(data, "data.train", tokenizer, vocabulary)
-    valid = open_corpora(data, "data.valid", tokenizer, vocabulary) if earlier.validates else []
+    train = open_corpora(data, "data.train", tokenizer, vocabulary, earlier)
+    valid = open_corpora(data, "data.valid", tokenizer, vocabulary, earlier) if earlier.validates else []
     if data.check_tokenizer:
         check_tokenizers([*train, *valid], tokenizer)
     if data.check_tokenizer and not earlier.is_migrated:
@@ -38,18 +45,18 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, 
     def rows_in(epochs: float) -> int:
         return int((Fraction(str(epochs)) * sum(tokens) - 1) // data.seq_len)
 
-    def held_out(split: str, some: Sequence[Part]) -> Rows | None:
-        return _one_pass(recipe, some, division.record[split]) if some else None
+    def held_out(split: str, some: Sequence[AnyPart]) -> Rows | None:
+        rows = _one_pass(recipe, some, division.record[split]) if some else None
+        return _fetched_together(rows, recipe.eval.max_samples) if rows and _has_shards(some) else rows
 
     blended_valid = splits["valid"] if len(splits["valid"]) > 1 else []
     return Datasets(
         train=_CorpusSampler(data, parts),
         rows_in=rows_in,
-        fingerprint=digest_of(
-            [(part.dataset.fingerprint, part.documents.stop, part.share) for part in parts], data.seq_len
-        ),
+        fingerprint=digest_of([(*_identity(part), part.share) for part in parts], data.seq_len),
+        is_fetched=_has_shards(parts),
         valid=held_out("valid", splits["valid"]),
-        valid_parts={part.corpus.name: _one_pass(recipe, [part], division.record["valid"]) for part in blended_valid},
+        valid_parts={part.corpus.name: rows for part in blended_valid if (rows := held_out("valid", [part]))},
         test=held_out("test", splits["test"]),
         held_out=division.record,
         held_out_found=division.found,
@@ -69,6 +76,16 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, 
     )
 
 
+def _identity(part: AnyPart) -> tuple[str, object]:
+    if isinstance(part, ShardedPart):
+        return part.corpus.dataset.fingerprint, part.spans
+    return part.dataset.fingerprint, part.documents.stop
+
+
+def _has_shards(parts: Sequence[AnyPart]) -> bool:
+    return any(isinstance(part, ShardedPart) for part in parts)
+
+
 def _shaped(data: Data, samples: _Samples) -> Rows:
     def with_positions(index: int) -> dict[str, np.ndarray]:
         """Positions start at 0 in each document, even in a first document that began in an earlier row."""
@@ -79,11 +96,17 @@ def _shaped(data: Data, samples: _Samples) -> Rows:
     return RowsBy(len(samples), with_positions) if data.separate_documents else samples
 
 
+def _extent(part: AnyPart) -> dict[str, Any]:
+    return (
+        {"spans": list(map(list, part.spans))} if isinstance(part, ShardedPart) else {"documents": part.documents.stop}
+    )
+
+
 class _CorpusSampler(Sampler):
-    def __init__(self, data: Data, parts: Sequence[Part]) -> None:
+    def __init__(self, data: Data, parts: Sequence[AnyPart]) -> None:
         self._data, self._parts = data, parts
         members = [
-            {"keys": [key], "documents": part.documents.stop, "share": part.share}
+            {"keys": [key], **_extent(part), "share": part.share}
             for part, key in zip(parts, unique_keys(part.corpus.dataset.fingerprint for part in parts), strict=True)
         ]
         given = np.array([part.share for part in parts])
@@ -101,19 +124,32 @@ class _CorpusSampler(Sampler):
     def origins(self, count: int, seed: int, earlier: Sequence[Segment]) -> Rows:
         counts, samples = BlendCounts(self.description, count, seed, earlier), self._samples(count, seed, earlier)
         names = [part.corpus.name for part in self._parts]
-        return RowsBy(count, lambda row: {"corpus": names[counts.locate(row)[0]], "documents": samples.documents(row)})
+        return RowsBy(count, lambda row: {"corpus": names[counts.locate(row)[0]], **samples.origin(row)})
 
     def summary(self, count: int, seed: int, earlier: Sequence[Segment]) -> Iterator[str]:
         corpora = self._continued(count, seed, earlier).corpora if earlier else []
         for part, corpus in zip(self._parts, corpora, strict=False):
+            if isinstance(corpus, ShardRows):
+                continue
             if corpus.readings[-1].mapped_for is None and len({one.seq_len for one in corpus.readings[-2:]}) > 1:
                 with blaming(part.corpus.key):
                     held = f"they hold {corpus.least_seen.untouched_tokens:,} tokens"
                 yield f"{part.corpus.name}: seq_len has changed, so the documents not yet seen come first; {held}"
 
+    def rows_unseen_again(self, seed: int, earlier: Sequence[Segment]) -> float | None:
+        """Shards that were added leave the rows read so far as they are, so an epoch now ends with the new ones."""
+        then, now = earlier[-1].description, self.description
+        if "seq_len" not in then or (then["seq_len"], len(then["members"])) != (now["seq_len"], len(now["members"])):
+            return None
+        pairs = [
+            pair for pair in zip(then["members"], now["members"], strict=True) if pair[0]["keys"] != pair[1]["keys"]
+        ]
+        spans = [[set(map(tuple, member.get("spans", ()))) for member in pair] for pair in pairs]
+        return 0.0 if spans and all(old and old < new for old, new in spans) else None
+
     def _samples(self, count: int, seed: int, earlier: Sequence[Segment]) -> _Samples:
         data, parts = self._data, self._parts
-        if any(segment.description for segment in earlier):
+        if _has_shards(parts) or any(segment.description for segment in earlier):
             return self._continued(count, seed, earlier)
         if len(parts) == 1:
             return parts[0].samples(count, data.seq_len, seed)
@@ -124,10 +160,12 @@ class _CorpusSampler(Sampler):
 
     def _continued(self, count: int, seed: int, earlier: Sequence[Segment]) -> ContinuedBlend:
         counts = BlendCounts(self.description, count, seed, earlier)
-        return ContinuedBlend([part.dataset for part in self._parts], counts)
+        return ContinuedBlend(
+            [part.dataset if isinstance(part, Part) else part.corpus.dataset for part in self._parts], counts
+        )
 
 
-def _one_pass(recipe: Recipe, parts: Sequence[Part], record: Mapping[str, Any]) -> Rows:
+def _one_pass(recipe: Recipe, parts: Sequence[AnyPart], record: Mapping[str, Any]) -> Rows:
     """Returns the rows to evaluate on. An exhausted corpus is not repeated, so that no sample counts twice."""
     members = [part.samples(0, record["seq_len"], record["seed"]) for part in parts]
     if len(members) < 2:
@@ -140,12 +178,32 @@ def _one_pass(recipe: Recipe, parts: Sequence[Part], record: Mapping[str, Any]) 
     return RowsBy(len(unseen), lambda index: rows[unseen[index]])
 
 
-def _summary(splits: Mapping[str, Sequence[Part]], corpora: Sequence[Opened]) -> Iterator[str]:
+def _fetched_together(rows: Rows, evaluated: int) -> Rows:
+    """An evaluation reads the same first rows each time, one after another, so they are fetched at once and kept."""
+    count = min(len(rows), evaluated)
+
+    @lru_cache(8)
+    def some(first: int) -> list[Any]:
+        with blaming("data.train"):
+            return list(in_threads(rows.__getitem__, range(first, min(first + _EVALUATED_AT_ONCE, count)), at_once=32))
+
+    def row(index: int) -> Any:
+        return some(index - index % _EVALUATED_AT_ONCE)[index % _EVALUATED_AT_ONCE] if index < count else rows[index]
+
+    return RowsBy(len(rows), row)
+
+
+def _summary(splits: Mapping[str, Sequence[AnyPart]], corpora: Sequence[Opened]) -> Iterator[str]:
     yield ", ".join(f"{sum(part.tokens for part in some):,} {name} tokens" for name, some in splits.items() if some)
     for part in splits["train"]:
-        if part.left_out:
+        if isinstance(part, Part) and part.left_out:
             yield f"{part.corpus.name}: {part.left_out:,} of its documents are held out, and are not trained on"
     for corpus in corpora:
+        listing = files_of(corpus.dataset.prefix).bad_rows
+        if isinstance(corpus.dataset, ShardedCorpus):
+            listing = corpus.dataset.prefix / "*.bad-rows.jsonl"
+            if corpus.dataset.appended:
+                added = counted(corpus.dataset.appended, "shard")
+                yield f"{corpus.name} has grown by {added}; to read those too, pass --allow-change data.train"
         if (described := corpus.dataset.description) and described.bad_rows:
-            listing = files_of(corpus.dataset.prefix).bad_rows
             yield f"bad rows left out of {corpus.name}: {described.bad_rows:,}, listed in {listing}"

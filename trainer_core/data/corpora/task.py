@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from indexed_data.errors import DataError
+from trainer_core.data.shards.finding import check_corpus
 from trainer_core.errors import Problem, UserError
 from trainer_core.model.families import check_separates
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
 from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.task import BatchSize, Task, Weights
-from trainer_core.recipe.hub_datasets import check_corpus_path
 
 if TYPE_CHECKING:
     import numpy as np
@@ -33,11 +32,7 @@ class CorpusTask(Task):
         yield from super().check()
         data = self.recipe.data
         for key, corpus in (data.corpora("data.train") | data.corpora("data.valid")).items():
-            for path in corpus.path:
-                try:
-                    check_corpus_path(path)
-                except DataError as error:
-                    yield Problem(str(error), key)
+            yield from (Problem(str(error), key) for error in check_corpus(corpus.path))
             if corpus.prompt_template:
                 yield Problem("pretraining has no prompts; remove it, or use task: sft", f"{key}.prompt_template")
         for key, name in data.named_fields().items():

@@ -1,9 +1,7 @@
 """Reads rows from files or a Hugging Face dataset, and applies `data.transform`. The checks do not import torch."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,23 +16,17 @@ from trainer_core.data.examples.columns import Watched
 from trainer_core.data.examples.fields import COLUMNS
 from trainer_core.data.examples.keys import key_of
 from trainer_core.data.examples.transform import Transform
-from trainer_core.errors import how_to_install
+from trainer_core.data.shards.finding import find_shards
 from trainer_core.model.prompt_format import PLACEHOLDER
 from trainer_core.recipe.data import Corpus, Data
-from trainer_core.recipe.hub_datasets import PREFIX, refuse_hub_name
+from trainer_core.recipe.hub_datasets import PREFIX, names_hub_dataset, open_dataset
 from trainer_core.recipe.values import expand_path
 
 
 def check_source(path: str) -> None:
-    if path.startswith("hf://") or not path.startswith(PREFIX):
-        refuse_hub_name(path, reads_hub=True)
-    if path.startswith(PREFIX):
-        _dataset_parts(path)
-        if find_spec("datasets") is None:
-            raise DataError(f"{path} needs the datasets package; {how_to_install('datasets')}")
+    if names_hub_dataset(path):
         return
-    path = expand_path(path)
-    if names_dataset(path):
+    if find_shards([path]) or names_dataset(path := expand_path(path)):
         raise DataError(f"{path} is indexed for pretraining. Name the raw files that it was made from.")
     if (Path(path) / "dataset_dict.json").is_file():
         splits = ", ".join(sorted(str(inner) for inner in Path(path).iterdir() if inner.is_dir()))
@@ -56,7 +48,7 @@ class RowReader:
         paths = [*named, *PLACEHOLDER.findall(template), corpus.field or ""]
         self._picked_from = {loosely(path.partition(".")[0]) for path in paths if "." in path}
         self._options = ReadOptions(**data.reading(corpus))
-        self._datasets = {path: _open_dataset(path) for path in corpus.path if path.startswith(PREFIX)}
+        self._datasets = {path: open_dataset(path) for path in corpus.path if path.startswith(PREFIX)}
         self._files = find_files([expand_path(path) for path in corpus.path if path not in self._datasets])
 
     def identity(self) -> list[Any]:
@@ -142,24 +134,3 @@ def _without_nulls(value: Any) -> Any:
         keeps_nulls = isinstance(value, ExactObject)
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None or keeps_nulls}
     return value
-
-
-def _dataset_parts(path: str) -> tuple[str, str | None, str]:
-    # A split may be a slice with a colon of its own, as in train[:100].
-    name, *rest = re.split(r":(?![^\[]*\])", path.removeprefix(PREFIX))
-    if not name or len(rest) not in (1, 2) or not all(rest):
-        raise DataError(f"Write {path} as hf:NAME:SPLIT or hf:NAME:SUBSET:SPLIT, as in hf:openai/gsm8k:main:train.")
-    return expand_path(name), rest[0] if len(rest) == 2 else None, rest[-1]
-
-
-def _open_dataset(path: str) -> Any:
-    import datasets
-
-    name, subset, split = _dataset_parts(path)
-    try:
-        if (Path(name) / "dataset_dict.json").is_file():
-            return datasets.load_from_disk(name)[split]
-        return datasets.load_dataset(name, subset, split=split)
-    except Exception as error:  # the hub's client, the file system and Arrow each raise their own
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
-        raise DataError(f"Cannot load {path} ({cause}). Check its name, subset and split, and your access.") from None

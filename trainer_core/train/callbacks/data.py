@@ -3,10 +3,10 @@
 import time
 from collections.abc import Generator
 from functools import partial
-from itertools import groupby
+from itertools import chain
 from typing import Any
 
-from trainer_core.data.batches import fed, micro_batches, read_row
+from trainer_core.data.batches import fed, micro_batches, own_rows, read_ahead, read_row
 from trainer_core.errors import Problem, UserError
 from trainer_core.plugins.callback import Callback, Step, Trainer
 from trainer_core.run.plan import training_rows
@@ -58,8 +58,12 @@ class DataLoading(Callback):
     def _from_step(self, first: int, trainer: Trainer) -> Generator[list[Any], None, None]:
         """Each step's micro-batches; or all its rows, for a task that has yet to roll them out."""
         plan = self._course.plan
-        for stage, steps in groupby(range(first, plan.steps + 1), partial(stage_of, self._course.stages)):
-            row = training_rows(plan, stage.datasets)
+        stages = self._course.stages
+        for stage, last in zip(stages, [*(later.after for later in stages[1:]), plan.steps], strict=True):
+            row, steps = training_rows(plan, stage.datasets), range(max(first, stage.after + 1), last + 1)
+            if stage.datasets.is_fetched:
+                coming = map(partial(own_rows, stage.task, world=trainer.world), map(plan.rows_of, steps))
+                row = read_ahead(row, chain.from_iterable(coming))
             for numbers in map(plan.rows_of, steps):
                 if stage.task.rolls_out:
                     yield [read_row(stage.task, row, number) for number in numbers]

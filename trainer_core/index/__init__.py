@@ -1,0 +1,1 @@
+"""`trainer index` into a folder of shards: on one machine, in a Slurm array or on Ray, with optional curation."""
