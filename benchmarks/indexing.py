@@ -1,8 +1,8 @@
-"""`trainer index` beside the bare `tokenizers` library and `datasets.map`, on the same corpus and cores.
+"""`trainer index` beside the bare `tokenizers` library, `datasets.map` and datatrove, on the same corpus and cores.
 
     python benchmarks/indexing.py --megabytes 500
 
-The bare figure counts only the time inside `encode_batch_fast`. The other two are whole commands, start-up included.
+The bare figure counts only the time inside `encode_batch_fast`. The others are whole commands, start-up included.
 They take turns of a second, with the others stopped, so that all meet the same load from the rest of the machine.
 The corpus is the source of Python's standard library, cut at random into documents of about 4 kB.
 """
@@ -79,6 +79,19 @@ def mapped(corpus: str, tokenizer_file: str, workers: str, scratch: str) -> dict
     return {"tokens": int(rows.data["length"].to_numpy().sum())}
 
 
+def datatrove(corpus: str, tokenizer_file: str, workers: str, scratch: str) -> dict[str, Any]:
+    """Its tasks cannot share a file, so one task tokenises with all the threads. Shuffling is off, as it is for us."""
+    os.environ.update(RAYON_NUM_THREADS=workers, HF_HUB_OFFLINE="1")
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    reader = JsonlReader(str(Path(corpus).parent), glob_pattern=Path(corpus).name, recursive=False)
+    writer = DocumentTokenizer(f"{scratch}/out", tokenizer_file, eos_token="<|endoftext|>", shuffle_documents=False)
+    LocalPipelineExecutor([reader, writer], logging_dir=f"{scratch}/logs").run()
+    return {"tokens": sum(file.stat().st_size for file in Path(scratch, "out").glob("*.ds")) // 2}
+
+
 class Contender:
     """A command that runs only during its turns."""
 
@@ -108,7 +121,8 @@ class Contender:
         self.turns.append((started, time.monotonic()))
         if self.process.returncode:
             sys.exit(complaints)
-        told = json.loads(printed if printed.startswith("{") else (self.scratch / "out.description.json").read_text())
+        described = (json.loads(file.read_text()) for file in self.scratch.rglob("*.description.json"))
+        told = json.loads(printed) if printed.startswith("{") else {"tokens": sum(one["tokens"] for one in described)}
         spans = told.get("spans", [(0, math.inf)])
         seconds = sum(max(0, min(end, stop) - max(begin, start)) for begin, end in self.turns for start, stop in spans)
         cpu_seconds = told.get("cpu_seconds", _children_cpu() - cpu_before)
@@ -166,22 +180,25 @@ def main() -> None:
             arguments = [corpus, folder / "tokenizer" / "tokenizer.json", args.workers, folder / name]
             return Contender([python, __file__, name, *arguments], folder / name)
 
-        def ours(source: Path) -> Contender:
-            scratch = folder / source.stem
-            flags = ["--output", scratch / "out", "--tokenizer", args.tokenizer, "--workers", args.workers]
+        def ours(source: Path, is_sharded: bool) -> Contender:
+            scratch = folder / f"{source.stem}-{is_sharded}"
+            flags = [f"--output={scratch}/out/", "--shard-tokens=20M"] if is_sharded else [f"--output={scratch}/out"]
+            flags += [f"--tokenizer={args.tokenizer}", f"--workers={args.workers}"]
             return Contender([sys.executable, "-m", "trainer_core", "index", source, *flags], scratch)
 
         runs = race(
             {
                 "tokenizers, bare": peer(sys.executable, "bare"),
-                "trainer index": ours(corpus),
+                "trainer index": ours(corpus, False),
+                "the same, in shards": ours(corpus, True),
+                "shards, a tenth": ours(tenth, True),
+                "datatrove": peer(sys.executable, "datatrove"),
                 "datasets.map": peer(args.datasets_python, "mapped"),
-                "trainer index, a tenth": ours(tenth),
             }
         )
 
     base = runs["tokenizers, bare"]
-    if not base.tokens == runs["trainer index"].tokens == runs["datasets.map"].tokens:
+    if any(run.tokens != base.tokens for name, run in runs.items() if "tenth" not in name):
         sys.exit(f"The token counts differ: {runs}")
     print(f"{args.megabytes:g} MB, {base.tokens:,.0f} tokens, {args.tokenizer}, {args.workers} workers")
     print(f"{'':24}{'seconds':>9}{'rate/bare':>11}{'CPU s':>9}{'by CPU':>8}{'peak MB':>9}")
@@ -192,7 +209,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] in (["bare"], ["mapped"]):
-        print(json.dumps({"bare": bare, "mapped": mapped}[sys.argv[1]](*sys.argv[2:])))
+    PEERS = {"bare": bare, "mapped": mapped, "datatrove": datatrove}
+    if sys.argv[1:] and sys.argv[1] in PEERS:
+        print(json.dumps(PEERS[sys.argv[1]](*sys.argv[2:])))
     else:
         main()

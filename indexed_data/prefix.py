@@ -54,7 +54,6 @@ def names_dataset(path: str | Path) -> bool:
 
 def refuse_address(path: str | Path) -> None:
     """Raise DataError for a URL. As a path, s3://bucket/run would only create a local folder named `s3:`."""
-    if found := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+):/", str(path)):
-        raise DataError(
-            f"{found[1]}:// is a URL, but this output must be a local path. Give a local or mounted folder."
-        )
+    if found := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+):/+(?:.*@)?(.*)", str(path)):
+        url = f"{found[1]}://{found[2]}"
+        raise DataError(f"{url} is a URL, but this output must be a local path. Give a local or mounted folder.")

@@ -44,6 +44,15 @@ class RunError(Exception):
     """The error for a failure during a run. `trainer` prints it with no traceback and exits with status 1."""
 
 
+class RankFailure(RunError):
+    """A rank died, hung or crashed. Unlike a run that stopped itself, this may go better when tried again."""
+
+    def __init__(self, message: str, time: float = 0.0) -> None:
+        """`time` tells which node failed first. It is 0 for a sure cause, and infinite for a sure effect."""
+        super().__init__(message)
+        self.time = time
+
+
 class OutOfMemory(RunError):
     """Raised when a rank could not allocate memory. An elastic job may go on with more nodes."""
 

@@ -139,7 +139,7 @@ def test_a_job_frozen_past_its_lease_damages_nothing(store, tmp_path, monkeypatc
     [
         ({"run_dir": "s3://absent/run"}, "there is no bucket absent"),
         ({"run_dir": "s3://key:secret@runs/run"}, "credentials go in AWS_ACCESS_KEY_ID"),
-        ({"run_dir": "s3://runs/taken"}, "holds notes.txt but no run"),
+        ({"run_dir": "s3://runs/taken"}, "holds 'notes.txt' but no run"),
         ({"data": {"train": "s3://runs/nothing"}}, "there is nothing at s3://runs/nothing"),
         ({"model": {"path": "ftp://runs/model"}}, "ftp:// is not supported"),
     ],

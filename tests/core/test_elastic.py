@@ -58,10 +58,10 @@ class Job:
         (home / "later.jsonl").write_text(f'{{"text": "{later * 30}"}}\n' * 20)
         return home
 
-    def arrive(self, **files):
+    def arrive(self, *flags, **files):
         own = os.environ | {"TEST_FAULT": '{"pause": 0.05}'}
         words = ("--nnodes=1:2", f"--rendezvous=127.0.0.1:{free_port()}")
-        self.nodes.append(node := self.tiny.start(*words, env=own, cwd=self.home(**files)))
+        self.nodes.append(node := self.tiny.start(*words, *flags, env=own, cwd=self.home(**files)))
         self._request.addfinalizer(lambda: node.poll() is None and os.killpg(node.pid, signal.SIGKILL))
         return node
 
@@ -133,6 +133,18 @@ def test_the_first_node_freezes_and_wakes(tmp_path, request, monkeypatch, place)
         node.terminate()
     assert [first.wait(60), second.wait(60)] == [143, 143], [first.output(), second.output()]
     job.assert_undisturbed(monkeypatch)
+
+
+@pytest.mark.exhaustive
+def test_one_nodes_flags_do_not_end_the_job(tmp_path, request):
+    job = Job(tmp_path, str(tmp_path / "run"), request)
+    first = job.arrive()
+    job.reaches(1)
+    early, borrowed = job.arrive("--stop-at=2"), job.arrive("--stop-after=45s")
+    job.reaches(1, 2)
+    assert [early.wait(100), borrowed.wait(100)] == [2, 0] and "in --stop-at;" in early.output()
+    job.reaches(1, 2, 1)
+    assert "has left the job" in borrowed.output() and "Launch the recipe again" not in first.output()
 
 
 @pytest.mark.exhaustive

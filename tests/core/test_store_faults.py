@@ -22,7 +22,7 @@ from tests.switching.test_trackers import logged, values_of, wandb_entries
 from trainer_core import EnvTrainer, UserError, hookimpl
 from trainer_core.cli import main
 from trainer_core.conformance.reference import bits_of
-from trainer_core.errors import RunError
+from trainer_core.errors import RankFailure, RunError
 from trainer_core.run.mirror import Mirror
 from trainer_core.run.records import read_records
 from trainer_core.stores import Changed, bucket, client, s3, store_path
@@ -32,6 +32,16 @@ PASSING = [
     *((403, "ExpiredToken"), (400, "ExpiredToken"), (403, "RequestTimeTooSkewed"), (400, "RequestTimeout")),
     *((500, "InternalError"), (503, "SlowDown"), DROP, LOSE_REPLY, CUT_REPLY),
 ]
+
+
+WIPE = """
+import shutil
+from trainer_core import hookimpl
+
+@hookimpl
+def trainer_before_update():
+    shutil.rmtree({cache!r}, ignore_errors=True)
+"""
 
 
 def any_request(_):
@@ -44,6 +54,7 @@ def rank_file(request):
 
 @pytest.fixture(autouse=True)
 def _as_a_new_command(store, monkeypatch):
+    monkeypatch.setattr(client, "_outages", {})
     store.proxy.reset()
     monkeypatch.setattr(client, "deadline", 20.0)
 
@@ -243,6 +254,40 @@ def test_a_full_cache_disk_is_named(store, tiny, tmp_path, monkeypatch, request)
     with pytest.raises(RunError, match=f"cannot write to this node's cache, {disk} .*No space.*set ENVTRAINER_CACHE"):
         fit(tiny, url)  # it has resumed without room for the checkpoint, and cannot stage the next one
     assert [record["step"] for record in read_records(url) if record["kind"] == "train"] == [1, 2, 3, 4]
+
+
+def test_a_cache_that_is_deleted_takes_no_records_with_it(store, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("ENVTRAINER_CACHE", str(cache := tmp_path / "own-cache"))
+    fit(tiny, url := "s3://runs/wiped", stop_at=2)
+    (plugin := tmp_path / "wipe.py").write_text(WIPE.format(cache=str(cache)))
+    with pytest.raises(RankFailure, match=r"cache in .* was deleted during the run"):
+        fit(tiny, url, plugins=[str(plugin)], allow_change=["plugins"])
+    assert [record["step"] for record in read_records(url) if record["kind"] == "train"] == [1, 2]
+    assert {"recipe.yaml", "logs"} <= set(store_path(url).names())
+
+
+def test_requests_in_one_outage_share_its_deadline(store, monkeypatch):
+    client.deadline = 3
+    with store.proxy.failing(any_request, (503, "SlowDown"), math.inf) as met:
+        for _ in range(2):
+            met.clear()
+            with pytest.raises(RunError, match="SlowDown"):
+                store_path("s3://runs/down").read()
+    assert len(met) <= 7  # one round of obstore's retries
+
+
+def test_missing_settings_are_the_users_to_fix(monkeypatch, capsys):
+    monkeypatch.delenv("AZURE_STORAGE_ACCOUNT_NAME", raising=False)
+    assert main(["inspect", "az://runs/none"]) == 2 and "AZURE_STORAGE_ACCOUNT_NAME" in capsys.readouterr().err
+
+
+def test_datasets_merge_from_and_to_a_bucket(store, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text('{"text": "one"}\n{"text": "two"}\n')
+    for share in range(2):
+        words = [f"--output=s3://runs/halves/part-{share}", f"--shard={share}/2"]
+        assert main(["index", str(rows), "--tokenizer=bytes", "--no-eos", *words]) == 0
+    assert main(["merge", "s3://runs/halves/part-*", "--output=s3://runs/whole"]) == 0
+    assert store_path("s3://runs/whole.bin").read() == "onetwo".encode("utf-16-le")
 
 
 def test_a_sweep_goes_to_a_bucket(store, tiny, capsys):

@@ -103,7 +103,7 @@ def test_a_kill_before_any_rename_or_removal_shows_no_mixture_and_is_made_good(i
                 IndexedDataset(folder / "out")
         assert pair_bytes(index(new, output=folder / "out")) == expected["new"]
         assert sorted(path.name for path in folder.iterdir()) == [
-            f"out.{end}" for end in "bin checksums description.json idx origins".split()
+            f"out.{end}" for end in ["bin", "checksums", "description.json", "idx", "origins"]
         ]
     assert seen == {"old", "neither", "new"}
 

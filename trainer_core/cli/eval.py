@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from indexed_data.prefix import refuse_address
 from indexed_data.streams import say, tell
 from trainer_core.cli.arguments import add_engine, add_recipe, add_which, env_override, target_and_overrides
 from trainer_core.errors import UserError
@@ -80,6 +81,7 @@ def run(args: argparse.Namespace) -> int:
 
     if args.max_new_tokens is not None and args.max_new_tokens < 1:
         raise UserError("--max-new-tokens must be 1 or more")
+    refuse_address(args.answers or "")
     if args.answers and (args.answers.exists() or not args.answers.parent.is_dir()):
         raise UserError(f"{args.answers} exists, or its folder does not; give --answers a new file")
     target, overrides = target_and_overrides(args, env_override(args))

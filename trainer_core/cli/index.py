@@ -15,8 +15,8 @@ from indexed_data.streams import say, tell
 from trainer_core.errors import UserError
 from trainer_core.files import counted
 from trainer_core.recipe.hub_datasets import local_corpus_paths
-from trainer_core.recipe.values import filled_in
-from trainer_core.stores import store_path
+from trainer_core.recipe.values import expand_path, filled_in
+from trainer_core.stores import StorePath, is_url, store_path
 from trainer_core.stores.bucket import BucketPath
 from trainer_core.stores.scratch import new_folder
 
@@ -137,11 +137,7 @@ def run(args: argparse.Namespace) -> int:
         if getattr(args, flag):
             fix = f"end --output with a slash, as in {args.output}/"
             raise UserError(f"--{flag.replace('_', '-')} is for a folder of shards; {fix}")
-    output = store_path(output_prefix(args.output))
-    prefix = output.path
-    if isinstance(output, BucketPath):
-        output.names()  # fail before indexing if the bucket cannot be used
-        prefix = new_folder() / output.name
+    output, prefix = output_prefix(args.output)
     files = find_files(local_corpus_paths(args.inputs), exclude=files_of(prefix))
 
     from indexed_data.indexing.indexer import index_files
@@ -150,7 +146,7 @@ def run(args: argparse.Namespace) -> int:
     written = index_files(
         files,
         prefix,
-        load_tokenizer(args.tokenizer),
+        load_tokenizer(expand_path(args.tokenizer)),
         options,
         bos=args.bos,
         eos=not args.no_eos,
@@ -159,8 +155,7 @@ def run(args: argparse.Namespace) -> int:
         workers=args.workers,
         say=tell,
     )
-    if isinstance(output, BucketPath):
-        _upload(prefix, output)
+    upload(prefix, output)
     share = "shard {}/{} of ".format(*args.shard) if args.shard else ""
     empty = f", {written.empty_documents:,} empty skipped" if written.empty_documents else ""
     say(
@@ -185,7 +180,7 @@ def _index_shards(args: argparse.Namespace, options: ReadOptions, started: float
         raise UserError("--workers is for this machine, and Ray runs one task on each CPU of its cluster; remove it")
     output = store_path(filled_in(args.output))
     inputs = find_inputs(args.inputs, output, options)
-    encoder = make_encoder(load_tokenizer(args.tokenizer), options.fields, args.bos, not args.no_eos)
+    encoder = make_encoder(load_tokenizer(expand_path(args.tokenizer)), options.fields, args.bos, not args.no_eos)
     curation = {flag: getattr(args, flag) for flag in ("filter", "decontaminate", "dedup") if getattr(args, flag)}
     request = Request(
         output=output,
@@ -218,7 +213,9 @@ def _index_shards(args: argparse.Namespace, options: ReadOptions, started: float
     return 0
 
 
-def _upload(prefix: Path, output: BucketPath) -> None:
+def upload(prefix: Path, output: StorePath) -> None:
+    if not isinstance(output, BucketPath):
+        return
     # Delete the index first and upload it last, so that a mix of old and new files never looks complete.
     files = sorted(files_of(prefix), key=lambda path: path.suffix == ".idx")
     for path in reversed(files):
@@ -229,10 +226,14 @@ def _upload(prefix: Path, output: BucketPath) -> None:
         (output.parent / path.name).put(path)
 
 
-def output_prefix(output: str) -> Path:
-    if output.endswith("/") or Path(output).name in ("", ".."):
-        raise DataError(f"--output {output} is a folder. Add a name for the files: {Path(output, 'corpus')}.")
-    return as_prefix(output)
+def output_prefix(text: str) -> tuple[StorePath, Path]:
+    """Returns where a dataset goes, and the local prefix to write it to, which `upload` then sends to a bucket."""
+    if text.endswith("/") or Path(text).name in ("", "..") or (is_url(text) and len(Path(text).parts) < 3):
+        raise DataError(f"--output {text} is a folder. Add a name for the files: {text.rstrip('/')}/corpus.")
+    if (output := store_path(as_prefix(text))).is_local:
+        return output, output.path
+    output.names()  # fail before the work if the bucket cannot be used
+    return output, new_folder() / output.name
 
 
 def _positive(text: str) -> int:

@@ -31,12 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from indexed_data.prefix import names_dataset
     from trainer_core.data.shards.finding import find_shards
+    from trainer_core.data.shards.manifest import read_manifest
     from trainer_core.recipe.values import expand_path
     from trainer_core.run.checkpoints.finding import is_checkpoint
     from trainer_core.run.run_folder import RunFolder
 
     target = store_path(args.target)
-    if is_checkpoint(target):
+    if is_checkpoint(target) and not read_manifest(target)[0]:  # a corpus has a manifest too
         if (found := _checkpoint(target, args.quick)) is None:
             raise UserError(f"the checkpoint {target} was pruned while it was being read; name its run folder")
         lines, checkpoints = _checkpoint_lines(found), [found]
@@ -178,7 +179,7 @@ def _run_lines(found: dict[str, Any]) -> list[str]:
         loss = "not finite" if record["loss"] is None else f"{record['loss']:.4f}"
         lines.append(f"{split} loss {loss} at step {record['step']}")
     if best := found["best"]:
-        kept = [one["path"] for one in found["checkpoints"] if one.get("step") == best["step"]]
+        kept = [one["path"] for one in found["checkpoints"] if one.get("step") == best["step"] and not one.get("fault")]
         lines.append(f"best valid loss {best['loss']:.4f} at step {best['step']}: {next(iter(kept), 'not kept')}")
     if found["model_step"] is not None:
         lines.append(

@@ -7,13 +7,15 @@ from pathlib import Path
 from indexed_data.errors import DataError
 from indexed_data.prefix import as_prefix, names_dataset, prefix_of
 from indexed_data.streams import say
-from trainer_core.cli.index import output_prefix
+from trainer_core.cli.index import output_prefix, upload
 from trainer_core.files import counted
+from trainer_core.recipe.values import expand_path
 
 SUMMARY = "Join indexed datasets, or the shards of one, into a single dataset"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(writes_to_urls=True)
     parser.add_argument(
         "prefixes",
         nargs="+",
@@ -26,15 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    output = output_prefix(args.output)
+    output, written = output_prefix(args.output)
     # A glob such as part-* matches several files of each dataset.
-    found = {prefix.resolve(): prefix for pattern in args.prefixes for prefix in _prefixes(pattern)}
-    if output.resolve() in found:
+    found = {prefix.resolve(): prefix for pattern in args.prefixes for prefix in _prefixes(expand_path(pattern))}
+    if written.resolve() in found:
         raise DataError(f"{output} is both the output and an input. Choose another --output, or remove that input.")
 
     from indexed_data.indexing.merge import merge_datasets
 
-    merged = merge_datasets(list(found.values()), output)
+    merged = merge_datasets(list(found.values()), written)
+    upload(written, output)
     say(
         f"Wrote {output}.bin and .idx: {counted(len(merged.tokens), 'token')} in {counted(len(merged), 'document')} "
         f"from {counted(len(found), 'dataset')}"

@@ -64,8 +64,16 @@ def index_corpus(request: Request, inputs: Sequence[Input]) -> tuple[CorpusManif
     marks = request.encoder.bos_id, request.encoder.eos_id, request.encoder.tokenizer.cache_key
     deciding = TOKENS_VERSION, marks, asdict(request.options), request.shard_tokens, curator and curator.digest
     settings, dedup = digest_of(deciding, request.skip_bad), request.curation.get("dedup")
+    # Ray's workers run in other folders, so they need the whole path.
     job = IndexJob(
-        output, base, request.encoder, request.options, request.skip_bad, request.shard_tokens, dedup, settings
+        output.resolve(),
+        base,
+        request.encoder,
+        request.options,
+        request.skip_bad,
+        request.shard_tokens,
+        dedup,
+        settings,
     )
     units = plan_units(inputs, base.units, request.shard_tokens, request.options, request.encoder)
     if units[-1].number > _MOST_UNITS:
@@ -101,7 +109,7 @@ def _checked_base(request: Request, earlier: CorpusManifest | None, inputs: Sequ
         others = [name for name in output.names() if not name.startswith(".") and name != "lost+found"]
         if others and not (output / UNFINISHED).exists():
             raise UserError(
-                f"{output} holds {others[0]}, but no corpus from `trainer index`; give --output a new folder"
+                f"{output} holds {others[0]!r}, but no corpus from `trainer index`; give --output a new folder"
             )
         return new
     is_straggler = request.share and {one.digest for one in inputs} <= {one.digest for one in earlier.inputs}

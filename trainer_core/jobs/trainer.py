@@ -157,11 +157,12 @@ def _check_and_launch(
     if repeating.is_finished(job, registry, folder, start):
         repeating.check_still_its_result(job, registry, start)
         result = _result_in(folder, start)
+        again = "--fresh" if folder.path.is_local and not topology.most_nodes else "another run_dir"
         if not check_only:
             say(
                 f"The run in {folder.path} has finished, at step {result.step}; its model, of step "
                 f"{result.model_step}, is in {result.model}.\nTo train further: make the run longer, branch with "
-                f"--from {folder.path} run_dir=NEW, or start again with --fresh."
+                f"--from {folder.path} run_dir=NEW, or start again with {again}."
             )
         return result
     if topology.is_first and not folder.path.is_local:
@@ -203,6 +204,8 @@ def _launch(job: Job, topology: Topology, registry: Registry, layout: Layout, on
     if layout.device == "cpu" and not topology.has_workers:
         for module in registry.backend(job.recipe).preload:  # an import may change the environment
             import_module(module)
+    # In an elastic job, --stop-after is this node's own time.
+    leave_time, job = (job.stop_time, replace(job, stop_time=None)) if topology.most_nodes else (None, job)
     work = partial(on_rank or run_rank, job, layout)
     assignment = Assignment(work, layout.device, seconds_in(job.recipe.train.hang_timeout))
     if topology.nnodes == 1 and not topology.most_nodes:
@@ -219,7 +222,7 @@ def _launch(job: Job, topology: Topology, registry: Registry, layout: Layout, on
 
     identity = identity_of(job) | {"--nnodes": "" if topology.most_nodes else str(topology.nnodes)}
     elastic = folder.path if topology.most_nodes else None
-    return run_node(assignment, topology, layout.ranks_per_node, identity, idle_result, elastic, saved_at)
+    return run_node(assignment, topology, layout.ranks_per_node, identity, idle_result, elastic, saved_at, leave_time)
 
 
 def _result_in(folder: RunFolder, start: Start) -> Result:

@@ -17,7 +17,7 @@ class Team:
 
     turn: int
     nodes: dict[str, str]
-    """Each node's host name, keyed by an id that lasts as long as that node's `trainer launch` command."""
+    """Each node's name, keyed by an id that lasts as long as that node's `trainer launch` command."""
 
 
 @dataclass(frozen=True, kw_only=True)

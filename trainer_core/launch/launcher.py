@@ -9,11 +9,12 @@ from typing import Any
 import torch.distributed as dist
 
 from indexed_data.streams import tell
+from trainer_core.errors import RankFailure
 from trainer_core.launch import network, watchdog
 from trainer_core.launch.cores import share_cores
 from trainer_core.launch.node import run_node
 from trainer_core.launch.signals import catching_signals
-from trainer_core.launch.supervisor import RankFailure, supervise
+from trainer_core.launch.supervisor import supervise
 from trainer_core.launch.topology import Topology
 from trainer_core.launch.worker import Assignment
 from trainer_core.parallel.world import NO_TIMEOUT, RankInfo, joined

@@ -1,6 +1,7 @@
 """Runs one node of a job on several. It joins a team (the current set of nodes), and joins again if that breaks up."""
 
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -9,17 +10,17 @@ from importlib import import_module
 from typing import Any
 
 from indexed_data.streams import tell
-from trainer_core.errors import OutOfMemory, RunError, UserError
+from trainer_core.errors import OutOfMemory, RankFailure, RunError, UserError
 from trainer_core.launch.job import Team
 from trainer_core.launch.rendezvous import Ended, Rendezvous
 from trainer_core.launch.signals import catching_signals
-from trainer_core.launch.supervisor import RankFailure, Standbys, supervise
+from trainer_core.launch.supervisor import Standbys, supervise
 from trainer_core.launch.topology import Topology
 from trainer_core.launch.worker import Assignment
 from trainer_core.stores import StorePath
 
 REGROUP = 1000
-"""A pseudo signal number that tells the ranks to save and stop, so that a new node can join."""
+"""A pseudo signal number that tells the ranks to save and stop, so that a node can join or leave."""
 _LEAST_RETRIES = 3
 _WARMED = ("trainer_core.", "trainer_backends.", "transformers.models.", "obstore", "boto3")
 
@@ -32,10 +33,12 @@ def run_node(
     idle_result: Callable[[int], Any] = lambda signal: 128 + signal,
     folder: StorePath | None = None,
     saved_at: Callable[[], object] = lambda: None,
+    leave_time: float | None = None,
 ) -> Any:
     """Returns this node's result, or `idle_result(signal)` if the job ended or a signal came while it was waiting.
 
     An elastic job gives its run `folder`, and `saved_at`, which changes with each checkpoint. Its work takes a `team`.
+    At the Unix time `leave_time`, this node leaves it as it does on a signal.
     """
     sizes, failed, failures = range(topology.nnodes, (topology.most_nodes or topology.nnodes) + 1), None, 0
     allowed = max(topology.max_restarts, _LEAST_RETRIES) if folder else topology.max_restarts
@@ -48,12 +51,16 @@ def run_node(
         closing(Rendezvous(topology, nproc, identity, folder)) as nodes,
     ):
 
+        def is_leaving() -> bool:
+            return bool(flag.signal or (leave_time and time.time() >= leave_time))
+
         def stop() -> int:
-            return flag.signal or (REGROUP if len(nodes.team["members"]) < sizes[-1] and nodes.has_newcomer() else 0)
+            has_room = len(nodes.team["members"]) < sizes[-1]
+            return REGROUP * (is_leaving() or (has_room and nodes.has_newcomer())) if folder else flag.signal
 
         while True:
             try:
-                meeting = nodes.join(sizes, assignment.hang_seconds, lambda: flag.signal)
+                meeting = nodes.join(sizes, assignment.hang_seconds, is_leaving)
             except Ended:
                 return idle_result(flag.signal)
             members, own = nodes.team["members"], assignment
@@ -65,13 +72,17 @@ def run_node(
             except (RunError, UserError) as caught:
                 error = nodes.first_error(caught)
             else:
-                if folder and result.signal and not flag.signal:  # another node has come or gone
+                if not folder or not result.signal or result.finished:
+                    nodes.leave(ends_job=True)
+                    return replace(result, signal=flag.signal or None) if folder else result
+                if not is_leaving():  # another node has come or gone
                     continue
-                nodes.leave(ends_job=not (folder and flag.signal))
-                return replace(result, signal=result.signal and flag.signal) if folder else result
+                nodes.leave(ends_job=False)
+                tell("This node has left the job, and any others continue. Launch the recipe again to take part.")
+                return replace(result, signal=flag.signal or None)
             situation = (set(members), saved_at()) if folder else None
             failures, failed = failures + 1 if situation == failed else 1, situation
-            if flag.signal:
+            if is_leaving():
                 nodes.leave(ends_job=not folder)
                 raise error
             if isinstance(error, OutOfMemory) and len(members) < sizes[-1]:

@@ -4,6 +4,7 @@ A node that is `waiting` connects to the others: to node 0, or in an elastic job
 The first of them picks the team, and announces it in its status. docs/design/nodes.md gives the reasons.
 """
 
+import os
 import socket
 import threading
 import time
@@ -13,10 +14,9 @@ from contextlib import suppress
 from typing import Any
 
 from indexed_data.streams import tell
-from trainer_core.errors import OutOfMemory, RunError, UserError
+from trainer_core.errors import OutOfMemory, RankFailure, RunError, UserError
 from trainer_core.launch import network
 from trainer_core.launch.peers import Peers, Status
-from trainer_core.launch.supervisor import RankFailure
 from trainer_core.launch.team_record import BEAT, TeamRecord
 from trainer_core.launch.topology import Topology
 from trainer_core.stores import StorePath
@@ -40,7 +40,8 @@ class Rendezvous:
         self._silence = ELASTIC_SILENCE if folder else SILENCE
         host, self._interface, listener = network.node_listener(topology, folder)
         own = {"id": self.id, "job": str(folder), "host": host, "port": listener.getsockname()[1], "nproc": nproc}
-        own |= {"name": socket.gethostname() if folder else str(topology.node_rank), "rank": topology.node_rank}
+        name = f"{socket.gethostname()}/{os.getpid()}" if folder else str(topology.node_rank)
+        own |= {"name": name, "rank": topology.node_rank}
         own |= {"identity": identity, "state": "waiting", "team": {}, "failure": None, "reaches": []}
         self._peers = Peers(listener, own | {"has_store": not folder}, self._silence)
         self._record = folder and TeamRecord(folder, self._peers)
@@ -173,7 +174,7 @@ class Rendezvous:
 
     def _about_absent(self, needed: int) -> str:
         if self._record:
-            return f"{needed} nodes did not join within train.hang_timeout; start more, and check that they can connect"
+            return f"fewer than {needed} nodes met within train.hang_timeout; start more, or check their network"
         assert self._topology.rendezvous is not None
         here = {self._topology.node_rank, *(one["rank"] for one in self._peers.heard().values())}
         absent = min(set(range(needed)) - here, default=0) if 0 in here and not self._topology.node_rank else None

@@ -14,7 +14,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from typing import Any
 
-from trainer_core.errors import RunError, UserError
+from trainer_core.errors import RankFailure, RunError, UserError
 from trainer_core.launch import worker
 from trainer_core.launch.forking import Descriptor, start_process
 from trainer_core.launch.network import Meeting
@@ -27,15 +27,6 @@ _LIKELY_CAUSES = {
     signal.SIGKILL: "; if nobody sent that, the machine ran out of memory",
     signal.SIGBUS: "; a file that it had mapped, such as a dataset's, was cut short",
 }
-
-
-class RankFailure(RunError):
-    """A rank died, hung or crashed. Unlike a run that stopped itself, this may go better when tried again."""
-
-    def __init__(self, message: str, time: float = 0.0) -> None:
-        """`time` tells which node failed first. It is 0 for a sure cause, and infinite for a sure effect."""
-        super().__init__(message)
-        self.time = time
 
 
 class _Rank:

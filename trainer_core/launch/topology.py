@@ -43,8 +43,10 @@ def find_topology(
     if (nproc is not None and nproc < 1) or nnodes < 1 or restarts < 0:
         raise UserError("--nproc and --nnodes must be 1 or more, and --max-restarts 0 or more")
     if most is not None:
-        if most < nnodes or node_rank:
-            raise UserError("--nnodes MIN:MAX needs MIN <= MAX, and assigns node ranks itself; leave out --node-rank")
+        if most < nnodes:
+            raise UserError(f"--nnodes MIN:MAX needs the smaller number first; write {most}:{nnodes}")
+        if node_rank:
+            raise UserError("--nnodes MIN:MAX assigns node ranks itself; leave out --node-rank")
         own = parse_address(rendezvous) if rendezvous else None
         return Topology(nproc=nproc, nnodes=nnodes, most_nodes=most, rendezvous=own, max_restarts=restarts)
     if not 0 <= node_rank < nnodes:

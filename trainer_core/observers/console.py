@@ -89,7 +89,7 @@ class Console(Observer):
             for line in result.summary:
                 self._say(line)
         elif result.signal not in (None, *signal.valid_signals()):
-            self._say(f"Saved after step {result.step}, so that a new node can join.")
+            self._say(f"Saved after step {result.step}, so that a node can join or leave.")
         else:
             self._say(f"Stopped after step {result.step} of {run.total_steps}. Launch the recipe again to continue.")
 

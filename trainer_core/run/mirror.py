@@ -7,18 +7,21 @@ been added to a large one is stored as `appended/NAME/OFFSET` until the launch e
 import hashlib
 import io
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from indexed_data.cache import default_cache_dir
+from trainer_core.errors import RankFailure
 from trainer_core.prefetch import for_each, in_threads
 from trainer_core.stores import StorePath
 from trainer_core.stores.bucket import BucketPath
 from trainer_core.stores.paths import Put
 from trainer_core.stores.scratch import new_folder, writing_to_cache
 
-_APPENDED = "appended"
+_APPENDED, _MARK = "appended", ".mirror"
 _NOT_RECORDS = re.compile(r"\..*|run\.json|checkpoints|snapshots|abandoned|appended|model|merged(\.old.*)?")
 _FULL_PART = 1 << 20
 
@@ -33,6 +36,7 @@ class Mirror:
     def __init__(self, folder: BucketPath, put: Put) -> None:
         self._folder, self._put, self.local = folder, put, new_folder() / folder.name
         self.local.mkdir()
+        (self.local / _MARK).touch()
         self._parts: dict[str, list[_Part]] = {}
         self._sent: dict[str, tuple[int, ...]] = {}
 
@@ -53,15 +57,26 @@ class Mirror:
                 self._parts.setdefault(name, []).append(_part(file, content))
                 self._sent[name] = _stamp(self.local / name)
 
+    def check(self) -> None:
+        """Raises RankFailure if the local folder has been deleted. What it holds then must not replace the records."""
+        if not (self.local / _MARK).exists():
+            raise RankFailure(
+                f"the cache in {default_cache_dir()} was deleted during the run; launch again to continue from the "
+                "last checkpoint. `trainer cache --clear` frees only what no job is using"
+            )
+
     def upload(self, is_last: bool = False) -> None:
         """Uploads what has changed. With `is_last`, each file becomes one object again."""
         files = (path for path in self.local.rglob("*") if path.is_file() and not path.is_symlink())
         names = {name for path in files if "/." not in f"/{(name := path.relative_to(self.local).as_posix())}"}
+        if vanished := self._parts.keys() - names:
+            time.sleep(1)  # an `rm -r` of the cache may not have reached the mark yet
+        self.check()
         # logs/ says how far each tracker has come, so it must not arrive before the trackers' own files.
         for are_logs in (False, True):
             chosen = (name for name in names if name.startswith("logs/") == are_logs)
             for_each(lambda name: self._send(name, is_last), chosen, at_once=8)
-        for name in self._parts.keys() - names:
+        for name in vanished:
             for_each(lambda part: part.file.delete(), self._parts.pop(name))
 
     def _send(self, name: str, is_last: bool) -> None:

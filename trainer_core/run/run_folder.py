@@ -54,7 +54,7 @@ class RunFolder:
             raise UserError("--fresh moves a run aside, which a bucket cannot do; give run_dir a new URL")
         others = [name for name in self.path.names() if not name.startswith(".") and name != "lost+found"]
         if (state := self.state()) is None and others:
-            raise UserError(Problem(f"{self.path} holds {others[0]} but no run; choose a new folder", "run_dir"))
+            raise UserError(Problem(f"{self.path} holds {others[0]!r} but no run; choose a new folder", "run_dir"))
         if job.start_from is None or state is None:
             return
         if job.fresh and job.start_from.resolve().path.is_relative_to(self.path.resolve().path):

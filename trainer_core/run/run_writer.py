@@ -131,6 +131,8 @@ class RunWriter(RunFolder):
         except BaseException as error:
             with suppress(RunError, UserError, OSError), giving_up_after(5):  # the store itself may be what failed
                 self._mirror.upload()
+            if isinstance(error, Exception):
+                self._mirror.check()
             if isinstance(error, RunError | OSError) and shutil.disk_usage(self.local).free < 1 << 16:
                 raise cache_error("No space left on device") from None
             raise

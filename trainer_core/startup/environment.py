@@ -49,7 +49,8 @@ def identity_of(job: Job) -> dict[str, str]:
     found |= {f"the version of {name}": one for name, one in _libraries(job).items()}
     found |= {f"the commit of {name}": one for name, one in commits_of(job.recipe.model).items()}
     found |= {f"the weights in {key}": one for key, one in job.started_from.items()}
-    found |= {**job.code, **job.data, "--allow-change": job.allow_change, "the code of EnvTrainer": _own_code()}
+    found |= {**job.code, **job.data, "--allow-change": job.allow_change, "--stop-at": job.stop_at}
+    found["the code of EnvTrainer"] = _own_code()
     return {name: digest_of(value)[:12] for name, value in found.items()}
 
 

@@ -22,7 +22,14 @@ deadline = 20.0
 """The seconds of failures after which a request gives up. A run raises it, once the bucket has answered."""
 _shorter = ContextVar("deadline", default=float("inf"))
 _REFUSED_TRIES, _RENEWAL_SECONDS, _NOTE_AFTER = 3, 60.0, 10.0
+_VARIABLES = {
+    "s3:": "AWS_ENDPOINT_URL and the credentials",
+    "gs:": "GOOGLE_APPLICATION_CREDENTIALS",
+    "az:": "AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY or the other credentials",
+}
 _answered = set[tuple[str, ...]]()
+_outages: dict[tuple[str, ...], tuple[float, float]] = {}
+"""The first and the latest failure of each bucket since it last answered. Requests in a row share one deadline."""
 _noted_at, _first_process = -float("inf"), 0
 
 
@@ -46,20 +53,26 @@ def request(url: Url, call: Callable[[Any], T], is_slow: bool = False) -> T:
     global _noted_at
     _check_not_forked()
     began, bucket = time.monotonic(), url.parts[:2]
+    if began < (outage := _outages.get(bucket, (began, began)))[1] + _NOTE_AFTER:
+        began = min(began, outage[0])
     for tries in count(1):
         try:
             result = call(_client(*bucket, is_slow))
             _answered.add(bucket)
+            _outages.pop(bucket, None)
             return result
         except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
             raise Changed(url) from None
         except (exceptions.BaseError, FileNotFoundError) as error:
             waited, kind, cause = time.monotonic() - began, *_classified(error)
+        _outages.update({bucket: (began, time.monotonic())} if kind == "outage" else {})
         if kind == "missing":
             raise FileNotFoundError(2, "No such file", str(url))
         if kind == "no bucket":
             raise UserError(f"there is no bucket {bucket[1]}; create it, or check the URL and the store's endpoint")
-        if kind == "permanent":
+        if kind == "settings" and bucket not in _answered:
+            raise UserError(f"cannot use {url} ({cause}); check {_VARIABLES[bucket[0]]}")
+        if kind in ("permanent", "settings"):
             raise RunError(f"the store cannot serve {url} ({cause}); check its endpoint and settings")
         if kind in ("refused", "expired"):
             may_be_renewed = kind == "expired" and bucket in _answered and waited < _RENEWAL_SECONDS
@@ -98,7 +111,7 @@ def _classified(error: Exception) -> tuple[str, str]:
         return "outage", ": ".join(
             [cause, *re.findall(r'(?<=message: ")[^"]+|TimedOut|InvalidCertificate', details)[-1:]]
         )
-    return "permanent", cause
+    return "permanent" if status else "settings", cause
 
 
 @cache

@@ -37,7 +37,7 @@ def cache_error(cause: object) -> RunError:
 def new_folder() -> Path:
     """Makes a folder that is deleted at exit or, after a crash, by the next process."""
     with writing_to_cache():
-        (folder := _own_root(default_cache_dir().absolute() / "stores") / uuid.uuid4().hex).mkdir()
+        (folder := _own_root(default_cache_dir().absolute() / "stores") / uuid.uuid4().hex).mkdir(parents=True)
     return folder
 
 
