@@ -3,8 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 CONSTRAINTS ?= $(if $(filter 0,$(GPUS)),constraints-cpu.txt)
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(addprefix -c ,$(CONSTRAINTS))
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile $(addprefix -c ,$(CONSTRAINTS))
 SITE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+# pip would compile on one core, and the libraries' own tests too. Some libraries ship files that do not compile.
+COMPILE = @$(BIN)/python -W ignore -m compileall -qq -j0 -x '/tests?/' $(SITE) || true
 WORKERS ?= 2
 # The tests' models are tiny, so processes gain more than threads do.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
@@ -69,6 +71,7 @@ bench: install
 
 install: $(VENV)/.dev
 	$(PIP) -e '.[bench]'
+	$(COMPILE)
 
 docs: $(VENV)/.dev
 	for page in recipe cli api; do $(BIN)/python scripts/$${page}_reference.py > docs/reference/$$page.md || exit; done
@@ -84,10 +87,12 @@ $(BIN)/python:
 $(VENV)/.core: pyproject.toml | $(BIN)/python
 	$(PIP) -e .
 	$(PIP) --no-deps --only-binary=:all: --python-version 3.11 --upgrade --target $(SITE) bmtrain==1.0.1
+	$(COMPILE)
 	@touch $@
 
 # The tests read our datasets with megatron-core, which needs none of its dependencies for that.
 $(VENV)/.dev: $(VENV)/.core
 	$(PIP) -e '.[dev,deepspeed]'
 	$(PIP) --no-deps megatron-core==0.16.1
+	$(COMPILE)
 	@touch $@

@@ -36,6 +36,7 @@ nav:
       - guides/distill.md
   - Pretraining:
       - guides/data.md
+      - guides/corpora.md
       - guides/pretraining.md
       - guides/optimizers.md
       - guides/own-model.md

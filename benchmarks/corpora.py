@@ -93,20 +93,27 @@ def streaming() -> None:
         recipe = write_recipe(
             data={"seq_len": 2048},
             model={"config": {"max_position_embeddings": 2048, "num_hidden_layers": 1}},
-            train={"steps": 100, "global_batch": 8, "micro_batch": 1, "compile": False},
+            train={
+                "steps": 60,
+                "global_batch": 8,
+                "micro_batch": 1,
+                "compile": False,
+                "exact": True,
+                "precision": "fp32",
+            },
             log={"every": 1},
-            eval={"at_start": False, "every": 100, "max_samples": 8},
+            eval={"at_start": False, "every": 60, "max_samples": 8},
         )
         for number, source in enumerate(["corpus", "s3://runs/corpus", "s3://runs/corpus", "corpus"]):
             if source != "corpus":
                 proxy.log.clear()
             trainer("launch", recipe, f"data.train={source}", f"run_dir=run-{number}")
             steps = [record for record in read_records(f"run-{number}") if record["kind"] == "train"]
-            seconds[source] = seconds.get(source, 0) + steps[-1]["time"] - steps[0]["time"]
+            seconds[source] = seconds.get(source, 0) + sum(8 * 2048 / step["tokens_per_s"] for step in steps)
             bits.append(json.dumps(bits_of(steps)))
-        tokens, rows = 100 * 8 * 2048, [request for request in proxy.log if request.path.endswith(".bin")]
+        tokens, rows = 60 * 8 * 2048, [request for request in proxy.log if request.path.endswith(".bin")]
         print(f"the bucket has {seconds['corpus'] / seconds['s3://runs/corpus']:.1%} of the disk's speed")
-        print(f"the same bits: {len(set(bits)) == 1}; {8 * 200 / seconds['corpus']:.0f} rows a second")
+        print(f"the same bits: {len(set(bits)) == 1}; {8 * 120 / seconds['corpus']:.0f} rows a second")
         print(f"the corpus has {size / 1e6:.0f} MB, and the cache {size_of(Path('cache')) / 1e6:.1f} MB")
         for name, some in (("tokens", rows), ("all files", proxy.log)):
             received = sum(request.received for request in some)

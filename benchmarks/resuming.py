@@ -1,6 +1,6 @@
 """Resumes a 2 GB checkpoint from MinIO, with each connection limited to 90 MB/s and 50 ms of delay. Run it as root.
 
-The peers are s3fs downloading the same file, and with --against the same resume by another checkout of EnvTrainer.
+With --against, the peer is the same resume by another checkout of EnvTrainer.
 """
 
 import argparse
@@ -73,9 +73,6 @@ def main() -> None:
                 f"{tree}: {ready - opened[0]:.1f} s from the first byte to the first step, "
                 f"{ready - began:.1f} s for the whole command; each byte read {read:.2f} times"
             )
-        began = time.time()
-        s3fs.S3FileSystem(endpoint_url=proxy.url).get_file(weights, f"{scratch}/copy")
-        print(f"s3fs: {time.time() - began:.1f} s for the download alone")
 
 
 if __name__ == "__main__":

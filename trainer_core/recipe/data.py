@@ -87,8 +87,9 @@ class Data(ExampleKeys):
     open_keys = ("pack", "too_long", "prompt_template", "template_args", "bos")
 
     train: Sources
-    """The training data: a file, folder or glob, a list of them, or the prefix of an indexed dataset. Fine-tuning tasks
-    also take a hub dataset as `hf:NAME:SPLIT`. A list of `{path, weight}` makes a [blend](../guides/data.md#blends)."""
+    """The training data: a file, folder or glob, a list of them, or a hub dataset as `hf:NAME:SPLIT`. Pretraining
+    also takes an indexed dataset's prefix or [shards](../guides/corpora.md). A list of `{path, weight}` makes a
+    [blend](../guides/data.md#blends)."""
     valid: Sources | None = None
     """The validation data, in any form that `data.train` takes. To hold out part of the training data instead, set
     `data.split`."""

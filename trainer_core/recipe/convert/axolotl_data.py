@@ -101,9 +101,7 @@ def _located(entry: Keys, default_split: str, task: str) -> DatasetEntry:
         return DatasetEntry(files[0] if len(files) == 1 else files or path)
     on_hub = hub_path(path, entry.take("name", Name), entry.take("split", str, default_split))
     if task == "pretrain":
-        return DatasetEntry(
-            wanted=f"local files of {on_hub.removeprefix('hf:')}, since pretraining does not read the hub"
-        )
+        return DatasetEntry(wanted=f"local files of {on_hub.removeprefix('hf:')}, or {on_hub} to download all of it")
     return DatasetEntry(on_hub)
 
 
