@@ -71,8 +71,9 @@ def _faults(dataset: IndexedDataset, smallest: int | None, largest: int | None, 
             faults.append(f"{files.bin} holds the id {largest}, beyond its vocabulary of {described.vocab_size:,}.")
         if checksum != described.bin_sha256:
             faults.append(f"{files.bin} has changed since it was written: its checksum differs.")
-        if whole_digest(files.idx) != described.idx_sha256:
-            faults.append(f"{files.idx} has changed since it was written: its checksum differs.")
+        for file, expected in ((files.idx, described.idx_sha256), (files.origins, described.origins_sha256)):
+            if expected and file.exists() and whole_digest(file) != expected:
+                faults.append(f"{file} has changed since it was written: its checksum differs.")
     found = [f"{fault} {RECOPY}" for fault in faults]
     try:
         for first in () if found else range(0, len(dataset.tokens), _PIECE):

@@ -67,6 +67,13 @@ def store(_s3_server):
 
 def pytest_configure():
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # A URL in a test must never reach a real store, or make a client look for the machine's credentials.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULT_REGION="us-east-1"
+    )
+    os.environ.update(AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none", GOOGLE_SERVICE_ACCOUNT="/nonexistent")
     if hasattr(os, "SCHED_BATCH"):
         # Ranks outnumber the cores. They use a tenth less time if each message does not interrupt its sender.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

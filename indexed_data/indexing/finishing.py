@@ -7,16 +7,22 @@ from indexed_data.checksums import write_checksums
 from indexed_data.dataset import IndexedDataset
 from indexed_data.description import Description
 from indexed_data.digests import whole_digest
+from indexed_data.landmarks import landmarks_of
 from indexed_data.prefix import files_of
+
+_LANDMARKS = 16
 
 
 def finish_dataset(prefix: Path, described: Description) -> Description:
     """`described` must have its counts and `bin_sha256`. The other hashes are added here."""
     files = files_of(prefix)
     write_checksums(files.bin, files.idx, described.bin_sha256, files.checksums)
+    dataset = IndexedDataset(prefix)
     described = replace(
         described,
-        dataset_fingerprint=IndexedDataset(prefix).fingerprint,
+        dataset_fingerprint=dataset.fingerprint,
+        landmarks=tuple(landmarks_of(dataset, _LANDMARKS)),
+        origins_sha256=whole_digest(files.origins) if files.origins.exists() else "",
         idx_sha256=whole_digest(files.idx),
         has_checksums=True,
         has_origins=files.origins.exists(),

@@ -37,7 +37,7 @@ def test_recipes_past_a_limit_get_one_line_without_torch(tmp_path):
         (["launch", "good", "seed=" + "9" * 5000], "seed"),
         (["plan", "good", "model.config.hidden_size=1000000"], "hidden_size is 1,000,000, and the most is 65,536"),
         (["launch", "good", "run_dir=ftp://b/r"], "run_dir: ftp:// is not supported"),
-        (["index", "good", "--tokenizer", "bytes", "--output", "gs://b/r"], "gs:// is not supported"),
+        (["index", "good", "--tokenizer", "bytes", "--output", "ftp://b/r"], "ftp:// is not supported"),
         (["launch", "good", "data.train=\x1b[2Jx"], "\\x1b[2Jx"),
     ]
     code = f"from trainer_core.cli import main, sys; print({{main(w) for w, _ in {cases!r}}}, 'torch' in sys.modules)"

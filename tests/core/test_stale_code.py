@@ -231,7 +231,7 @@ def test_a_launch_of_an_earlier_release_that_took_no_step_hides_no_change_of_ind
     assert len(tiny.fit()) == 1
     write_rows(rows := tmp_path / "other.jsonl", [{"text": f"other row {number}"} for number in range(120)])
     assert main(["index", str(rows), "--output", str(tmp_path / "other"), "--tokenizer", "bytes"]) == 0
-    for ending in ("bin", "idx", "description.json"):
+    for ending in ("bin", "idx", "description.json", "checksums", "origins"):
         (tmp_path / f"other.{ending}").replace(tmp_path / f"corpus.{ending}")
     with pytest.raises(UserError, match="not the rows that it was trained on"):
         tiny.fit()

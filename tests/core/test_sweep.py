@@ -76,5 +76,5 @@ def test_values_hold_commas_within_brackets_and_quotes_and_folders_stay_inside(t
     assert [point.job.recipe.optimizer.betas for point in sweep.points[::2]] == [(0.9, 0.95), (0.8, 0.9)]
     folders = {point.job.folder for point in sweep.points}
     assert len(folders) == 4
-    assert {folder.parent for folder in folders} == {tiny.folder / "run-sweep"}
+    assert {folder.parent.path for folder in folders} == {tiny.folder / "run-sweep"}
     assert {point.job.folder for point in Sweep(tiny.file(), words[::-1], Topology()).points} == folders

@@ -24,7 +24,7 @@ CASES = {
     "adapter with no pad": (TINY, [], {}, {}),
     "towers": (FAMILIES["Gemma 3"], [], {}, None),
 }
-QUICK = ("pad is the end", "a spare token", "no pad, on the left", "adapter with no pad")
+QUICK = ("a spare token", "adapter with no pad")
 
 
 @pytest.mark.parametrize("case", [pytest.param(name, marks=() if name in QUICK else MORE) for name in CASES])

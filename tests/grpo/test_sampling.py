@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from tests.grpo.support import STOPS
 from tests.harness.families import FAMILIES, class_for
+from trainer_core.evaluate.likelihood import likelihoods
 from trainer_core.generate.decoding import Decoding, decode, drawn
 
 PROMPTS = [([5, 6, 7, 8, 9, 10, 11, 12, 13], [1, 2, 3, 4]), ([20], [5, 6, 7]), ([30, 31, 32], [8, 9, 10, 1])]
@@ -40,6 +41,16 @@ def test_answers_are_those_drawn_alone_with_no_work_to_spare(family):
     lengths = [len(ids) for group in expected for ids, _ in group]
     assert len(set(lengths)) > 3
     assert shapes == [(3, 1), *((sum(n > done for n in lengths), 1) for done in range(1, max(lengths)))]
+
+
+@torch.no_grad()
+def test_lengths_that_keep_changing_never_reach_cudnn():
+    config, allowed = FAMILIES["Llama 3"], []
+    model = class_for(config).from_config(AutoConfig.for_model(**copy.deepcopy(config))).eval()
+    model.model.register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    list(decode(lambda fn: fn(model), model.device, PROMPTS, Decoding(stops=(), max_new_tokens=2)))
+    likelihoods(lambda fn: fn(model), [([5, 6, 7], [[8]])], model.device)
+    assert len(allowed) >= 3 and not any(allowed) and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_token_with_no_chance_is_never_drawn():

@@ -22,7 +22,7 @@ def harder_data(life):
     return {"train": str(file)}
 
 
-@pytest.mark.parametrize("is_branch", [False, True])
+@pytest.mark.parametrize("is_branch", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_harder_data_by_hand_is_no_spike(life_of, is_branch):
     spikes = {"window": 8, "patience": 2, "sigma": 6}
     life = life_of(train={"steps": 72, "global_batch": 16, "spikes": spikes}, optimizer={"lr": 5e-2}, eval={"every": 0})
@@ -75,7 +75,7 @@ def test_a_roll_back_stops_short_of_a_validation_file_that_is_gone(life_of):
     assert life.skipped() == [13, 14, 15]
 
 
-@pytest.mark.parametrize("layout", ["bmtrain3", "deepspeed2"])
+@pytest.mark.parametrize("layout", ["bmtrain3", pytest.param("deepspeed2", marks=pytest.mark.exhaustive)])
 def test_two_ranks_branch_roll_back_and_cross_a_change(tmp_path, layout):
     tiny = harmed(tmp_path, rates=[12])
     tiny.fit(stop_at=6, run_dir=str(tmp_path / "parent"))

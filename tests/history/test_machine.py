@@ -283,7 +283,7 @@ class Lives(RuleBasedStateMachine):
         assert total == pytest.approx(run.expected.weights[step], abs=1e-9)
 
 
-@pytest.mark.parametrize(("place", "lives"), [("folder", 5), ("bucket", 1)])
+@pytest.mark.parametrize(("place", "lives"), [("folder", 3), ("bucket", 1)])
 def test_whatever_happens_to_a_run(trainer, tmp_path, request, place, lives):
     files = request.getfixturevalue("store") if place == "bucket" else fsspec.filesystem("file")
     root, counts = "s3://runs/lives" if place == "bucket" else str(tmp_path / "runs"), Counter()

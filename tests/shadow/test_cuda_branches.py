@@ -34,6 +34,7 @@ def travel(ranks, job, tour, waits=1):
     assert len(logs) == steps
     for log in logs:
         assert log.own_waits.total() <= waits, f"more than one wait in a step: {dict(log.own_waits)}"
+        assert job.values["train"]["precision"] == "fp32" or not log.fp32_products, "a GPU would multiply slowly"
     return logs
 
 
@@ -54,6 +55,13 @@ def test_pretraining(ranks, tmp_path, tour, precision):
     tiny = pretraining(tmp_path, precision, 6)
     travel(ranks, tiny, tour)
     tiny.assert_equals(tiny.plain(), records(tiny.run), precision)
+
+
+def test_experts_multiply_in_half_precision_under_autocast(ranks, tmp_path):
+    tiny = pretraining(tmp_path, "bf16", config=TINY | {"model_type": "mixtral", "num_local_experts": 4})
+    logs = travel(ranks, tiny, ["ddp"])
+    assert all(log.kernels["_grouped_mm"] for log in logs)
+    tiny.assert_equals(tiny.plain(), records(tiny.run), "bf16")
 
 
 def test_a_moving_average_adds_no_wait(ranks, tmp_path):
@@ -120,9 +128,9 @@ def test_fine_tuning(ranks, tmp_path, name, engine):
         assert not [place for log in logs for place in log.library_waits if "transformers" in place]
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp32"])
-def test_packed_rows_under_a_sliding_window(ranks, tmp_path, monkeypatch, precision):
-    config = TINY | {"model_type": "mistral", "sliding_window": 5, "initializer_range": 0.1}
+@pytest.mark.parametrize(("precision", "head"), [("bf16", 256), ("fp32", 8)])
+def test_packed_rows_under_a_sliding_window(ranks, tmp_path, monkeypatch, precision, head):
+    config = TINY | {"model_type": "mistral", "sliding_window": 5, "initializer_range": 0.1, "head_dim": head}
     monkeypatch.setitem(JOBS, "windowed", ("sft", config, {}))
     job, model = made(tmp_path, "windowed", device="cuda", train=SHORT | {"precision": precision})
     kernels = travel(ranks, job, ["fsdp"])[0].kernels

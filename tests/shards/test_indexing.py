@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pyarrow as pa
@@ -44,7 +46,9 @@ def test_any_number_of_workers_or_array_jobs_writes_the_same_bytes(texts, capsys
         assert Path("array/manifest.json").exists() == ("Wrote array/" in capsys.readouterr().out)
         index("raw", "--output=array/", SMALL, f"--shard={job}/3")
     assert contents_of("one") == contents_of("two") == contents_of("array") and not Path("one/.partial").exists()
-    assert texts_in("one") == texts and places_in(["one"]) == [text.split()[0] for text in texts]
+    assert texts_in("one") == texts and places_in(["one"]) == places_in(["one/*.idx"]) == [
+        text.split()[0] for text in texts
+    ]
     sizes = [len(IndexedDataset(prefix).tokens) for prefix in prefixes_in("one")]
     assert len(sizes) >= 6 and max(sizes) < 5200 and 3500 < sizes[0] < 4500
     assert main(["inspect", "one"]) == 0 and "Every shard is intact" in capsys.readouterr().out
@@ -81,9 +85,29 @@ def test_an_append_adds_only_new_files_and_changes_no_shard(texts, capsys):
         index("raw", "--output=out/", SMALL, "--append")
         assert texts_in("out") == texts
     assert [name for name, content in before.items() if contents_of("out")[name] != content] == ["manifest.json"]
-    write_rows("raw/b.jsonl", 10, 300)
-    index("raw", "--output=out/", "--append", status=2)
-    assert "raw/b.jsonl has changed since it was added" in capsys.readouterr().err
+    for count in (9, 10):  # an edit may keep the size and both ends
+        write_rows("raw/b.jsonl", count, 300)
+        os.utime("raw/b.jsonl", (later := time.time() + 5, later))
+        index("raw", "--output=out/", "--append", status=2)
+        assert "raw/b.jsonl has changed since it was added" in capsys.readouterr().err
+
+
+def test_mistakes_with_a_folder_are_named(texts, capsys):
+    index("raw/a.jsonl", "--output=out/", SMALL, "--shard=0/2")
+    index("raw/a.jsonl", "--output=out/", SMALL, "--shard=1/2", "--no-eos")
+    assert "other files or flags were used for 0/2" in capsys.readouterr().err
+    index("raw/a.jsonl", "--output=out/", SMALL, "--shard=0/2", "--no-eos")
+    index("raw/b.jsonl", "--output=single")
+    for words, message in [
+        (["index", "raw", "--tokenizer=bytes", "--output=out"], "out is a folder of shards"),
+        (["index", "raw", "--tokenizer=bytes", "--output=single/"], "would name both"),
+        (["index", "raw", "--tokenizer=bytes", "--output=new/", "--decontaminate=out"], "name the raw files"),
+        (["merge", "out", "--output=joined"], "name 'out/*.idx'"),
+    ]:
+        assert main(words) == 2 and message in capsys.readouterr().err
+    for file, quick in (("shard-00000-000.origins", 0), ("shard-00001-000.bin", 2)):
+        Path("out", file).write_bytes(b"\1" * 12)
+        assert main(["inspect", "out", "--quick"]) == quick and main(["inspect", "out"]) == 2
 
 
 def test_a_bad_row_costs_only_the_unfinished_shards(texts, capsys, monkeypatch):

@@ -1,5 +1,6 @@
 """Runs on sharded corpora. Each token of the corpus is a different id, so a row shows where it came from."""
 
+import gzip
 import json
 import re
 import shutil
@@ -107,9 +108,21 @@ def test_a_dataset_that_becomes_a_shard_keeps_its_held_out_documents(numbered):
 def test_a_corpus_that_was_indexed_anew_is_refused(indexed):
     indexed.fit(stop_at=1)
     index("raw", "--output=again/", "--shard-tokens=3K", "--workers=1")
-    for path in ("again", "raw"):
-        with pytest.raises(UserError, match="indexed anew from files that hold this run's validation documents"):
+    Path("packed.jsonl.gz").write_bytes(gzip.compress(Path("raw/a.jsonl").read_bytes()))
+    index("packed.jsonl.gz", "--output=renamed/", "--shard-tokens=6K", "--workers=1")
+    for path in ("again", "raw", "renamed", "packed.jsonl.gz"):
+        with pytest.raises(UserError, match="indexed anew, from files that hold this run's validation documents"):
             indexed.fit(data={"train": path}, allow_change=["data.train"])
+    write_rows("other/b.jsonl", 300, 1000)
+    index("other", "--output=other.d/", "--shard-tokens=4K", "--workers=1")
+    indexed.fit(data={"train": "other.d"}, allow_change=["data.train"])
+
+
+def test_an_epoch_is_whole_after_growth_and_a_longer_row_at_once(numbered):
+    numbered.fit(stop_at=5)
+    numbered_shard(3)
+    numbered.fit(data={"seq_len": 20}, allow_change=["data.train", "data.seq_len"])
+    assert max((read := seen("train")).values()) == 1 and len(read) >= 1600 - 120 - 20
 
 
 def test_a_bucket_two_ranks_and_a_resume_give_the_same_bits(indexed, store, tmp_path, monkeypatch):
@@ -165,12 +178,14 @@ def test_an_edit_between_the_samples_of_a_large_prefix_is_seen():
 def test_shards_that_cannot_be_one_corpus_are_refused(indexed):
     index("raw", "--output=other", "--no-eos")
     shutil.copytree("corpus.d", "cut")
+    shutil.copytree("corpus.d", "part", ignore=shutil.ignore_patterns("manifest.json"))
     next(Path("cut").glob("*.bin")).write_bytes(b"ab")
     for train, message in [
         (["corpus.d", "other"], "different start or end tokens"),
         (["corpus.d", "raw"], "corpus.d is indexed, and is listed with raw"),
         ("cut/*.idx", "has 2 bytes where its .idx needs"),
         ("cut", "Cannot read the shard"),
+        ("part", "no manifest.json, so some may be missing"),
     ]:
         with pytest.raises(UserError, match=message):
             indexed.fit(data={"train": train})

@@ -103,14 +103,13 @@ def test_a_whole_config_points_to_convert(tool, text, refusal):
 )
 def test_a_hub_name_points_to_hf(override, refusal):
     assert "as in hf:openai/gsm8k:train" in refusal("launch", SFT, "data.split=100", override)
-    assert "hf download openai/gsm8k --repo-type dataset" in refusal("launch", PRETRAIN, "data.split=100", override)
+    assert "as in hf:openai/gsm8k:train" in refusal("launch", PRETRAIN, "data.split=100", override)
 
 
 def test_other_forms_of_a_hub_name(refusal):
     assert "as in hf:openai/gsm8k:train" in refusal("plan", SFT, "data.train=https://hf.co/datasets/openai/gsm8k")
     assert "write hf:openai/gsm8k:main:train." in refusal("launch", SFT, "data.train=openai/gsm8k:main:train")
-    assert "hf download openai/gsm8k " in refusal("launch", PRETRAIN, "data.train=hf:openai/gsm8k:main:train")
-    assert "hf download openai/gsm8k " in refusal("index", "openai/gsm8k", "--output", "x", "--tokenizer", "bytes")
+    assert "as in hf:openai/gsm8k:train" in refusal("index", "openai/gsm8k", "--output", "x", "--tokenizer", "bytes")
 
 
 @pytest.mark.parametrize("path", ["mine/rows", "data/web", "other/rows.jsonl", "./other/rows", "a/b/c"])

@@ -130,7 +130,7 @@ def test_the_reward_function_grades_text_and_chats_and_is_never_overwritten(caps
         ("recipe", r"Starters:\n  pretrain +Pretrain a language model.*\n  qlora +Fine.*\n  t5_reward +A T5"),
         ("recipe lroa", r"did you mean q?lora\?.*Complete examples"),
         ("recipe sft --data openai/gsm8k", "--data: .*hf:openai/gsm8k:train"),
-        ("recipe pretrain --data openai/gsm8k", "--data: .*hf download openai/gsm8k"),
+        ("recipe pretrain --data openai/gsm8k", "--data: .*as in hf:openai/gsm8k:train"),
         ("recipe grpo --data nowhere.jsonl", "--data: nowhere.jsonl is not a file"),
         ("recipe sft --model ./nowhere", "--model: there is no folder nowhere"),
         ("recipe sft --model=", "--model: is empty"),

@@ -67,7 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--skip-bad",
         action="store_true",
-        help="skip rows that cannot be read, and list them in PREFIX.bad-rows.jsonl (default: stop with an error)",
+        help="skip rows that cannot be read, and list them in a .bad-rows.jsonl file beside the output "
+        "(default: stop with an error)",
     )
     add("--workers", type=_positive, metavar="N", help="the number of tokenizer processes (default: one for each core)")
     add(
@@ -230,10 +231,13 @@ def output_prefix(text: str) -> tuple[StorePath, Path]:
     """Returns where a dataset goes, and the local prefix to write it to, which `upload` then sends to a bucket."""
     if text.endswith("/") or Path(text).name in ("", "..") or (is_url(text) and len(Path(text).parts) < 3):
         raise DataError(f"--output {text} is a folder. Add a name for the files: {text.rstrip('/')}/corpus.")
-    if (output := store_path(as_prefix(text))).is_local:
-        return output, output.path
-    output.names()  # fail before the work if the bucket cannot be used
-    return output, new_folder() / output.name
+    from trainer_core.data.shards.manifest import read_manifest
+
+    if read_manifest(output := store_path(as_prefix(text)))[0]:
+        raise DataError(
+            f"{output} is a folder of shards. To add to it, write {output}/ and --append to `trainer index`."
+        )
+    return output, output.path if output.is_local else new_folder() / output.name
 
 
 def _positive(text: str) -> int:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from indexed_data.errors import DataError
@@ -17,7 +18,7 @@ def show(found: Sequence[Found], as_json: bool, quick: bool) -> int:
     from trainer_core.data.shards.corpus import open_shards
 
     corpus, manifest = open_shards(found), found[0].manifest
-    faults = [] if quick else list(filter(None, in_threads(_fault_in, corpus.shards, at_once=4)))
+    faults = list(filter(None, in_threads(partial(_fault_in, quick), corpus.shards, at_once=64 if quick else 4)))
     described = corpus.description
     report = {
         "path": str(corpus.prefix),
@@ -38,9 +39,9 @@ def show(found: Sequence[Found], as_json: bool, quick: bool) -> int:
 _DESCRIBED = ("tokenizer_name", "vocab_size", "bos_id", "eos_id")
 
 
-def _fault_in(shard: Any) -> str | None:
+def _fault_in(quick: bool, shard: Any) -> str | None:
     try:
-        shard.check()
+        shard.check(quick)
     except DataError as error:
         return str(error)
     return None

@@ -10,8 +10,9 @@ from indexed_data.streams import say
 from trainer_core.cli.index import output_prefix, upload
 from trainer_core.files import counted
 from trainer_core.recipe.values import expand_path
+from trainer_core.stores import store_path
 
-SUMMARY = "Join indexed datasets, or the shards of one, into a single dataset"
+SUMMARY = "Join indexed datasets, or the parts of one, into a single dataset"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     output, written = output_prefix(args.output)
+    from trainer_core.data.shards.manifest import read_manifest
+
+    if folder := next((one for one in args.prefixes if read_manifest(store_path(one))[0]), None):
+        fix = f"To join its shards all the same, name '{folder.rstrip('/')}/*.idx'"
+        raise DataError(f"{folder} is a folder of shards, which trains as it is. {fix}.")
     # A glob such as part-* matches several files of each dataset.
     found = {prefix.resolve(): prefix for pattern in args.prefixes for prefix in _prefixes(expand_path(pattern))}
     if written.resolve() in found:
@@ -44,6 +50,8 @@ def run(args: argparse.Namespace) -> int:
     )
     if not merged.description:
         say("Not every input has a description, so their tokenizers were not compared, and the result has none.")
+    elif not merged.description.has_origins:
+        say("The result does not record its documents' files and lines, because not every input has them in full.")
     return 0
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer_core.model.kernels.attention import faster_attention
+from trainer_core.model.kernels.attention import faster_attention, without_cudnn_attention
 from trainer_core.model.kernels.chunked_loss import rows_in_chunk
 from trainer_core.model.kernels.output_layer import is_fused, logits_on_demand
 from trainer_core.model.rotary import own_frequencies
@@ -35,6 +35,7 @@ def likelihoods(
     return [[(part[:, 0].sum().item(), bool(part[:, 1].all())) for part in row] for row in each]
 
 
+@without_cudnn_attention()
 def _scores(input_ids: Tensor, lengths: Tensor, places: Tensor, wanted: Tensor, model: Any) -> Tensor:
     """Returns two columns: each wanted token's log-probability, and whether it is the likeliest token."""
 

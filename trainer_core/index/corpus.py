@@ -1,6 +1,7 @@
 """Runs an indexing job's stages, skipping what an earlier try has finished, and then writes the corpus's manifest."""
 
 import json
+import math
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -83,8 +84,11 @@ def index_corpus(request: Request, inputs: Sequence[Input]) -> tuple[CorpusManif
         place, count = request.share or (0, 1)
         if len(left := _untokenised(job, units[place::count], units)) < len(units[place::count]):
             tell(f"Continuing: {len(left):,} of {counted(len(units[place::count]), 'part')} of the input are left.")
+        if stale := _stale(job, left):
+            tell(f"note: {counted(len(stale), 'part')} will be done again, since the inputs or flags have changed")
         executor.tokenise(left)
-        if request.share and _untokenised(job, units, units):
+        if request.share and (left := _untokenised(job, units, units)):
+            _explain_waiting(job, left, count)
             return None
         with _alone(output, waits=True) if request.share else nullcontext():
             if (now := read_manifest(output))[1] != version:  # another job of the array has finished it
@@ -102,8 +106,13 @@ def _checked_base(request: Request, earlier: CorpusManifest | None, inputs: Sequ
         bos_id=request.encoder.bos_id,
         eos_id=request.encoder.eos_id,
         curation=request.curation,
+        curation_digest=request.encoder.curate.digest if request.encoder.curate else "",
     )
     if earlier is None:
+        if (beside := output.parent / f"{output.name}.idx").is_file():
+            raise UserError(f"{output} would name both this folder and the dataset {beside}; choose another --output")
+        if request.append and not request.share:
+            tell(f"note: {output} holds no corpus to append to, so this job begins one")
         if output.is_file():
             raise UserError(f"{output} is a file; give --output a new folder")
         others = [name for name in output.names() if not name.startswith(".") and name != "lost+found"]
@@ -119,12 +128,12 @@ def _checked_base(request: Request, earlier: CorpusManifest | None, inputs: Sequ
     for flag in ("dedup", "filter", "decontaminate"):
         then, now = earlier.curation.get(flag), request.curation.get(flag)
         if bool(then) > bool(now) or (flag == "dedup" and then != now):
-            how = (
-                " ".join(f"--{flag} {one}" for one in ([then] if isinstance(then, str) else then))
-                if then
-                else f"no --{flag}"
-            )
+            if not then:
+                raise UserError(f"{output} was made with no --{flag}; leave it out, or index into a new folder")
+            how = " ".join(f"--{flag} {one}" for one in ([then] if isinstance(then, str) else then))
             raise UserError(f"{output} was made with {how}; append with that too, or index into a new folder")
+    if request.encoder.curate and earlier.curation_digest != request.encoder.curate.digest:
+        tell(f"note: the filters or benchmarks differ from those that {output} began with, and apply to new files only")
     if earlier.curation.get("dedup") and not (output / duplicates.SIGNATURES).exists():
         raise UserError(f"{output / duplicates.SIGNATURES} is gone, so copies cannot be found; index into a new folder")
     return earlier
@@ -133,10 +142,14 @@ def _checked_base(request: Request, earlier: CorpusManifest | None, inputs: Sequ
 def _new_inputs(request: Request, base: CorpusManifest, inputs: Sequence[Input]) -> list[Input]:
     digests, paths = {one.digest for one in base.inputs}, {one.path for one in base.inputs}
     new = [one for one in inputs if one.digest not in digests]
-    if edited := next((one for one in new if one.name in paths), None):
+    # The digest covers only a file's size and its two ends.
+    manifest = request.output / FILE
+    added_at = manifest.path.stat().st_mtime if base.inputs and manifest.is_local else math.inf
+    written = (one for one in inputs if one.file.is_local and one.file.path.stat().st_mtime > added_at)
+    if edited := next((one for one in (*new, *written) if one.name in paths), None):
         raise UserError(
             f"{edited.name} has changed since it was added to {request.output}, so its earlier rows would be there "
-            "twice; put the new rows in a file of their own, or index into a new folder"
+            "twice; leave it out and put any new rows in a file of their own, or index into a new folder"
         )
     if len(new) < len(inputs):
         tell(f"Skipping {counted(len(inputs) - len(new), 'file')} that {request.output} holds already.")
@@ -151,6 +164,22 @@ def _results(job: IndexJob, units: Sequence[Unit], stage: str, key: str | None =
 def _untokenised(job: IndexJob, some: Sequence[Unit], units: Sequence[Unit]) -> list[Unit]:
     finals = _results(job, some, "final", job.key_of(*units)) if job.dedup else [None] * len(some)
     return [unit for unit, *done in zip(some, _results(job, some, "tokenised"), finals, strict=True) if not any(done)]
+
+
+def _stale(job: IndexJob, left: Sequence[Unit]) -> list[Unit]:
+    """Returns the units that are left although a job has recorded them, with other inputs or settings."""
+    names = set(job.work.names())
+    return [unit for unit in left if {f"{stage}-{unit.number:05d}.json" for stage in ("tokenised", "final")} & names]
+
+
+def _explain_waiting(job: IndexJob, left: Sequence[Unit], count: int) -> None:
+    def shares(units: Sequence[Unit]) -> str:
+        found = sorted({(unit.number - job.earlier.units) % count for unit in units})
+        return ", ".join(f"{share}/{count}" for share in found[:10]) + ", ..." * (len(found) > 10)
+
+    tell(f"These shares are not done yet: {shares(left)}")
+    if stale := _stale(job, left):
+        tell(f"note: other files or flags were used for {shares(stale)}; run that again with this job's")
 
 
 def _without_duplicates(

@@ -16,9 +16,11 @@ import numpy as np
 from indexed_data.digests import digest_of
 from indexed_data.errors import DataError
 from indexed_data.indexing.encoder import Failed, Removed
+from indexed_data.prefix import names_dataset
 from indexed_data.readers import ReadOptions, read_rows
 from indexed_data.sources import find_files, matching_files
 from indexed_data.streams import tell
+from trainer_core.data.shards.finding import find_shards
 from trainer_core.errors import UserError, choose_from, how_to_install
 from trainer_core.index.duplicates import minhash_config, quiet_datatrove
 from trainer_core.recipe.functions import file_and_name, function_of, load_module, names_a_function
@@ -178,6 +180,8 @@ def _hashes_of(benchmark: str) -> np.ndarray:
 
 
 def _rows_of(benchmark: str) -> Iterator[Any]:
+    if names_dataset(benchmark) or find_shards([benchmark]):
+        raise UserError(f"--decontaminate {benchmark} is indexed; name the raw files that it was made from")
     is_data = benchmark.startswith(PREFIX) or is_url(benchmark) or next(matching_files(benchmark), None)
     if is_data and not benchmark.endswith((".yaml", ".yml")):
         for file in find_files(local_corpus_paths([benchmark])):

@@ -53,6 +53,8 @@ class ShardWriter(ExitStack):
             write_index(file, [np.memmap(self._lengths, "<i4", "r")], token_type(self._described.vocab_size))
         self._lengths.unlink()
         counts: dict[str, Any] = {"tokens": self._tokens, "documents": self._documents}
-        finish_dataset(self._own, replace(self._described, bin_sha256=self._hash.hexdigest(), **counts))
-        self.shards.append(ShardEntry(name=self._own.name, bin_sha256=self._hash.hexdigest(), **counts))
+        done = finish_dataset(self._own, replace(self._described, bin_sha256=self._hash.hexdigest(), **counts))
+        self.shards.append(
+            ShardEntry(name=self._own.name, bin_sha256=done.bin_sha256, landmarks=done.landmarks, **counts)
+        )
         self._tokens = self._documents = 0

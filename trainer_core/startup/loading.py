@@ -11,6 +11,7 @@ from trainer_core.model.kernels.allocator import RETURN_FREED, allocating
 from trainer_core.model.kernels.attention import own_attention
 from trainer_core.model.kernels.cpu_products import fast_products, usable_half
 from trainer_core.model.kernels.deterministic import deterministic_kernels
+from trainer_core.model.kernels.grouped_products import autocast_grouped_products
 from trainer_core.model.weights.meta import materialize
 from trainer_core.model.weights.shards import Shard
 from trainer_core.model.weights.slices import WEIGHT, Box, Region, Slice
@@ -80,5 +81,11 @@ def load_engine(
 def chosen_kernels(device: torch.device, spec: Spec) -> Iterator[None]:
     """Applies all of a run's process-wide changes to torch and transformers, and undoes them on exit."""
     repeatable = deterministic_kernels(device) if spec.exact else nullcontext()
-    with fast_products(device), usable_half(device, spec.dtype), own_attention(), repeatable:
+    with (
+        fast_products(device),
+        usable_half(device, spec.dtype),
+        own_attention(),
+        autocast_grouped_products(),
+        repeatable,
+    ):
         yield

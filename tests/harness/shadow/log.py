@@ -20,6 +20,8 @@ class Log:
     collectives: Counter = field(default_factory=Counter)
     """By operation and type."""
     kernels: Counter = field(default_factory=Counter)
+    fp32_products: Counter = field(default_factory=Counter)
+    """The large ones, by place."""
 
 
 log = Log()
@@ -43,6 +45,10 @@ def note_wait(drained=True):
 
 def note_fault(what):
     log.faults[f"{what} at {_caller()}"] += 1
+
+
+def note_fp32_product():
+    log.fp32_products[_caller()] += 1
 
 
 def _caller():

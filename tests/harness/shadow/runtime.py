@@ -11,7 +11,16 @@ import torch.distributed as dist
 from tests.harness.shadow import kernels, log, tensors
 from tests.harness.shadow.tensors import Functions, Operators
 
-card = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, total_memory=80 << 30, uuid=None, gcnArchName="")
+card = SimpleNamespace(
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
+    name="NVIDIA H100",
+    major=9,
+    minor=0,
+    total_memory=80 << 30,
+    uuid=None,
+    gcnArchName="",
+)
 
 
 def _nothing(*args, **kwargs):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.harness.shadow.log import log, note_fault, note_wait
+from tests.harness.shadow.log import log, note_fault, note_fp32_product, note_wait
 
 GPU, CPU, aten = torch.device("cuda", 0), torch.device("cpu"), torch.ops.aten
 host_groups = set()
@@ -15,6 +15,8 @@ _ANSWERS = {"device": GPU, "is_cuda": True, "is_cpu": False}
 _READ_VALUES = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten._unique2, aten.bincount}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _PLAIN = {int, float, bool, type(None), torch.dtype}
+_PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten._grouped_mm: 0, aten.addmm: 1, aten.baddbmm: 1}  # the left factor's place
+_LARGE_SIDE = 16
 _COPIES = {aten.copy_, aten._foreach_copy_}
 
 
@@ -77,6 +79,8 @@ class Functions(TorchFunctionMode):
             on_device = _kind_of(device) == "cuda"
             kwargs["device"] = CPU if on_device else device
         from_python = name in ("tensor", "as_tensor", "new_tensor") and not tensors_in(args[-1])
+        if on_device and name == "histc":  # only a GPU takes integers
+            return _run(True, False, function, args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
         result = _run(on_device, device is not None, function, *args, **kwargs)
         if from_python:
             place(result, on_device)
@@ -148,6 +152,10 @@ class Operators(TorchDispatchMode):
 
 def _check(operator, args, kwargs, given, on_device):
     log.kernels[operator.__name__] += 1
+    if operator in _PRODUCTS:
+        left, right = args[_PRODUCTS[operator] :][:2]
+        if left.dtype == torch.float32 and min(*left.shape[-2:], right.shape[-1]) >= _LARGE_SIDE:
+            note_fp32_product()
     on_host = [tensor for tensor, there in zip(given, on_device, strict=True) if not there]
     if operator in _COPIES:
         if on_host and given[0].numel() and not (args[2] if len(args) > 2 else kwargs.get("non_blocking")):

@@ -1,7 +1,8 @@
 """The splits of a sharded corpus, and how held-out tokens are found again in shards, or from shards in one dataset.
 
 An entry of a split's record has `spans` if it was cut from shards. For one that was cut from a single dataset, the
-run's arrays hold the span, in case that dataset is later listed as a shard. They also hold marks of the input files.
+run's arrays hold the span, in case that dataset is later listed as a shard. They also hold marks of the input files
+and of the longest documents, by which a corpus that was indexed anew is recognised.
 """
 
 from bisect import bisect_left
@@ -13,6 +14,7 @@ import numpy as np
 
 from indexed_data.dataset import IndexedDataset
 from indexed_data.digests import digest_of
+from indexed_data.landmarks import landmarks_of, share_text
 from trainer_core.data.corpora.opening import Opened
 from trainer_core.data.shards.corpus import ShardedCorpus
 from trainer_core.data.shards.rows import ShardRows, Span, one_pass
@@ -23,6 +25,7 @@ from trainer_core.recipe.data import Data
 from trainer_core.stores import store_path
 
 Arrays = dict[str, np.ndarray]
+_LANDMARKS_OF_A_PREFIX = 256  # it may be as large as many shards
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class ShardedPart:
     def entry(self, arrays: Arrays) -> dict[str, Any]:
         name = f"held-out/{digest_of(self.spans)}"
         arrays.setdefault(f"{name}/inputs", input_marks(self.corpus.dataset.description))
+        arrays.setdefault(f"{name}/landmarks", _landmarks(self.corpus.dataset))
         return {"name": self.corpus.name, "share": self.share, "spans": list(map(list, self.spans)), "array": name}
 
 
@@ -59,6 +63,7 @@ def note_dataset(name: str, dataset: IndexedDataset, documents: range, arrays: A
         span = [dataset.tokens_in(range(end)) for end in (documents.start, documents.stop)]
         arrays[f"{name}/span"] = np.array([int(_key_of(dataset), 16), *span], np.uint64)
         arrays[f"{name}/inputs"] = input_marks(dataset.description)
+        arrays[f"{name}/landmarks"] = _landmarks(dataset)
 
 
 def held_out_part(split: str, entry: Mapping[str, Any], train: Sequence[Opened[ShardedCorpus]]) -> ShardedPart | None:
@@ -99,6 +104,12 @@ def _spans_of(entry: Mapping[str, Any], arrays: Arrays) -> list[Span]:
     return [(key, start, stop) for key, start, stop in entry.get("spans", ())]
 
 
+def _landmarks(dataset: IndexedDataset | ShardedCorpus) -> np.ndarray:
+    if isinstance(dataset, IndexedDataset):
+        return np.array(landmarks_of(dataset, _LANDMARKS_OF_A_PREFIX), np.int64)
+    return np.array(dataset.description.landmarks if dataset.description else (), np.int64)
+
+
 def _key_of(dataset: IndexedDataset) -> str:
     if dataset.description:
         return dataset.description.bin_sha256[:KEY_LENGTH]
@@ -111,7 +122,8 @@ def _refuse_if_indexed_again(
     inputs = arrays.get(f"{entry['array']}/inputs")
     if inputs is None or not record["is_cut"] or corpus.dataset.fingerprint in record["known"]:
         return
-    if np.isin(input_marks(corpus.dataset.description), inputs).any():
-        message = f"{corpus.name} was indexed anew from files that hold this run's validation documents"
+    has_same_files = np.isin(input_marks(corpus.dataset.description), inputs).any()
+    if has_same_files or share_text(_landmarks(corpus.dataset), arrays[f"{entry['array']}/landmarks"]):
+        message = f"{corpus.name} was merged, or indexed anew, from files that hold this run's validation documents"
         fix = "name the earlier data together with any new shards, or name other validation rows in data.valid"
         raise UserError(Problem(f"{message}, which would now be trained on; {fix}", corpus.key))

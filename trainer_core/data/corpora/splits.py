@@ -139,13 +139,16 @@ class _CorpusSampler(Sampler):
     def rows_unseen_again(self, seed: int, earlier: Sequence[Segment]) -> float | None:
         """Shards that were added leave the rows read so far as they are, so an epoch now ends with the new ones."""
         then, now = earlier[-1].description, self.description
-        if "seq_len" not in then or (then["seq_len"], len(then["members"])) != (now["seq_len"], len(now["members"])):
+        if "seq_len" not in then or len(then["members"]) != len(now["members"]):
             return None
         pairs = [
             pair for pair in zip(then["members"], now["members"], strict=True) if pair[0]["keys"] != pair[1]["keys"]
         ]
         spans = [[set(map(tuple, member.get("spans", ()))) for member in pair] for pair in pairs]
-        return 0.0 if spans and all(old and old < new for old, new in spans) else None
+        if not spans or not all(old and old < new for old, new in spans):
+            return None
+        tokens = sum(one.rows * (one.description or then).get("seq_len", then["seq_len"]) for one in earlier)
+        return float(tokens / then["seq_len"] - tokens / now["seq_len"])  # they count as rows of the present length
 
     def _samples(self, count: int, seed: int, earlier: Sequence[Segment]) -> _Samples:
         data, parts = self._data, self._parts

@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate, groupby
 from pathlib import Path
 
@@ -11,8 +12,10 @@ from indexed_data.description import Description, check_same_tokenizer
 from indexed_data.errors import DataError
 from trainer_core.data.blend_counts import unique_keys
 from trainer_core.data.shards.finding import Found
-from trainer_core.data.shards.shard import Shard
+from trainer_core.data.shards.manifest import read_manifest
+from trainer_core.data.shards.shard import KEY_LENGTH, Shard
 from trainer_core.prefetch import in_threads
+from trainer_core.stores import StorePath
 
 _SAMPLED_SHARDS, _SAMPLED_TOKENS = 16, 65536
 
@@ -61,6 +64,7 @@ class ShardedCorpus:
 
 def open_shards(found: Sequence[Found]) -> ShardedCorpus:
     shards, described = list[Shard](), list[tuple[object, Description]]()
+    lines_in = cache(_lines_before)
     for is_listed, group in groupby(found, lambda one: one.manifest is not None):
         some = list(group)
         for folder, manifest in some:
@@ -68,12 +72,20 @@ def open_shards(found: Sequence[Found]) -> ShardedCorpus:
                 shards += (Shard.listed(folder, manifest, entry) for entry in manifest.shards)
                 described.append((folder, manifest.description()))
         for shard, own in () if is_listed else in_threads(Shard.at, (one.path for one in some), at_once=64):
-            shards.append(shard)
+            shards.append(replace(shard, lines_before=lines_in(shard.prefix.parent).get(shard.key)))
             described += [(shard.prefix, own)] if own else []
     name = found[0].path if len(found) == 1 else found[0].path.parent
     if not (shards := [shard for shard in shards if shard.tokens]):
         raise DataError(f"The shards in {name} hold no tokens. Check what was indexed.")
     return ShardedCorpus(name.path, tuple(shards), _joined(described))
+
+
+def _lines_before(folder: StorePath) -> dict[str, int]:
+    """A shard that is named by itself still has its line numbers in the manifest beside it."""
+    with suppress(DataError):
+        if manifest := read_manifest(folder)[0]:
+            return {entry.bin_sha256[:KEY_LENGTH]: entry.lines_before for entry in manifest.shards}
+    return {}
 
 
 def _joined(described: Sequence[tuple[object, Description]]) -> Description | None:
@@ -82,4 +94,7 @@ def _joined(described: Sequence[tuple[object, Description]]) -> Description | No
     check_same_tokenizer(described)
     everything = [one for _, one in described]
     sources = tuple(dict.fromkeys(source for one in everything for source in one.sources))
-    return replace(everything[0], bad_rows=sum(one.bad_rows for one in everything), sources=sources)
+    landmarks = tuple(mark for one in everything for mark in one.landmarks)
+    return replace(
+        everything[0], bad_rows=sum(one.bad_rows for one in everything), sources=sources, landmarks=landmarks
+    )

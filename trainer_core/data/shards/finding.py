@@ -1,6 +1,7 @@
 """Tells whether the paths in a recipe name a sharded corpus, and finds its shards. It does not import numpy."""
 
 import glob
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,12 +10,14 @@ from indexed_data.corpus import check_exists
 from indexed_data.errors import DataError
 from indexed_data.prefix import ENDINGS, as_prefix, names_dataset
 from indexed_data.sources import files_under, is_side_file
-from trainer_core.data.shards.manifest import UNFINISHED, CorpusManifest, read_manifest
+from trainer_core.data.shards.manifest import FILE, UNFINISHED, CorpusManifest, read_manifest
 from trainer_core.recipe.hub_datasets import hub_name, names_hub_dataset
 from trainer_core.recipe.values import expand_path, filled_in
 from trainer_core.stores import StorePath, store_path
 from trainer_core.stores.bucket import BucketPath
 from trainer_core.stores.copies import files_named_by
+
+_OWN_NAME = re.compile(r"shard-\d{5}-\d{3}")
 
 
 class Found(NamedTuple):
@@ -76,6 +79,12 @@ def _named_by(text: str, is_alone: bool) -> list[Found]:
     is_ours = (_prefix(file) in prefixes or is_side_file(file) for file in files)
     if not prefixes or not all(is_ours) or not any(store_path(f"{one}.idx").is_file() for one in sorted(prefixes)[:1]):
         return []
+    for folder in {store_path(one).parent for one in prefixes if _OWN_NAME.fullmatch(Path(one).name)}:
+        if not (folder / FILE).is_file() and (not is_glob or (folder / UNFINISHED).exists()):
+            raise DataError(
+                f"{folder} has shards from `trainer index` but no {FILE}, so some may be missing. Finish that job, or "
+                f"copy the folder again. To read a copy with only some of the shards, write '{folder}/*.idx'."
+            )
     return [Found(store_path(prefix)) for prefix in sorted(prefixes)]
 
 

@@ -20,6 +20,7 @@ class ShardEntry(BaseModel, defer_build=True):
     tokens: int
     documents: int
     bin_sha256: str
+    landmarks: tuple[int, ...] = ()
     lines_before: int = 0
     """If the shard begins in the middle of a file, the lines of that file which are in earlier shards."""
 
@@ -40,6 +41,7 @@ class CorpusManifest(BaseModel, defer_build=True):
     bos_id: int | None
     eos_id: int | None
     curation: dict[str, Any] = {}
+    curation_digest: str = ""
     units: int = 0
     """How many units of work have been done, so that those of a later `--append` get new numbers."""
     counts: dict[str, int] = {}
@@ -59,6 +61,7 @@ class CorpusManifest(BaseModel, defer_build=True):
             empty_documents=self.counts.get("empty", 0),
             bad_rows=self.counts.get("bad", 0),
             shard=None,
+            landmarks=tuple(mark for shard in self.shards for mark in shard.landmarks),
             sources=tuple(InputFile(one.path, one.bytes) for one in self.inputs),
         )
 

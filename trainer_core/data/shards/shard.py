@@ -79,15 +79,18 @@ class Shard:
             checksums.verify(data, blocks, self._entries(blocks), self.key, file)
         return np.frombuffer(data, self.dtype, stop - start, start * width - first)
 
-    def check(self) -> None:
-        """Reads the whole shard, and raises DataError if it is damaged."""
+    def check(self, quick: bool) -> None:
+        """Raises DataError if the shard is damaged. Unless the check is `quick`, it reads all of it."""
         found, described = self.at(self.prefix)
         if (found.key, found.documents, found.has_checksums) != (self.key, self.documents, self.has_checksums):
             raise DataError(f"{self.prefix} is not the shard that its corpus lists, or lacks a file. {RECOPY}")
+        if quick:
+            return
         for start in range(0, self.tokens, _CHECKED_AT_ONCE):
             self.read(start, min(start + _CHECKED_AT_ONCE, self.tokens))
         hashes = {"idx": described.idx_sha256} if described else {}
         hashes |= {"bin": described.bin_sha256} if described and not self.has_checksums else {}
+        hashes |= {"origins": described.origins_sha256} if described and self._has_origins else {}
         for name, expected in hashes.items():
             digest = hashlib.sha256()
             for block in _file(self.prefix, name).blocks():

@@ -46,6 +46,17 @@ def faster_attention(
             yield {"faster_attention": True, "attention_mask": attention_mask}
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """For passes whose length changes each time. cuDNN would build a plan for each, and has given wrong tokens."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
     allowed = options.pop("faster_attention", False)
     if isinstance(attention_mask, Spans) and attention_mask.group is not None:

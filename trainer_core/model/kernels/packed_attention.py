@@ -14,6 +14,7 @@ from trainer_core.model.kernels.masks import Spans
 
 whole_rows = sdpa_attention_forward
 _QUERIES_AT_ONCE = 256
+_FLASH_HEADS = (*range(8, 193, 8), 256)  # consumer cards have no backward kernel for some sizes in between
 _SHARES_KEYS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11's does not
 
 
@@ -81,7 +82,7 @@ def _suits_flash(tensors: Any, options: dict[str, Any]) -> bool:
         return False
     if options.get("position_bias") is not None or options.get("softcap") is not None:
         return False
-    return query.shape[-1] == value.shape[-1] in range(8, 129, 8) and torch.cuda.get_device_capability()[0] >= 8
+    return query.shape[-1] == value.shape[-1] in _FLASH_HEADS and torch.cuda.get_device_capability()[0] >= 8
 
 
 def _in_one_kernel(spans: Spans, tensors: Any, scale: float | None) -> Any:
