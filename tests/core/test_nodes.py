@@ -181,7 +181,8 @@ def test_an_elastic_job_goes_on_without_a_node(tiny, way, request, monkeypatch):
     if way == "torchrun":
         doomed = [psutil.Process(other.pid), *psutil.Process(other.pid).children(recursive=True)]
     else:
-        doomed = psutil.Process(job.pid).children()[:1]  # its connection, with which the host's launcher dies
+        # Its connection, with which the host's launcher dies.
+        doomed = [child for child in psutil.Process(job.pid).children() if child.name() == "ssh"][:1]
     for process in doomed:
         process.kill()
     assert job.wait(300) == 0

@@ -187,8 +187,9 @@ def test_the_default_trackers_keep_every_step(store, tiny, ending):
 
     def copy_before_the_end(request):
         if "step-00000002/assets/config.json" in request.path and request.method == "PUT":
-            time.sleep(15)  # the trackers are sent both steps
-        if "step-00000002/manifest.json" in request.path and request.method == "HEAD":
+            time.sleep(3)  # the trackers are sent both steps
+        is_saved = request.path.endswith("run.json") and store.exists(f"{url}/checkpoints/step-00000002/manifest.json")
+        if is_saved and not store.exists(f"{url}-killed/run.json"):
             store.copy(f"{url}/", f"{url}-killed", recursive=True)
             store.rm(f"{url}-killed/.lease")
 
