@@ -46,7 +46,7 @@ class IndexedDataset:
                 self.tokens = self._map_tokens(files.bin)
                 self.description = read_description(files.description)
                 self._checksums = self._map_beside(files.checksums, checksums.ENTRY, "has_checksums")
-                self._origins = self._map_beside(files.origins, ORIGIN, "has_origins")
+                self._origins = self._map_beside(files.origins, ORIGIN, "origins_sha256")
                 # A writer takes the .idx away first and puts it back last, so an unchanged one proves a matching set.
                 if not os.path.samestat(os.fstat(idx.fileno()), files.idx.stat()):
                     raise DataError(f"{self.prefix} was replaced while it was being opened. Try again.")

@@ -51,7 +51,6 @@ class Description:
     sources: tuple[InputFile, ...]
     # Earlier releases wrote none of these.
     has_checksums: bool = False
-    has_origins: bool = False
     origins_sha256: str = ""
     line_span: LineSpan = LineSpan()
     landmarks: tuple[int, ...] = ()

@@ -25,7 +25,6 @@ def finish_dataset(prefix: Path, described: Description) -> Description:
         origins_sha256=whole_digest(files.origins) if files.origins.exists() else "",
         idx_sha256=whole_digest(files.idx),
         has_checksums=True,
-        has_origins=files.origins.exists(),
     )
     described.write(files.description)
     return described

@@ -80,7 +80,7 @@ def _join_origins(datasets: Sequence[IndexedDataset], described: Sequence[Descri
     is_one_job = described[0].shard is not None
     for dataset, own in zip(datasets, described, strict=True):
         is_known = is_one_job or own.line_span.continues is None
-        if not (own.has_origins and is_known and files_of(dataset.prefix).origins.exists()):
+        if not (own.origins_sha256 and is_known and files_of(dataset.prefix).origins.exists()):
             return
     sources = 0
     with path.open("wb") as file:

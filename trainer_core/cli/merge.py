@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     )
     if not merged.description:
         say("Not every input has a description, so their tokenizers were not compared, and the result has none.")
-    elif not merged.description.has_origins:
+    elif not merged.description.origins_sha256:
         say("The result does not record its documents' files and lines, because not every input has them in full.")
     return 0
 

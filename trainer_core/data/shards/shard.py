@@ -118,7 +118,7 @@ class Shard:
     def sources(self, documents: range) -> list[dict[str, Any]]:
         """Returns each document's file and line, or none if the shard's tool did not record them."""
         with _explaining(self.prefix):
-            if (described := self._described) is None or not (described.has_origins and self._has_origins):
+            if (described := self._described) is None or not (described.origins_sha256 and self._has_origins):
                 return []
             origins = self._array("origins", 0, ORIGIN, documents, self.documents)
         return sources_of(origins, described, self.lines_before)
