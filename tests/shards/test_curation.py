@@ -74,6 +74,12 @@ def test_an_append_removes_the_copies_of_earlier_documents():
     assert counts_in("out") == {"read": 11, "exact copies": 3, "near copies": 1}
 
 
+def test_a_small_input_is_curated_here_and_searched_by_the_workers():
+    write("raw.jsonl", [text := "one two three four five six", text])
+    index("raw.jsonl", "--output=out/", "--dedup=near", "--workers=2")
+    assert texts_in("out") == [text]
+
+
 def test_the_filters_keep_what_datatroves_own_pipeline_keeps(capsys):
     from datatrove.data import Document
     from datatrove.pipeline import filters

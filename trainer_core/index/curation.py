@@ -45,6 +45,10 @@ class Curator:
     benchmarks: dict[str, np.ndarray]
     dedup: str | None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Each process builds its own stages, which cannot be pickled.
+        return Curator, (self.filters, self.benchmarks, self.dedup)
+
     @property
     def needs_all_fields(self) -> bool:
         return any(code is not None for _, code in self.filters)
