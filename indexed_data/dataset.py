@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -183,10 +183,8 @@ class IndexedDataset:
 
     def _fingerprint(self) -> str:
         data = self.tokens.view(np.uint8)
-        blocks = hashlib.sha256()
-        for span in sampled_spans(len(data)):
-            blocks.update(data[span].data)
-        return digest_of(self.tokens.dtype.str, len(data), self.lengths_digest, blocks.hexdigest())
+        samples = (data[span].data for span in sampled_spans(len(data)))
+        return fingerprint_of(self.tokens.dtype, len(data), self.lengths_digest, samples)
 
     def largest_sampled_id(self) -> int:
         """Return the largest token id in up to 4 MiB sampled across the corpus, or -1 if there are no tokens."""
@@ -203,6 +201,10 @@ class IndexedDataset:
                 )
             largest = max(largest, int(ids.max()))
         return largest
+
+
+def fingerprint_of(dtype: np.dtype, size: int, lengths_digest: str, samples: Iterable[Any]) -> str:
+    return digest_of(dtype.str, size, lengths_digest, hashlib.sha256(b"".join(samples)).hexdigest())
 
 
 def _checked(index: Index, path: Path, stat: os.stat_result) -> str:

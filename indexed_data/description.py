@@ -53,7 +53,6 @@ class Description:
     has_checksums: bool = False
     origins_sha256: str = ""
     line_span: LineSpan = LineSpan()
-    landmarks: tuple[int, ...] = ()
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"version": _VERSION, **asdict(self)}, indent=2) + "\n")
@@ -78,7 +77,6 @@ def parse_description(content: bytes, path: object) -> Description:
         stored["shard"] = None if stored["shard"] is None else _built(Shard, stored["shard"])
         stored["sources"] = tuple(_built(InputFile, source) for source in stored["sources"])
         stored["line_span"] = _built(LineSpan, stored.get("line_span", {}))
-        stored["landmarks"] = tuple(map(int, stored.get("landmarks", ())))
         return _built(Description, stored)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DataError(
@@ -89,7 +87,7 @@ def parse_description(content: bytes, path: object) -> Description:
 def _built(kind: type, stored: dict[str, Any]) -> Any:
     given = [field for field in fields(kind) if field.name in stored]
     for field in given:
-        if field.name not in ("sources", "landmarks") and not isinstance(stored[field.name], field.type):  # type: ignore[arg-type]
+        if field.name != "sources" and not isinstance(stored[field.name], field.type):  # type: ignore[arg-type]
             raise TypeError(field.name)
     return kind(**{field.name: stored[field.name] for field in given})
 

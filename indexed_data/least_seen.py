@@ -89,21 +89,27 @@ class LeastSeenSamples:
             yield max(first, edges[span]) + shift, min(stop, edges[span + 1]) + shift
 
 
-def _last_stream(dataset: IndexedDataset, readings: Sequence[Reading]) -> _Stream:
-    documents = _edges(dataset.lengths)
+def spans_read(dataset: IndexedDataset, readings: Sequence[Reading]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the offsets at which the readings' spans of tokens start, and those at which they stop, each sorted."""
     opens = closes = np.empty(0, np.int64)
     for number, reading in enumerate(readings):
-        if reading.mapped_for is None:
-            random = np.random.RandomState([reading.seed, number])
-            stream = _least_seen_first(documents[: reading.documents + 1], opens, closes, reading, random)
-        else:
-            shape = range(reading.documents), reading.mapped_for, reading.seq_len, reading.seed
-            doc_idx, _, order = load_mappings(dataset, *shape, None)
-            stream = _Stream(documents[doc_idx], _edges(dataset.lengths[doc_idx]), order, np.zeros(1))
-        if number < len(readings) - 1:
-            starts, stops = _spans_read(stream, reading)
-            opens, closes = np.sort(np.r_[opens, starts]), np.sort(np.r_[closes, stops])
-    return stream
+        starts, stops = _spans_read(_stream(dataset, reading, number, opens, closes), reading)
+        opens, closes = np.sort(np.r_[opens, starts]), np.sort(np.r_[closes, stops])
+    return opens, closes
+
+
+def _last_stream(dataset: IndexedDataset, readings: Sequence[Reading]) -> _Stream:
+    return _stream(dataset, readings[-1], len(readings) - 1, *spans_read(dataset, readings[:-1]))
+
+
+def _stream(dataset: IndexedDataset, reading: Reading, number: int, opens: np.ndarray, closes: np.ndarray) -> _Stream:
+    documents = _edges(dataset.lengths)
+    if reading.mapped_for is None:
+        random = np.random.RandomState([reading.seed, number])
+        return _least_seen_first(documents[: reading.documents + 1], opens, closes, reading, random)
+    shape = range(reading.documents), reading.mapped_for, reading.seq_len, reading.seed
+    doc_idx, _, order = load_mappings(dataset, *shape, None)
+    return _Stream(documents[doc_idx], _edges(dataset.lengths[doc_idx]), order, np.zeros(1))
 
 
 def _spans_read(stream: _Stream, reading: Reading) -> tuple[np.ndarray, np.ndarray]:

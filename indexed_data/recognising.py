@@ -37,7 +37,7 @@ def marks_of(dataset: IndexedDataset, documents: range) -> np.ndarray:
         sums = _window_sums(dataset.lengths[documents.start : documents.stop], size)[starts - documents.start]
         return np.stack([sums, _probes(dataset, starts), _contents(dataset, starts, size)], axis=1)
 
-    return _remembered(mark, len(documents), dataset.fingerprint, documents.start, documents.stop)
+    return remembered(mark, len(documents), dataset.fingerprint, documents.start, documents.stop)
 
 
 def find_marked(dataset: IndexedDataset, marks: np.ndarray, documents: int) -> tuple[np.ndarray, np.ndarray]:
@@ -53,7 +53,7 @@ def find_marked(dataset: IndexedDataset, marks: np.ndarray, documents: int) -> t
         return np.concatenate(found)
 
     key = hashlib.sha256(marks.tobytes()).hexdigest()
-    starts, contents = _remembered(search, len(dataset), dataset.fingerprint, key, documents).T
+    starts, contents = remembered(search, len(dataset), dataset.fingerprint, key, documents).T
     place_of = dict(zip(contents.tolist(), starts.tolist(), strict=True))
     numbers = np.full(documents, -1)
     for offset, content in zip(offsets.tolist(), marks[:, _CONTENT].tolist(), strict=True):
@@ -115,7 +115,8 @@ def _contents(dataset: IndexedDataset, documents: np.ndarray, size: int) -> np.n
     return hashes
 
 
-def _remembered(make: Callable[[], np.ndarray], documents: int, *key: object) -> np.ndarray:
+def remembered(make: Callable[[], np.ndarray], documents: int, *key: object) -> np.ndarray:
+    """Return `make()`, through the cache if it goes over many documents."""
     if documents < _CACHE_FROM:
         return make()
 

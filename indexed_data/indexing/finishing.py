@@ -7,10 +7,7 @@ from indexed_data.checksums import write_checksums
 from indexed_data.dataset import IndexedDataset
 from indexed_data.description import Description
 from indexed_data.digests import whole_digest
-from indexed_data.landmarks import landmarks_of
 from indexed_data.prefix import files_of
-
-_LANDMARKS = 16
 
 
 def finish_dataset(prefix: Path, described: Description) -> Description:
@@ -21,7 +18,6 @@ def finish_dataset(prefix: Path, described: Description) -> Description:
     described = replace(
         described,
         dataset_fingerprint=dataset.fingerprint,
-        landmarks=tuple(landmarks_of(dataset, _LANDMARKS)),
         origins_sha256=whole_digest(files.origins) if files.origins.exists() else "",
         idx_sha256=whole_digest(files.idx),
         has_checksums=True,

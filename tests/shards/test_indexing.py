@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,7 +16,7 @@ from tests.shards.support import END, contents_of, index, prefixes_in, texts_in,
 from trainer_core.cli import main
 from trainer_core.data.shards.corpus import open_shards
 from trainer_core.data.shards.finding import find_shards
-from trainer_core.index import units
+from trainer_core.index import appending, units
 
 SMALL = "--shard-tokens=4K"
 
@@ -85,11 +84,35 @@ def test_an_append_adds_only_new_files_and_changes_no_shard(texts, capsys):
         index("raw", "--output=out/", SMALL, "--append")
         assert texts_in("out") == texts
     assert [name for name, content in before.items() if contents_of("out")[name] != content] == ["manifest.json"]
-    for count in (9, 10):  # an edit may keep the size and both ends
-        write_rows("raw/b.jsonl", count, 300)
-        os.utime("raw/b.jsonl", (later := time.time() + 5, later))
-        index("raw", "--output=out/", "--append", status=2)
-        assert "raw/b.jsonl has changed since it was added" in capsys.readouterr().err
+    write_rows("raw/b.jsonl", 10, 300)
+    index("raw", "--output=out/", "--append", status=2)
+    assert "raw/b.jsonl has changed since it was added" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("raw", ["raw", "s3://runs/raw"])
+def test_an_append_knows_a_file_by_its_whole_content(tmp_path, monkeypatch, store, capsys, raw):
+    def put(name, content):
+        Path("raw", name).write_bytes(content)
+        os.utime(f"raw/{name}", (0, 0))
+        store.pipe(f"runs/raw/{name}", content)
+        return f"{raw}/{name}"
+
+    monkeypatch.chdir(tmp_path)
+    texts, flags = write_rows("raw/a.jsonl", 3000), ("--output=out/", "--shard-tokens=60K", "--workers=1", "--append")
+    original = Path("raw/a.jsonl").read_bytes()
+    edited = original.replace(b"<a.jsonl:1701>", b"<z.jsonl:1701>")
+    assert 65536 < original.index(b"<a.jsonl:1701>") < len(original) - 65536
+    index(put("a.jsonl", original), *flags)
+    with monkeypatch.context() as patch:
+        patch.setattr(appending, "digest_between", lambda *_: pytest.fail("an untouched file was read again"))
+        index(f"{raw}/a.jsonl", *flags)
+    index(put("a.jsonl", original), put("moved.jsonl", original), *flags)
+    assert texts_in("out") == texts
+    index(put("a.jsonl", edited), *flags, status=2)
+    assert "a.jsonl has changed since it was added" in capsys.readouterr().err
+    index(put("other.jsonl", edited), *flags[:-1], "--shard=0/1", status=2)
+    index(f"{raw}/other.jsonl", *flags)
+    assert texts_in("out") == texts + [text.replace("<a.jsonl:1701>", "<z.jsonl:1701>") for text in texts]
 
 
 def test_mistakes_with_a_folder_are_named(texts, capsys):

@@ -17,6 +17,7 @@ from tests.shards.support import END, index, prefixes_in, write_rows
 from trainer_core import UserError
 from trainer_core.cli import main
 from trainer_core.conformance.reference import bits_of
+from trainer_core.data.shards import landmarks
 
 SPY = """
 import json
@@ -34,10 +35,14 @@ def trainer_model_built(model):
 
 def numbered_shard(number, folder="shards", dtype="<u2"):
     """Another tool's shard, with the ids from 400 times its number on, in 20 documents."""
-    Path(folder).mkdir(exist_ok=True)
-    np.arange(400 * number, 400 * number + 400, dtype=dtype).tofile(f"{folder}/s{number}.bin")
-    with Path(f"{folder}/s{number}.idx").open("wb") as file:
-        write_index(file, [np.full(20, 20)], np.dtype(dtype))
+    write_shard(f"{folder}/s{number}", np.arange(400 * number, 400 * number + 400).reshape(20, 20), dtype)
+
+
+def write_shard(prefix, documents, dtype="<u2"):
+    Path(prefix).parent.mkdir(exist_ok=True)
+    documents.astype(dtype).tofile(f"{prefix}.bin")
+    with Path(f"{prefix}.idx").open("wb") as file:
+        write_index(file, [np.full(*documents.shape)], np.dtype(dtype))
 
 
 def seen(split):
@@ -98,11 +103,37 @@ def test_a_phase_with_longer_rows_reads_what_is_left_beside_a_single_dataset(num
     assert all(token % 400 < 360 for token in read) and all(token % 400 >= 360 for token in seen("valid"))
 
 
-def test_a_dataset_that_becomes_a_shard_keeps_its_held_out_documents(numbered):
+def test_a_dataset_that_becomes_a_shard_keeps_its_held_out_documents_and_repeats_nothing(numbered):
     numbered.fit(stop_at=1, data={"train": "shards/s0"})
-    numbered.fit(allow_change=["data.train"], train={"epochs": 2})
-    assert set(range(360, 400)).isdisjoint(read := seen("train")) and len(read) > 1150
+    numbered.fit(stop_at=2, data={"train": "shards/s0", "seq_len": 15}, allow_change=["data.seq_len"])
+    Path("shards").rename("moved")
+    numbered.fit(stop_at=4, data={"train": "moved"}, allow_change=["data.train", "data.seq_len"])
+    numbered.fit(data={"train": "moved", "seq_len": 20}, allow_change=["data.seq_len"])
+    assert set(range(360, 400)).isdisjoint(read := seen("train")) and max(read.values()) == 1 and len(read) >= 1120
     assert seen("valid").keys() <= set(range(360, 400))
+    assert main(["replay", str(numbered.run), "--step=3"]) == 0
+
+
+@pytest.mark.parametrize("first", ["shards", "shards/s1"])
+def test_another_tools_copy_of_held_out_documents_is_refused(numbered, first):
+    documents = np.arange(1200).reshape(-1, 20)
+    shuffled = np.random.RandomState(0).permutation(documents)
+    write_shard("cut/a", shuffled[:25]), write_shard("cut/b", shuffled[25:])
+    write_shard("started/a", np.pad(shuffled, [(0, 0), (1, 0)], constant_values=1999))
+    write_shard("unrelated/a", np.r_[documents[:1], documents[:30] + 1200])
+    numbered.fit(stop_at=1, data={"train": first})
+    for path in ("cut", "started", ["shards", "cut"], *["started/a"] * (first == "shards")):
+        with pytest.raises(UserError, match="from files that hold this run's validation documents"):
+            numbered.fit(data={"train": path}, allow_change=["data.train"])
+    numbered.fit(stop_at=2, data={"train": ["shards", "unrelated"]}, allow_change=["data.train"])
+
+
+def test_a_search_past_its_limit_is_refused(numbered, monkeypatch):
+    monkeypatch.setattr(landmarks, "_MOST_COMPARED", 10)
+    numbered.fit(stop_at=1)
+    numbered_shard(3)
+    with pytest.raises(UserError, match="too many to search for copies"):
+        numbered.fit(allow_change=["data.train"])
 
 
 def test_a_corpus_that_was_indexed_anew_is_refused(indexed):

@@ -1,7 +1,6 @@
 """Runs an indexing job's stages, skipping what an earlier try has finished, and then writes the corpus's manifest."""
 
 import json
-import math
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,10 +19,11 @@ from indexed_data.indexing.indexer import TOKENS_VERSION
 from indexed_data.origins import lines_before
 from indexed_data.read_options import ReadOptions
 from indexed_data.streams import tell
-from trainer_core.data.shards.manifest import FILE, UNFINISHED, CorpusManifest, InputEntry, read_manifest
+from trainer_core.data.shards.manifest import FILE, UNFINISHED, CorpusManifest, read_manifest
 from trainer_core.errors import UserError
 from trainer_core.files import counted
 from trainer_core.index import duplicates
+from trainer_core.index.appending import entries_of, new_inputs, note_stamps
 from trainer_core.index.executors import LocalExecutor, RayExecutor
 from trainer_core.index.job import IndexJob, UnitResult
 from trainer_core.index.planning import Input, Unit, plan_units
@@ -57,8 +57,13 @@ def index_corpus(request: Request, inputs: Sequence[Input]) -> tuple[CorpusManif
     """Returns the corpus before and after this job, or None if other jobs of its array have yet to finish."""
     output = request.output
     earlier, version = read_manifest(output)
-    base = _checked_base(request, earlier, inputs)
-    if not (inputs := _new_inputs(request, base, inputs)):
+    base = _checked_base(request, earlier)
+    given, inputs = len(inputs), new_inputs(output, base, inputs)
+    if earlier and inputs and not request.append:
+        _refuse_finished(output)
+    if len(inputs) < given:
+        tell(f"Skipping {counted(given - len(inputs), 'file')} that {output} holds already.")
+    if not inputs:
         return base, base
     client.deadline = 600.0
     curator = request.encoder.curate
@@ -97,7 +102,7 @@ def index_corpus(request: Request, inputs: Sequence[Input]) -> tuple[CorpusManif
             return base, _commit(job, inputs, units, [result for result in results if result], version)
 
 
-def _checked_base(request: Request, earlier: CorpusManifest | None, inputs: Sequence[Input]) -> CorpusManifest:
+def _checked_base(request: Request, earlier: CorpusManifest | None) -> CorpusManifest:
     output, tokenizer = request.output, request.encoder.tokenizer
     new = CorpusManifest(
         tokenizer_name=tokenizer.name,
@@ -121,9 +126,8 @@ def _checked_base(request: Request, earlier: CorpusManifest | None, inputs: Sequ
                 f"{output} holds {others[0]!r}, but no corpus from `trainer index`; give --output a new folder"
             )
         return new
-    is_straggler = request.share and {one.digest for one in inputs} <= {one.digest for one in earlier.inputs}
-    if not request.append and not is_straggler:
-        raise UserError(f"{output} holds a corpus already; add --append to add to it, or delete it to index it again")
+    if not request.append and not request.share:  # a late job of an array may find its work done
+        _refuse_finished(output)
     check_same_tokenizer([(output, earlier.description()), ("the new input", new.description())])
     for flag in ("dedup", "filter", "decontaminate"):
         then, now = earlier.curation.get(flag), request.curation.get(flag)
@@ -137,23 +141,6 @@ def _checked_base(request: Request, earlier: CorpusManifest | None, inputs: Sequ
     if earlier.curation.get("dedup") and not (output / duplicates.SIGNATURES).exists():
         raise UserError(f"{output / duplicates.SIGNATURES} is gone, so copies cannot be found; index into a new folder")
     return earlier
-
-
-def _new_inputs(request: Request, base: CorpusManifest, inputs: Sequence[Input]) -> list[Input]:
-    digests, paths = {one.digest for one in base.inputs}, {one.path for one in base.inputs}
-    new = [one for one in inputs if one.digest not in digests]
-    # The digest covers only a file's size and its two ends.
-    manifest = request.output / FILE
-    added_at = manifest.path.stat().st_mtime if base.inputs and manifest.is_local else math.inf
-    written = (one for one in inputs if one.file.is_local and one.file.path.stat().st_mtime > added_at)
-    if edited := next((one for one in (*new, *written) if one.name in paths), None):
-        raise UserError(
-            f"{edited.name} has changed since it was added to {request.output}, so its earlier rows would be there "
-            "twice; leave it out and put any new rows in a file of their own, or index into a new folder"
-        )
-    if len(new) < len(inputs):
-        tell(f"Skipping {counted(len(inputs) - len(new), 'file')} that {request.output} holds already.")
-    return new
 
 
 def _results(job: IndexJob, units: Sequence[Unit], stage: str, key: str | None = None) -> list[UnitResult | None]:
@@ -213,7 +200,7 @@ def _commit(
             place = {"file": unit.inputs[one["source"]].name, "line": one["line"] + (0 if one["source"] else before)}
             sample = {"stage": one["stage"], "reason": one["reason"], **place, "text": one["text"]}
             samples.setdefault((one["stage"], one["reason"]), []).append(sample)
-    corpus.inputs += (InputEntry(path=one.name, bytes=one.size, digest=one.digest) for one in inputs)
+    corpus.inputs += entries_of(inputs, units, results)
     corpus.units = units[-1].number + 1
     if samples:
         spread = (found[:: -(-len(found) // _MOST_SAMPLES)] for found in samples.values())
@@ -229,6 +216,7 @@ def _commit(
     stale = (name for name in output.names() if first <= name < "shard." and name.partition(".")[0] not in wanted)
     for_each(lambda name: (output / name).delete(), stale)  # from a try with other inputs or settings
     (output / FILE).put_if(corpus.model_dump_json(indent=1).encode(), version)
+    note_stamps(output, inputs)
     job.work.delete()
     if isinstance(output, BucketPath):
         output.abort_uploads()
@@ -249,6 +237,10 @@ def _alone(output: StorePath, waits: bool = False) -> Iterator[None]:
         except OSError as error:
             raise UserError(f"cannot write to {output}: {error.strerror}; choose another --output") from None
         yield
+
+
+def _refuse_finished(output: StorePath) -> NoReturn:
+    raise UserError(f"{output} holds a corpus already; add --append to add to it, or delete it to index it again")
 
 
 def _refuse_second_job(output: StorePath) -> NoReturn:

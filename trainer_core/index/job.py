@@ -32,6 +32,7 @@ class UnitResult(BaseModel, defer_build=True):
     samples: list[dict[str, Any]] = []
     """Some of the documents that were removed, each with its `stage`, `reason`, `source`, `line` and `text`."""
     line_span: LineSpan = LineSpan()
+    input_digests: list[str] = []
 
 
 @dataclass(frozen=True)

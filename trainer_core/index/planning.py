@@ -22,7 +22,7 @@ from trainer_core.stores import StorePath, is_url, store_path
 from trainer_core.stores.bucket import BucketPath
 from trainer_core.stores.copies import files_named_by
 
-_END_BYTES, _SAMPLED_BYTES = 1 << 16, 1 << 18
+_END_BYTES, _SAMPLED_BYTES, _HASHED_AT_ONCE = 1 << 16, 1 << 18, 1 << 22
 _PACKED_TOKENS_PER_BYTE = 0.7
 
 
@@ -69,11 +69,21 @@ def find_inputs(patterns: Sequence[str], output: StorePath, options: ReadOptions
     return list(in_threads(opened, found))
 
 
+def digest_between(file: StorePath, start: int, stop: int) -> str:
+    digest = hashlib.sha256()
+    try:
+        for at in range(start, stop, _HASHED_AT_ONCE):
+            digest.update(file.read_range(at, min(_HASHED_AT_ONCE, stop - at)))
+    except OSError as error:
+        raise unreadable(error) from None
+    return digest.hexdigest()
+
+
 def _on_disk(pattern: str) -> Iterator[tuple[StorePath, tuple[str, int, object]]]:
     for path in find_files(local_corpus_paths([pattern])):
         if (part := whole_file(path)).stamp is None:
             raise DataError(f"{name_of(path)} is a pipe, which cannot be divided into shards. Save it to a file first.")
-        yield store_path(path.resolve()), (with_urls(str(path)), part.size, part.stamp[0])
+        yield store_path(path.resolve()), (with_urls(str(path)), part.size, part.stamp)
 
 
 def _in_bucket(url: str) -> Iterator[tuple[StorePath, tuple[str, int, object]]]:

@@ -47,9 +47,7 @@ def rewrite(job: IndexJob, unit: Unit, result: UnitResult, has_duplicates: bool,
         if counts["bad"]:
             name = f"{shard_prefix(unit)}.bad-rows.jsonl"
             (folder / name).write_bytes((job.work / name).read())
-    final = UnitResult(
-        shards=writer.shards if writer else [], counts=counts, samples=samples, line_span=result.line_span
-    )
+    final = result.model_copy(update={"shards": writer.shards if writer else [], "counts": counts, "samples": samples})
     job.record(f"final-{unit.number:05d}", key, final.model_dump())
     # The disk need not hold two copies. The unit's record goes first, in case the job is run again with other inputs.
     (job.work / f"tokenised-{unit.number:05d}.json").delete()

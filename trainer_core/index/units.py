@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ from indexed_data.read_options import setting
 from indexed_data.streams import show_as, with_urls
 from trainer_core.index.duplicates import SignatureWriter
 from trainer_core.index.job import IndexJob, UnitResult, local_copies
-from trainer_core.index.planning import Unit
+from trainer_core.index.planning import Unit, digest_between
 from trainer_core.index.writer import ShardWriter
+from trainer_core.prefetch import in_background
+from trainer_core.stores import store_path
 
 SAMPLES, SAMPLE_CHARACTERS = 5, 2000
 OVERFLOW = 1.25
@@ -33,19 +36,20 @@ def shard_prefix(unit: Unit) -> str:
 
 def tokenise(job: IndexJob, units: Sequence[Unit], workers: int = 0, advance: Callable[[int], object] = int) -> None:
     """Writes the units' shards and records each unit when it is complete. With no `workers`, this process encodes."""
-    spans: dict[int, LineSpan] = {}
-    batches = (batch for unit in units for batch in _batches_of(job, unit, advance, spans))
+    read: dict[int, UnitResult] = {}
+    batches = (batch for unit in units for batch in _batches_of(job, unit, advance, read))
     by_number = {unit.number: unit for unit in units}
     with closing(encode_in_order(batches, job.encoder, workers)) as results:
         for number, own in groupby(results, lambda pair: pair[0].unit):
-            _write(job, by_number[number], own, spans)
+            _write(job, by_number[number], own, read[number])
 
 
 def _batches_of(
-    job: IndexJob, unit: Unit, advance: Callable[[int], object], spans: dict[int, LineSpan]
+    job: IndexJob, unit: Unit, advance: Callable[[int], object], read: dict[int, UnitResult]
 ) -> Iterator[Batch]:
+    """It also begins the unit's result in `read`, with what is known of its files."""
     first = unit.inputs[0]
-    spans[unit.number] = LineSpan(continues=0 if first.start else None)
+    result = read[unit.number] = UnitResult(line_span=LineSpan(continues=0 if first.start else None))
     with ExitStack() as copy:
 
         def parts() -> Iterator[Any]:
@@ -57,18 +61,18 @@ def _batches_of(
                 show_as(str(path), one.name)
                 if (part := whole_file(path)).size != one.size or not path.is_file():
                     raise DataError(f"{one.name} has changed since the job began, or this machine cannot see it.")
+                digest = in_background(partial(digest_between, store_path(path), one.start, one.stop))
                 yield (part := replace(part, start=one.start, stop=one.stop, source=source))
+                result.input_digests.append(digest.result())
                 if one.stop < one.size:
-                    spans[unit.number] = replace(
-                        line_span_of([part], job.options), continues=0 if first.start else None
-                    )
+                    result.line_span = replace(line_span_of([part], job.options), continues=0 if first.start else None)
 
         for batch in read_batches(parts(), (0, 0), job.options, job.skip_bad, advance, job.encoder.needs_all_fields):
             batch.unit = unit.number
             yield batch
 
 
-def _write(job: IndexJob, unit: Unit, results: Iterator[tuple[Batch, Encoded]], spans: dict[int, LineSpan]) -> None:
+def _write(job: IndexJob, unit: Unit, results: Iterator[tuple[Batch, Encoded]], read: UnitResult) -> None:
     counts, sampled, samples, kept = Counter[str](), Counter[tuple[str, str]](), [], 0
     sources = tuple(InputFile(one.name, one.size) for one in unit.inputs)
     continues = LineSpan(continues=0 if unit.inputs[0].start else None)
@@ -93,7 +97,7 @@ def _write(job: IndexJob, unit: Unit, results: Iterator[tuple[Batch, Encoded]], 
                 break  # or the unit would wait for the next one's first batch, which may fail
         writer.finish()
         signatures.finish()
-    result = UnitResult(shards=writer.shards, counts=counts, samples=samples, line_span=spans.pop(unit.number))
+    result = read.model_copy(update={"shards": writer.shards, "counts": counts, "samples": samples})
     job.record(f"tokenised-{unit.number:05d}", job.key_of(unit), result.model_dump())
 
 

@@ -54,7 +54,5 @@ class ShardWriter(ExitStack):
         self._lengths.unlink()
         counts: dict[str, Any] = {"tokens": self._tokens, "documents": self._documents}
         done = finish_dataset(self._own, replace(self._described, bin_sha256=self._hash.hexdigest(), **counts))
-        self.shards.append(
-            ShardEntry(name=self._own.name, bin_sha256=done.bin_sha256, landmarks=done.landmarks, **counts)
-        )
+        self.shards.append(ShardEntry(name=self._own.name, bin_sha256=done.bin_sha256, **counts))
         self._tokens = self._documents = 0

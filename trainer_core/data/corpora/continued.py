@@ -1,7 +1,9 @@
 """The order of pretraining rows after a run was changed. Stored runs depend on these rules, so never change them."""
 
+import hashlib
 import sys
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,12 +12,14 @@ import numpy as np
 
 from indexed_data.blends import member_samples
 from indexed_data.dataset import IndexedDataset
-from indexed_data.least_seen import LeastSeenSamples, Reading
+from indexed_data.least_seen import LeastSeenSamples, Reading, spans_read
 from indexed_data.mappings import epochs_for
 from indexed_data.samples import SampleDataset
+from indexed_data.selection import Selection
 from trainer_core.data.blend_counts import BlendCounts, Part
 from trainer_core.data.shards.corpus import ShardedCorpus
 from trainer_core.data.shards.rows import ShardRows, continued
+from trainer_core.data.shards.shard import Shard
 
 
 class ContinuedCorpus:
@@ -78,14 +82,33 @@ class ContinuedCorpus:
         return max(built.samples - reading.taken, 0)
 
 
+class _Lengths(Selection):
+    """A shard as a single dataset with no tokens to read, which is enough to work out the orders that it had as one."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.prefix, self._lengths = shard.prefix.path, shard.lengths()
+        self.lengths_digest = hashlib.sha256(self._lengths.data).hexdigest()
+
+
 class ContinuedBlend:
     """The blended rows of a run's last segment."""
 
-    def __init__(self, datasets: Sequence[IndexedDataset | ShardedCorpus], counts: BlendCounts) -> None:
+    def __init__(
+        self, datasets: Sequence[IndexedDataset | ShardedCorpus], counts: BlendCounts, as_shards: Mapping[str, str]
+    ) -> None:
+        """`as_shards` has the shard's key for each single dataset of an earlier segment that is now read as a shard."""
         last = counts.by_segment[-1]
         self._counts, self._size = counts, last[0].segment.rows
         shards = {place: one.by_key for place, one in enumerate(datasets) if isinstance(one, ShardedCorpus)}
-        rows = continued(shards, counts) if shards else {}
+        by_key = ChainMap(*shards.values())
+
+        def read_alone(segments: int) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+            for name, key in as_shards.items():
+                parts = [part for some in counts.by_segment[:segments] for part in some if name in part.member["keys"]]
+                readings = ContinuedCorpus(lengths := _Lengths(by_key[key]), parts).readings
+                yield key, *spans_read(lengths, [reading for reading in readings if reading.taken])
+
+        rows = continued(shards, counts, read_alone) if shards else {}
         self.corpora = [
             ContinuedCorpus(one, counts.parts_of(last[place].member["keys"][0]))
             if isinstance(one, IndexedDataset)

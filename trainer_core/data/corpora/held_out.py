@@ -98,7 +98,10 @@ def divide(recipe: Recipe, train: Sequence[Opened], named: Sequence[Opened], ear
                 left = sharded.held_out_part(split, entry, in_shards)
                 counts.append((left.tokens if left else 0, sum(stop - start for _, start, stop in entry["spans"])))
             else:
-                left = _held_out_part(split, entry, single, [numbers for _, numbers in found]) if single else None
+                places = [(corpus, numbers) for corpus, (_, numbers) in zip(single, found, strict=True)]
+                if earlier.validates and (shard := sharded.dataset_among(entry, in_shards)):
+                    places.append((shard, np.arange(entry["start"], entry["stop"])))
+                left = _held_out_part(split, entry, places) if places else None
                 counts.append((len(left.documents) if left else 0, entry["stop"] - entry["start"]))
             if earlier.validates and left and left.tokens > one["seq_len"]:
                 splits[split].append(left)
@@ -158,7 +161,8 @@ def _entry(part: AnyPart, data: Data, arrays: dict[str, np.ndarray]) -> dict[str
     place = {"corpus": part.dataset.fingerprint, "start": part.documents.start, "stop": part.documents.stop}
     if (name := f"held-out/{digest_of(place)[:32]}") not in arrays and part.tokens:
         arrays[name] = marks_of(part.dataset, part.documents)
-    sharded.note_dataset(name, part.dataset, part.documents, arrays)
+    if part.corpus.key.startswith("data.train"):
+        sharded.note_dataset(name, part.corpus, part.documents, arrays)
     return {"name": part.corpus.name, "share": part.share, **place, "array": name, "read": _how_read(part.corpus, data)}
 
 
@@ -196,10 +200,8 @@ def _find(
     return _NONE, _NONE
 
 
-def _held_out_part(split: str, entry: Mapping[str, Any], train: Sequence[Opened], found: Sequence[np.ndarray]) -> Part:
-    corpus, numbers = max(
-        zip(train, found, strict=True), key=lambda pair: (len(pair[1]), pair[0].name == entry["name"])
-    )
+def _held_out_part(split: str, entry: Mapping[str, Any], places: Sequence[tuple[Opened, np.ndarray]]) -> Part:
+    corpus, numbers = max(places, key=lambda pair: (len(pair[1]), pair[0].name == entry["name"]))
     dataset, documents = corpus.dataset, range(entry["start"], entry["stop"])
     if dataset.fingerprint != entry["corpus"]:
         dataset, documents = Selection(dataset, dataset.lengths[numbers], numbers), range(len(numbers))

@@ -1,8 +1,7 @@
 """The splits of a sharded corpus, and how held-out tokens are found again in shards, or from shards in one dataset.
 
-An entry of a split's record has `spans` if it was cut from shards. For one that was cut from a single dataset, the
-run's arrays hold the span, in case that dataset is later listed as a shard. They also hold marks of the input files
-and of the longest documents, by which a corpus that was indexed anew is recognised.
+An entry of a split's record has `spans` if it was cut from shards. The run's arrays hold marks of its input files and
+its landmarks, by which a corpus that was indexed or sharded anew is recognised.
 """
 
 from bisect import bisect_left
@@ -14,18 +13,18 @@ import numpy as np
 
 from indexed_data.dataset import IndexedDataset
 from indexed_data.digests import digest_of
-from indexed_data.landmarks import landmarks_of, share_text
 from trainer_core.data.corpora.opening import Opened
 from trainer_core.data.shards.corpus import ShardedCorpus
+from trainer_core.data.shards.landmarks import have_landmarks, landmarks_of
 from trainer_core.data.shards.rows import ShardRows, Span, one_pass
-from trainer_core.data.shards.shard import KEY_LENGTH, Shard
+from trainer_core.data.shards.shard import Shard
 from trainer_core.data.shards.splitting import input_marks, split_spans, without
 from trainer_core.errors import Problem, UserError, blaming
 from trainer_core.recipe.data import Data
+from trainer_core.recipe.values import expand_path
 from trainer_core.stores import store_path
 
 Arrays = dict[str, np.ndarray]
-_LANDMARKS_OF_A_PREFIX = 256  # it may be as large as many shards
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,8 @@ class ShardedPart:
 
     def entry(self, arrays: Arrays) -> dict[str, Any]:
         name = f"held-out/{digest_of(self.spans)}"
-        arrays.setdefault(f"{name}/inputs", input_marks(self.corpus.dataset.description))
-        arrays.setdefault(f"{name}/landmarks", _landmarks(self.corpus.dataset))
+        if self.corpus.key.startswith("data.train"):
+            _note(name, self.corpus, self.corpus.dataset.by_key, self.spans, arrays)
         return {"name": self.corpus.name, "share": self.share, "spans": list(map(list, self.spans)), "array": name}
 
 
@@ -58,30 +57,39 @@ def cut(corpus: Opened[ShardedCorpus], split: str, data: Data, is_whole: bool = 
     return ShardedPart(corpus, split, spans["train" if is_whole else split])
 
 
-def note_dataset(name: str, dataset: IndexedDataset, documents: range, arrays: Arrays) -> None:
-    if f"{name}/span" not in arrays:
-        span = [dataset.tokens_in(range(end)) for end in (documents.start, documents.stop)]
-        arrays[f"{name}/span"] = np.array([int(_key_of(dataset), 16), *span], np.uint64)
-        arrays[f"{name}/inputs"] = input_marks(dataset.description)
-        arrays[f"{name}/landmarks"] = _landmarks(dataset)
+def note_dataset(name: str, corpus: Opened[IndexedDataset], documents: range, arrays: Arrays) -> None:
+    shard = _as_shard(corpus.dataset)
+    _note(name, corpus, {shard.key: shard}, [_span_of(shard.key, shard, documents.start, documents.stop)], arrays)
 
 
 def held_out_part(split: str, entry: Mapping[str, Any], train: Sequence[Opened[ShardedCorpus]]) -> ShardedPart | None:
     """Returns what is left of an entry's tokens, in the corpus that has most of them."""
     found = []
     for one in train:
-        spans = [span for span in _spans_of(entry, {}) if span[0] in one.dataset.by_key]
+        spans = _spans_in(one.dataset, entry)
         found.append(ShardedPart(replace(one, name=entry["name"]), split, spans, entry["share"]))
     return max(found, key=lambda part: part.tokens, default=None)
 
 
+def dataset_among(entry: Mapping[str, Any], train: Sequence[Opened[ShardedCorpus]]) -> Opened[IndexedDataset] | None:
+    """Opens the single dataset that an entry was cut from, if it has become a shard, so that its rows stay the same."""
+    for one in train:
+        with blaming(one.key):
+            for key, _, _ in _spans_in(one.dataset, entry):
+                dataset = IndexedDataset(expand_path(str(one.dataset.by_key[key].prefix)))
+                return Opened(one.key, one.name, one.path, one.weight, dataset)
+    return None
+
+
 def for_training(corpus: Opened[ShardedCorpus], data: Data, record: Mapping[str, Any], arrays: Arrays) -> ShardedPart:
-    held = []
-    for one in record.values():
-        for entry in one["documents"]:
-            held += (spans := _spans_of(entry, arrays))
-            if not any(key in corpus.dataset.by_key for key, _, _ in spans):
-                _refuse_if_indexed_again(corpus, entry, one, arrays)
+    entries = [(entry, one) for one in record.values() for entry in one["documents"]]
+    with blaming(corpus.key):
+        found = [_spans_in(corpus.dataset, entry) for entry, _ in entries]
+    held = [span for spans in found for span in spans]
+    keys = {key.partition("#")[0] for key, _, _ in held}
+    others = [shard for shard in corpus.dataset.shards if shard.key not in keys]
+    for (entry, one), spans in zip(entries, found, strict=True):
+        _refuse_if_indexed_again(corpus, others, entry, one, arrays, has_its_shards=bool(spans))
     whole = cut(corpus, "train", data, is_whole=True)
     return replace(whole, spans=list(without(whole.spans, held)))
 
@@ -90,40 +98,54 @@ def find_in_dataset(
     entry: Mapping[str, Any], corpus: Opened[IndexedDataset], record: Mapping[str, Any], arrays: Arrays
 ) -> np.ndarray:
     """Returns the documents that an entry of shards holds out from a single dataset, which may be one of them."""
-    key, ends = _key_of(corpus.dataset), range(len(corpus.dataset) + 1)
-    if not (spans := [span[1:] for span in entry["spans"] if span[0] == key]):
-        _refuse_if_indexed_again(corpus, entry, record, arrays)
+    shard, ends = _as_shard(corpus.dataset), range(len(corpus.dataset) + 1)
+    if not (spans := [span[1:] for span in entry["spans"] if span[0] == shard.key]):
+        _refuse_if_indexed_again(corpus, [shard], entry, record, arrays, has_its_shards=False)
         return np.empty(0, np.int64)
     return np.arange(*(bisect_left(ends, at, key=lambda end: corpus.dataset.tokens_in(range(end))) for at in spans[0]))
 
 
-def _spans_of(entry: Mapping[str, Any], arrays: Arrays) -> list[Span]:
-    if (known := arrays.get(f"{entry['array']}/span")) is not None:
-        key, start, stop = known.tolist()
-        return [(f"{key:0{KEY_LENGTH}x}", start, stop)]
-    return [(key, start, stop) for key, start, stop in entry.get("spans", ())]
+def _note(name: str, corpus: Opened, shards: Mapping[str, Shard], spans: Sequence[Span], arrays: Arrays) -> None:
+    if f"{name}/landmarks" not in arrays:
+        arrays[f"{name}/inputs"] = input_marks(corpus.dataset.description)
+        with blaming(corpus.key):
+            arrays[f"{name}/landmarks"] = landmarks_of(shards, [span for span in spans if span[1] < span[2]])
 
 
-def _landmarks(dataset: IndexedDataset | ShardedCorpus) -> np.ndarray:
-    if isinstance(dataset, IndexedDataset):
-        return np.array(landmarks_of(dataset, _LANDMARKS_OF_A_PREFIX), np.int64)
-    return np.array(dataset.description.landmarks if dataset.description else (), np.int64)
+def _spans_in(corpus: ShardedCorpus, entry: Mapping[str, Any]) -> list[Span]:
+    """Returns the entry's tokens in this corpus. An entry of a single dataset has some if that has become a shard."""
+    if "spans" in entry:
+        return [(key, start, stop) for key, start, stop in entry["spans"] if key in corpus.by_key]
+    key = corpus.key_of_dataset(entry["corpus"], entry["read"]["documents"])
+    return [_span_of(key, corpus.by_key[key], entry["start"], entry["stop"])] if key else []
 
 
-def _key_of(dataset: IndexedDataset) -> str:
-    if dataset.description:
-        return dataset.description.bin_sha256[:KEY_LENGTH]
-    return Shard.at(store_path(dataset.prefix))[0].key
+def _span_of(key: str, shard: Shard, first: int, stop: int) -> Span:
+    return key, shard.token_start(first), shard.token_start(stop)
+
+
+def _as_shard(dataset: IndexedDataset) -> Shard:
+    return Shard.at(store_path(dataset.prefix))[0]
 
 
 def _refuse_if_indexed_again(
-    corpus: Opened, entry: Mapping[str, Any], record: Mapping[str, Any], arrays: Arrays
+    corpus: Opened,
+    shards: Sequence[Shard],
+    entry: Mapping[str, Any],
+    record: Mapping[str, Any],
+    arrays: Arrays,
+    has_its_shards: bool,
 ) -> None:
-    inputs = arrays.get(f"{entry['array']}/inputs")
-    if inputs is None or not record["is_cut"] or corpus.dataset.fingerprint in record["known"]:
+    """`shards` are those of the corpus from which nothing is held out."""
+    if not record["is_cut"] or corpus.dataset.fingerprint in record["known"]:
         return
-    has_same_files = np.isin(input_marks(corpus.dataset.description), inputs).any()
-    if has_same_files or share_text(_landmarks(corpus.dataset), arrays[f"{entry['array']}/landmarks"]):
+    if (landmarks := arrays.get(f"{entry['array']}/landmarks")) is None:  # earlier releases chose none
+        has_text, is_alike = False, entry["read"]["documents"] == len(corpus.dataset)
+    else:
+        with blaming(corpus.key):
+            has_text = have_landmarks(shards, landmarks)
+        is_alike = bool(np.isin(input_marks(corpus.dataset.description), arrays[f"{entry['array']}/inputs"]).any())
+    if has_text or (is_alike and not has_its_shards):
         message = f"{corpus.name} was merged, or indexed anew, from files that hold this run's validation documents"
-        fix = "name the earlier data together with any new shards, or name other validation rows in data.valid"
+        fix = "name the earlier shards with only the new ones, or name other validation rows in data.valid"
         raise UserError(Problem(f"{message}, which would now be trained on; {fix}", corpus.key))

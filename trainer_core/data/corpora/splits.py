@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
+from itertools import product, starmap
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def open_datasets(recipe: Recipe, tokenizer: Tokenizer | None, vocabulary: int, 
 
     blended_valid = splits["valid"] if len(splits["valid"]) > 1 else []
     return Datasets(
-        train=_CorpusSampler(data, parts),
+        train=_CorpusSampler(data, parts, division.record),
         rows_in=rows_in,
         fingerprint=digest_of([(*_identity(part), part.share) for part in parts], data.seq_len),
         is_fetched=_has_shards(parts),
@@ -103,8 +104,10 @@ def _extent(part: AnyPart) -> dict[str, Any]:
 
 
 class _CorpusSampler(Sampler):
-    def __init__(self, data: Data, parts: Sequence[AnyPart]) -> None:
+    def __init__(self, data: Data, parts: Sequence[AnyPart], held_out: Mapping[str, Any]) -> None:
         self._data, self._parts = data, parts
+        entries = (entry for one in held_out.values() for entry in one["documents"] if "corpus" in entry)
+        self._documents_of = {entry["corpus"]: entry["read"]["documents"] for entry in entries}
         members = [
             {"keys": [key], **_extent(part), "share": part.share}
             for part, key in zip(parts, unique_keys(part.corpus.dataset.fingerprint for part in parts), strict=True)
@@ -144,8 +147,15 @@ class _CorpusSampler(Sampler):
         pairs = [
             pair for pair in zip(then["members"], now["members"], strict=True) if pair[0]["keys"] != pair[1]["keys"]
         ]
-        spans = [[set(map(tuple, member.get("spans", ()))) for member in pair] for pair in pairs]
-        if not spans or not all(old and old < new for old, new in spans):
+        as_shards = self._as_shards(earlier[-1:])
+
+        def has_grown(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+            spans = set(map(tuple, new.get("spans", ())))
+            if "spans" in old:
+                return set(map(tuple, old["spans"])) < spans
+            return as_shards.get(old["keys"][0]) in {key for key, _, _ in spans}
+
+        if not pairs or not all(starmap(has_grown, pairs)):
             return None
         tokens = sum(one.rows * (one.description or then).get("seq_len", then["seq_len"]) for one in earlier)
         return float(tokens / then["seq_len"] - tokens / now["seq_len"])  # they count as rows of the present length
@@ -163,9 +173,20 @@ class _CorpusSampler(Sampler):
 
     def _continued(self, count: int, seed: int, earlier: Sequence[Segment]) -> ContinuedBlend:
         counts = BlendCounts(self.description, count, seed, earlier)
-        return ContinuedBlend(
-            [part.dataset if isinstance(part, Part) else part.corpus.dataset for part in self._parts], counts
-        )
+        datasets = [part.dataset if isinstance(part, Part) else part.corpus.dataset for part in self._parts]
+        return ContinuedBlend(datasets, counts, self._as_shards(earlier))
+
+    def _as_shards(self, earlier: Sequence[Segment]) -> dict[str, str]:
+        """Returns the shard's key for each single dataset of these segments that is now one of the shards."""
+        members = (member for one in earlier if one.description for member in one.description["members"])
+        singles = {member["keys"][0]: member["documents"] for member in members if "documents" in member}
+        found = {}
+        for (name, trained_on), part in product(singles.items(), self._parts):
+            if isinstance(part, ShardedPart):
+                documents = self._documents_of.get(fingerprint := name.partition("#")[0], trained_on)
+                if key := part.corpus.dataset.key_of_dataset(fingerprint, documents):
+                    found[name] = key
+        return found
 
 
 def _one_pass(recipe: Recipe, parts: Sequence[AnyPart], record: Mapping[str, Any]) -> Rows:

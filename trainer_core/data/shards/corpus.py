@@ -5,11 +5,14 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, compress, groupby
 from pathlib import Path
+
+import numpy as np
 
 from indexed_data.description import Description, check_same_tokenizer
 from indexed_data.errors import DataError
+from indexed_data.recognising import remembered
 from trainer_core.data.blend_counts import unique_keys
 from trainer_core.data.shards.finding import Found
 from trainer_core.data.shards.manifest import read_manifest
@@ -56,6 +59,15 @@ class ShardedCorpus:
         count = max(known, default=len(self.shards))
         return replace(self, shards=self.shards[:count], appended=len(self.shards) - count)
 
+    def key_of_dataset(self, fingerprint: str, documents: int) -> str | None:
+        """Returns the key of the shard that was once read as a single dataset, or None if that is not among them."""
+        alike = [key for key, shard in self.by_key.items() if shard.documents == documents]
+
+        def matches() -> np.ndarray:
+            return np.array(list(in_threads(lambda key: self.by_key[key].fingerprint == fingerprint, alike)), bool)
+
+        return next(compress(alike, remembered(matches, documents * len(alike), fingerprint, alike)), None)
+
     def largest_sampled_id(self) -> int:
         """Returns the largest id at the start of a few shards."""
         sampled = self.shards[:: -(-len(self.shards) // _SAMPLED_SHARDS)]
@@ -94,7 +106,4 @@ def _joined(described: Sequence[tuple[object, Description]]) -> Description | No
     check_same_tokenizer(described)
     everything = [one for _, one in described]
     sources = tuple(dict.fromkeys(source for one in everything for source in one.sources))
-    landmarks = tuple(mark for one in everything for mark in one.landmarks)
-    return replace(
-        everything[0], bad_rows=sum(one.bad_rows for one in everything), sources=sources, landmarks=landmarks
-    )
+    return replace(everything[0], bad_rows=sum(one.bad_rows for one in everything), sources=sources)

@@ -20,7 +20,6 @@ class ShardEntry(BaseModel, defer_build=True):
     tokens: int
     documents: int
     bin_sha256: str
-    landmarks: tuple[int, ...] = ()
     lines_before: int = 0
     """If the shard begins in the middle of a file, the lines of that file which are in earlier shards."""
 
@@ -29,7 +28,9 @@ class InputEntry(BaseModel, defer_build=True):
     path: str
     bytes: int
     digest: str
-    """A hash of the file's size and of its two ends, by which `--append` knows it wherever it lies."""
+    """A hash of the file's size and of its two ends. `--append` compares only the files that agree in it."""
+    pieces: list[tuple[int, str]] = []
+    """Where each unit's share of the file ends, and the SHA-256 of that share."""
 
 
 class CorpusManifest(BaseModel, defer_build=True):
@@ -61,7 +62,6 @@ class CorpusManifest(BaseModel, defer_build=True):
             empty_documents=self.counts.get("empty", 0),
             bad_rows=self.counts.get("bad", 0),
             shard=None,
-            landmarks=tuple(mark for shard in self.shards for mark in shard.landmarks),
             sources=tuple(InputFile(one.path, one.bytes) for one in self.inputs),
         )
 

@@ -1,6 +1,6 @@
 """The rows of a sharded corpus, in the order of `indexed_data.lanes`, across all segments of a run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,14 @@ class Positions:
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
 
+    def within(self, key: str, starts: np.ndarray, stops: np.ndarray) -> Spans:
+        return Spans(self._base(key) + starts, self._base(key) + stops)
+
+    def _base(self, key: str) -> int:
+        return self.numbers.setdefault(key, len(self.numbers)) << _SHARD_BITS
+
     def of(self, spans: Sequence[Span]) -> Spans:
-        bases = [self.numbers.setdefault(key, len(self.numbers)) << _SHARD_BITS for key, _, _ in spans]
+        bases = [self._base(key) for key, _, _ in spans]
         return Spans(np.add(bases, [start for _, start, _ in spans]), np.add(bases, [stop for _, _, stop in spans]))
 
 
@@ -67,22 +73,29 @@ def one_pass(shards: Mapping[str, Shard], spans: Sequence[Span], seq_len: int, s
     return ShardRows(shards, positions, LaneOrder(tokens, seq_len, seed), 0, (tokens.size - 1) // seq_len)
 
 
-def continued(corpora: Mapping[int, Mapping[str, Shard]], counts: BlendCounts) -> dict[int, ShardRows]:
+def continued(
+    corpora: Mapping[int, Mapping[str, Shard]],
+    counts: BlendCounts,
+    read_alone: Callable[[int], Iterable[tuple[str, np.ndarray, np.ndarray]]],
+) -> dict[int, ShardRows]:
     """Returns the rows in the last segment of the sharded `corpora`, which are keyed by their places in the blend.
 
     A corpus keeps its order for as long as its tokens, the row length and the seed stay the same. After that, a new
-    order begins with the tokens that the run has read least, under whatever name.
+    order begins with the tokens that the run has read least, under whatever name. `read_alone` gives what so many
+    segments have read of any shard as a single dataset: its key, and the starts and stops of those tokens.
     """
     positions, taken, found = Positions(), dict[LaneOrder, int](), dict[int, tuple[LaneOrder, int, int]]()
     before: dict[object, LaneOrder] = {}
-    for parts in counts.by_segment:
+    for segment, parts in enumerate(counts.by_segment):
         now, earlier, found = dict[object, LaneOrder](), None, {}
         so_far = dict(taken)
         for part in (part for part in parts if "spans" in part.member):
             seq_len, seed, spans = part.segment.description["seq_len"], part.segment.seed, part.member["spans"]
             key = part.member["keys"][0], tuple(map(tuple, spans)), seq_len, seed
             if (order := before.get(key)) is None:
-                earlier = earlier or Reads(read for old, rows in so_far.items() for read in old.read_by(rows))
+                if earlier is None:
+                    alone = [(positions.within(*read), 1) for read in read_alone(segment)]
+                    earlier = Reads([*alone, *(read for old, rows in so_far.items() for read in old.read_by(rows))])
                 order = LaneOrder(positions.of(spans), seq_len, seed, earlier)
             now[key], first = order, taken.get(order, 0)
             taken[order], found[part.place] = first + part.taken, (order, first, part.taken)

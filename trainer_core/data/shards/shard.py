@@ -11,12 +11,15 @@ from typing import Any, Self
 import numpy as np
 
 from indexed_data import checksums
+from indexed_data.dataset import fingerprint_of
 from indexed_data.description import Description, parse_description
+from indexed_data.digests import sampled_spans
 from indexed_data.errors import DataError
 from indexed_data.idx_format import HEADER_BYTES, RECOPY, Layout, layout_of, token_type
 from indexed_data.origins import ORIGIN, sources_of
 from indexed_data.prefix import files_of
 from trainer_core.data.shards.manifest import CorpusManifest, ShardEntry
+from trainer_core.prefetch import in_threads
 from trainer_core.stores import StorePath
 from trainer_core.stores.bucket import Vanished
 
@@ -97,6 +100,20 @@ class Shard:
                 digest.update(block)
             if digest.hexdigest() != expected:
                 raise DataError(f"{_file(self.prefix, name)} has changed since it was written. {RECOPY}")
+
+    def lengths(self) -> np.ndarray:
+        with _explaining(self.prefix):
+            return np.frombuffer(
+                _file(self.prefix, "idx").read_range(self._layout.lengths_at, 4 * self.documents), "<i4"
+            )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The fingerprint that this shard has when it is opened as a single dataset."""
+        size, file = self.tokens * self.dtype.itemsize, _file(self.prefix, "bin")
+        with _explaining(self.prefix):
+            samples = in_threads(lambda span: file.read_range(span.start, span.stop - span.start), sampled_spans(size))
+            return fingerprint_of(self.dtype, size, hashlib.sha256(self.lengths().data).hexdigest(), samples)
 
     def token_start(self, document: int) -> int:
         if document in (0, self.documents):
