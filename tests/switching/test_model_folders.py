@@ -123,6 +123,8 @@ def test_a_peft_folder_whose_base_has_moved(tmp_path, run, scores):
     (tmp_path / "moved").mkdir()
     base = job.start.rename(tmp_path / "moved/start")
     assert "--base PATH" in run("export", adapter, "--merge", "--output", tmp_path / "whole", status=2)[1]
+    shutil.copy(base / "generation_config.json", adapter)
+    assert f"cannot open the base model of {adapter}: there is no folder" in run("chat", adapter, status=2)[1]
     assert "Loaded back" in run("export", adapter, "--merge", "--base", base, "--output", tmp_path / "whole")[0]
     torch.testing.assert_close(logits_of(tmp_path / "whole"), model(IDS).logits, atol=1e-5, rtol=0)
     found, _ = scores(adapter, f"data.valid={tmp_path / 'rows.jsonl'}", f"model.path={base}")

@@ -1,5 +1,6 @@
 """A conversation with a trained model, prompted and stopped as it will be when it is served."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -14,16 +15,18 @@ from indexed_data.streams import tell
 from trainer_core.data.examples.chat_template import in_parts
 from trainer_core.data.examples.messages import Chat
 from trainer_core.data.examples.tokens import TransformersMarker, open_marker
-from trainer_core.errors import UserError
+from trainer_core.errors import UserError, refuse
 from trainer_core.evaluate.grading import past_reasoning
 from trainer_core.generate.decoding import Decoding, decode, positions_of
 from trainer_core.jobs.trained import Trained, recipe_of
 from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG
 from trainer_core.model.exported import load_exported
+from trainer_core.model.location import check_model
 from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
 from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.model.quiet import quiet_transformers
 from trainer_core.model.vocabulary import Vocabulary
+from trainer_core.recipe.model import Model
 from trainer_core.recipe.values import expand_path
 from trainer_core.run.checkpoints.choosing import Which, reading_model
 from trainer_core.run.run_folder import MODELS, RunFolder
@@ -102,6 +105,8 @@ class Conversation:
                 load = lambda: Trained(recipe_of(manifest), manifest, dtype).load()  # noqa: E731
             if not (folder / "generation_config.json").is_file():
                 raise UserError(f"{self.source} is not a model that generates text: it has no generation_config.json")
+            if (folder / ADAPTER_CONFIG).is_file():
+                _check_base(folder, store_path(source), None if _is_export(self.source) else recipe["model"]["path"])
             arguments: dict[str, Any] = {}
             if (trained := stored_format(folder, recipe)) is not None:
                 template, arguments = template or trained.prompt_template, dict(trained.template_args)
@@ -168,6 +173,20 @@ def _located(source: StorePath, which: Which | None) -> tuple[StorePath, dict[st
     # From a checkpoint the base is verified and stays in four bits, and plugins make their changes.
     needs_run = (model / ADAPTER_CONFIG).is_file() or recipe.get("plugins")
     return source if needs_run and step and run.checkpoint(step).exists() else model, recipe, step
+
+
+def _check_base(folder: Path, source: StorePath, trained_on: str | None) -> None:
+    try:
+        base = trained_on or json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+        refuse(check_model(Model(path=base)))
+    except (ValueError, KeyError):
+        raise UserError(f"{folder / ADAPTER_CONFIG} is damaged or names no base model; copy it again") from None
+    except UserError as error:
+        fix = f"name its new place in `trainer export {source} --merge --base PATH`, and chat with that export"
+        run = source.resolve().parent if _is_export(source) else source
+        fix = f"chat with {run / 'merged'}, which needs none" if _is_export(run / "merged") else fix
+        cause = error.problems[0].message.split("; ")[0]
+        raise UserError(f"cannot open the base model of {source}: {cause}. Put it back, or {fix}") from None
 
 
 def _load(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:
