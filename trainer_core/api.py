@@ -13,8 +13,20 @@ from trainer_core.evaluate.grading import answer_part, boxed, is_exact_match
 from trainer_core.files import write_whole
 from trainer_core.model.companions import Companion, Pretrained, Reference, Teacher
 from trainer_core.model.labels import NO_LABEL, Batch
+from trainer_core.parallel.mesh import Mesh
+from trainer_core.parallel.traffic import Traffic
 from trainer_core.plugins import removed
-from trainer_core.plugins.backend import Backend, Engine, Layout, Memory, ModelSize, ParameterGroup, Spec, Update
+from trainer_core.plugins.backend import (
+    Backend,
+    Engine,
+    Layout,
+    Memory,
+    ModelSize,
+    ParameterGroup,
+    Spec,
+    StepSize,
+    Update,
+)
 from trainer_core.plugins.callback import Callback, Step, Trainer
 from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Sampler, Segment
 from trainer_core.plugins.hooks import API_VERSION, hookimpl
@@ -69,16 +81,16 @@ __all__ = [
     "API_VERSION", "NO_LABEL", "Backend", "BadRow", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut",
     "Callback", "Caller", "Companion", "CorpusTask", "DataSource", "Datasets", "Duration", "Earlier", "Engine",
     "Example", "ExampleTask", "Fields", "Fitted", "Fitter", "Flat", "Framed", "FunctionProcess", "Layout", "Memory",
-    "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask", "ParameterGroup", "Parsed", "Positive",
-    "Pretrained", "Problem", "Prompt", "PromptTask", "Question", "RatedTask", "Record", "Reference", "Result",
-    "Rollout", "RowFormat", "RowFormatTask", "Run", "RunError", "Sample", "Sampler", "Sampling", "SavedSlices",
-    "Scorer", "Scores", "Segment", "Shard", "Slice", "Source", "Spec", "Statistics", "Step", "Task", "Teacher",
-    "Tensors", "Tokens", "Trainer", "Turn", "Update", "UserError", "World", "answer_part", "boxed", "clip_gradients",
-    "companion", "companions_of", "cut_rows", "derive_seed", "distillation_loss", "expand_path", "expected_answer",
-    "file_and_name", "function_in", "hidden_states", "holds_examples", "hookimpl", "how_to_install",
-    "is_exact_match", "language_companions", "load_exported", "load_shards", "materialize", "names_a_function",
-    "next_token_loss", "pair_reader", "preference_loss", "printable", "reference_of", "row_losses", "seconds_in",
-    "shard_state", "spread_owners", "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole",
+    "Mesh", "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask", "ParameterGroup", "Parsed",
+    "Positive", "Pretrained", "Problem", "Prompt", "PromptTask", "Question", "RatedTask", "Record", "Reference",
+    "Result", "Rollout", "RowFormat", "RowFormatTask", "Run", "RunError", "Sample", "Sampler", "Sampling",
+    "SavedSlices", "Scorer", "Scores", "Segment", "Shard", "Slice", "Source", "Spec", "Statistics", "Step", "StepSize",
+    "Task", "Teacher", "Tensors", "Tokens", "Traffic", "Trainer", "Turn", "Update", "UserError", "World", "answer_part",
+    "boxed", "clip_gradients", "companion", "companions_of", "cut_rows", "derive_seed", "distillation_loss",
+    "expand_path", "expected_answer", "file_and_name", "function_in", "hidden_states", "holds_examples", "hookimpl",
+    "how_to_install", "is_exact_match", "language_companions", "load_exported", "load_shards", "materialize",
+    "names_a_function", "next_token_loss", "pair_reader", "preference_loss", "printable", "reference_of", "row_losses",
+    "seconds_in", "shard_state", "spread_owners", "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole",
     "with_places", "write_whole",
 ]  # fmt: skip
 

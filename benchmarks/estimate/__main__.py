@@ -59,7 +59,7 @@ def count(overrides: list[str]) -> dict[str, float]:
         log.take()
         parts = [MicroBatch(batch, task.measure(batch), False) for _ in range(size)]
         step = Step(number=1, lr=1e-4, batches=parts, size=whole_size(parts, world))
-        Stepper(engine, world, setup.spec, setup.registry.manager).take(task, step, Progress())
+        Stepper(engine, world, setup.spec, setup.registry.manager, setup.model).take(task, step, Progress())
         seen = log.take()
         if seen.faults or not step.applied:
             raise RuntimeError(f"the step made no update, or would fail on a GPU: {list(seen.faults)}")

@@ -19,11 +19,19 @@ for env, stages in {"bmtrain": (2, 3), "deepspeed": (1, 2, 3)}.items():
 CUT_ROWS = {
     "cp": ("pytorch", {"context_parallel": 2}),
     "fsdp+cp": ("pytorch", {"strategy": "fsdp", "context_parallel": 2}),
+    "tp+cp": ("pytorch", {"tensor_parallel": 2, "context_parallel": 2}),
     "cp4": ("pytorch", {"context_parallel": 4}),
+}
+BY_EXPERT = {
+    "ep": ("pytorch", {"strategy": "fsdp", "expert_parallel": 2}),
+    "ep4": ("pytorch", {"strategy": "fsdp", "expert_parallel": 4}),
+    "hybrid+ep": ("pytorch", {"strategy": "fsdp", "expert_parallel": 2, "shard_within": 2}),
+    "tp+ep": ("pytorch", {"strategy": "fsdp", "expert_parallel": 2, "tensor_parallel": 2}),
+    "tp+cp+ep": ("pytorch", {"strategy": "fsdp", "expert_parallel": 4, "tensor_parallel": 2, "context_parallel": 2}),
 }
 
 
 def layout_keys(name):
     """The recipe keys that choose a layout."""
-    env, options = (LAYOUTS | CUT_ROWS)[name]
+    env, options = (LAYOUTS | CUT_ROWS | BY_EXPERT)[name]
     return {"env": env, "backends": {env: options}}

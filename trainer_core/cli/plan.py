@@ -56,6 +56,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the model FLOPs utilisation that the estimated hours assume, as in 40%% or 0.4 (default: 40%%)",
     )
     parser.add_argument(
+        "--network",
+        type=float,
+        metavar="GBITS",
+        help="the speed of a node's network in Gb/s, for all its GPUs together (default: that of NVIDIA's DGX with "
+        "--gpu, which is 3200 for the H100)",
+    )
+    parser.add_argument(
         "--device-memory",
         metavar="SIZE",
         help="plan for GPUs with this much memory, such as 80G, with eight in each node (default: the memory of "
@@ -80,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
         registry = Registry(recipe.plugins)
         absent = AbsentData(recipe, registry)
         refuse(absent.mistyped())
-        from trainer_core.estimate.planner import Planner
+        from trainer_core.estimate.planner import Planner, Speeds
         from trainer_core.run.epochs import totals_of
         from trainer_core.run.start import Start
         from trainer_core.startup.course import Course
@@ -94,7 +101,13 @@ def run(args: argparse.Namespace) -> int:
         gpu = _gpu_here(layout) if capacity is None else gpu
         if args.mfu is not None and gpu is None:
             raise UserError("--mfu is a share of a GPU's peak FLOP/s; name the GPU, as in --gpu H100")
-        planner = Planner(heaviest(recipe), registry, layout, capacity, absent.datasets)
+        if args.network is not None and not (gpu and 0 < args.network < math.inf):
+            raise UserError("--network needs a speed above 0 and a known GPU, as in --network 400 --gpu H100")
+        speeds = None
+        if gpu and layout.precision != "fp32":
+            network = args.network * 1e9 / 8 / layout.ranks_per_node if args.network else gpu.between_nodes
+            speeds = Speeds(gpu.flops * share, gpu.within_node, network)
+        planner = Planner(heaviest(recipe), registry, layout, capacity, absent.datasets, speeds)
         task = registry.task(recipe) if recipe.phases else planner.setup.task
         course = Course(task, registry, Start(), open_data=absent.datasets)
         if not absent.paths:
@@ -104,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
     own, best, plan = planner.as_written(), planner.recommended(), course.plan
     others = list(planner.variants(own.recompute_every))
     flops = _flops(stages, planner)
-    gpu_hours = flops / (gpu.flops * share * 3600) if gpu and layout.precision != "fp32" else None
+    gpu_hours = own.slowdown * flops / (speeds.flops * 3600) if speeds else None
     facts: dict[str, Any] = {
         "parameters": planner.parameters,
         "trained_parameters": planner.trained,
@@ -114,7 +127,9 @@ def run(args: argparse.Namespace) -> int:
         "sources": [asdict(total) for total in totals_of(course.history, plan)[0]],
         "flops": flops,
         "gpu": gpu and gpu.name,
-        "mfu": gpu_hours and share,
+        "mfu": gpu_hours and share / own.slowdown,
+        "traffic": asdict(own.traffic),
+        "slowdown": own.slowdown,
         "hours": gpu_hours and gpu_hours / layout.ranks,
         "gpu_hours": gpu_hours,
         "checkpoint_bytes": planner.setup.checkpoint_bytes,
@@ -133,13 +148,16 @@ def run(args: argparse.Namespace) -> int:
             "as written" if found is own else f"{found.env} " + " ".join(f"{k}={v}" for k, v in found.options.items())
         )
         verdict = "fits" if planner.fits(found) else "too large"
-        say(f"  {name.lower():42}{size_in_words(found.bytes):>11}  {verdict:11}micro_batch {found.micro_batch}")
+        line = f"  {name.lower():42}{size_in_words(found.bytes):>11}  {verdict:11}micro_batch {found.micro_batch}"
+        say(line + (f", {_hours(found, facts)} hours" if speeds and layout.ranks > 1 else ""))
     for note in _notes(recipe, absent, planner):
         say(f"\nnote: {note}")
     if best is None:
         say("\nNothing fits. Add devices, shorten data.seq_len, or train with model.lora.")
         return 0
     choice = "the recipe as written" if best == own else _arguments(best, recipe, registry)
+    if best.slowdown != own.slowdown:
+        choice += f", for {_hours(best, facts)} hours"
     if absent.paths:
         say("\nA launch would be refused until the data is there:")
         for problem in absent.problems:
@@ -234,10 +252,18 @@ def _overview(facts: dict[str, Any], data: Sequence[str], planner: Planner, layo
     yield f"devices     {devices}, {layout.precision}"
     if facts["hours"] is not None:
         time = f"{_rounded(facts['hours'])} hours, or {_rounded(facts['gpu_hours'])} GPU-hours"
-        time += f", at {facts['mfu'] * 100:g}% of the peak"
+        time += f", at {facts['mfu'] * 100:.3g}% of the peak"
     else:
         time = "to estimate the hours, " + ("use bf16 or fp16" if facts["gpu"] else "name a GPU, as in --gpu H100")
     yield f"compute     {facts['flops']:.2e} FLOPs; {time}"
+    if layout.device == "cuda" and layout.ranks > 1:
+        within, between = (size_in_words(int(size)) for size in facts["traffic"].values())
+        verdict = f", which takes {facts['slowdown']:.1f} times as long as its arithmetic" * (facts["slowdown"] > 1.05)
+        yield f"traffic     in a step, each GPU sends {within} within its node and {between} to others{verdict}"
+
+
+def _hours(found: Estimate, facts: dict[str, Any]) -> str:
+    return _rounded(facts["hours"] * found.slowdown / facts["slowdown"])
 
 
 def _rounded(hours: float) -> str:

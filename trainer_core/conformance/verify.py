@@ -58,7 +58,7 @@ class Verification:
         values["plugins"].append(no_dropout.__name__)
         # The run stops one step early, so that nothing is evaluated or exported. The warm-up covers all its steps.
         values["train"] |= {"steps": steps + 1, "epochs": None, "tokens": None, "skip_steps": [], "spikes": None}
-        values["train"] |= {"z_loss": 0, "balance_loss": 0}  # the plain loop has neither
+        values["train"] |= {"z_loss": 0, "balance_loss": 0, "balance_bias": 0}  # the plain loop has none
         values["phases"] = []
         values |= {"schedule": {"name": "constant", "warmup": steps}, "log": {}}
         values["eval"] = {"every": 0, "at_start": False}

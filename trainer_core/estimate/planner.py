@@ -1,4 +1,4 @@
-"""Estimates the memory on each device for each engine and sharding stage, without loading any weights."""
+"""Estimates the memory, traffic and time of each engine and layout, without loading any weights."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -9,10 +9,13 @@ from typing import Any
 
 import psutil
 import torch
+from transformers import PreTrainedConfig
 
 from trainer_core.errors import UserError, blaming
 from trainer_core.estimate.activations import measure_activations
-from trainer_core.plugins.backend import Backend, Layout, ModelSize
+from trainer_core.model.experts import expert_choices, stacked_weights
+from trainer_core.parallel.traffic import Traffic
+from trainer_core.plugins.backend import Backend, Layout, ModelSize, StepSize
 from trainer_core.plugins.datasets import Datasets
 from trainer_core.plugins.progress import Progress
 from trainer_core.plugins.registry import Registry
@@ -25,6 +28,7 @@ from trainer_core.startup.setup import Setup
 _OVERHEAD = {"cpu": 450 * 2**20, "cuda": 1536 * 2**20}
 USABLE = 0.9
 """The fraction of a device's memory that an estimate may fill. The rest is left for allocator fragmentation."""
+_NEARLY_AS_FAST = 1.1
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,20 @@ class Estimate:
     micro_batch: int
     recompute_every: int
     bytes: int
+    traffic: Traffic
+    """What each device sends in a step."""
+    slowdown: float
+    """A step's time as a multiple of its arithmetic's. It is above 1 if a link cannot keep up, and 1 if the GPU is not
+    known."""
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """The FLOP/s that a device reaches, and the bytes that it can send each second."""
+
+    flops: float
+    within_node: float
+    between_nodes: float
 
 
 class Planner:
@@ -44,7 +62,9 @@ class Planner:
         layout: Layout,
         device_memory: int | None = None,
         open_data: Callable[[Task], Datasets] = methodcaller("datasets"),
+        speeds: Speeds | None = None,
     ) -> None:
+        self._speeds = speeds
         self._recipe, self._registry, self._layout = recipe, registry, layout
         self.device_memory = device_memory or _memory_here(layout)
         self.setup = setup = Setup(recipe, registry, layout, continued=True)
@@ -68,6 +88,9 @@ class Planner:
         # Only one 4-bit layer is dequantised at a time.
         self._expanded = setup.spec.dtype.itemsize * max(map(math.prod, setup.blueprint.quantized.values()), default=0)
         self._blocks = max(blocks, default=0), setup.blueprint.held_weights - sum(blocks)
+        self._experts = sum(one.numel() for one in stacked_weights(setup.model).values())
+        self._choices, config = expert_choices(setup.model), getattr(setup.model, "config", None)
+        self._width = getattr(config.get_text_config(), "hidden_size", 0) if isinstance(config, PreTrainedConfig) else 0
 
     @property
     def guess_notice(self) -> str:
@@ -104,17 +127,22 @@ class Planner:
                     yield self._sized(env, options, recompute_every, largest_batch)
 
     def recommended(self) -> Estimate | None:
-        """Returns the recipe's own settings if they fit, or else the first variant that fits, or None.
+        """Returns the recipe's own settings or a variant that fits, or None.
 
-        It prefers variants without offloading, and then those without tensor or context parallelism.
+        Of those that are about as fast as the fastest, it takes the recipe's own, or else the first variant. It prefers
+        variants without offloading, and then those without tensor or context parallelism.
         """
-        if self.fits(own := self.as_written()):
-            return own
+        own = [found] if self.fits(found := self.as_written()) else []
+        if own and found.slowdown <= _NEARLY_AS_FAST:
+            return found
         fitting = [found for every in (0, 1) for found in self.variants(every, largest_batch=True) if self.fits(found)]
-        return min(fitting, key=self._slowness, default=None)
+        fitting = own + ([found for found in fitting if not found.options.get("offload")] or fitting)
+        fastest = min((found.slowdown for found in fitting), default=1.0)
+        fast = [found for found in fitting if found.slowdown <= _NEARLY_AS_FAST * fastest]
+        return min(fast, key=lambda found: found not in own and self._splits_rows(found), default=None)
 
-    def _slowness(self, found: Estimate) -> tuple[bool, bool]:
-        return bool(found.options.get("offload")), self._backend(found.env, found.options).ranks_per_replica() > 1
+    def _splits_rows(self, found: Estimate) -> bool:
+        return self._backend(found.env, found.options).ranks_per_replica() > 1
 
     def _backend(self, env: str, options: Mapping[str, Any]) -> Backend:
         return self._registry.backend(self._recipe.model_copy(update={"backends": {env: dict(options)}}), env)
@@ -134,15 +162,34 @@ class Planner:
                 state_per_weight=self.setup.state_per_weight,
                 itemsize=self.setup.spec.dtype.itemsize,
                 accumulates=micro_batch < rows,
+                experts=self._experts,
             )
             memory = backend.memory(size, self._layout)
             held = micro_batch / parts
             computing = memory.computing + self._expanded + self._activations.peak(held, every, ways // parts)
             updating = memory.updating + max(gathered, self._activations.scratch(held))
             peak = max(computing, updating) + _OVERHEAD[self._layout.device]
-            if self.fits(found := Estimate(env, options, micro_batch, every, int(peak))):
+            if peak <= USABLE * self.device_memory:
                 break
-        return found
+        passes, tokens = math.ceil(rows / micro_batch), rows * self.fill * self._recipe.data.seq_len
+        step = StepSize(
+            micro_batches=passes,
+            tokens=tokens / passes,
+            layers=len(self.setup.spec.blocks),
+            width=self._width,
+            expert_choices=self._choices,
+            recomputed=1 / every if every else 0.0,
+        )
+        traffic = backend.traffic(size, step, self._layout)
+        return Estimate(env, options, micro_batch, every, int(peak), traffic, self._slowdown(traffic))
+
+    def _slowdown(self, traffic: Traffic) -> float:
+        """Takes the links to work beside each other and beside the arithmetic, so the slowest of them sets the pace."""
+        if (speeds := self._speeds) is None:
+            return 1.0
+        tokens = self._recipe.train.global_batch * self.fill * self._recipe.data.seq_len / self._layout.ranks
+        sending = max(traffic.within_node / speeds.within_node, traffic.between_nodes / speeds.between_nodes)
+        return max(1.0, sending * speeds.flops / (tokens * self.setup.blueprint.flops_per_token()))
 
 
 def _memory_here(layout: Layout) -> int:

@@ -11,8 +11,18 @@ def stacked_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def idle_expert_weights(model: Any) -> int:
     """Returns the number of weights in the experts that a token is not routed to."""
-    if not (stacked := stacked_weights(model)) or not hasattr(getattr(model, "config", None), "get_text_config"):
+    chosen = _experts_per_token(model)
+    return sum(one[0].numel() * (len(one) - chosen) for one in stacked_weights(model).values()) if chosen else 0
+
+
+def expert_choices(model: Any) -> int:
+    """Returns how many experts a token is routed to, in all layers together."""
+    return _experts_per_token(model) * len({name.rpartition(".")[0] for name in stacked_weights(model)})
+
+
+def _experts_per_token(model: Any) -> int:
+    if not hasattr(getattr(model, "config", None), "get_text_config"):
         return 0
     config = model.config.get_text_config()
     chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
-    return sum(one[0].numel() * (len(one) - chosen) for one in stacked.values()) if isinstance(chosen, int) else 0
+    return chosen if isinstance(chosen, int) else 0

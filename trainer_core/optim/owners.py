@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer_core.errors import RunError
 from trainer_core.launch import watchdog
 from trainer_core.model.weights.shards import Shard
-from trainer_core.model.weights.slices import Box, Flat, Region, Shape, placed_boxes
+from trainer_core.model.weights.slices import Box, Region, Shape, placed_boxes, region_of
 from trainer_core.parallel.world import World
 
 ROUND_SIZE = 1 << 24
@@ -219,10 +219,7 @@ def _units_under(held: Box, shape: Shape, by_matrix: bool) -> list[Box]:
 def _everyones_regions(shards: Sequence[Shard], world: World | None) -> list[Regions]:
     if world is None:
         return [tuple(shard.region for shard in shards)]
-    return [
-        tuple(Flat(a, b) if isinstance(a, int) else Box(tuple(a), tuple(b)) for a, b in theirs)
-        for theirs in world.gather([astuple(shard.region) for shard in shards])
-    ]
+    return [tuple(map(region_of, theirs)) for theirs in world.gather([astuple(shard.region) for shard in shards])]
 
 
 def _team(everyones: Sequence[Regions], rank: int) -> dict[int, Regions]:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from trainer_core.errors import UserError
-from trainer_core.parallel.world import World
+from trainer_core.parallel.world import World, gather_unless_alike
 
 
 class SharedBatchNorm(TorchFunctionMode):
@@ -71,7 +71,7 @@ def refuse_differing(buffers: Mapping[str, Tensor], world: World) -> None:
     if world.size == 1 or not buffers:
         return
     own = [hashlib.sha256(_bytes_of(buffer)).hexdigest() for buffer in buffers.values()]
-    for name, *digests in zip(buffers, *world.gather(own), strict=True):
+    for name, *digests in zip(buffers, *gather_unless_alike(world, own), strict=True):
         if len(set(digests)) > 1:
             raise UserError(
                 f"the model changes its buffer {name} based on its inputs, so the number of ranks would change "

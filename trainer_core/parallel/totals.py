@@ -35,28 +35,21 @@ class Totals:
 
 
 class ExpertLoad:
-    """For each layer, the tokens of its busiest expert as a multiple of the mean."""
+    """Counts the tokens that each layer's experts get in a step."""
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._layers: Sequence[str] = ()
         self._counts: list[torch.Tensor] = []
 
-    def add(self, found: Sequence[torch.Tensor], layers: Sequence[str], counts: bool) -> None:
-        self._layers = layers
+    def add(self, found: Sequence[torch.Tensor], counts: bool) -> None:
         self._counts += [one.double() * counts for one in found]
 
-    def sent(self) -> Callable[[], dict[str, float]]:
+    def sent(self) -> Callable[[], torch.Tensor | None]:
+        """Returns a function that waits for the counts, and gives their sums over the replicas by layer and expert."""
         if not self._counts:
-            return dict
-        own = _sent_to_host(torch.stack(self._counts).sum(0).flatten())
-
-        def loads() -> dict[str, float]:
-            counts = torch.tensor(self._world.sum_over_replicas(own()), dtype=torch.float64).view(len(self._layers), -1)
-            names = (f"expert_load/{layer}" for layer in self._layers)
-            return dict(zip(names, (counts.amax(1) / counts.mean(1)).tolist(), strict=True))
-
-        return loads
+            return lambda: None
+        own, layers = _sent_to_host(torch.stack(self._counts).sum(0).flatten()), len(self._counts[0])
+        return lambda: torch.tensor(self._world.sum_over_replicas(own()), dtype=torch.float64).view(layers, -1)
 
 
 def sums(terms: Sequence[Sequence[float]], world: World, exact: bool) -> list[float]:

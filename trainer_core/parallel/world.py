@@ -1,9 +1,10 @@
 """The ranks of a job, as one of them sees it."""
 
+import hashlib
 import json
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, field, replace
 from datetime import timedelta
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from trainer_core.errors import Problem, UserError
+from trainer_core.parallel.messages import as_tensor, exchanged, from_tensor, reduced
 
 T = TypeVar("T")
 # Hangs are the watchdog's to end: it knows the recipe's limit, and shows the stacks.
@@ -69,11 +71,11 @@ class World:
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """Return the element-wise sum of `values` over all ranks, computed in float64."""
-        return self._everyones(values).sum(0).tolist()
+        return self._reduced(values, torch.add)
 
     def max(self, values: Sequence[float]) -> list[float]:
         """Return the element-wise maximum of `values` over all ranks."""
-        return self._everyones(values).amax(0).tolist()
+        return self._reduced(values, torch.maximum)
 
     def sum_over_replicas(self, values: Sequence[float]) -> list[float]:
         """Return the element-wise sum of `values` over the replicas, counting only the first rank of each."""
@@ -88,8 +90,10 @@ class World:
         text = json.dumps(value).encode()
         if self.size == 1:
             return [json.loads(text)]
-        own = torch.frombuffer(bytearray(text.ljust(int(self.max([len(text)])[0]))), dtype=torch.uint8)
-        return [json.loads(part.numpy().tobytes()) for part in self._stacked(own)]
+        own = as_tensor(text.ljust(int(self.max([len(text)])[0])))
+        rows = list(own.new_empty(self.size, len(own)))
+        dist.all_gather(rows, own, group=self._group)
+        return list(map(from_tensor, rows))
 
     def scatter(self, values: Sequence[Any] | None) -> Any:
         """Return this rank's item of the `values` that rank 0 passes, sent as JSON. Other ranks pass None."""
@@ -97,20 +101,45 @@ class World:
         if self.size == 1:
             return json.loads(texts[0])
         own = torch.empty(int(self.max([max(map(len, texts), default=0)])[0]), dtype=torch.uint8)
-        parts = [torch.frombuffer(bytearray(text.ljust(len(own))), dtype=torch.uint8) for text in texts]
+        parts = [as_tensor(text.ljust(len(own))) for text in texts]
         dist.scatter(own, parts or None, src=0, group=self._group)
-        return json.loads(own.numpy().tobytes())
+        return from_tensor(own)
 
-    def _everyones(self, values: Sequence[float]) -> torch.Tensor:
-        # For a few numbers, gloo gathers three times as fast as it reduces.
-        return self._stacked(torch.tensor(values, dtype=torch.float64))
+    def _reduced(self, values: Sequence[float], combine: Callable[..., torch.Tensor]) -> list[float]:
+        own = torch.tensor(values, dtype=torch.float64)
+        return (reduced(own, combine, self._group) if self.size > 1 and len(own) else own).tolist()
 
-    def _stacked(self, own: torch.Tensor) -> torch.Tensor:
-        if self.size == 1:
-            return own[None]
-        rows = own.new_empty(self.size, len(own))
-        dist.all_gather(list(rows), own, group=self._group)
-        return rows
+
+def first_given(world: World, value: Any) -> Any:
+    """Returns the value of the lowest rank that gives one other than None, as JSON. Every rank waits for all."""
+    text = b"" if value is None else json.dumps(value).encode()
+    # One number holds the rank and, below it, the length of that rank's text.
+    from_the_end, length = divmod(
+        int(world.max([(world.size - world.rank << 32) + len(text) if text else 0])[0]), 2**32
+    )
+    if not length:
+        return None
+    shared = as_tensor(text.ljust(length)[:length])
+    if world.size > 1:
+        dist.broadcast(shared, world.size - from_the_end, group=world._group)
+    return from_tensor(shared)
+
+
+def gather_unless_alike(world: World, value: Any) -> list[Any]:
+    """Like `World.gather`, but if all ranks have the same value, it returns only that, and takes far less time."""
+    text = json.dumps(value)
+    digest = int(hashlib.sha256(text.encode()).hexdigest()[:13], 16)
+    highest, lowest = world.max([digest, -digest])
+    return [json.loads(text)] if highest == -lowest else world.gather(value)
+
+
+def exchange(world: World, values: Mapping[int, Any]) -> dict[int, Any]:
+    """Sends each value to its rank as JSON, and returns those that came, by their senders in order."""
+    return exchanged(values, world._group)
+
+
+def host_group(world: World) -> Any:
+    return world._group
 
 
 def from_first(world: World, fn: Callable[[], T]) -> T:
@@ -122,7 +151,7 @@ def from_first(world: World, fn: Callable[[], T]) -> T:
         except UserError as error:
             problems = [asdict(problem) for problem in error.problems]
     shared: T
-    shared, problems = world.gather([result, problems])[0]
+    shared, problems = first_given(world, None if world.rank else [result, problems])
     if problems:
         raise UserError(*(Problem(**problem) for problem in problems))
     return shared

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from trainer_core.errors import Problem, RunError
+from trainer_core.parallel.traffic import Traffic
 from trainer_core.plugins import removed
 from trainer_core.recipe import options, schema
 
@@ -129,6 +130,26 @@ class ModelSize:
     """The size in bytes of one number of the dtype to compute in."""
     accumulates: bool
     """Whether a step has more than one micro-batch."""
+    experts: int = 0
+    """How many of the weights belong to routed experts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSize:
+    """What one replica computes in a step, from which `Backend.traffic` makes its estimate."""
+
+    micro_batches: int
+    """The number of micro-batches."""
+    tokens: float
+    """The number of tokens in each micro-batch."""
+    layers: int
+    """The number of repeated layers."""
+    width: int
+    """The model's hidden size."""
+    expert_choices: int
+    """How many experts a token is sent to, in all layers together."""
+    recomputed: float
+    """The share of the layers whose forward pass is run again in the backward pass."""
 
 
 @dataclass(frozen=True)
@@ -273,6 +294,11 @@ class Backend(ABC):
         weights, gradients and optimizer state in fp32."""
         held = 4 * size.trained * (2 + size.state_per_weight) + 4 * size.frozen
         return Memory(held, held)
+
+    def traffic(self, size: ModelSize, step: StepSize, layout: Layout) -> Traffic:
+        """Estimate the bytes that one device sends in a step, for `trainer plan`. The default assumes one all-reduce of
+        fp32 gradients."""
+        return Traffic.ring(4 * size.trained, layout.ranks, layout.ranks_per_node) * 2
 
     def shards_weights(self, layout: Layout) -> bool:
         """Return whether the weights are sharded, so that `Engine.evaluate_gathered` needs memory for another copy of

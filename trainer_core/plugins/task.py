@@ -163,7 +163,7 @@ class Task(ABC):
         `adapted` for LoRA.
         """
         from trainer_core.model.adapters import adapter_files
-        from trainer_core.model.losses import balance
+        from trainer_core.model.losses import balance, expert_bias
 
         try:
             config = self.config.get_text_config() if hasattr(self.config, "get_text_config") else None
@@ -179,6 +179,7 @@ class Task(ABC):
         chosen["eval.at_start"] = weights != "fresh"
         if self.loss_is_log_perplexity and config is not None:
             chosen |= balance.defaults(self.config, as_pretraining)
+            chosen |= expert_bias.defaults(self.config) if as_pretraining and weights != "adapted" else {}
         return chosen | adapter_files.defaults(self.recipe.model)
 
     def model(self) -> nn.Module:

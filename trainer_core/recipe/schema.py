@@ -55,7 +55,7 @@ class Spikes(Options):
 
 
 class Train(Options):
-    open_keys = ("global_batch", "balance_loss")
+    open_keys = ("global_batch", "balance_loss", "balance_bias")
 
     steps: Annotated[Count, Field(le=MOST_STEPS)] | None = None
     """The length of the run in optimizer steps. Set exactly one of `steps`, `epochs` and `tokens`."""
@@ -89,6 +89,10 @@ class Train(Options):
     """The weight of each layer's load-balancing loss in a mixture-of-experts model. That loss is computed for each
     sequence, and logged separately from `loss`. The [default](../guides/pretraining.md#the-default-load-balancing-loss)
     follows the model's config."""
+    balance_bias: NonNegative = 0.0
+    """How far each update moves the bias with which a router such as DeepSeek-V3's chooses its experts: down for those
+    that got more than the mean of the step's tokens, and up for the others. The
+    [default](../guides/pretraining.md#balancing-by-a-bias) is 0.001 in pretraining."""
     skip_steps: list[Steps] = []
     """A list of steps (`7`) and ranges of steps (`100-120`) to skip. Their data is not trained on, and the weights are
     not updated."""

@@ -38,6 +38,9 @@ class Blueprint:
         self._hook = hook
         self._published: PretrainedWeights | None = None
         self._heads: list[str] = []
+        self._drawing = set[object]()
+        self.device = torch.device("cpu")
+        """Where weights are quantised as they are read."""
         self.adapter: Adapter | None = None
         self.lost_changes: list[Problem] = []
         """A plugin's changes to the model that have no effect. They are errors in a new run, and notes on a resume."""
@@ -69,7 +72,7 @@ class Blueprint:
                 refuse(() if continued else self.lost_changes)
                 readers = {one: read for one, read in readers.items() if one.is_meta or not patching.has_changed(one)}
             chosen = in_nf4 or (readers.keys() - unused if recipe.model.quantize else set())
-            self.quantized = quantize_layers(self.model, dtype, readers, chosen) if chosen else {}
+            self.quantized = quantize_layers(self.model, dtype, readers, chosen, lambda: self.device) if chosen else {}
             """The true shapes of the weights that are held in four bits."""
             if self.adapter is not None:
                 self.adapter.settle_dora(readers)
@@ -139,7 +142,9 @@ class Blueprint:
         section, parameters = self._recipe.model, dict(self.model.named_parameters())
         if section.path is None:
             fresh = self._fresh(constructed)
-            return {p: partial(fresh.read, name) for name, p in parameters.items() if p.is_meta}
+            drawn: Readers = {p: partial(fresh.read, name) for name, p in parameters.items() if p.is_meta}
+            self._drawing = set(drawn.values())
+            return drawn
         self._heads = heads = [name for name in parameters if name.rpartition(".")[0] in task.heads]
         added = []
         tokens = section.add_tokens if section.lora else [*section.add_tokens, *section.special_tokens.values()]
@@ -224,6 +229,15 @@ class Blueprint:
     def read(self, name: str, kind: str, region: Region) -> torch.Tensor:
         owner, name = frozen.split_name(name)
         return self.pretrained[owner].read(name, region) if owner in self.pretrained else self._readers[name](region)
+
+    def drawn_shapes(self) -> dict[str, Shape]:
+        """Returns the weights that the model's initialiser draws. To read any part of one is to draw all of it."""
+        own = ((name, *frozen.split_name(name)) for name in self.shapes)
+        return {
+            name: self.shapes[name]
+            for name, owner, inner in own
+            if owner not in self.pretrained and self._readers.get(inner) in self._drawing
+        }
 
     def optimizer_state(self, name: str) -> StateLayout:
         return {}

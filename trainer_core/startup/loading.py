@@ -66,7 +66,10 @@ def load_engine(
     world = replace(world, ranks_per_replica=backend.ranks_per_replica())
     continued = ContinuedReader(checkpoint, blueprint) if checkpoint else None
     prefetch = continued.prefetch if continued else None
-    source = Source(continued or blueprint, world, spec.recipe.model.load_at_once, prefetch)
+    drawn = blueprint.drawn_shapes().items() if world.size > 1 else ()
+    still_drawn = {name: shape for name, shape in drawn if not (continued and name in blueprint.saved_shapes)}
+    source = Source(continued or blueprint, world, spec.recipe.model.load_at_once, prefetch, still_drawn)
+    blueprint.device = world.device
     for module in blueprint.model.modules():
         for key, buffer in module._buffers.items():
             if buffer is not None:

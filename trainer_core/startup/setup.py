@@ -12,6 +12,7 @@ from trainer_core.model.kernels.compiling import Compilable, Compiler, is_worthw
 from trainer_core.model.kernels.masks import study_masks
 from trainer_core.model.kernels.output_layer import compile_output_layer, study_output_layer
 from trainer_core.model.losses.balance import routed_layers, watch_routers
+from trainer_core.model.losses.expert_bias import can_balance_by_bias
 from trainer_core.model.rotary import rotaries_by_length
 from trainer_core.optim.group_state import GroupState
 from trainer_core.optim.selection import Optimizers
@@ -138,13 +139,18 @@ class Setup:
 
     def _against_auxiliary_losses(self) -> Iterator[Problem]:
         train = self.recipe.train
-        for name in ("z_loss", "balance_loss"):
+        for name in ("z_loss", "balance_loss", "balance_bias"):
             if getattr(train, name) and not self.task.loss_is_log_perplexity:
                 message = f"needs a next-token loss, which the task {self.recipe.task} does not use; remove it"
                 yield Problem(message, f"train.{name}")
         if train.balance_loss and self.task.loss_is_log_perplexity and not routed_layers(self.model):
             message = "is for the routers that docs/guides/pretraining.md lists, and this model has none; remove it"
             yield Problem(message, "train.balance_loss")
+        if train.balance_bias and self.task.loss_is_log_perplexity and not can_balance_by_bias(self.model):
+            message = "is for routers with a selection bias, as in DeepSeek-V3 and GLM, and this model has none"
+            yield Problem(f"{message}; remove it, or use train.balance_loss", "train.balance_bias")
+        elif train.balance_bias and self.recipe.model.lora is not None:
+            yield Problem("an adapter cannot hold the routers' biases; remove it, or model.lora", "train.balance_bias")
         asked = self.recipe.model.config
         asks_for_balance = (asked.get("text_config") or asked).get("output_router_logits")
         if asks_for_balance and not self.task.loss_is_log_perplexity:

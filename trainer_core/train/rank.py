@@ -162,7 +162,8 @@ class Rank:
             notice=reporter.notice,
             restart_at=course.until,
         )
-        stepper, schedule = Stepper(engine, world, setup.spec, setup.registry.manager), schedule_of(job.recipe, plan)
+        stepper = Stepper(engine, world, setup.spec, setup.registry.manager, setup.model)
+        schedule = schedule_of(job.recipe, plan)
         self.loop = Loop(trainer, stepper, plan, schedule, self._callbacks(trainer, flag), reporter)
         self._announce()
         for callback in self.loop.callbacks:

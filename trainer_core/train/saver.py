@@ -24,15 +24,16 @@ from trainer_core.model.weights.shards import Shard
 from trainer_core.model.weights.slices import Slice
 from trainer_core.model.weights.tensor_files import write_tensors
 from trainer_core.parallel.buffers import refuse_differing
-from trainer_core.parallel.world import for_another_thread, from_first
+from trainer_core.parallel.world import World, exchange, first_given, for_another_thread, from_first
 from trainer_core.plugins.callback import Callback, Trainer
 from trainer_core.plugins.progress import Progress
 from trainer_core.plugins.task import Task
 from trainer_core.prefetch import in_background
-from trainer_core.run.checkpoints.copies import Holders, refuse_differing_copies
-from trainer_core.run.checkpoints.division import Tensors, divide, file_of, survey
+from trainer_core.run.checkpoints.copies import checksums_of, refuse_differing_copies
+from trainer_core.run.checkpoints.division import Division, divide
 from trainer_core.run.checkpoints.finding import cached
 from trainer_core.run.checkpoints.manifest import ARRAYS, ASSETS, Manifest, describe_file, step_name
+from trainer_core.run.checkpoints.pieces import file_of
 from trainer_core.run.checkpoints.plugin_state import PluginState, collect_state
 from trainer_core.run.checkpoints.retention import is_multiple, prune
 from trainer_core.run.launches import best_interval
@@ -73,6 +74,7 @@ class Saver:
         """The newest checkpoint's progress, until a later update shows that older checkpoints can be pruned."""
         self._pruning: Future[list[str]] | None = None
         self._has_checked_state = False
+        self._division: Division | None = None
 
     def is_due(self, progress: Progress, plan: Plan) -> bool:
         rules = self._rules
@@ -116,47 +118,44 @@ class Saver:
         self._mark = "" if self.folder.path.is_local else f"-{token}"
         state = self._last_good_state if progress is self.last_good else None
         state = state or collect_state(self._callbacks, self._world)
-        slices, holders, held = self._checked_slices(state)
-        shapes = blueprint.saved_shapes | state.shapes
-        own, tensors = divide(holders, held, shapes, self._world, self._mark, apart=self._replicas_differ)
-        plugin_tensors = {name: tensors.pop(name) for name in state.shapes}
-        copies = {key: slices[index].tensor.detach().to("cpu", copy=True).contiguous() for key, index in own.items()}
+        slices, division = self._divided(state)
+        compare = partial(refuse_differing_copies, checksums_of(slices, division), division, set(state.shapes))
+        copies = {key: host_copy(slices[index].tensor) for key, index in division.own.items()}
         manifest = Manifest(
             folder=self.folder.unfinished_checkpoint(progress.step, token),
             progress=progress,
             trained=blueprint.trained,
-            tensors=tensors,
+            tensors={},
             plugin_state=state.values,
-            plugin_tensors=plugin_tensors,
             files={},
             base=blueprint.base,
             **self._described(progress.step),
         )
         self.last_step, self._saved_at, self._unproven = progress.step, time.monotonic(), progress
-        write = partial(self._write, manifest, copies, self._trainer.task)
+        write = partial(self._write, manifest, division, compare, copies, self._trainer.task)
         self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
         self._thread.start()
         self._cost = time.monotonic() - began
         watchdog.beat()
 
-    def _checked_slices(self, state: PluginState) -> tuple[list[Slice], Holders, Tensors]:
-        """Returns the slices that this rank has to save, followed by the results of `survey`."""
+    def _divided(self, state: PluginState) -> tuple[list[Slice], Division]:
+        """Returns the slices that this rank holds, and which of them it writes."""
         blueprint = self._blueprint
         buffers = blueprint.buffers()
         refuse_differing(buffers, self._world)  # a checkpoint holds those of one rank
         slices = [*self._engine.state(), *(Shard.whole(name, one).slice_of(one) for name, one in buffers.items())]
         left_out = {*blueprint.shapes, *buffers} - blueprint.saved_shapes.keys()
         slices = [*(part for part in slices if part.name not in left_out), *state.slices]
-        holders, held = survey(slices, self._world)
-        if not self._replicas_differ:
-            refuse_differing_copies(slices, holders, state.shapes, self._world)
-        return slices, holders, held
+        shapes = blueprint.saved_shapes | state.shapes
+        self._division = divide(slices, shapes, self._world, self._replicas_differ, self._division)
+        return slices, self._division
 
     def poll(self, progress: Progress) -> None:
         self.folder.check_held()
         if not self._has_checked_state:  # after a launch's first step, so that no more work is lost
             self._has_checked_state = True
-            self._checked_slices(collect_state(self._callbacks, self._world))
+            slices, division = self._divided(state := collect_state(self._callbacks, self._world))
+            refuse_differing_copies(checksums_of(slices, division), division, state.shapes, self._world)
         if self._thread is not None and not self._thread.is_alive():
             self.wait()
         if self._thread is None and self._unproven and progress.updates > self._unproven.updates:
@@ -198,17 +197,28 @@ class Saver:
         if self._thread is not None and self._world.size == 1 and failure is not KeyboardInterrupt:
             self._thread.join()
 
-    def _write(self, manifest: Manifest, copies: dict[str, torch.Tensor], task: Task) -> None:
+    def _write(
+        self,
+        manifest: Manifest,
+        division: Division,
+        compare: Callable[[World], None],
+        copies: dict[str, torch.Tensor],
+        task: Task,
+    ) -> None:
         try:
+            compare(self._writers)
             self._together(manifest, self.folder.finish_moving)
-            for files in self._together(manifest, lambda: self._write_own(manifest, copies, task)):
+            own = self._together(manifest, lambda: self._write_own(manifest, copies, task))
+            for files in exchange(self._writers, {0: own}).values():
                 manifest.files.update(files)
+            for name, kinds in division.in_files(self._mark).items():
+                (manifest.tensors if name in self._blueprint.saved_shapes else manifest.plugin_tensors)[name] = kinds
             self._together(manifest, lambda: self._commit(manifest) if self._world.rank == 0 else None)
         except BaseException as error:
             self._error = error
 
-    def _together(self, manifest: Manifest, work: Callable[[], Any]) -> list[Any]:
-        """Every rank's result, or the same error on all."""
+    def _together(self, manifest: Manifest, work: Callable[[], Any]) -> Any:
+        """Returns this rank's result once all have theirs, or raises the same error on all."""
         result, fault = None, None
         try:
             result = work()
@@ -216,13 +226,12 @@ class Saver:
             fault = f"{error}. Make room or repair the disk, then launch again"
         except Exception as error:
             fault = str(error) if isinstance(error, RunError | UserError) else repr(error)
-        results, faults = zip(*self._writers.gather([result, fault]), strict=True)
-        if fault := next(filter(None, faults), None):
+        if fault := first_given(self._writers, fault):
             if manifest.folder.is_local:  # in a bucket, the next launch removes it
                 shutil.rmtree(manifest.folder.path, ignore_errors=True)
             target = self.folder.checkpoint(manifest.progress.step)
             raise RunError(f"cannot save {target}: {fault}; the earlier checkpoints are intact")
-        return list(results)
+        return result
 
     def _write_own(self, manifest: Manifest, copies: dict[str, torch.Tensor], task: Task) -> dict[str, Any]:
         for key, tensor in copies.items():
@@ -258,3 +267,7 @@ class Saver:
             with cached(manifest.folder) as source, self.folder.writing(snapshot) as scratch:
                 export_model(replace(manifest, folder=source), scratch)
         self.folder.commit(manifest)
+
+
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True).contiguous()

@@ -16,6 +16,7 @@ from trainer_core.errors import Problem, RunError, UserError
 from trainer_core.launch import watchdog
 from trainer_core.model.losses.auxiliary import Auxiliary, collecting
 from trainer_core.model.losses.balance import routed_layers
+from trainer_core.model.losses.expert_bias import update_biases
 from trainer_core.parallel.buffers import SharedBatchNorm
 from trainer_core.parallel.totals import ExpertLoad, Totals, sums
 from trainer_core.parallel.world import World
@@ -45,6 +46,7 @@ class Stepper:
     world: World
     spec: Spec
     plugins: PluginManager
+    model: nn.Module
 
     def take(self, task: Task, step: Step, done: Progress) -> Progress:
         """Fills in the step's results, and returns the counters of updates and of the loss scale after it."""
@@ -86,11 +88,11 @@ class Stepper:
                     named = _new_names(added, logged) if isinstance(added, Mapping) else {}
                     loss, logged = sum(named.values() if isinstance(added, Mapping) else [added], loss), logged | named
             totals.add(logged, counts=not part.dummy)
-            load.add(auxiliary.expert_counts, routed_layers(model), counts=not part.dummy)
+            load.add(auxiliary.expert_counts, counts=not part.dummy)
             # An infinite loss can have a finite gradient, which must not be applied either.
             return loss * torch.where(loss.isfinite(), 0.0 if part.dummy else share, torch.nan)
 
-        real = sum(world.gather(sum(not part.dummy for part in parts))) if exact else 0
+        real = int(world.sum([sum(not part.dummy for part in parts)])[0]) if exact else 0
         for number, part in enumerate(parts):
             first = number * world.data_size  # of this round's micro-batches, in an exact run
             if exact or not number:
@@ -114,9 +116,18 @@ class Stepper:
             )
         means = {name: total / size.weight for name, total in sorted(added_up().items())}
         step.loss = means.pop("loss")
-        step.record |= means | loads()
+        step.record |= means | self._balance(loads(), train.balance_bias if update.applied else 0.0)
         step.metrics = added | step.metrics
         return update
+
+    def _balance(self, counts: torch.Tensor | None, rate: float) -> dict[str, float]:
+        """Moves the routers' biases, and returns the load of each layer's busiest expert as a multiple of the mean."""
+        if counts is None:
+            return {}
+        if rate:
+            update_biases(self.model, counts, rate)
+        names = (f"expert_load/{layer}" for layer in routed_layers(self.model))
+        return dict(zip(names, (counts.amax(1) / counts.mean(1)).tolist(), strict=True))
 
     def _update(self, step: int, lr: float) -> tuple[Update, dict[str, float]]:
         added: dict[str, float] = {}
@@ -144,8 +155,9 @@ class Stepper:
 
 
 def _check_computed(auxiliary: Auxiliary, task: Task) -> None:
-    for name, weight in {"z_loss": auxiliary.z_weight, "balance_loss": auxiliary.balance_weight}.items():
-        if weight and name not in auxiliary.logged:
+    computed = {*auxiliary.logged, *["balance_bias"] * bool(auxiliary.expert_counts)}
+    for name in ("z_loss", "balance_loss", "balance_bias"):
+        if getattr(task.recipe.train, name) and name not in computed:
             raise UserError(
                 Problem(f"the task {task.recipe.task} does not call next_token_loss; set it to 0", f"train.{name}")
             )

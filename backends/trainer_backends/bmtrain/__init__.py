@@ -67,6 +67,12 @@ class BMTrain(api.Backend):
             held += size.itemsize * (total - size.outside_blocks)
         return api.Memory(held + gradients * size.accumulates, held + gradients)
 
+    def traffic(self, size: api.ModelSize, step: api.StepSize, layout: api.Layout) -> api.Traffic:
+        total = size.trained + size.frozen
+        again = total - size.outside_blocks if self.options.zero_stage == 3 else 0  # for the backward pass
+        each = size.itemsize * (total + again + size.trained)
+        return api.Traffic.ring(each, layout.ranks, layout.ranks_per_node) * step.micro_batches
+
     def shards_weights(self, layout: api.Layout) -> bool:
         return True
 

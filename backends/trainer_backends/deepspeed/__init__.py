@@ -72,6 +72,13 @@ class DeepSpeed(api.Backend):
         gradients = 4 * (size.trained if stage == 1 else trained)
         return api.Memory(held + gradients * (size.accumulates or stage == 3), held + gradients + 4 * trained)
 
+    def traffic(self, size: api.ModelSize, step: api.StepSize, layout: api.Layout) -> api.Traffic:
+        stage, passes = self.options.zero_stage, step.micro_batches
+        gathered = 2 * (size.trained + size.frozen) * passes if stage == 3 else size.trained
+        # Stages 1 and 2 all-reduce their buckets of gradients, and stage 3 reduce-scatters them.
+        reduced = size.trained * {1: 2, 2: 2 * passes, 3: passes}[stage]
+        return api.Traffic.ring(size.itemsize * gathered + 4 * reduced, layout.ranks, layout.ranks_per_node)
+
     def why_not_exact(self) -> str:
         return "DeepSpeed averages and clips gradients in its own step, in an order that depends on the layout"
 

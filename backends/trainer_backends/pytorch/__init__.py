@@ -1,13 +1,13 @@
-"""Plain PyTorch: DDP or FSDP2, with or without tensor parallelism."""
+"""Plain PyTorch: DDP or FSDP2, with tensor, context and expert parallelism."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import PositiveInt
 
+from trainer_backends.pytorch import estimates
 from trainer_core import api
 
 if TYPE_CHECKING:
@@ -29,7 +29,12 @@ class PyTorchOptions(api.Options):
     """
     context_parallel: PositiveInt = 1
     """The number of ranks that split each sequence between them (context parallelism), for sequences that are too long
-    for one device. It must divide the number of ranks, and cannot be combined with `tensor_parallel`.
+    for one device. It must divide the number of ranks and the model's number of attention heads.
+    """
+    expert_parallel: PositiveInt = 1
+    """The number of ranks that divide each layer's experts between them (expert parallelism), in a mixture-of-experts
+    model. It needs `fsdp`, and must divide the number of experts and the number of ranks in `shard_within`. Each of
+    those ranks still trains on its own rows.
     """
 
 
@@ -40,6 +45,7 @@ class PyTorch(api.Backend):
         {"strategy": "ddp"},
         {"strategy": "fsdp", "shard_within": "node"},
         {"strategy": "fsdp"},
+        *({"strategy": "fsdp", "expert_parallel": ways} for ways in (2, 4, 8, 16, 32, 64)),
         *({"strategy": "fsdp", key: ways} for key in ("tensor_parallel", "context_parallel") for ways in (2, 4, 8)),
     )
 
@@ -47,31 +53,43 @@ class PyTorch(api.Backend):
         from trainer_backends.pytorch.tensor_parallel import plan_faults
 
         ways, ranks, key = self.options.tensor_parallel, layout.ranks, "backends.pytorch.tensor_parallel"
+        span = self._mesh(ranks, layout.ranks_per_node).span
         if self.options.context_parallel > 1:
             yield from self._context_problems(model, ranks)
+        if self.options.expert_parallel > 1:
+            yield from self._expert_problems(model, span)
         if ways > 1 and (faults := plan_faults(model, ways)):
-            able = [n for n in range(1, ranks + 1) if ranks % n == 0 and (n == 1 or not plan_faults(model, n))]
-            yield api.Problem(f"{faults[0]}; the nearest that works is {min(able, key=lambda n: abs(n - ways))}", key)
+            nearest = _nearest(ways, ranks, lambda n: n == 1 or not plan_faults(model, n))
+            yield api.Problem(f"{faults[0]}; the nearest that works is {nearest}", key)
         elif ranks % ways:
             fitting = max(1, round(layout.ranks_per_node / ways)) * ways
             yield api.Problem(f"{ranks} ranks do not divide into groups of {ways}; use --nproc {fitting}", key)
-        elif (span := self._shard_span(ranks, layout.ranks_per_node)) % ways or ranks % span:
-            able = [n for n in range(ways, ranks + 1, ways) if ranks % n == 0]
+        elif span % ways or ranks % span:
             message = f"{span} does not fit {ranks} ranks; the nearest that works is"
-            yield api.Problem(f"{message} {min(able, key=lambda n: abs(n - span))}", "backends.pytorch.shard_within")
+            nearest = _nearest(span, ranks, lambda n: n % ways == 0)
+            yield api.Problem(f"{message} {nearest}", "backends.pytorch.shard_within")
 
     def _context_problems(self, model: nn.Module, ranks: int) -> Iterator[api.Problem]:
-        ways, key = self.options.context_parallel, "backends.pytorch.context_parallel"
-        if self.options.tensor_parallel > 1:
-            yield api.Problem(
-                "cannot be combined with tensor_parallel, which also splits the heads; use one of them, with fsdp", key
-            )
-        elif ranks % ways:
+        ways, key = self.ranks_per_replica(), "backends.pytorch.context_parallel"  # both keys split the heads
+        if ranks % ways:
             yield api.Problem(
                 f"{ranks} ranks do not divide into groups of {ways}; use --nproc {-(-ranks // ways) * ways}", key
             )
         for reason in api.why_rows_stay_whole(model, ways):
             yield api.Problem(reason if ";" in reason else f"{reason}; change or remove this key", key)
+
+    def _expert_problems(self, model: nn.Module, span: int) -> Iterator[api.Problem]:
+        from trainer_backends.pytorch.expert_parallel import expert_faults
+
+        ways, key = self.options.expert_parallel, "backends.pytorch.expert_parallel"
+        if self.options.strategy != "fsdp":
+            yield api.Problem("needs FSDP; add backends.pytorch.strategy=fsdp", key)
+        elif faults := expert_faults(model, 1):
+            yield api.Problem(f"{faults[0]}; remove this key", key)
+        elif (faults := expert_faults(model, ways)) or span % ways:
+            cause = faults[0] if faults else f"{ways} does not divide the number of ranks that shard the model, {span}"
+            nearest = _nearest(ways, span, lambda n: not expert_faults(model, n))
+            yield api.Problem(f"{cause}; the nearest that works is {nearest}", key)
 
     def limits(self) -> dict[str, str]:
         limits = {}
@@ -82,24 +100,13 @@ class PyTorch(api.Backend):
         return limits
 
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
-        ways, total = self.options.tensor_parallel, size.trained + size.frozen
-        share = (size.outside_blocks + (total - size.outside_blocks) / ways) / total
-        sharded = self.options.strategy == "fsdp"
-        if sharded:
-            share /= self._shard_span(layout.ranks, layout.ranks_per_node) / ways
-        held = share * (4 * size.trained * (1 + size.state_per_weight) + size.itemsize * size.frozen)
-        gradients = share * 4 * size.trained
-        if sharded:
-            gathered = size.itemsize * (size.outside_blocks + 2 * size.largest_block / ways)
-            reducing = (size.itemsize + 8) * max(size.outside_blocks, size.largest_block / ways) * size.trained / total
-            return api.Memory(held + gathered + gradients * size.accumulates, held + gathered + gradients + reducing)
-        casts = share * size.itemsize * size.trained if size.itemsize < 4 else 0
-        return api.Memory(held + casts + gradients * (size.accumulates or layout.ranks > ways), held + gradients)
+        return estimates.memory(size, self._mesh(layout.ranks, layout.ranks_per_node), self.shards_weights(layout))
+
+    def traffic(self, size: api.ModelSize, step: api.StepSize, layout: api.Layout) -> api.Traffic:
+        return estimates.traffic(size, step, self._mesh(layout.ranks, layout.ranks_per_node), layout.ranks_per_node)
 
     def copies(self, layout: api.Layout) -> int:
-        is_sharded = self.options.strategy == "fsdp"
-        span = self._shard_span(layout.ranks, layout.ranks_per_node) if is_sharded else self.options.tensor_parallel
-        return layout.ranks // span
+        return layout.ranks // self._mesh(layout.ranks, layout.ranks_per_node).span
 
     def shards_weights(self, layout: api.Layout) -> bool:
         return self.options.strategy == "fsdp"
@@ -109,6 +116,8 @@ class PyTorch(api.Backend):
             return "context_parallel splits the sums over a sequence across ranks, which changes their rounding"
         if self.options.tensor_parallel > 1:
             return "tensor_parallel splits matrix multiplications across ranks, which changes their rounding"
+        if self.options.expert_parallel > 1:
+            return "expert_parallel adds up several ranks' tokens in one product, which changes its rounding"
         return None
 
     def ranks_per_replica(self) -> int:
@@ -119,6 +128,7 @@ class PyTorch(api.Backend):
 
     def describe(self) -> str:
         kinds = {"tensor": self.options.tensor_parallel, "context": self.options.context_parallel}
+        kinds["expert"] = self.options.expert_parallel
         return self.options.strategy.upper() + "".join(
             f", {kind}-parallel over {n}" for kind, n in kinds.items() if n > 1
         )
@@ -126,25 +136,29 @@ class PyTorch(api.Backend):
     def prepare(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World) -> api.Engine:
         from trainer_backends.pytorch.engine import Replicated, Sharded
 
-        if (ways := self.options.context_parallel) > 1:
-            from torch.distributed import new_subgroups
-
-            api.cut_rows(model, new_subgroups(ways)[0])
-            world = replace(world, ranks_per_replica=1)  # to the engine, each part of a row is data like any other
+        mesh = self._mesh(world.size, world.local_size)
+        if mesh.context > 1:  # to the engine, each part of a row is data like any other
+            api.cut_rows(model, mesh.device_mesh("rows", world.device.type).get_group("context"))
         if spec.exact:
             from trainer_backends.pytorch.exact import Exact
 
-            is_sharded = self.options.strategy == "fsdp"
-            return Exact(
-                model, spec, source, world, self._shard_span(world.size, world.local_size) if is_sharded else 1
-            )
-        if self.options.strategy == "ddp":
-            return Replicated(model, spec, source, world)
-        return Sharded(model, spec, source, world, self._shard_span(world.size, world.local_size))
+            return Exact(model, spec, source, world, mesh)
+        return (Replicated if self.options.strategy == "ddp" else Sharded)(model, spec, source, world, mesh)
 
-    def _shard_span(self, ranks: int, per_node: int) -> int:
-        within = self.options.shard_within if self.options.strategy == "fsdp" else "job"
-        return within if isinstance(within, int) else per_node if within == "node" else ranks
+    def _mesh(self, ranks: int, per_node: int) -> api.Mesh:
+        options = self.options
+        within = options.shard_within if options.strategy == "fsdp" else options.tensor_parallel
+        return api.Mesh(
+            ranks=ranks,
+            span=within if isinstance(within, int) else per_node if within == "node" else ranks,
+            context=options.context_parallel,
+            tensor=options.tensor_parallel,
+            expert=options.expert_parallel,
+        )
+
+
+def _nearest(ways: int, ranks: int, works: Callable[[int], bool]) -> int:
+    return min((n for n in range(1, ranks + 1) if ranks % n == 0 and works(n)), key=lambda n: abs(n - ways))
 
 
 @api.hookimpl

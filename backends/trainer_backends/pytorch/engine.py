@@ -1,17 +1,18 @@
-"""The two PyTorch engines. Tensor parallelism comes first, and leaves plain tensors for either to work on."""
+"""The two PyTorch engines. Expert and tensor parallelism come first, and leave plain tensors for either to work on."""
 
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from trainer_backends.pytorch.expert_parallel import split_experts
 from trainer_backends.pytorch.tensor_parallel import split_model
 from trainer_core import api
 
@@ -21,18 +22,21 @@ T = TypeVar("T")
 class _TorchEngine(api.Engine):
     shows_gradients = True
 
-    def __init__(self, model: nn.Module, spec: api.Spec, world: api.World, span: int) -> None:
-        """`span` is how many ranks hold one copy of the model between them."""
-        self._model, self._spec, self._world, self._span = model, spec, world, span
+    def __init__(self, model: nn.Module, spec: api.Spec, world: api.World, mesh: api.Mesh) -> None:
+        self._model, self._spec, self._world, self._mesh = model, spec, world, mesh
         self._shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        self._boxes = {name: api.Box.whole(shape) for name, shape in self._shapes.items()}
-        ways = world.ranks_per_replica
-        self._mesh: Any = None
-        if span > 1 or isinstance(self, Sharded):
-            sizes = (world.size // span, span // ways, ways)
-            self._mesh = init_device_mesh(world.device.type, sizes, mesh_dim_names=("copy", "shard", "tensor"))
-        self._split = split_model(model, self._mesh["tensor"].get_group()) if ways > 1 else {}
-        self._boxes |= self._split
+        self._replicas = mesh.ranks // mesh.tensor
+        self._weights_mesh: Any = None
+        if mesh.span > 1 or isinstance(self, Sharded):
+            self._weights_mesh = mesh.device_mesh("weights", world.device.type)
+        tensor_group = self._weights_mesh.get_group("tensor") if mesh.tensor > 1 else None
+        self._split = split_model(model, tensor_group) if tensor_group else {}
+        self._experts: dict[str, dict[str, api.Box]] = {}
+        if mesh.expert > 1:
+            self._experts_mesh = mesh.device_mesh("experts", world.device.type)
+            self._experts = split_experts(model, self._experts_mesh.get_group("expert"), tensor_group)
+        self._split |= {name: box for boxes in self._experts.values() for name, box in boxes.items()}
+        self._boxes = {name: api.Box.whole(shape) for name, shape in self._shapes.items()} | self._split
 
     def _load(self, source: api.Source) -> None:
         parameters = dict(self._model.named_parameters())
@@ -50,17 +54,17 @@ class _TorchEngine(api.Engine):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(_local(parameter.grad))
-        if self._span == 1:
+        if self._mesh.span == 1:
             update = api.clip_gradients(gradients, self._spec)
         else:
-            replicas, ways = self._world.size // self._span, self._world.ranks_per_replica
+            replicas, ways = self._mesh.ranks // self._mesh.span, self._mesh.tensor
             copies = [replicas * (1 if name in self._split else ways) for name in self._trained]
             update = api.clip_gradients(gradients, self._spec, self._world, copies)
         if update.applied:
             self._spec.set_rate(self._optimizer, lr)
             self._optimizer.step()
         # DDP's gradients are views of its buckets. Dropped, they would be held twice while the next ones add up.
-        self._optimizer.zero_grad(set_to_none=isinstance(self, Sharded) or self._world.data_size == 1)
+        self._optimizer.zero_grad(set_to_none=isinstance(self, Sharded) or self._replicas == 1)
         return update
 
     def step_after(self, look: Callable[[Any], None], lr: float) -> api.Update:
@@ -79,8 +83,8 @@ class Replicated(_TorchEngine):
 
     is_sharded = False
 
-    def __init__(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World) -> None:
-        super().__init__(model, spec, world, world.ranks_per_replica)
+    def __init__(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World, mesh: api.Mesh) -> None:
+        super().__init__(model, spec, world, mesh)
 
         def allocate(name: str, empty: nn.Parameter) -> nn.Parameter:
             # autocast would not cast a norm's weight, so those stay in fp32 even when frozen.
@@ -90,7 +94,7 @@ class Replicated(_TorchEngine):
         api.materialize(model, allocate)
         self._load(source)
         self._root: Any = api.Caller(model)
-        if world.data_size > 1:
+        if self._replicas > 1:
             # Allocate gradients now: DDP averages a gradient that is not yet in its bucket with other rounding.
             for parameter in self._trained.values():
                 parameter.grad = torch.empty_like(parameter)
@@ -99,7 +103,7 @@ class Replicated(_TorchEngine):
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # broadcast_buffers is renamed
                 self._root = DistributedDataParallel(
                     self._root,
-                    process_group=self._mesh["copy"].get_group() if self._mesh else None,
+                    process_group=self._weights_mesh.get_group("copy") if self._weights_mesh else None,
                     init_sync=False,
                     broadcast_buffers=False,
                     gradient_as_bucket_view=True,
@@ -109,7 +113,7 @@ class Replicated(_TorchEngine):
             self._optimizer.zero_grad(set_to_none=False)
 
     def accumulate(self, loss_fn: Callable[[nn.Module], torch.Tensor], last: bool) -> None:
-        with nullcontext() if last or self._world.data_size == 1 else self._root.no_sync():
+        with nullcontext() if last or self._replicas == 1 else self._root.no_sync():
             with self._autocast():
                 loss = self._root(loss_fn)
             (loss * self._spec.loss_scale.value).backward()
@@ -128,23 +132,45 @@ class Sharded(_TorchEngine):
 
     can_gather = True
 
-    def __init__(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World, span: int) -> None:
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        super().__init__(model, spec, world, span)
+    def __init__(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World, mesh: api.Mesh) -> None:
+        super().__init__(model, spec, world, mesh)
+        self.can_gather = not self._experts  # a replica cannot generate without the other ranks' experts
         api.materialize(model, lambda _, p: p if p.requires_grad else nn.Parameter(p.to(spec.dtype), False))
-        mesh = self._mesh["shard"] if span == world.size else self._mesh["copy", "shard"]
-        policy = MixedPrecisionPolicy(spec.dtype, torch.float32, cast_forward_inputs=False)
         self._root: Any = api.Caller(model)
-        self._units: list[Any] = [*(model.get_submodule(name) for name in spec.blocks), self._root]
-        for unit in self._units:
-            fully_shard(unit, mesh=mesh, mp_policy=policy)
-            if (group := unit._get_fsdp_state()._fsdp_param_group) is not None:
-                self._take_over(group)
+        self._units: list[Any] = []
+        self._unsharded = {parameter: name for name, parameter in model.named_parameters()}
+        for name in self._experts:
+            self._shard(model.get_submodule(name), self._experts_mesh)
+        for unit in (*map(model.get_submodule, spec.blocks), self._root):
+            self._shard(unit, self._weights_mesh)
+        if self._experts:
+            _prefetch_in_order(model, self._units)
         self._root._apply(lambda tensor: torch.empty_like(tensor, device=world.device) if tensor.is_meta else tensor)
-        place, count = self._mesh["shard"].get_local_rank(), self._mesh["shard"].size()
-        self._boxes = {name: _rows_of(box, place, count) for name, box in self._boxes.items()}
         self._load(source)
+
+    def _shard(self, unit: Any, mesh: Any) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.tensor import Shard
+
+        place, count, dimensions = mesh.get_local_rank("shard"), mesh["shard"].size(), {}
+        for parameter in unit.parameters():
+            if name := self._unsharded.pop(parameter, None):
+                dimensions[parameter] = self._dimension(self._boxes[name].sizes, count)
+                self._boxes[name] = _part_of(self._boxes[name], dimensions[parameter], place, count)
+        fully_shard(
+            unit,
+            mesh=mesh["copy", "shard"] if "copy" in mesh.mesh_dim_names else mesh["shard"],
+            mp_policy=MixedPrecisionPolicy(self._spec.dtype, torch.float32, cast_forward_inputs=False),
+            shard_placement_fn=lambda parameter: Shard(dimensions[parameter]),
+        )
+        self._units.append(unit)
+        if (group := unit._get_fsdp_state()._fsdp_param_group) is not None:
+            self._take_over(group)
+
+    def _dimension(self, sizes: tuple[int, ...], shards: int) -> int:
+        """Returns the dimension to shard. A stack of fewer experts than shards would be padded to one for each."""
+        even = (dimension for dimension, size in enumerate(sizes) if size % shards == 0)
+        return next(even, 0) if len(sizes) == 3 else 0
 
     def _take_over(self, group: Any) -> None:
         group.post_backward = partial(_reduce_all, group, group.post_backward)
@@ -152,6 +178,10 @@ class Sharded(_TorchEngine):
     def accumulate(self, loss_fn: Callable[[nn.Module], torch.Tensor], last: bool) -> None:
         self._root.set_requires_all_reduce(last)  # between copies; each micro-batch is still scattered within one
         (self._root(loss_fn) * self._spec.loss_scale.value).backward()
+        # FSDP has averaged an expert's gradient over the ranks that hold it, but it has the tokens of more.
+        weights = (self._trained.get(name) for boxes in self._experts.values() for name in boxes if last)
+        if gradients := [_local(one.grad) for one in weights if one is not None and one.grad is not None]:
+            torch._foreach_mul_(gradients, self._mesh.tensor / self._mesh.expert)
 
     def evaluate(self, fn: Callable[[nn.Module], T]) -> T:
         result: T = self._root(fn)
@@ -181,11 +211,20 @@ def _reduce_all(group: Any, reduce: Callable[..., None], *args: Any) -> None:
     reduce(*args)
 
 
-def _rows_of(box: api.Box, place: int, count: int) -> api.Box:
-    """Return one rank's part of `box`. FSDP shards the first dimension as torch.chunk does."""
-    size = math.ceil(box.sizes[0] / count)
-    start = min(place * size, box.sizes[0])
-    return api.Box((box.offsets[0] + start, *box.offsets[1:]), (min(size, box.sizes[0] - start), *box.sizes[1:]))
+def _prefetch_in_order(model: nn.Module, units: Sequence[Any]) -> None:
+    """FSDP overlaps a gather with computing only if the host runs ahead, and the host waits at each layer's experts."""
+    for whole in (model, *api.companions_of(model).values()):
+        others = {module for one in api.companions_of(whole).values() for module in one.modules()}
+        for unit, following in pairwise(one for one in whole.modules() if one in units and one not in others):
+            unit.set_modules_to_forward_prefetch([following])
+
+
+def _part_of(box: api.Box, dimension: int, place: int, count: int) -> api.Box:
+    """Return one rank's part of `box`. FSDP shards a dimension as torch.chunk does."""
+    offsets, sizes, size = list(box.offsets), list(box.sizes), math.ceil(box.sizes[dimension] / count)
+    start = min(place * size, sizes[dimension])
+    offsets[dimension], sizes[dimension] = offsets[dimension] + start, min(size, sizes[dimension] - start)
+    return api.Box(tuple(offsets), tuple(sizes))
 
 
 def _local(tensor: Any) -> torch.Tensor:

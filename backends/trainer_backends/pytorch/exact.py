@@ -18,11 +18,14 @@ from trainer_core import api
 class Exact(Sharded):
     """Each rank adds one N-th of a unit's gradient. Ranks that hold the same shard pool theirs at the end of a step."""
 
-    def __init__(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World, span: int) -> None:
+    def __init__(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World, mesh: api.Mesh) -> None:
         assert spec.exact is not None
-        self._sum, self._copies = spec.exact, world.size // span
+        self._sum, self._copies = spec.exact, world.size // mesh.span
         self._groups: dict[Any, list[Any]] = {}
-        super().__init__(model, spec, source, world, span)
+        super().__init__(model, spec, source, world, mesh)
+
+    def _dimension(self, sizes: tuple[int, ...], shards: int) -> int:
+        return 0  # the ordered sum and the fingerprint take a shard to be a range of the flattened tensor
 
     def _take_over(self, group: Any) -> None:
         if trained := [sharded for sharded in group.fsdp_params if sharded.sharded_param.requires_grad]:
@@ -36,7 +39,7 @@ class Exact(Sharded):
                 continue
             if self._copies > 1:
                 own, total = total, total.new_empty(self._copies, len(total))
-                dist.all_gather(list(total), own, group=self._mesh["copy"].get_group())
+                dist.all_gather(list(total), own, group=self._weights_mesh.get_group("copy"))
             for sharded, part in zip(trained, self._cut(total.view(-1), trained), strict=True):
                 shape = sharded.sharded_size
                 sharded.sharded_param.grad = sharded.to_sharded_dtensor(part[: shape.numel()].view(shape))
@@ -45,7 +48,7 @@ class Exact(Sharded):
         self._sum.wait()  # for the previous unit's gradients, which were sent during this backward pass
         trained, ranks = self._groups[group], self._world.size
         size = -(-sum(sharded.padded_sharded_param_size.numel() for sharded in trained) // self._copies)
-        by_shard = torch.zeros(self._span, self._copies * size, dtype=self._spec.dtype, device=self._world.device)
+        by_shard = torch.zeros(self._mesh.span, self._copies * size, dtype=self._spec.dtype, device=self._world.device)
         for sharded, places in zip(trained, self._cut(by_shard, trained), strict=True):
             whole = getattr(sharded, "_unsharded_param", None)
             if whole is not None and whole.grad is not None:
@@ -54,7 +57,7 @@ class Exact(Sharded):
                 places[full : full + 1, :rest] = gradient[len(gradient) - rest :]
                 whole.grad = None  # FSDP then has nothing to reduce
         post_backward(*args)
-        self._sum.add(group, by_shard.view(self._span, self._copies, size).transpose(0, 1).reshape(ranks * size))
+        self._sum.add(group, by_shard.view(self._mesh.span, self._copies, size).transpose(0, 1).reshape(ranks * size))
 
     @staticmethod
     def _cut(joined: torch.Tensor, trained: list[Any]) -> list[torch.Tensor]:

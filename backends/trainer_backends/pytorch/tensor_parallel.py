@@ -18,7 +18,7 @@ _BY_COLUMN = ("colwise", "colwise_gather_output")
 _BY_ROW = ("rowwise", "rowwise_split_input")
 _WHOLE_ON_PARTS = "replicated_with_grad_allreduce"
 _TABLE_BY_HEAD = "embedding_by_head"
-_FROZEN = "frozen_companions."  # where the core keeps companions, and the starting copy of a module that trains
+FROZEN = "frozen_companions."  # where the core keeps companions, and the starting copy of a module that trains
 # transformers publishes no plan for T5. This one is keyed by the last part of a module's name.
 _T5_TYPES = ("t5", "mt5")
 _T5_PLAN = {
@@ -65,14 +65,14 @@ def split_model(model: Any, group: Any) -> dict[str, api.Box]:
     boxes, forks = dict[str, api.Box](), _Forks(group)
     for owner, companion in api.companions_of(model).items():
         if not _faults(companion, group.size()):  # a reward model that has no plan is not split
-            boxes |= {f"{_FROZEN}{owner}.{name}": box for name, box in split_model(companion, group).items()}
+            boxes |= {f"{FROZEN}{owner}.{name}": box for name, box in split_model(companion, group).items()}
     for parent in {name.rpartition(".")[0] for name, style in _layer_plan(model).items() if style in _BY_COLUMN}:
         holder = model.get_submodule(parent)
         holder.forward = partial(forks.within, holder.forward)
     for name, style in _plan(model).items():
         module: Any = model.get_submodule(name)
         if style == _WHOLE_ON_PARTS:
-            module.forward = partial(_with_summed_gradients, module, module.forward, group)
+            module.forward = partial(with_summed_gradients, module, module.forward, group)
             continue
         by_column = style in _BY_COLUMN
         for key, dimension in ({"weight": 0, "bias": 0} if by_column else {"weight": 1}).items():
@@ -96,9 +96,10 @@ def _layer_plan(model: Any) -> dict[str, str]:
     published = getattr(model, "_tp_plan", None) or {}
     is_t5 = getattr(getattr(model, "config", None), "model_type", None) in _T5_TYPES
     plan = {}
-    for name in (name for name, _ in model.named_modules() if not name.startswith(_FROZEN)):
-        pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", f"{name}.".replace(_FROZEN, "")[:-1])
-        if "*" in pattern and (style := _T5_PLAN.get(pattern.rpartition(".")[2]) if is_t5 else published.get(pattern)):
+    for name in (name for name, _ in model.named_modules() if not name.startswith(FROZEN)):
+        pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", f"{name}.".replace(FROZEN, "")[:-1])
+        style = _T5_PLAN.get(pattern.rpartition(".")[2]) if is_t5 else published.get(pattern)
+        if style and "*" in pattern and "experts" not in pattern.split("."):  # they are for expert parallelism
             plan[name] = style
     return plan
 
@@ -117,7 +118,7 @@ def _plan(model: Any) -> dict[str, str]:
 
 
 def _has_parts(module: nn.Module) -> bool:
-    return any(f"{name}." != _FROZEN for name, _ in module.named_children())
+    return any(f"{name}." != FROZEN for name, _ in module.named_children())
 
 
 class _Forks:
@@ -139,7 +140,7 @@ class _Forks:
         kind = inputs.device.type
         # Cast first, so that the gradient travels in half precision.
         narrow = inputs.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else inputs
-        self._made = [*self._made, (inputs, _Fork.apply(narrow, self.group))]
+        self._made = [*self._made, (inputs, Fork.apply(narrow, self.group))]
         return self._made[-1][1]
 
 
@@ -151,14 +152,14 @@ def _by_column(linear: nn.Linear, forks: _Forks, gather: bool, inputs: torch.Ten
 def _by_row(linear: nn.Linear, forks: _Forks, split: bool, inputs: torch.Tensor) -> torch.Tensor:
     group = forks.group
     if split:
-        inputs = _Fork.apply(inputs, group).chunk(group.size(), -1)[group.rank()]
-    outputs = _Join.apply(functional.linear(inputs, linear.weight), group)
+        inputs = Fork.apply(inputs, group).chunk(group.size(), -1)[group.rank()]
+    outputs = Join.apply(functional.linear(inputs, linear.weight), group)
     return outputs if linear.bias is None else outputs + linear.bias.to(outputs.dtype)
 
 
-def _with_summed_gradients(module: Any, forward: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+def with_summed_gradients(module: Any, forward: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
     own = dict(module._parameters)
-    module._parameters.update({key: _Fork.apply(value, group) for key, value in own.items() if value is not None})
+    module._parameters.update({key: Fork.apply(value, group) for key, value in own.items() if value is not None})
     try:
         return forward(*args, **kwargs)
     finally:
@@ -171,7 +172,7 @@ def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
     return total
 
 
-class _Fork(torch.autograd.Function):
+class Fork(torch.autograd.Function):
     """The identity in the forward pass, and an all-reduce of the gradient in the backward pass."""
 
     @staticmethod
@@ -184,7 +185,7 @@ class _Fork(torch.autograd.Function):
         return _summed(gradient, context.group), None
 
 
-class _Join(torch.autograd.Function):
+class Join(torch.autograd.Function):
     """An all-reduce of the ranks' partial results in the forward pass, and the identity in the backward pass."""
 
     @staticmethod

@@ -1,12 +1,15 @@
 """LoRA on experts whose weights are stacked in one tensor, with the names and layout of peft's `target_parameters`."""
 
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer_core.model.blocks import checkpointed
+
+_ALL = slice(None)
 
 
 def wrappers_of(model: nn.Module, targets: Collection[str]) -> dict[str, str]:
@@ -25,11 +28,16 @@ def adapt_experts(model: nn.Module, wrappers: dict[str, str], rank: int, scale: 
     for name in sorted(wrappers, key=lambda name: -len(wrappers[name])):
         owner, _, key = name.rpartition(".")
         model.set_submodule(owner, AdaptedExperts(model.get_submodule(owner), key, rank, scale))
+    for owner in {name.rpartition(".")[0] for name in wrappers}:
+        outermost: Any = model.get_submodule(owner)
+        # Inside the experts' own call, since an engine may gather their weights only for that. It is computed again in
+        # the backward pass, or every layer's adapted weights would stay unsharded on every rank.
+        outermost._experts.forward = partial(checkpointed, outermost._adapted, outermost._experts.forward)
 
 
-def change_of(experts: nn.Module, count: int, down: Tensor, up: Tensor) -> Tensor:
+def change_of(experts: nn.Module, count: int, down: Tensor, up: Tensor, among: slice = _ALL) -> Tensor:
     """Returns the product of the two LoRA matrices for each expert, in the layout of the stacked weight."""
-    down, up = down.unflatten(0, (count, -1)), up.unflatten(1, (-1, count)).permute(2, 0, 1)
+    down, up = down.unflatten(0, (count, -1))[among], up.unflatten(1, (-1, count)).permute(2, 0, 1)[among]
     return down.mT @ up.mT if _is_transposed(experts) else up @ down
 
 
@@ -48,19 +56,19 @@ class AdaptedExperts(nn.Module):
         self.lora_B = nn.ModuleDict({"default": _Matrix(outputs, rank * self._count)})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # Computed again in the backward pass, or every layer's adapted weights would stay unsharded on every rank.
-        return checkpointed(self._adapted, *args, **kwargs)
+        return self._experts(*args, **kwargs)
 
     @torch.compiler.disable
-    def _adapted(self, *args: Any, **kwargs: Any) -> Any:
+    def _adapted(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
         experts = self._experts
         held, weights = experts._parameters, dict(experts._parameters)
         for one in self._wrappers():
-            change = change_of(experts, one._count, one.lora_A["default"](), one.lora_B["default"]())
+            own = slice(first := getattr(experts, "first_expert", 0), first + len(held[one._key]))  # on this rank
+            change = change_of(experts, one._count, one.lora_A["default"](), one.lora_B["default"](), own)
             weights[one._key] = held[one._key].add(change.to(held[one._key].dtype), alpha=one._scale)
         experts._parameters = weights
         try:
-            return experts(*args, **kwargs)
+            return forward(*args, **kwargs)
         finally:
             experts._parameters = held
 

@@ -6,10 +6,12 @@ it as it does any frozen weight, and never casts it.
 
 import math
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import DispatchKey
 from torch.nn import functional
 
 from trainer_core.errors import Problem, RunError, UserError
@@ -52,7 +54,11 @@ class _Product(torch.autograd.Function):
 
 
 def quantize_layers(
-    model: Any, dtype: torch.dtype, readers: dict[Tensor, Read], chosen: Container[Tensor]
+    model: Any,
+    dtype: torch.dtype,
+    readers: dict[Tensor, Read],
+    chosen: Container[Tensor],
+    device: Callable[[], torch.device],
 ) -> dict[str, Shape]:
     """Converts the `chosen` frozen linear layers of a meta-device model to NF4, except for the output layer.
 
@@ -74,7 +80,7 @@ def quantize_layers(
             layer.weight = nn.Parameter(torch.empty(stored, device="meta"), requires_grad=False)
             changed: Any = layer
             changed.__class__, changed.compute_dtype = NF4Linear, dtype
-            readers[layer.weight] = _packing(read, shape, dtype)
+            readers[layer.weight] = _packing(read, shape, dtype, device)
     if not shapes:
         raise UserError(
             Problem("this model has no frozen nn.Linear layer to hold in four bits; remove it", "model.quantize")
@@ -82,15 +88,17 @@ def quantize_layers(
     return shapes
 
 
-def _packing(read: Read, shape: Shape, dtype: torch.dtype) -> Read:
+def _packing(read: Read, shape: Shape, dtype: torch.dtype, device: Callable[[], torch.device]) -> Read:
     # A block may span two ranks' shards, so each quantises the whole tensor and then takes its part.
-    return lambda region: cut(packed(read(Box.whole(shape))).view(dtype), region)
+    return lambda region: cut(packed(read(Box.whole(shape)).to(device())).view(dtype), region)
 
 
 def packed(weight: Tensor) -> Tensor:
     """Quantises a weight to a byte tensor with as many rows as blocks. All the codes come first, and then the
     scales."""
-    codes, scales = torch.ops.bitsandbytes.quantize_4bit(weight.float().reshape(-1, 1), _BLOCK, "nf4", torch.uint8)
+    # bitsandbytes' portable kernel, which it also uses on a CPU. Its CUDA kernel need not give the same codes.
+    quantize = partial(torch.ops.bitsandbytes.quantize_4bit.default._op_dk, DispatchKey.CompositeExplicitAutograd)
+    codes, scales = quantize(weight.float().reshape(-1, 1), _BLOCK, "nf4", torch.uint8)
     codes = functional.pad(codes.flatten(), (0, len(scales) * _CODES - codes.numel()))
     return torch.cat([codes, scales.view(torch.uint8)]).view(len(scales), -1)
 

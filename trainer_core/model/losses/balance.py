@@ -23,7 +23,8 @@ def _shares_of_sigmoids(logits: Tensor) -> Tensor:
 
 # How a router's scores become each expert's probability. Families with a coefficient in their config take a softmax.
 _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
-    "glm4_moe": _shares_of_sigmoids,
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "dots1", "exaone_moe", "solar_open"), _shares_of_sigmoids),
+    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "glm_moe_dsa"), _shares_of_sigmoids),
     "gemma4_text": lambda probabilities: probabilities,
 }
 _ROUTERS: WeakKeyDictionary[nn.Module, dict[str, nn.Module]] = WeakKeyDictionary()
@@ -38,9 +39,20 @@ def defaults(config: Any, pretrains: bool) -> dict[str, float]:
     text = config.get_text_config()
     if not (coefficient := _coefficient(text)) or not (pretrains or getattr(text, "output_router_logits", False)):
         return {}
-    with torch.device("meta"):
-        routers = _routers_of(causal_model(config))
+    routers = routers_in(config)
     return {"train.balance_loss": float(f"{coefficient * _top_k(text) / len(routers):.6g}")} if routers else {}
+
+
+def routers_in(config: Any) -> dict[str, nn.Module]:
+    """Returns the routers of a model with this config, without their weights."""
+    if not _is_supported(config.get_text_config()):
+        return {}
+    with torch.device("meta"):
+        return _found_routers(causal_model(config))
+
+
+def _is_supported(text: Any) -> bool:
+    return text.model_type in _SCORES or _coefficient(text) is not None
 
 
 def _coefficient(text: Any) -> float | None:
@@ -55,12 +67,12 @@ def _top_k(text: Any) -> int:
     return int(text.ffn_config.moe_top_k if text.model_type == "dbrx" else text.num_experts_per_tok)
 
 
-def _routers_of(model: Any) -> dict[str, nn.Module]:
+def _found_routers(model: Any) -> dict[str, nn.Module]:
     """Returns the routers by layer number. The key of a layer's second router also has its parent module's name."""
     if not hasattr(getattr(model, "config", None), "get_text_config"):
         return {}
     text, routers = model.config.get_text_config(), {}
-    if text.model_type not in _SCORES and _coefficient(text) is None:
+    if not _is_supported(text):
         return {}
     towers = tuple(f"{name}." for name in towers_of(model))
     for name, module in model.named_modules():
@@ -77,14 +89,18 @@ def _routers_of(model: Any) -> dict[str, nn.Module]:
 
 def watch_routers(model: Any) -> None:
     """Adds hooks that record each router's output. Call it before an engine wraps the blocks."""
-    if routers := _routers_of(model):
+    if routers := _found_routers(model):
         _ROUTERS[model] = routers
     for router in routers.values():
         router.register_forward_hook(_keep_choice)
 
 
+def routers_of(model: nn.Module) -> dict[str, nn.Module]:
+    return _ROUTERS.get(model, {})
+
+
 def routed_layers(model: nn.Module) -> list[str]:
-    return list(_ROUTERS.get(model, ()))
+    return list(routers_of(model))
 
 
 def _keep_choice(router: nn.Module, _: Any, output: Any) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
@@ -71,6 +71,17 @@ class Flat:
 
 
 Region = Box | Flat
+
+
+def region_of(fields: Sequence[Any]) -> Region:
+    """Reverses `dataclasses.astuple`, also after the result has been sent as JSON."""
+    first, second = fields
+    return Flat(first, second) if isinstance(first, int) else Box(tuple(first), tuple(second))
+
+
+def places_by_size(shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """Numbers the tensors from the largest, so that ranks which take them in turn get about equal shares."""
+    return {name: place for place, name in enumerate(sorted(shapes, key=lambda name: (-math.prod(shapes[name]), name)))}
 
 
 def _range_as_boxes(start: int, stop: int, shape: Shape) -> Iterator[Box]:

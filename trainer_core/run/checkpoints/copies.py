@@ -1,17 +1,18 @@
-"""Finds the slices that several ranks hold, and checks that their copies agree."""
+"""Checks that the copies of a slice agree, where several ranks hold it."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch.nn import functional
 
 from trainer_core.errors import RunError
-from trainer_core.model.weights.slices import Region, Slice
-from trainer_core.parallel.world import World
+from trainer_core.model.weights.slices import Slice
+from trainer_core.parallel.world import World, exchange, first_given
+from trainer_core.run.checkpoints.division import Division
 
-Holders = Mapping[tuple[str, str, Region], Mapping[int, int]]
-"""Maps a slice's name, kind and region to the ranks that hold it, and each rank to its index for that slice."""
+Checksums = dict[int, dict[int, tuple[float, list[float]]]]
+"""By a slice's coordinator, and then by its index."""
 
 # Copies that get the same gradient still round apart on unlike processors, or with kernels that are not repeatable.
 _ROUNDING = 1e-4
@@ -19,23 +20,27 @@ _SUMS = 7
 _COLUMNS = 146 * _SUMS  # adding wide rows is fast
 
 
-def refuse_differing_copies(
-    slices: Sequence[Slice], holders: Holders, plugin_names: Collection[str], world: World
-) -> None:
+def checksums_of(slices: Sequence[Slice], division: Division) -> Checksums:
+    found: Checksums = {}
+    for index, coordinator in division.copied.items():
+        found.setdefault(coordinator, {})[index] = _checksum(slices[index].tensor)
+    return found
+
+
+def refuse_differing_copies(own: Checksums, division: Division, plugin_names: Collection[str], world: World) -> None:
     """Raises if the ranks' copies of a slice differ, since a checkpoint stores only one. Call it on every rank."""
-    shared = {key: ranks for key, ranks in holders.items() if len(ranks) > 1}
-    if not shared:
-        return
-    own = {ranks[world.rank] for ranks in shared.values() if world.rank in ranks}
-    checksums = world.gather({index: _checksum(slices[index].tensor) for index in own})
-    # The model's come first, since a plugin's tensors may only follow them.
-    for name, kind, region in sorted(shared, key=lambda key: key[0] in plugin_names):
-        found = {rank: checksums[rank][str(index)] for rank, index in shared[name, kind, region].items()}
-        first = min(found)
-        allowed, sums = found[first]
-        for rank, (_, theirs) in found.items():
-            if math.dist(sums, theirs) > allowed:
-                raise RunError(_explanation(name, kind, name in plugin_names, f"ranks {first} and {rank}"))
+    checksums = exchange(world, own)
+
+    def faults(of_plugins: bool) -> Iterator[str]:
+        for (name, kind, _), ranks in division.shared.items():
+            if (name in plugin_names) == of_plugins:
+                (first, (allowed, sums)), *others = ((rank, checksums[rank][str(at)]) for rank, at in ranks.items())
+                differing = (rank for rank, (_, theirs) in others if math.dist(sums, theirs) > allowed)
+                yield from (_explanation(name, kind, of_plugins, f"ranks {first} and {rank}") for rank in differing)
+
+    for of_plugins in (False, True):  # the model's come first, since a plugin's tensors may only follow them
+        if fault := first_given(world, next(faults(of_plugins), None)):
+            raise RunError(fault)
 
 
 def _checksum(tensor: torch.Tensor) -> tuple[float, list[float]]:

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from trainer_core.errors import UserError
 from trainer_core.launch import watchdog
-from trainer_core.model.weights.slices import WEIGHT, Box, Flat, Region, Shape
+from trainer_core.model.weights.slices import WEIGHT, Shape
 from trainer_core.plugins.progress import Progress
 from trainer_core.prefetch import for_each, in_threads
 from trainer_core.run.history import History, Period
@@ -57,8 +57,7 @@ class Manifest:
     layout: dict[str, Any]
     trained: list[str]
     tensors: dict[str, dict[str, Any]]
-    """By name, then by kind: `shape`, `dtype`, and `pieces`, each with its `file`, `key`, and `flat` or `box`.
-    Where replicas were saved apart, a piece's `copies` gives the file of each other rank that held it."""
+    """By name, then by kind: `shape`, `dtype`, and `pieces`, as docs/reference/formats.md describes them."""
     files: dict[str, dict[str, Any]]
     """The `bytes` and `sha256` of every other file."""
     base: dict[str, Any] | None = None
@@ -177,16 +176,6 @@ def describe_file(location: Location) -> dict[str, Any]:
         if threading.current_thread() is threading.main_thread():  # a save that goes on hides no hang in training
             watchdog.beat()
     return {"sha256": digest.hexdigest(), "bytes": size}
-
-
-def region_to_json(region: Region) -> dict[str, Any]:
-    if isinstance(region, Flat):
-        return {"flat": [region.start, region.stop]}
-    return {"box": [list(region.offsets), list(region.sizes)]}
-
-
-def region_from_json(piece: dict[str, Any]) -> Region:
-    return Flat(*piece["flat"]) if "flat" in piece else Box(*map(tuple, piece["box"]))
 
 
 def step_name(step: int) -> str:

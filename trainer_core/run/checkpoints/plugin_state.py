@@ -10,7 +10,7 @@ import torch
 from trainer_core.errors import RunError
 from trainer_core.model.weights.shards import Shard
 from trainer_core.model.weights.slices import WEIGHT, Box, Shape, Slice
-from trainer_core.parallel.world import World
+from trainer_core.parallel.world import World, gather_unless_alike
 from trainer_core.plugins.callback import Callback, Trainer
 from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.run.checkpoints.reader import CheckpointReader
@@ -83,7 +83,7 @@ def collect_state(callbacks: Mapping[str, Callback], world: World) -> PluginStat
             faults += [f"{owner}: state_dict()[{key!r}] {fault}" for fault in _slice_faults(parts)]
             values.setdefault(owner, {})[key] = entry
             slices += [replace(part, name=f"{owner}/{key}/{part.name}", kind=WEIGHT) for part in parts]
-    everyones = world.gather([values, {part.name: part.shape for part in slices}, faults])
+    everyones = gather_unless_alike(world, [values, {part.name: part.shape for part in slices}, faults])
     for _, _, theirs in everyones:
         if theirs:
             raise RunError(theirs[0])

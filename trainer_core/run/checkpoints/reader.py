@@ -10,7 +10,8 @@ from trainer_core.model.weights.slices import WEIGHT, Region, Slice
 from trainer_core.model.weights.source import Reader, StateLayout
 from trainer_core.model.weights.tensor_files import StoredTensor, list_tensors, read_region, reads_of
 from trainer_core.prefetch import in_threads
-from trainer_core.run.checkpoints.manifest import Manifest, region_from_json
+from trainer_core.run.checkpoints.manifest import Manifest
+from trainer_core.run.checkpoints.pieces import pieces_over
 from trainer_core.stores.bucket import BucketPath
 from trainer_core.stores.scratch import BLOCK
 
@@ -46,14 +47,8 @@ class CheckpointReader:
 
     def _pieces(self, name: str, kind: str, region: Region) -> list[tuple[Region, StoredTensor]]:
         entry = self._manifest.tensors[name][kind]
-        shape = tuple(entry["shape"])
-        wanted = region.boxes(shape)
-        return [
-            (held, self._stored(piece["file"])[piece["key"]])
-            for piece in entry["pieces"]
-            if (held := region_from_json(piece))
-            and any(box.overlap(other) for box in held.boxes(shape) for other in wanted)
-        ]
+        found = pieces_over(entry["pieces"], tuple(entry["shape"]), region)
+        return [(held, self._stored(file)[key]) for held, file, key in found]
 
     def optimizer_state(self, name: str) -> StateLayout:
         if not self._with_optimizer or name not in self._manifest.tensors:

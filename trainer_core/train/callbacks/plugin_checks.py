@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from trainer_core.errors import RunError
+from trainer_core.parallel.world import gather_unless_alike
 from trainer_core.plugins.callback import Callback, Step, Trainer
 
 
@@ -16,7 +17,7 @@ class PluginChecks(Callback):
         if not 0 <= step.lr < math.inf:
             fix = "give a finite learning rate of 0 or more"
             raise RunError(f"a callback set step.lr to {step.lr} in step {step.number}; {fix}")
-        first, *others = trainer.world.gather({"lr": step.lr, "skip": step.skip})
+        first, *others = gather_unless_alike(trainer.world, {"lr": step.lr, "skip": step.skip})
         for rank, theirs in enumerate(others, 1):
             for name, value in theirs.items():
                 if value != first[name]:
