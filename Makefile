@@ -15,7 +15,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist workste
 KIT := .offline-kit
 KIT_PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(KIT)
 KIT_PYTHON_VERSION ?= 3.12
-OLDEST := VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt PYTHON=$(or $(OLDEST_PYTHON),python3.12)
+OLDEST := VENV=.venv-oldest CONSTRAINTS=.venv-oldest/constraints.txt PYTHON=$(or $(OLDEST_PYTHON),python3.12)
 
 QUICK := tests/indexed_data tests/matrix tests/released/test_released.py tests/grpo/test_prompts.py \
 	$(patsubst %,tests/core/test_%.py,bad_input callbacks command_line own_tasks plugins resume) \
@@ -45,6 +45,7 @@ test-gpu: $(VENV)/.dev
 	$(MAKE) demo
 
 test-oldest:
+	mkdir -p .venv-oldest && $(PYTHON) scripts/lower_bounds.py > .venv-oldest/constraints.txt
 	$(MAKE) test $(OLDEST)
 
 ifeq ($(wildcard $(KIT)),)
