@@ -42,6 +42,7 @@ nav:
       - guides/own-model.md
   - Running:
       - guides/engines.md
+      - guides/experts.md
       - guides/speed.md
       - guides/checkpoints.md
       - guides/history.md

@@ -19,6 +19,7 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 PART_SECONDS, LINES_KEPT = 570, 300
+EXPERTS = "tests/gpu/test_experts.py"
 MACHINE = """
 import os, platform, torch
 from importlib import metadata
@@ -46,7 +47,16 @@ def parts(has_gpu: bool, scratch: Path) -> dict[int, list[Check]]:
         return [*speed, *(f"--only={peer}" for peer in peers)]
 
     kernels = ["-n8", "-m", "gpu", "tests/gpu/test_kernels.py"] if has_gpu else ["tests/shadow", "-k", "window"]
-    others = ["-n8", "-m", "gpu", "tests/gpu", "tests/backends", "--ignore=tests/gpu/test_kernels.py"]
+    others = [
+        "-n8",
+        "-m",
+        "gpu",
+        "tests/gpu",
+        "tests/backends",
+        "--ignore=tests/gpu/test_kernels.py",
+        f"--ignore={EXPERTS}",
+    ]
+    experts = ["-n4", "-m", "gpu", EXPERTS] if has_gpu else ["tests/shadow", "-k", "expert or bias"]
     return {
         1: [
             Check("The headline command", [*headline, f"run_dir={scratch}/run"], 300),
@@ -63,7 +73,10 @@ def parts(has_gpu: bool, scratch: Path) -> dict[int, list[Check]]:
                 "The other engines' speed", against("ours env=deepspeed", "ours backends.pytorch.strategy=fsdp"), 400
             ),
         ],
-        4: [Check("Muon's update", ["-m", "benchmarks.muon", *(["--width=2048"] if has_gpu else [])], 300)],
+        4: [
+            Check("Experts, wide heads and 4-bit weights", [*pytest, *experts], 270),
+            Check("Muon's update", ["-m", "benchmarks.muon", *(["--width=2048"] if has_gpu else [])], 300),
+        ],
     }
 
 

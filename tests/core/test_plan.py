@@ -85,10 +85,13 @@ def test_hours_follow_the_operations_that_torch_counts(tiny, planned):
     model.set_attn_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         model(ids, labels=ids).loss.backward()
-    plan = planned(tiny.file(), "--gpu=a100", "--mfu=50%", "--nproc=4")
+    plan = planned(tiny.file(), "--gpu=a100", "--mfu=50%")
     # torch also counts the half of attention that is masked.
     assert plan["flops"] == pytest.approx(20 * counter.get_total_flops(), rel=0.05)
-    assert plan["gpu_hours"] == pytest.approx(plan["flops"] / 156e12 / 3600) == 4 * plan["hours"]
+    assert plan["gpu_hours"] == pytest.approx(plan["flops"] / 156e12 / 3600) == plan["hours"]
+    on_four = planned(tiny.file(), "--gpu=a100", "--nproc=4")  # so small a model waits for its all-reduce
+    seconds = 20 * 2 * 4 * plan["parameters"] * 3 / 4 / 300e9
+    assert on_four["hours"] == pytest.approx(seconds / 3600, abs=0) == on_four["gpu_hours"] / 4
     assert (plan["device_memory"], plan["precision"]) == (80 * 2**30, "bf16")
 
 

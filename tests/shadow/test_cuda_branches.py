@@ -11,6 +11,7 @@ from tests.core.test_optimizers import MIXED, plain_mixed
 from tests.finetuning.test_engines import JOBS, assert_export_equals, made, starting_model
 from tests.gpu.test_preferences_and_teachers import job_for
 from tests.grpo.support import Grpo, assert_same_run
+from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, merged, records
 from tests.harness.shadow.ranks import Ranks
@@ -62,6 +63,18 @@ def test_experts_multiply_in_half_precision_under_autocast(ranks, tmp_path):
     logs = travel(ranks, tiny, ["ddp"])
     assert all(log.kernels["_grouped_mm"] for log in logs)
     tiny.assert_equals(tiny.plain(), records(tiny.run), "bf16")
+
+
+def test_expert_parallelism_waits_once_in_each_layer(ranks, tmp_path):
+    tiny = pretraining(tmp_path, "bf16", config=TINY | {"model_type": "mixtral", "num_local_experts": 4})
+    logs = travel(ranks, tiny, ["ep"], waits=1 + 2 * 2)  # layers and micro-batches
+    assert all(log.kernels["_grouped_mm"] for log in logs)
+    tiny.assert_equals(tiny.plain(), records(tiny.run), "bf16")
+
+
+def test_a_routers_bias_adds_no_wait(ranks, tmp_path):
+    travel(ranks, tiny := pretraining(tmp_path, "bf16", config=FAMILIES["GLM-4.5"] | {"num_hidden_layers": 2}), ["ddp"])
+    assert all(one.any() for name, one in tiny.finished_model().named_buffers() if "e_score" in name)
 
 
 def test_a_moving_average_adds_no_wait(ranks, tmp_path):

@@ -92,7 +92,7 @@ class Train(Options):
     balance_bias: NonNegative = 0.0
     """How far each update moves the bias with which a router such as DeepSeek-V3's chooses its experts: down for those
     that got more than the mean of the step's tokens, and up for the others. The
-    [default](../guides/pretraining.md#balancing-by-a-bias) is 0.001 in pretraining."""
+    [default](../guides/experts.md#balancing-by-a-bias) is 0.001 in pretraining."""
     skip_steps: list[Steps] = []
     """A list of steps (`7`) and ranges of steps (`100-120`) to skip. Their data is not trained on, and the weights are
     not updated."""

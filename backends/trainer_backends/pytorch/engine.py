@@ -215,7 +215,8 @@ def _prefetch_in_order(model: nn.Module, units: Sequence[Any]) -> None:
     """FSDP overlaps a gather with computing only if the host runs ahead, and the host waits at each layer's experts."""
     for whole in (model, *api.companions_of(model).values()):
         others = {module for one in api.companions_of(whole).values() for module in one.modules()}
-        for unit, following in pairwise(one for one in whole.modules() if one in units and one not in others):
+        own: list[Any] = [one for one in whole.modules() if one in units and one not in others]
+        for unit, following in pairwise(own):
             unit.set_modules_to_forward_prefetch([following])
 
 
