@@ -191,7 +191,7 @@ class ChatTemplate:
             last = len(text) - shared_length(text[first:][::-1], other[first:][::-1])
             start = self._start(text, self._render(earlier, chat.tools, prompting=True), done, first)
             if other == text or start is None or (end := self._end.search(text, last)) is None:
-                raise BadRow(f"cannot find where message {number + 1} starts or ends in the rendered chat. {ADVICE}")
+                raise BadRow(f"cannot find where message {number + 1} starts or ends in the template's text. {ADVICE}")
             done = end.end()
             yield start, done
 
