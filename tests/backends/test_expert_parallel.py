@@ -14,6 +14,7 @@ from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, TOLERANCES, Tiny, records
 from tests.harness.shrunk import shrunk
 from trainer_core import UserError
+from trainer_core.cli import main
 
 MODELS = {name: FAMILIES[name] for name in ("Mixtral", "Qwen3 MoE", "gpt-oss")}
 MODELS["DeepSeek-V3"] = shrunk(
@@ -104,6 +105,24 @@ def test_what_cannot_work_is_refused(tmp_path, config, options, train, message):
         Job(tmp_path, "sft", config, backends=backends, train=train).fit(2)
 
 
+def test_eval_verify_and_a_half_precision_export(tmp_path, capsys):
+    job = Job(tmp_path, "sft", MODELS["DeepSeek-V3"], train={"steps": 1}, **layout_keys("ep"))
+    weights = load_file(file := job.start / "model.safetensors")
+    biases = {name: 7 + torch.arange(4) / 1000 for name in weights if "e_score" in name}
+    save_file(weights | biases, file, {"format": "pt"})
+    job.fit(2, checkpoint={"precision": "bf16"})
+    found = load_file(job.run / "model/model.safetensors")
+    assert all(torch.equal(found[name], bias) for name, bias in biases.items())
+    assert found["lm_head.weight"].dtype == torch.bfloat16
+    capsys.readouterr()
+    assert main(["eval", str(job.run), "--json"]) == 0
+    expected = records(job.run, "eval")[-1]["loss"]
+    assert json.loads(capsys.readouterr().out)["valid"]["loss"] == pytest.approx(expected, abs=1e-5)
+    assert main(["eval", str(job.run), "backends.pytorch.expert_parallel=4"]) == 2
+    (file := tmp_path / "recipe.yaml").write_text(json.dumps(job.values))
+    assert main(["verify", str(file), "--steps=2", "--env=pytorch"]) == 0
+
+
 def plain_loop_with_a_bias(tiny, steps, rate):
     model = tiny.finished_model(tiny.folder / "start").train()
     routers = [module for module in model.modules() if hasattr(module, "e_score_correction_bias")]
@@ -160,7 +179,7 @@ def test_a_bias_stays_in_fp32_in_half_precision(tmp_path, layout):
 @pytest.mark.parametrize(
     ("task", "config", "model", "message"),
     [
-        ("sft", MODELS["Mixtral"], {}, "is for routers with a selection bias"),
+        ("sft", MODELS["Mixtral"], {}, "is for the routers that docs/guides/experts.md lists"),
         ("sft", MODELS["DeepSeek-V3"], {"lora": {}}, "an adapter cannot hold the routers' biases"),
         ("dpo", MODELS["DeepSeek-V3"], {}, "needs a next-token loss"),
     ],

@@ -104,8 +104,8 @@ def test_undeclared_replicas_that_differ_end_the_run_after_one_step(tiny):
 def test_a_plugins_slices_that_come_to_differ_are_not_saved(tiny):
     with pytest.raises(RunError, match=r"callbacks\.drift: state_dict\(\)\['values'\] differs .* 0 and 1, in table"):
         tiny.fit(2, callbacks={"drift": {"how": "swap"}}, checkpoint={"every": 1})
-    assert not (tiny.run / "checkpoints/step-00000002").exists()
-    assert len(records(tiny.run)) == 2
+    assert [folder.name for folder in tiny.run.glob("checkpoints/step-*")] == ["step-00000001"]
+    assert len(records(tiny.run)) <= 3  # the writing thread finds it, and the next save waits for that
 
 
 def test_copies_may_differ_by_rounding(tiny):

@@ -89,6 +89,10 @@ def test_hours_follow_the_operations_that_torch_counts(tiny, planned):
     # torch also counts the half of attention that is masked.
     assert plan["flops"] == pytest.approx(20 * counter.get_total_flops(), rel=0.05)
     assert plan["gpu_hours"] == pytest.approx(plan["flops"] / 156e12 / 3600) == plan["hours"]
+    slow = "--gpu=a100", "--mfu=0.01%"  # at which no link is the limit
+    one, idle = (planned(tiny.file(), *slow, f"--nproc={ranks}")["hours"] for ranks in (1, 28))
+    assert idle == pytest.approx(one / 7, abs=0)  # the batch has seven rows
+    assert planned(tiny.file(), *slow, "model.activation_checkpointing=true")["hours"] == pytest.approx(one * 4 / 3)
     on_four = planned(tiny.file(), "--gpu=a100", "--nproc=4")  # so small a model waits for its all-reduce
     seconds = 20 * 2 * 4 * plan["parameters"] * 3 / 4 / 300e9
     assert on_four["hours"] == pytest.approx(seconds / 3600, abs=0) == on_four["gpu_hours"] / 4

@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--network",
-        type=float,
+        type=_gigabits,
         metavar="GBITS",
         help="the speed of a node's network in Gb/s, for all its GPUs together (default: that of NVIDIA's DGX with "
         "--gpu, which is 3200 for the H100)",
@@ -101,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
         gpu = _gpu_here(layout) if capacity is None else gpu
         if args.mfu is not None and gpu is None:
             raise UserError("--mfu is a share of a GPU's peak FLOP/s; name the GPU, as in --gpu H100")
-        if args.network is not None and not (gpu and 0 < args.network < math.inf):
+        if args.network is not None and not (gpu and args.network):
             raise UserError("--network needs a speed above 0 and a known GPU, as in --network 400 --gpu H100")
         speeds = None
         if gpu and layout.precision != "fp32":
@@ -142,22 +142,25 @@ def run(args: argparse.Namespace) -> int:
         say(json.dumps(facts | asdict(layout) | memory | {"recommended": best and asdict(best)}, indent=2))
         return 0
     say("\n".join(_overview(facts, list(data_lines(course)), planner, layout)))
-    say("\nEstimated memory on each device:")
-    for found in (own, *others):
-        name = (
-            "as written" if found is own else f"{found.env} " + " ".join(f"{k}={v}" for k, v in found.options.items())
-        )
+    say("\nEstimated memory on each device, with the recipe's micro-batch and activation checkpointing:")
+    names = ["as written", *(f"{one.env} " + " ".join(f"{k}={v}" for k, v in one.options.items()) for one in others)]
+    width = max(42, *map(len, names))
+    for name, found in zip(names, (own, *others), strict=True):
         verdict = "fits" if planner.fits(found) else "too large"
-        line = f"  {name.lower():42}{size_in_words(found.bytes):>11}  {verdict:11}micro_batch {found.micro_batch}"
-        say(line + (f", {_hours(found, facts)} hours" if speeds and layout.ranks > 1 else ""))
+        line = f"  {name.lower():{width}}{size_in_words(found.bytes):>11}  {verdict:11}micro_batch {found.micro_batch}"
+        say(line + (f", {_hours(found, facts)} hours" if speeds and layout.ranks > 1 and planner.fits(found) else ""))
     for note in _notes(recipe, absent, planner):
         say(f"\nnote: {note}")
     if best is None:
         say("\nNothing fits. Add devices, shorten data.seq_len, or train with model.lora.")
         return 0
     choice = "the recipe as written" if best == own else _arguments(best, recipe, registry)
-    if best.slowdown != own.slowdown:
-        choice += f", for {_hours(best, facts)} hours"
+    if best.idle:
+        say(
+            f"\nnote: {counted(best.idle, 'device')} would get no row in a step; raise train.global_batch, or use fewer"
+        )
+    if speeds and best != own:
+        say(f"\nThe settings below would take {_hours(best, facts)} hours.")
     if absent.paths:
         say("\nA launch would be refused until the data is there:")
         for problem in absent.problems:
@@ -202,6 +205,12 @@ def _gpu_named(text: str) -> Gpu:
         advice = choose_from(text, [gpu.name.replace(" ", "-") for gpu in GPUS])
         raise UserError(f"--gpu: the peak FLOP/s of {text} is not known; {advice}")
     return found
+
+
+def _gigabits(text: str) -> float:
+    if found := re.fullmatch(r"(\d+\.?\d*) ?(G|Gb|Gb/s|Gbps)?", text):
+        return float(found[1])
+    raise argparse.ArgumentTypeError(f"{text} is not a number of gigabits a second; write it as 400 or 400G")
 
 
 def _share(text: str | None) -> float:
@@ -253,13 +262,15 @@ def _overview(facts: dict[str, Any], data: Sequence[str], planner: Planner, layo
     if facts["hours"] is not None:
         time = f"{_rounded(facts['hours'])} hours, or {_rounded(facts['gpu_hours'])} GPU-hours"
         time += f", at {facts['mfu'] * 100:.3g}% of the peak"
+        if facts["slowdown"] > 1.05:
+            cause = "as written, the links, idle GPUs or recomputed activations make a step"
+            time += f"\n{'':12}{cause} {facts['slowdown']:.1f} times as long"
     else:
         time = "to estimate the hours, " + ("use bf16 or fp16" if facts["gpu"] else "name a GPU, as in --gpu H100")
     yield f"compute     {facts['flops']:.2e} FLOPs; {time}"
     if layout.device == "cuda" and layout.ranks > 1:
         within, between = (size_in_words(int(size)) for size in facts["traffic"].values())
-        verdict = f", which takes {facts['slowdown']:.1f} times as long as its arithmetic" * (facts["slowdown"] > 1.05)
-        yield f"traffic     in a step, each GPU sends {within} within its node and {between} to others{verdict}"
+        yield f"traffic     in a step, each GPU sends {within} within its node and {between} to others"
 
 
 def _hours(found: Estimate, facts: dict[str, Any]) -> str:

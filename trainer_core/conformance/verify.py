@@ -106,7 +106,7 @@ class Verification:
         return self._bits
 
     def _setup(self) -> Setup:
-        recipe = Recipe.load(self._values)
+        recipe = Recipe.load(self._values | {"backends": {}})  # their options may need several ranks
         return Setup(recipe, Registry(recipe.plugins), Layout(self.layout.device, "fp32", 1, 1), continued=False)
 
     def _cut_to_fit(self, asked: int | None) -> tuple[int, int] | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from operator import methodcaller
 from statistics import fmean
 from typing import Any
@@ -41,8 +41,10 @@ class Estimate:
     traffic: Traffic
     """What each device sends in a step."""
     slowdown: float
-    """A step's time as a multiple of its arithmetic's. It is above 1 if a link cannot keep up, and 1 if the GPU is not
-    known."""
+    """A step's time as a multiple of that of its useful arithmetic on all devices. Idle devices, recomputed
+    activations and a link that cannot keep up raise it. It is 1 if the GPU is not known."""
+    idle: int
+    """How many devices get no row in a step."""
 
 
 @dataclass(frozen=True)
@@ -129,8 +131,8 @@ class Planner:
     def recommended(self) -> Estimate | None:
         """Returns the recipe's own settings or a variant that fits, or None.
 
-        Of those that are about as fast as the fastest, it takes the recipe's own, or else the first variant. It prefers
-        variants without offloading, and then those without tensor or context parallelism.
+        Of those that are about as fast as the fastest, it takes the recipe's own. Otherwise it prefers variants
+        without offloading, without tensor or context parallelism, of the recipe's engine, and with less traffic.
         """
         own = [found] if self.fits(found := self.as_written()) else []
         if own and found.slowdown <= _NEARLY_AS_FAST:
@@ -139,10 +141,15 @@ class Planner:
         fitting = own + ([found for found in fitting if not found.options.get("offload")] or fitting)
         fastest = min((found.slowdown for found in fitting), default=1.0)
         fast = [found for found in fitting if found.slowdown <= _NEARLY_AS_FAST * fastest]
-        return min(fast, key=lambda found: found not in own and self._splits_rows(found), default=None)
+        return own[0] if own and own[0] in fast else min(fast, key=self._drawbacks, default=None)
 
-    def _splits_rows(self, found: Estimate) -> bool:
-        return self._backend(found.env, found.options).ranks_per_replica() > 1
+    def _drawbacks(self, found: Estimate) -> tuple[float, ...]:
+        splits_rows = self._backend(found.env, found.options).ranks_per_replica() > 1
+        return (
+            (splits_rows, found.env != self._recipe.env, sum(astuple(found.traffic)))
+            if self._speeds
+            else (splits_rows,)
+        )
 
     def _backend(self, env: str, options: Mapping[str, Any]) -> Backend:
         return self._registry.backend(self._recipe.model_copy(update={"backends": {env: dict(options)}}), env)
@@ -181,15 +188,18 @@ class Planner:
             recomputed=1 / every if every else 0.0,
         )
         traffic = backend.traffic(size, step, self._layout)
-        return Estimate(env, options, micro_batch, every, int(peak), traffic, self._slowdown(traffic))
+        batch, ranks = self._recipe.train.global_batch, self._layout.ranks
+        # All wait for the replica with the most rows, and a forward pass is a third of the arithmetic.
+        slowdown = self._slowdown(traffic, computing=rows * (ranks // ways) / batch * (1 + step.recomputed / 3))
+        return Estimate(env, options, micro_batch, every, int(peak), traffic, slowdown, max(ranks - batch * ways, 0))
 
-    def _slowdown(self, traffic: Traffic) -> float:
+    def _slowdown(self, traffic: Traffic, computing: float) -> float:
         """Takes the links to work beside each other and beside the arithmetic, so the slowest of them sets the pace."""
         if (speeds := self._speeds) is None:
             return 1.0
         tokens = self._recipe.train.global_batch * self.fill * self._recipe.data.seq_len / self._layout.ranks
         sending = max(traffic.within_node / speeds.within_node, traffic.between_nodes / speeds.between_nodes)
-        return max(1.0, sending * speeds.flops / (tokens * self.setup.blueprint.flops_per_token()))
+        return max(computing, sending * speeds.flops / (tokens * self.setup.blueprint.flops_per_token()))
 
 
 def _memory_here(layout: Layout) -> int:

@@ -108,9 +108,16 @@ def _in_files(
         sources = {name: name for name in weights.shapes} | (manifest.base or {})["tied"]
         own_names = {stored_name(name): own for name, own in sources.items()}
         return {name: weights.shapes[own] for name, own in own_names.items()}, lambda name: weight(own_names[name])
-    if (assets / "config.json").is_file() and (model := _model_to_convert(assets)) is not None:
-        return as_in_files(model, weights.shapes, weight)
-    return weights.shapes, weight
+    if (model := _stock_model(assets)) is None:
+        return weights.shapes, weight
+    # What transformers itself loads in fp32, such as a router's bias, whose rounding would send tokens elsewhere.
+    wide = set(model._keep_in_fp32_modules_strict or ())
+    wide.update(model._keep_in_fp32_modules or () if dtype == torch.float16 else ())
+
+    def stored(name: str) -> torch.Tensor:
+        return weights.read(name, torch.float32 if any(f".{part}." in f".{name}." for part in wide) else dtype)
+
+    return as_in_files(model, weights.shapes, stored) if is_converted_on_load(model) else (weights.shapes, stored)
 
 
 def difference_from(manifest: Manifest, folder: Path) -> str | None:
@@ -120,7 +127,8 @@ def difference_from(manifest: Manifest, folder: Path) -> str | None:
         if name := next(_edited_assets(manifest.assets, folder, as_adapter), None):
             return f"{name} differs"
         stored = {name: one for file in folder.glob("*.safetensors") for name, one in list_tensors(file).items()}
-        dtype = next((one.dtype for one in stored.values() if one.dtype.is_floating_point), torch.float32)
+        floating = (one.dtype for one in stored.values() if one.dtype.is_floating_point)
+        dtype = min(floating, key=lambda one: one.itemsize, default=torch.float32)
         shapes, weight = _in_files(manifest, Weights(manifest, merge=not as_adapter, base_path=None), dtype)
         if dict(shapes) != {name: one.shape for name, one in stored.items()}:
             return "its tensors have different names or shapes"
@@ -170,14 +178,12 @@ def _shards(sizes: dict[str, int], most: int) -> dict[str, list[str]]:
     return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": names for number, names in enumerate(groups, 1)}
 
 
-def _model_to_convert(folder: Path) -> Any:
-    """Returns an empty model if transformers renames or fuses its tensors on loading, and otherwise None."""
+def _stock_model(folder: Path) -> Any:
+    """Returns the model without weights if its class is one of transformers', and otherwise None."""
     import transformers
 
-    settings = json.loads((folder / "config.json").read_bytes())
-    kind = getattr(transformers, (settings.get("architectures") or [""])[0], None)
-    if kind is None:
+    settings = json.loads(file.read_bytes()) if (file := folder / "config.json").is_file() else {}
+    if (kind := getattr(transformers, (settings.get("architectures") or [""])[0], None)) is None:
         return None
     with torch.device("meta"):
-        model = kind(transformers.AutoConfig.from_pretrained(folder))
-    return model if is_converted_on_load(model) else None
+        return kind(transformers.AutoConfig.from_pretrained(folder))

@@ -10,6 +10,7 @@ from trainer_core.estimate.absent_data import AbsentData
 from trainer_core.evaluate.answers import question_sets, score_fault
 from trainer_core.evaluate.benchmarks.opening import check_benchmarks
 from trainer_core.evaluate.benchmarks.runner import Benchmarks
+from trainer_core.files import counted
 from trainer_core.launch.launcher import launch
 from trainer_core.launch.signals import StopFlag
 from trainer_core.launch.topology import Topology
@@ -20,7 +21,7 @@ from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.callback import Trainer
 from trainer_core.plugins.observer import Record
 from trainer_core.plugins.registry import Registry
-from trainer_core.recipe.changes import changed_keys, covers
+from trainer_core.recipe.changes import changed_keys, covers, stored_form
 from trainer_core.recipe.schema import Generate, Recipe, located
 from trainer_core.recipe.values import seconds_in
 from trainer_core.run.checkpoints.manifest import Manifest
@@ -50,7 +51,7 @@ def score_checkpoint(
             absent = AbsentData(recipe, registry)
             refuse(absent.problems if reads_data else ())
         layout = choose_layout(recipe, topology)
-        setup = Setup(recipe, registry, layout, continued=True)
+        recipe, setup = _fitted(recipe, manifest, registry, layout)
         refuse(model_problems(setup.blueprint, manifest))
         if reads_data:
             held = _validation(setup, manifest)
@@ -64,6 +65,21 @@ def score_checkpoint(
     if fault := score_fault(answers):
         tell(f"note: {fault}")
     return [without_infinities(record) for record in records], answers
+
+
+def _fitted(recipe: Recipe, manifest: Manifest, registry: Registry, layout: Layout) -> tuple[Recipe, Setup]:
+    """The run's backend options may need more ranks than this command has. Those that the command gives are kept."""
+    try:
+        return recipe, Setup(recipe, registry, layout, continued=True)
+    except UserError as error:
+        is_asked = stored_form(recipe)["backends"] != stored_form(Recipe.model_validate(manifest.recipe))["backends"]
+        if is_asked or not all(covers(["backends"], problem.key or "") for problem in error.problems):
+            raise
+    tell(
+        f"note: the run's options under `backends` do not fit {counted(layout.ranks, 'rank')}, so the defaults are used"
+    )
+    recipe = recipe.model_copy(update={"backends": {}})
+    return recipe, Setup(recipe, registry, layout, continued=True)
 
 
 def _validation(setup: Setup, manifest: Manifest) -> Validation:

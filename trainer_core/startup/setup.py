@@ -147,8 +147,8 @@ class Setup:
             message = "is for the routers that docs/guides/pretraining.md lists, and this model has none; remove it"
             yield Problem(message, "train.balance_loss")
         if train.balance_bias and self.task.loss_is_log_perplexity and not can_balance_by_bias(self.model):
-            message = "is for routers with a selection bias, as in DeepSeek-V3 and GLM, and this model has none"
-            yield Problem(f"{message}; remove it, or use train.balance_loss", "train.balance_bias")
+            message = "is for the routers that docs/guides/experts.md lists, and does not support this model; remove it"
+            yield Problem(message, "train.balance_bias")
         elif train.balance_bias and self.recipe.model.lora is not None:
             yield Problem("an adapter cannot hold the routers' biases; remove it, or model.lora", "train.balance_bias")
         asked = self.recipe.model.config
@@ -177,7 +177,9 @@ class Setup:
             return
         if reason := self.backend.why_not_exact():
             able = [f"--env {name}" for name, backend in self._other_backends() if backend.why_not_exact() is None]
-            yield Problem(f"{reason}; turn it off" + (f", or use {' or '.join(able)}" if able else ""), "train.exact")
+            yield Problem(
+                f"{reason}; remove train.exact" + (f", or use {' or '.join(able)}" if able else ""), "train.exact"
+            )
         yield from self.optimizers.against_exactness()
         tracking = (name for name, one in self.model.named_modules() if getattr(one, "track_running_stats", False))
         if name := next(tracking, None):

@@ -46,6 +46,7 @@ class PyTorch(api.Backend):
         {"strategy": "fsdp", "shard_within": "node"},
         {"strategy": "fsdp"},
         *({"strategy": "fsdp", "expert_parallel": ways} for ways in (2, 4, 8, 16, 32, 64)),
+        {"strategy": "fsdp", "shard_within": "node", "expert_parallel": 8},
         *({"strategy": "fsdp", key: ways} for key in ("tensor_parallel", "context_parallel") for ways in (2, 4, 8)),
     )
 
@@ -86,10 +87,13 @@ class PyTorch(api.Backend):
             yield api.Problem("needs FSDP; add backends.pytorch.strategy=fsdp", key)
         elif faults := expert_faults(model, 1):
             yield api.Problem(f"{faults[0]}; remove this key", key)
-        elif (faults := expert_faults(model, ways)) or span % ways:
-            cause = faults[0] if faults else f"{ways} does not divide the number of ranks that shard the model, {span}"
+        elif faults := expert_faults(model, ways):
             nearest = _nearest(ways, span, lambda n: not expert_faults(model, n))
-            yield api.Problem(f"{cause}; the nearest that works is {nearest}", key)
+            yield api.Problem(f"{faults[0]}; the nearest that works is {nearest}", key)
+        elif span % ways:
+            cause = f"{ways} does not divide the number of ranks that shard the model, {span}"
+            flag = "--nproc" if self.options.shard_within == "job" else "backends.pytorch.shard_within"
+            yield api.Problem(f"{cause}; lower it, or make {flag} a multiple of {ways}", key)
 
     def limits(self) -> dict[str, str]:
         limits = {}

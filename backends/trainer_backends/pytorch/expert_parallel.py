@@ -23,7 +23,9 @@ _BY_EXPERT = "grouped_gemm"
 def expert_faults(model: Any, ways: int) -> list[str]:
     """Why this model's experts cannot be divided among `ways` ranks."""
     if not (layers := _planned(model)):
-        return [f"{type(model).__name__} has no experts, or transformers has no expert-parallel plan for them"]
+        if any("experts" in name.split(".") for name, _ in model.named_parameters()):
+            return [f"transformers has no expert-parallel plan for {type(model).__name__} that we support"]
+        return [f"{type(model).__name__} has no experts"]
     faults = []
     for name, weights in layers.items():
         experts = _unadapted(model.get_submodule(name))

@@ -48,7 +48,7 @@ def _faults(model: Any, ways: int) -> list[str]:
         if style == _TABLE_BY_HEAD or (style == _WHOLE_ON_PARTS and not _has_parts(module)):
             continue
         if style not in (*_BY_COLUMN, *_BY_ROW) or type(module) is not nn.Linear:
-            faults.append(f"{kind}'s plan has {style} for {name}, a {type(module).__name__}, which is not supported")
+            faults.append(f"{kind}'s plan splits {name} in a way that is not supported ({style})")
         elif (size := module.out_features if style in _BY_COLUMN else module.in_features) % ways:
             faults.append(f"{ways} does not divide the {size} features of {name}")
     # Between a split by column and one by row, a weight that the plan omits would get part of its gradient.
