@@ -41,7 +41,7 @@ def megatrons_balance(logits, rows, function, weight):
     ],
 )
 def test_both_equal_a_plain_loop(tmp_path, family, function, tour):
-    train = {"steps": 4, "z_loss": 0.01, "balance_loss": 0.1}
+    train = {"steps": 4, "z_loss": 0.01, "balance_loss": 0.1, "balance_bias": 0}
     tiny = Tiny(tmp_path, FAMILIES[family], train=train, model={"activation_checkpointing": 2}, **STEADY)
     for step, (layout, ranks) in enumerate(tour, 1):
         found = tiny.fit(ranks, stop_at=step if step < len(tour) else None, **layout_keys(layout))

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import time
+from importlib import metadata
 
 import pytest
 import torch
@@ -101,7 +102,7 @@ def test_an_edited_plugin_and_another_library_are_noted(tiny, capsys, monkeypatc
     tiny.fit(stop_at=3, plugins=[str(plugin)])
     output = capsys.readouterr().out
     assert f"the code of the plugin {plugin} has changed" in output
-    assert f"torch {torch.__version__} is now 99" in output
+    assert f"torch {metadata.version('torch')} is now 99" in output
 
 
 def test_a_prune_that_fails_is_a_note_and_is_tried_again(tiny, monkeypatch, capsys):
@@ -139,6 +140,7 @@ def test_a_node_waits_longer_than_nfs_remembers_a_missing_name(tmp_path, monkeyp
     clock.monotonic, clock.sleep = lambda: clock.now, lambda seconds: setattr(clock, "now", clock.now + seconds)
     world = SimpleNamespace(rank=0, size=2, local_size=1, gather=lambda value: [value])
     monkeypatch.setattr(sharing, "time", clock)
+    monkeypatch.setattr(sharing, "from_first", lambda _, work: work())
     with monkeypatch.context() as patch:
         patch.setattr(Path, "exists", lambda _: clock.now > 61)
         sharing.check_shared(RunFolder(tmp_path), world, notes.append)

@@ -89,12 +89,12 @@ def test_an_append_adds_only_new_files_and_changes_no_shard(texts, capsys):
     assert "raw/b.jsonl has changed since it was added" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("raw", ["raw", "s3://runs/raw"])
+@pytest.mark.parametrize("raw", ["raw", "s3://runs/edited"])
 def test_an_append_knows_a_file_by_its_whole_content(tmp_path, monkeypatch, store, capsys, raw):
     def put(name, content):
         Path("raw", name).write_bytes(content)
         os.utime(f"raw/{name}", (0, 0))
-        store.pipe(f"runs/raw/{name}", content)
+        store.pipe(f"runs/edited/{name}", content)
         return f"{raw}/{name}"
 
     monkeypatch.chdir(tmp_path)

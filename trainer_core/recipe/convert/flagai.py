@@ -37,6 +37,7 @@ def from_flagai(config: dict[str, Any], ranks: int | None) -> Draft:
     if "fp16" not in config:
         draft.set("train.precision", "auto", "the config leaves fp16 to its script")
     draft.set("train.balance_loss", 0, "FlagAI has none")
+    draft.set("train.balance_bias", 0, "FlagAI has none")
     draft.validate_on_every_row()
     _model_keys(flags, draft)
     _data_keys(flags, draft)

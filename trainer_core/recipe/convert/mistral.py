@@ -93,6 +93,7 @@ def from_mistral(values: dict[str, Any], ranks: int | None) -> Draft:
     draft.set("train.global_batch", config.batch_size * config.num_microbatches * ranks, sizes)
     draft.set("train.micro_batch", config.batch_size, "batch_size")
     draft.set("train.balance_loss", 0, "mistral-finetune has none")
+    draft.set("train.balance_bias", 0, "mistral-finetune has none")
     draft.set("optimizer.lr", config.optim.lr)
     draft.set("optimizer.betas", [0.9, 0.95], "fixed in mistral-finetune")
     draft.set("optimizer.weight_decay", config.optim.weight_decay)

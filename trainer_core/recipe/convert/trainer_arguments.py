@@ -84,6 +84,8 @@ def balance(keys: Keys) -> None:
     inner = changes.get("text_config")
     if pretrains and not (inner if isinstance(inner, dict) else changes).get("output_router_logits"):
         draft.set("train.balance_loss", 0, "for experts; remove it if the model's config sets output_router_logits")
+    if pretrains:
+        draft.set("train.balance_bias", 0, "for experts; transformers never moves a router's bias")
 
 
 def lora_dropout(keys: Keys, is_off: bool) -> None:

@@ -31,16 +31,17 @@ def refuse_differing_copies(own: Checksums, division: Division, plugin_names: Co
     """Raises if the ranks' copies of a slice differ, since a checkpoint stores only one. Call it on every rank."""
     checksums = exchange(world, own)
 
-    def faults(of_plugins: bool) -> Iterator[str]:
+    def faults() -> Iterator[tuple[int, str]]:
         for (name, kind, _), ranks in division.shared.items():
-            if (name in plugin_names) == of_plugins:
-                (first, (allowed, sums)), *others = ((rank, checksums[rank][str(at)]) for rank, at in ranks.items())
-                differing = (rank for rank, (_, theirs) in others if math.dist(sums, theirs) > allowed)
-                yield from (_explanation(name, kind, of_plugins, f"ranks {first} and {rank}") for rank in differing)
+            (first, (allowed, sums)), *others = ((rank, checksums[rank][str(at)]) for rank, at in ranks.items())
+            if rank := next((rank for rank, (_, theirs) in others if math.dist(sums, theirs) > allowed), None):
+                yield ranks[first], _explanation(name, kind, name in plugin_names, f"ranks {first} and {rank}")
 
-    for of_plugins in (False, True):  # the model's come first, since a plugin's tensors may only follow them
-        if fault := first_given(world, next(faults(of_plugins), None)):
-            raise RunError(fault)
+    # The earliest slice is named. The model's come first, and a plugin's tensors may only follow them.
+    index, fault = min(faults(), default=(math.inf, None))
+    is_earliest = -world.max([-index])[0] == index
+    if fault := first_given(world, fault if is_earliest else None):
+        raise RunError(fault)
 
 
 def _checksum(tensor: torch.Tensor) -> tuple[float, list[float]]:
