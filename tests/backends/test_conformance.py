@@ -19,9 +19,16 @@ for name, (env, options) in LAYOUTS.items():
         globals()[f"TestOnGpu_{name}"] = type(name, (BackendConformance,), keys | on_gpu)
 
 
+@pytest.mark.exhaustive
 class TestExample(BackendConformance):
     env = "zero-redundancy"
     plugins = [str(ROOT / "backends/example/envtrainer_zero_redundancy.py")]
+
+
+def test_the_example_backend(tmp_path):
+    backend = {"env": TestExample.env, "backends": {}, "plugins": TestExample.plugins, "device": "cpu"}
+    case = TrainingCase(folder=tmp_path, backend=backend, precision="fp32", global_batch=7, micro_batch=2, steps=6)
+    case.assert_matches_reference(case.launch(2), TestExample.env)
 
 
 def _cases():

@@ -121,12 +121,12 @@ def test_preferences_and_teachers(ranks, tmp_path, kind):
 
 
 def _fine_tuning_cases():
-    """`make test` has each task on each engine, and each kind of model on one."""
-    once = {"sft-lora": "bmtrain", "dpo-lora": "deepspeed", "reward-t5": "pytorch"}
+    """`make test` has each task and each kind of model on one engine, and each engine twice."""
+    once = {"sft": "deepspeed", "sft-lora": "bmtrain", "reward": "bmtrain", "reward-t5": "pytorch"}
+    once |= {"dpo": "pytorch", "dpo-lora": "deepspeed"}
     for name in JOBS:
         for engine in TOURS:
-            is_quick = name in ("sft", "reward", "dpo") or once.get(name) == engine
-            yield pytest.param(name, engine, marks=[] if is_quick else [pytest.mark.exhaustive])
+            yield pytest.param(name, engine, marks=[] if once.get(name) == engine else [pytest.mark.exhaustive])
 
 
 @pytest.mark.parametrize(("name", "engine"), list(_fine_tuning_cases()))

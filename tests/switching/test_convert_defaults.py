@@ -97,7 +97,9 @@ def test_no_default_of_ours_is_left_to_change_the_job(config, converted):
     if recipe.task == "pretrain":
         idle |= {"data.pack", "data.too_long"}
     else:
-        idle |= {"data.bos", "train.balance_loss", "train.balance_bias"} | (set() if recipe.task == "sft" else {"data.pack"})
+        idle |= {"data.bos", "train.balance_loss", "train.balance_bias"} | (
+            set() if recipe.task == "sft" else {"data.pack"}
+        )
     assert {key for key in keys if is_left_out(recipe, key)} <= idle
 
 
