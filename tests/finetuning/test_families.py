@@ -6,6 +6,8 @@ from functools import partial
 import peft
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig
 
@@ -129,4 +131,5 @@ def test_the_table(tmp_path, family, feature):
         weights = load_file(file := job.start / "model.safetensors")
         weights |= {name: one / len(one) ** 0.5 for name, one in weights.items() if name.endswith("q_norm.weight")}
         save_file(weights, file, {"format": "pt"})
-    assert FEATURES[feature](job) == documented()[family, feature]
+    is_too_old = (family, feature) == ("gpt-oss", "Packing") and Version(transformers.__version__) < Version("5.27")
+    assert FEATURES[feature](job) == ("by length" if is_too_old else documented()[family, feature])
