@@ -55,7 +55,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, running_minio(f"{scratch}/minio") as (_, variables):
         os.environ.update(variables | {"ENVTRAINER_CACHE": f"{scratch}/cache"})
         files, proxy = s3fs.S3FileSystem(use_listings_cache=False), Proxy(variables["AWS_ENDPOINT_URL"])
-        launch(ROOT, recipe := write_recipe(Path(scratch)), f"run_dir={URL}", "--stop-at=1")
+        # The peer writes it, since it may not read a newer checkpoint.
+        launch(args.against or ROOT, recipe := write_recipe(Path(scratch)), f"run_dir={URL}", "--stop-at=1")
         (weights,) = files.glob(f"{URL}/checkpoints/*/rank-*")
         size, opened = files.size(weights), []
         os.environ["AWS_ENDPOINT_URL"], proxy.delay, proxy.bytes_per_second = proxy.url, 0.05, 90e6
