@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-_LIBRARIES = (sysconfig.get_path("purelib"), str(Path(__file__).parents[3] / ".offline-kit"))
+_LIBRARIES = (sysconfig.get_path("purelib"), *torch.__path__, str(Path(__file__).parents[3] / ".offline-kit"))
 _PLUMBING = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent), "<", sysconfig.get_path("stdlib"))
 
 
