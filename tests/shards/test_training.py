@@ -128,6 +128,18 @@ def test_another_tools_copy_of_held_out_documents_is_refused(numbered, first):
     numbered.fit(stop_at=2, data={"train": ["shards", "unrelated"]}, allow_change=["data.train"])
 
 
+def test_a_dataset_that_lost_held_out_copies_cannot_become_a_shard(numbered):
+    documents = np.arange(800).reshape(-1, 20)
+    write_shard("copies/a", np.r_[documents[20:30], documents[19:20], documents[30:]])
+    numbered.values["data"]["split"] = "50,50"  # so that one copy is a stray one
+    numbered.fit(stop_at=1, data={"train": "shards/s0"})
+    numbered.fit(stop_at=2, data={"train": "copies/a"}, allow_change=["data.train"])
+    with pytest.raises(UserError, match="copies/a holds copies of validation documents"):
+        numbered.fit(data={"train": ["copies/a", "shards/s2"]}, allow_change=["data.train"])
+    numbered.fit(data={"train": [{"path": "copies/a"}, {"path": "shards/s2.id[x]"}]}, allow_change=["data.train"])
+    assert set(range(200, 400)).isdisjoint(seen("train"))
+
+
 def test_a_search_past_its_limit_is_refused(numbered, monkeypatch):
     monkeypatch.setattr(landmarks, "_MOST_COMPARED", 10)
     numbered.fit(stop_at=1)

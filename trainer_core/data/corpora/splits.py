@@ -20,7 +20,7 @@ from trainer_core.data.corpora.opening import Opened, check_start_tokens, check_
 from trainer_core.data.corpora.sharded import ShardedPart
 from trainer_core.data.shards.corpus import ShardedCorpus
 from trainer_core.data.shards.rows import ShardRows
-from trainer_core.errors import blaming
+from trainer_core.errors import Problem, UserError, blaming
 from trainer_core.files import counted
 from trainer_core.plugins.datasets import Datasets, DataSource, Earlier, Rows, RowsBy, Sampler, Segment
 from trainer_core.prefetch import in_threads
@@ -98,9 +98,9 @@ def _shaped(data: Data, samples: _Samples) -> Rows:
 
 
 def _extent(part: AnyPart) -> dict[str, Any]:
-    return (
-        {"spans": list(map(list, part.spans))} if isinstance(part, ShardedPart) else {"documents": part.documents.stop}
-    )
+    if isinstance(part, ShardedPart):
+        return {"spans": list(map(list, part.spans))}
+    return {"documents": part.documents.stop} | ({"filtered_from": len(part.corpus.dataset)} if part.left_out else {})
 
 
 class _CorpusSampler(Sampler):
@@ -179,13 +179,21 @@ class _CorpusSampler(Sampler):
     def _as_shards(self, earlier: Sequence[Segment]) -> dict[str, str]:
         """Returns the shard's key for each single dataset of these segments that is now one of the shards."""
         members = (member for one in earlier if one.description for member in one.description["members"])
-        singles = {member["keys"][0]: member["documents"] for member in members if "documents" in member}
+        singles = {member["keys"][0]: member for member in members if "documents" in member}
         found = {}
-        for (name, trained_on), part in product(singles.items(), self._parts):
-            if isinstance(part, ShardedPart):
-                documents = self._documents_of.get(fingerprint := name.partition("#")[0], trained_on)
-                if key := part.corpus.dataset.key_of_dataset(fingerprint, documents):
-                    found[name] = key
+        for (name, member), part in product(singles.items(), self._parts):
+            if not isinstance(part, ShardedPart):
+                continue
+            fingerprint = name.partition("#")[0]
+            documents = member.get("filtered_from") or self._documents_of.get(fingerprint, member["documents"])
+            if not (key := part.corpus.dataset.key_of_dataset(fingerprint, documents)):
+                continue
+            if "filtered_from" in member:
+                prefix = part.corpus.dataset.by_key[key].prefix
+                message = f"{prefix} holds copies of validation documents, which cannot be left out of a shard"
+                fix = "keep it as a corpus of its own, in a blend with the other shards"
+                raise UserError(Problem(f"{message}; {fix}", part.corpus.key))
+            found[name] = key
         return found
 
 
