@@ -178,9 +178,11 @@ class Sharded(_TorchEngine):
     def accumulate(self, loss_fn: Callable[[nn.Module], torch.Tensor], last: bool) -> None:
         self._root.set_requires_all_reduce(last)  # between copies; each micro-batch is still scattered within one
         (self._root(loss_fn) * self._spec.loss_scale.value).backward()
+        if not last:
+            return
         # FSDP has averaged an expert's gradient over the ranks that hold it, but it has the tokens of more.
-        weights = (self._trained.get(name) for boxes in self._experts.values() for name in boxes if last)
-        if gradients := [_local(one.grad) for one in weights if one is not None and one.grad is not None]:
+        weights = (self._trained[name] for boxes in self._experts.values() for name in boxes if name in self._trained)
+        if gradients := [_local(one.grad) for one in weights if one.grad is not None]:
             torch._foreach_mul_(gradients, self._mesh.tensor / self._mesh.expert)
 
     def evaluate(self, fn: Callable[[nn.Module], T]) -> T:

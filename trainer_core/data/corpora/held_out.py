@@ -161,8 +161,7 @@ def _entry(part: AnyPart, data: Data, arrays: dict[str, np.ndarray]) -> dict[str
     place = {"corpus": part.dataset.fingerprint, "start": part.documents.start, "stop": part.documents.stop}
     if (name := f"held-out/{digest_of(place)[:32]}") not in arrays and part.tokens:
         arrays[name] = marks_of(part.dataset, part.documents)
-    if part.corpus.key.startswith("data.train"):
-        sharded.note_dataset(name, part.corpus, part.documents, arrays)
+    sharded.note_dataset(name, part.corpus, part.documents, arrays)
     return {"name": part.corpus.name, "share": part.share, **place, "array": name, "read": _how_read(part.corpus, data)}
 
 

@@ -46,8 +46,7 @@ class ShardedPart:
 
     def entry(self, arrays: Arrays) -> dict[str, Any]:
         name = f"held-out/{digest_of(self.spans)}"
-        if self.corpus.key.startswith("data.train"):
-            _note(name, self.corpus, self.corpus.dataset.by_key, self.spans, arrays)
+        _note(name, self.corpus, self.corpus.dataset.by_key, self.spans, arrays)
         return {"name": self.corpus.name, "share": self.share, "spans": list(map(list, self.spans)), "array": name}
 
 
@@ -106,7 +105,7 @@ def find_in_dataset(
 
 
 def _note(name: str, corpus: Opened, shards: Mapping[str, Shard], spans: Sequence[Span], arrays: Arrays) -> None:
-    if f"{name}/landmarks" not in arrays:
+    if corpus.key.startswith("data.train") and f"{name}/landmarks" not in arrays:  # data.valid is never sought
         arrays[f"{name}/inputs"] = input_marks(corpus.dataset.description)
         with blaming(corpus.key):
             arrays[f"{name}/landmarks"] = landmarks_of(shards, [span for span in spans if span[1] < span[2]])
