@@ -11,7 +11,7 @@ WORKERS ?= 2
 # The tests' models are tiny, so processes gain more than threads do.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
-# For a machine with no network: what one that has torch and transformers still lacks.
+# For a machine with no network: what one that has torch is likely to lack, or to have in too old a version.
 KIT := .offline-kit
 KIT_PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(KIT)
 KIT_PYTHON_VERSION ?= 3.12
@@ -57,9 +57,10 @@ gpu-report:
 endif
 
 offline-kit: | $(BIN)/python
-	$(KIT_PIP) --only-binary=:all: --python-version $(KIT_PYTHON_VERSION) pydantic xopen charset-normalizer hjson
+	$(KIT_PIP) --only-binary=:all: --python-version $(KIT_PYTHON_VERSION) \
+		pydantic xopen charset-normalizer hjson 'transformers<6'
 	$(KIT_PIP) --no-deps --only-binary=:all: --python-version 3.11 bmtrain==1.0.1
-	$(KIT_PIP) --no-deps --no-compile . 'deepspeed>=0.20.3,<0.21'
+	$(KIT_PIP) --no-deps --no-compile . 'deepspeed>=0.20.3,<0.21' peft accelerate bitsandbytes
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

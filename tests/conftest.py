@@ -15,7 +15,7 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _warm_workers(request):
-    if not all("indexed_data" in item.path.parts for item in request.session.items):
+    if not all("indexed_data" in item.path.parts or item.get_closest_marker("gpu") for item in request.session.items):
         # Launches in this process fork their ranks from one that has imported this, which makes them a second long.
         warm_up(["tests.harness.warm"])
 

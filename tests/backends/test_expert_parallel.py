@@ -22,6 +22,7 @@ MODELS["DeepSeek-V3"] = shrunk(
 )
 # 2 ranks, 4 ranks, 2 x 2 as shards and as copies, and then another engine.
 TOUR = [("ep", 2), ("ep4", 4), ("ep", 4), ("hybrid+ep", 4), ("bmtrain3", 2)]
+BIASES = ("e_score_correction_bias", "router.bias")
 SHORT_TOUR = [("ep", 2), ("ddp", 1)]
 
 
@@ -40,10 +41,24 @@ def assert_same_steps(found, expected):
 def test_a_run_equals_a_plain_loop_on_every_layout(tmp_path, family):
     job = Job(tmp_path, "sft", MODELS[family], train={"steps": 6}, checkpoint={"keep": 9})
     weights = load_file(file := job.start / "model.safetensors")
-    for name, tensor in weights.items():
-        if name.endswith(("e_score_correction_bias", "router.bias")):
-            tensor[1] = -9  # so that an expert gets no token, and with it one of four ranks
+    has_bias = any(name.endswith(BIASES) for name in weights)
+    for name, tensor in weights.items():  # so that expert 1 gets no token, and with it one of four ranks
+        if name.endswith(BIASES):
+            tensor[1] = -9
+        elif not has_bias and name.endswith("embed_tokens.weight"):
+            tensor[:, 0] = 3
+        elif not has_bias and name.endswith("gate.weight"):
+            tensor[1, 0] = -9
     save_file(weights, file, {"format": "pt"})
+    if not has_bias:
+        # The gradient of an unchosen expert's router is only rounding. With an eps of 1e-8, Adam magnifies that until
+        # the plain loop itself routes a token differently in fp32 and in fp64.
+        job.values["optimizer"]["eps"] = 1e-6
+    plain, chosen = job.kind.from_pretrained(job.start), []
+    for router in (module for module in plain.modules() if type(module).__name__.endswith("Router")):
+        router.register_forward_hook(lambda _, __, output: chosen.append(output[2]))
+    job.loss(plain, None, next(job.steps()))
+    assert chosen and not any((one == 1).any() for one in chosen)
     in_full(job, TOUR)
     stored = json.loads((job.run / "checkpoints/step-00000002/manifest.json").read_text())["tensors"]
     name = next(name for name in stored if name.endswith("experts.down_proj"))

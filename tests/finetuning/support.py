@@ -139,7 +139,8 @@ class Job:
         """Trains `model`."""
         loss_gap, norm_gap = TOLERANCES[precision]
         reference, trained = copy.deepcopy(model), [p for p in model.parameters() if p.requires_grad]
-        optimizer = torch.optim.AdamW(trained, 2e-3, (0.9, 0.95), weight_decay=0)
+        eps = self.values["optimizer"].get("eps", 1e-8)
+        optimizer = torch.optim.AdamW(trained, 2e-3, (0.9, 0.95), eps, weight_decay=0)
         for record, rows in zip(found, self.steps(), strict=True):
             loss = self.loss(model, reference, rows)
             loss.backward()
