@@ -1,6 +1,7 @@
 """Exact runs have the same bits on any layout, and `trainer replay` shows a step that has not."""
 
 import json
+import math
 from itertools import pairwise
 
 import pytest
@@ -15,8 +16,10 @@ from tests.harness.runs import FAULTS, TINY, Tiny, merged, records
 from trainer_core import UserError
 from trainer_core.cli import main
 from trainer_core.conformance.reference import bits_of
-from trainer_core.model.weights.slices import Box, Flat, Slice
-from trainer_core.train.fingerprint import sums_of
+from trainer_core.model.weights.slices import Box, Flat, Slice, cut
+from trainer_core.parallel.totals import sums
+from trainer_core.parallel.world import World
+from trainer_core.train.fingerprint import sum_of
 
 EXACT = {"train": {"exact": True}, "observers": {"tensorboard": False}}
 DROPPING = TINY | {"attention_dropout": 0.1, "tie_word_embeddings": True}
@@ -73,6 +76,21 @@ def test_fine_tuning(tmp_path, task, config, model, precision):
     assert_a_tour_equals_one_rank(job, TOUR[:2], 3)
 
 
+def test_experts_that_do_not_divide_among_the_ranks_are_not_padded(tmp_path):
+    job = Job(tmp_path, "sft", TINY | {"model_type": "mixtral", "num_local_experts": 3}, checkpoint={"keep": 9})
+    assert_a_tour_equals_one_rank(job, [("fsdp", 2), ("hybrid", 4)], 2)
+    for rank in (0, 1):
+        stored = load_file(job.run / f"checkpoints/step-00000002/rank-{rank:05d}.safetensors")
+        assert stored["model.layers.0.mlp.experts.down_proj:exp_avg:0"].shape == (3, 16, 48)
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(st.lists(st.floats(-1e300, 1e300) | st.sampled_from([math.inf, 5e-324, 0.1]), max_size=6))
+def test_exact_sums_are_rounded_once(terms):
+    alone = World(rank=0, size=1, local_rank=0, local_size=1, device=torch.device("cpu"), store=None, _group=None)
+    assert sums([terms, [-term for term in terms]], alone, exact=True) == [math.fsum(terms), -math.fsum(terms)]
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_300_steps_in_which_ordinary_layouts_part(tmp_path, precision):
@@ -118,13 +136,20 @@ def test_a_fingerprint_is_of_every_bit_and_of_no_cut(cuts, place, bit):
     values = torch.randn(700, 300, generator=torch.Generator().manual_seed(0))
 
     def whole(tensor, name="w"):
-        return sum(sums_of([Slice(name, (700, 300), Box.whole((700, 300)), tensor)]).values()) % 2**64
+        return sum_of(Slice(name, (700, 300), Box.whole((700, 300)), tensor)).item() % 2**64
 
     edges = sorted({0, *cuts, 210_000})
     parts = [Slice("w", (700, 300), Flat(a, b), values.flatten()[a:b]) for a, b in pairwise(edges)]
     flipped = values.clone()
     flipped.view(torch.int32).view(-1)[place] ^= 1 << bit
-    assert sum(sums_of(parts).values()) % 2**64 == whole(values)
+    cube, edge = values.view(7, 100, 300), 1 + place % 99
+    boxes = [
+        Box((0, 0, 0), (7, edge, 300)),
+        Box((0, edge, 0), (7, 100 - edge, 9)),
+        Box((0, edge, 9), (7, 100 - edge, 291)),
+    ]
+    for pieces in (parts, [Slice("w", (7, 100, 300), box, cut(cube, box)) for box in boxes]):
+        assert sum(sum_of(piece).item() for piece in pieces) % 2**64 == whole(values)
     assert len({whole(values), whole(flipped), whole(values, "other"), whole(values.flip(0))}) == 4
 
 

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import torch
 
-from trainer_core.parallel.world import World
+from trainer_core.parallel.world import World, exact_sums
 from trainer_core.plugins.backend import Spec, Update
 
 # On a CPU torch adds squares one after another in fp32, which is off by 1e-3 over millions of them.
@@ -80,4 +80,4 @@ def _exact_sum_of_squares(gradients: Sequence[torch.Tensor], copies: Sequence[in
     ]
     whole = torch.stack([total for total, _ in sums]).tolist() if sums else []
     own = sum((Fraction(total, count) for total, (_, count) in zip(whole, sums, strict=True)), Fraction())
-    return math.ldexp(float(sum(map(Fraction, world.gather(str(own)))) if world else own), -2 * shift)
+    return math.ldexp(round(exact_sums(world, [own])[0] if world else own), -2 * shift)

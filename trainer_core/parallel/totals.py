@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 
 import torch
 
-from trainer_core.parallel.world import World
+from trainer_core.parallel.world import World, exact_sums
 
 
 class Totals:
@@ -56,8 +57,9 @@ def sums(terms: Sequence[Sequence[float]], world: World, exact: bool) -> list[fl
     """Return the sum of each list over the replicas. In an exact run, each sum is rounded only once."""
     if not exact:
         return world.sum_over_replicas([sum(own) for own in terms])
-    everyones = [[term for own in lists for term in own] for lists in zip(*world.gather(terms), strict=True)]
-    return [math.fsum(found) if all(map(math.isfinite, found)) else sum(found) for found in everyones]
+    finite = exact_sums(world, [sum(map(Fraction, filter(math.isfinite, own)), Fraction()) for own in terms])
+    others = world.sum([sum(term for term in own if not math.isfinite(term)) for own in terms])
+    return [float(total) + other for total, other in zip(finite, others, strict=True)]
 
 
 def _sent_to_host(values: torch.Tensor) -> Callable[[], list[float]]:

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, field, replace
 from datetime import timedelta
+from fractions import Fraction
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -19,6 +21,8 @@ from trainer_core.parallel.messages import as_tensor, exchanged, from_tensor, re
 T = TypeVar("T")
 # Hangs are the watchdog's to end: it knows the recipe's limit, and shows the stacks.
 NO_TIMEOUT = timedelta(days=7)
+_UNIT, _DIGITS = 2**1074, 68  # 32 bits to a digit, from the smallest float to beyond the largest
+_MODULUS = 2 ** (32 * _DIGITS)
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,15 @@ class World:
     def _reduced(self, values: Sequence[float], combine: Callable[..., torch.Tensor]) -> list[float]:
         own = torch.tensor(values, dtype=torch.float64)
         return (reduced(own, combine, self._group) if self.size > 1 and len(own) else own).tolist()
+
+
+def exact_sums(world: World, values: Sequence[Fraction]) -> list[Fraction]:
+    """Adds each value up over the ranks in fixed point, where the order does not matter and any float is exact."""
+    numbers = (round(value * _UNIT) % _MODULUS for value in values)
+    digits = np.frombuffer(b"".join(number.to_bytes(4 * _DIGITS, "little") for number in numbers), "<u4")
+    added = np.reshape(world.sum(digits.tolist()), (-1, _DIGITS)).tolist()  # float64 has room for 2^21 ranks' carries
+    totals = (sum(int(digit) << 32 * place for place, digit in enumerate(row)) for row in added)
+    return [Fraction((total + _MODULUS // 2) % _MODULUS - _MODULUS // 2, _UNIT) for total in totals]
 
 
 def first_given(world: World, value: Any) -> Any:

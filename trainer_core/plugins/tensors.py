@@ -12,6 +12,7 @@ from trainer_core.model.weights.slices import Slice
 from trainer_core.parallel.world import World
 
 _AT_ONCE = 1 << 22
+_NOTHING = [0.0, 0.0, 0.0, 0.0, -math.inf, -math.inf]
 
 Slices = Callable[[], Iterable[Slice]]
 
@@ -65,21 +66,23 @@ class Tensors:
             self._held[kind] = defaultdict(list)
             for part in source():
                 self._held[kind][part.name].append(part)
-        own = {repr(part.region): _sums(part.tensor) for part in self._held[kind][name] if part.region.numel}
-        # Ranks that hold the same region count once.
-        pieces = {region: sums for theirs in self._world.gather(own) for region, sums in theirs.items()}
-        if not pieces:
+        parts = [part for part in self._held[kind][name] if part.region.numel]
+        own = torch.tensor([_NOTHING, *map(_sums, parts)], dtype=torch.float64)
+        count, total, squares = self._world.sum(own[:, :3].sum(0).tolist())
+        if not count:
             guess = nearest(name, self.names)
             fix = f"did you mean {guess}?" if guess and guess != name else "see `tensors.names`"
             raise UserError(f"a plugin asks for the {kind} of {name}, and there is none; {fix}")
-        columns = torch.tensor(list(pieces.values()), dtype=torch.float64).T
-        count, total, squares = columns[:3].sum(1).tolist()
+        numel, negated_lowest, highest = self._world.max(own[:, 3:].amax(0).tolist())
         spread = math.sqrt(max(squares / count - (total / count) * (total / count), 0.0))
-        values = math.sqrt(squares), total / count, spread, columns[3].min().item(), columns[4].max().item()
-        return Statistics(int(count), *(value / scale for value in values))
+        # Ranks that hold the same region count once.
+        values = math.sqrt(squares * numel / count), total / count, spread, -negated_lowest, highest
+        return Statistics(int(numel), *(value / scale for value in values))
 
 
-def _sums(tensor: torch.Tensor) -> list[float]:
-    chunks = (chunk.double() for chunk in tensor.detach().flatten().split(_AT_ONCE))
-    each = torch.stack([torch.stack([one.sum(), one.square().sum(), *one.aminmax()]) for one in chunks])
-    return [tensor.numel(), *torch.stack([*each[:, :2].sum(0), each[:, 2].min(), each[:, 3].max()]).tolist()]
+def _sums(part: Slice) -> list[float]:
+    """Returns three numbers that add up over a tensor's pieces, and three of which the highest counts."""
+    chunks = (chunk.double() for chunk in part.tensor.detach().flatten().split(_AT_ONCE))
+    each = torch.stack([torch.stack([one.sum(), one.square().sum(), -one.min(), one.max()]) for one in chunks])
+    total, squares, *extremes = torch.cat([each[:, :2].sum(0), each[:, 2:].amax(0)]).tolist()
+    return [part.region.numel, total, squares, math.prod(part.shape), *extremes]

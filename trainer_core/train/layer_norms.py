@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 
 import torch
 
@@ -12,6 +13,7 @@ from trainer_core.plugins.backend import Engine, Spec
 from trainer_core.plugins.tensors import Slices
 
 _AT_ONCE = 1 << 22
+_KINDS = ("grad_norm", "weight_norm", "update_norm")
 
 
 class LayerNorms:
@@ -26,7 +28,8 @@ class LayerNorms:
             for group in spec.groups
             for name in group.names
         }
-        self._squares: dict[str, tuple[str, torch.Tensor]] = {}
+        self._squares: list[tuple[tuple[str, str], float, torch.Tensor]] = []
+        """For each piece: the kind of norm and the tensor's name, its share of the tensor, and its sum of squares."""
         # On the host, so that looking cannot exhaust a device.
         self._before = [part.tensor.to("cpu", copy=True) for part in self._own(engine.weights)]
 
@@ -38,18 +41,22 @@ class LayerNorms:
         for part, before in zip(self._own(self._engine.weights), self._before, strict=True):
             self._note("weight_norm", part, _sum_of_squares(part.tensor))
             self._note("update_norm", part, _sum_of_squares(part.tensor - before.to(part.tensor.device)))
-        own = {piece: [field, squares.item()] for piece, (field, squares) in self._squares.items()}
-        totals = defaultdict(list)
-        # Ranks that hold the same piece count once.
-        for field, squares in {k: v for theirs in self._world.gather(own) for k, v in theirs.items()}.values():
-            totals[field].append(squares)
-        return {field: math.sqrt(sum(squares)) for field, squares in sorted(totals.items())}
+        keys = list(product(_KINDS, self._layers))
+        own = {key: [0.0, 0.0] for key in keys}
+        for key, share, squares in self._squares:
+            own[key] = [own[key][0] + share, own[key][1] + squares.item()]
+        added = self._world.sum([value for key in keys for value in own[key]])
+        totals = defaultdict[str, float](float)
+        for (kind, name), copies, total in zip(keys, added[::2], added[1::2], strict=True):
+            if copies:  # ranks that hold the same piece count once
+                totals[f"{kind}/{self._layers[name]}"] += total / copies
+        return {field: math.sqrt(total) for field, total in sorted(totals.items())}
 
     def _own(self, slices: Slices) -> Iterator[Slice]:
         return (part for part in slices() if part.name in self._layers and part.region.numel)
 
     def _note(self, kind: str, part: Slice, squares: torch.Tensor) -> None:
-        self._squares[f"{kind} {part.name} {part.region}"] = f"{kind}/{self._layers[part.name]}", squares
+        self._squares.append(((kind, part.name), part.region.numel / math.prod(part.shape), squares))
 
 
 def _sum_of_squares(tensor: torch.Tensor) -> torch.Tensor:

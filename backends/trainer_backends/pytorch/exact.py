@@ -24,9 +24,6 @@ class Exact(Sharded):
         self._groups: dict[Any, list[Any]] = {}
         super().__init__(model, spec, source, world, mesh)
 
-    def _dimension(self, sizes: tuple[int, ...], shards: int) -> int:
-        return 0  # the ordered sum and the fingerprint take a shard to be a range of the flattened tensor
-
     def _take_over(self, group: Any) -> None:
         if trained := [sharded for sharded in group.fsdp_params if sharded.sharded_param.requires_grad]:
             self._groups[group] = trained
@@ -52,7 +49,10 @@ class Exact(Sharded):
         for sharded, places in zip(trained, self._cut(by_shard, trained), strict=True):
             whole = getattr(sharded, "_unsharded_param", None)
             if whole is not None and whole.grad is not None:
-                full, rest = divmod(len(gradient := whole.grad.reshape(-1)), places.shape[1])
+                gradient = whole.grad
+                if dimension := sharded.fsdp_placement.dim:  # which then divides evenly
+                    gradient = gradient.unflatten(dimension, (self._mesh.span, -1)).movedim(dimension, 0)
+                full, rest = divmod(len(gradient := gradient.reshape(-1)), places.shape[1])
                 places[:full] = gradient[: len(gradient) - rest].view(full, places.shape[1])
                 places[full : full + 1, :rest] = gradient[len(gradient) - rest :]
                 whole.grad = None  # FSDP then has nothing to reduce
