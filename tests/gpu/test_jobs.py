@@ -38,8 +38,9 @@ def test_a_run_across_engines_equals_a_plain_loop(tmp_path, name, precision):
     job.assert_equals_plain_loop(model, found, precision)
 
 
-def test_compiled_fine_tuning_on_packed_rows(tmp_path):
-    job, model = made(tmp_path, "sft", device="cuda", train={"precision": "bf16", "compile": True})
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_compiled_fine_tuning_on_packed_rows(tmp_path, name):
+    job, model = made(tmp_path, name, device="cuda", train={"precision": "bf16", "compile": True})
     job.assert_equals_plain_loop(model, job.fit(), "bf16")
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tests.core.test_shared_prompts import WINDOW, assert_equal_each_row_alone, examples
 from tests.core.test_speed import FAMILIES, MORE_FAMILIES, family_model
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TOLERANCES, Tiny
@@ -49,6 +50,12 @@ def test_packed_rows_equal_each_example_alone(monkeypatch, family, precision, co
         for loss, one in ((ours, model), (theirs, plain))
     )
     assert (found - expected).norm() < gradient_gap * expected.norm()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(("window", "scale"), [(None, 1), (6, 1), (None, 70), (300, 70)])
+def test_shared_prompts_equal_each_row_alone(window, scale, precision):
+    assert_equal_each_row_alone(WINDOW | {"sliding_window": window}, examples(scale)[::-1], "cuda", precision)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
@@ -49,6 +49,9 @@ class DirectPreference(api.PairTask):
         # simpo's rewards are means over tokens, and so far smaller than DPO's sums.
         beta = 2.0 if self.options.loss == "simpo" else 0.1
         return super().defaults(weights) | {f"tasks.{self.recipe.task}.beta": beta}
+
+    def collate(self, rows: Sequence[Any]) -> api.Batch:
+        return self.sharing_prompts(super().collate(rows))
 
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
         from torch.nn.functional import logsigmoid

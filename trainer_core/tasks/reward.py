@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,10 @@ class Reward(PairTask):
             message = f"{config.model_type} cannot score answers; choose an encoder-decoder such as T5, or a decoder"
             raise UserError(Problem(f"{message} such as Llama", "model"))
         return model
+
+    def collate(self, rows: Sequence[Any]) -> Batch:
+        batch = super().collate(rows)
+        return batch if "prompt_ids" in batch else self.sharing_prompts(batch)
 
     def loss(self, model: nn.Module, batch: Batch) -> Output:
         return preference_loss(scores_of(model, batch), batch["p_chosen"])

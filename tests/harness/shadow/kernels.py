@@ -17,29 +17,35 @@ def _by_head(tensor, heads):
     return tensor.float().transpose(0, 1).repeat_interleave(heads // tensor.shape[1], 0)
 
 
-def _scores(query, key, offsets, longest, causal, settings):
-    """With the window as flash-attention documents it: key j is seen from i if i - left <= j <= i + right."""
-    if query.dtype.itemsize != 2 or key.dtype != query.dtype or offsets.dtype != torch.int32 or query.stride(-1) != 1:
-        note_fault("flash attention on types or strides that it does not take")
-    if offsets[0] != 0 or offsets[-1] != len(query) or offsets.diff().max() > longest:
+def _examples_and_places(tensor, offsets, longest):
+    """Places count back from the end, since flash-attention aligns an example's last query with its last key."""
+    if offsets.dtype != torch.int32 or offsets[0] != 0 or offsets[-1] != len(tensor) or offsets.diff().max() > longest:
         note_fault("flash attention with wrong offsets")
     example = torch.arange(len(offsets) - 1).repeat_interleave(offsets.diff())
-    seen = example[:, None] == example
+    return example, torch.arange(len(tensor)) - offsets[example + 1]
+
+
+def _scores(query, key, spans, causal, settings):
+    """With the window as flash-attention documents it: key j is seen from i if i - left <= j <= i + right."""
+    if query.dtype.itemsize != 2 or key.dtype != query.dtype or query.stride(-1) != 1:
+        note_fault("flash attention on types or strides that it does not take")
+    (asking, i), (asked, j) = map(_examples_and_places, (query, key), spans[:2], spans[2:])
+    seen = asking[:, None] == asked
     left, right = settings.get("window_size_left", -1), 0 if causal else settings.get("window_size_right", -1)
-    seen = seen if right < 0 else seen.tril(right)
-    seen = seen if left < 0 else seen.triu(-left)
+    seen = seen if right < 0 else seen & (j <= i[:, None] + right)
+    seen = seen if left < 0 else seen & (j >= i[:, None] - left)
     heads, scale = query.shape[1], settings.get("scale") or query.shape[-1] ** -0.5
     return (_by_head(query, heads) @ _by_head(key, heads).mT * scale).masked_fill(~seen, -torch.inf), scale
 
 
-def _flash_forward(query, key, value, offsets, _same, longest, _also, _dropout, causal, _debug, **settings):
-    scores, _ = _scores(query, key, offsets, longest, causal, settings)
+def _flash_forward(query, key, value, *more, **settings):
+    scores, _ = _scores(query, key, more[:4], more[5], settings)
     output = (scores.softmax(-1) @ _by_head(value, query.shape[1])).transpose(0, 1).to(query.dtype).contiguous()
     return output, scores.logsumexp(-1), *(torch.zeros(size, dtype=torch.uint64) for size in (2, (), 0))
 
 
-def _flash_backward(upstream, query, key, value, _output, _sums, offsets, _same, longest, *more, **settings):
-    scores, scale = _scores(query, key, offsets, longest, more[2], settings)
+def _flash_backward(upstream, query, key, value, _output, _sums, *more, **settings):
+    scores, scale = _scores(query, key, more[:4], more[5], settings)
     weights = scores.softmax(-1)
     seeing, queries, keys, values = (_by_head(tensor, query.shape[1]) for tensor in (upstream, query, key, value))
     by_weight = seeing @ values.mT

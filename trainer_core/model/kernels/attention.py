@@ -15,6 +15,8 @@ from trainer_core.model.kernels.causal_attention import KEYS_AT_ONCE, causal_att
 from trainer_core.model.kernels.masks import Spans, masks_as_spans, spans_or_mask, takes_spans
 from trainer_core.model.kernels.packed_attention import maskless_attention, packed_attention, whole_rows
 
+_WHOLE_ROWS = Spans(None)
+
 
 @contextmanager
 def own_attention() -> Iterator[None]:
@@ -27,22 +29,24 @@ def own_attention() -> Iterator[None]:
         yield
 
 
+def is_own_attention() -> bool:
+    return AttentionInterface()["sdpa"] is _attention
+
+
 @contextmanager
-def faster_attention(
-    model: Any, input_ids: Tensor, offsets: Tensor | None = None, group: Any = None
-) -> Iterator[dict[str, Any]]:
-    """Wraps a causal model's forward pass, and yields extra arguments for it. Packed rows need their `offsets`."""
+def faster_attention(model: Any, input_ids: Tensor, spans: Spans = _WHOLE_ROWS) -> Iterator[dict[str, Any]]:
+    """Wraps a causal model's forward pass, and yields extra arguments for it."""
     ours = getattr(model, "_supports_attention_backend", False) and model.config._attn_implementation == "sdpa"
-    if group is not None and not (ours and AttentionInterface()["sdpa"] is _attention and takes_spans(model)):
+    if spans.group is not None and not (ours and is_own_attention() and takes_spans(model)):
         raise RunError(
             "context parallelism cannot be used with a plugin that replaces sdpa attention; remove one of them"
         )
-    if not ours or AttentionInterface()["sdpa"] is not _attention:
+    if not ours or not is_own_attention():
         yield {}
     elif not takes_spans(model):
         yield {"faster_attention": True}
     else:
-        with masks_as_spans(input_ids, offsets, group) as attention_mask:
+        with masks_as_spans(input_ids, spans) as attention_mask:
             yield {"faster_attention": True, "attention_mask": attention_mask}
 
 

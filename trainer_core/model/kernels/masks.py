@@ -21,6 +21,19 @@ _STOCK_PACKAGES = ("transformers", "kernels")  # the second, if installed, wraps
 _TAKING_SPANS: WeakSet[nn.Module] = WeakSet()
 
 
+class SharedKeys(NamedTuple):
+    """The tokens that each example attends to, if it starts with tokens that lie in earlier examples."""
+
+    places: Tensor
+    """The places in the flattened rows of each example's tokens, the shared ones first."""
+    offsets: Tensor
+    """Where each example starts in `places`, and where the last ends."""
+    sources: Tensor
+    """`places` as padded rows."""
+    own: Tensor
+    """Each query's place in those rows, flattened."""
+
+
 class Spans(NamedTuple):
     """A token sees itself and what comes before it in its own example, as far back as the window."""
 
@@ -29,6 +42,7 @@ class Spans(NamedTuple):
     window: int | None = None
     group: Any = None
     """The context-parallel group, whose ranks each hold a part of every row."""
+    keys: SharedKeys | None = None
 
     def dense(self, rows: int, length: int, device: torch.device) -> Tensor:
         mask = torch.ones(length, length, dtype=torch.bool, device=device).tril()
@@ -71,12 +85,12 @@ def takes_spans(model: Any) -> bool:
 
 
 @contextmanager
-def masks_as_spans(input_ids: Tensor, offsets: Tensor | None, group: Any = None) -> Iterator[Tensor]:
+def masks_as_spans(input_ids: Tensor, spans: Spans) -> Iterator[Tensor]:
     """Wraps a forward pass, and yields its `attention_mask`.
 
     Without a mask, transformers would wait for the device in order to find the packed examples.
     """
-    token = _current.set(Spans(offsets, group=group))
+    token = _current.set(spans)
     try:
         yield torch.ones_like(input_ids, dtype=torch.bool)
     finally:
@@ -95,11 +109,10 @@ def spans_or_mask(*args: Any, **asked: Any) -> Any:
     if (spans := _current.get()) is None:
         return sdpa_mask(*args, **asked)
     rows, length, window = asked["batch_size"], asked["kv_length"], asked.get("local_size")
-    if spans.group is not None:
+    if spans.group is not None or spans.keys is not None:
         if not asked.get("allow_is_causal_skip", True):
-            raise RunError(
-                "this model's attention has its own mask pattern, which context parallelism does not support"
-            )
+            feature = "context parallelism" if spans.keys is None else "sharing prompts"
+            raise RunError(f"this model's attention has its own mask pattern, which {feature} does not support")
         return spans._replace(window=window)
     if not asked.get("allow_is_causal_skip", True):  # the model has a pattern of its own
         mask = sdpa_mask(*args, **asked | {"allow_is_bidirectional_skip": False})

@@ -1,7 +1,7 @@
 """The loss of predicting each next token, for any task that has labels."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,12 @@ from torch.nn import functional
 from trainer_core.model.context_parallel import group_of, own_columns, own_part, summed
 from trainer_core.model.kernels.attention import faster_attention
 from trainer_core.model.kernels.chunk_scores import by_softmax_among
+from trainer_core.model.kernels.masks import Spans
 from trainer_core.model.kernels.output_layer import fused_loss, is_fused
 from trainer_core.model.labels import NO_LABEL, Batch
-from trainer_core.model.losses import auxiliary
+from trainer_core.model.losses import auxiliary, shared_prompts
 from trainer_core.model.losses.balance import balance_of_rows, routed_layers, routing_sums
+from trainer_core.model.losses.shared_prompts import packed_once
 from trainer_core.model.rotary import example_lengths, own_frequencies
 
 
@@ -29,7 +31,7 @@ def with_places(batch: Batch) -> dict[str, Tensor]:
     if (positions := batch.get("position_ids")) is not None:
         starts = (positions.diff(prepend=positions[:, :1]) != 1).flatten().nonzero().flatten()
         places["offsets"] = functional.pad(starts, (0, 1), value=positions.numel()).int()
-    return {**batch, **places}
+    return {name: tensor for name, tensor in batch.items() if not name.startswith(shared_prompts.PREFIX)} | places
 
 
 def next_token_loss(model: nn.Module, batch: Batch) -> Tensor:
@@ -54,7 +56,7 @@ def row_losses(model: nn.Module, batch: Batch) -> Tensor:
     `next_token_loss`."""
     group = group_of(model)
     batch = batch if group is None else own_part(batch, group)
-    labels, (losses, _) = batch["labels"], _losses(model, batch, each=True)
+    labels, (losses, _) = batch["labels"], _losses(model, packed_once(model, batch) or batch, each=True)
     by_place = losses.new_zeros(labels.numel()).index_copy(0, batch["labelled"], losses)
     return summed(by_place.view_as(labels).sum(1, dtype=torch.float64), group)
 
@@ -67,7 +69,8 @@ def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0, among
     """
     group = group_of(model)
     part = batch if group is None else own_part(batch, group)
-    labels, (losses, _) = part["labels"], _losses(model, part, each=True, temperature=temperature, among=among)
+    computed = packed_once(model, part) or part
+    labels, (losses, _) = part["labels"], _losses(model, computed, each=True, temperature=temperature, among=among)
     own = losses.new_zeros(labels.numel()).index_copy(0, part["labelled"], losses).view_as(labels)
     if group is None:
         return own
@@ -77,18 +80,22 @@ def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0, among
 
 def hidden_states(model: Any, batch: Batch) -> Tensor:
     """Runs the model without its head, and returns the last hidden states. Each row must hold a single example."""
-    lengths = partial(example_lengths, batch)
-    with faster_attention(model, batch["input_ids"]) as arguments, own_frequencies(model, lengths):
-        hidden: Tensor = model.base_model(input_ids=batch["input_ids"], use_cache=False, **arguments).last_hidden_state
-    return hidden
+    with _inputs(model, (packed := packed_once(model, batch)) or batch, None) as inputs:
+        hidden: Tensor = model.base_model(**inputs).last_hidden_state
+    return hidden if packed is None else functional.embedding(packed["sources"], hidden[0])
+
+
+def model_inputs(model: nn.Module, batch: Batch) -> AbstractContextManager[dict[str, Any]]:
+    """Wraps a forward pass over this rank's part of the rows, and yields the model's keyword arguments."""
+    return _inputs(model, batch, group_of(model))
 
 
 @contextmanager
-def model_inputs(model: nn.Module, batch: Batch) -> Iterator[dict[str, Any]]:
-    """Wraps a forward pass over this rank's part of the rows, and yields the model's keyword arguments."""
+def _inputs(model: nn.Module, batch: Batch, group: Any) -> Iterator[dict[str, Any]]:
+    spans = Spans(batch.get("offsets"), group=group, keys=shared_prompts.shared_keys(batch))
     inputs = {name: batch[name] for name in ("input_ids", "position_ids") if name in batch}
     with (
-        faster_attention(model, batch["input_ids"], batch.get("offsets"), group_of(model)) as arguments,
+        faster_attention(model, batch["input_ids"], spans) as arguments,
         own_frequencies(model, partial(example_lengths, batch)),
     ):
         yield {**inputs, "use_cache": False, **arguments}

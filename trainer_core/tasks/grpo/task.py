@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer_core import api
@@ -31,6 +31,8 @@ class Answer(NamedTuple):
     advantage: float = 0.0
     share: float = 1.0
     """The weight of each of the answer's tokens in the loss."""
+    width: int = 0
+    """The length by which the rows are sorted into micro-batches."""
 
 
 class Scored(NamedTuple):
@@ -52,7 +54,7 @@ class Grpo(api.PromptTask):
     def __init__(self, recipe: Any, options: GrpoOptions) -> None:
         super().__init__(recipe, options)
         self.needs_reference = options.beta > 0
-        self.length_of = lambda answer: len(answer.prompt) + len(answer.ids)
+        self.length_of = lambda answer: answer.width
         keys = {"group", "max_new_tokens", "temperature", "answers_at_once", "gather"}
         self.sampling = api.Sampling(**options.model_dump(include=keys))
         self._patience = api.seconds_in(recipe.train.hang_timeout)
@@ -142,6 +144,8 @@ class Grpo(api.PromptTask):
         answers = [row if isinstance(row, Answer) else Answer(self.prompt_of(row).ids, longest) for row in rows]
         advantages, shares = torch.tensor([[one.advantage, one.share] for one in answers]).T
         batch = self.batch_of([(one.prompt, one.ids) for one in answers])
+        if isinstance(rows[0], Answer):  # the plan's dummy prompts are all alike, and real ones need not be
+            batch = self.sharing_prompts(batch)
         return {**batch, "advantages": advantages.contiguous(), "shares": shares.contiguous()}
 
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
@@ -258,7 +262,15 @@ class Grpo(api.PromptTask):
         # With no advantage and no KL term, an answer has no loss and no gradient, and needs no pass.
         needed = [one._replace(share=share(one)) for one, counts in every if counts and (one.advantage or options.beta)]
         size = api.BatchSize(weight, written + sum(len(one.prompt) for one, _ in every), written)
-        return needed or [every[0][0]._replace(share=0.0)], size
+        return self._in_order(needed or [every[0][0]._replace(share=0.0)]), size
+
+    def _in_order(self, answers: Sequence[Answer]) -> list[Answer]:
+        """Gives the answers their widths. Those that share a prompt get the same, and so stay together."""
+        sized = [one._replace(width=len(one.prompt) + len(one.ids)) for one in answers]
+        if self.recipe.train.exact:
+            return sized
+        groups = (sorted(group, key=lambda one: -one.width) for _, group in groupby(sized, lambda one: one.prompt))
+        return [one._replace(width=group[0].width) for group in groups for one in group]
 
     def _metrics(
         self, groups: Sequence[Sequence[Scored]], totals: Sequence[Sequence[float | None]]
