@@ -33,7 +33,7 @@ from trainer_core.plugins.hooks import API_VERSION, hookimpl
 from trainer_core.plugins.observer import Observer, Record, Result, Run
 from trainer_core.plugins.rollout import Rollout, Sample, Sampling, Turn
 from trainer_core.plugins.task import BatchSize, Output, Question, Task
-from trainer_core.recipe.functions import file_and_name, names_a_function
+from trainer_core.recipe.functions import FunctionName, file_and_name, names_a_function
 from trainer_core.recipe.options import Options
 from trainer_core.recipe.secrets import text_without_secrets
 from trainer_core.recipe.values import Duration, Positive, expand_path, seconds_in
@@ -43,6 +43,7 @@ from trainer_core.seeds import derive_seed
 if TYPE_CHECKING:
     from trainer_core.data.corpora.task import CorpusTask
     from trainer_core.data.detection import holds_examples
+    from trainer_core.data.examples.dialogue import Dialogue, Dialogues
     from trainer_core.data.examples.fields import Fields
     from trainer_core.data.examples.fitting import Fitted, Fitter
     from trainer_core.data.examples.framed import Framed
@@ -54,7 +55,7 @@ if TYPE_CHECKING:
     from trainer_core.data.examples.task import RowFormatTask
     from trainer_core.data.examples.tokens import Tokens
     from trainer_core.evaluate.scorer import Scorer, Scores
-    from trainer_core.launch.function_process import CallFailed, CallTimedOut, FunctionProcess, function_in
+    from trainer_core.launch.function_process import CallFailed, CallTimedOut, FunctionProcess, ProcessLost, function_in
     from trainer_core.model.context_parallel import cut_rows, why_rows_stay_whole
     from trainer_core.model.exported import load_exported
     from trainer_core.model.frozen import companion, companions_of, language_companions, reference_of
@@ -79,19 +80,19 @@ if TYPE_CHECKING:
 
 __all__ = [
     "API_VERSION", "NO_LABEL", "Backend", "BadRow", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut",
-    "Callback", "Caller", "Companion", "CorpusTask", "DataSource", "Datasets", "Duration", "Earlier", "Engine",
-    "Example", "ExampleTask", "Fields", "Fitted", "Fitter", "Flat", "Framed", "FunctionProcess", "Layout", "Memory",
-    "Mesh", "ModelSize", "Observer", "Options", "OrderedSum", "Output", "PairTask", "ParameterGroup", "Parsed",
-    "Positive", "Pretrained", "Problem", "Prompt", "PromptTask", "Question", "RatedTask", "Record", "Reference",
-    "Result", "Rollout", "RowFormat", "RowFormatTask", "Run", "RunError", "Sample", "Sampler", "Sampling",
-    "SavedSlices", "Scorer", "Scores", "Segment", "Shard", "Slice", "Source", "Spec", "Statistics", "Step", "StepSize",
-    "Task", "Teacher", "Tensors", "Tokens", "Traffic", "Trainer", "Turn", "Update", "UserError", "World", "answer_part",
-    "boxed", "clip_gradients", "companion", "companions_of", "cut_rows", "derive_seed", "distillation_loss",
-    "expand_path", "expected_answer", "file_and_name", "function_in", "hidden_states", "holds_examples", "hookimpl",
-    "how_to_install", "is_exact_match", "language_companions", "load_exported", "load_shards", "materialize",
-    "names_a_function", "next_token_loss", "pair_reader", "preference_loss", "printable", "reference_of", "row_losses",
-    "seconds_in", "shard_state", "spread_owners", "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole",
-    "with_places", "write_whole",
+    "Callback", "Caller", "Companion", "CorpusTask", "DataSource", "Datasets", "Dialogue", "Dialogues", "Duration",
+    "Earlier", "Engine", "Example", "ExampleTask", "Fields", "Fitted", "Fitter", "Flat", "Framed", "FunctionName",
+    "FunctionProcess", "Layout", "Memory", "Mesh", "ModelSize", "Observer", "Options", "OrderedSum", "Output",
+    "PairTask", "ParameterGroup", "Parsed", "Positive", "Pretrained", "Problem", "ProcessLost", "Prompt", "PromptTask",
+    "Question", "RatedTask", "Record", "Reference", "Result", "Rollout", "RowFormat", "RowFormatTask", "Run",
+    "RunError", "Sample", "Sampler", "Sampling", "SavedSlices", "Scorer", "Scores", "Segment", "Shard", "Slice",
+    "Source", "Spec", "Statistics", "Step", "StepSize", "Task", "Teacher", "Tensors", "Tokens", "Traffic", "Trainer",
+    "Turn", "Update", "UserError", "World", "answer_part", "boxed", "clip_gradients", "companion", "companions_of",
+    "cut_rows", "derive_seed", "distillation_loss", "expand_path", "expected_answer", "file_and_name", "function_in",
+    "hidden_states", "holds_examples", "hookimpl", "how_to_install", "is_exact_match", "language_companions",
+    "load_exported", "load_shards", "materialize", "names_a_function", "next_token_loss", "pair_reader",
+    "preference_loss", "printable", "reference_of", "row_losses", "seconds_in", "shard_state", "spread_owners",
+    "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole", "with_places", "write_whole",
 ]  # fmt: skip
 
 _ON_FIRST_USE = {
@@ -109,7 +110,8 @@ _ON_FIRST_USE = {
     "plugins.ordered_sum": ("OrderedSum",),
     "run.checkpoints.plugin_state": ("SavedSlices",),
     "plugins.tensors": ("Statistics", "Tensors"),
-    "launch.function_process": ("CallFailed", "CallTimedOut", "FunctionProcess", "function_in"),
+    "launch.function_process": ("CallFailed", "CallTimedOut", "FunctionProcess", "ProcessLost", "function_in"),
+    "data.examples.dialogue": ("Dialogue", "Dialogues"),
     "evaluate.scorer": ("Scorer", "Scores"),
     "parallel.world": ("World",),
     "data.corpora.task": ("CorpusTask",),

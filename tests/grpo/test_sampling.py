@@ -7,10 +7,16 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from tests.grpo.support import STOPS
+from tests.grpo.support import STOPS, Grpo
 from tests.harness.families import FAMILIES, class_for
+from tests.harness.runs import merged
+from trainer_core import Recipe
+from trainer_core.estimate.planner import Planner
 from trainer_core.evaluate.likelihood import likelihoods
 from trainer_core.generate.decoding import Decoding, decode, drawn
+from trainer_core.plugins.backend import Layout
+from trainer_core.plugins.registry import Registry
+from trainer_core.tasks.grpo import task
 
 PROMPTS = [([5, 6, 7, 8, 9, 10, 11, 12, 13], [1, 2, 3, 4]), ([20], [5, 6, 7]), ([30, 31, 32], [8, 9, 10, 1])]
 
@@ -58,3 +64,47 @@ def test_a_token_with_no_chance_is_never_drawn():
     tokens, entropies = drawn(logits, torch.tensor([0, 0.5, 1 - 2**-53, 0.5], dtype=torch.float64), 1e-30)
     assert tokens[:3].tolist() == [1, 2, 2] and 0 <= tokens[3] < 4
     assert entropies[:3].tolist() == pytest.approx([torch.tensor(2.0).log().item()] * 3)
+
+
+def test_an_answer_ends_where_it_and_its_prompt_reach_the_limit(tmp_path):
+    model, decoding = Grpo(tmp_path).model().eval(), Decoding(stops=(), max_new_tokens=6, max_length=9)
+    *_, groups = decode(lambda fn: fn(model), model.device, [([1] * size, [0]) for size in (1, 8, 5)], decoding)
+    assert [len(one.ids) for [one] in groups] == [6, 1, 4]
+
+
+def test_another_samplers_log_probabilities_weigh_its_tokens(tmp_path, monkeypatch):
+    factors, drawn, sample = [0.4, 0.6, 1.0, 4.0, 6.0], [], task.Grpo.sample
+    keys = {"optimizer": {"name": "sgd", "lr": 0.1, "clip_norm": None}, "train": {"steps": 1, "global_batch": 1}}
+    job = Grpo(tmp_path, **keys)
+    model = job.model()
+
+    def logs_of(prompt, ids):
+        logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(ids)), ids]
+
+    def foreign(self, batches, turn):
+        [[(prompt, _)]], [[own]] = batches, sample(self, batches, turn)
+        drawn.extend((prompt, one.ids) for one in own if turn.split == "train")
+        off = torch.tensor(factors * 3).log()
+        return [[[one._replace(log_probs=(logs_of(prompt, one.ids) - off[: len(one.ids)]).tolist()) for one in own]]]
+
+    monkeypatch.setattr(task.Grpo, "sample", foreign)
+    [record] = job.fit(data={"split": "100"})
+    weights, loss = torch.tensor([0, 0.6, 1.0, 4.0, 0] * 3), 0
+    for (prompt, ids), shown in zip(drawn, job.answers(), strict=True):
+        loss = loss - shown["advantage"] * logs_of(prompt, ids) @ weights[: len(ids)]
+    (loss / sum(len(ids) for _, ids in drawn)).backward()
+    expected = torch.nn.utils.get_total_norm([one.grad for one in model.parameters()])
+    assert record["grad_norm"] == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_a_plan_counts_the_key_value_cache(tmp_path):
+    job = Grpo(tmp_path, data={"seq_len": 2000}, train={"global_batch": 1, "micro_batch": 1})
+
+    def planned(group):
+        recipe = Recipe.load(merged(job.values, {"tasks": {"grpo": {"group": group}}}))
+        return Planner(recipe, Registry(), Layout("cpu", "fp32", 1, 1)).as_written().bytes
+
+    cache = job.model()(torch.zeros(1, 2000, dtype=torch.long)).past_key_values
+    size = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    assert planned(300) - planned(200) == pytest.approx(100 * size, rel=0.02)

@@ -13,7 +13,9 @@ from transformers import PreTrainedConfig
 
 from trainer_core.errors import UserError, blaming
 from trainer_core.estimate.activations import measure_activations
+from trainer_core.generate.generator import generating_bytes
 from trainer_core.model.experts import expert_choices, stacked_weights
+from trainer_core.model.losses.shared_prompts import without_plan
 from trainer_core.parallel.traffic import Traffic
 from trainer_core.plugins.backend import Backend, Layout, ModelSize, StepSize
 from trainer_core.plugins.datasets import Datasets
@@ -79,7 +81,8 @@ class Planner:
             )
             batches = [setup.task.collate([rows[number]]) for number in range(min(count, len(rows)))]
         plain = recipe.model_copy(update={"model": recipe.model.model_copy(update={"activation_checkpointing": False})})
-        longest = max(batches, key=lambda batch: setup.task.measure(batch).tokens)
+        # Other rows may share no prompt.
+        longest = without_plan(max(batches, key=lambda batch: setup.task.measure(batch).tokens))
         self.fill = fmean(setup.task.measure(batch).tokens for batch in batches) / recipe.data.seq_len
         """A row's mean number of tokens divided by `data.seq_len`. Both sides of a pair count."""
         trial = Setup(plain, registry, layout, continued=True)
@@ -175,7 +178,10 @@ class Planner:
             held = micro_batch / parts
             computing = memory.computing + self._expanded + self._activations.peak(held, every, ways // parts)
             updating = memory.updating + max(gathered, self._activations.scratch(held))
-            peak = max(computing, updating) + _OVERHEAD[self._layout.device]
+            peak = (
+                max(computing, updating, memory.computing + self._generating(backend, rows))
+                + _OVERHEAD[self._layout.device]
+            )
             if peak <= USABLE * self.device_memory:
                 break
         passes, tokens = math.ceil(rows / micro_batch), rows * self.fill * self._recipe.data.seq_len
@@ -192,6 +198,17 @@ class Planner:
         # All wait for the replica with the most rows, and a forward pass is a third of the arithmetic.
         slowdown = self._slowdown(traffic, computing=rows * (ranks // ways) / batch * (1 + step.recomputed / 3))
         return Estimate(env, options, micro_batch, every, int(peak), traffic, slowdown, max(ranks - batch * ways, 0))
+
+    def _generating(self, backend: Backend, rows: int) -> int:
+        """Returns the memory for generating a batch. The gathered weights count only if they are not optional."""
+        if (how := self.setup.task.sampling) is None or not hasattr(self.setup.model, "config"):
+            return 0
+        prompts, itemsize = min(rows, how.prompts_at_once), self.setup.spec.dtype.itemsize
+        length = self._recipe.data.seq_len - how.max_new_tokens
+        # In a dialogue, each answer comes to have a prompt of its own.
+        sizes = (prompts * (how.group if how.max_length else 1), length), (prompts * how.group, how.max_new_tokens)
+        is_gathered = how.gather is True and backend.copies(self._layout) < self._layout.ranks
+        return generating_bytes(self.setup.model.config, itemsize, *sizes) + is_gathered * self.parameters * itemsize
 
     def _slowdown(self, traffic: Traffic, computing: float) -> float:
         """Takes the links to work beside each other and beside the arithmetic, so the slowest of them sets the pace."""

@@ -16,8 +16,11 @@ from trainer_core.plugins.datasets import Rows
 from trainer_core.plugins.task import Task
 
 
-def evaluate(task: Task, engine: Engine, model: nn.Module, world: World, rows: Rows) -> dict[str, float]:
-    numbers = range(min(len(rows), task.recipe.eval.max_samples))
+def evaluate(
+    task: Task, engine: Engine, model: nn.Module, world: World, rows: Rows, whole: bool = False
+) -> dict[str, float]:
+    """Takes the first `eval.max_samples` rows, or with `whole` all of them."""
+    numbers = range(len(rows) if whole else min(len(rows), task.recipe.eval.max_samples))
     exact = task.recipe.train.exact
     totals, weights = Totals(world, exact), []
     with evaluating(model), blaming("data.valid"):

@@ -27,6 +27,8 @@ Request = tuple[Sequence[int], Sequence[int | None]]
 class Decoding:
     max_new_tokens: int
     stops: Collection[int]
+    max_length: int | None = None
+    """The most tokens in a prompt and its answer together."""
     temperature: float = 0.0
     """At 0, the likeliest token is taken."""
     vocabulary: Vocabulary | None = None
@@ -34,12 +36,16 @@ class Decoding:
     is_complete: Callable[[Sequence[int]], bool] = lambda _: False
     """Given an answer's ids so far, whether to end it without a stop token."""
 
+    def room_after(self, prompt: Sequence[int]) -> int:
+        return min(self.max_new_tokens, self.max_length - len(prompt)) if self.max_length else self.max_new_tokens
+
 
 @dataclass
 class Completion:
     """An answer that is being generated, with random numbers of its own."""
 
     rng: random.Random
+    room: int
     ids: list[int] = field(default_factory=list)
     stopped: bool = False
     entropy: float = 0.0
@@ -56,21 +62,21 @@ def decode(
     forward: Forward, device: torch.device, requests: Sequence[Request], decoding: Decoding
 ) -> Iterator[list[list[Completion]]]:
     """After each token, yields every request's answers so far. The model must be in evaluation mode."""
-    groups = [[Completion(random.Random(seed)) for seed in seeds] for _, seeds in requests]
+    groups = [[Completion(random.Random(seed), decoding.room_after(ids)) for seed in seeds] for ids, seeds in requests]
     active = [answer for group in groups for answer in group]
     batch = Sequences([ids for ids, _ in requests], device)
     owners = torch.tensor([number for number, group in enumerate(groups) for _ in group]).to(device)
     logits = forward(batch.next_logits).index_select(0, owners)
-    batch.spread(owners, decoding.max_new_tokens - 1)
-    for count in range(1, decoding.max_new_tokens + 1):
+    batch.spread(owners, max(answer.room for answer in active) - 1)
+    while True:
         tokens, entropies = _next_tokens(logits, active, decoding)
         for answer, (token, entropy) in zip(active, torch.stack([tokens, entropies], 1).tolist(), strict=True):
             answer.ids.append(int(token))
             answer.stopped = int(token) in decoding.stops
             answer.entropy += entropy
         yield groups
-        kept = _compacted([not (answer.stopped or decoding.is_complete(answer.ids)) for answer in active])
-        if not kept or count == decoding.max_new_tokens:
+        has_ended = (one.stopped or decoding.is_complete(one.ids) or len(one.ids) >= one.room for one in active)
+        if not (kept := _compacted([not ended for ended in has_ended])):
             return
         batch.append(tokens)
         if len(kept) < len(active):

@@ -78,12 +78,19 @@ class Generator:
         return not self.world.max([needed > _USABLE_MEMORY * _free_memory(self.world)])[0]
 
     def _batch_bytes(self, batch: Sequence[Request], new_tokens: int) -> int:
-        """Estimates the memory for the key-value cache, the prompts' forward pass, and one token's logits."""
-        config, itemsize = self.model.config.get_text_config(), self.dtype.itemsize
         answers, length = sum(len(seeds) for _, seeds in batch), max(len(ids) for ids, _ in batch)
-        cache = answers * (length + new_tokens) * cache_bytes_per_token(config, itemsize)
-        prefill = len(batch) * length * _WIDTHS_IN_A_BLOCK * config.hidden_size * itemsize
-        return int(cache + prefill + answers * config.vocab_size * _BYTES_FOR_A_LOGIT)
+        return generating_bytes(self.model.config, self.dtype.itemsize, (len(batch), length), (answers, new_tokens))
+
+
+def generating_bytes(config: Any, itemsize: int, prompts: tuple[int, int], answers: tuple[int, int]) -> int:
+    """Estimates the memory for the key-value cache, the prompts' forward pass, and one token's logits.
+
+    `prompts` and `answers` each give their number and their length.
+    """
+    text = config.get_text_config()
+    cache = answers[0] * (prompts[1] + answers[1]) * cache_bytes_per_token(text, itemsize)
+    prefill = prompts[0] * prompts[1] * _WIDTHS_IN_A_BLOCK * text.hidden_size * itemsize
+    return int(cache + prefill + answers[0] * text.vocab_size * _BYTES_FOR_A_LOGIT)
 
 
 class _Synchronizer:

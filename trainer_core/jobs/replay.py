@@ -68,7 +68,7 @@ def replay(folder: StorePath, step: int, overrides: Sequence[str], nproc: int | 
         if earlier and start:
             _borrow(start, scratch.checkpoint(after))
         origin, known = None if earlier else source, start or run.newest_manifest()
-        details, replayed, machines = _take_again(legs, known, origin, scratch, overrides, nproc)
+        details, replayed, machines = _take_again(folder, legs, known, origin, scratch, overrides, nproc)
     pairs = [(recorded[number], again) for number, again in replayed.items() if number in recorded]
     reason = _why_not_bits(legs, pairs, machines)
     differs = next((then for then, now in pairs if not _agree(then, now, legs[-1], by_bits=reason is None)), None)
@@ -120,6 +120,7 @@ def _legs(history: History, launches: Sequence[Mapping[str, Any]], after: int, s
 
 
 def _take_again(
+    run: StorePath,
     legs: Sequence[_Leg],
     known: Manifest | None,
     origin: StorePath | None,
@@ -144,6 +145,7 @@ def _take_again(
                 allow_change=(*Recipe.model_fields, *LENGTHS, "optimizer.name"),
                 stop_at=leg.last,
                 saves=leg is not legs[-1],
+                replayed=run.resolve(),
                 as_stored=True,
                 holds_out=leg.holds_out,
                 sources=leg.sources,

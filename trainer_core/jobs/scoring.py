@@ -36,7 +36,7 @@ from trainer_core.startup.setup import Setup
 from trainer_core.startup.validation import Validation
 from trainer_core.train.evaluator import Evaluator
 from trainer_core.train.reporter import without_infinities
-from trainer_core.train.rollouts import Halted
+from trainer_core.train.rollouts import Halted, RolloutRunner
 
 _NAME_OTHER_ROWS = ("task", "phases", "data.train", "data.valid", "data.split", "data.max_rows", "data.seq_len")
 
@@ -139,7 +139,9 @@ def _score(
         for one in (held.task, *setup.callbacks.values()):
             cleanup.callback(one.close)
         start_callbacks(setup.callbacks, trainer, manifest)
-        evaluator = Evaluator(generator, trainer, [held], generate, list(setup.callbacks.values()))
+        evaluator = Evaluator(
+            RolloutRunner(generator, trainer.total_steps), trainer, [held], generate, list(setup.callbacks.values())
+        )
         try:
             found = [evaluator.evaluate(held, split) for split in held.splits]
         except Halted as halt:

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from multiprocessing.connection import Connection, Pipe
@@ -26,6 +26,7 @@ import psutil
 
 from trainer_core.errors import UserError
 from trainer_core.launch import watchdog
+from trainer_core.launch.forks import GRACE, call_in_forks
 from trainer_core.launch.signals import STOP_SIGNALS
 from trainer_core.recipe.functions import function_of, load_module
 
@@ -41,6 +42,10 @@ class CallFailed(Exception):
 
 class CallTimedOut(CallFailed):
     """Raised by `FunctionProcess.call` when the function exceeds its time limit. Its process has been killed."""
+
+
+class ProcessLost(CallFailed):
+    """Returned by `FunctionProcess.call_each` for a call whose fork has crashed or been killed, with all its state."""
 
 
 class FunctionProcess:
@@ -77,6 +82,23 @@ class FunctionProcess:
         if fault:
             raise CallFailed(fault)
         return result
+
+    def call_each(self, seconds: float, function: Callable[..., Any], calls: Mapping[int, Any]) -> dict[int, Any]:
+        """Call `function` with each tuple of arguments at once, and return the results under the same numbers.
+
+        Each number has a fork of the child process, which keeps its state between calls. A call that fails gives a
+        `CallFailed` in place of its result. One that takes over `seconds` is interrupted and gives `CallTimedOut`. If
+        it does not react, or ends its fork, it gives `ProcessLost`, and the number's next call starts a new fork.
+        """
+        wrapped = {number: (function, arguments) for number, arguments in calls.items()}
+        outcomes = self.call(2 * seconds + 10 * GRACE, call_in_forks, seconds, _outcome, wrapped)
+
+        def result(kind: str, value: Any) -> Any:
+            if kind != "returned":
+                return ProcessLost(value) if kind == "lost" else CallTimedOut(f"did not return within {seconds:g} s")
+            return CallFailed(value[0]) if value[0] else value[1]
+
+        return {number: result(*outcome) for number, outcome in outcomes.items()}
 
     def close(self) -> None:
         """Kill the child process, if it is running. A later call starts a new one."""

@@ -33,6 +33,8 @@ class Job:
     """The Unix time at which to stop."""
     saves: bool = True
     """Whether to write checkpoints. It is False in a replay."""
+    replayed: StorePath | None = None
+    """In a replay, the folder of the run that is replayed."""
     as_stored: bool = False
     """Whether the recipe is one that a run stored, to which today's defaults must add nothing."""
     holds_out: bool = True

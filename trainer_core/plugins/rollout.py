@@ -26,6 +26,8 @@ class Sampling:
     """The number of answers to generate for each prompt."""
     max_new_tokens: int
     """The maximum number of tokens in an answer."""
+    max_length: int | None = None
+    """The maximum number of tokens in a prompt and its answer together."""
     temperature: float = 1.0
     """The sampling temperature."""
     answers_at_once: int = 64
@@ -48,6 +50,10 @@ class Sample(NamedTuple):
     """Whether the answer ended with a stop token, and was not truncated at the length limit."""
     entropy: float
     """The summed entropy of the distributions from which the tokens were sampled."""
+    log_probs: list[float] | None = None
+    """The log-probability with which each token was sampled, at the sampling temperature. A sampler of your own should
+    give them, so that GRPO can correct for its differences. `Turn.sample` uses the weights that train, and gives
+    None."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +66,8 @@ class Rollout:
     """The size of the whole step. It may count rows that were left out because they add nothing to the loss or its
     gradient."""
     metrics: Mapping[str, float] = field(default_factory=dict)
-    """Numbers that are logged unchanged. In validation they are all that is logged, and they must include `loss`."""
+    """Numbers that are logged unchanged. In validation, if they include no `loss`, the task's `loss` is computed on the
+    rows."""
     answers: Sequence[Mapping[str, Any]] = ()
     """A few answers to show in `answers.jsonl` and the report, each with the keys `prompt`, `answer`, `expected` and
     `correct`."""
@@ -111,6 +118,18 @@ class Turn(ABC):
         """Run `work` once on each replica, and return all the results on every rank. The results must be JSON data.
 
         If `work` raises a `RunError` or `UserError` on any replica, the run saves and stops with the first such error.
+        """
+
+    @abstractmethod
+    def recorded(
+        self, requests: Mapping[str, Any], work: Callable[[], Mapping[str, Any]], can_repeat: bool = False
+    ) -> dict[str, Any]:
+        """Like `pooled`, for work that may give another result next time, such as a call to a tool.
+
+        `requests` has this replica's inputs, under keys that are unique in the step and do not depend on the ranks.
+        `work` returns a result for each key. Both must be JSON data. The results of all replicas are returned, and are
+        saved in the run's journal. `trainer replay` reads them from there, and does not call `work`. If a request is
+        not in the journal, the replay fails, unless `can_repeat` lets it call `work`.
         """
 
     @abstractmethod

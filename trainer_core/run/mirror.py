@@ -22,7 +22,7 @@ from trainer_core.stores.paths import Put
 from trainer_core.stores.scratch import new_folder, writing_to_cache
 
 _APPENDED, _MARK = "appended", ".mirror"
-_NOT_RECORDS = re.compile(r"\..*|run\.json|checkpoints|snapshots|abandoned|appended|model|merged(\.old.*)?")
+_NOT_RECORDS = re.compile(r"\..*|run\.json|checkpoints|snapshots|abandoned|appended|journal|model|merged(\.old.*)?")
 _FULL_PART = 1 << 20
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from trainer_core.evaluate.answers import answer, mean_scores, question_sets
 from trainer_core.evaluate.loss import evaluate
-from trainer_core.generate.generator import Generator
 from trainer_core.plugins.callback import Callback, Trainer, call_each
 from trainer_core.recipe.schema import Generate
 from trainer_core.startup.validation import Validation
@@ -25,16 +24,16 @@ class Evaluated:
 class Evaluator:
     def __init__(
         self,
-        generator: Generator,
+        rollouts: RolloutRunner,
         trainer: Trainer,
         sets: Iterable[Validation],
         how: Generate | None,
         callbacks: Sequence[Callback],
     ) -> None:
         """The `callbacks` get `on_evaluation`."""
-        self._generator, self._trainer, self._callbacks = generator, trainer, callbacks
+        self._generator, self._trainer, self._callbacks = rollouts.generator, trainer, callbacks
         self._reported: set[str] = set()
-        self._rollouts = RolloutRunner(generator, trainer.total_steps)
+        self._rollouts = rollouts
         self._questions = {one: question_sets(one.task, trainer.model, one.datasets, how) for one in set(sets)}
 
     def evaluate(self, held_out: Validation, split: str) -> Evaluated:
@@ -43,6 +42,8 @@ class Evaluator:
         if task.rolls_out:
             rollout = self._rollouts.held_out(task, rows, step, split)
             scores, sampled = dict(rollout.metrics), [{**one, "split": f"{split}, sampled"} for one in rollout.answers]
+            if "loss" not in scores:
+                scores = evaluate(task, trainer.engine, trainer.model, trainer.world, rollout.rows, whole=True) | scores
         else:
             scores = evaluate(task, trainer.engine, trainer.model, trainer.world, rows)
         if questions := self._questions[held_out].get(split):

@@ -192,7 +192,8 @@ class Rank:
         self.checkpointing = Checkpointing(job, saver, plan, flag, reporter, self._start.branching)
         generator = setup.generator(trainer.engine, world)
         plugins, held_out = list(setup.callbacks.values()), [stage.validation for stage in course.stages]
-        evaluator = Evaluator(generator, trainer, held_out, job.recipe.eval.generate, plugins)
+        rollouts = RolloutRunner(generator, plan.steps, store_path(self.folder.local), job.replayed)
+        evaluator = Evaluator(rollouts, trainer, held_out, job.recipe.eval.generate, plugins)
         benchmarks = Benchmarks(setup.task, generator, flag, setup.task.served_stops)
         is_still_there = partial(can_be_retaken, recipe=job.recipe, registry=setup.registry, arrays=arrays)
         return [
@@ -201,7 +202,7 @@ class Rank:
             DataLoading(course),
             Profiler(),
             SpikeGuard(job, world, saver, course.history, is_still_there, reporter.notice),
-            Rollouts(RolloutRunner(generator, plan.steps), plan),
+            Rollouts(rollouts, plan),
             DeviceUsage(blueprint.flops_per_token, setup.spec.dtype),
             Stragglers(),
             EpochLoss(plan),

@@ -1,8 +1,9 @@
 """Lets a task generate a step's rows with the current weights."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,8 @@ from trainer_core.model.weights.slices import Slice
 from trainer_core.plugins.datasets import Rows
 from trainer_core.plugins.rollout import Rollout, Sample, Sampling, Turn
 from trainer_core.plugins.task import Task
+from trainer_core.run.journal import FOLDER, Entries, read_journal, write_journal
+from trainer_core.stores import StorePath
 
 T = TypeVar("T")
 
@@ -35,14 +38,28 @@ class Halted(Exception):
 class RolloutRunner:
     generator: Generator
     steps: int
+    folder: StorePath | None = None
+    """The folder whose journal is written."""
+    replayed: StorePath | None = None
+    """In a replay, the run whose journal is read."""
 
     def roll_out(self, task: Task, rows: Sequence[Any], numbers: range, step: int, split: str = "train") -> Rollout:
-        generator, device = self.generator, self.generator.world.device
+        generator, world, replayed = self.generator, self.generator.world, self.replayed
         turn = _Turn(
-            split=split, step=step, steps=self.steps, numbers=numbers, device=device, task=task, generator=generator
+            split=split,
+            step=step,
+            steps=self.steps,
+            numbers=numbers,
+            device=world.device,
+            task=task,
+            generator=generator,
+            earlier=None if replayed is None else cache(partial(read_journal, replayed, step, split)),
         )
         with evaluating(generator.model):
-            return task.roll_out(rows, turn)
+            rollout = task.roll_out(rows, turn)
+        if turn.journal and self.folder and world.rank == 0:
+            write_journal(self.folder, step, split, turn.journal)
+        return rollout
 
     def held_out(self, task: Task, rows: Rows, step: int, split: str) -> Rollout:
         numbers = range(min(len(rows), task.recipe.eval.max_samples))
@@ -53,6 +70,8 @@ class RolloutRunner:
 class _Turn(Turn):
     task: Task
     generator: Generator
+    earlier: Callable[[], Entries] | None
+    journal: dict[str, Any] = field(default_factory=dict)
 
     def share(self, count: int, most: int) -> list[range]:
         world, exact = self.generator.world, self.task.recipe.train.exact
@@ -64,6 +83,7 @@ class _Turn(Turn):
         decoding = Decoding(
             max_new_tokens=how.max_new_tokens,
             stops=set(stops),
+            max_length=how.max_length,
             temperature=how.temperature,
             vocabulary=None if self.task.tokenizer is None else vocabulary_of(self.task.tokenizer),
         )
@@ -112,6 +132,34 @@ class _Turn(Turn):
             if "fault" in theirs:
                 raise Halted(RunError(theirs["fault"]))
         return [theirs["result"] for theirs in everyones if theirs]
+
+    def recorded(
+        self, requests: Mapping[str, Any], work: Callable[[], Mapping[str, Any]], can_repeat: bool = False
+    ) -> dict[str, Any]:
+        def entries() -> Entries:
+            if self.earlier is not None:
+                known = self.earlier()
+                # As JSON, in which NaN equals itself and a tuple equals a list.
+                asked = {key: json.dumps(known[key]["request"], sort_keys=True) for key in requests if key in known}
+                new = [key for key, one in requests.items() if asked.get(key) != json.dumps(one, sort_keys=True)]
+                if not new:
+                    return {key: known[key] for key in requests}
+                if not can_repeat:
+                    raise RunError(self._about_unrecorded(new[0], has_journal=bool(known)))
+            results = work() if requests else {}
+            return {key: {"request": request, "result": results[key]} for key, request in requests.items()}
+
+        found = {key: entry for theirs in self.pooled(entries) for key, entry in theirs.items()}
+        self.journal.update(found)
+        return {key: entry["result"] for key, entry in found.items()}
+
+    def _about_unrecorded(self, key: str, has_journal: bool) -> str:
+        if not has_journal:
+            return f"the run's {FOLDER}/ has no file for step {self.step}, and a replay calls no tools; restore it"
+        return (
+            f"the replay differs from the run in step {self.step} or before it: the model wrote something else at "
+            f"{key}, so the run's journal has no result for it. Only an exact run is sure to sample the same again"
+        )
 
     def weights(self) -> Iterable[Slice]:
         return self.generator.engine.weights()

@@ -9,6 +9,7 @@ from trainer_core.run.answers import read_answers
 from trainer_core.stores import StorePath
 
 _MOST_STEPS, _FEWEST_STEPS_OF_A_SPLIT, _MOST_ANSWERS, _MOST_CHARACTERS = 12, 4, 32, 2000
+_MOST_OF_AN_EPISODE = 50_000
 
 
 def sampled_answers(folder: StorePath) -> list[dict[str, Any]]:
@@ -25,7 +26,9 @@ def sampled_answers(folder: StorePath) -> list[dict[str, Any]]:
     }
     for answer in read_answers(folder):
         if (rows := kept.get((answer["split"], answer["step"]))) is not None and len(rows) < _MOST_ANSWERS:
-            rows.append([*(_clipped(answer[name]) for name in ("prompt", "expected", "answer")), _verdict(answer)])
+            most = _MOST_OF_AN_EPISODE if "messages" in answer else _MOST_CHARACTERS
+            texts = _clipped(answer["prompt"]), _clipped(answer["expected"]), _clipped(answer["answer"], most)
+            rows.append([*texts, _verdict(answer)])
     return [{"label": _label(*key), "count": counts[key], "rows": rows} for key, rows in kept.items()]
 
 
@@ -34,9 +37,9 @@ def _label(split: str, step: int) -> str:
     return f"{split_name(split)}{comma}{how}, step {step:,}"
 
 
-def _clipped(text: str) -> str:
-    half = _MOST_CHARACTERS // 2
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
+def _clipped(text: str, most: int = _MOST_CHARACTERS) -> str:
+    half = most // 2
+    return text if len(text) <= most else f"{text[:half]} […] {text[-half:]}"
 
 
 def _verdict(answer: dict[str, Any]) -> str:

@@ -67,6 +67,11 @@ KNOWN = {
     "entropy": Metric(TASK, "Entropy", "How varied the sampling is. Near 0, answers stop differing.", "nats per token"),
     "answer_length": Metric(TASK, "Answer length", "The mean length of the sampled answers.", "tokens", from_zero=True),
     "cut_off": Metric(TASK, "Truncated answers", "Answers that reached max_new_tokens.", "%", 100, from_zero=True),
+    "turns": Metric(TASK, "Turns", "The mean number of the model's turns in an episode.", from_zero=True),
+    "tool_calls": Metric(TASK, "Tool calls", "The mean number of calls in an episode.", from_zero=True),
+    "tool_failures": Metric(
+        TASK, "Failed tool calls", "The mean number of failed calls in an episode.", from_zero=True
+    ),
     "flat_groups": Metric(
         TASK,
         "Groups with equal rewards",

@@ -77,6 +77,10 @@ class ChatTemplate:
         """Returns the prompt that an inference server would give the model to generate that turn."""
         return self._render(chat.messages[:turn], chat.tools, prompting=True) + self._header
 
+    def end_of_turn(self, text: str, within: int) -> re.Match[str] | None:
+        """Finds the end token of the assistant's turn that the place `within` of a rendered chat belongs to."""
+        return self._end.search(text, within)
+
     def prefilled(self, chat: Chat) -> str:
         """Returns the chat's text up to the end of the prefill, which is the given start of its last turn."""
         if self.knows_think_tags and chat.prefill.lstrip().startswith("<think>"):

@@ -5,14 +5,15 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.columns import MEDIA, as_switch, is_empty
+from trainer_core.data.examples.dialogue import Dialogues
 from trainer_core.data.examples.fields import CHATS, PROMPT_ORDER, Fields
 from trainer_core.data.examples.fitting import Fitted, Fitter
 from trainer_core.data.examples.framed import Framed, unframed
@@ -22,7 +23,7 @@ from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
 from trainer_core.data.examples.splits import in_turn
 from trainer_core.data.examples.task import RowFormatTask, padded
 from trainer_core.data.examples.tokens import Tokens
-from trainer_core.errors import Problem
+from trainer_core.errors import Problem, blaming
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
 from trainer_core.model.prompt_format import CHAT
 from trainer_core.plugins.rollout import Sampling
@@ -39,7 +40,7 @@ class PromptOnlyFormat(RowFormat):
     """The row format of prompts without answers.
 
     An example's `extra` is a JSON list: the prompt as text or messages, the row's columns and, if the prompt is in a
-    text template, its text without the template.
+    text template, its text without the template. The prompt of a dialogue has its template arguments last.
     """
 
     fields = ("prompt", "instruction", "input", "messages", "system", "tools")
@@ -51,15 +52,20 @@ class PromptOnlyFormat(RowFormat):
     """The `module:function` that takes a row's columns, and returns why the task cannot use the row, or None."""
     row_check_version: str = ""
     """A cache key for `row_check`. Change it whenever that function's results may change."""
+    tools: str | None = None
+    """If the prompts start dialogues, the JSON list of the tools that they offer. Every prompt is then a chat."""
 
     def read(self, row: Fields) -> Parsed:
-        prompt = _prompt_of(row)
+        prompt = _prompt_of(row, as_chat=self.tools is not None)
         if self.row_check and (fault := resolve_name(self.row_check)(row.source)):
             raise BadRow(fault)
         extra: list[Any] = [prompt, dict(row.source)]
         if isinstance(prompt, Chat):
             prefilled = [prompt.messages[-1] | {"content": prompt.prefill}] if prompt.prefill else []
             extra[0] = prompt.messages[:-1] + prefilled
+            if self.tools is not None:
+                prompt = _with_tools(prompt, json.loads(self.tools), row)
+                extra += [None, dict(prompt.arguments)]
         elif isinstance(prompt, Framed):
             extra.append(unframed(prompt))
         try:
@@ -84,7 +90,15 @@ class PromptOnlyFormat(RowFormat):
         return {"columns": json.loads(examples[0].extra)[1]}
 
 
-def _prompt_of(row: Fields) -> Chat | str:
+def _with_tools(prompt: Chat, tools: list[Any], row: Fields) -> Chat:
+    if prompt.prefill:
+        raise BadRow("the prompt ends with the start of an answer, which an episode cannot continue. Remove that turn.")
+    if prompt.tools:
+        row.notes.add("with `tools` of their own, which the recipe's tools replace")
+    return replace(prompt, tools=tools or None)
+
+
+def _prompt_of(row: Fields, as_chat: bool) -> Chat | str:
     """Returns the row's prompt. A chat gets a placeholder as its final answer."""
     if media := [name for name in MEDIA if not is_empty(dict.get(row, name))]:
         raise BadRow(f"the row has `{media[0]}`, and only text can be trained on. Remove it, as data.transform can.")
@@ -96,7 +110,7 @@ def _prompt_of(row: Fields) -> Chat | str:
     if isinstance(prompt, str):
         if not row.in_template(prompt).strip():
             raise BadRow("the prompt is empty. Write it, or remove the row.")
-        if row.template != CHAT:
+        if row.template != CHAT and not as_chat:
             return row.as_text(prompt)
         prompt = row.as_turns(prompt)
     if len(prompt) > 1 and _is_prefill(row, key, prompt[-1]):
@@ -158,6 +172,8 @@ class Prompt:
     """The file and line that the prompt came from, for messages."""
     unframed: str | None = None
     """The prompt's text without `data.prompt_template` around it. None for a chat, or if it is in no template."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """The row's own arguments for the chat template, if the prompt starts a dialogue."""
 
     @property
     def solution(self) -> str | None:
@@ -222,10 +238,25 @@ class PromptTask(RowFormatTask):
         assert self.tokenizer is not None
         return vocabulary_of(self.tokenizer)
 
-    def batch_of(self, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Batch:
+    def dialogues(self, tools: list[Any], response_template: Mapping[str, Any] | None, key: str) -> Dialogues:
+        """Returns what continues this task's prompts over several turns. Its `row_format` must have the same `tools`.
+
+        `tools` are JSON schemas. `response_template` replaces the tokenizer's own, by which transformers reads tool
+        calls. If calls cannot be read, the error names the recipe key `key`.
+        """
+        with blaming("model.chat_template"):
+            marker = self.encoder.fitter.marker
+            Dialogues(marker, self.recipe.data.template_args, [], None)
+        with blaming(key):
+            return Dialogues(marker, self.recipe.data.template_args, tools, response_template)
+
+    def batch_of(
+        self, pairs: Sequence[tuple[Sequence[int], Sequence[int]]], given: Sequence[Collection[int]] = ()
+    ) -> Batch:
         """Builds a batch from the token ids of prompts and their answers.
 
         The batch has `input_ids` and `labels`, as `token_losses` expects, and `lengths`. Only the answers carry loss.
+        `given` may list for each answer the places of tokens that carry none, such as those of a tool's result.
         """
         import torch
 
@@ -233,6 +264,9 @@ class PromptTask(RowFormatTask):
 
         ids = [[*prompt, *answer[:-1]] for prompt, answer in pairs]
         labels = [[*[NO_LABEL] * (len(prompt) - 1), *answer] for prompt, answer in pairs]
+        for row, (prompt, _), places in zip(labels, pairs, given, strict=False):
+            for place in places:
+                row[len(prompt) - 1 + place] = NO_LABEL
         vocabulary = self.vocabulary  # an inference server may have sampled ids outside it
         labels = [[token if token in vocabulary else NO_LABEL for token in row] for row in labels]
         width = self.width_for(max(map(len, ids)))

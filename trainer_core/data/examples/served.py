@@ -20,8 +20,8 @@ _OPEN, _CLOSE = "<think>", "</think>"
 
 def served_texts(template: ChatTemplate, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Text]:
     """Renders a chat. With `as_prompted`, the last turn follows what the template's prompts end with, as `<think>`."""
-    turns = [_apart(message) if template.knows_think_tags else message for message in chat.messages]
-    given = replace(chat, messages=[_for_template(template, turn) for turn in turns])
+    turns = [reasoning_apart(message) if template.knows_think_tags else message for message in chat.messages]
+    given = replace(chat, messages=[for_template(template, turn) for turn in turns])
     trained = [number for number, trains in enumerate(chat.trains) if trains]
     reasons = any("reasoning_content" in turn for turn in turns)
     text, spans = template.marked(given, from_reasoning=True)
@@ -104,7 +104,7 @@ def _reasoning_is_off(number: int) -> BadRow:
     )
 
 
-def _apart(message: Message) -> Message:
+def reasoning_apart(message: Message) -> Message:
     """Returns the message with any reasoning at the start of its content moved to `reasoning_content`."""
     if message["role"] != "assistant" or _CLOSE not in message["content"] or "reasoning_content" in message:
         return message
@@ -113,7 +113,7 @@ def _apart(message: Message) -> Message:
     return message | {"content": answer.lstrip()} | ({"reasoning_content": reasoning} if reasoning else {})
 
 
-def _for_template(template: ChatTemplate, message: Message) -> Message:
+def for_template(template: ChatTemplate, message: Message) -> Message:
     if "reasoning_content" not in message:
         return message
     made = dict(message)

@@ -3,6 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -135,15 +136,18 @@ class TransformersMarker(Marker):
     def plain(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
+    def template(self, arguments: Mapping[str, Any]) -> ChatTemplate:
+        return self._templates(json.dumps(arguments, default=str))
+
     def chat(self, chat: Chat) -> Tokens:
-        return self._tokenised(self._templates(json.dumps(chat.arguments, default=str)).marked(chat))
+        return self._tokenised(self.template(chat.arguments).marked(chat))
 
     def served(self, chat: Chat, notes: set[str], as_prompted: bool = False) -> list[Tokens]:
-        template = self._templates(json.dumps(chat.arguments, default=str))
+        template = self.template(chat.arguments)
         return list(map(self._tokenised, served_texts(template, chat, notes, as_prompted)))
 
     def prompt(self, chat: Chat) -> list[int]:
-        template = self._templates(json.dumps(chat.arguments, default=str))
+        template = self.template(chat.arguments)
         answered = replace(chat, messages=[*chat.messages[:-1], {"role": "assistant", "content": "?"}])
         template.marked(answered)  # it refuses what the template would leave out
         return self.plain(

@@ -31,7 +31,7 @@ def with_places(batch: Batch) -> dict[str, Tensor]:
     if (positions := batch.get("position_ids")) is not None:
         starts = (positions.diff(prepend=positions[:, :1]) != 1).flatten().nonzero().flatten()
         places["offsets"] = functional.pad(starts, (0, 1), value=positions.numel()).int()
-    return {name: tensor for name, tensor in batch.items() if not name.startswith(shared_prompts.PREFIX)} | places
+    return shared_prompts.without_plan(batch) | places
 
 
 def next_token_loss(model: nn.Module, batch: Batch) -> Tensor:

@@ -16,7 +16,7 @@ from trainer_core.model.kernels.masks import SharedKeys, takes_spans
 from trainer_core.model.labels import NO_LABEL, Batch
 from trainer_core.model.rotary import rotaries_by_length
 
-PREFIX = "shared/"
+_PREFIX = "shared/"
 _LEAST_SAVED = 0.1  # below this share of a batch, gathering the keys costs about what sharing saves
 
 
@@ -46,7 +46,11 @@ def with_plan(batch: Batch) -> dict[str, Tensor]:
         "key_places": sources[is_token],
         "key_offsets": functional.pad(lengths.cumsum(0), (1, 0)).int(),
     }
-    return {**batch, **{PREFIX + name: tensor for name, tensor in plan.items()}}
+    return {**batch, **{_PREFIX + name: tensor for name, tensor in plan.items()}}
+
+
+def without_plan(batch: Batch) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in batch.items() if not name.startswith(_PREFIX)}
 
 
 def can_share(model: Any) -> bool:
@@ -61,7 +65,7 @@ def packed_once(model: Any, batch: Batch) -> Batch | None:
 
     Its labels keep their order, and its `sources` give the place in that row of each of the batch's positions.
     """
-    plan = {name.removeprefix(PREFIX): tensor for name, tensor in batch.items() if name.startswith(PREFIX)}
+    plan = {name.removeprefix(_PREFIX): tensor for name, tensor in batch.items() if name.startswith(_PREFIX)}
     if not plan or not can_share(model):
         return None
     own = plan["own"]

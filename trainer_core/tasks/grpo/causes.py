@@ -22,7 +22,7 @@ class RewardsSeen:
         """Returns the cause and its fix, or None if the rewards are not the cause."""
         if self._lowest == math.inf:
             return "every reward was None, so none applied to any answer; check the rewards against the rows' columns"
-        if not any(reward.weight for reward in options.rewards):
+        if not options.environment and not any(reward.weight for reward in options.rewards):
             return "every reward has a weight of 0; raise one in tasks.grpo.rewards"
         if options.mask_cut_off and (self._has_uneven_group or not self._has_ended_answer):
             return "tasks.grpo.mask_cut_off left out every answer with an advantage; raise tasks.grpo.max_new_tokens"

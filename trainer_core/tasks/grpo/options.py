@@ -37,18 +37,35 @@ class RewardOptions(api.Options):
 
 
 class GrpoOptions(api.Options):
-    free_keys = ("gather", "reward_timeout")
+    free_keys = ("gather", "reward_timeout", "tool_timeout")
 
-    rewards: Annotated[list[RewardOptions], Field(min_length=1)]
+    rewards: list[RewardOptions] = []
     """The rewards that score each answer, which are added up. Each is a function as `file.py:function`, a reward
-    model's folder, or `math`. To give one a weight or a name, write `{source: ..., weight: 0.5, name: ...}`."""
+    model's folder, or `math`. To give one a weight or a name, write `{source: ..., weight: 0.5, name: ...}`. They
+    may be left out only if the `environment` has a `get_reward`."""
+    tools: list[api.FunctionName] = []
+    """The functions that the model may call, each as `file.py:function`. They need type hints and a docstring."""
+    environment: api.FunctionName | None = None
+    """A class as `file.py:Class`, of which each episode gets an instance. It needs `reset`, may have `get_reward` and
+    `get_reply`, and its other public methods are tools."""
+    max_turns: PositiveInt = 10
+    """The maximum number of turns that the model takes in an episode with `tools` or an `environment`."""
+    tool_timeout: api.Duration | None = None
+    """The time limit for a call to a tool, after which the model gets an error. The default is a minute, or
+    `reward_timeout` if that is shorter."""
+    max_result_length: PositiveInt = 4000
+    """The number of characters to which a tool's result is cut."""
+    response_template: str | None = None
+    """A JSON file with a transformers response template, which says how to read tool calls. By default it is the
+    tokenizer's own, or the one that TRL has for the chat template."""
     group: Annotated[int, Field(ge=2)] = 8
     """The number of answers that are sampled for each training prompt. `train.global_batch` counts prompts, while
     `train.micro_batch` counts answers."""
     eval_group: PositiveInt = 1
     """The number of answers that are sampled for each held-out prompt."""
     max_new_tokens: PositiveInt = 256
-    """The maximum number of tokens in an answer. The prompt and these tokens together must fit in `data.seq_len`."""
+    """The maximum number of tokens in an answer, or in one turn of an episode. The prompt and these tokens together
+    must fit in `data.seq_len`."""
     temperature: api.Positive = 1.0
     """The sampling temperature. The probabilities in the loss use the same temperature."""
     beta: Annotated[FiniteFloat, Field(ge=0)] = 0.0
@@ -70,8 +87,17 @@ class GrpoOptions(api.Options):
     """Whether a sharded engine gathers the full weights once for all of a step's answers, instead of for each token.
     That is faster but takes more memory. `auto` gathers them once if they fit."""
     reward_timeout: api.Duration | None = None
-    """The time limit for a reward function to score one batch of answers. The default is a sixth of
-    `train.hang_timeout`, and the maximum is a third of it."""
+    """The time limit for a reward function to score one batch of answers, and for an environment's `reset`,
+    `get_reply` and `get_reward`. The default is a sixth of `train.hang_timeout`, and the maximum is a third of it."""
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @field_validator("tools", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _one_tool_or_more(cls, tools: Any) -> Any:
+        return [tools] if isinstance(tools, str) else tools
 
     @field_validator("rewards", mode="before", json_schema_input_type=str | RewardOptions | list[str | RewardOptions])
     @classmethod
@@ -80,6 +106,8 @@ class GrpoOptions(api.Options):
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
+        if not self.rewards and not self.environment:
+            raise ValueError("needs `rewards`; name a function as file.py:function, a reward model's folder, or math")
         labels = [reward.label for reward in self.rewards]
         if twice := [label for label in labels if labels.count(label) > 1]:
             raise ValueError(f"two rewards are called {twice[0]}; write one as {{source: ..., name: ...}}")

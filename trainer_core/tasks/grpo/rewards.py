@@ -1,4 +1,4 @@
-"""The three kinds of reward: a function, `math` and a model. Each scores groups of answers, and names a failing row."""
+"""The kinds of reward: a function, `math`, a model and an environment. Each scores groups, and names a failing row."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from typing import Any
 
 from trainer_core import api
 from trainer_core.tasks.grpo import maths
+from trainer_core.tasks.grpo.episodes import Episode, Player
+from trainer_core.tasks.grpo.faults import fault_on
 from trainer_core.tasks.grpo.options import RewardOptions
 from trainer_core.tasks.reward import SETTINGS_FILE, SETTINGS_VERSION, scores_of
 
@@ -30,8 +32,21 @@ class Group:
     prompt: api.Prompt
     samples: Sequence[api.Sample]
     texts: Sequence[str]
+    """Each answer's text, which in an episode is that of the last turn."""
     asked: str = ""
     """The prompt as the model read it, which may have begun the reasoning or the answer."""
+    episodes: Sequence[Episode] = ()
+    environments: Sequence[object] = ()
+    """A copy of each episode's environment, for reward functions."""
+
+    def for_functions(self) -> Iterator[tuple[Any, Any, list[int]]]:
+        """Yields each answer's prompt, completion and ids, as TRL gives them."""
+        for one in self.episodes:
+            *earlier, last = one.prompt.given
+            ids = [token for stretch in one.stretches for token in stretch.ids]
+            yield [*earlier, last | {"content": last["content"] + one.addition}], one.messages, ids  # type: ignore[operator,index]
+        for sample, text in () if self.episodes else zip(self.samples, self.texts, strict=True):
+            yield self.prompt.given, _completion(self.prompt, text), sample.ids
 
 
 def reward_for(options: RewardOptions, task: api.PromptTask, scorer: api.Scorer) -> Reward:
@@ -68,13 +83,8 @@ class Reward(ABC):
     def _scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores: ...
 
     def _fault(self, cause: object, groups: Sequence[Group], turn: api.Turn, fix: str) -> api.RunError:
-        places = "; ".join(group.prompt.place for group in groups[:8])
-        if len(groups) > 8:
-            places += "; and more"
-        when = f"in step {turn.step}" if turn.split == "train" else f"of the {turn.split} split"
-        rows = f"row {groups[0].number}" if len(groups) == 1 else f"{len(groups)} rows"
-        message = f"on {rows} {when} ({places}), the reward {self.options.source} {cause}; {fix}"
-        return api.RunError(api.printable(api.text_without_secrets(message)))
+        rows = [(group.number, group.prompt) for group in groups]
+        return fault_on(rows, turn, f"the reward {self.options.source} {cause}; {fix}")
 
 
 class _Function(Reward):
@@ -84,8 +94,9 @@ class _Function(Reward):
             yield f"there is no file {file}; check the path"
 
     def check_against_data(self) -> Iterator[str]:
+        more = ["environments"] if self._task.options.environment else []
         try:
-            self._scorer.check(self.options.source, [*_OUR_ARGUMENTS, *self._columns])
+            self._scorer.check(self.options.source, [*_OUR_ARGUMENTS, *self._columns, *more])
         except api.CallFailed as failure:
             hint = ", or add such a column to the data" if "missing" in str(failure) else ""
             yield f"{self.options.source} {failure}{hint}"
@@ -107,11 +118,12 @@ class _Function(Reward):
         raise self._fault(cause, blamed, turn, fix)
 
     def _called(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
-        each = [(group.prompt, *pair) for group in groups for pair in zip(group.samples, group.texts, strict=True)]
-        arguments = {name: [prompt.columns.get(name) for prompt, *_ in each] for name in self._columns}
-        arguments["prompts"] = [prompt.given for prompt, *_ in each]
-        arguments["completions"] = [_completion(prompt, text) for prompt, _, text in each]
-        arguments["completion_ids"] = [sample.ids for _, sample, _ in each]
+        rows = [group.prompt.columns for group in groups for _ in group.samples]
+        arguments = {name: [row.get(name) for row in rows] for name in self._columns}
+        each = zip(*(one for group in groups for one in group.for_functions()), strict=True)
+        arguments |= dict(zip(("prompts", "completions", "completion_ids"), map(list, each), strict=True))
+        if self._task.options.environment:
+            arguments["environments"] = [one for group in groups for one in group.environments]
         state = SimpleNamespace(global_step=turn.step - (turn.split == "train"), max_steps=turn.steps)
         seed = api.derive_seed(self._task.recipe.seed, "reward", turn.split, groups[0].number)
         return self._scorer.score_batch(self.options.source, arguments | {"trainer_state": state}, seed)
@@ -140,6 +152,20 @@ class _Math(Reward):
                 raise self._fault(failure, [group], turn, "fix or remove the row") from None
             rewards += [None if verdict is None else float(verdict) for verdict in verdicts]
         return api.Scores(rewards)
+
+
+class EnvironmentReward(Reward):
+    def __init__(self, task: api.PromptTask, scorer: api.Scorer, player: Player) -> None:
+        super().__init__(RewardOptions(source=task.options.environment), task, scorer)
+        self._player = player
+
+    def check(self) -> Iterator[str]:
+        if any(one.label == self.options.label for one in self._task.options.rewards):
+            yield f"a reward has the environment's name, {self.options.label}; write it as {{source: ..., name: ...}}"
+
+    def _scores(self, groups: Sequence[Group], turn: api.Turn) -> api.Scores:
+        asking = [(one, None) for group in groups for one in group.episodes]
+        return api.Scores(self._player.ask("get_reward", asking, turn))
 
 
 class _Model(Reward):

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import groupby, islice
+from functools import cached_property
+from itertools import groupby, islice, zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer_core import api
 from trainer_core.tasks.grpo import maths
-from trainer_core.tasks.grpo.advantages import advantages_of, is_flat, mean, spread
+from trainer_core.tasks.grpo.advantages import advantages_of, mean
 from trainer_core.tasks.grpo.causes import RewardsSeen
+from trainer_core.tasks.grpo.episodes import Asked, Player, Stretch, Transcript
 from trainer_core.tasks.grpo.options import GrpoOptions
-from trainer_core.tasks.grpo.rewards import KEY, Group, reward_for
+from trainer_core.tasks.grpo.reporting import Scored, metrics_of, written_out
+from trainer_core.tasks.grpo.rewards import KEY, EnvironmentReward, Group, Reward, reward_for
 
 if TYPE_CHECKING:
     from torch import nn
 
 _MOST_SHOWN = 32
+_LEAST_RATIO, _HIGHEST_RATIO = 0.5, 5.0  # of a token's probability in training to that in another sampler
 
 
 class Answer(NamedTuple):
@@ -33,15 +38,10 @@ class Answer(NamedTuple):
     """The weight of each of the answer's tokens in the loss."""
     width: int = 0
     """The length by which the rows are sorted into micro-batches."""
-
-
-class Scored(NamedTuple):
-    """An answer with its rewards, in the form that the ranks exchange."""
-
-    sample: api.Sample
-    correct: bool
-    rewards: list[float | None]
-    extras: dict[str, str]
+    given: Sequence[int] = ()
+    """The places in `ids` of tool results and replies."""
+    log_probs: Sequence[float] | None = None
+    """Those of the generated tokens, if they came from another sampler."""
 
 
 class Grpo(api.PromptTask):
@@ -56,20 +56,30 @@ class Grpo(api.PromptTask):
         self.needs_reference = options.beta > 0
         self.length_of = lambda answer: answer.width
         keys = {"group", "max_new_tokens", "temperature", "answers_at_once", "gather"}
-        self.sampling = api.Sampling(**options.model_dump(include=keys))
+        longest = recipe.data.seq_len if options.has_episodes else None
+        self.sampling = api.Sampling(**options.model_dump(include=keys), max_length=longest)
         self._patience = api.seconds_in(recipe.train.hang_timeout)
         self._seconds = api.seconds_in(options.reward_timeout) if options.reward_timeout else self._patience / 6
         self._scorer = api.Scorer(self._seconds)
-        self._rewards = [reward_for(one, self, self._scorer) for one in options.rewards]
+        self._listed = [reward_for(one, self, self._scorer) for one in options.rewards]
+        self._player = Player(self, self._seconds) if options.has_episodes else None
         self._has_warned, self._seen = False, RewardsSeen()
         if any(reward.is_math for reward in options.rewards):
             self.is_correct = maths.is_correct
+
+    @cached_property
+    def _rewards(self) -> list[Reward]:
+        if self._player is None or not self._player.offer.has_reward:
+            return self._listed
+        return [*self._listed, EnvironmentReward(self, self._scorer, self._player)]
 
     @property
     def row_format(self) -> Any:
         """The prompts' format. If `math` is the only reward, a row that it cannot grade is a bad row."""
         row_format: Any = super().row_format
-        if {one.source for one in self.options.rewards if one.weight} != {"math"}:
+        if self._player:
+            row_format = replace(row_format, tools=json.dumps(self._player.offer.schemas))
+        if {one.options.source for one in self._rewards if one.options.weight} != {"math"}:
             return row_format
         check = f"{maths.__name__}:{maths.why_ungradable.__name__}"
         return replace(row_format, row_check=check, row_check_version=maths.grader_version())
@@ -77,30 +87,42 @@ class Grpo(api.PromptTask):
     def check(self) -> Iterator[api.Problem]:
         yield from super().check()
         yield from (api.Problem(fault, KEY) for reward in self._rewards for fault in reward.check())
-        if 3 * self._seconds > self._patience:
-            message = (
-                "is over a third of train.hang_timeout, which would end the job before it could save; "
-                "raise train.hang_timeout"
-            )
-            yield api.Problem(message, "tasks.grpo.reward_timeout")
+        if self._player and not self._rewards:
+            yield api.Problem(f"{self.options.environment} has no `get_reward`; add it, or name a reward here", KEY)
+        limits = {"reward_timeout": self._seconds, "tool_timeout": self._player.tool_seconds if self._player else 0}
+        for key in (key for key, seconds in limits.items() if 3 * seconds > self._patience):
+            message = "is over a third of train.hang_timeout, which would end the job before it could save"
+            yield api.Problem(f"{message}; raise train.hang_timeout", f"tasks.grpo.{key}")
+        for key in ("max_turns", "tool_timeout", "max_result_length", "response_template") if not self._player else ():
+            if getattr(self.options, key) != type(self.options).model_fields[key].default:
+                yield api.Problem("applies only with `tools` or an `environment`; remove it", f"tasks.grpo.{key}")
 
     def datasets(self) -> api.Datasets:
         with closing(self):
             datasets = super().datasets()
+            lines = [self._player.summary()] if self._player else []
             faults = [api.Problem(fault, KEY) for reward in self._rewards for fault in reward.check_against_data()]
         if faults:
             raise api.UserError(*faults)
         options = self.options
         line = f"{options.group} answers are sampled for each prompt, with max_new_tokens={options.max_new_tokens}"
-        return replace(datasets, summary=[*datasets.summary, line])
+        return replace(datasets, summary=[*datasets.summary, line, *lines])
 
     def companions(self) -> dict[str, api.Companion]:
-        judges = {name: one for reward in self._rewards for name, one in reward.companions().items()}
+        judges = {name: one for reward in self._listed for name, one in reward.companions().items()}
         return {**super().companions(), **judges}
 
     def close(self) -> None:
         self._scorer.close()
         maths.close_grader()
+        if self._player:
+            self._player.tools.close()
+
+    def questions(self, split: str, most: int) -> Sequence[api.Question]:
+        if self._player:
+            cause = "eval.generate and --generate write a single turn and call no tools"
+            raise api.UserError(f"{cause}; leave them out, since validation already plays whole episodes")
+        return super().questions(split, most)
 
     def why_no_gradient(self) -> str:
         return self._seen.cause(self.options) or super().why_no_gradient()
@@ -117,7 +139,7 @@ class Grpo(api.PromptTask):
         self._warn_of_unscored(prompts, totals)
         advantages = advantages_of(totals, self.options.scale_rewards)
         answers, size = self._weighed(prompts, groups, advantages)
-        metrics: dict[str, Any] = logged | self._metrics(groups, totals)
+        metrics: dict[str, Any] = logged | metrics_of(groups, totals, [one.options.label for one in self._rewards])
         if turn.split != "train":  # the loss itself is near 0 however good the model is
             is_scored = not math.isnan(metrics["reward"])  # a NaN would be taken for a run that has diverged
             metrics = {"loss": -metrics["reward"] if is_scored else None} | metrics
@@ -143,9 +165,13 @@ class Grpo(api.PromptTask):
         longest = [0] * self.options.max_new_tokens
         answers = [row if isinstance(row, Answer) else Answer(self.prompt_of(row).ids, longest) for row in rows]
         advantages, shares = torch.tensor([[one.advantage, one.share] for one in answers]).T
-        batch = self.batch_of([(one.prompt, one.ids) for one in answers])
-        if isinstance(rows[0], Answer):  # the plan's dummy prompts are all alike, and real ones need not be
-            batch = self.sharing_prompts(batch)
+        batch = self.batch_of([(one.prompt, one.ids) for one in answers], [one.given for one in answers])
+        batch = dict(self.sharing_prompts(batch))
+        if any(one.log_probs is not None for one in answers):
+            batch["sampled"] = torch.full(batch["labels"].shape, math.nan)
+            for row, one in ((row, one) for row, one in enumerate(answers) if one.log_probs is not None):
+                places = sorted({*range(len(one.ids))} - {*one.given})
+                batch["sampled"][row, [len(one.prompt) - 1 + at for at in places]] = torch.tensor(one.log_probs)
         return {**batch, "advantages": advantages.contiguous(), "shares": shares.contiguous()}
 
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
@@ -159,6 +185,9 @@ class Grpo(api.PromptTask):
         # The answers come from these very weights, so the ratio is 1 and clipping it would change nothing.
         ratio = (now.detach() - now).exp()
         each = -batch["advantages"][:, None] * ratio
+        if "sampled" in batch:
+            importance = (-now.detach() - batch["sampled"]).nan_to_num(0.0).exp()
+            each = each * importance.where((importance >= _LEAST_RATIO) & (importance <= _HIGHEST_RATIO), 0)
         if beta:
             kl = ((now - before).expm1() - (now - before)) * ratio
             each, metrics = each + beta * kl, {"kl": kl.detach().sum()}
@@ -170,52 +199,90 @@ class Grpo(api.PromptTask):
         # Held-out answers take the same random numbers at every step, which makes steps easier to compare.
         when = turn.step if turn.split == "train" else "held out"
 
-        def seeded(place: int) -> tuple[list[int], list[int]]:
+        def seeds_of(place: int) -> list[int]:
             parts = self.recipe.seed, "answer", when, turn.numbers[place]
-            return prompts[place].ids, [api.derive_seed(*parts, member) for member in range(count)]
+            return [api.derive_seed(*parts, member) for member in range(count)]
 
         # Batches of similar lengths need less padding.
         order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place].ids))
         shares = turn.share(len(prompts), replace(self.sampling, group=count).prompts_at_once)
-        batches = [[order[at] for at in share] for share in shares]
-        written = self.sample([[seeded(place) for place in batch] for batch in batches], turn)
-        own = [
-            [self._group(turn.numbers[place], prompts[place], samples) for place, samples in zip(*pair, strict=True)]
+        batches = [
+            [(turn.numbers[at], prompts[at], seeds_of(at)) for at in order[one.start : one.stop]] for one in shares
+        ]
+        scored, logged = dict[int, list[Scored]](), defaultdict(list)
+        for own in self._played(batches, turn) if self._player else [self._written(batches, turn)]:
+            scored |= self._scored(own, turn, logged)
+        return [scored[number] for number in turn.numbers], {name: mean(logged[name]) for name in sorted(logged)}
+
+    def _written(self, batches: Sequence[Sequence[Asked]], turn: api.Turn) -> list[list[Group]]:
+        written = self.sample([[(prompt.ids, seeds) for _, prompt, seeds in batch] for batch in batches], turn)
+        return [
+            [
+                Group(number, prompt, samples, [*map(self._text, samples)], self._asked(prompt))
+                for (number, prompt, _), samples in zip(*pair, strict=True)
+            ]
             for pair in zip(batches, written, strict=True)
         ]
-        for reward in self._rewards:
-            reward.prepare([group for batch in own for group in batch], turn)
 
-        def score() -> list[Any]:
-            return [self._scored(*pair, turn) for pair in zip(batches, own, strict=True)]
-
-        groups: list[list[Scored]] = [[] for _ in prompts]
-        logged = defaultdict(list)
-        for answers, metrics in (batch for replica in turn.pooled(score) for batch in replica):
-            for place, sample, *rest in answers:
-                groups[place].append(Scored(api.Sample(*sample), *rest))
-            for name, value in metrics:
-                logged[name].append(value)
-        return groups, {name: mean(values) for name, values in sorted(logged.items())}
-
-    def _group(self, number: int, prompt: api.Prompt, samples: Sequence[api.Sample]) -> Group:
-        return Group(number, prompt, samples, [*map(self._text, samples)], self._asked(prompt))
+    def _played(self, batches: Sequence[Sequence[Asked]], turn: api.Turn) -> Iterator[list[list[Group]]]:
+        """Yields one batch at a time, since it must be scored before the next one takes over its environments."""
+        assert self._player is not None
+        for _, batch in zip_longest(range(max(turn.pooled(batches.__len__))), batches, fillvalue=()):
+            groups = [
+                Group(own[0].row, own[0].prompt, [one.sample for one in own], [one.text for one in own], "", own)
+                for own in self._player.play(batch, self.sample, turn)
+            ]
+            yield [groups] if groups else []
 
     def _scored(
-        self, places: Sequence[int], groups: Sequence[Group], turn: api.Turn
-    ) -> tuple[list[Any], list[tuple[str, float]]]:
+        self, batches: Sequence[Sequence[Group]], turn: api.Turn, logged: dict[str, list[float]]
+    ) -> dict[int, list[Scored]]:
+        """Returns all replicas' groups by their rows' numbers, and adds to what the rewards have `logged`."""
+        own = [group for batch in batches for group in batch]
+        for reward in self._rewards:
+            reward.prepare(own, turn)
+
+        def score() -> dict[str, Any]:
+            return dict(zip(requests, (one for batch in batches for one in self._rewarded(batch, turn)), strict=True))
+
+        def described() -> list[Any]:
+            return [
+                (
+                    group.number,
+                    member,
+                    sample,
+                    episode and episode.transcript,
+                    self._judged(group, text, sample.stopped),
+                )
+                for group in own
+                for member, (sample, text, episode) in enumerate(
+                    zip_longest(group.samples, group.texts, group.episodes)
+                )
+            ]
+
+        answers = ((group.number, *one) for group in own for one in enumerate(group.samples))
+        requests = {_key(number, member): api.derive_seed(*one.ids) for number, member, one in answers}
+        results = turn.recorded(requests, score, can_repeat=not self.options.environment)
+        groups = defaultdict(list)
+        for number, member, sample, transcript, correct in (one for theirs in turn.pooled(described) for one in theirs):
+            found = results[_key(number, member)]
+            transcript = transcript and Transcript([Stretch(*one) for one in transcript[0]], *transcript[1:])
+            groups[number].append(Scored(api.Sample(*sample), transcript, correct, found["rewards"], found["extras"]))
+            for name, value in found["metrics"]:
+                logged[name].append(value)
+        return groups
+
+    def _rewarded(self, groups: Sequence[Group], turn: api.Turn) -> Iterator[dict[str, Any]]:
+        """Yields each answer's rewards. The first also carries the metrics that they logged for the batch."""
+        if self._player and self.options.environment and any(one.is_function for one in self.options.rewards):
+            copies = iter(self._player.copies([one for group in groups for one in group.episodes], turn))
+            groups = [replace(group, environments=[*islice(copies, len(group.episodes))]) for group in groups]
         found = [reward.scores(groups, turn) for reward in self._rewards]
         extras = {name: values for scores in found for name, values in scores.extras.items()}
-        each = (
-            (place, sample, self._judged(group, text, sample.stopped))
-            for place, group in zip(places, groups, strict=True)
-            for sample, text in zip(group.samples, group.texts, strict=True)
-        )
-        answers = [
-            [*judged, [one.values[at] for one in found], {key: own[at] for key, own in extras.items() if at < len(own)}]
-            for at, judged in enumerate(each)
-        ]
-        return answers, [(name, value) for one in found for name, values in one.metrics.items() for value in values]
+        metrics = [(name, value) for one in found for name, values in one.metrics.items() for value in values]
+        for at, rewards in enumerate(zip(*(one.values for one in found), strict=True)):
+            own = {key: values[at] for key, values in extras.items() if at < len(values)}
+            yield {"rewards": rewards, "extras": own, "metrics": [] if at else metrics}
 
     def _judged(self, group: Group, answer: str, stopped: bool) -> bool:
         """Returns whether the answer is correct, by the same rule that `eval.generate` uses."""
@@ -230,9 +297,8 @@ class Grpo(api.PromptTask):
         return self.tokenizer.decode(prompt.ids)
 
     def _total(self, rewards: Sequence[float | None]) -> float | None:
-        weighed = [
-            one.weight * value for one, value in zip(self.options.rewards, rewards, strict=True) if value is not None
-        ]
+        pairs = zip(self._rewards, rewards, strict=True)
+        weighed = [one.options.weight * value for one, value in pairs if value is not None]
         return sum(weighed) if weighed else None
 
     def _warn_of_unscored(self, prompts: Sequence[api.Prompt], totals: Sequence[Sequence[float | None]]) -> None:
@@ -249,20 +315,24 @@ class Grpo(api.PromptTask):
     ) -> tuple[list[Answer], api.BatchSize]:
         options = self.options
         every = [
-            (Answer(prompt.ids, one.sample.ids, advantage), one.sample.stopped or not options.mask_cut_off)
+            (prompt, one, advantage, one.sample.stopped or not options.mask_cut_off)
             for prompt, *lists in zip(prompts, groups, advantages, strict=True)
             for one, advantage in zip(*lists, strict=True)
         ]
-        weight, written = sum(len(one.ids) for one, counts in every if counts), sum(len(one.ids) for one, _ in every)
-
-        def share(answer: Answer) -> float:
-            lengths = {"grpo": len(answer.ids), "dr_grpo": options.max_new_tokens}
-            return weight / (len(every) * lengths[options.loss]) if options.loss in lengths else 1.0
-
-        # With no advantage and no KL term, an answer has no loss and no gradient, and needs no pass.
-        needed = [one._replace(share=share(one)) for one, counts in every if counts and (one.advantage or options.beta)]
-        size = api.BatchSize(weight, written + sum(len(one.prompt) for one, _ in every), written)
-        return self._in_order(needed or [every[0][0]._replace(share=0.0)]), size
+        weight = sum(len(one.sample.ids) for _, one, _, counts in every if counts)
+        rows, needed = list[Answer](), list[Answer]()
+        for prompt, one, advantage, counts in every:
+            lengths = {"grpo": len(one.sample.ids), "dr_grpo": options.max_new_tokens}
+            share = weight / (len(every) * lengths[options.loss]) if options.loss in lengths else 1.0
+            own = [row._replace(advantage=advantage, share=share) for row in _rows_of(prompt, one)]
+            # With no advantage and no KL term, an answer has no loss and no gradient, and needs no pass.
+            needed += own if counts and (advantage or options.beta) else []
+            rows += own
+        tokens, written = (
+            sum(len(one.prompt) + len(one.ids) for one in rows),
+            sum(len(one[1].sample.ids) for one in every),
+        )
+        return self._in_order(needed or [rows[0]._replace(share=0.0)]), api.BatchSize(weight, tokens, written)
 
     def _in_order(self, answers: Sequence[Answer]) -> list[Answer]:
         """Gives the answers their widths. Those that share a prompt get the same, and so stay together."""
@@ -272,26 +342,8 @@ class Grpo(api.PromptTask):
         groups = (sorted(group, key=lambda one: -one.width) for _, group in groupby(sized, lambda one: one.prompt))
         return [one._replace(width=group[0].width) for group in groups for one in group]
 
-    def _metrics(
-        self, groups: Sequence[Sequence[Scored]], totals: Sequence[Sequence[float | None]]
-    ) -> dict[str, float]:
-        answers, rewards = [one for group in groups for one in group], [total for group in totals for total in group]
-        tokens = sum(len(one.sample.ids) for one in answers)
-        metrics = {"reward": mean(rewards), "reward_std": spread(rewards)}
-        for number, reward in enumerate(self.options.rewards):
-            metrics[f"reward/{reward.label}"] = mean(one.rewards[number] for one in answers)
-        if len(groups[0]) > 1:
-            metrics["flat_groups"] = mean(map(is_flat, totals))
-        if None in rewards:
-            metrics["unscored"] = rewards.count(None) / len(rewards)
-        return metrics | {
-            "answer_length": tokens / len(answers),
-            "cut_off": mean(not one.sample.stopped for one in answers),
-            "entropy": mean(one.sample.entropy for one in answers) * len(answers) / tokens,
-        }
-
     def _shown(self, prompt: api.Prompt, one: Scored, total: float | None, advantage: float) -> dict[str, Any]:
-        return one.extras | {
+        shown = one.extras | {
             "prompt": self._asked(prompt),
             "expected": prompt.solution or "",
             "answer": self._text(one.sample),
@@ -300,3 +352,21 @@ class Grpo(api.PromptTask):
             "reward": total,
             "advantage": advantage,
         }
+        if (episode := one.transcript) is None:
+            return shown
+        asked = self._asked(replace(prompt, ids=episode.stretches[0].prompt))
+        return shown | {"prompt": asked, "answer": written_out(episode.messages), "messages": episode.messages}
+
+
+def _key(row: int, member: int) -> str:
+    return f"row {row}, answer {member + 1}, rewards"
+
+
+def _rows_of(prompt: api.Prompt, scored: Scored) -> Iterator[Answer]:
+    sample = scored.sample
+    if sample.log_probs is not None and len(sample.log_probs) != len(sample.ids):
+        raise api.RunError("the sampler returned `log_probs` of another length than `ids`; give one for each token")
+    logs = iter(sample.log_probs or ())
+    for one in scored.transcript.stretches if scored.transcript else [Stretch(prompt.ids, sample.ids, [])]:
+        own = None if sample.log_probs is None else [*islice(logs, len(one.ids) - len(one.given))]
+        yield Answer(one.prompt, one.ids, given=one.given, log_probs=own)
