@@ -33,6 +33,7 @@ nav:
       - guides/kto.md
       - guides/reward.md
       - guides/grpo.md
+      - guides/agents.md
       - guides/distill.md
   - Pretraining:
       - guides/data.md

@@ -9,9 +9,11 @@ import torch
 from tests.finetuning import test_answers as answering
 from tests.finetuning.support import Job
 from tests.finetuning.test_engines import JOBS, made
+from tests.finetuning.test_on_policy import on_policy
 from tests.finetuning.test_qlora import QLORA, WIDE
 from tests.finetuning.test_shipping import chat
 from tests.grpo.support import Grpo, assert_same_run, without_times
+from tests.grpo.test_episodes import calling
 from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, TOLERANCES, Tiny, records
@@ -171,3 +173,15 @@ def test_an_exact_grpo_run_has_the_same_bits_on_two_engines(tmp_path):
     job = Grpo(tmp_path, device="cuda", train={"exact": True, "precision": "bf16"})
     other = job.fit(run_dir=str(tmp_path / "other"), **layout_keys("bmtrain3"))
     assert without_times(job.fit()) == without_times(other)
+
+
+def test_episodes_have_the_same_bits_on_two_engines(tmp_path):
+    job, keys = calling(tmp_path, "last_words", device="cuda"), {"train": {"precision": "bf16"}}
+    other = job.fit(run_dir=str(tmp_path / "other"), **keys, **layout_keys("bmtrain3"))
+    assert without_times(job.fit(**keys)) == without_times(other)
+
+
+def test_on_policy_distillation_samples_as_on_a_cpu(tmp_path):
+    job = on_policy(tmp_path, train={"steps": 3, "precision": "fp32"}, optimizer={"name": "sgd"})
+    expected = [record["loss"] for record in job.fit(run_dir=str(tmp_path / "cpu"))]
+    assert [record["loss"] for record in job.fit(device="cuda")] == pytest.approx(expected, abs=1e-5)

@@ -178,12 +178,10 @@ class Planner:
             held = micro_batch / parts
             computing = memory.computing + self._expanded + self._activations.peak(held, every, ways // parts)
             updating = memory.updating + max(gathered, self._activations.scratch(held))
-            peak = (
-                max(computing, updating, memory.computing + self._generating(backend, rows))
-                + _OVERHEAD[self._layout.device]
-            )
+            peak = max(computing, updating) + _OVERHEAD[self._layout.device]
             if peak <= USABLE * self.device_memory:
                 break
+        peak = max(peak, memory.computing + self._generating(backend, rows) + _OVERHEAD[self._layout.device])
         passes, tokens = math.ceil(rows / micro_batch), rows * self.fill * self._recipe.data.seq_len
         step = StepSize(
             micro_batches=passes,

@@ -1,0 +1,25 @@
+# The first stage of agent.yaml. A tiny model learns from scratch how a tool is called, but not which box to open.
+#   trainer launch recipes/agent_warm_up.yaml
+task: sft
+
+model:
+  tokenizer: bytes
+  chat_template: plain
+  config:
+    model_type: llama
+    hidden_size: 64
+    intermediate_size: 176
+    num_hidden_layers: 2
+    num_attention_heads: 4
+    max_position_embeddings: 512
+    initializer_range: 0.1
+
+data:
+  train: ${SHIPPED_RECIPES}/data/lockers.jsonl
+  transform: ${SHIPPED_RECIPES}/lockers.py:careless_chat
+  split: "5,1"
+  seq_len: 512
+  pack: false
+
+train: {steps: 300, global_batch: 8, micro_batch: 8}
+optimizer: {name: muon, lr: 5e-3}
