@@ -14,7 +14,6 @@ import torch
 import yaml
 
 ON_GPU = torch.cuda.is_available()
-WARM_UP = 3
 
 
 class Contender:
@@ -37,12 +36,12 @@ class Contender:
             self._process = psutil.Popen([sys.executable, *arguments], stdout=output, stderr=output)
         self._family = [self._process]
 
-    def warm_up(self) -> float:
+    def warm_up(self, steps: int) -> float:
         """Returns the seconds from the command to the end of the first step."""
         self._reach(1)
         seconds = time.perf_counter() - self._started
         self._family += self._process.children(recursive=True)
-        self._reach(WARM_UP)
+        self._reach(steps)
         return seconds
 
     def turn(self, steps: int) -> float:

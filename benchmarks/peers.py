@@ -68,7 +68,7 @@ def trl(recipe: dict[str, Any], kind: str) -> None:
 
 
 def trl_grpo(recipe: dict[str, Any], kind: str) -> None:
-    """With its defaults; or tuned, with our micro-batch and no recomputing. Either writes a step's answers at once."""
+    """With its defaults; or tuned, with micro-batches of 4 and no recomputing. A step is one batch of generation."""
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -76,8 +76,9 @@ def trl_grpo(recipe: dict[str, Any], kind: str) -> None:
     from benchmarks.rewards import checksum
 
     lines = map(json.loads, Path(recipe["data"]["train"]).read_text().splitlines())
-    rows = Dataset.from_list([{"prompt": [{"role": "user", "content": row["question"]}]} for row in lines])
-    options, at_once = recipe["tasks"]["grpo"], recipe["train"]["micro_batch"] if kind else 8
+    prompts = (row.get("prompt") or [{"role": "user", "content": row["question"]}] for row in lines)
+    rows = Dataset.from_list([{"prompt": prompt} for prompt in prompts])
+    options, at_once = recipe["tasks"]["grpo"], 4 if kind else 8
     answers = recipe["train"]["global_batch"] * options["group"]
     settings = trainer_settings(recipe, tuned=False) | {"gradient_checkpointing": not kind}
     settings |= {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": answers // at_once}
@@ -91,6 +92,17 @@ def trl_grpo(recipe: dict[str, Any], kind: str) -> None:
             log_step(recipe, self.written)
 
     GRPOTrainer(build_model(recipe), checksum, GRPOConfig(**settings), rows, callbacks=[Log()]).train()
+
+
+def trl_dpo(recipe: dict[str, Any], kind: str) -> None:
+    """With no recomputing, and the reference model's pass in each step, as in a run of ours."""
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    rows = Dataset.from_list(list(map(json.loads, Path(recipe["data"]["train"]).read_text().splitlines())))
+    settings = trainer_settings(recipe, tuned=False) | {"gradient_checkpointing": False, "optim": "adamw_torch_fused"}
+    config, models = DPOConfig(**settings, max_length=recipe["data"]["seq_len"]), map(build_model, [recipe] * 2)
+    DPOTrainer(*models, config, train_dataset=rows, callbacks=[logging_callback(recipe)]).train()
 
 
 def bare_loop(recipe: dict[str, Any]) -> None:
@@ -173,4 +185,5 @@ def deepspeed(model: Any) -> Any:
 
 if __name__ == "__main__":
     (name, _, kind), keys = sys.argv[1].partition(" "), yaml.safe_load(Path(sys.argv[2]).read_text())
-    bare_loop(keys) if name == "bare" else {"Trainer": trainer, "TRL": trl, "GRPO": trl_grpo}[name](keys, kind)
+    peers = {"Trainer": trainer, "TRL": trl, "GRPO": trl_grpo, "DPO": trl_dpo}
+    bare_loop(keys) if name == "bare" else peers[name](keys, kind)

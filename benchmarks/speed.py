@@ -1,9 +1,14 @@
 """Us and the peers in turns, on equal work: python -m benchmarks.speed [WORK ...] [--rounds N] [--gsm8k FILE]"""
 
 import argparse
+import json
+import random
+import re
 import signal
 import sys
+import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +37,8 @@ class Work:
     """In a turn."""
     ranks: int = 1
     launches: int = 1
+    warm_up: int = 3
+    """In steps. One is enough where nothing is compiled."""
 
 
 @dataclass
@@ -55,14 +62,29 @@ def pretraining(model: dict[str, Any], rows: int, length: int, env: str = "pytor
 
 
 def grpo() -> dict[str, Any]:
-    """Its tokens are the generated ones. The rate is too low to change the answers' lengths."""
+    """Its tokens are the generated ones. The rate is too low to change the answers' lengths.
+
+    A micro-batch is a whole group, which shares its prompt, and takes no more memory than TRL needs for half a group.
+    """
     data = {"train": str(ROOT / "recipes/data/word_problems.jsonl"), "seq_len": 256, "prompt_template": "chat"}
     options = {"rewards": f"{ROOT / 'benchmarks/rewards.py'}:checksum", "group": 8, "max_new_tokens": 64}
     own = {"task": "grpo", "data": data, "tasks": {"grpo": options}, "optimizer": {"lr": 1e-6}}
-    return pretraining({"path": f"{SMOL}-Instruct"}, 2, 256, micro_batch=4, compile=False) | own
+    return pretraining({"path": f"{SMOL}-Instruct"}, 2, 256, micro_batch=8, compile=False) | own
 
 
-def works(gsm8k: Path | None) -> dict[str, Work]:
+def with_long_prompts(recipe: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Gives a recipe random prompts of 512 tokens, and pairs of answers of 64 with their end token."""
+    from transformers import AutoTokenizer
+
+    vocabulary, chance = AutoTokenizer.from_pretrained(SMOL).get_vocab(), random.Random(0)
+    words = sorted(f" {token[1:]}" for token in vocabulary if re.fullmatch("\u0120[a-z]{4,}", token))
+    sizes = {"prompt": 512} | ({"chosen": 63, "rejected": 63} if recipe["task"] == "dpo" else {})
+    rows = ({name: "".join(chance.choices(words, k=size)) for name, size in sizes.items()} for _ in range(256))
+    (file := folder / f"{recipe['task']}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return recipe | {"model": {"path": SMOL}, "data": {"train": str(file), "seq_len": 576}}
+
+
+def works(gsm8k: Path | None, scratch: Path, names: Sequence[str]) -> dict[str, Work]:
     trainers, smol = ("Trainer", "Trainer tuned"), {"path": SMOL}
     small = llama(256, 4, 50257, tie_word_embeddings=True)
     found = {
@@ -71,7 +93,11 @@ def works(gsm8k: Path | None) -> dict[str, Work]:
         "135M": Work(pretraining(smol, 1, 1024), trainers),
         "start": Work(pretraining(llama(64, 2), 2, 32, compile=False), ("Trainer",), 20, launches=5),
     }
-    found["grpo"] = Work(grpo(), ("GRPO", "GRPO tuned"))
+    found["grpo"] = Work(grpo(), ("GRPO", "GRPO tuned"), warm_up=1)
+    if not names or {"grpo-512", "dpo-512"} & {*names}:  # which need the tokenizer
+        found["grpo-512"] = Work(with_long_prompts(grpo(), scratch), ("GRPO tuned",), warm_up=1)
+        pairs = pretraining(smol, 2, 576, compile=False) | {"task": "dpo"}
+        found["dpo-512"] = Work(with_long_prompts(pairs, scratch), ("DPO tuned",), warm_up=1)
     if gsm8k is not None:
         data = {"train": str(gsm8k), "seq_len": 1024, "fields": {"prompt": "question", "response": "answer"}}
         found["gsm8k"] = Work(
@@ -95,7 +121,7 @@ def race(timings: dict[str, Timings], work: Work, rounds: int) -> None:
         contenders = {}
         for name, found in timings.items():
             contenders[name] = running.enter_context(closing(Contender(name, work.recipe, work.ranks)))
-            found.starts.append(contenders[name].warm_up())
+            found.starts.append(contenders[name].warm_up(work.warm_up))
             if len(timings) > 1:
                 contenders[name].pause()
         for _ in range(rounds):
@@ -144,7 +170,11 @@ def rows(name: str, work: Work, timings: dict[str, Timings]) -> list[list[str]]:
     for contender, found in timings.items():
         ratios = [ours / theirs for ours, theirs in zip(timings["ours"].speeds, found.speeds, strict=True)]
         # Unlabelled positions and packed attention are skipped, so the usual count would flatter.
-        used = "" if name in ("gsm8k", "grpo") else f"{median(found.speeds) * flops_per_token(work.recipe) / rate:.0%}"
+        used = (
+            ""
+            if work.recipe["task"] != "pretrain"
+            else f"{median(found.speeds) * flops_per_token(work.recipe) / rate:.0%}"
+        )
         if used and ON_GPU and (peak := peak_flops(torch.device("cuda"))):
             used += f", {median(found.speeds) * flops_per_token(work.recipe) / peak / work.ranks:.1%} of peak"
         cells = [name, contender, _spread(found.speeds, ",.0f"), "" if contender == "ours" else _spread(ratios, ".2f")]
@@ -169,7 +199,8 @@ def main() -> None:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     print("| Work | Contender | Tokens/s (quartiles) | Speed-up | Matrix rate used | Peak memory | To step 1 |")
     print("|---" * 7 + "|")
-    for name, work in works(args.gsm8k).items():
+    scratch = tempfile.TemporaryDirectory()
+    for name, work in works(args.gsm8k, Path(scratch.name), args.work).items():
         if args.work and name not in args.work:
             continue
         peers = [who for who in work.peers if who not in args.without and who in (args.only or [who])]

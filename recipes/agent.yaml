@@ -19,6 +19,6 @@ tasks:
     max_turns: 2
     max_new_tokens: 70
 
-train: {steps: 60, global_batch: 8, micro_batch: 64}
-optimizer: {lr: 5e-4}
-eval: {every: 20, max_samples: 200}
+train: {steps: 200, global_batch: 8, micro_batch: 64}
+optimizer: {name: muon, lr: 1.5e-3}
+eval: {every: 50, max_samples: 200}

@@ -9,11 +9,12 @@ from transformers import AutoConfig
 
 from tests.grpo.support import STOPS, Grpo
 from tests.harness.families import FAMILIES, class_for
-from tests.harness.runs import merged
+from tests.harness.runs import TINY, merged
 from trainer_core import Recipe
 from trainer_core.estimate.planner import Planner
 from trainer_core.evaluate.likelihood import likelihoods
-from trainer_core.generate.decoding import Decoding, decode, drawn
+from trainer_core.generate.decoding import Decoding, Sequences, decode, drawn
+from trainer_core.model.kernels import cpu_products
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
 from trainer_core.tasks.grpo import task
@@ -108,3 +109,19 @@ def test_a_plan_counts_the_key_value_cache(tmp_path):
     cache = job.model()(torch.zeros(1, 2000, dtype=torch.long)).past_key_values
     size = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
     assert planned(300) - planned(200) == pytest.approx(100 * size, rel=0.02)
+
+
+@pytest.mark.parametrize("with_onednn", [False, True])
+def test_a_wide_model_decodes_as_in_transformers(tmp_path, monkeypatch, with_onednn):
+    monkeypatch.setattr(cpu_products, "prefers_onednn", lambda: with_onednn)
+    wide = TINY | {"hidden_size": 512, "intermediate_size": 600, "num_hidden_layers": 1, "mlp_bias": True}
+    model, prompts = Grpo(tmp_path, wide).model().eval(), torch.randint(256, (9, 8))
+    torch.nn.init.normal_(model.model.layers[0].mlp.up_proj.bias)
+    expected = model(prompts).logits[:, -1]
+    with cpu_products.fast_products(model.device), torch.no_grad():
+        batch = Sequences(prompts[:, :-1].tolist(), model.device)
+        batch.next_logits(model)
+        batch.append(prompts[:, -1])
+        with torch.profiler.profile(record_shapes=True) as profile:
+            torch.testing.assert_close(batch.next_logits(model), expected, atol=1e-4, rtol=0)
+    assert [600, 9] in [event.input_shapes[-1] for event in profile.events() if event.name == "aten::mm"]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer_core.generate.caches import can_move_rows, is_recurrent, shrink_cache, spread_cache
 from trainer_core.model.kernels.attention import without_cudnn_attention
+from trainer_core.model.kernels.cpu_products import fast_decoding
 from trainer_core.model.rotary import own_frequencies, switching_lengths
 from trainer_core.model.vocabulary import Vocabulary
 
@@ -136,7 +137,8 @@ class Sequences:
         # Mamba multiplies its input by the mask, which must then be as wide.
         mask = self._mask[:, new] if any(map(is_recurrent, self._cache.values())) else self._mask
         inputs |= {"input_ids": self._ids[:, new], "attention_mask": mask, "use_cache": True}
-        with own_frequencies(model, lambda: self._mask.sum(1, keepdim=True)), without_cudnn_attention():
+        frequencies = own_frequencies(model, lambda: self._mask.sum(1, keepdim=True))
+        with frequencies, without_cudnn_attention(), fast_decoding(self._ids.device):
             output = model(**inputs, **self._cache)
         self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
         logits: Tensor = output.logits[:, -1].float()

@@ -17,6 +17,7 @@ from torch import Tensor
 
 # Below these, rearranging the operands costs more than the product gains.
 _LEAST_SIDE, _LEAST_WORK = 64, 1 << 23
+_FEW_ROWS, _LARGE_MATRIX = range(8, 33), 1 << 18
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _HALF_OPERATORS = (*_PRODUCTS, *(f"{name}.out" for name in _PRODUCTS), _ATTENTION, f"{_ATTENTION}_backward")
@@ -42,6 +43,13 @@ def fast_products(device: torch.device) -> AbstractContextManager[None]:
     if device.type != "cpu" or not prefers_onednn():
         return nullcontext()
     return _overriding(("mm", "mm.out", "addmm", "addmm.out", "addmm_"), _product)
+
+
+def fast_decoding(device: torch.device) -> AbstractContextManager[None]:
+    """Transposes the fp32 products of a few rows with a large matrix, which MKL then computes up to twice as fast."""
+    if device.type != "cpu" or torch.are_deterministic_algorithms_enabled():  # an exact run keeps its rounding
+        return nullcontext()
+    return _overriding(("mm", "addmm"), _transposed)
 
 
 def usable_half(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[None]:
@@ -79,6 +87,15 @@ def _product(name: str, usual: Any, keys: Any, *args: Tensor, **kwargs: Any) -> 
     if added:
         return torch.add(product, added[0], out=product if out is None else out)
     return product if out is None else out.copy_(product)
+
+
+def _transposed(_: str, usual: Any, keys: Any, *args: Tensor, **kwargs: Any) -> Any:
+    *added, left, right = args
+    is_plain = not kwargs and left.dtype == torch.float32 and left.ndim == right.ndim == 2
+    if not (is_plain and len(left) in _FEW_ROWS and right.numel() >= _LARGE_MATRIX and right.stride(0) == 1):
+        return usual.call_boxed(keys, *args, **kwargs)
+    product = torch.mm(right.T, left.T, out=left.new_empty(right.shape[1], len(left))).T.contiguous()
+    return product.add_(added[0]) if added else product
 
 
 def _suits(left: Tensor, right: Tensor, *added: Tensor) -> bool:

@@ -231,7 +231,7 @@ class Player:
         # Such an episode is scored as one in which nothing has happened.
         self.ask("reset", [(one, None) for (one, _), lost in zip(asking, is_lost, strict=True) if lost], turn)
         texts = ((as_error(f"The tool {one}."), True) if isinstance(one, api.CallFailed) else one for one in found)
-        return [(*text, lost) for text, lost in zip(texts, is_lost, strict=True)]
+        return [(text, has_failed, lost) for (text, has_failed), lost in zip(texts, is_lost, strict=True)]
 
     def ask(self, action: str, asking: Sequence[tuple[Episode, Any]], turn: api.Turn) -> list[Any]:
         """Calls one of the environment's own methods. A failure there is the user's to fix, and ends the run."""

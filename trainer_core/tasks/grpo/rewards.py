@@ -11,7 +11,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from trainer_core import api
 from trainer_core.tasks.grpo import maths
@@ -42,9 +42,9 @@ class Group:
     def for_functions(self) -> Iterator[tuple[Any, Any, list[int]]]:
         """Yields each answer's prompt, completion and ids, as TRL gives them."""
         for one in self.episodes:
-            *earlier, last = one.prompt.given
+            *earlier, last = cast(list[Any], one.prompt.given)
             ids = [token for stretch in one.stretches for token in stretch.ids]
-            yield [*earlier, last | {"content": last["content"] + one.addition}], one.messages, ids  # type: ignore[operator,index]
+            yield [*earlier, last | {"content": last["content"] + one.addition}], one.messages, ids
         for sample, text in () if self.episodes else zip(self.samples, self.texts, strict=True):
             yield self.prompt.given, _completion(self.prompt, text), sample.ids
 

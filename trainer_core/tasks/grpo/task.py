@@ -209,7 +209,7 @@ class Grpo(api.PromptTask):
         batches = [
             [(turn.numbers[at], prompts[at], seeds_of(at)) for at in order[one.start : one.stop]] for one in shares
         ]
-        scored, logged = dict[int, list[Scored]](), defaultdict(list)
+        scored, logged = dict[int, list[Scored]](), defaultdict[str, list[float]](list)
         for own in self._played(batches, turn) if self._player else [self._written(batches, turn)]:
             scored |= self._scored(own, turn, logged)
         return [scored[number] for number in turn.numbers], {name: mean(logged[name]) for name in sorted(logged)}
