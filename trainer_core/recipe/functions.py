@@ -27,6 +27,7 @@ def _checked(text: str) -> str:
 
 
 FunctionName = Annotated[Text, AfterValidator(_checked)]
+"""The type of a recipe key that names a function or class as `file.py:name`."""
 
 
 def file_and_name(function: str) -> tuple[Path, str]:
