@@ -12,7 +12,7 @@ from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY
 from trainer_core import UserError, api
 from trainer_core.evaluate.likelihood import likelihoods
-from trainer_core.generate.decoding import Sequences
+from trainer_core.generate.sequences import Sequences
 
 MORE = pytest.mark.exhaustive
 SWITCH = 20

@@ -196,7 +196,7 @@ def test_an_environment_replies_and_the_report_shows_the_whole_episode(tmp_path)
         ({"tools": [f"{AGENTS}:add"] * 2}, {}, "two tools are called add"),
         ({"environment": f"{AGENTS}:Unrewarding", "rewards": []}, {}, "has no `get_reward`"),
         ({"environment": f"{AGENTS}:Path"}, {}, "has no method `reset`"),
-        ({"rewards": []}, {}, "needs `rewards`"),
+        ({"rewards": []}, {}, "rewards: is required"),
         ({"tools": [], "max_turns": 2}, {}, "max_turns: applies only with `tools`"),
         ({"tool_timeout": "1m"}, {}, "tool_timeout: is over a third"),
         ({"response_template": AGENTS}, {}, "response_template: cannot read .* as JSON"),

@@ -13,7 +13,9 @@ from tests.harness.runs import TINY, merged
 from trainer_core import Recipe
 from trainer_core.estimate.planner import Planner
 from trainer_core.evaluate.likelihood import likelihoods
-from trainer_core.generate.decoding import Decoding, Sequences, decode, drawn
+from trainer_core.generate.caches import Prefixes
+from trainer_core.generate.decoding import Decoding, decode, drawn
+from trainer_core.generate.sequences import Sequences
 from trainer_core.model.kernels import cpu_products
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
@@ -22,9 +24,9 @@ from trainer_core.tasks.grpo import task
 PROMPTS = [([5, 6, 7, 8, 9, 10, 11, 12, 13], [1, 2, 3, 4]), ([20], [5, 6, 7]), ([30, 31, 32], [8, 9, 10, 1])]
 
 
-def alone(model, prompt, seed):
+def alone(model, prompt, seed, most=12):
     source, ids, entropy = random.Random(seed), [], 0.0
-    while len(ids) < 12 and not set(ids) & set(STOPS):
+    while len(ids) < most and not set(ids) & set(STOPS):
         chances = (model(torch.tensor([prompt + ids]), use_cache=False).logits[0, -1].double() / 0.8).softmax(-1)
         ids.append(int((chances.cumsum(0) <= source.random()).sum()))
         entropy += torch.distributions.Categorical(chances).entropy().item()
@@ -125,3 +127,41 @@ def test_a_wide_model_decodes_as_in_transformers(tmp_path, monkeypatch, with_one
         with torch.profiler.profile(record_shapes=True) as profile:
             torch.testing.assert_close(batch.next_logits(model), expected, atol=1e-4, rtol=0)
     assert [600, 9] in [event.input_shapes[-1] for event in profile.events() if event.name == "aten::mm"]
+
+
+def watched(model):
+    """Returns a list that gets the shape of the ids in each forward pass."""
+    shapes = []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: shapes.append(tuple(ids[0].shape)))
+    return shapes
+
+
+CACHES = [TINY, TINY | {"model_type": "mistral", "sliding_window": 5}]
+
+
+@pytest.mark.parametrize("config", CACHES)
+def test_waiting_prompts_take_the_places_of_finished_answers(tmp_path, config):
+    model = Grpo(tmp_path, config).model().eval()
+    requests = [([*range(1, 2 + number * 5 % 13)], [2 * number, 2 * number + 1]) for number in range(12)]
+    expected, shapes = [[alone(model, ids, seed, 25)[0] for seed in seeds] for ids, seeds in requests], watched(model)
+    decoding = Decoding(stops=STOPS, max_new_tokens=25, temperature=0.8, at_once=6)
+    *_, groups = decode(lambda fn: fn(model), model.device, requests, decoding)
+    assert [[one.ids for one in group] for group in groups] == expected and max(shapes)[0] == 6
+    in_turn = sum(max(len(ids) for group in expected[at : at + 3] for ids in group) for at in range(0, 12, 3))
+    assert len(shapes) < in_turn if config is TINY else len(shapes) == in_turn
+
+
+@pytest.mark.parametrize("config", CACHES)
+def test_a_later_turn_computes_only_its_new_tokens(tmp_path, config):
+    model = Grpo(tmp_path, config).model().eval()
+    decoding = Decoding(stops=STOPS, max_new_tokens=99, temperature=0.8, prefixes=Prefixes())
+    prompts, shapes = [[*range(1, size)] for size in (30, 9, 17)], watched(model)
+    for turn in range(3):
+        requests = [(ids, [3 * turn + number]) for number, ids in enumerate(prompts)]
+        expected = [alone(model, ids, seed, 99)[0] for ids, [seed] in requests]
+        shapes.clear()
+        *_, groups = decode(lambda fn: fn(model), model.device, requests, decoding)
+        assert [one.ids for [one] in groups] == expected
+        assert shapes[0][1] == (4 if turn and config is TINY else max(map(len, prompts)))
+        prompts = [ids + answer + [7] * more for ids, answer, more in zip(prompts, expected, (1, 3, 0), strict=True)]
+        prompts[2] = [5, 6] if turn else prompts[2]  # as if its template had rewritten it

@@ -203,8 +203,11 @@ class Planner:
             return 0
         prompts, itemsize = min(rows, how.prompts_at_once), self.setup.spec.dtype.itemsize
         length = self._recipe.data.seq_len - how.max_new_tokens
-        # In a dialogue, each answer comes to have a prompt of its own.
-        sizes = (prompts * (how.group if how.max_length else 1), length), (prompts * how.group, how.max_new_tokens)
+        # A continued answer has a prompt of its own, and its cache is copied. One that joins a batch is padded.
+        asked, answers = (
+            (prompts * how.group, 2 * prompts * how.group) if how.continues else (prompts, prompts * how.group)
+        )
+        sizes = (asked, length), (answers, how.max_new_tokens * (2 if prompts < rows and not how.continues else 1))
         is_gathered = how.gather is True and backend.copies(self._layout) < self._layout.ranks
         return generating_bytes(self.setup.model.config, itemsize, *sizes) + is_gathered * self.parameters * itemsize
 

@@ -1,9 +1,11 @@
 """Key-value caches that grow in place. transformers' own copies every key and value for each new token."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 
@@ -53,6 +55,57 @@ def spread_cache(cache: Any, rows: Tensor, more: int) -> None:
             cache.layers[number] = _PreallocatedLayer(layer, rows, more)
         else:
             layer.reorder_cache(rows)
+
+
+def is_plain(cache: Any) -> bool:
+    """Returns whether `spread_cache` found every layer to hold all keys and values, and nothing else."""
+    return can_move_rows(cache) and all(isinstance(layer, _PreallocatedLayer) for layer in cache.layers)
+
+
+def join_caches(cache: Any, other: Any, length: int, more: int) -> None:
+    """Adds the rows of `other` to a plain cache. All keep their last `length` places, and get space for `more`."""
+    for number, layer in enumerate(cache.layers):
+        theirs = other.layers[number]
+        pairs = (layer.keys, theirs.keys), (layer.values, theirs.values)
+        layer.keys, layer.values = (torch.cat([last_places(one, length, -2) for one in pair]) for pair in pairs)
+        cache.layers[number] = _PreallocatedLayer(layer, torch.arange(len(layer.keys), device=layer.keys.device), more)
+
+
+def last_places(tensor: Tensor, length: int, dimension: int) -> Tensor:
+    """Cuts or pads the beginning of a dimension, which is counted from the end."""
+    return functional.pad(tensor, (0, 0) * (-1 - dimension) + (length - tensor.shape[dimension], 0))
+
+
+class Prefixes:
+    """The keys and values of finished answers, for the prompts that continue them. The weights must not change."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, ...], list[Tensor]] = {}
+
+    def keep(self, ids: Sequence[int], cache: Any, row: int) -> None:
+        """`ids` are the tokens that the row of a plain cache holds."""
+        tensors = (tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+        self._known[tuple(ids)] = [tensor[row, :, -len(ids) :].clone() for tensor in tensors]
+
+    def take(self, prompts: Sequence[Sequence[int]]) -> Any:
+        """Returns a left-padded cache that leaves equally many tokens of each prompt to compute, or None.
+
+        Everything that was kept is forgotten.
+        """
+        known, self._known = self._known, {}
+        lengths = sorted({*map(len, known)}, reverse=True)
+        starts = ((tuple(ids[:length]) for length in lengths if length < len(ids)) for ids in prompts)
+        found = [next(filter(known.__contains__, own), ()) for own in starts]
+        new = max(len(ids) - len(start) for ids, start in zip(prompts, found, strict=True))
+        if not (width := max(map(len, prompts)) - new):
+            return None
+        # A row with nothing to reuse is all padding, so any other row can lend it the shape.
+        rows = [(known[start or max(found)], max(len(ids) - new, 0)) for ids, start in zip(prompts, found, strict=True)]
+        cache = DynamicCache()
+        for at in range(0, len(rows[0][0]), 2):
+            own = ([last_places(row[place][:, :size], width, -2) for row, size in rows] for place in (at, at + 1))
+            cache.update(*map(torch.stack, own), at // 2)
+        return cache
 
 
 def shrink_cache(cache: Any, rows: list[int], device: torch.device) -> None:

@@ -1,7 +1,7 @@
 """The decoding loop. Each prompt is computed once for all its answers, and an answer that ends leaves the batch."""
 
-import inspect
 import random
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,14 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer_core.generate.caches import can_move_rows, is_recurrent, shrink_cache, spread_cache
-from trainer_core.model.kernels.attention import without_cudnn_attention
-from trainer_core.model.kernels.cpu_products import fast_decoding
-from trainer_core.model.rotary import own_frequencies, switching_lengths
+from trainer_core.generate.caches import Prefixes
+from trainer_core.generate.sequences import Sequences
 from trainer_core.model.vocabulary import Vocabulary
-
-# A model takes its cache back under the name by which it gave it, which depends on the family and on transformers.
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 Forward = Callable[[Callable[[Any], Tensor]], Tensor]
 """Calls a function with the model, as `Engine.evaluate` does."""
@@ -36,6 +31,11 @@ class Decoding:
     """If this is set, only the ids in it can be generated."""
     is_complete: Callable[[Sequence[int]], bool] = lambda _: False
     """Given an answer's ids so far, whether to end it without a stop token."""
+    at_once: int | None = None
+    """The most answers in the batch, though never less than one request's. Later requests take the places that get
+    free. By default, all start together."""
+    prefixes: Prefixes | None = None
+    """Where the answers' keys and values are kept for the next call, and those of the previous call are found."""
 
     def room_after(self, prompt: Sequence[int]) -> int:
         return min(self.max_new_tokens, self.max_length - len(prompt)) if self.max_length else self.max_new_tokens
@@ -45,6 +45,7 @@ class Decoding:
 class Completion:
     """An answer that is being generated, with random numbers of its own."""
 
+    prompt: Sequence[int]
     rng: random.Random
     room: int
     ids: list[int] = field(default_factory=list)
@@ -63,27 +64,59 @@ def decode(
     forward: Forward, device: torch.device, requests: Sequence[Request], decoding: Decoding
 ) -> Iterator[list[list[Completion]]]:
     """After each token, yields every request's answers so far. The model must be in evaluation mode."""
-    groups = [[Completion(random.Random(seed), decoding.room_after(ids)) for seed in seeds] for ids, seeds in requests]
-    active = [answer for group in groups for answer in group]
-    batch = Sequences([ids for ids, _ in requests], device)
+    groups = [[Completion(ids, random.Random(one), decoding.room_after(ids)) for one in own] for ids, own in requests]
+    waiting, places = deque(groups), decoding.at_once or sum(map(len, groups))
+    while waiting:
+        batch, active, logits = _started(forward, device, _admitted(waiting, places) or [waiting.popleft()], decoding)
+        while True:
+            tokens = _write_next(logits, active, decoding)
+            yield groups
+            goes_on = [not (one.stopped or decoding.is_complete(one.ids) or len(one.ids) >= one.room) for one in active]
+            for row, one in enumerate(active) if decoding.prefixes else ():
+                if one.stopped:
+                    batch.keep(row, [*one.prompt, *one.ids[:-1]])
+            if not (kept := _compacted(goes_on)):
+                break
+            batch.append(tokens)
+            if len(kept) < len(active):
+                batch.shrink(kept)
+                active = [active[row] for row in kept]
+            logits, free = forward(batch.next_logits), places - len(active)
+            # Joining copies the cache, so it waits for a good many free places.
+            if batch.is_plain and 4 * free >= places and (admitted := _admitted(waiting, free)):
+                other, more, first = _started(forward, device, admitted, decoding)
+                active, logits = active + more, torch.cat([logits, first])
+                length = max(len(one.prompt) + len(one.ids) for one in active)
+                batch.join(other, length, max(one.room - len(one.ids) for one in active) - 1)
+
+
+def _admitted(waiting: deque[list[Completion]], free: int) -> list[list[Completion]]:
+    admitted = []
+    while waiting and (free := free - len(waiting[0])) >= 0:
+        admitted.append(waiting.popleft())
+    return admitted
+
+
+def _started(
+    forward: Forward, device: torch.device, groups: Sequence[Sequence[Completion]], decoding: Decoding
+) -> tuple["Sequences", list[Completion], Tensor]:
+    """Computes each group's prompt. Returns a batch with a row for each answer, the answers, and their logits."""
+    answers = [answer for group in groups for answer in group]
+    batch = Sequences([group[0].prompt for group in groups], device, decoding.prefixes)
     owners = torch.tensor([number for number, group in enumerate(groups) for _ in group]).to(device)
     logits = forward(batch.next_logits).index_select(0, owners)
-    batch.spread(owners, max(answer.room for answer in active) - 1)
-    while True:
-        tokens, entropies = _next_tokens(logits, active, decoding)
-        for answer, (token, entropy) in zip(active, torch.stack([tokens, entropies], 1).tolist(), strict=True):
-            answer.ids.append(int(token))
-            answer.stopped = int(token) in decoding.stops
-            answer.entropy += entropy
-        yield groups
-        has_ended = (one.stopped or decoding.is_complete(one.ids) or len(one.ids) >= one.room for one in active)
-        if not (kept := _compacted([not ended for ended in has_ended])):
-            return
-        batch.append(tokens)
-        if len(kept) < len(active):
-            batch.shrink(kept)
-            active = [active[row] for row in kept]
-        logits = forward(batch.next_logits)
+    batch.spread(owners, max(answer.room for answer in answers) - 1)
+    return batch, answers, logits
+
+
+def _write_next(logits: Tensor, answers: Sequence[Completion], decoding: Decoding) -> Tensor:
+    """Adds a token to each answer, and returns them."""
+    tokens, entropies = _next_tokens(logits, answers, decoding)
+    for answer, (token, entropy) in zip(answers, torch.stack([tokens, entropies], 1).tolist(), strict=True):
+        answer.ids.append(int(token))
+        answer.stopped = int(token) in decoding.stops
+        answer.entropy += entropy
+    return tokens
 
 
 def _next_tokens(logits: Tensor, answers: Sequence[Completion], decoding: Decoding) -> tuple[Tensor, Tensor]:
@@ -115,52 +148,3 @@ def _compacted(is_kept: Sequence[bool]) -> list[int]:
     count = sum(is_kept)
     last = (row for row in range(count, len(is_kept)) if is_kept[row])
     return [row if is_kept[row] else next(last) for row in range(count)]
-
-
-class Sequences:
-    """A left-padded batch that is being decoded. It keeps the cache out of the results, which engines' hooks search."""
-
-    def __init__(self, prompts: Sequence[Sequence[int]], device: torch.device) -> None:
-        width = max(map(len, prompts))
-        self._ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts]).to(device)
-        self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]).to(device)
-        self._cache: dict[str, Any] = {}
-
-    def next_logits(self, model: Any) -> Tensor:
-        switches = switching_lengths(model) if self._cache else set()
-        if switches and switches & set((self._mask.sum(1) - 1).tolist()):
-            self._cache = {}  # a row has just outgrown its rotary frequencies, and so its cached keys
-        new = slice(-1 if self._cache else 0, None)
-        offered = {"position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)[:, new], "logits_to_keep": 1}
-        taken = inspect.signature(type(model).forward).parameters
-        inputs = {name: value for name, value in offered.items() if name in taken}
-        # Mamba multiplies its input by the mask, which must then be as wide.
-        mask = self._mask[:, new] if any(map(is_recurrent, self._cache.values())) else self._mask
-        inputs |= {"input_ids": self._ids[:, new], "attention_mask": mask, "use_cache": True}
-        frequencies = own_frequencies(model, lambda: self._mask.sum(1, keepdim=True))
-        with frequencies, without_cudnn_attention(), fast_decoding(self._ids.device):
-            output = model(**inputs, **self._cache)
-        self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
-        logits: Tensor = output.logits[:, -1].float()
-        return logits
-
-    def append(self, tokens: Tensor) -> None:
-        self._ids = torch.cat([self._ids, tokens[:, None]], 1)
-        self._mask = torch.cat([self._mask, torch.ones_like(tokens[:, None])], 1)
-
-    def spread(self, rows: Tensor, more: int) -> None:
-        """Replaces the batch with copies of these rows, with space for up to `more` tokens."""
-        self._ids, self._mask = self._ids[rows], self._mask[rows]
-        for cache in self._movable_caches():
-            spread_cache(cache, rows, more)
-
-    def shrink(self, rows: list[int]) -> None:
-        index = torch.tensor(rows).to(self._ids.device)
-        self._ids, self._mask = self._ids[index], self._mask[index]
-        for cache in self._movable_caches():
-            shrink_cache(cache, rows, index.device)
-
-    def _movable_caches(self) -> list[Any]:
-        """Returns the caches whose rows can be moved, and drops any other, so that the next pass recomputes it."""
-        self._cache = {name: cache for name, cache in self._cache.items() if can_move_rows(cache)}
-        return list(self._cache.values())

@@ -10,7 +10,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from trainer_core.generate.caches import cache_bytes_per_token
-from trainer_core.generate.decoding import Decoding, Forward, Request, Sequences, decode
+from trainer_core.generate.decoding import Decoding, Forward, Request, decode
+from trainer_core.generate.sequences import Sequences
 from trainer_core.launch import watchdog
 from trainer_core.parallel.world import World
 from trainer_core.plugins.backend import Engine
@@ -74,12 +75,16 @@ class Generator:
     def _fits(self, batches: Sequence[Sequence[Request]], decoding: Decoding) -> bool:
         """Returns whether every rank has the memory for the whole model and its largest batch."""
         needed = self.weights * self.dtype.itemsize
-        needed += max((self._batch_bytes(batch, decoding.max_new_tokens) for batch in batches), default=0)
+        needed += max((self._batch_bytes(batch, decoding) for batch in batches), default=0)
         return not self.world.max([needed > _USABLE_MEMORY * _free_memory(self.world)])[0]
 
-    def _batch_bytes(self, batch: Sequence[Request], new_tokens: int) -> int:
-        answers, length = sum(len(seeds) for _, seeds in batch), max(len(ids) for ids, _ in batch)
-        return generating_bytes(self.model.config, self.dtype.itemsize, (len(batch), length), (answers, new_tokens))
+    def _batch_bytes(self, batch: Sequence[Request], decoding: Decoding) -> int:
+        asked, length = sum(len(seeds) for _, seeds in batch), max(len(ids) for ids, _ in batch)
+        answers = min(asked, max(decoding.at_once or asked, *(len(seeds) for _, seeds in batch)))
+        # An answer that joins a batch may find it as wide as the longest answer.
+        new_tokens = decoding.max_new_tokens * (2 if answers < asked else 1)
+        sizes = (-(-len(batch) * answers // asked), length), (answers * (2 if decoding.prefixes else 1), new_tokens)
+        return generating_bytes(self.model.config, self.dtype.itemsize, *sizes)
 
 
 def generating_bytes(config: Any, itemsize: int, prompts: tuple[int, int], answers: tuple[int, int]) -> int:

@@ -34,6 +34,9 @@ class Sampling:
     """The maximum number of answers that a rank generates in one batch. A batch always holds at least one group."""
     gather: Literal["auto"] | bool = "auto"
     """Whether a sharded engine gathers the whole model while it generates. `auto` does so if there is enough memory."""
+    continues: bool = False
+    """Whether the prompts of one call of `Turn.sample` may continue the answers of the previous call, as the turns of a
+    dialogue do. The answers' keys and values are then kept for that call."""
 
     @property
     def prompts_at_once(self) -> int:
@@ -105,7 +108,8 @@ class Turn(ABC):
     ) -> list[list[list[Sample]]]:
         """Generate answers. Each batch is a list of pairs: a prompt's token ids, and one seed for each answer to it.
 
-        An answer ends at any token in `stops`. The result is indexed by batch, then by prompt, then by seed.
+        An answer ends at any token in `stops`. The result is indexed by batch, then by prompt, then by seed. Unless
+        the run is exact, a later batch's answers take the places of an earlier one's as those end.
         """
 
     @abstractmethod

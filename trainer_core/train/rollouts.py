@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer_core.data.batches import read_row, share_of
 from trainer_core.errors import Problem, RunError, UserError
+from trainer_core.generate.caches import Prefixes
 from trainer_core.generate.decoding import Decoding, Request
 from trainer_core.generate.generator import Generator
 from trainer_core.launch import watchdog
@@ -72,6 +74,7 @@ class _Turn(Turn):
     generator: Generator
     earlier: Callable[[], Entries] | None
     journal: dict[str, Any] = field(default_factory=dict)
+    prefixes: Prefixes = field(default_factory=Prefixes)
 
     def share(self, count: int, most: int) -> list[range]:
         world, exact = self.generator.world, self.task.recipe.train.exact
@@ -86,9 +89,14 @@ class _Turn(Turn):
             max_length=how.max_length,
             temperature=how.temperature,
             vocabulary=None if self.task.tokenizer is None else vocabulary_of(self.task.tokenizer),
+            at_once=max((sum(len(seeds) for _, seeds in batch) for batch in batches), default=None),
+            prefixes=self.prefixes if how.continues else None,
         )
+        # An exact run's batches must not depend on which of them a rank has.
+        joined = batches if self.task.recipe.train.exact or not batches else [[*chain.from_iterable(batches)]]
         try:
-            return self.generator.generate(batches, decoding, gather=how.gather)
+            written = chain.from_iterable(self.generator.generate(joined, decoding, gather=how.gather))
+            return [[*islice(written, len(batch))] for batch in batches]
         except torch.OutOfMemoryError:
             key = f"tasks.{self.task.recipe.task}"
             raise RunError(

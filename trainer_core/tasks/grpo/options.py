@@ -106,8 +106,6 @@ class GrpoOptions(api.Options):
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
-        if not self.rewards and not self.environment:
-            raise ValueError("needs `rewards`; name a function as file.py:function, a reward model's folder, or math")
         labels = [reward.label for reward in self.rewards]
         if twice := [label for label in labels if labels.count(label) > 1]:
             raise ValueError(f"two rewards are called {twice[0]}; write one as {{source: ..., name: ...}}")

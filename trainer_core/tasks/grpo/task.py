@@ -57,7 +57,9 @@ class Grpo(api.PromptTask):
         self.length_of = lambda answer: answer.width
         keys = {"group", "max_new_tokens", "temperature", "answers_at_once", "gather"}
         longest = recipe.data.seq_len if options.has_episodes else None
-        self.sampling = api.Sampling(**options.model_dump(include=keys), max_length=longest)
+        self.sampling = api.Sampling(
+            **options.model_dump(include=keys), max_length=longest, continues=options.has_episodes
+        )
         self._patience = api.seconds_in(recipe.train.hang_timeout)
         self._seconds = api.seconds_in(options.reward_timeout) if options.reward_timeout else self._patience / 6
         self._scorer = api.Scorer(self._seconds)
@@ -87,8 +89,9 @@ class Grpo(api.PromptTask):
     def check(self) -> Iterator[api.Problem]:
         yield from super().check()
         yield from (api.Problem(fault, KEY) for reward in self._rewards for fault in reward.check())
-        if self._player and not self._rewards:
-            yield api.Problem(f"{self.options.environment} has no `get_reward`; add it, or name a reward here", KEY)
+        if not self._rewards:
+            cause = f"{self.options.environment} has no `get_reward`" if self.options.environment else "is required"
+            yield api.Problem(f"{cause}; name a function as file.py:function, a reward model's folder, or math", KEY)
         limits = {"reward_timeout": self._seconds, "tool_timeout": self._player.tool_seconds if self._player else 0}
         for key in (key for key, seconds in limits.items() if 3 * seconds > self._patience):
             message = "is over a third of train.hang_timeout, which would end the job before it could save"

@@ -1,0 +1,92 @@
+"""The batch that is being decoded: its ids, its mask and its key-value cache."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer_core.generate import caches
+from trainer_core.model.families import separates
+from trainer_core.model.kernels.attention import without_cudnn_attention
+from trainer_core.model.kernels.cpu_products import fast_decoding
+from trainer_core.model.rotary import own_frequencies, rotaries_by_length, switching_lengths
+
+# A model takes its cache back under the name by which it gave it, which depends on the family and on transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class Sequences:
+    """A left-padded batch that is being decoded. It keeps the cache out of the results, which engines' hooks search."""
+
+    def __init__(
+        self, prompts: Sequence[Sequence[int]], device: torch.device, prefixes: caches.Prefixes | None = None
+    ) -> None:
+        width = max(map(len, prompts))
+        self._ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts]).to(device)
+        self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]).to(device)
+        self._cache: dict[str, Any] = {}
+        self._prefixes, self._earlier = prefixes, prefixes and prefixes.take(prompts)
+        self._takes_positions = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a row's keys and values can be moved into another batch, with other padding."""
+        return self._takes_positions and any(map(caches.is_plain, self._cache.values()))
+
+    def next_logits(self, model: Any) -> Tensor:
+        switches = switching_lengths(model) if self._cache else set()
+        if switches and switches & set((self._mask.sum(1) - 1).tolist()):
+            self._cache = {}  # a row has just outgrown its rotary frequencies, and so its cached keys
+        new = slice(-1 if self._cache else 0, None)
+        taken = inspect.signature(type(model).forward).parameters
+        if self._earlier is not None:
+            new = slice(self._earlier.get_seq_length(), None)
+            self._cache, self._earlier = {next(filter(taken.__contains__, _CACHE_NAMES)): self._earlier}, None
+        self._takes_positions = separates(model.config) and not rotaries_by_length(model)
+        offered = {"position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)[:, new], "logits_to_keep": 1}
+        inputs = {name: value for name, value in offered.items() if name in taken}
+        # Mamba multiplies its input by the mask, which must then be as wide.
+        mask = self._mask[:, new] if any(map(caches.is_recurrent, self._cache.values())) else self._mask
+        inputs |= {"input_ids": self._ids[:, new], "attention_mask": mask, "use_cache": True}
+        frequencies = own_frequencies(model, lambda: self._mask.sum(1, keepdim=True))
+        with frequencies, without_cudnn_attention(), fast_decoding(self._ids.device):
+            output = model(**inputs, **self._cache)
+        self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
+        logits: Tensor = output.logits[:, -1].float()
+        return logits
+
+    def append(self, tokens: Tensor) -> None:
+        self._ids = torch.cat([self._ids, tokens[:, None]], 1)
+        self._mask = torch.cat([self._mask, torch.ones_like(tokens[:, None])], 1)
+
+    def spread(self, rows: Tensor, more: int) -> None:
+        """Replaces the batch with copies of these rows, with space for up to `more` tokens."""
+        self._ids, self._mask = self._ids[rows], self._mask[rows]
+        for cache in self._movable_caches():
+            caches.spread_cache(cache, rows, more)
+
+    def shrink(self, rows: list[int]) -> None:
+        index = torch.tensor(rows).to(self._ids.device)
+        self._ids, self._mask = self._ids[index], self._mask[index]
+        for cache in self._movable_caches():
+            caches.shrink_cache(cache, rows, index.device)
+
+    def join(self, other: "Sequences", length: int, more: int) -> None:
+        """Adds the rows of another plain batch. `length` is that of the longest row, and `more` as in `spread`."""
+        pairs = (self._ids, other._ids), (self._mask, other._mask)
+        self._ids, self._mask = (torch.cat([caches.last_places(one, length, -1) for one in pair]) for pair in pairs)
+        for name, cache in self._cache.items():
+            caches.join_caches(cache, other._cache[name], length, more)
+
+    def keep(self, row: int, ids: Sequence[int]) -> None:
+        """Saves the keys and values of a row, which has these ids, for a later batch."""
+        for cache in self._cache.values() if self.is_plain else ():
+            assert self._prefixes is not None
+            self._prefixes.keep(ids, cache, row)
+
+    def _movable_caches(self) -> list[Any]:
+        """Returns the caches whose rows can be moved, and drops any other, so that the next pass recomputes it."""
+        self._cache = {name: cache for name, cache in self._cache.items() if caches.can_move_rows(cache)}
+        return list(self._cache.values())
