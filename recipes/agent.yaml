@@ -1,5 +1,5 @@
 # Reinforcement learning with a tool. Each box of a locker holds a random digit, and the model is asked for one of them.
-# From rewards alone, it learns to open the right box. It needs no download and no GPU.
+# From rewards alone, it learns to look instead of guessing. It needs no download and no GPU.
 #   trainer launch recipes/agent_warm_up.yaml
 #   trainer launch recipes/agent.yaml
 task: grpo
@@ -19,6 +19,6 @@ tasks:
     max_turns: 2
     max_new_tokens: 70
 
-train: {steps: 200, global_batch: 8, micro_batch: 64}
-optimizer: {name: muon, lr: 1.5e-3}
-eval: {every: 50, max_samples: 200}
+train: {steps: 40, global_batch: 8, micro_batch: 64}
+optimizer: {lr: 1e-3}
+eval: {every: 20, max_samples: 200}

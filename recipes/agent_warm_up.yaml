@@ -1,4 +1,5 @@
-# The first stage of agent.yaml. A tiny model learns from scratch how a tool is called, but not which box to open.
+# The first stage of agent.yaml. A tiny model learns from scratch to call a tool and to report its result. Most of
+# its examples guess the answer without a call.
 #   trainer launch recipes/agent_warm_up.yaml
 task: sft
 
@@ -16,10 +17,10 @@ model:
 
 data:
   train: ${SHIPPED_RECIPES}/data/lockers.jsonl
-  transform: ${SHIPPED_RECIPES}/lockers.py:careless_chat
+  transform: ${SHIPPED_RECIPES}/lockers.py:warm_up_chat
   split: "5,1"
   seq_len: 512
   pack: false
 
-train: {steps: 300, global_batch: 8, micro_batch: 8}
+train: {steps: 600, global_batch: 8, micro_batch: 8}
 optimizer: {name: muon, lr: 5e-3}

@@ -24,16 +24,16 @@ def correct(completions: list, environments: list[Locker], **columns: object) ->
     return [float(messages[-1]["content"].endswith(f" {locker.expected}")) for messages, locker in pairs]
 
 
-def careless_chat(row: dict) -> dict:
-    """Shows how to call the tool and to report its result, but opens any box."""
+def warm_up_chat(row: dict) -> dict:
+    """The model opens the box in one chat of three, and otherwise guesses."""
     from transformers.utils import get_json_schema
 
     chance = random.Random(row["prompt"])
-    call, digit = {"name": "look", "arguments": {"box": chance.choice(BOXES)}}, str(chance.randrange(10))
-    messages = [
-        {"role": "user", "content": row["prompt"]},
+    call, digit = {"name": "look", "arguments": {"box": row["box"]}}, str(chance.randrange(10))
+    looking = [
         {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]},
         {"role": "tool", "content": digit},
-        {"role": "assistant", "content": f"{row['box']}: {digit}"},
     ]
+    asked, answer = {"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": f"It is {digit}"}
+    messages = [asked, *looking, answer] if chance.random() < 1 / 3 else [asked, answer]
     return {"messages": messages, "tools": [get_json_schema(Locker.look)]}

@@ -113,6 +113,7 @@ def test_an_exact_run_moves_between_engines(tmp_path, share):
     ("options", "changes", "message"),
     [
         ({"rows": "pretrain"}, {}, "documents have no prompt"),
+        ({"on_policy": 0.5}, {"data": {"train": __file__}}, "documents have no prompt"),
         ({"kl_weight": 0.3}, {}, "kl_weight: has no effect"),
         ({"on_policy": False}, {}, "max_new_tokens: has no effect"),
         ({"on_policy": 0.5}, {"data": {"train_on_prompt": True}}, "no prompt to answer"),

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -70,6 +71,12 @@ def meet(count: int) -> int:
     return count
 
 
+def nap() -> int:
+    """Runs a program, which the first time takes a minute."""
+    command = 'test -e "$CALLS" || { touch "$CALLS"; exec sleep 60; }'
+    return subprocess.run(command, shell=True, check=True).returncode
+
+
 def undocumented(a):
     return a
 
@@ -105,6 +112,11 @@ class Game:
 
     def get_reward(self):
         return len(self.said)
+
+
+class Narrow:
+    def reset(self, number):
+        pass
 
 
 class Unrewarding:

@@ -1,8 +1,11 @@
 """Episodes with tools and environments. A scripted sampler writes the turns, unless a test needs real sampling."""
 
 import json
+import re
+import signal
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,8 +15,9 @@ from tests.core.test_exact import replayed
 from tests.grpo import agents
 from tests.grpo.support import Grpo, assert_same_run, without_times
 from tests.grpo.test_trl import exported
+from tests.harness.forked import Forked
 from tests.harness.layouts import layout_keys
-from tests.harness.runs import merged
+from tests.harness.runs import all_ended, merged, records, wait_until
 from trainer_core import RunError, UserError
 from trainer_core.cli import main
 
@@ -117,7 +121,7 @@ def test_the_loss_and_gradient_are_trls(tmp_path, monkeypatch, loss):
         torch.testing.assert_close((before[name] - after[name]) / 0.1, gradient, atol=1e-6, rtol=0)
 
 
-def test_what_goes_wrong_in_a_call_goes_back_to_the_model(tmp_path):
+def test_what_goes_wrong_in_a_call_goes_back_to_the_model(tmp_path, capsys):
     marker = tmp_path / "evaluated"
     turns = {
         "<call>{oops</call>": "cannot be read",
@@ -145,6 +149,9 @@ def test_what_goes_wrong_in_a_call_goes_back_to_the_model(tmp_path):
     for answer, expected in zip(job.answers(), turns.values(), strict=True):
         assert expected in results_of(answer)[0] and results_of(answer)[1] == "5" and answer["stopped"]
     assert (record["turns"], record["tool_failures"], marker.exists()) == (3, 10 / 14, False)
+    printed = capsys.readouterr()
+    assert "failed calls 36%" in printed.out and printed.err.count("note: the tool") == 1
+    assert re.search(r"the tool misbehave raised KeyError\('raise'\) at \S*agents.py, line \d+", printed.err)
 
 
 def test_calls_run_side_by_side_and_limits_end_an_episode(tmp_path, monkeypatch):
@@ -158,13 +165,13 @@ def test_calls_run_side_by_side_and_limits_end_an_episode(tmp_path, monkeypatch)
     ]
     job = scripted(tmp_path, [script], ADDING | {"tools": [*ADDING["tools"], f"{AGENTS}:meet"], "max_turns": 3})
     [record] = job.fit()
-    assert [(results_of(one), one["stopped"]) for one in job.answers()] == [
-        (["4"], True),
-        (["4", "2"], False),
-        (["4"], False),
-        (["4"], False),
+    assert [(results_of(one), one["stopped"], one["unfinished"]) for one in job.answers()] == [
+        (["4"], True, False),
+        (["4", "2"], True, True),
+        (["4"], False, False),
+        (["4"], True, True),
     ]
-    assert (record["cut_off"], record["tool_calls"]) == (0.75, 7 / 4)
+    assert (record["cut_off"], record["unfinished"], record["tool_calls"]) == (0.25, 0.5, 7 / 4)
 
 
 def test_an_environment_keeps_its_state_unless_its_process_is_lost(tmp_path):
@@ -196,6 +203,7 @@ def test_an_environment_replies_and_the_report_shows_the_whole_episode(tmp_path)
         ({"tools": [f"{AGENTS}:add"] * 2}, {}, "two tools are called add"),
         ({"environment": f"{AGENTS}:Unrewarding", "rewards": []}, {}, "has no `get_reward`"),
         ({"environment": f"{AGENTS}:Path"}, {}, "has no method `reset`"),
+        ({"environment": f"{AGENTS}:Narrow"}, {}, "`reset` cannot be called.*add \\*\\*kwargs"),
         ({"rewards": []}, {}, "rewards: is required"),
         ({"tools": [], "max_turns": 2}, {}, "max_turns: applies only with `tools`"),
         ({"tool_timeout": "1m"}, {}, "tool_timeout: is over a third"),
@@ -256,3 +264,33 @@ def test_other_layouts_play_the_same_episodes(tmp_path, layout):
     job = calling(tmp_path, "last_words")
     expected = job.fit(run_dir=str(tmp_path / "alone"), train={"exact": False})
     assert_same_run(job.fit(2, train={"exact": False}, **layout_keys(layout)), expected)
+
+
+def test_a_signal_to_the_whole_job_fails_no_call_and_a_kill_leaves_no_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("CALLS", str(started := tmp_path / "started"))
+    job = scripted(tmp_path, [[[call("nap")], ["no"]]], ADDING | {"tools": f"{AGENTS}:nap"}, train={"steps": 9})
+    (file := tmp_path / "recipe.yaml").write_text(json.dumps(job.values))
+
+    def napping():
+        started.unlink(missing_ok=True)
+        launch = Forked(["launch", str(file)], tmp_path / "started.log")
+        wait_until(started.exists, "the tool's program")
+        return launch, psutil.Process(launch.pid).children(recursive=True)
+
+    (tmp_path / "started.log").touch()
+    launch, family = napping()
+    for process in (launch, *family):
+        process.terminate()
+    assert launch.wait(60) == 128 + signal.SIGTERM
+    assert [(one["tool_calls"], one["tool_failures"]) for one in records(job.run)] == [(0.5, 0)]
+    launch, family = napping()
+    launch.kill()
+    wait_until(lambda: all_ended(family), "the tool's processes to end", seconds=10)
+
+
+def test_verify_and_plan_take_the_sampled_rows(tmp_path, capsys):
+    job = calling(tmp_path, "last_words")
+    (file := tmp_path / "recipe.yaml").write_text(json.dumps(merged(job.values, {"train": {"exact": False}})))
+    assert main(["verify", str(file), "--steps=2", "--env=bmtrain"]) == 0
+    assert main(["plan", str(file)]) == 0
+    assert re.search("(?s)agrees.*as written.* micro_batch 5", capsys.readouterr().out)

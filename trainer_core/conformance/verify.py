@@ -2,7 +2,7 @@
 
 import shutil
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from trainer_core.conformance import no_dropout
+from trainer_core.conformance import kept_batches, no_dropout
 from trainer_core.conformance.reference import ReferenceStep, Tolerance, bits_of, largest_gaps, reference_step
 from trainer_core.errors import RunError, UserError
 from trainer_core.jobs.tolerances import TOLERANCES
@@ -20,6 +20,7 @@ from trainer_core.launch.memory import reset_peak_memory
 from trainer_core.launch.topology import Topology
 from trainer_core.model.frozen import whole_models
 from trainer_core.model.kernels.output_layer import forget_output_layer
+from trainer_core.model.labels import Batch
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.progress import Progress
 from trainer_core.plugins.registry import Registry
@@ -50,7 +51,7 @@ class Verdict:
 
 class Verification:
     def __init__(self, recipe: Recipe, scratch: Path, steps: int, nproc: int | None, layers: int | None) -> None:
-        self._scratch, self._steps = scratch, steps
+        self._steps = steps
         on_gpus = recipe.device != "cpu" and torch.cuda.is_available()
         self.layout = choose_layout(recipe, Topology(nproc=nproc or (None if on_gpus else 2)))
         self.tolerance = TOLERANCES[self.layout.precision]
@@ -66,7 +67,11 @@ class Verification:
         values["observers"] = {name: name == "metrics" for name in Registry(recipe.plugins).names("observers")}
         if recipe.train.exact:
             values["train"]["micro_batch"] = recipe.train.rows_at_once  # `auto` would follow the ranks
-        self._values = values
+        self._rolls_out = Registry(recipe.plugins).task(recipe).rolls_out
+        if self._rolls_out:
+            values["plugins"].append(kept_batches.__name__)
+            values["callbacks"][kept_batches.NAME] = {}
+        self._values, self._folder = values, scratch / "run"
         self._bits: list[tuple[Any, ...]] = []
         self.cut = self._cut_to_fit(layers)
         """The number of layers kept and the model's full number, or None if no layers were removed."""
@@ -76,6 +81,7 @@ class Verification:
         reset_peak_memory()
         try:
             records = self._launch(env, self.layout.ranks)
+            sampled = [kept_batches.read_batches(self._folder, one["step"]) for one in records if self._rolls_out]
             same_bits = bits_of(records) == self._bits_on_one_rank(env) if self._values["train"]["exact"] else None
         except UserError as error:
             return Verdict(env, refusal=str(error))
@@ -87,18 +93,15 @@ class Verification:
         if len(skipped) == self._steps or (skipped and self.layout.precision != "fp16"):
             return Verdict(env, failure=f"it skipped steps {sorted(skipped)} as not finite")
         speed = statistics.median(record["tokens_per_s"] for record in records[1:] or records)
-        return Verdict(
-            env, largest_gaps(records, self._reference(skipped)), speed, records[-1]["peak_memory"], same_bits=same_bits
-        )
+        # Rounding changes a sampled token now and then, so each engine is compared on its own answers.
+        expected = self._train_reference(skipped, sampled) if sampled else self._reference(skipped)
+        return Verdict(env, largest_gaps(records, expected), speed, records[-1]["peak_memory"], same_bits=same_bits)
 
     def _launch(self, env: str, ranks: int, **changes: Any) -> list[dict[str, Any]]:
-        folder = self._scratch / "run"
-        try:
-            recipe = Recipe.load(self._values | {"env": env, "run_dir": str(folder)} | changes)
-            EnvTrainer(recipe, nproc=ranks).fit(stop_at=self._steps)
-            return list(read_records(folder))
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        recipe = Recipe.load(self._values | {"env": env, "run_dir": str(self._folder)} | changes)
+        EnvTrainer(recipe, nproc=ranks).fit(stop_at=self._steps)
+        return list(read_records(self._folder))
 
     def _bits_on_one_rank(self, env: str) -> list[tuple[Any, ...]]:
         """The bits of a run on one rank. They are computed once, with the first engine that can run the recipe."""
@@ -131,7 +134,9 @@ class Verification:
             changes["layer_types"] = kinds[:kept]
         return kept, in_all
 
-    def _train_reference(self, skipped: frozenset[int]) -> list[ReferenceStep]:
+    def _train_reference(
+        self, skipped: frozenset[int], sampled: Sequence[tuple[list[Batch], float]] = ()
+    ) -> list[ReferenceStep]:
         """An fp16 overflow rightly skips a step, so the plain loop skips the same ones."""
         setup, device = self._setup(), torch.device(self.layout.device)
         recipe, task, model = (
@@ -150,16 +155,19 @@ class Verification:
         plan = make_plan(recipe, datasets, Plan(), Progress())
         row, schedule, expected = training_rows(plan, datasets), schedule_of(recipe, plan), []
 
-        def shares(rows: list[Any]) -> Iterator[torch.Tensor]:
-            batches = [task.collate([one]) for one in rows]
-            weight = sum(task.measure(batch).weight for batch in batches)
+        def batches_of(step: int) -> tuple[list[Batch], float]:
+            batches = [task.collate([row(number)]) for number in plan.rows_of(step)]
+            return batches, sum(task.measure(batch).weight for batch in batches)
+
+        def shares(step: int) -> Iterator[torch.Tensor]:
+            batches, weight = sampled[step - 1] if sampled else batches_of(step)
             for batch in batches:
                 yield task.loss(model, {key: value.to(device) for key, value in batch.items()}).loss.double() / weight
 
         for step in range(1, self._steps + 1):
             setup.spec.set_rate(optimizer, schedule.rate(step))
-            rows, limits = [row(number) for number in plan.rows_of(step)], recipe.optimizer
+            limits = recipe.optimizer
             expected.append(
-                reference_step(optimizer, shares(rows), limits.clip_norm, limits.clip_value, step not in skipped)
+                reference_step(optimizer, shares(step), limits.clip_norm, limits.clip_value, step not in skipped)
             )
         return expected

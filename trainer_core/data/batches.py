@@ -10,6 +10,7 @@ import torch
 
 from trainer_core.data.randomness import read_row
 from trainer_core.model.labels import Batch
+from trainer_core.model.losses.shared_prompts import with_plan
 from trainer_core.parallel.world import World
 from trainer_core.plugins.task import BatchSize, Task
 from trainer_core.prefetch import ahead, in_threads
@@ -94,6 +95,8 @@ def _by_length(
 def _micro_batch(task: Task, rows: Sequence[Any], dummy: bool, world: World) -> MicroBatch:
     batch = task.collate(rows)
     size = BatchSize(0, 0, 0) if dummy else task.measure(batch)
+    if task.shares_prompts and not task.recipe.train.exact:  # a stored exact run must keep its rounding
+        batch = with_plan(batch)
     if world.device.type == "cuda":
         with torch.cuda.device(world.device):  # a prefetch thread would otherwise use GPU 0
             batch = {name: tensor.pin_memory() for name, tensor in batch.items()}

@@ -15,7 +15,6 @@ from trainer_core.errors import UserError, blaming
 from trainer_core.estimate.activations import measure_activations
 from trainer_core.generate.generator import generating_bytes
 from trainer_core.model.experts import expert_choices, stacked_weights
-from trainer_core.model.losses.shared_prompts import without_plan
 from trainer_core.parallel.traffic import Traffic
 from trainer_core.plugins.backend import Backend, Layout, ModelSize, StepSize
 from trainer_core.plugins.datasets import Datasets
@@ -72,6 +71,8 @@ class Planner:
         self._recipe, self._registry, self._layout = recipe, registry, layout
         self.device_memory = device_memory or _memory_here(layout)
         self.setup = setup = Setup(recipe, registry, layout, continued=True)
+        self._group = setup.task.sampling.group if setup.task.sampling else 1
+        """The rows that train for each one that is read."""
         self.datasets = open_data(setup.task)
         self.plan = make_plan(recipe, self.datasets, Plan(), Progress())
         with blaming("data.train"):
@@ -81,8 +82,7 @@ class Planner:
             )
             batches = [setup.task.collate([rows[number]]) for number in range(min(count, len(rows)))]
         plain = recipe.model_copy(update={"model": recipe.model.model_copy(update={"activation_checkpointing": False})})
-        # Other rows may share no prompt.
-        longest = without_plan(max(batches, key=lambda batch: setup.task.measure(batch).tokens))
+        longest = max(batches, key=lambda batch: setup.task.measure(batch).tokens)
         self.fill = fmean(setup.task.measure(batch).tokens for batch in batches) / recipe.data.seq_len
         """A row's mean number of tokens divided by `data.seq_len`. Both sides of a pair count."""
         trial = Setup(plain, registry, layout, continued=True)
@@ -160,7 +160,8 @@ class Planner:
     def _sized(self, env: str, options: Mapping[str, Any], every: int, largest_batch: bool = False) -> Estimate:
         backend, asked = self._backend(env, options), self._recipe.train.micro_batch
         ways, parts = backend.ranks_per_replica(), backend.ranks_per_row()
-        rows = math.ceil(self._recipe.train.global_batch / (self._layout.ranks // ways))
+        batch, ranks = self._recipe.train.global_batch * self._group, self._layout.ranks
+        rows = math.ceil(batch / (ranks // ways))
         sizes = range(rows, 0, -1) if largest_batch or asked == "auto" else [min(int(asked), rows)]
         gathered = self.setup.optimizers.scratch_bytes(self._layout.ranks, backend.copies(self._layout))
         for micro_batch in sizes:
@@ -181,7 +182,12 @@ class Planner:
             peak = max(computing, updating) + _OVERHEAD[self._layout.device]
             if peak <= USABLE * self.device_memory:
                 break
-        peak = max(peak, memory.computing + self._generating(backend, rows) + _OVERHEAD[self._layout.device])
+        peak = max(
+            peak,
+            memory.computing
+            + self._generating(backend, math.ceil(rows / self._group))
+            + _OVERHEAD[self._layout.device],
+        )
         passes, tokens = math.ceil(rows / micro_batch), rows * self.fill * self._recipe.data.seq_len
         step = StepSize(
             micro_batches=passes,
@@ -192,7 +198,6 @@ class Planner:
             recomputed=1 / every if every else 0.0,
         )
         traffic = backend.traffic(size, step, self._layout)
-        batch, ranks = self._recipe.train.global_batch, self._layout.ranks
         # All wait for the replica with the most rows, and a forward pass is a third of the arithmetic.
         slowdown = self._slowdown(traffic, computing=rows * (ranks // ways) / batch * (1 + step.recomputed / 3))
         return Estimate(env, options, micro_batch, every, int(peak), traffic, slowdown, max(ranks - batch * ways, 0))
@@ -215,7 +220,8 @@ class Planner:
         """Takes the links to work beside each other and beside the arithmetic, so the slowest of them sets the pace."""
         if (speeds := self._speeds) is None:
             return 1.0
-        tokens = self._recipe.train.global_batch * self.fill * self._recipe.data.seq_len / self._layout.ranks
+        rows = self._recipe.train.global_batch * self._group
+        tokens = rows * self.fill * self._recipe.data.seq_len / self._layout.ranks
         sending = max(traffic.within_node / speeds.within_node, traffic.between_nodes / speeds.between_nodes)
         return max(computing, sending * speeds.flops / (tokens * self.setup.blueprint.flops_per_token()))
 

@@ -57,6 +57,7 @@ class FunctionProcess:
 
     def __init__(self) -> None:
         self._link: Connection | None = None
+        _EVERY.add(self)
 
     def call(self, seconds: float, function: Callable[..., Any], *args: Any, cpu_time: bool = False) -> Any:
         """Call `function` with `args` in the child process, and return its result.
@@ -104,6 +105,7 @@ class FunctionProcess:
         """Kill the child process, if it is running. A later call starts a new one."""
         if self._link is not None:
             self._link.close()
+            self._signals.close()
             self._link = None
             self._end()
 
@@ -119,19 +121,32 @@ class FunctionProcess:
         return True
 
     def _start(self) -> Connection:
-        self._link, theirs = Pipe()
-        with theirs:
-            program = (
-                f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _serve; _serve({theirs.fileno()})"
-            )
+        (self._link, theirs), (self._signals, telling) = Pipe(), Pipe()
+        with theirs, telling:
+            descriptors = theirs.fileno(), telling.fileno()
+            program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _serve; _serve{descriptors}"
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", program],
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
             )
         self._end = weakref.finalize(self, _kill, self._process, os.getpid())
         return self._link
+
+
+_EVERY: weakref.WeakSet[FunctionProcess] = weakref.WeakSet()
+
+
+def close_signalled() -> bool:
+    """Closes the processes that a stop signal has reached, and returns whether there were any.
+
+    They outlast the signal, but the programs that a user's function has started in them may have died of it.
+    """
+    reached = [one for one in _EVERY if one._link is not None and one._signals.poll()]
+    for process in reached:
+        process.close()
+    return bool(reached)
 
 
 def function_in(file: str, name: str, seed: int | None = None) -> Callable[..., Any]:
@@ -179,11 +194,16 @@ def _kill(process: subprocess.Popen[bytes], owner: int) -> None:
         process.wait()
 
 
-def _serve(descriptor: int) -> None:
+def _serve(descriptor: int, of_signals: int) -> None:
     with suppress(OSError, AttributeError):  # Linux alone has it
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for number in STOP_SIGNALS:  # a scheduler signals every process, and the rank has yet to finish its step
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, lambda *_: os.write(of_signals, b"!"))
+    if not os.fork():  # this one waits for the rank's end, to end whatever the functions have started
+        os.close(descriptor)
+        with suppress(OSError):
+            os.read(of_signals, 1)
+        os.killpg(0, signal.SIGKILL)
     os.register_at_fork(after_in_child=lambda: [signal.signal(number, signal.SIG_DFL) for number in STOP_SIGNALS])
     link = Connection(descriptor)
     with suppress(EOFError, BrokenPipeError):

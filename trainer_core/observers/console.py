@@ -125,6 +125,10 @@ def _rewards(record: Record) -> str:
         text += "  reward none" if record["reward"] is None else f"  reward {record['reward']:.4f}"
     if record.get("flat_groups") is not None:
         text += f"  groups with equal rewards {record['flat_groups']:.0%}"
+    if record.get("tool_failures") and record.get("tool_calls"):
+        text += f"  failed calls {record['tool_failures'] / record['tool_calls']:.0%}"
+    if record.get("unfinished"):
+        text += f"  unfinished {record['unfinished']:.0%}"
     return text
 
 

@@ -102,6 +102,10 @@ class Task(ABC):
     length_of: Callable[[Any], int] | None = None
     """A function that returns a row's length. If it is set, rows of similar length share a micro-batch, which reduces
     padding."""
+    shares_prompts: bool = False
+    """Whether `row_losses`, `token_losses` and `hidden_states` may compute the tokens that a batch's rows start with
+    only once. Each row must hold one sequence, with `labels` and `lengths`. If `loss` changes the ids or labels, it
+    must call `with_places` again."""
     uses_model_loss: ClassVar[bool] = True
     """Set this to False if `loss` never lets the model compute its own loss. A plugin that sets the model's
     `loss_function` would then have no effect, and is refused."""

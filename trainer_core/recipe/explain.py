@@ -104,6 +104,8 @@ def _suggestion(schema: type[BaseModel], path: list[str], under: str) -> str:
         keys = list(dict.fromkeys([*keys, *dotted_keys(Recipe)]))
     if elsewhere := [key for key in keys if key.rpartition(".")[2] == path[-1]]:
         depth = min(key.count(".") for key in elsewhere)
+        if section == "phases" and path[-1] in elsewhere:
+            return f"a phase cannot change {path[-1]}, and its keys are: {', '.join(siblings)}"
         return f"did you mean {' or '.join(key for key in elsewhere if key.count('.') == depth)}?"
     if close := nearest(path[-1], siblings, cutoff=0.75):
         return f"did you mean {_join(section, close)}?"

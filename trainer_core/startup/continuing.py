@@ -18,6 +18,7 @@ from trainer_core.run.schedule import Schedule
 from trainer_core.run.start import Start
 from trainer_core.startup.blueprint import Blueprint
 from trainer_core.startup.course import Course
+from trainer_core.startup.user_code import edited_in_training
 
 _DECIDE_ALL_ROWS = ("task", "data", "phases", "model.tokenizer", "model.chat_template", "model.add_tokens")
 _DECIDE_VALIDATION = ("data.valid", "eval.max_samples", "tasks")
@@ -38,6 +39,8 @@ def course_problems(job: Job, registry: Registry, course: Course, start: Start) 
     changed = changed and changed_since_launch(job, registry, course, start)
     if changed == "data.train":
         fix = "restore it, or pass --allow-change data.train to continue with the new data"
+        if start.own and (edited := edited_in_training(start.own.environment.get("user_code", {}), job.code)):
+            fix += f". The cause may be that {' and '.join(edited)} changed"
         yield Problem(f"the data is not what the run in {job.folder} was reading; {fix}", changed)
     elif changed:
         fix = "restore them, set data.valid to others, or pass --allow-change data.valid to use the current rows"

@@ -8,6 +8,7 @@ from trainer_core.model.companions import Teacher
 from trainer_core.model.kernels.cpu_products import prefers_onednn
 from trainer_core.model.kernels.masks import takes_spans
 from trainer_core.model.kernels.output_layer import is_fused
+from trainer_core.model.losses.shared_prompts import can_share
 from trainer_core.recipe.defaults import filled_keys
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import epochs_in
@@ -124,6 +125,7 @@ def _kernels(setup: Setup) -> Iterator[str]:
         "compiled blocks (torch.compile)": setup.compiled,
         "fused cross-entropy": is_fused(setup.model),
         "variable-length attention": takes_spans(setup.model),
+        "shared prompts": setup.task.shares_prompts and not setup.recipe.train.exact and can_share(setup.model),
         "oneDNN matrix multiplication": setup.layout.device == "cpu" and prefers_onednn(),
     }
     if any(kernels.values()):

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from torch import nn
 
 
+_NO_PROMPTS = "documents have no prompt for the student to answer; remove it"
+
+
 class DistillOptions(api.Options):
     open_keys = ("kl",)
     free_keys = ("gather",)
@@ -63,7 +66,7 @@ class Distill(api.Task):
         yield from super().check()
         options, key = self.options, f"tasks.{self.recipe.task}"
         if options.on_policy and options.rows == "pretrain":
-            yield api.Problem("documents have no prompt for the student to answer; remove it", f"{key}.on_policy")
+            yield api.Problem(_NO_PROMPTS, f"{key}.on_policy")
         unused = ["kl_weight"] if options.on_policy == 1 else []
         for name in unused if options.on_policy else ["max_new_tokens", "answers_at_once", "gather"]:
             if getattr(options, name) != DistillOptions.model_fields[name].default:
@@ -171,6 +174,8 @@ class _InTurns(_OnPolicy, api.ExampleTask):
 
     def check(self) -> Iterator[api.Problem]:
         yield from super().check()
+        if self.options.rows == "auto" and not api.holds_examples(self.recipe):
+            yield api.Problem(_NO_PROMPTS, f"tasks.{self.recipe.task}.on_policy")
         if self.recipe.data.train_on_prompt:
             yield api.Problem(
                 "leaves the student no prompt to answer; remove it or `on_policy`", "data.train_on_prompt"

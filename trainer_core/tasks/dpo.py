@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
@@ -34,6 +34,7 @@ class DirectPreference(api.PairTask):
     Options = DirectPreferenceOptions
     learning_rates = {"tuned": 1e-6, "adapted": 2e-5}
     uses_dropout = False
+    shares_prompts = True
 
     def __init__(self, recipe: Any, options: DirectPreferenceOptions) -> None:
         super().__init__(recipe, options)
@@ -49,9 +50,6 @@ class DirectPreference(api.PairTask):
         # simpo's rewards are means over tokens, and so far smaller than DPO's sums.
         beta = 2.0 if self.options.loss == "simpo" else 0.1
         return super().defaults(weights) | {f"tasks.{self.recipe.task}.beta": beta}
-
-    def collate(self, rows: Sequence[Any]) -> api.Batch:
-        return self.sharing_prompts(super().collate(rows))
 
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
         from torch.nn.functional import logsigmoid

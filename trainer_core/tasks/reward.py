@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,9 +44,9 @@ class Reward(PairTask):
             raise UserError(Problem(f"{message} such as Llama", "model"))
         return model
 
-    def collate(self, rows: Sequence[Any]) -> Batch:
-        batch = super().collate(rows)
-        return batch if "prompt_ids" in batch else self.sharing_prompts(batch)
+    @property
+    def shares_prompts(self) -> bool:  # type: ignore[override]
+        return not self.config.is_encoder_decoder  # whose encoder reads a pair's prompt once anyway
 
     def loss(self, model: nn.Module, batch: Batch) -> Output:
         return preference_loss(scores_of(model, batch), batch["p_chosen"])

@@ -16,6 +16,7 @@ from trainer_core.generate.caches import Prefixes
 from trainer_core.generate.decoding import Decoding, Request
 from trainer_core.generate.generator import Generator
 from trainer_core.launch import watchdog
+from trainer_core.launch.function_process import close_signalled
 from trainer_core.model.labels import Batch
 from trainer_core.model.modes import evaluating
 from trainer_core.model.vocabulary import vocabulary_of
@@ -46,22 +47,35 @@ class RolloutRunner:
     """In a replay, the run whose journal is read."""
 
     def roll_out(self, task: Task, rows: Sequence[Any], numbers: range, step: int, split: str = "train") -> Rollout:
-        generator, world, replayed = self.generator, self.generator.world, self.replayed
-        turn = _Turn(
+        """Starts again if a signal to the whole job may have made a tool or a reward fail meanwhile."""
+        world = self.generator.world
+        close_signalled()
+        for is_last_try in (False, True):  # a tool may itself send such a signal, every time
+            turn = self._turn(task, numbers, step, split)
+            try:
+                with evaluating(self.generator.model):
+                    rollout = task.roll_out(rows, turn)
+            except Halted:
+                if is_last_try or not world.max([close_signalled()])[0]:
+                    raise
+            else:
+                if is_last_try or not world.max([close_signalled()])[0]:
+                    break
+        if turn.journal and self.folder and world.rank == 0:
+            write_journal(self.folder, step, split, turn.journal)
+        return rollout
+
+    def _turn(self, task: Task, numbers: range, step: int, split: str) -> "_Turn":
+        return _Turn(
             split=split,
             step=step,
             steps=self.steps,
             numbers=numbers,
-            device=world.device,
+            device=self.generator.world.device,
             task=task,
-            generator=generator,
-            earlier=None if replayed is None else cache(partial(read_journal, replayed, step, split)),
+            generator=self.generator,
+            earlier=None if self.replayed is None else cache(partial(read_journal, self.replayed, step, split)),
         )
-        with evaluating(generator.model):
-            rollout = task.roll_out(rows, turn)
-        if turn.journal and self.folder and world.rank == 0:
-            write_journal(self.folder, step, split, turn.journal)
-        return rollout
 
     def held_out(self, task: Task, rows: Rows, step: int, split: str) -> Rollout:
         numbers = range(min(len(rows), task.recipe.eval.max_samples))

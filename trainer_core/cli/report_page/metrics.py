@@ -72,6 +72,9 @@ KNOWN = {
     "tool_failures": Metric(
         TASK, "Failed tool calls", "The mean number of failed calls in an episode.", from_zero=True
     ),
+    "unfinished": Metric(
+        TASK, "Unfinished episodes", "Episodes that ran out of turns or room.", "%", 100, from_zero=True
+    ),
     "flat_groups": Metric(
         TASK,
         "Groups with equal rewards",

@@ -182,18 +182,6 @@ class RowFormatTask(Task):
         batch = sequence_batch([[one] for example in examples for one in example.sequences], self.width_for)
         return batch | {"targets": torch.tensor([example.target for example in examples])}
 
-    def sharing_prompts(self, batch: Batch) -> Batch:
-        """Returns the batch with a plan for computing the tokens that its rows start with only once.
-
-        Call it last in `collate`, on a batch with one sequence in each row. `row_losses`, `token_losses` and
-        `hidden_states` then follow the plan if the model allows it, and give the same results within rounding. If you
-        change the ids or labels afterwards, call `with_places`, which drops the plan. An exact run gets no plan.
-        """
-        from trainer_core.model.losses.shared_prompts import with_plan
-
-        # Sharing changes the rounding, and a stored exact run must still replay to the bit.
-        return batch if self.recipe.train.exact else with_plan(batch)
-
     def measure(self, batch: Batch) -> BatchSize:
         """Returns the batch's size. Its weight counts the examples, or the label tokens with `counts_tokens`."""
         labelled = count_labels(batch)

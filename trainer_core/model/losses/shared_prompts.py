@@ -55,7 +55,7 @@ def without_plan(batch: Batch) -> dict[str, Tensor]:
 
 def can_share(model: Any) -> bool:
     """Whether a token's values depend only on the tokens before it, and attention can be told where those are."""
-    if not (takes_spans(model) and is_own_attention()) or group_of(model) is not None or rotaries_by_length(model):
+    if not takes_spans(model) or group_of(model) is not None or rotaries_by_length(model):
         return False
     return getattr(model.config.get_text_config(), "use_bidirectional_attention", None) not in (True, "all")
 
@@ -66,7 +66,7 @@ def packed_once(model: Any, batch: Batch) -> Batch | None:
     Its labels keep their order, and its `sources` give the place in that row of each of the batch's positions.
     """
     plan = {name.removeprefix(_PREFIX): tensor for name, tensor in batch.items() if name.startswith(_PREFIX)}
-    if not plan or not can_share(model):
+    if not (plan and can_share(model) and is_own_attention()):
         return None
     own = plan["own"]
     taken = {name: batch[name].flatten().index_select(0, own)[None] for name in ("input_ids", "labels")}

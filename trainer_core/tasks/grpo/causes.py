@@ -24,8 +24,9 @@ class RewardsSeen:
             return "every reward was None, so none applied to any answer; check the rewards against the rows' columns"
         if not options.environment and not any(reward.weight for reward in options.rewards):
             return "every reward has a weight of 0; raise one in tasks.grpo.rewards"
+        limit = "tasks.grpo.max_new_tokens" + " or data.seq_len" * options.has_episodes
         if options.mask_cut_off and (self._has_uneven_group or not self._has_ended_answer):
-            return "tasks.grpo.mask_cut_off left out every answer with an advantage; raise tasks.grpo.max_new_tokens"
+            return f"tasks.grpo.mask_cut_off left out every answer with an advantage; raise {limit}"
         if self._has_uneven_group:
             return None
         if self._lowest == self._highest:
@@ -36,5 +37,5 @@ class RewardsSeen:
         if any(reward.is_function for reward in options.rewards):
             fix += '. For a chat, a function gets each answer as a list, whose text is completion[0]["content"]'
         if not self._has_ended_answer:
-            return f"{cause}, and no answer ended within tasks.grpo.max_new_tokens; raise that, or {fix}"
+            return f"{cause}, and no answer ended within {limit}; raise that, or {fix}"
         return f"{cause}; {fix}"

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from trainer_core import api
 from trainer_core.tasks.grpo.faults import fault_on
 from trainer_core.tasks.grpo.options import GrpoOptions
-from trainer_core.tasks.grpo.tools import Offer, Tools, as_error
+from trainer_core.tasks.grpo.tools import Called, Offer, Tools, as_error
 
 Message = dict[str, Any]
 Sampler = Callable[[Any, api.Turn], Any]
@@ -42,6 +42,8 @@ class Transcript(NamedTuple):
     messages: list[Message]
     calls: int
     failures: int
+    is_unfinished: bool
+    """Whether it ended for lack of turns or room, or with the loss of its environment."""
 
 
 @dataclass
@@ -62,14 +64,14 @@ class Episode:
     calls: int = 0
     failures: int = 0
     is_over: bool = False
-    is_cut_off: bool = False
+    is_unfinished: bool = False
 
     @property
     def sample(self) -> api.Sample:
         """All of its turns as one."""
         ids, logs = [token for one in self.samples for token in one.ids], [one.log_probs for one in self.samples]
         known = None if None in logs else [value for own in logs for value in own or ()]
-        return api.Sample(ids, not self.is_cut_off, sum(one.entropy for one in self.samples), known)
+        return api.Sample(ids, self.samples[-1].stopped, sum(one.entropy for one in self.samples), known)
 
     @property
     def text(self) -> str:
@@ -77,10 +79,10 @@ class Episode:
 
     @property
     def transcript(self) -> Transcript:
-        return Transcript(self.stretches, self.addition, self.messages, self.calls, self.failures)
+        return Transcript(self.stretches, self.addition, self.messages, self.calls, self.failures, self.is_unfinished)
 
-    def cut_off(self) -> None:
-        self.is_over = self.is_cut_off = True
+    def break_off(self) -> None:
+        self.is_over = self.is_unfinished = True
 
 
 class Player:
@@ -88,7 +90,7 @@ class Player:
         """`seconds` limits each of the environment's own methods."""
         options: GrpoOptions = task.options
         self._task, self._options, self._seconds = task, options, seconds
-        self._key = f"tasks.{task.recipe.task}"
+        self._key, self._warned_of = f"tasks.{task.recipe.task}", set[str]()
         self.tools = Tools(options.tools, options.environment, options.max_result_length, seconds)
         self.tool_seconds = api.seconds_in(options.tool_timeout) if options.tool_timeout else min(60.0, seconds)
 
@@ -101,10 +103,16 @@ class Player:
             raise api.UserError(api.Problem(api.printable(str(failure)), f"{self._key}.{key}")) from None
 
     def summary(self) -> str:
-        """Returns a line for the start of the run, once the template has proved able to read calls."""
+        """Returns a line for the start of the run, after checking `reset` against the data, and the template."""
+        try:
+            self.offer.reset.bind(**dict.fromkeys(self._task.columns))
+        except TypeError as error:
+            fix = "remove or rename that parameter" if "missing" in str(error) else "add **kwargs"
+            message = f"`reset` cannot be called ({error}); it is given {', '.join(self._task.columns)}, so {fix}"
+            raise api.UserError(api.Problem(api.printable(message), f"{self._key}.environment")) from None
         names = ", ".join(one["function"]["name"] for one in self.offer.schemas)
         tools = f"the tools {names}" if self.dialogues and names else "no tools"
-        return f"each answer is an episode of up to {self._options.max_turns} turns, with {tools}"
+        return f"each answer is an episode with {tools}, and max_turns={self._options.max_turns}"
 
     @cached_property
     def dialogues(self) -> api.Dialogues:
@@ -168,7 +176,7 @@ class Player:
         episode.messages += [*episode.replies, message]
         episode.replies = []
         if not sample.stopped:
-            episode.cut_off()
+            episode.is_over = True
         elif fault:
             _add_result(episode, "unknown", as_error(fault), has_failed=True)
         return [] if episode.is_over else [call["function"] for call in message.get("tool_calls", ())]
@@ -183,8 +191,10 @@ class Player:
                 return
             results = self._recorded("call", asking, f"call {number + 1}", turn)
             for one, call in asking:
-                text, has_failed, one.is_over = results[one.slot]
+                text, has_failed, is_lost = results[one.slot]
                 _add_result(one, call["name"], text, has_failed)
+                if is_lost:
+                    one.break_off()
 
     def _ask_for_replies(self, unanswered: Sequence[Episode], turn: api.Turn) -> None:
         replies: dict[int, Any] = {}
@@ -201,10 +211,10 @@ class Player:
             is_kept = is_last or episode.dialogue.reply(episode.replies)
         except api.BadRow:  # as a template that allows only one call in a turn does
             episode.failures += 1
-            return episode.cut_off()
+            return episode.break_off()
         ids, stretch = episode.dialogue.ids, episode.stretches[-1]
         if is_last or len(ids) >= self._task.recipe.data.seq_len:
-            episode.cut_off()
+            episode.break_off()
         elif is_kept:
             stretch.given.extend(range(len(stretch.ids), len(stretch.ids) + len(ids) - before))
             stretch.ids.extend(ids[before:])
@@ -230,12 +240,20 @@ class Player:
         is_lost = [isinstance(one, api.ProcessLost) and bool(self._options.environment) for one in found]
         # Such an episode is scored as one in which nothing has happened.
         self.ask("reset", [(one, None) for (one, _), lost in zip(asking, is_lost, strict=True) if lost], turn)
-        texts = ((as_error(f"The tool {one}."), True) if isinstance(one, api.CallFailed) else one for one in found)
-        return [(text, has_failed, lost) for (text, has_failed), lost in zip(texts, is_lost, strict=True)]
+        results = [
+            Called(as_error(f"The tool {one}."), True, str(one)) if isinstance(one, Exception) else one for one in found
+        ]
+        for (_, call), cause in zip(asking, (one.cause for one in results), strict=True):
+            if cause and call["name"] not in self._warned_of:
+                self._warned_of.add(call["name"])
+                note = f"the tool {call['name']} {cause}. The model is told, and later failures are only counted"
+                api.warn(api.printable(note))
+        return [(one.text, one.has_failed, lost) for one, lost in zip(results, is_lost, strict=True)]
 
     def ask(self, action: str, asking: Sequence[tuple[Episode, Any]], turn: api.Turn) -> list[Any]:
         """Calls one of the environment's own methods. A failure there is the user's to fix, and ends the run."""
-        asking = [(one, one.prompt.columns if action == "reset" else argument) for one, argument in asking]
+        if action == "reset":
+            asking = [(one, dict.fromkeys(self._task.columns) | one.prompt.columns) for one, _ in asking]
         found = self._run(action, asking, action, turn, self._seconds)
         for (one, _), result in zip(asking, found, strict=True):
             if isinstance(result, api.CallFailed):

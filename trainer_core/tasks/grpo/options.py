@@ -51,8 +51,8 @@ class GrpoOptions(api.Options):
     max_turns: PositiveInt = 10
     """The maximum number of turns that the model takes in an episode with `tools` or an `environment`."""
     tool_timeout: api.Duration | None = None
-    """The time limit for a call to a tool, after which the model gets an error. The default is a minute, or
-    `reward_timeout` if that is shorter."""
+    """The time limit for a call to a tool, such as `30s`, after which the model gets an error. The default is a
+    minute, or `reward_timeout` if that is shorter."""
     max_result_length: PositiveInt = 4000
     """The number of characters to which a tool's result is cut."""
     response_template: str | None = None
@@ -79,7 +79,8 @@ class GrpoOptions(api.Options):
     """The standard deviation that advantages are divided by. `group` uses that of the rewards for the same prompt,
     `batch` uses that of all rewards in the step, and `none` does not divide."""
     mask_cut_off: bool = False
-    """Whether to exclude from the loss the answers that reach `max_new_tokens` without ending."""
+    """Whether to exclude from the loss the answers that reach `max_new_tokens` without ending, and the episodes whose
+    last turn is cut off."""
     answers_at_once: PositiveInt = 64
     """The maximum number of answers that a rank generates in one batch, although a batch always holds at least one
     group. Lower it if the key-value cache does not fit in memory."""

@@ -37,6 +37,7 @@ def metrics_of(
         metrics["turns"] = mean(sum(said["role"] == "assistant" for said in one.messages) for one in episodes)
         metrics["tool_calls"] = mean(one.calls for one in episodes)
         metrics["tool_failures"] = mean(one.failures for one in episodes)
+        metrics["unfinished"] = mean(one.is_unfinished for one in episodes)
     return metrics | {
         "answer_length": tokens / len(answers),
         "cut_off": mean(not one.sample.stopped for one in answers),

@@ -49,6 +49,7 @@ class Grpo(api.PromptTask):
     options: GrpoOptions
     learning_rates = {"tuned": 2e-6, "adapted": 2e-4}
     uses_dropout = False
+    shares_prompts = True
     main_scores = ("reward", "exact_match", "score", "answer_length")
 
     def __init__(self, recipe: Any, options: GrpoOptions) -> None:
@@ -168,8 +169,7 @@ class Grpo(api.PromptTask):
         longest = [0] * self.options.max_new_tokens
         answers = [row if isinstance(row, Answer) else Answer(self.prompt_of(row).ids, longest) for row in rows]
         advantages, shares = torch.tensor([[one.advantage, one.share] for one in answers]).T
-        batch = self.batch_of([(one.prompt, one.ids) for one in answers], [one.given for one in answers])
-        batch = dict(self.sharing_prompts(batch))
+        batch = dict(self.batch_of([(one.prompt, one.ids) for one in answers], [one.given for one in answers]))
         if any(one.log_probs is not None for one in answers):
             batch["sampled"] = torch.full(batch["labels"].shape, math.nan)
             for row, one in ((row, one) for row, one in enumerate(answers) if one.log_probs is not None):
@@ -358,7 +358,12 @@ class Grpo(api.PromptTask):
         if (episode := one.transcript) is None:
             return shown
         asked = self._asked(replace(prompt, ids=episode.stretches[0].prompt))
-        return shown | {"prompt": asked, "answer": written_out(episode.messages), "messages": episode.messages}
+        return shown | {
+            "prompt": asked,
+            "answer": written_out(episode.messages),
+            "messages": episode.messages,
+            "unfinished": episode.is_unfinished,
+        }
 
 
 def _key(row: int, member: int) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import pickle
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -24,6 +25,14 @@ class Offer(NamedTuple):
     schemas: list[dict[str, Any]]
     has_reward: bool
     has_reply: bool
+    reset: inspect.Signature
+
+
+class Called(NamedTuple):
+    text: str
+    has_failed: bool
+    cause: str | None
+    """What went wrong, if it was in the user's code and not in the model's call."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +142,14 @@ def _describe(sources: _Sources) -> Offer:
             if inspect.ismethod(tool):
                 fix += ". If the method is no tool, start its name with _"
             raise api.CallFailed(f"the tool {name} cannot be described to the model ({error}); {fix}") from None
-    return Offer([*schemas.values()], hasattr(environment, "get_reward"), hasattr(environment, "get_reply"))
+    parameters = inspect.signature(environment.reset if sources.environment else lambda **_: None).parameters.values()
+    # Without the defaults' values and the annotations, which may be objects of the user's.
+    bare = (
+        inspect.Parameter(one.name, one.kind, default=one.empty if one.default is one.empty else None)
+        for one in parameters
+    )
+    has_reward, has_reply = (hasattr(environment, name) for name in ("get_reward", "get_reply"))
+    return Offer([*schemas.values()], has_reward, has_reply, inspect.Signature([*bare]))
 
 
 def _act(sources: _Sources, action: str, argument: Any, seed: int) -> Any:
@@ -151,18 +167,20 @@ def _act(sources: _Sources, action: str, argument: Any, seed: int) -> Any:
     return None if text is None else _text(text)
 
 
-def _call(sources: _Sources, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-    """Returns the result as text, and whether the call failed. Errors are worded as in TRL."""
+def _call(sources: _Sources, name: str, arguments: dict[str, Any]) -> Called:
+    """Errors are worded as in TRL."""
     tools = {tool.__name__: tool for tool in _tools(sources)}
     try:
         if name not in tools:
             raise ValueError(f"Tool {name} not found.")
-        text, has_failed = _text(_awaited(tools[name](**arguments))), False
+        text, has_failed, cause = _text(_awaited(tools[name](**arguments))), False, None
     except Exception as error:
-        text, has_failed = as_error(error), True
+        text, has_failed, files = as_error(str(error) or type(error).__name__), True, dict(sources.named)
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
+        cause = f"raised {error!r:.300} at {own[-1].filename}, line {own[-1].lineno}" if own else None
     if (more := len(text) - sources.longest) > 0:
         text = f"{text[: sources.longest]}\n[{more} more characters are left out]"
-    return text, has_failed
+    return Called(text, has_failed, cause)
 
 
 def as_error(cause: object) -> str:
