@@ -75,6 +75,7 @@ def parts(has_gpu: bool, scratch: Path) -> dict[int, list[Check]]:
         ],
         4: [
             Check("Experts, wide heads and 4-bit weights", [*pytest, *experts], 270),
+            Check("Decoding with CUDA graphs", ["-m", "benchmarks.speed", "graphs", "--rounds=3"], 120),
             Check("Muon's update", ["-m", "benchmarks.muon", *(["--width=2048"] if has_gpu else [])], 300),
         ],
     }

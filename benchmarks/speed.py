@@ -108,6 +108,10 @@ def works(gsm8k: Path | None, scratch: Path, names: Sequence[str]) -> dict[str, 
     for name, keys in EXACT_LAYOUTS.items() if torch.cuda.device_count() != 1 else ():
         recipe = pretraining(small, 4, 1024, compile=False, micro_batch=1) | keys
         found[f"exact-{name}"] = Work(recipe, (EXACT,), ranks=2)
+    if ON_GPU or "graphs" in names:
+        data = {"train": str(ROOT / "recipes/data/word_problems.jsonl"), "seq_len": 512}
+        recipe = grpo() | {"model": llama(576, 30) if ON_GPU else llama(64, 2), "data": data}
+        found["graphs"] = Work(recipe, ("ours train.cuda_graphs=true",), warm_up=1)
     if ON_GPU:
         model = llama(2048, 22, 49152, num_key_value_heads=4, intermediate_size=5632, tie_word_embeddings=True)
         recipe = pretraining(model, 64, 2048, precision="bf16", micro_batch=4)

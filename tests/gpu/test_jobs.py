@@ -14,6 +14,7 @@ from tests.finetuning.test_qlora import QLORA, WIDE
 from tests.finetuning.test_shipping import chat
 from tests.grpo.support import Grpo, assert_same_run, without_times
 from tests.grpo.test_episodes import calling
+from tests.grpo.test_sampling import decoded_with_graphs, long_requests
 from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, TOLERANCES, Tiny, records
@@ -167,6 +168,20 @@ def test_grpo_across_engines_samples_as_on_a_cpu(tmp_path, precision):
     assert all(record["grad_norm"] > 0 and not record["skipped"] for record in found)
     if precision == "fp32":
         assert_same_run(found, expected)
+
+
+def test_grpo_with_cuda_graphs_samples_as_on_a_cpu(tmp_path):
+    job = Grpo(tmp_path, grpo={"answers_at_once": 8}, train={"precision": "fp32"}, optimizer={"name": "sgd"})
+    expected = job.fit(run_dir=str(tmp_path / "cpu"))
+    for step, layout in enumerate(("bmtrain3", "deepspeed3", "fsdp", "ddp"), 1):
+        found = job.fit(stop_at=step, device="cuda", train={"cuda_graphs": True}, **layout_keys(layout))
+    assert_same_run(found, expected)
+
+
+@pytest.mark.parametrize("family", ["Llama 3", "Qwen3", "Phi-3, Phi-4"])
+def test_replayed_graphs_decode_as_a_loop_with_no_cache(family):
+    model, requests, expected = long_requests(family)
+    assert decoded_with_graphs(model.cuda(), requests) == expected
 
 
 def test_an_exact_grpo_run_has_the_same_bits_on_two_engines(tmp_path):

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from tests.grpo.support import STOPS, Grpo
 from tests.harness.families import FAMILIES, class_for
 from tests.harness.runs import TINY, merged
-from trainer_core import Recipe
+from trainer_core import Recipe, UserError
 from trainer_core.estimate.planner import Planner
 from trainer_core.evaluate.likelihood import likelihoods
 from trainer_core.generate.caches import Prefixes
@@ -149,6 +149,27 @@ def test_waiting_prompts_take_the_places_of_finished_answers(tmp_path, config):
     assert [[one.ids for one in group] for group in groups] == expected and max(shapes)[0] == 6
     in_turn = sum(max(len(ids) for group in expected[at : at + 3] for ids in group) for at in range(0, 12, 3))
     assert len(shapes) < in_turn if config is TINY else len(shapes) == in_turn
+
+
+@torch.no_grad()
+def long_requests(family):
+    """For the tests of CUDA graphs. Answers end, others join, and the cache grows past 256 places."""
+    torch.manual_seed(0)
+    config = FAMILIES[family] | {"max_position_embeddings": 512}
+    model = class_for(config).from_config(AutoConfig.for_model(**copy.deepcopy(config))).eval()
+    requests = [(torch.randint(1, 200, [250 - 60 * n]).tolist(), [*range(3 * n, 3 * n + 3)]) for n in range(5)]
+    return model, requests, [[alone(model, ids, seed, 25)[0] for seed in seeds] for ids, seeds in requests]
+
+
+def decoded_with_graphs(model, requests):
+    decoding = Decoding(stops=STOPS, max_new_tokens=25, temperature=0.8, at_once=9, cuda_graphs=True)
+    *_, groups = decode(lambda fn: fn(model), model.device, requests, decoding)
+    return [[one.ids for one in group] for group in groups]
+
+
+def test_an_exact_run_refuses_cuda_graphs(tmp_path):
+    with pytest.raises(UserError, match=r"train.cuda_graphs: an exact run cannot use it"):
+        Grpo(tmp_path, train={"exact": True, "cuda_graphs": True}).fit()
 
 
 @pytest.mark.parametrize("config", CACHES)

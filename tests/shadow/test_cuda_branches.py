@@ -10,6 +10,7 @@ from tests.core import test_callbacks as averaging
 from tests.core.test_optimizers import MIXED, plain_mixed
 from tests.finetuning.test_engines import JOBS, assert_export_equals, made, starting_model
 from tests.gpu.test_preferences_and_teachers import job_for
+from tests.grpo import test_sampling as sampling
 from tests.grpo.support import Grpo, assert_same_run
 from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
@@ -253,3 +254,39 @@ def test_grpo(ranks, tmp_path, gather):
     job.values["device"] = "cuda"
     travel(ranks, job, ("ddp", "fsdp", "bmtrain3", "deepspeed3"), waits=80)
     assert_same_run(records(job.run), expected)
+
+
+def test_grpo_with_cuda_graphs(ranks, tmp_path):
+    job = Grpo(tmp_path, grpo={"answers_at_once": 8}, train={"precision": "fp32"}, optimizer={"name": "sgd"})
+    expected = job.fit(run_dir=str(tmp_path / "cpu"))
+    job.values = merged(job.values, {"device": "cuda", "train": {"cuda_graphs": True}})
+    logs = travel(ranks, job, ("ddp", "fsdp", "bmtrain3", "deepspeed3"), waits=200)
+    assert_same_run(records(job.run), expected)
+    assert all(0 < log.kernels["graph capture"] < log.kernels["graph replay"] for log in logs)
+
+
+@pytest.mark.parametrize(
+    "family", [name if name == "Llama 3" else pytest.param(name, marks=pytest.mark.exhaustive) for name in FAMILIES]
+)
+def test_replayed_graphs_decode_as_a_loop_with_no_cache(ranks, family):
+    def decoded():
+        from tests.harness.shadow import log, runtime
+
+        with runtime.on_the_stand_in():
+            found = sampling.decoded_with_graphs(model.cuda(), requests)
+        return found, log.take()
+
+    model, requests, expected = sampling.long_requests(family)
+    found, log = ranks.call(decoded)[0]
+    assert found == expected and not log.faults
+    assert family != "Llama 3" or 2 < log.kernels["graph capture"] < log.kernels["graph replay"] / 2
+
+
+def test_a_step_that_cannot_be_captured_names_the_key(ranks, tmp_path):
+    (plugin := tmp_path / "waiting.py").write_text(
+        "import trainer_core\ndef wait(module, inputs, hidden):\n    hidden.sum().item()\n"
+        "@trainer_core.hookimpl\ndef trainer_model_built(model):\n    model.model.norm.register_forward_hook(wait)\n"
+    )
+    job = Grpo(tmp_path, device="cuda", train={"cuda_graphs": True}, plugins=[str(plugin)])
+    with pytest.raises(AssertionError, match=r"train.cuda_graphs: .* cannot be captured .* set it to false"):
+        ranks.fit(job.values)

@@ -16,26 +16,26 @@ class _PreallocatedLayer(DynamicLayer):
     def __init__(self, filled: Any, rows: Tensor, more: int) -> None:
         super().__init__()
         self.__dict__.update(vars(filled))
-        length, self._buffers = self.keys.shape[2], []
+        length, self.buffers = self.keys.shape[2], []
         for tensor in (self.keys, self.values):
             buffer = tensor.new_empty(len(rows), tensor.shape[1], length + more, tensor.shape[3])
             buffer[:, :, :length] = tensor.index_select(0, rows)
-            self._buffers.append(buffer)
-        self._show(len(rows), length)
+            self.buffers.append(buffer)
+        self.show(len(rows), length)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         first = self.keys.shape[2]
-        self._show(len(self.keys), first + keys.shape[2])
+        self.show(len(self.keys), first + keys.shape[2])
         self.keys[:, :, first:], self.values[:, :, first:] = keys, values
         return self.keys, self.values
 
     def move(self, sources: Tensor, targets: Tensor, rows: int) -> None:
         for tensor in (self.keys, self.values) if len(sources) else ():
             tensor[targets] = tensor[sources]
-        self._show(rows, self.keys.shape[2])
+        self.show(rows, self.keys.shape[2])
 
-    def _show(self, rows: int, length: int) -> None:
-        self.keys, self.values = (buffer[:rows, :, :length] for buffer in self._buffers)
+    def show(self, rows: int, length: int) -> None:
+        self.keys, self.values = (buffer[:rows, :, :length] for buffer in self.buffers)
 
 
 def can_move_rows(cache: Any) -> bool:
@@ -60,6 +60,17 @@ def spread_cache(cache: Any, rows: Tensor, more: int) -> None:
 def is_plain(cache: Any) -> bool:
     """Returns whether `spread_cache` found every layer to hold all keys and values, and nothing else."""
     return can_move_rows(cache) and all(isinstance(layer, _PreallocatedLayer) for layer in cache.layers)
+
+
+def buffers_of(cache: Any) -> list[list[Tensor]]:
+    """Returns each layer's keys and values in a plain cache, including the rows and places that are not in use."""
+    return [layer.buffers for layer in cache.layers]
+
+
+def note_length(cache: Any, length: int) -> None:
+    """Tells a plain cache that its buffers have been filled this far."""
+    for layer in cache.layers:
+        layer.show(len(layer.keys), length)
 
 
 def join_caches(cache: Any, other: Any, length: int, more: int) -> None:

@@ -36,6 +36,8 @@ class Decoding:
     free. By default, all start together."""
     prefixes: Prefixes | None = None
     """Where the answers' keys and values are kept for the next call, and those of the previous call are found."""
+    cuda_graphs: bool = False
+    """Whether to capture the steps where the cache allows it. They must not involve other ranks."""
 
     def room_after(self, prompt: Sequence[int]) -> int:
         return min(self.max_new_tokens, self.max_length - len(prompt)) if self.max_length else self.max_new_tokens
@@ -102,7 +104,7 @@ def _started(
 ) -> tuple["Sequences", list[Completion], Tensor]:
     """Computes each group's prompt. Returns a batch with a row for each answer, the answers, and their logits."""
     answers = [answer for group in groups for answer in group]
-    batch = Sequences([group[0].prompt for group in groups], device, decoding.prefixes)
+    batch = Sequences([group[0].prompt for group in groups], device, decoding.prefixes, decoding.cuda_graphs)
     owners = torch.tensor([number for number, group in enumerate(groups) for _ in group]).to(device)
     logits = forward(batch.next_logits).index_select(0, owners)
     batch.spread(owners, max(answer.room for answer in answers) - 1)

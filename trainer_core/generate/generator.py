@@ -1,7 +1,7 @@
 """Runs the decoding loop on an engine's model, whether it is sharded or not."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import psutil
@@ -34,6 +34,7 @@ class Generator:
     weights: int
     """The number of parameters in the whole model, not counting frozen models."""
     dtype: torch.dtype
+    cuda_graphs: bool
 
     def generate(
         self,
@@ -53,11 +54,13 @@ class Generator:
 
         def run(forward: Forward, in_step: bool) -> None:
             ranks = _Synchronizer(self.world, forward, in_step, is_cancelled)
+            is_alone = not in_step and self.world.ranks_per_replica == 1
+            own = replace(decoding, cuda_graphs=self.cuda_graphs and is_alone and self.world.device.type == "cuda")
             is_quiet = label is None or self.world.rank > 0
             for batch in tqdm(batches, label, unit=" batches", leave=False, disable=True if is_quiet else None):
                 if ranks.cancelled:
                     break
-                *_, groups = decode(ranks.forward, self.world.device, batch, decoding)
+                *_, groups = decode(ranks.forward, self.world.device, batch, own)
                 results.append([[Sample(one.ids, one.stopped, one.entropy) for one in group] for group in groups])
             ranks.wait_for_the_others()
 

@@ -1,13 +1,14 @@
 """The batch that is being decoded: its ids, its mask and its key-value cache."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer_core.generate import caches
+from trainer_core.generate.graphs import GraphedSteps
 from trainer_core.model.families import separates
 from trainer_core.model.kernels.attention import without_cudnn_attention
 from trainer_core.model.kernels.cpu_products import fast_decoding
@@ -21,14 +22,19 @@ class Sequences:
     """A left-padded batch that is being decoded. It keeps the cache out of the results, which engines' hooks search."""
 
     def __init__(
-        self, prompts: Sequence[Sequence[int]], device: torch.device, prefixes: caches.Prefixes | None = None
+        self,
+        prompts: Sequence[Sequence[int]],
+        device: torch.device,
+        prefixes: caches.Prefixes | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
         width = max(map(len, prompts))
         self._ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts]).to(device)
         self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]).to(device)
         self._cache: dict[str, Any] = {}
         self._prefixes, self._earlier = prefixes, prefixes and prefixes.take(prompts)
-        self._takes_positions = False
+        self._takes_positions, self._cuda_graphs = False, cuda_graphs
+        self._graphed: GraphedSteps | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -36,25 +42,33 @@ class Sequences:
         return self._takes_positions and any(map(caches.is_plain, self._cache.values()))
 
     def next_logits(self, model: Any) -> Tensor:
+        # That attribute is how transformers marks the models that can decode with a static cache.
+        if self._cuda_graphs and self.is_plain and model._can_compile_fullgraph:
+            return self._replayed(model)
         switches = switching_lengths(model) if self._cache else set()
         if switches and switches & set((self._mask.sum(1) - 1).tolist()):
             self._cache = {}  # a row has just outgrown its rotary frequencies, and so its cached keys
         new = slice(-1 if self._cache else 0, None)
-        taken = inspect.signature(type(model).forward).parameters
         if self._earlier is not None:
             new = slice(self._earlier.get_seq_length(), None)
-            self._cache, self._earlier = {next(filter(taken.__contains__, _CACHE_NAMES)): self._earlier}, None
+            name = next(filter(_arguments_of(model).__contains__, _CACHE_NAMES))
+            self._cache, self._earlier = {name: self._earlier}, None
         self._takes_positions = separates(model.config) and not rotaries_by_length(model)
-        offered = {"position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)[:, new], "logits_to_keep": 1}
-        inputs = {name: value for name, value in offered.items() if name in taken}
         # Mamba multiplies its input by the mask, which must then be as wide.
         mask = self._mask[:, new] if any(map(caches.is_recurrent, self._cache.values())) else self._mask
-        inputs |= {"input_ids": self._ids[:, new], "attention_mask": mask, "use_cache": True}
-        frequencies = own_frequencies(model, lambda: self._mask.sum(1, keepdim=True))
-        with frequencies, without_cudnn_attention(), fast_decoding(self._ids.device):
-            output = model(**inputs, **self._cache)
-        self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
-        logits: Tensor = output.logits[:, -1].float()
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, new]
+        with own_frequencies(model, lambda: self._mask.sum(1, keepdim=True)):
+            logits, self._cache = _forward(model, self._ids[:, new], mask, positions, self._cache)
+        return logits
+
+    def _replayed(self, model: Any) -> Tensor:
+        def step(ids: Tensor, mask: Tensor, static: Any) -> Tensor:
+            return _forward(model, ids, mask, (mask.sum(1, keepdim=True) - 1).clamp(min=0), {name: static})[0]
+
+        [(name, cache)] = self._cache.items()
+        self._graphed = self._graphed or GraphedSteps(cache)
+        logits = self._graphed.next_logits(step, self._ids[:, -1:], self._mask)
+        caches.note_length(cache, self._mask.shape[1])
         return logits
 
     def append(self, tokens: Tensor) -> None:
@@ -79,6 +93,7 @@ class Sequences:
         self._ids, self._mask = (torch.cat([caches.last_places(one, length, -1) for one in pair]) for pair in pairs)
         for name, cache in self._cache.items():
             caches.join_caches(cache, other._cache[name], length, more)
+        self._graphed = None  # the buffers have moved
 
     def keep(self, row: int, ids: Sequence[int]) -> None:
         """Saves the keys and values of a row, which has these ids, for a later batch."""
@@ -90,3 +105,18 @@ class Sequences:
         """Returns the caches whose rows can be moved, and drops any other, so that the next pass recomputes it."""
         self._cache = {name: cache for name, cache in self._cache.items() if caches.can_move_rows(cache)}
         return list(self._cache.values())
+
+
+def _forward(
+    model: Any, ids: Tensor, mask: Tensor, positions: Tensor, cache: dict[str, Any]
+) -> tuple[Tensor, dict[str, Any]]:
+    """Returns the logits at the last position, and the cache under the name by which the model takes it."""
+    offered, taken = {"position_ids": positions, "logits_to_keep": 1}, _arguments_of(model)
+    inputs = {name: value for name, value in offered.items() if name in taken}
+    with without_cudnn_attention(), fast_decoding(ids.device):
+        output = model(input_ids=ids, attention_mask=mask, use_cache=True, **inputs, **cache)
+    return output.logits[:, -1].float(), next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
+
+
+def _arguments_of(model: Any) -> Container[str]:
+    return inspect.signature(type(model).forward).parameters

@@ -16,7 +16,7 @@ _FREE_KEYS = (
     *("env", "device", "run_dir", "backends", "observers", "log", "checkpoint"),
     *("eval.every", "eval.patience", "eval.at_start", "eval.generate", "eval.benchmarks", "eval.benchmark_every"),
     *("model.load_at_once", "model.activation_checkpointing"),
-    *("train.compile", "train.max_bad_steps", "train.hang_timeout"),
+    *("train.compile", "train.cuda_graphs", "train.max_bad_steps", "train.hang_timeout"),
 )
 
 

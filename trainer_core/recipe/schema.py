@@ -82,6 +82,9 @@ class Train(Options):
     """The number of steps without an overflow after which the fp16 loss scale doubles."""
     compile: Literal["auto"] | bool = "auto"
     """Compile each block with `torch.compile`. `auto` does so if the engine supports it and the run is long enough."""
+    cuda_graphs: bool = False
+    """Generate answers on a GPU by replaying a [CUDA graph](../design/generation.md#cuda-graphs) for each token. It has
+    no effect on a CPU."""
     z_loss: NonNegative = 0.0
     """The weight of the z-loss, which is the squared log-sum-exp of the logits. A common value is `1e-4`. It is logged
     separately from `loss`."""

@@ -89,7 +89,7 @@ class Setup:
     def generator(self, engine: Engine, world: World) -> Generator:
         blocks = [name for name in self.spec.blocks if not is_companion(name)]
         weights = sum(math.prod(shape) for name, shape in self.blueprint.shapes.items() if not is_companion(name))
-        return Generator(engine, world, self.model, blocks, weights, self.spec.dtype)
+        return Generator(engine, world, self.model, blocks, weights, self.spec.dtype, self.recipe.train.cuda_graphs)
 
     def compile_if_wanted(self, flops: float, notice: Callable[[str], None]) -> None:
         """Compiles if `train.compile` is true, or is `auto` and a run of `flops` operations repays the time."""
@@ -181,6 +181,9 @@ class Setup:
                 f"{reason}; remove train.exact" + (f", or use {' or '.join(able)}" if able else ""), "train.exact"
             )
         yield from self.optimizers.against_exactness()
+        if self.recipe.train.cuda_graphs:
+            reason = "an exact run cannot use it, since it rounds differently and only some layouts can capture a step"
+            yield Problem(f"{reason}; set it to false", "train.cuda_graphs")
         tracking = (name for name, one in self.model.named_modules() if getattr(one, "track_running_stats", False))
         if name := next(tracking, None):
             yield Problem(f"{name} keeps statistics of one rank's batches; remove it, or turn this off", "train.exact")

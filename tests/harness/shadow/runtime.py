@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from tests.harness.shadow import kernels, log, tensors
+from tests.harness.shadow import graphs, kernels, log, tensors
 from tests.harness.shadow.tensors import Functions, Operators
 
 card = SimpleNamespace(
@@ -89,6 +89,7 @@ def _patch_cuda():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.Stream, torch.cuda.Event, torch.cuda.synchronize = Stream, Event, lambda *_: log.note_wait()
     torch.Stream, torch.accelerator.current_stream = Stream, lambda *_: stream
+    torch.cuda.CUDAGraph, torch.cuda.graph = graphs.Graph, graphs.capturing
     for kind in ("Half", "BFloat16", "Float"):
         setattr(torch.cuda, f"{kind}Storage", _storage_class(f"{kind}Storage"))
     for name in ("range_push", "range_pop"):
