@@ -181,12 +181,12 @@ def rows(name: str, work: Work, timings: dict[str, Timings]) -> list[list[str]]:
         )
         if used and ON_GPU and (peak := peak_flops(torch.device("cuda"))):
             used += f", {median(found.speeds) * flops_per_token(work.recipe) / peak / work.ranks:.1%} of peak"
-        cells = [name, contender, _spread(found.speeds, ",.0f"), "" if contender == "ours" else _spread(ratios, ".2f")]
+        cells = [name, contender, spread(found.speeds, ",.0f"), "" if contender == "ours" else spread(ratios, ".2f")]
         table.append([*cells, used, f"{found.memory / 2**30:.2f} GiB", f"{median(found.starts):.1f} s"])
     return table
 
 
-def _spread(values: list[float], form: str) -> str:
+def spread(values: Sequence[float], form: str) -> str:
     low, middle, high = quantiles(values, method="inclusive")
     return f"{middle:{form}} ({low:{form}} to {high:{form}})"
 

@@ -54,17 +54,20 @@ class _Chunks:
         ]
         for_hidden, for_weight, for_bias = sums
         hidden, weight = hidden.to(self.dtype), weight.to(self.dtype)
-        size = rows_in_chunk(hidden.device.type, len(weight))
-        buffer = hidden.new_empty(min(size, len(hidden)) * len(weight))
         losses = hidden.new_empty(len(hidden), 1, dtype=torch.float64)
-        for own in (slice(start, start + size) for start in range(0, len(hidden), size)):
+        size = rows_in_chunk(hidden.device.type, len(weight))
+        by_onednn = hidden.is_cpu and self.dtype == torch.float32 and prefers_onednn()  # it allocates its own result
+        buffer = None if by_onednn else hidden.new_empty(min(size, len(hidden)) * len(weight))
+
+        # As a function, it frees a chunk's logits before the next chunk needs the same memory.
+        def add_chunk(own: slice) -> None:
             rows, wanted = hidden[own], labels[own, None]
             scores = _score(rows, weight, bias, wanted, self.scoring, any(self.needed), buffer)
             losses[own], gradient, factors, normalisers = scores
             if normalisers is not None:
                 self.scoring.normalisers.append(normalisers)
             if gradient is None:
-                continue
+                return
             if shares is not None:
                 factors = shares[own, None] if factors is None else factors * shares[own, None]
             if for_hidden is not None:
@@ -73,9 +76,12 @@ class _Chunks:
             if for_weight is not None:
                 _add_product(for_weight, gradient.T, rows if factors is None else (rows * factors).to(rows.dtype))
             if for_bias is not None:
-                for_bias += (
+                for_bias.add_(
                     gradient.sum(0, dtype=torch.float32) if factors is None else gradient.T.float() @ factors[:, 0]
                 )
+
+        for start in range(0, len(hidden), size):
+            add_chunk(slice(start, start + size))
         return losses[:, 0], sums
 
     def scaled(self, sums: Sequence[Tensor | None], factor: Tensor) -> tuple[Tensor | None, ...]:
@@ -118,21 +124,30 @@ class _Each(torch.autograd.Function):
 
 
 def _score(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, wanted: Tensor, scoring: Scoring, training: bool, buffer: Tensor
+    rows: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    wanted: Tensor,
+    scoring: Scoring,
+    training: bool,
+    buffer: Tensor | None,
 ) -> Scores:
-    buffer = buffer[: len(rows) * len(weight)]
     is_plain = scoring.score is None and scoring.squash.cap is None and not scoring.z_weight
     if is_plain and rows.is_cpu and rows.dtype == torch.float32:
         # With the vocabulary as their long side, a CPU makes all three products faster.
-        # oneDNN cannot write to a buffer that it is given.
-        logits = torch.mm(weight, rows.T, out=None if prefers_onednn() else buffer.view(len(weight), -1)).T
+        logits = _product(weight, rows, buffer).T
         if (scores := by_odds(logits, bias, wanted, scoring.squash)) is not None:
             return scores
-    logits = torch.mm(rows, weight.T, out=buffer.view(len(rows), -1))
+    logits = _product(rows, weight, buffer)
     if scoring.score is not None:
         return scoring.score(logits, bias, wanted, scoring.squash, training)
     softmax = scoring.softmax if training else by_softmax
     return softmax(logits, bias, wanted, scoring.squash, training, scoring.z_weight)
+
+
+def _product(left: Tensor, right: Tensor, buffer: Tensor | None) -> Tensor:
+    out = None if buffer is None else buffer[: len(left) * len(right)].view(len(left), -1)
+    return torch.mm(left, right.T, out=out)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
