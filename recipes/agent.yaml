@@ -4,7 +4,8 @@
 #   trainer launch recipes/agent.yaml
 task: grpo
 
-model: {path: runs/agent_warm_up/model}
+model:
+  path: runs/agent_warm_up/model
 
 data:
   train: ${SHIPPED_RECIPES}/data/lockers.jsonl

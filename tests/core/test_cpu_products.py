@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from torch.nn import functional
 
 from tests.harness.runs import TINY, Tiny
 from trainer_core.model.kernels import cpu_products
+from trainer_core.model.kernels.chunk_scores import Scoring, Squash
+from trainer_core.model.kernels.chunked_loss import chunked_loss
 
 CPU = torch.device("cpu")
 
@@ -13,10 +16,35 @@ CPU = torch.device("cpu")
 def products(monkeypatch):
     """Turns oneDNN on, on any processor, and lists what it is given."""
     made, product = [], cpu_products.onednn_product
-    for module in ("model.kernels.cpu_products", "model.kernels.chunked_loss", "startup.summary"):
+    for module in (
+        "model.kernels.cpu_products",
+        "model.kernels.chunked_loss",
+        "model.kernels.tiled_loss",
+        "startup.summary",
+    ):
         monkeypatch.setattr(f"trainer_core.{module}.prefers_onednn", lambda: True)
     monkeypatch.setattr(cpu_products, "onednn_product", lambda *pair: made.append(len(pair[0])) or product(*pair))
     return made
+
+
+@pytest.mark.parametrize(("spread", "level"), [(1, 0), (1, -110), (1, 95), (8, 0), (80, 0)])
+@pytest.mark.parametrize("each", [False, True])
+@pytest.mark.parametrize("trains_head", [False, True])
+def test_the_loss_in_tiles_is_exact_for_logits_of_any_size(products, spread, level, each, trains_head):
+    """The widest logits overflow in the tiles, and are computed again by a softmax."""
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(700, 64) * spread / 4, torch.randn(4500, 64)
+    hidden[:, 0], weight[:, 0] = 2, level
+    inputs = [hidden.requires_grad_(), weight.requires_grad_()] if trains_head else [hidden.requires_grad_()]
+    logits, shares = hidden.double() @ weight.double().T / 2, torch.randn(700) * 1e5 if each else torch.tensor(3.0)
+    labels = torch.cat([logits[:300].argmax(1), torch.randint(4500, (396,)), torch.tensor([0, 2047, 2048, 4499])])
+    theirs = functional.cross_entropy(logits, labels, reduction="none" if each else "sum").float()
+    with cpu_products.fast_products(hidden.device):
+        ours = chunked_loss(hidden, weight, None, labels, Scoring(Squash(0.5)), each)
+        gradients = torch.autograd.grad(ours, inputs, shares)
+    assert (ours - theirs).norm() < 1e-5 * theirs.norm() and (4500 in products) == (spread == 80)
+    for found, expected in zip(gradients, torch.autograd.grad(theirs, inputs, shares), strict=True):
+        assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -236,7 +236,7 @@ def calling(folder, rewards, **changes):
 def test_a_replay_has_the_bits_on_other_ranks_and_calls_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("CALLS", str(calls := tmp_path / "calls"))
     job = calling(tmp_path, "unrepeatable")
-    assert min(one["tool_calls"] for one in job.fit()) > 0.5
+    assert job.fit()[0]["tool_calls"] > 0.5  # the later steps' weights depend on what the tool drew
     calls.unlink()
     status, found = replayed(capsys, job.run, 3, "--env", "bmtrain", "--nproc", "2")
     assert (status, found["exact"], found["matches"], found["compared"]) == (0, True, True, [1, 2, 3])

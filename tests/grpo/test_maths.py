@@ -1,6 +1,7 @@
 """The `math` reward, on cases worked out by hand and on public sets."""
 
 import json
+import os
 import signal
 import threading
 
@@ -130,7 +131,7 @@ def test_the_reward_reads_the_answer_before_the_solution(tmp_path):
 def test_only_the_graders_own_cpu_time_counts(monkeypatch):
     monkeypatch.setattr(maths, "_CPU_SECONDS", 1)
     assert maths.grade("x + 3", "3 + x")
-    [process] = reward_processes()
+    [process] = [one for one in reward_processes() if one.ppid() == os.getpid()]  # not its own child
     process.send_signal(signal.SIGSTOP)  # as a machine with no core to spare
     threading.Timer(2, process.send_signal, [signal.SIGCONT]).start()
     assert maths._process.call(1, maths._are_equal, "x + 4", "4 + x", False, cpu_time=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # Up to here a label's logit leaves room in fp32 for the exponentials of the others, above and below it.
-_MODEST_LOGIT = 20
+MODEST_LOGIT, LARGEST_ODDS = 20, 1e25
 _IN_CACHE = 1 << 19
 
 
@@ -90,11 +90,11 @@ def by_odds(logits: Tensor, bias: Tensor | None, wanted: Tensor, squash: Squash)
     The logits are compared with the label's and never normalised. It overwrites them, and returns None on overflow.
     """
     logits = squash.apply_(logits if bias is None else logits.add_(bias))
-    if (picked := logits.gather(1, wanted)).abs().max() > _MODEST_LOGIT:
+    if (picked := logits.gather(1, wanted)).abs().max() > MODEST_LOGIT:
         logits, picked = logits.sub_(picked), torch.zeros_like(picked)
     tiles = logits.scatter_(1, wanted, -torch.inf).split(_IN_CACHE // len(logits), 1)
     right, wrong = picked.exp(), torch.stack([tile.exp_().sum(1) for tile in tiles]).sum(0)[:, None]
-    if not wrong.max() < 1e25:
+    if not wrong.max() < LARGEST_ODDS:
         return None
     return Scores((wrong.double() / right).log1p(), logits.scatter_(1, wanted, -wrong), 1 / (right + wrong))
 
@@ -111,3 +111,8 @@ class Scoring:
     """With a `z_weight`, each chunk's log-sum-exps are appended here."""
     score: Callable[[Tensor, Tensor | None, Tensor, Squash, bool], Scores] | None = None
     """A loss function that replaces cross-entropy. It takes the first five arguments of `by_softmax`."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is cross-entropy with no cap and no z-loss."""
+        return self.score is None and self.squash.cap is None and not self.z_weight

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from trainer_core.model.kernels.chunk_scores import Scores, Scoring, by_odds, by_softmax
 from trainer_core.model.kernels.cpu_products import prefers_onednn
+from trainer_core.model.kernels.tiled_loss import ROWS_AT_ONCE, TiledHead, suits_tiles
 
 _LOGITS_AT_ONCE = {"cpu": 50 << 20, "cuda": 128 << 20}
 
@@ -55,13 +56,20 @@ class _Chunks:
         for_hidden, for_weight, for_bias = sums
         hidden, weight = hidden.to(self.dtype), weight.to(self.dtype)
         losses = hidden.new_empty(len(hidden), 1, dtype=torch.float64)
-        size = rows_in_chunk(hidden.device.type, len(weight))
+        is_tiled = self.scoring.is_plain and bias is None and suits_tiles(hidden, weight)
+        head = TiledHead(weight, self.scoring.squash) if is_tiled else None
+        size = ROWS_AT_ONCE if head else rows_in_chunk(hidden.device.type, len(weight))
         by_onednn = hidden.is_cpu and self.dtype == torch.float32 and prefers_onednn()  # it allocates its own result
         buffer = None if by_onednn else hidden.new_empty(min(size, len(hidden)) * len(weight))
 
         # As a function, it frees a chunk's logits before the next chunk needs the same memory.
         def add_chunk(own: slice) -> None:
             rows, wanted = hidden[own], labels[own, None]
+            if head:
+                own_shares, for_rows = (None if one is None else one[own] for one in (shares, for_hidden))
+                if (found := head.losses(rows, labels[own], own_shares, for_rows, for_weight)) is not None:
+                    losses[own, 0] = found
+                    return
             scores = _score(rows, weight, bias, wanted, self.scoring, any(self.needed), buffer)
             losses[own], gradient, factors, normalisers = scores
             if normalisers is not None:
@@ -132,8 +140,7 @@ def _score(
     training: bool,
     buffer: Tensor | None,
 ) -> Scores:
-    is_plain = scoring.score is None and scoring.squash.cap is None and not scoring.z_weight
-    if is_plain and rows.is_cpu and rows.dtype == torch.float32:
+    if scoring.is_plain and rows.is_cpu and rows.dtype == torch.float32:
         # With the vocabulary as their long side, a CPU makes all three products faster.
         logits = _product(weight, rows, buffer).T
         if (scores := by_odds(logits, bias, wanted, scoring.squash)) is not None:
