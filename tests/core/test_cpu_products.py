@@ -16,12 +16,8 @@ CPU = torch.device("cpu")
 def products(monkeypatch):
     """Turns oneDNN on, on any processor, and lists what it is given."""
     made, product = [], cpu_products.onednn_product
-    for module in (
-        "model.kernels.cpu_products",
-        "model.kernels.chunked_loss",
-        "model.kernels.tiled_loss",
-        "startup.summary",
-    ):
+    kernels = [f"model.kernels.{name}" for name in ("cpu_products", "chunked_loss", "tiled_loss")]
+    for module in (*kernels, "startup.summary"):
         monkeypatch.setattr(f"trainer_core.{module}.prefers_onednn", lambda: True)
     monkeypatch.setattr(cpu_products, "onednn_product", lambda *pair: made.append(len(pair[0])) or product(*pair))
     return made

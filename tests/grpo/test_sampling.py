@@ -126,7 +126,8 @@ def test_a_wide_model_decodes_as_in_transformers(tmp_path, monkeypatch, with_one
         batch.append(prompts[:, -1])
         with torch.profiler.profile(record_shapes=True) as profile:
             torch.testing.assert_close(batch.next_logits(model), expected, atol=1e-4, rtol=0)
-    assert [600, 9] in [event.input_shapes[-1] for event in profile.events() if event.name == "aten::mm"]
+    name, shape = ("mkldnn::_linear_pointwise", [600, 512]) if with_onednn else ("aten::mm", [600, 9])
+    assert any(shape in event.input_shapes for event in profile.events() if event.name == name)
 
 
 def watched(model):

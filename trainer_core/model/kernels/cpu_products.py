@@ -17,7 +17,7 @@ from torch import Tensor
 
 # Below these, rearranging the operands costs more than the product gains.
 _LEAST_SIDE, _LEAST_WORK = 64, 1 << 23
-_FEW_ROWS, _LARGE_MATRIX = range(8, 33), 1 << 18
+_ROWS_TO_TRANSPOSE, _LARGE_MATRIX = range(8, 33), 1 << 18
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _HALF_OPERATORS = (*_PRODUCTS, *(f"{name}.out" for name in _PRODUCTS), _ATTENTION, f"{_ATTENTION}_backward")
@@ -46,10 +46,10 @@ def fast_products(device: torch.device) -> AbstractContextManager[None]:
 
 
 def fast_decoding(device: torch.device) -> AbstractContextManager[None]:
-    """Transposes the fp32 products of a few rows with a large matrix, which MKL then computes up to twice as fast."""
+    """Makes the fp32 products of a few rows with a large matrix up to twice as fast, by oneDNN or by transposing."""
     if device.type != "cpu" or torch.are_deterministic_algorithms_enabled():  # an exact run keeps its rounding
         return nullcontext()
-    return _overriding(("mm", "addmm"), _transposed)
+    return _overriding(("mm", "addmm"), _of_few_rows)
 
 
 def usable_half(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[None]:
@@ -89,12 +89,16 @@ def _product(name: str, usual: Any, keys: Any, *args: Tensor, **kwargs: Any) -> 
     return product if out is None else out.copy_(product)
 
 
-def _transposed(_: str, usual: Any, keys: Any, *args: Tensor, **kwargs: Any) -> Any:
+def _of_few_rows(_: str, usual: Any, keys: Any, *args: Tensor, **kwargs: Any) -> Any:
     *added, left, right = args
-    is_plain = not kwargs and left.dtype == torch.float32 and left.ndim == right.ndim == 2
-    if not (is_plain and len(left) in _FEW_ROWS and right.numel() >= _LARGE_MATRIX and right.stride(0) == 1):
+    is_plain = not kwargs and left.dtype == right.dtype == torch.float32 and left.ndim == right.ndim == 2
+    suited = range(2, _LEAST_SIDE) if prefers_onednn() else _ROWS_TO_TRANSPOSE
+    if not (is_plain and len(left) in suited and right.numel() >= _LARGE_MATRIX and right.T.is_contiguous()):
         return usual.call_boxed(keys, *args, **kwargs)
-    product = torch.mm(right.T, left.T, out=left.new_empty(right.shape[1], len(left))).T.contiguous()
+    if prefers_onednn():
+        product = onednn_product(left, right)
+    else:
+        product = torch.mm(right.T, left.T, out=left.new_empty(right.shape[1], len(left))).T.contiguous()
     return product.add_(added[0]) if added else product
 
 
