@@ -57,7 +57,7 @@ class _Chunks:
         hidden, weight = hidden.to(self.dtype), weight.to(self.dtype)
         losses = hidden.new_empty(len(hidden), 1, dtype=torch.float64)
         is_tiled = self.scoring.is_plain and bias is None and suits_tiles(hidden, weight)
-        head = TiledHead(weight, self.scoring.squash) if is_tiled else None
+        head = TiledHead(weight, self.scoring.squash, len(hidden)) if is_tiled else None
         size = ROWS_AT_ONCE if head else rows_in_chunk(hidden.device.type, len(weight))
         by_onednn = hidden.is_cpu and self.dtype == torch.float32 and prefers_onednn()  # it allocates its own result
         buffer = None if by_onednn else hidden.new_empty(min(size, len(hidden)) * len(weight))

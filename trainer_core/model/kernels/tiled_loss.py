@@ -4,7 +4,7 @@ oneDNN allocates each result anew. Small tiles are still in the processor's cach
 that the previous ones have left in the heap.
 """
 
-from functools import cached_property
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -26,12 +26,10 @@ def suits_tiles(hidden: Tensor, weight: Tensor) -> bool:
 class TiledHead:
     """An output layer with no bias and no cap."""
 
-    def __init__(self, weight: Tensor, squash: Squash) -> None:
+    def __init__(self, weight: Tensor, squash: Squash, rows: int) -> None:
         self._weight, self._squash, self._tiles = weight, squash, weight.split(_TOKENS_IN_A_TILE)
-
-    @cached_property
-    def _transposed(self) -> list[Tensor]:
-        return [tile.T[None].contiguous()[0] for tile in self._tiles]  # with a third dimension, on all threads
+        # The transposes take the weight's memory again, so they are kept only if another chunk will need them.
+        self._transposed = cache(_transposed) if rows > ROWS_AT_ONCE else _transposed
 
     def losses(
         self, rows: Tensor, labels: Tensor, shares: Tensor | None, for_rows: Tensor | None, for_weight: Tensor | None
@@ -56,7 +54,7 @@ class TiledHead:
         for number, odds in enumerate(kept):
             odds[places[number]] = -wrong[places[number][1]]
             if for_rows is not None:
-                by_rows.addmm_(self._transposed[number], odds)
+                by_rows.addmm_(self._transposed(self._tiles[number]), odds)
             if for_weight is not None:
                 for_weight.narrow(0, number * _TOKENS_IN_A_TILE, len(odds)).addmm_(odds, scaled_rows)
         if for_rows is not None:
@@ -68,3 +66,7 @@ class TiledHead:
         """Returns the tokens and the rows of the labels that fall in a tile."""
         [rows] = torch.where(labels // _TOKENS_IN_A_TILE == tile)
         return labels[rows] % _TOKENS_IN_A_TILE, rows
+
+
+def _transposed(tile: Tensor) -> Tensor:
+    return tile.T[None].contiguous()[0]  # with a third dimension, torch transposes on all threads
