@@ -32,7 +32,7 @@ class Sequences:
         self._ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts]).to(device)
         self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]).to(device)
         self._cache: dict[str, Any] = {}
-        self._prefixes, self._earlier = prefixes, prefixes and prefixes.take(prompts)
+        self._prefixes, self._earlier = prefixes, prefixes.take(prompts) if prefixes else None
         self._takes_positions, self._cuda_graphs = False, cuda_graphs
         self._graphed: GraphedSteps | None = None
 
