@@ -53,7 +53,7 @@ def test_the_loss_and_gradient_are_trls(tmp_path, written, direction):
     tokenizer.pad_token = tokenizer.eos_token
 
     class Given(DistillationTrainer):
-        def _generate_single_turn(self, prompt_ids, images):
+        def _generate_single_turn(self, prompt_ids, *_):
             return [answers[bytes(ids).decode()] for ids in prompt_ids]
 
     class Keep(TrainerCallback):
