@@ -135,7 +135,8 @@ def test_the_balance_loss_evens_a_skewed_start(tmp_path):
     model.save_pretrained(tmp_path / "start")
     runs = [tiny.fit(run_dir=str(tmp_path / str(weight)), train={"balance_loss": weight}) for weight in (0, 0.1)]
     without, balanced = ([max(one["expert_load/0"], one["expert_load/1"]) for one in run] for run in runs)
-    assert without[0] == balanced[0] > 3.5 and min(without[-5:]) > 3 and max(balanced[-5:]) < 2
+    assert without[0] == balanced[0] > 3.5 and min(without[-5:]) > 3
+    assert sum(balanced[-20:]) / 20 < 2  # one step has so few tokens that its load varies by 0.4 either way
 
 
 def test_a_plugins_named_loss_is_trained_on_and_logged(tmp_path):

@@ -98,10 +98,14 @@ def assert_same(record, expected):
         for scores in (scores_in(record), expected)
     )
 
-    def tolerance(name):  # a standard error is made of differences between scores, which have fewer exact digits
-        return 0 if "digest" in name else 1e-4 if "_stderr" in name else 1e-5
+    def near(name, value):
+        if "_stderr" not in name or "digest" in name:
+            return pytest.approx(value, rel=0 if "digest" in name else 1e-5)
+        # It is made of differences between fp32 scores, and cannot be more exact than one of those is.
+        rounding = 2**-24 * abs(expected[name.replace("_stderr", "")])
+        return pytest.approx(value, rel=1e-4, abs=rounding)
 
-    assert found == {name: pytest.approx(value, rel=tolerance(name)) for name, value in expected.items()}
+    assert found == {name: near(name, value) for name, value in expected.items()}
 
 
 def evaluated(capsys, *words):
