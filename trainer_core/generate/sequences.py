@@ -1,7 +1,8 @@
 """The batch that is being decoded: its ids, its mask and its key-value cache."""
 
+import functools
 import inspect
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ class Sequences:
         new = slice(-1 if self._cache else 0, None)
         if self._earlier is not None:
             new = slice(self._earlier.get_seq_length(), None)
-            name = next(filter(_arguments_of(model).__contains__, _CACHE_NAMES))
+            name = next(filter(_arguments_of(type(model).forward).__contains__, _CACHE_NAMES))
             self._cache, self._earlier = {name: self._earlier}, None
         self._takes_positions = separates(model.config) and not rotaries_by_length(model)
         # Mamba multiplies its input by the mask, which must then be as wide.
@@ -111,12 +112,13 @@ def _forward(
     model: Any, ids: Tensor, mask: Tensor, positions: Tensor, cache: dict[str, Any]
 ) -> tuple[Tensor, dict[str, Any]]:
     """Returns the logits at the last position, and the cache under the name by which the model takes it."""
-    offered, taken = {"position_ids": positions, "logits_to_keep": 1}, _arguments_of(model)
+    offered, taken = {"position_ids": positions, "logits_to_keep": 1}, _arguments_of(type(model).forward)
     inputs = {name: value for name, value in offered.items() if name in taken}
     with without_cudnn_attention(), fast_decoding(ids.device):
         output = model(input_ids=ids, attention_mask=mask, use_cache=True, **inputs, **cache)
     return output.logits[:, -1].float(), next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
 
 
-def _arguments_of(model: Any) -> Container[str]:
-    return inspect.signature(type(model).forward).parameters
+@functools.cache
+def _arguments_of(forward: Callable[..., Any]) -> Container[str]:
+    return inspect.signature(forward).parameters

@@ -32,9 +32,12 @@ def prefers_onednn() -> bool:
     return held_back or "GenuineIntel" not in Path("/proc/cpuinfo").read_text()
 
 
+def contiguous(matrix: Tensor) -> Tensor:
+    return matrix[None].contiguous()[0]  # with a third dimension, torch transposes on all threads
+
+
 def onednn_product(left: Tensor, right: Tensor) -> Tensor:
-    # With a third dimension, torch transposes on all threads.
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left[None].contiguous()[0], right.T, None, "none", [], "")
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(contiguous(left), right.T, None, "none", [], "")
     return product
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainer_core.model.kernels.chunk_scores import LARGEST_ODDS, MODEST_LOGIT, Squash
-from trainer_core.model.kernels.cpu_products import prefers_onednn
+from trainer_core.model.kernels.cpu_products import contiguous, prefers_onednn
 
 ROWS_AT_ONCE, _TOKENS_IN_A_TILE = 512, 2048
 _LEAST_ROWS = 256  # fewer do not repay transposing the weight
@@ -69,4 +69,4 @@ class TiledHead:
 
 
 def _transposed(tile: Tensor) -> Tensor:
-    return tile.T[None].contiguous()[0]  # with a third dimension, torch transposes on all threads
+    return contiguous(tile.T)

@@ -24,7 +24,7 @@ class RewardsSeen:
             return "every reward was None, so none applied to any answer; check the rewards against the rows' columns"
         if not options.environment and not any(reward.weight for reward in options.rewards):
             return "every reward has a weight of 0; raise one in tasks.grpo.rewards"
-        limit = "tasks.grpo.max_new_tokens" + " or data.seq_len" * options.has_episodes
+        limit = "tasks.grpo.max_new_tokens" + (" or data.seq_len" if options.has_episodes else "")
         if options.mask_cut_off and (self._has_uneven_group or not self._has_ended_answer):
             return f"tasks.grpo.mask_cut_off left out every answer with an advantage; raise {limit}"
         if self._has_uneven_group:
