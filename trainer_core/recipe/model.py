@@ -47,6 +47,13 @@ class Init(Options):
     were tuned."""
 
 
+class Vision(Options):
+    train: bool = False
+    """Train the vision tower and its projector as well as the language model. Under LoRA, they get adapters."""
+    max_pixels: Annotated[int, Field(ge=32 * 32, le=2**26)] = 768 * 768
+    """An image with more pixels than this is scaled down, in proportion, before the model's own processor sees it."""
+
+
 class Model(Options):
     open_keys = ("quantize",)
 
@@ -81,6 +88,8 @@ class Model(Options):
     quantize: Literal["nf4"] | None = None
     """With `nf4`, the frozen linear layers are stored in four bits, as in [QLoRA](../guides/lora.md#qlora). This needs
     `model.lora`."""
+    vision: Vision = Field(default_factory=Vision)
+    """These options apply when the rows have [images](../guides/images.md)."""
     chat_template: Text | None = None
     """A chat template to use instead of the tokenizer's own. It is a `.jinja` file, another tokenizer whose template is
     copied, or the built-in `plain`."""
