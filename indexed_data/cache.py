@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from itertools import compress
 from pathlib import Path
 
 from filelock import FileLock
@@ -84,14 +85,15 @@ def _manifest(folder: Path, inputs: Iterable[Path]) -> dict[str, object]:
         with path.open("rb") as file:
             digests[path.relative_to(folder).as_posix()] = sampled_digest(file)
     manifest = {"version": _VERSION, "files": digests}
-    states = {str(path): _state(path) for path in inputs}
-    return manifest | {"inputs": states} if states else manifest
+    names = sorted(map(str, inputs))
+    return manifest | {"inputs": names, "state": _state(list(map(Path, names)))} if names else manifest
 
 
-def _state(path: Path) -> str | None:
-    """Return a digest of the file's state, or None if it is missing or unreadable."""
+def _state(paths: list[Path]) -> str | None:
+    """Return a digest of the files' state, or None if one is unreadable."""
+    is_there = list(map(os.path.isfile, paths))
     try:
-        return digest_of(state_of([path]))
+        return digest_of(is_there, state_of(list(compress(paths, is_there))))
     except DataError:
         return None
 

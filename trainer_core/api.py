@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from trainer_core.model.context_parallel import cut_rows, why_rows_stay_whole
     from trainer_core.model.exported import load_exported
     from trainer_core.model.frozen import companion, companions_of, language_companions, reference_of
+    from trainer_core.model.images import Image, images_of, prompt_text, shown_images
     from trainer_core.model.losses.distillation import distillation_loss
     from trainer_core.model.losses.next_token import (
         hidden_states,
@@ -82,22 +83,24 @@ __all__ = [
     "API_VERSION", "NO_LABEL", "Backend", "BadRow", "Batch", "BatchSize", "Box", "CallFailed", "CallTimedOut",
     "Callback", "Caller", "Companion", "CorpusTask", "DataSource", "Datasets", "Dialogue", "Dialogues", "Duration",
     "Earlier", "Engine", "Example", "ExampleTask", "Fields", "Fitted", "Fitter", "Flat", "Framed", "FunctionName",
-    "FunctionProcess", "Layout", "Memory", "Mesh", "ModelSize", "Observer", "Options", "OrderedSum", "Output",
+    "FunctionProcess", "Image", "Layout", "Memory", "Mesh", "ModelSize", "Observer", "Options", "OrderedSum", "Output",
     "PairTask", "ParameterGroup", "Parsed", "Positive", "Pretrained", "Problem", "ProcessLost", "Prompt", "PromptTask",
     "Question", "RatedTask", "Record", "Reference", "Result", "Rollout", "RowFormat", "RowFormatTask", "Run",
     "RunError", "Sample", "Sampler", "Sampling", "SavedSlices", "Scorer", "Scores", "Segment", "Shard", "Slice",
     "Source", "Spec", "Statistics", "Step", "StepSize", "Task", "Teacher", "Tensors", "Tokens", "Traffic", "Trainer",
     "Turn", "Update", "UserError", "World", "answer_part", "boxed", "clip_gradients", "companion", "companions_of",
     "cut_rows", "derive_seed", "distillation_loss", "expand_path", "expected_answer", "file_and_name", "function_in",
-    "hidden_states", "holds_examples", "hookimpl", "how_to_install", "is_exact_match", "language_companions",
-    "load_exported", "load_shards", "materialize", "names_a_function", "next_token_loss", "pair_reader",
-    "preference_loss", "printable", "reference_of", "row_losses", "seconds_in", "shard_state", "spread_owners",
-    "text_without_secrets", "token_losses", "warn", "why_rows_stay_whole", "with_places", "write_whole",
+    "hidden_states", "holds_examples", "hookimpl", "how_to_install", "images_of", "is_exact_match",
+    "language_companions", "load_exported", "load_shards", "materialize", "names_a_function", "next_token_loss",
+    "pair_reader", "preference_loss", "printable", "prompt_text", "reference_of", "row_losses", "seconds_in",
+    "shard_state", "shown_images", "spread_owners", "text_without_secrets", "token_losses", "warn",
+    "why_rows_stay_whole", "with_places", "write_whole",
 ]  # fmt: skip
 
 _ON_FIRST_USE = {
     "model.context_parallel": ("cut_rows", "why_rows_stay_whole"),
     "model.losses.distillation": ("distillation_loss",),
+    "model.images": ("Image", "images_of", "prompt_text", "shown_images"),
     "model.exported": ("load_exported",),
     "model.losses.next_token": ("hidden_states", "next_token_loss", "row_losses", "token_losses", "with_places"),
     "model.frozen": ("companion", "companions_of", "language_companions", "reference_of"),

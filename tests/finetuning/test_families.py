@@ -20,7 +20,7 @@ from trainer_core.cli import main
 
 IDS = ids_of("#3# why why so on")
 TOUR = [("fsdp", 2), ("bmtrain3", 2), ("deepspeed3", 2), ("ddp", 1)]
-TOWERS = ("visual", "vision", "multi_modal")
+TOWERS = ("visual", "vision", "multi_modal", "connector")
 
 
 def toured(job, tour=TOUR):

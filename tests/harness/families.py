@@ -32,6 +32,11 @@ _DELTA_NET = {
 }
 _DELTA_NET |= {"layer_types": ["linear_attention", "full_attention"], "rope_parameters": _MROPE, "head_dim": 32}
 _GEMMA_TOWER = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
+_SMOLVLM = {
+    "text_config": _TEXT | {"model_type": "llama"},
+    "vision_config": _GEMMA_TOWER | {"image_size": 8},
+    "pad_token_id": None,
+}
 _GEMMA4 = (
     _TEXT | _WINDOWS | {"global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 257}
 )
@@ -52,6 +57,8 @@ FAMILIES = {
     "Qwen3-VL": _QWEN_VL | {"model_type": "qwen3_vl"},
     "Qwen3-VL MoE": _QWEN_VL
     | {"model_type": "qwen3_vl_moe", "text_config": _QWEN_VL["text_config"] | _EXPERTS | {"num_experts": 4}},
+    "SmolVLM": _SMOLVLM | {"model_type": "idefics3"},
+    "SmolVLM2": _SMOLVLM | {"model_type": "smolvlm"},
     "Gemma 3": {
         "model_type": "gemma3",
         "text_config": _TEXT | _WINDOWS,

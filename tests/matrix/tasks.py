@@ -28,6 +28,7 @@ ROWS_OF = {
         {"prompt": row["prompt"], "completion": row["response"], "label": number % 2 == 0}
         for number, row in enumerate(ROWS)
     ],
+    "classify": [{"text": row["prompt"], "label": "abc"[number % 3]} for number, row in enumerate(ROWS)],
     "grpo": [{"prompt": row["prompt"]} for row in ROWS],
 }
 OPTIONS_OF = {

@@ -36,6 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a system message to start the chat with, which needs a chat template (default: none)",
     )
     parser.add_argument(
+        "--image",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="an image to show with the chat's first message. Repeat it for several (default: none)",
+    )
+    parser.add_argument(
         "--prompt-template",
         metavar="TEXT",
         help="`chat` for the model's chat template, or text with {prompt} where the message goes (default: the "
@@ -71,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     from trainer_core.jobs.chat import Conversation
 
     template = args.prompt_template and args.prompt_template.replace("\\n", "\n")
-    conversation = Conversation(args.source, template, args.system, args.trust_remote_code, args.which)
+    conversation = Conversation(args.source, template, args.system, args.trust_remote_code, args.which, args.image)
     template, is_live = conversation.prompter.template, sys.stdin.isatty()
     how = "its chat template" if template == "chat" else f"{template!r}, one message at a time"
     step = "" if conversation.step is None else f", the model of step {conversation.step},"

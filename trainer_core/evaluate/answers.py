@@ -13,6 +13,7 @@ from trainer_core.evaluate.scorer import Scorer
 from trainer_core.generate.decoding import Decoding, positions_of
 from trainer_core.generate.generator import Generator
 from trainer_core.launch.function_process import CallFailed, CallTimedOut
+from trainer_core.model.images import prompt_text, shown_images
 from trainer_core.model.modes import evaluating
 from trainer_core.model.vocabulary import vocabulary_of
 from trainer_core.plugins.datasets import Datasets
@@ -35,20 +36,24 @@ class QuestionSet:
         self._text, self._is_correct = task.tokenizer.decode, task.is_correct or is_exact_match
         self._scorer = Scorer(seconds_in(task.recipe.train.hang_timeout) / 2)
         self.decoding = Decoding(
-            max_new_tokens=options.max_new_tokens, stops=task.served_stops(), vocabulary=vocabulary_of(task.tokenizer)
+            max_new_tokens=options.max_new_tokens,
+            stops=task.served_stops(),
+            vocabulary=vocabulary_of(task.tokenizer, task.processor),
+            processor=task.processor,
         )
         # Batch similar lengths together. The batches, and so the answers, do not depend on the number of ranks.
         order = sorted(range(len(questions)), key=lambda number: -len(questions[number].prompt))
         self.batches = [order[start : start + options.batch_size] for start in range(0, len(order), options.batch_size)]
         longest, positions = questions[order[0]], positions_of(model)
-        if positions and len(longest.prompt) + options.max_new_tokens > positions:
+        before = 1 if model.config.is_encoder_decoder else len(longest.prompt)
+        if positions and before + options.max_new_tokens > positions:
             raise UserError(
                 f"a prompt of {len(longest.prompt)} tokens and {options.max_new_tokens} new ones exceed the model's "
                 f"{positions} positions; lower eval.generate.max_new_tokens or --max-new-tokens, "
                 "or leave out the longest rows"
             )
         if self._score:
-            self._try_score(self._score, self._text(longest.prompt), self._text(longest.expected))
+            self._try_score(self._score, prompt_text(longest.prompt, self._text), self._text(longest.expected))
 
     def graded(self, samples: Mapping[int, Sample]) -> dict[int, dict[str, Any]]:
         """Returns a record of each answer with its grade, keyed by the number of its question."""
@@ -59,12 +64,13 @@ class QuestionSet:
 
     def _record(self, number: int, sample: Sample) -> dict[str, Any]:
         record = {
-            "prompt": self._text(self.questions[number].prompt),
+            "prompt": prompt_text(self.questions[number].prompt, self._text),
             "expected": self._text(self.questions[number].expected),
             "answer": self._text(sample.ids[:-1] if sample.stopped else sample.ids),
         }
         is_correct = self._is_correct(**record, stopped=sample.stopped)
-        return {"split": self._split, **record, "stopped": sample.stopped, "correct": is_correct}
+        verdict = {"stopped": sample.stopped, "correct": is_correct}
+        return {"split": self._split, **record, **verdict, **shown_images(self.questions[number].prompt, True)}
 
     def _add_scores(self, function: str, answers: Sequence[dict[str, Any]]) -> None:
         """Scores the answers. A model in training may generate anything, so a failure is recorded and not raised."""

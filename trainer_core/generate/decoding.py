@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from trainer_core.generate.caches import Prefixes
+from trainer_core.generate.seq2seq import EncodedSequences
 from trainer_core.generate.sequences import Sequences
+from trainer_core.model.processor import Processor
 from trainer_core.model.vocabulary import Vocabulary
 
 Forward = Callable[[Callable[[Any], Tensor]], Tensor]
@@ -38,6 +40,15 @@ class Decoding:
     """Where the answers' keys and values are kept for the next call, and those of the previous call are found."""
     cuda_graphs: bool = False
     """Whether to capture the steps where the cache allows it. They must not involve other ranks."""
+    processor: Processor | None = None
+    """It must be set if a prompt has images."""
+    decoder_start: int | None = None
+    """The token that an encoder-decoder's decoder reads first. It is None for a decoder-only model."""
+
+    def batch_of(self, prompts: Sequence[Sequence[int]], device: torch.device) -> Any:
+        if self.decoder_start is not None:
+            return EncodedSequences(prompts, device, self.decoder_start)
+        return Sequences(prompts, device, self.prefixes, self.cuda_graphs, self.processor)
 
     def room_after(self, prompt: Sequence[int]) -> int:
         return min(self.max_new_tokens, self.max_length - len(prompt)) if self.max_length else self.max_new_tokens
@@ -63,13 +74,26 @@ def positions_of(model: Any) -> int | None:
 
 @torch.no_grad()
 def decode(
-    forward: Forward, device: torch.device, requests: Sequence[Request], decoding: Decoding
+    forward: Forward,
+    device: torch.device,
+    requests: Sequence[Request],
+    decoding: Decoding,
+    encoding: Forward | None = None,
 ) -> Iterator[list[list[Completion]]]:
-    """After each token, yields every request's answers so far. The model must be in evaluation mode."""
+    """After each token, yields every request's answers so far. The model must be in evaluation mode.
+
+    `encoding` takes the place of `forward` for the passes that also run an encoder or a vision tower.
+    """
+
+    def next_logits(batch: Any) -> Tensor:
+        return (encoding if encoding and batch.encodes else forward)(batch.next_logits)
+
     groups = [[Completion(ids, random.Random(one), decoding.room_after(ids)) for one in own] for ids, own in requests]
     waiting, places = deque(groups), decoding.at_once or sum(map(len, groups))
     while waiting:
-        batch, active, logits = _started(forward, device, _admitted(waiting, places) or [waiting.popleft()], decoding)
+        batch, active, logits = _started(
+            next_logits, device, _admitted(waiting, places) or [waiting.popleft()], decoding
+        )
         while True:
             tokens = _write_next(logits, active, decoding)
             yield groups
@@ -83,10 +107,10 @@ def decode(
             if len(kept) < len(active):
                 batch.shrink(kept)
                 active = [active[row] for row in kept]
-            logits, free = forward(batch.next_logits), places - len(active)
+            logits, free = next_logits(batch), places - len(active)
             # Joining copies the cache, so it waits for a good many free places.
             if batch.is_plain and 4 * free >= places and (admitted := _admitted(waiting, free)):
-                other, more, first = _started(forward, device, admitted, decoding)
+                other, more, first = _started(next_logits, device, admitted, decoding)
                 active, logits = active + more, torch.cat([logits, first])
                 length = max(len(one.prompt) + len(one.ids) for one in active)
                 batch.join(other, length, max(one.room - len(one.ids) for one in active) - 1)
@@ -100,13 +124,16 @@ def _admitted(waiting: deque[list[Completion]], free: int) -> list[list[Completi
 
 
 def _started(
-    forward: Forward, device: torch.device, groups: Sequence[Sequence[Completion]], decoding: Decoding
-) -> tuple["Sequences", list[Completion], Tensor]:
+    next_logits: Callable[[Any], Tensor],
+    device: torch.device,
+    groups: Sequence[Sequence[Completion]],
+    decoding: Decoding,
+) -> tuple[Any, list[Completion], Tensor]:
     """Computes each group's prompt. Returns a batch with a row for each answer, the answers, and their logits."""
     answers = [answer for group in groups for answer in group]
-    batch = Sequences([group[0].prompt for group in groups], device, decoding.prefixes, decoding.cuda_graphs)
+    batch = decoding.batch_of([group[0].prompt for group in groups], device)
     owners = torch.tensor([number for number, group in enumerate(groups) for _ in group]).to(device)
-    logits = forward(batch.next_logits).index_select(0, owners)
+    logits = next_logits(batch).index_select(0, owners)
     batch.spread(owners, max(answer.room for answer in answers) - 1)
     return batch, answers, logits
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import psutil
@@ -11,8 +12,9 @@ from tqdm import tqdm
 
 from trainer_core.generate.caches import cache_bytes_per_token
 from trainer_core.generate.decoding import Decoding, Forward, Request, decode
-from trainer_core.generate.sequences import Sequences
 from trainer_core.launch import watchdog
+from trainer_core.model.families import decoder_start
+from trainer_core.model.vision import image_features
 from trainer_core.parallel.world import World
 from trainer_core.plugins.backend import Engine
 from trainer_core.plugins.rollout import Sample
@@ -51,16 +53,17 @@ class Generator:
         the batches that have not begun are left out. With a `label`, the first rank shows a progress bar.
         """
         results: list[list[list[Sample]]] = []  # not returned through the engine, whose hooks search what it returns
+        decoding = replace(decoding, decoder_start=decoder_start(self.model.config))
 
         def run(forward: Forward, in_step: bool) -> None:
-            ranks = _Synchronizer(self.world, forward, in_step, is_cancelled)
+            ranks = _Synchronizer(self.world, forward, in_step, is_cancelled, decoding)
             is_alone = not in_step and self.world.ranks_per_replica == 1
             own = replace(decoding, cuda_graphs=self.cuda_graphs and is_alone and self.world.device.type == "cuda")
             is_quiet = label is None or self.world.rank > 0
             for batch in tqdm(batches, label, unit=" batches", leave=False, disable=True if is_quiet else None):
                 if ranks.cancelled:
                     break
-                *_, groups = decode(ranks.forward, self.world.device, batch, own)
+                *_, groups = decode(ranks.forward, self.world.device, batch, own, partial(ranks.forward, encodes=True))
                 results.append([[Sample(one.ids, one.stopped, one.entropy) for one in group] for group in groups])
             ranks.wait_for_the_others()
 
@@ -104,29 +107,49 @@ def generating_bytes(config: Any, itemsize: int, prompts: tuple[int, int], answe
 class _Synchronizer:
     """Keeps the ranks in step. If each forward pass gathers weights, all ranks must make equally many passes."""
 
-    def __init__(self, world: World, forward: Forward, in_step: bool, is_cancelled: Callable[[], bool]) -> None:
+    def __init__(
+        self, world: World, forward: Forward, in_step: bool, is_cancelled: Callable[[], bool], decoding: Decoding
+    ) -> None:
         self._world, self._forward, self._in_step, self._is_cancelled = world, forward, in_step, is_cancelled
+        self._decoding, self._any_encodes = decoding, False
         self._passes = 0
         self.cancelled = False
         """Whether any rank has cancelled. It changes only at a sync, so a replica's ranks stop after the same batch."""
 
-    def forward(self, fn: Callable[[Any], Tensor]) -> Tensor:
+    def forward(self, fn: Callable[[Any], Tensor], encodes: bool = False) -> Tensor:
+        """`encodes` says that `fn` runs an encoder or a vision tower first."""
         self._passes += 1
         watchdog.beat()
         if self._in_step or self._passes % _PASSES_BETWEEN_SYNCS == 0:
-            self._sync(is_busy=True)
-        return self._forward(fn)
+            self._sync(True, encodes)
+        return self._forward(fn if encodes or not self._in_step else partial(self._after_the_encoder, fn))
 
     def wait_for_the_others(self) -> None:
-        while self._sync(is_busy=False):
+        while self._sync(False, False):
             watchdog.beat()
             if self._in_step:
-                self._forward(Sequences([[0]], self._world.device).next_logits)
+                self._forward(partial(self._after_the_encoder, self._idle_pass))
 
-    def _sync(self, is_busy: bool) -> bool:
+    def _after_the_encoder(self, fn: Callable[[Any], Tensor], model: Any) -> Tensor:
+        """Runs the encoder or the tower on a blank if another rank runs it in this pass, and then calls `fn`."""
+        device, processor = self._world.device, self._decoding.processor
+        if self._any_encodes and processor:
+            image_features(model, {name: tensor.to(device) for name, tensor in processor.inputs([]).items()})
+        elif self._any_encodes:
+            self._decoding.batch_of([[0]], device).encode(model)
+        return fn(model)
+
+    def _idle_pass(self, model: Any) -> Tensor:
+        batch = replace(self._decoding, prefixes=None).batch_of([[0]], self._world.device)
+        if batch.encodes:
+            batch.skip_encoder(model)
+        logits: Tensor = batch.next_logits(model)
+        return logits
+
+    def _sync(self, is_busy: bool, encodes: bool) -> bool:
         """Synchronises the ranks, and returns whether any of them is still generating."""
-        any_busy, any_cancelled = self._world.max([is_busy, self._is_cancelled()])
-        self.cancelled = bool(any_cancelled)
+        any_busy, any_cancelled, any_encodes = self._world.max([is_busy, self._is_cancelled(), encodes])
+        self.cancelled, self._any_encodes = bool(any_cancelled), bool(any_encodes)
         return bool(any_busy)
 
 

@@ -1,8 +1,8 @@
 """A conversation with a trained model, prompted and stopped as it will be when it is served."""
 
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,22 +11,27 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
+from indexed_data.readers.records import BadRow
 from indexed_data.streams import tell
 from trainer_core.data.examples.chat_template import in_parts
-from trainer_core.data.examples.messages import Chat
+from trainer_core.data.examples.images import RowImages
+from trainer_core.data.examples.messages import Chat, Completion, as_lines
 from trainer_core.data.examples.tokens import TransformersMarker, open_marker
 from trainer_core.errors import UserError, refuse
 from trainer_core.evaluate.grading import past_reasoning
 from trainer_core.generate.decoding import Decoding, decode, positions_of
 from trainer_core.jobs.trained import Trained, recipe_of
-from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG
+from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG, BASE_CONFIG
 from trainer_core.model.exported import load_exported
+from trainer_core.model.families import decoder_start
+from trainer_core.model.images import PromptIds, images_of
 from trainer_core.model.location import check_model
 from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.model.processor import Processor, find_processor
 from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.model.quiet import quiet_transformers
 from trainer_core.model.vocabulary import Vocabulary
-from trainer_core.recipe.model import Model
+from trainer_core.recipe.model import Model, Vision
 from trainer_core.recipe.values import expand_path
 from trainer_core.run.checkpoints.choosing import Which, reading_model
 from trainer_core.run.run_folder import MODELS, RunFolder
@@ -37,9 +42,18 @@ from trainer_core.stores import StorePath, store_path
 class Prompter:
     """Turns messages into ids, and ids into text, by the tokenizer in a folder."""
 
-    def __init__(self, folder: Path, template: str | None, arguments: dict[str, Any], system: str | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        template: str | None,
+        arguments: dict[str, Any],
+        system: str | None,
+        processor: Processor | None = None,
+        is_seq2seq: bool = False,
+    ) -> None:
+        self._is_seq2seq, self.images = is_seq2seq, RowImages(refusal=None)
         try:
-            self._marker = marker = open_marker(folder)
+            self._marker = marker = open_marker(folder, processor)
         except (OSError, ValueError) as error:
             raise UserError(f"{folder} has no tokenizer that loads; train with model.tokenizer set ({error})") from None
         self._theirs = marker.tokenizer if isinstance(marker, TransformersMarker) else None
@@ -47,7 +61,9 @@ class Prompter:
         self.text = decoder.decode
         self.template = template or ("chat" if marker.has_chat_template else "{prompt}")
         self._arguments, self._first = arguments, [{"role": "system", "content": system}] if system else []
-        if self.template == "chat" and not marker.has_chat_template:
+        if processor and self.template != "chat":
+            raise UserError("--image needs a chat template; add --prompt-template chat")
+        if self.template == "chat" and not (marker.has_chat_template or is_seq2seq):
             raise UserError("this model has no chat template; give --prompt-template text such as 'Q: {prompt}\\nA:'")
         if not PromptFormat(self.template).takes_one_message:
             fix = "give it as --prompt-template, with {prompt} for the message and fixed text for any other column"
@@ -56,9 +72,18 @@ class Prompter:
             raise UserError("--system needs a chat template; write that text into --prompt-template")
 
     def ids(self, turns: list[dict[str, str]]) -> list[int]:
+        messages = [*self._first, *turns]
+        if self._is_seq2seq:
+            text = (
+                as_lines(messages)
+                if self.template == "chat"
+                else PromptFormat(self.template).around(turns[-1]["content"])
+            )
+            return list(self._marker.completion(Completion("", text)).ids.tolist())
         if self.template != "chat":
             return self._marker.text_prompt(PromptFormat(self.template).around(turns[-1]["content"]))
-        messages = [*self._first, *turns]
+        if self.images.sources:
+            return self._with_images(messages)
         try:
             if self._theirs is not None:
                 options = {"add_generation_prompt": True, "return_dict": False, **self._arguments}
@@ -69,6 +94,11 @@ class Prompter:
         except Exception as error:  # a Jinja template can raise any exception
             raise UserError(f"the chat template refuses this chat ({error})") from None
         return list(marked.ids[: marked.prompt_length].tolist())
+
+    def _with_images(self, messages: list[dict[str, str]]) -> list[int]:
+        answered = [*messages, {"role": "assistant", "content": "a"}]
+        ids = self._marker.prompt(Chat(answered, [False] * len(messages) + [True], None, self._arguments))
+        return PromptIds(ids, [one._replace(source=self.images.sources[one.digest]) for one in images_of(ids)])
 
     def _wants_parts(self) -> bool:
         """Some vision-language templates fail on plain text, or leave it out."""
@@ -86,8 +116,10 @@ class Conversation:
         system: str | None,
         trust_remote_code: bool,
         which: Which | None = None,
+        images: Sequence[Path] = (),
     ) -> None:
-        """Loads `model/` for a finished run, and otherwise the checkpoint that `checkpoint.ship` selects."""
+        """Loads `model/` for a finished run, and otherwise the checkpoint that `checkpoint.ship` selects. Each chat's
+        first message has the `images`."""
         self.device = torch.device("cuda" if gpu_count() else "cpu")
         halves = self.device.type == "cuda" and torch.cuda.get_device_capability(0)[0] >= 8
         dtype, self._turns = torch.bfloat16 if halves else torch.float32, list[dict[str, str]]()
@@ -110,8 +142,13 @@ class Conversation:
             arguments: dict[str, Any] = {}
             if (trained := stored_format(folder, recipe)) is not None:
                 template, arguments = template or trained.prompt_template, dict(trained.template_args)
-            self.prompter = Prompter(folder, template, arguments, system)
-            self._vocabulary = Vocabulary(folder)
+            config = _config_in(folder)
+            self._processor = processor = _processor(config, folder, recipe) if images else None
+            is_seq2seq = bool(config and config.is_encoder_decoder)
+            self.prompter = Prompter(folder, template, arguments, system, processor, is_seq2seq)
+            with _about_images():
+                self._marks = "".join(self.prompter.images.mark(path) for path in images)
+            self._vocabulary = Vocabulary(folder, processor.token_id if processor else None)
             stops = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
             self._stops, self._model = stops if isinstance(stops, list) else [stops], load().to(self.device)
         self.stopped = True
@@ -122,15 +159,20 @@ class Conversation:
 
     def reply(self, message: str, max_new_tokens: int, temperature: float) -> Iterator[str]:
         """Yields the answer in pieces. The turn joins the chat's history only if the answer is read to its end."""
-        turns = [*self._turns, {"role": "user", "content": message}]
-        prompt, positions = self.prompter.ids(turns), positions_of(self._model)
+        turns = [*self._turns, {"role": "user", "content": message if self._turns else self._marks + message}]
+        with _about_images():
+            prompt, positions = self.prompter.ids(turns), positions_of(self._model)
+        start = decoder_start(self._model.config)
         if positions and len(prompt) >= positions:
             raise UserError(
                 f"the prompt's {len(prompt):,} tokens fill the model's {positions:,} positions; "
                 "shorten the message, or type /reset"
             )
+        before = len(prompt) if start is None else 1
         decoding = Decoding(
-            max_new_tokens=min(max_new_tokens, positions - len(prompt)) if positions else max_new_tokens,
+            max_new_tokens=min(max_new_tokens, positions - before) if positions else max_new_tokens,
+            processor=self._processor,
+            decoder_start=start,
             stops=self._stops,
             temperature=temperature,
             vocabulary=self._vocabulary,
@@ -148,6 +190,29 @@ class Conversation:
             final = past_reasoning(text)  # servers also drop the reasoning of earlier turns
             kept = text if final is None or final == text else final.lstrip()
             self._turns = [*turns, {"role": "assistant", "content": kept}]
+
+
+def _config_in(folder: Path) -> Any:
+    """Returns the model's config, or None if it needs code of its own or an adapter comes without it."""
+    with suppress(OSError, ValueError):
+        place = folder / BASE_CONFIG if (folder / BASE_CONFIG).is_file() else folder
+        return transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+    return None
+
+
+def _processor(config: Any, folder: Path, recipe: dict[str, Any]) -> Processor:
+    found = find_processor(config, folder, folder, Vision(**recipe.get("model", {}).get("vision", {})))
+    if isinstance(found, str):
+        raise UserError(f"{found}; remove --image")
+    return found
+
+
+@contextmanager
+def _about_images() -> Iterator[None]:
+    try:
+        yield
+    except BadRow as fault:
+        raise UserError(str(fault).partition(". ")[0]) from None
 
 
 def _is_export(folder: StorePath) -> bool:

@@ -128,7 +128,7 @@ def _check_class(folder: ModelFolder, recipe: Recipe, blueprint: Blueprint) -> N
     built = type(blueprint.model).__name__
     named = [] if folder.is_adapter else published_config(recipe.model).get("architectures") or []
     if named and built not in named and hasattr(transformers, named[0]):
-        raise UserError(f"it holds a {named[0]}, and only causal language models and reward models can be read")
+        raise UserError(f"it holds a {named[0]}, and only language models, classifiers and reward models can be read")
     if blueprint.fresh_heads:
         raise UserError(f"it has no weights for {blueprint.fresh_heads[0]}, which {built} needs")
 

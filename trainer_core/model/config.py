@@ -13,8 +13,10 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     PreTrainedConfig,
 )
 
@@ -128,6 +130,11 @@ def published_config(model: Model) -> dict[str, Any]:
         raise UserError(Problem(f"cannot read {path}: {error}; copy the model again", "model.path")) from None
 
 
+def starting_config(model: Model) -> dict[str, Any]:
+    file = base_config_file(model)
+    return published_config(model) if file is None else dict(PreTrainedConfig.get_config_dict(file)[0])
+
+
 def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
     text = config.get_text_config()
     if getattr(config, "quantization_config", None):
@@ -140,8 +147,9 @@ def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
         and recipe.model.add_tokens
     ):
         yield Problem("this model's per-layer embeddings cannot grow; use tokens that it has", "model.add_tokens")
-    if getattr(text, "layerdrop", 0):
-        yield Problem("ranks that drop different layers would get out of sync; set it to 0", "model.config.layerdrop")
+    for key in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"):
+        if getattr(config if config.is_encoder_decoder else text, key, 0):
+            yield Problem("ranks that drop different layers would get out of sync; set it to 0", f"model.config.{key}")
     heads, shared = getattr(text, "num_attention_heads", None), getattr(text, "num_key_value_heads", None)
     if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
         message = f"{shared} does not divide the {heads} attention heads; choose a number that does"
@@ -171,6 +179,18 @@ def causal_model(config: Any) -> nn.Module:
     except (ValueError, ImportError, KeyError, AssertionError) as error:
         key = "model.attention" if config._attn_implementation and "att" in str(error).lower() else "model.config"
         raise UserError(Problem(f"transformers cannot build this model: {error}", key)) from None
+    return model
+
+
+def seq2seq_model(config: Any) -> nn.Module:
+    if type(config) not in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        raise UserError(
+            Problem(f"{config.model_type} does not turn text into text; choose a model such as T5", "model")
+        )
+    try:
+        model: nn.Module = AutoModelForSeq2SeqLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    except (ValueError, ImportError, KeyError, AssertionError) as error:
+        raise UserError(Problem(f"transformers cannot build this model: {error}", "model.config")) from None
     return model
 
 

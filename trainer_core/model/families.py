@@ -10,7 +10,7 @@ from trainer_core.errors import Problem, UserError
 SEPARATING_MODELS = (
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
     *("olmo", "olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
-    *("gemma3", "gemma4", "gemma4_text", "glm4_moe", "qwen3_vl", "qwen3_vl_moe"),
+    *("gemma3", "gemma4", "gemma4_text", "glm4_moe", "qwen3_vl", "qwen3_vl_moe", "idefics3", "smolvlm"),
     *(["gpt_oss"] if tuple(map(int, version("transformers").split(".")[:2])) >= (5, 27) else []),
 )
 
@@ -31,6 +31,16 @@ def why_rows_mix(config: Any) -> Problem | None:
         cause = "NLLB-MoE's experts drop tokens by the load of the whole micro-batch"
         return Problem(f"{cause}, so a row's loss would depend on its neighbours; choose another model", "model")
     return None
+
+
+def decoder_start(config: Any) -> int | None:
+    """Returns the token that an encoder-decoder's decoder reads first, or None for any other model."""
+    if not getattr(config, "is_encoder_decoder", False):
+        return None
+    if (token := getattr(config, "decoder_start_token_id", None)) is None:
+        message = "the decoder needs a first token; set it, for T5 to the pad token's id"
+        raise UserError(Problem(message, "model.config.decoder_start_token_id"))
+    return int(token)
 
 
 def separates(config: Any) -> bool:

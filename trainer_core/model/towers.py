@@ -1,14 +1,13 @@
-"""Multimodal models that are trained on text. Their vision and audio towers are exported unchanged."""
+"""The vision and audio towers of a multimodal model."""
 
 import shutil
 from pathlib import Path
 from typing import Any
 
 from trainer_core.model.location import model_folder
+from trainer_core.model.processor import FILES
 from trainer_core.model.tokenizer import PROCESSOR_TEMPLATE
 from trainer_core.recipe.model import Model
-
-_PROCESSOR_FILES = ("processor_config.json", "*preprocessor_config.json")
 
 
 def has_towers(config: Any) -> bool:
@@ -32,10 +31,14 @@ def towers_of(model: Any) -> list[str]:
     ]
 
 
+def frozen_towers(model: Any, section: Model) -> list[str]:
+    return [name for name in towers_of(model) if not section.vision.train or "audio" in name]
+
+
 def copy_processor(section: Model, config: Any, folder: Path) -> None:
     if section.path is None or not has_towers(config):
         return
     source = model_folder(section, section.path)
-    for pattern in (*_PROCESSOR_FILES, PROCESSOR_TEMPLATE) if section.chat_template is None else _PROCESSOR_FILES:
+    for pattern in (*FILES, PROCESSOR_TEMPLATE) if section.chat_template is None else FILES:
         for file in source.glob(pattern):
             shutil.copyfile(file, folder / file.name)

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from indexed_data.tokenizer import Tokenizer
 from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.model.processor import Processor
 from trainer_core.model.tokenizer import files_of
 
 
 class Vocabulary:
-    def __init__(self, folder: Path) -> None:
-        """Loads the tokenizer in `folder`."""
+    def __init__(self, folder: Path, image_token: int | None = None) -> None:
+        """Loads the tokenizer in `folder`. An `image_token` is left out, since the model would take it for an image."""
         if (file := native_file(folder)) is not None:
             mistral = MistralTokenizer(file)
             self._ids, self._decode = set(range(mistral.vocab_size)), mistral.decode
@@ -29,6 +30,7 @@ class Vocabulary:
             theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._ids, self._decode = set(theirs.get_vocab().values()), lambda ids: str(theirs.decode(ids))
             self._unwritten = {theirs.bos_token_id, theirs.eos_token_id, theirs.pad_token_id, theirs.unk_token_id}
+        self._ids.discard(image_token)
         self.ids_below = cache(self._ids_below)
 
     def __contains__(self, token: int) -> bool:
@@ -44,12 +46,12 @@ class Vocabulary:
         return None if len(ids) == width else torch.tensor(ids).to(device)
 
 
-def vocabulary_of(tokenizer: Tokenizer | None) -> Vocabulary:
+def vocabulary_of(tokenizer: Tokenizer | None, processor: Processor | None = None) -> Vocabulary:
     assert tokenizer is not None
     key: Any = tokenizer  # by identity, which its protocol does not promise
-    return _remembered(key)
+    return _remembered(key, processor and processor.token_id)
 
 
 @lru_cache(maxsize=2)
-def _remembered(tokenizer: Any) -> Vocabulary:
-    return Vocabulary(files_of(tokenizer))
+def _remembered(tokenizer: Any, image_token: int | None) -> Vocabulary:
+    return Vocabulary(files_of(tokenizer), image_token)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from indexed_data.tokenizer import Tokenizer
+    from trainer_core.model.processor import Processor
     from trainer_core.model.prompt_format import PromptFormat
 
 Weights = Literal["fresh", "tuned", "adapted"]
@@ -53,6 +54,8 @@ class Output:
     """The loss as a sum over the batch, in fp32. It must never be a mean."""
     metrics: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """Further sums over the batch, by name. Each is divided by the step's `BatchSize.weight` and logged."""
+    predictions: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Tensors with an entry for each example, by name. In validation, those of all batches go to `Task.scores`."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Question:
     """A prompt and its expected answer, which `Task.questions` returns for `eval.generate`."""
 
     prompt: Sequence[int]
-    """The token ids of the prompt."""
+    """The token ids of the prompt. Those from `Tokens.as_list` bring their images along."""
     expected: Sequence[int]
     """The token ids of the expected answer, without its stop token."""
 
@@ -98,7 +101,10 @@ class Task(ABC):
     uses_dropout: ClassVar[bool] = True
     """Whether the model's own dropout is on in training. A LoRA adapter's dropout applies either way."""
     text_only: ClassVar[bool] = False
-    """Whether the batches hold only text. If so, a model's vision and audio towers are frozen."""
+    """Whether the batches hold only text and the images of `processor`. If so, a model's vision and audio towers are
+    frozen, unless `model.vision.train` is set."""
+    processor: Processor | None = None
+    """What turns images into tokens and pixel values. `RowFormatTask.datasets` sets it if the data has images."""
     length_of: Callable[[Any], int] | None = None
     """A function that returns a row's length. If it is set, rows of similar length share a micro-batch, which reduces
     padding."""
@@ -150,6 +156,12 @@ class Task(ABC):
         from trainer_core.model.config import build_config
 
         return build_config(self.recipe, self.tokenizer)
+
+    def starting_config(self) -> dict[str, Any]:
+        """Return the `config.json` that the starting model was saved with, which is the adapter's if there is one."""
+        from trainer_core.model.config import starting_config
+
+        return starting_config(self.recipe.model)
 
     def check(self) -> Iterable[Problem]:
         """Return the problems that quick checks find, such as missing files. It is called before torch is imported."""
@@ -216,6 +228,11 @@ class Task(ABC):
     def loss(self, model: nn.Module, batch: Batch) -> Output:
         """Run the model on one micro-batch, and return the loss as a sum over the batch, never a mean. It is called on
         every rank, in training and in validation."""
+
+    def scores(self, predictions: Mapping[str, torch.Tensor]) -> Mapping[str, float]:
+        """Return the validation scores that are not sums, such as F1, given all examples' `Output.predictions` in fp64
+        on the CPU."""
+        return {}
 
     def roll_out(self, rows: Sequence[Any], turn: Turn) -> Rollout:
         """Return the rows to train on, given all of a step's rows and access to the current model through `turn`.

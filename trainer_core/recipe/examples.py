@@ -40,6 +40,9 @@ class ExampleKeys(Options):
     template_args: FreeKeys = {}
     """Arguments to pass to the chat template, as in `{enable_thinking: true}`. A row's `chat_template_kwargs` override
     them."""
+    image_dir: Text | None = None
+    """The folder that the rows' [image paths](../guides/images.md) are relative to. The default is the folder of the
+    data file."""
     transform: FunctionName | None = None
     """A function that rewrites each row, written as `file.py:function`. It is given the row as a dict, and returns a
     row, a list of rows, or None to drop the row."""

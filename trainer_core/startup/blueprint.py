@@ -16,7 +16,7 @@ from trainer_core.model.adapters.nf4 import quantize_layers
 from trainer_core.model.companions import Pretrained, Reference
 from trainer_core.model.experts import idle_expert_weights
 from trainer_core.model.groups import freeze
-from trainer_core.model.towers import has_towers, towers_of
+from trainer_core.model.towers import frozen_towers, has_towers
 from trainer_core.model.weights.fresh import FreshWeights
 from trainer_core.model.weights.meta import materialize, parameters_on_meta
 from trainer_core.model.weights.pretrained import PretrainedWeights
@@ -54,7 +54,7 @@ class Blueprint:
                 self.model = task.model().train(task.uses_dropout and not references)
             # Otherwise a checkpoint holds every weight, so a continued run neither downloads nor needs the first ones.
             readers = self._first_readers(constructed, task) if leans_on_start or not continued else {}
-            self.towers = towers_of(self.model) if task.text_only else []
+            self.towers = frozen_towers(self.model, recipe.model) if task.text_only else []
             unused = {one for name in self.towers for one in self.model.get_submodule(name).parameters()}
             idle_weights = sum(one.numel() for one in unused) + idle_expert_weights(self.model)
             in_nf4 = set(map(self.model.get_parameter, self._published.in_nf4 if self._published else ()))

@@ -1,6 +1,6 @@
 """The checks that need torch, the model and the data, made before any worker starts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from trainer_core.launch.job import Job
 from trainer_core.model.precision import settled_precision
 from trainer_core.plugins.backend import Layout
 from trainer_core.plugins.registry import Registry
+from trainer_core.plugins.task import Task
 from trainer_core.recipe.schema import Recipe
 from trainer_core.run.history import Period
 from trainer_core.run.plan import training_rows
@@ -46,6 +47,7 @@ def preflight(job: Job, registry: Registry, layout: Layout, start: Start) -> Job
         refuse(continuing.course_problems(now, registry, course, start))
     refuse(() if start.manifest else unlearnable_stops(setup.task, setup.blueprint))
     check_with_data(setup, course.first.validation)
+    refuse(image_problems(setup, [task for one in course.stages for task in (one.task, one.validation.task)], is_new))
     refuse(_best_is_gone(job, start, course))
     check_benchmarks(setup.task, setup.model)
     stages, plan, step = course.stages, course.plan, start.step
@@ -70,6 +72,15 @@ def check_with_data(setup: Setup, validation: Validation) -> None:
     refuse(_needs_validation(recipe, validation))
     question_sets(validation.task, setup.model, validation.datasets, recipe.eval.generate)
     settled_precision(recipe.checkpoint.precision, recipe.model, "checkpoint.precision")
+
+
+def image_problems(setup: Setup, tasks: Sequence[Task], is_new: bool) -> Iterator[Problem]:
+    recipe, has_images = setup.recipe, any(task.processor for task in tasks)
+    if has_images and setup.backend.ranks_per_row() > 1:
+        message = "context parallelism cannot split rows that have images; turn it off"
+        yield Problem(message, f"backends.{recipe.env}")
+    if is_new and not has_images and recipe.model.vision.train:
+        yield Problem("the data has no images, so the tower would learn nothing; remove it", "model.vision.train")
 
 
 def _needs_validation(recipe: Recipe, validation: Validation) -> Iterator[Problem]:

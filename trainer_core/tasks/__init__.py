@@ -18,6 +18,7 @@ def trainer_register_tasks() -> dict[str, str]:
         "reward": "trainer_core.tasks.reward:Reward",
         "dpo": "trainer_core.tasks.dpo:DirectPreference",
         "kto": "trainer_core.tasks.kto:KahnemanTversky",
+        "classify": "trainer_core.tasks.classify.task:Classify",
         "distill": "trainer_core.tasks.distill:Distill",
     }
 

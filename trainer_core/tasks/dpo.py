@@ -35,6 +35,7 @@ class DirectPreference(api.PairTask):
     learning_rates = {"tuned": 1e-6, "adapted": 2e-5}
     uses_dropout = False
     shares_prompts = True
+    takes_images = True
 
     def __init__(self, recipe: Any, options: DirectPreferenceOptions) -> None:
         super().__init__(recipe, options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainer_core import api
 
@@ -12,6 +12,15 @@ if TYPE_CHECKING:
 
 class SupervisedFineTuning(api.ExampleTask):
     loss_is_log_perplexity = True
+    takes_images = True
+    takes_encoder_decoders = True
+
+    def defaults(self, weights: Any) -> dict[str, Any]:
+        """Refuses a new run on a classifier's rows, whose labels would have no effect."""
+        if columns := self.unused_beside_text() & {"label", "labels"}:
+            fix = "set it to classify to learn the labels. To train on the text alone, set data.fields to {text: text}"
+            raise api.UserError(api.Problem(f"the rows have `text` and `{min(columns)}`; {fix}", "task"))
+        return super().defaults(weights)
 
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:
         return api.Output(api.next_token_loss(model, batch))

@@ -102,7 +102,8 @@ class _Turn(Turn):
             stops=set(stops),
             max_length=how.max_length,
             temperature=how.temperature,
-            vocabulary=None if self.task.tokenizer is None else vocabulary_of(self.task.tokenizer),
+            vocabulary=None if self.task.tokenizer is None else vocabulary_of(self.task.tokenizer, self.task.processor),
+            processor=self.task.processor,
             at_once=max((sum(len(seeds) for _, seeds in batch) for batch in batches), default=None),
             prefixes=self.prefixes if how.continues else None,
         )

@@ -100,13 +100,18 @@ function drawCharts() {
   });
 }
 
+function withImages([prompt, expected, answer, result, ...images]) {
+  const shown = images.map(([name, url]) => (url ? html("img", { src: url, alt: name, title: name }) : note(name)));
+  return [images.length ? [html("div", {}, ...shown), prompt] : prompt, expected, answer, result];
+}
+
 function answersOf(run, place) {
   const choice = html("select", { "aria-label": "Split and step" }, ...run.answers.map(({ label }) => html("option", {}, label)));
   const holder = html("div", { class: "scroll" }), remark = html("span", { class: "note" });
   function show() {
     const { rows, count } = run.answers[choice.selectedIndex], hasExpected = rows.some((cells) => cells[1]);
     const shown = (cells) => cells.filter((_, column) => hasExpected || column !== 1);
-    holder.replaceChildren(table(shown(["Prompt", "Expected", "Answer", "Result"]), rows.map(shown), "stacked"));
+    holder.replaceChildren(table(shown(["Prompt", "Expected", "Answer", "Result"]), rows.map(withImages).map(shown), "stacked"));
     remark.textContent = rows.length < count ? `These are the first ${rows.length} of ${counted(count)}. All are in answers.jsonl.` : "";
   }
   choice.selectedIndex = run.answers.length - 1;

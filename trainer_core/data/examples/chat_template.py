@@ -9,7 +9,7 @@ GLM's templates have no end token: the model stops by writing the next role's to
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cache, cached_property
@@ -18,6 +18,7 @@ from typing import Any
 from indexed_data.errors import DataError
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.messages import REASONING, Chat, Message
+from trainer_core.model.images import MARK
 
 _OTHER = "ZqOtherQz"
 ADVICE = "Set model.chat_template to `plain`, or to another template."
@@ -48,8 +49,9 @@ _TRIALS: dict[str, tuple[list[Message], str]] = {
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
-        self._tokenizer, self._arguments = tokenizer, arguments
+    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any], image_token: Callable[[], str] = str) -> None:
+        """`image_token` returns the text that the template writes for an image."""
+        self._tokenizer, self._arguments, self._image_token = tokenizer, arguments, image_token
         self._source = cache(self._source_for)
         self._fault_with = cache(self._try)
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
@@ -224,7 +226,7 @@ class ChatTemplate:
     ) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                list(map(in_parts, messages)) if self._wants_parts else messages,
+                [in_parts(one) if self._wants_parts or MARK.search(one["content"]) else one for one in messages],
                 tools=tools,
                 chat_template=self._source(bool(tools)),
                 add_generation_prompt=prompting,
@@ -234,6 +236,8 @@ class ChatTemplate:
             )
         except Exception as error:  # a template can raise any exception
             raise BadRow(f"the chat template refuses this chat ({error}). Change the chat or the template.") from None
+        if marks := [mark for message in messages for mark in MARK.findall(message["content"])]:
+            text = with_marks(text, marks, self._image_token())
         if self.added_ends and not (prompting or continuing) and messages[-1]["role"] == "assistant":
             return text.rstrip() + self.added_ends.get(_next_role(messages[-1], []), "")
         return text
@@ -268,7 +272,19 @@ def _next_role(turn: Message, later: Sequence[Message]) -> str:
 
 def in_parts(message: Message) -> Message:
     """Returns the message with its content as a list of parts, which some vision-language templates require."""
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    pieces = [piece for piece in MARK.split(message["content"]) if piece] or [""]
+    parts = [{"type": "image"} if MARK.match(piece) else {"type": "text", "text": piece} for piece in pieces]
+    return message | {"content": parts}
+
+
+def with_marks(text: str, marks: Sequence[str], image_token: str) -> str:
+    """Puts the images' marks back where the template wrote its token for them."""
+    first, *others = text.split(image_token)
+    if len(others) > len(marks):
+        raise BadRow(f"the text has {image_token}, which this model takes for an image. Remove it, or add the image.")
+    if len(others) < len(marks):
+        raise BadRow("the chat template leaves out an image. Put it in a user message, or change the template.")
+    return first + "".join(mark + after for mark, after in zip(marks, others, strict=True))
 
 
 def _reworded(turn: Message) -> Message:

@@ -8,10 +8,11 @@ from indexed_data.readers.records import BadRow
 UNUSED = "unused "
 """The prefix of a note about a column or key that nothing reads."""
 MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+ONLY_IMAGES = "only text, and the images of one column called `images` or `image`, can be trained on"
 
 # Columns that other trainers act on, each with the reason why we refuse it.
 _REFUSED = {
-    **dict.fromkeys(MEDIA, "only text can be trained on"),
+    **dict.fromkeys(MEDIA, ONLY_IMAGES),
     "input_ids": "only `sft` reads token ids, and only if data.fields names no text column",
     **dict.fromkeys(
         ("completion_mask", "assistant_masks"), "that mask is read only together with `input_ids`, in `sft`"
@@ -81,9 +82,9 @@ def is_switched_on(row: Watched) -> bool:
     return result
 
 
-def unread(row: Watched, is_ids: bool, is_chat: bool, prompt_is_chosen: bool) -> set[str]:
+def unread(row: Watched, is_ids: bool, is_chat: bool, prompt_is_chosen: bool, no_images: str | None) -> set[str]:
     """Returns a note for each unread column, and raises `BadRow` for one that should have affected training."""
-    reasons = dict(_REFUSED)
+    reasons = _REFUSED | dict.fromkeys(MEDIA[:2], no_images or "images need a chat, or a prompt with its answer")
     if is_ids:  # the token ids already include whatever the chat template was given
         del reasons["documents"], reasons["enable_thinking"]
     elif not is_chat:

@@ -7,8 +7,10 @@ from typing import Any
 
 from indexed_data.readers.fields import loosely, pick
 from indexed_data.readers.records import BadRow
-from trainer_core.data.examples.columns import Watched
+from trainer_core.data.examples.columns import ONLY_IMAGES, Watched, is_empty
 from trainer_core.data.examples.framed import ALPACA, Framed, after, filled, with_headings
+from trainer_core.data.examples.images import COLUMNS as IMAGE_COLUMNS
+from trainer_core.data.examples.images import RowImages
 from trainer_core.data.examples.messages import (
     Chat,
     Completion,
@@ -19,6 +21,7 @@ from trainer_core.data.examples.messages import (
     with_call_ids,
 )
 from trainer_core.data.examples.settings import Settings
+from trainer_core.model.images import MARK
 from trainer_core.model.prompt_format import CHAT, PLACEHOLDER
 
 CHATS = ("messages", "conversations", "interactions", "conversation")
@@ -26,6 +29,7 @@ PROMPTS = ("prompt", "context", "question")
 RESPONSES = ("response", "completion", "answer", "output")
 PROMPT_ORDER = ("prompt", "instruction", "question", "context", "input")
 DOCUMENTS = ("text", "content")
+TEXT_FIELDS = ("prompt", "response", "instruction", "input", "output", "messages", "system", "tools", "text")
 COLUMNS = tuple(dict.fromkeys((*CHATS, *PROMPT_ORDER, *RESPONSES, *DOCUMENTS, "system", "tools", "input_ids")))
 """The column names by which a table's header is recognised, in addition to the row format's own fields."""
 _BRACES = re.compile(r"\{[^{}]+\}")
@@ -38,7 +42,14 @@ class Fields(Watched):
     Indexing a missing field raises `BadRow`, with a message that tells the user how to map it.
     """
 
-    def __init__(self, source: Mapping[str, Any], settings: Settings, has_chat_template: bool, notes: set[str]) -> None:
+    def __init__(
+        self,
+        source: Mapping[str, Any],
+        settings: Settings,
+        has_chat_template: bool,
+        notes: set[str],
+        images: RowImages | None = None,
+    ) -> None:
         row = {_plain_name(name): value for name, value in source.items() if value is not None}
         found, missing = {}, []
         for name, column in settings.fields.items():
@@ -64,6 +75,15 @@ class Fields(Watched):
         self.takes_prefill = _plain_name(settings.fields.get("prompt")) not in CHATS
         """Whether a final assistant turn in `prompt` is the start of the answer. It is not if `prompt` is mapped to a
         column of complete chats."""
+        self._images = images or RowImages()
+        given = (
+            name for name in IMAGE_COLUMNS if not is_empty(dict.get(self, name)) and f"{{{name}}}" not in str(template)
+        )
+        self._image_column = None if self._images.refusal else next(given, None)
+        self.has_images = False
+        """Whether a chat that was made of the row has images."""
+        self.must_chat = template == CHAT or self._image_column is not None
+        """Whether a text prompt becomes a user's message, because of `data.prompt_template` or the row's images."""
 
     def __missing__(self, key: str) -> Any:
         raise self.lacks(f"`{key}`", f"{{{key}: COLUMN}}")
@@ -76,6 +96,15 @@ class Fields(Watched):
         names = ", ".join(repr(str(name)[:40]) for name, value in list(self.source.items())[:30] if value is not None)
         fix = f"Name the columns in data.fields, as in {mapping}." if mapping else "Use one of those."
         return BadRow(f"a row needs {needed}, and this one has: {names or 'nothing'}. {fix}")
+
+    def uses_images_of(self, column: str) -> bool:
+        """Returns whether a chat that is made of the row gets the images in this column."""
+        return column == self._image_column
+
+    @property
+    def why_no_media(self) -> str:
+        """The reason why a column of images, video or audio that the chats do not use makes the row a bad one."""
+        return self._images.refusal or ONLY_IMAGES
 
     def first_of(self, *keys: str) -> str | None:
         """Returns the first of these fields that the row has, or None."""
@@ -90,7 +119,7 @@ class Fields(Watched):
 
     def messages(self, key: str) -> tuple[list[Message], list[bool]]:
         """Returns a field as a list of chat messages, and a list that says whether each message carries loss."""
-        return read_messages(self[key], key, self.notes)
+        return read_messages(self[key], key, self.notes, self._images)
 
     def example(self) -> Chat | Completion | str:
         """Reads the row as `sft` does: as a chat, a prompt with its response, or the text of a document."""
@@ -138,7 +167,7 @@ class Fields(Watched):
         if self.template not in (None, CHAT):
             # Alpaca's is the template of a run that starts from a model which was trained on those headings.
             return with_headings(instruction, given) if self.template == ALPACA else joined
-        if self._has_chat_template or self.template == CHAT or self.get("history"):
+        if self._has_chat_template or self.must_chat or self.get("history"):
             return [*_history_turns(self.get("history") or []), {"role": "user", "content": joined}]
         return with_headings(instruction, given)
 
@@ -148,7 +177,7 @@ class Fields(Watched):
         Use the result in `Parsed.texts`. With `may_prefill`, the answer continues a final assistant turn of the prompt.
         """
         if isinstance(prompt, str):
-            if self.template != CHAT and not is_messages(self[key]):
+            if not self.must_chat and not is_messages(self[key]):
                 return Completion(self.as_text(prompt), self.text(key))
             prompt = self.as_turns(prompt)
         turns, trained = self._answer_turns(key)
@@ -173,6 +202,9 @@ class Fields(Watched):
         system = {"role": "system", "content": self._system_text()}
         if system["content"] and messages[0] != system:
             messages, trains = [system, *messages], [False, *trains]
+        if not self._images.refusal:
+            messages = self._images.placed(messages, self._listed_images())
+            self.has_images |= any(MARK.search(message["content"]) for message in messages)
         answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         if not answers:
             raise BadRow("the chat has no assistant message, so nothing to learn. Add one, or remove the row.")
@@ -229,6 +261,12 @@ class Fields(Watched):
                 fix = f"Write it as {{{name}}}." if is_usable else "Rename the column, as data.transform can."
                 rule = "a name there must start with a letter from a to z, and have only letters, digits and _"
                 raise BadRow(f"data.prompt_template has {braces}, but {rule}. {fix}")
+
+    def _listed_images(self) -> list[Any]:
+        given = self[self._image_column] if self._image_column else []
+        if isinstance(given, str) and given.startswith(('["', "[{")):  # a table's cell
+            given = decoded(given, f"`{self._image_column}`")
+        return list(given) if isinstance(given, list | tuple) else [given]
 
     def _answer_turns(self, key: str) -> tuple[list[Message], list[bool]]:
         if is_messages(self[key]):

@@ -9,8 +9,8 @@ import numpy as np
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.chat_template import shared_length
 from trainer_core.data.examples.framed import Framed, parts_of
-from trainer_core.data.examples.huge import WINDOW, beginning, document_ids
-from trainer_core.data.examples.messages import Chat, Completion
+from trainer_core.data.examples.huge import WINDOW, beginning, document_ids, head_of
+from trainer_core.data.examples.messages import Chat, Completion, as_lines
 from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.shortening import Side, each_turn, shortened
 from trainer_core.data.examples.tokens import Marker, Tokens
@@ -98,6 +98,21 @@ class Fitter:
         size = self._settings.seq_len
         starts = range(0, len(ids) - 1, size - 1)
         return [Fitted((Tokens.after(1, ids[at : at + size].tolist()),), False) for at in starts]
+
+    def for_classifier(self, texts: Sequence[str]) -> Fitted:
+        """Tokenises a text, or a pair of texts, with the special tokens and the truncation of the tokenizer's own call.
+
+        There is a sequence for each token type, and no token carries loss.
+        """
+        seq_len = self._settings.seq_len
+        heads = [head_of(text, self.marker, seq_len) for text in texts]
+        segments = self.marker.segments(heads, seq_len)
+        if not (length := sum(map(len, segments))):
+            raise BadRow("the tokenizer finds no token in the text. Fix or remove the row.")
+        if length == seq_len:
+            length = sum(map(len, self.marker.segments(heads, None)))
+        self.needed.append(round(length * sum(map(len, texts)) / sum(map(len, heads))))
+        return Fitted(tuple(Tokens.after(len(ids), ids) for ids in segments), length > seq_len)
 
     def _beginning(self, example: Side) -> tuple[Side, float]:
         return beginning(example, self.marker, max(self._settings.seq_len, self._settings.max_prompt_len or 0))
@@ -197,6 +212,7 @@ class Fitter:
         has_form = isinstance(sides[0], Chat) or isinstance(sides[0].prompt, Framed)
         if has_form and is_cut and settings.too_long != "drop" and not fits(sides[0]):
             each = list(map(self._apart, shortened(sides, sizes[0] + 1, fits, self.marker.markers)))
+        self.last_tokens.add(self.marker.end)
         made = [(prompt[: sizes[0]] + end, answer[: sizes[1]] + end) for (prompt, _), (answer, _) in each]
         return Fitted(tuple(Tokens.after(len(prompt), prompt + answer) for prompt, answer in made), is_cut)
 
@@ -209,8 +225,8 @@ class Fitter:
                 raise BadRow("an encoder-decoder has no format for tools. Write them into the text, or use a decoder.")
             if any("reasoning_content" in turn for turn in side.messages):
                 raise BadRow("an encoder-decoder has no format for reasoning. Write it into the text, or remove it.")
-            prompt = "\n".join(f"{message['role']}: {message['content']}" for message in side.messages[:first])
-            side = Completion(prompt, "\n".join(message["content"] for message in side.messages[first:]))
+            answer = "\n".join(message["content"] for message in side.messages[first:])
+            side = Completion(as_lines(side.messages[:first]), answer)
         # The text may have its own start and end tokens.
         made = (self._beginning(Completion("", text)) for text in (side.prompt, side.response))
         return [(marker.completion(one).ids[:-1].tolist(), scale) for one, scale in made if isinstance(one, Completion)]

@@ -20,7 +20,7 @@ _REASONING_END = "</think>"
 
 def size_of(value: Any) -> int:
     """Returns roughly how many characters a JSON value has."""
-    if isinstance(value, str):
+    if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, Mapping):
         return sum(map(size_of, value.values()))
@@ -36,7 +36,7 @@ def beginning(example: Chat | Completion, marker: Marker, tokens: int) -> tuple[
 
     def head(value: Any) -> Any:
         if isinstance(value, str):  # a template may drop what comes before the end of the reasoning
-            return "".join(_head(part, marker, tokens) for part in value.partition(_REASONING_END))
+            return "".join(head_of(part, marker, tokens) for part in value.partition(_REASONING_END))
         if isinstance(value, Mapping):
             return {key: head(inner) for key, inner in value.items()}
         return list(map(head, value)) if isinstance(value, list) else value
@@ -57,7 +57,7 @@ def beginning(example: Chat | Completion, marker: Marker, tokens: int) -> tuple[
     return made, size / size_of(vars(made))
 
 
-def _head(text: str, marker: Marker, tokens: int) -> str:
+def head_of(text: str, marker: Marker, tokens: int) -> str:
     size = max(WINDOW // 4, 2 * tokens)
     while size < len(text) and len(marker.plain(text[:size])) <= tokens + _MARGIN:
         size *= 2

@@ -1,12 +1,13 @@
 """Converts chats from any supported layout to the one that chat templates take."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.columns import MEDIA, UNUSED, as_switch, is_empty
+from trainer_core.data.examples.images import RowImages, is_image_part
 
 Message = dict[str, Any]
 
@@ -47,6 +48,11 @@ class Chat:
         return self.trains.index(True) if any(self.trains) else len(self.trains) - 1
 
 
+def as_lines(messages: Sequence[Message]) -> str:
+    """Writes a chat for an encoder, which has no chat template."""
+    return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
+
+
 def decoded(value: Any, what: str) -> Any:
     """Parses a string as JSON, because tables and many published datasets store lists and objects that way."""
     if not isinstance(value, str):
@@ -57,12 +63,12 @@ def decoded(value: Any, what: str) -> Any:
         raise BadRow(f"{what} is text that is not JSON ({error}). Fix or remove the row.") from None
 
 
-def read_messages(value: Any, what: str, notes: set[str]) -> tuple[list[Message], list[bool]]:
+def read_messages(value: Any, what: str, notes: set[str], images: RowImages) -> tuple[list[Message], list[bool]]:
     """Returns the messages and whether each carries loss. Anything that is left out is recorded in `notes`."""
     items = [value] if isinstance(value, Mapping) else decoded(value, f"`{what}`")
     if not isinstance(items, list) or not items:
         raise BadRow(f"`{what}` holds {str(value)[:40]!r}. Give a list of messages, each with a role and content.")
-    read = [_message(item, f"message {number} of `{what}`", notes) for number, item in enumerate(items, 1)]
+    read = [_message(item, f"message {number} of `{what}`", notes, images) for number, item in enumerate(items, 1)]
     return [message for message, _ in read], [trains for _, trains in read]
 
 
@@ -88,7 +94,7 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
     return linked
 
 
-def _message(item: Any, what: str, notes: set[str]) -> tuple[Message, bool]:
+def _message(item: Any, what: str, notes: set[str], images: RowImages) -> tuple[Message, bool]:
     if not isinstance(item, Mapping):
         raise BadRow(f"{what} is not an object. Give it a role and content.")
     item = {key: value for key, value in item.items() if value is not None}  # Arrow fills absent keys with nulls
@@ -96,7 +102,7 @@ def _message(item: Any, what: str, notes: set[str]) -> tuple[Message, bool]:
     if speaker not in _ROLES:
         raise BadRow(f"{what} has the role {speaker!r}. Use system, user, assistant or tool.")
     role = _ROLES[speaker]
-    item = _in_common_form(item, role, what, notes)
+    item = _in_common_form(_with_images_as_text(item, what, images), role, what, notes)
     content = next((item[key] for key in _CONTENT if key in item), None)
     calls = item.get("tool_calls") or item.get("function_call")
     if speaker == "function_call":
@@ -114,6 +120,14 @@ def _message(item: Any, what: str, notes: set[str]) -> tuple[Message, bool]:
     if not isinstance(weight, int | float):
         raise BadRow(f"{what} has the weight {weight!r}. Use the number 1 to train on it, or 0 not to.")
     return message, role == "assistant" and weight == 1
+
+
+def _with_images_as_text(item: Message, what: str, images: RowImages) -> Message:
+    key = next((key for key in _CONTENT if key in item), "content")
+    if not isinstance(parts := item.get(key), list) or not any(map(is_image_part, parts)):
+        return item
+    made = [{"type": "text", "text": images.in_part(one, what)} if is_image_part(one) else one for one in parts]
+    return item | {key: made}
 
 
 def _in_common_form(item: Message, role: str, what: str, notes: set[str]) -> Message:
@@ -155,11 +169,11 @@ def _is_text_part(part: Any) -> bool:
 
 def _part(part: Any, what: str) -> str:
     if not isinstance(part, Mapping):
-        raise BadRow(f"{what} holds {str(part)[:40]}, not text. Only text can be trained on.")
+        raise BadRow(f"{what} holds {str(part)[:40]}, not text. Only text and images can be trained on.")
     kind = str(part.get("type") or "text")
     texts = [part[key] for key in (*_CONTENT, *REASONING) if isinstance(part.get(key), str)]
     if len(texts) != 1 or not (kind.endswith("text") or _is_thought(part)):
-        raise BadRow(f"{what} holds a part of the type {kind[:40]}, not text. Only text can be trained on.")
+        raise BadRow(f"{what} holds a part of the type {kind[:40]}, not text. Only text and images can be trained on.")
     if own := [key for key in (*_SWITCHES, *_REFUSED, "weight") if not is_empty(part.get(key))]:
         raise BadRow(f"a part of {what} has `{own[0]}`. It cannot apply to part of a message; remove it.")
     return str(texts[0])
@@ -173,7 +187,7 @@ def _text(content: Any, role: str, what: str) -> str:
         return "".join(part["text"] for part in parts)
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)
-    raise BadRow(f"{what} holds {str(content)[:40]}, not text. Only text can be trained on.")
+    raise BadRow(f"{what} holds {str(content)[:40]}, not text. Only text and images can be trained on.")
 
 
 def _call(call: Any, what: str) -> dict[str, Any]:

@@ -39,7 +39,7 @@ _SIDES = ("chosen", "rejected")
 class PairFormat(RowFormat):
     """The row format of preference pairs. An example's `target` is `p_chosen`."""
 
-    fields = ("prompt", "context", "chosen", "rejected", "p_chosen", "messages", "system", "tools")
+    fields = ("prompt", "context", "chosen", "rejected", "p_chosen", "messages", "system", "tools", "images")
     unit = "pairs"
     uses_workers = True
 
@@ -131,17 +131,11 @@ class PairTask(RowFormatTask):
     @property
     def row_format(self) -> PairFormat:
         """The format of the pairs. With `scores_sequences`, it strips trailing pad tokens, as transformers does."""
-        from trainer_core.model.config import published_config
-
         if not self.scores_sequences:
             return PairFormat()
         if self._is_encoder_decoder:
             return PairFormat(is_encoder_decoder=True)
-        if self.recipe.model.lora is not None:  # peft uses the base model's config, which we cannot change
-            published = published_config(self.recipe.model)
-            return PairFormat(unscored_end=(published.get("text_config") or published).get("pad_token_id"))
-        padding = getattr(self.config.get_text_config(), "pad_token_id", None)
-        return PairFormat(unscored_end=None if self.tokenizer and padding == self.tokenizer.eos_id else padding)
+        return PairFormat(unscored_end=self.skipped_padding())
 
     @property
     def _is_encoder_decoder(self) -> bool:
@@ -149,7 +143,9 @@ class PairTask(RowFormatTask):
 
     def collate(self, rows: Sequence[Any]) -> Batch:
         """Builds a batch with all the chosen sides, followed by all the rejected ones."""
-        return pair_batch([pair for (pair,) in rows], self._is_encoder_decoder, self.width_for)
+        pairs = [pair for (pair,) in rows]
+        images = self.image_inputs(pair.sequences[index].as_list() for index in (0, 1) for pair in pairs)
+        return {**pair_batch(pairs, self._is_encoder_decoder, self.width_for), **images}
 
     def full_row(self) -> Any:
         """Returns a dummy pair of full length, for `trainer plan`."""

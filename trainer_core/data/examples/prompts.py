@@ -17,6 +17,7 @@ from trainer_core.data.examples.dialogue import Dialogues
 from trainer_core.data.examples.fields import CHATS, PROMPT_ORDER, Fields
 from trainer_core.data.examples.fitting import Fitted, Fitter
 from trainer_core.data.examples.framed import Framed, unframed
+from trainer_core.data.examples.images import as_tags, without_image_data
 from trainer_core.data.examples.keys import as_json_value, turns_of
 from trainer_core.data.examples.messages import Chat, Completion, Message, decoded
 from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
@@ -25,7 +26,6 @@ from trainer_core.data.examples.task import RowFormatTask, padded
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.errors import Problem, blaming
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
-from trainer_core.model.prompt_format import CHAT
 from trainer_core.plugins.rollout import Sampling
 from trainer_core.plugins.task import BatchSize, Question
 
@@ -43,7 +43,7 @@ class PromptOnlyFormat(RowFormat):
     text template, its text without the template. The prompt of a dialogue has its template arguments last.
     """
 
-    fields = ("prompt", "instruction", "input", "messages", "system", "tools")
+    fields = ("prompt", "instruction", "input", "messages", "system", "tools", "images")
     unit = "prompts"
     uses_workers = True
     keeps_columns = True
@@ -57,12 +57,14 @@ class PromptOnlyFormat(RowFormat):
 
     def read(self, row: Fields) -> Parsed:
         prompt = _prompt_of(row, as_chat=self.tools is not None)
+        if media := [name for name in MEDIA if not is_empty(dict.get(row, name)) and not row.uses_images_of(name)]:
+            raise BadRow(f"the row has `{media[0]}`, and {row.why_no_media}. Remove it, as data.transform can.")
         if self.row_check and (fault := resolve_name(self.row_check)(row.source)):
             raise BadRow(fault)
-        extra: list[Any] = [prompt, dict(row.source)]
+        extra: list[Any] = [prompt, without_image_data(row.source) if row.has_images else dict(row.source)]
         if isinstance(prompt, Chat):
             prefilled = [prompt.messages[-1] | {"content": prompt.prefill}] if prompt.prefill else []
-            extra[0] = prompt.messages[:-1] + prefilled
+            extra[0] = [one | {"content": as_tags(one["content"])} for one in prompt.messages[:-1]] + prefilled
             if self.tools is not None:
                 prompt = _with_tools(prompt, json.loads(self.tools), row)
                 extra += [None, dict(prompt.arguments)]
@@ -78,7 +80,8 @@ class PromptOnlyFormat(RowFormat):
         """Identifies a row by its prompt and expected answer, or by all of its columns if it has no such answer."""
         prompt = turns_of(parsed.texts[0])[:-1]
         expected = {name: row.source[name] for name in ("answer", "solution") if name in row.source}
-        return [prompt, expected or dict(row.source)], prompt
+        columns = without_image_data(row.source) if row.has_images else dict(row.source)
+        return [prompt, expected or columns], prompt
 
     def encode(self, parsed: Parsed, fitter: Fitter, notes: set[str]) -> list[Fitted]:
         return [fitter.prompt(parsed.texts[0])]
@@ -100,8 +103,6 @@ def _with_tools(prompt: Chat, tools: list[Any], row: Fields) -> Chat:
 
 def _prompt_of(row: Fields, as_chat: bool) -> Chat | str:
     """Returns the row's prompt. A chat gets a placeholder as its final answer."""
-    if media := [name for name in MEDIA if not is_empty(dict.get(row, name))]:
-        raise BadRow(f"the row has `{media[0]}`, and only text can be trained on. Remove it, as data.transform can.")
     key = row.first_of(*CHATS) if "messages" in row.named or not row.first_of(*PROMPT_ORDER) else None
     if not key and row.lacks_prompt:
         raise row.lacks("`prompt` or `messages`", "{prompt: COLUMN}")
@@ -110,7 +111,7 @@ def _prompt_of(row: Fields, as_chat: bool) -> Chat | str:
     if isinstance(prompt, str):
         if not row.in_template(prompt).strip():
             raise BadRow("the prompt is empty. Write it, or remove the row.")
-        if row.template != CHAT and not as_chat:
+        if not row.must_chat and not as_chat:
             return row.as_text(prompt)
         prompt = row.as_turns(prompt)
     if len(prompt) > 1 and _is_prefill(row, key, prompt[-1]):
@@ -163,7 +164,7 @@ class Prompt:
     """A prompt for the model to answer, as `PromptTask.prompt_of` returns it."""
 
     ids: list[int]
-    """The token ids that the model reads, including those of the template."""
+    """The token ids that the model reads, including those of the template. `images_of` gives their images."""
     given: str | list[dict[str, Any]]
     """The prompt as text, or as a list of chat messages."""
     columns: dict[str, Any]
@@ -224,7 +225,7 @@ class PromptTask(RowFormatTask):
         """Returns the prompt in one of the rows that `roll_out` receives."""
         (example,) = row
         given, columns, *rest = json.loads(example.extra)
-        return Prompt(example.sequences[0].ids.tolist(), given, columns, example.place, *rest)
+        return Prompt(example.sequences[0].as_list(), given, columns, example.place, *rest)
 
     def text_of(self, ids: Sequence[int]) -> str:
         """Decodes ids without start, end and padding tokens. Other special tokens, such as `<think>`, are kept."""
@@ -236,7 +237,7 @@ class PromptTask(RowFormatTask):
         from trainer_core.model.vocabulary import vocabulary_of
 
         assert self.tokenizer is not None
-        return vocabulary_of(self.tokenizer)
+        return vocabulary_of(self.tokenizer, self.processor)
 
     def dialogues(self, tools: list[Any], response_template: Mapping[str, Any] | None, key: str) -> Dialogues:
         """Returns what continues this task's prompts over several turns. Its `row_format` must have the same `tools`.
@@ -271,6 +272,7 @@ class PromptTask(RowFormatTask):
         labels = [[token if token in vocabulary else NO_LABEL for token in row] for row in labels]
         width = self.width_for(max(map(len, ids)))
         batch = with_places({"input_ids": padded(ids, width), "labels": padded(labels, width, NO_LABEL)})
+        batch |= self.image_inputs(prompt for prompt, _ in pairs)
         return batch | {"lengths": torch.tensor([len(row) + 1 for row in ids])}
 
     def measure(self, batch: Batch) -> BatchSize:

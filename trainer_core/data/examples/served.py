@@ -11,6 +11,7 @@ from dataclasses import replace
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.chat_template import ADVICE, ChatTemplate
 from trainer_core.data.examples.messages import REASONING, Chat, Message
+from trainer_core.model.images import MARK
 
 Text = tuple[str, list[tuple[int, int]]]
 """A rendered chat, with the character range of each turn that carries loss."""
@@ -125,6 +126,8 @@ def for_template(template: ChatTemplate, message: Message) -> Message:
 
 def _has(text: str, part: str) -> bool:
     """Returns whether `part` is in `text`, allowing for templates that trim text or write it as JSON."""
+    if len(pieces := MARK.split(part)) > 1:  # a template writes tokens of its own around an image
+        return all(_has(text, piece) for piece in pieces[::2])
     if part.strip() in text:
         return True
     squeezed, forms = "".join(text.split()), (part, json.dumps(part.strip(), ensure_ascii=False)[1:-1])

@@ -1,14 +1,18 @@
-"""Shortens a prompt and keeps its format. It drops old turns first, then the start of texts, but no special token."""
+"""Shortens a prompt and keeps its format. It drops old turns first, then the start of texts, but no special token.
+
+An image always stays, with its turn, since the answer may be about it.
+"""
 
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.framed import Framed, parts_of, template_of
 from trainer_core.data.examples.messages import Chat, Completion, Message
+from trainer_core.model.images import MARK
 
 Side = Chat | Completion
 _INSTRUCTIONS = ("system", "developer")
@@ -62,7 +66,7 @@ def shortened(sides: Sequence[Side], limit: int, fits: Callable[[Side], bool], m
             or longest(with_texts_cut, range(1, stop))
         )
     if found is None:
-        raise PromptTooLong(f"its template and tools alone take more than the {limit} tokens that a prompt may have.")
+        raise PromptTooLong(f"its template, tools and images take more than the {limit} tokens that a prompt may have.")
     return found
 
 
@@ -88,11 +92,14 @@ def _turns(prompt: Sequence[Message]) -> tuple[list[int], list[range]]:
     calls = [number for number in range(asks[-1], len(roles)) if "tool_calls" in prompt[number]] or [len(roles)]
     needed = [*range(opening), *range(asks[-1], calls[0]), *range(calls[-1], len(roles))]
     others = [range(*ends) for starts in (sorted({opening, *asks}), calls) for ends in pairwise(starts)]
-    return needed, others[::-1]
+    shown = [turn for turn in others if any(MARK.search(prompt[number]["content"]) for number in turn)]
+    return sorted(chain(needed, *shown)), [turn for turn in others[::-1] if turn not in shown]
 
 
 def _cut(message: Message, size: int) -> Message:
-    return message | {key: _last_characters(message[key], size) for key in _TEXTS if key in message}
+    return message | {
+        key: _last_characters(_with_markers_apart(message[key], MARK), size) for key in _TEXTS if key in message
+    }
 
 
 def _last_characters(text: str, size: int) -> str:

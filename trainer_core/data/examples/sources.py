@@ -111,16 +111,18 @@ class RowReader:
 
 
 def _rows_of(dataset: Any) -> Iterator[dict[str, Any] | BadRow]:
-    """JSON columns are decoded here, since the parser of `datasets` reads 0.3 as 0.30000000000000004."""
+    """JSON columns are decoded here, since the parser of `datasets` reads 0.3 as 0.30000000000000004. Images stay
+    bytes, so that a damaged one is a bad row."""
+    from datasets.features.features import require_decoding
+
     from indexed_data.readers.arrow_values import decoded, decoders_for
 
-    decoders = decoders_for(dataset.features.arrow_schema)
-    if not decoders:
+    decoders, names = decoders_for(dataset.features.arrow_schema), dataset.column_names
+    if not (raw := [name for name in names if name in decoders or require_decoding(dataset.features[name])]):
         yield from dataset
         return
-    names = dataset.column_names
-    others = iter(dataset.remove_columns(list(decoders)))
-    for batch in dataset.select_columns(list(decoders)).with_format("arrow").iter(128):
+    others = iter(dataset.remove_columns(raw))
+    for batch in dataset.select_columns(raw).with_format("arrow").iter(128):
         for stored in batch.to_pylist():
             row = next(others, {}) | stored
             yield decoded(decoders, {name: row[name] for name in names})

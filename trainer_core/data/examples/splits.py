@@ -150,9 +150,7 @@ def _labelled(recipe: Recipe, examples: list[Example]) -> list[Example]:
     """Applies `data.train_on_prompt`. The cache marks only answers, because length limits and generation need that."""
     if not recipe.data.train_on_prompt:
         return examples
-    return [
-        one._replace(sequences=tuple(Tokens.after(1, own.ids.tolist()) for own in one.sequences)) for one in examples
-    ]
+    return [one._replace(sequences=tuple(Tokens.after(1, own.as_list()) for own in one.sequences)) for one in examples]
 
 
 def _summary(task: RowFormatTask, splits: dict[str, list[Part]], sampler: _ExampleSampler) -> Iterator[str]:
@@ -171,6 +169,7 @@ def _summary(task: RowFormatTask, splits: dict[str, list[Part]], sampler: _Examp
         bad = f"; bad rows left out: {part.store.bad_rows:,}, listed in {part.store.bad_row_list}"
         changes = changes_in(part.store) or ", none truncated or dropped"
         total = counted(len(part.store.lengths), unit.removesuffix("s"))
+        total += f" with {counted(part.store.images, 'distinct image')}" if part.store.images else ""
         yield f"{part.name}: {total}{share}{changes}{bad if part.store.bad_rows else ''}"
         if part.left_out:
             reason = "since they equal held-out rows or share a prompt with them"

@@ -24,13 +24,14 @@ from indexed_data.readers import Row
 from trainer_core.data.examples.columns import UNUSED
 from trainer_core.data.examples.encoder import Encoded, Encoder
 from trainer_core.data.examples.huge import size_of
+from trainer_core.data.examples.image_store import ImageReader, ImageWriter
 from trainer_core.data.examples.row_format import Example
 from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.sources import RowReader
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.plugins.code_objects import digest_of_object
 
-_VERSION = 8
+_VERSION = 9
 """Increase this when the layout of the files changes, or when a row gives different tokens."""
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2**23
 _BATCHES_BEFORE_WORKERS = 32  # workers take seconds to start, which a small file would not win back
@@ -43,8 +44,15 @@ class Store:
     def __init__(self, source: RowReader, encoder: Encoder) -> None:
         row_format, tokenizer = encoder.row_format, [encoder.tokenizer_folder.name, version("transformers")]
         of_format = [digest_of_object(row_format), row_format.version]
-        key = digest_of(_VERSION, source.identity(), asdict(encoder.settings), of_format, tokenizer)
-        folder = cached_folder("examples", key, lambda new: _fill(new, source, encoder), depends_on=source.files_read)
+        of_images = [encoder.processor and encoder.processor.identity, encoder.no_images, str(encoder.image_folder)]
+        key = digest_of(_VERSION, source.identity(), asdict(encoder.settings), of_format, tokenizer, of_images)
+        image_files: set[Path] = set()
+        folder = cached_folder(
+            "examples",
+            key,
+            lambda new: _fill(new, source, encoder, image_files),
+            depends_on=lambda: source.files_read() | image_files,
+        )
         facts = json.loads((folder / "facts.json").read_bytes())
         self.counts = {what: count for what, count in facts["counts"].items() if not what.startswith(UNUSED)}
         self.unused = sorted(what.removeprefix(UNUSED) for what in facts["counts"] if what.startswith(UNUSED))
@@ -55,6 +63,9 @@ class Store:
         self.source_rows: int = facts["source_rows"]
         self.largest_id: int = facts["largest_id"]
         self.bad_rows: int = facts["bad_rows"]
+        self.images: int = facts["images"]
+        """The number of distinct images."""
+        self._images = ImageReader(folder)
         self.folder, self.bad_row_list = folder, folder / _BAD_ROWS
         self._arrays = {name: map_array(folder / f"{name}.bin", dtype) for name, dtype in _FILES.items()}
         self._extras = map_array(folder / "extras.bin", np.uint8)
@@ -81,10 +92,13 @@ class Store:
 
     def __getitem__(self, number: int) -> Example:
         own, extra = self._offsets[number : number + 2].T
-        spans = (slice(*self._starts[at : at + 2]) for at in range(*own))
-        sequences = tuple(Tokens(self._arrays["ids"][span], self._arrays["in_answer"][span]) for span in spans)
+        sequences = tuple(map(self._sequence, range(*own)))
         place, _, text = self._extras[slice(*extra)].tobytes().decode("utf-8", "surrogatepass").partition("\0")
         return Example(sequences, float(self.targets[number]), text, place)
+
+    def _sequence(self, number: int) -> Tokens:
+        span = slice(*self._starts[number : number + 2])
+        return Tokens(self._arrays["ids"][span], self._arrays["in_answer"][span], self._images.of(number))
 
     def made_from(self, rows: np.ndarray) -> np.ndarray:
         """Returns the indices of the examples that were made from these rows, in the rows' order."""
@@ -108,7 +122,7 @@ class Store:
         )
 
 
-def _fill(folder: Path, source: RowReader, encoder: Encoder) -> None:
+def _fill(folder: Path, source: RowReader, encoder: Encoder, image_files: set[Path]) -> None:
     counts, templates, arguments = Counter[str](), Counter[str](), Counter[str]()
     bad: list[str] = []
     small: dict[str, Any] = {"lengths": array("q"), "rows": array("q"), "targets": array("d"), "needed": array("q")}
@@ -130,12 +144,14 @@ def _fill(folder: Path, source: RowReader, encoder: Encoder) -> None:
         (folder / "ids.bin").open("wb") as ids,
         (folder / "in_answer.bin").open("wb") as in_answer,
         (folder / "extras.bin").open("wb") as extras,
+        closing(ImageWriter(folder)) as images,
     ):
         for batch, encoded in _encoded(rows(), encoder):
             counts += encoded.counts
             templates.update(encoded.templates)
             arguments.update(encoded.arguments)
             stops |= encoded.stops
+            image_files |= encoded.image_files
             small["needed"].extend(encoded.needed)
             of_contents.update(array("Q", chain.from_iterable(encoded.keys)))
             for content, prompt in encoded.keys:
@@ -151,6 +167,7 @@ def _fill(folder: Path, source: RowReader, encoder: Encoder) -> None:
                     of_extras.update(example.extra.encode("utf-8", "surrogatepass"))
                     extras.write(f"{batch[number].place}\0{example.extra}".encode("utf-8", "surrogatepass"))
                 for side in example.sequences:
+                    images.add(len(small["lengths"]), side.images)
                     small["lengths"].append(len(side.ids))
                     largest = max(largest, int(side.ids.max()))
                     ids.write(side.ids.tobytes())
@@ -163,8 +180,10 @@ def _fill(folder: Path, source: RowReader, encoder: Encoder) -> None:
     digests = [whole_digest(folder / f"{name}.bin") for name in _FILES if name != "rows"]
     if small["offsets"][-1]:
         digests.append(of_extras.hexdigest())
+    if encoder.processor and len(images):
+        digests.append(digest_of(images.digest.hexdigest(), encoder.processor.identity))
     facts = {"version": _VERSION, "counts": counts, "fingerprint": digest_of(digests), "source_rows": source_rows}
-    facts |= {"largest_id": largest, "bad_rows": len(bad), "stops": sorted(stops)}
+    facts |= {"largest_id": largest, "bad_rows": len(bad), "stops": sorted(stops), "images": len(images)}
     facts |= {"templates": templates, "arguments": arguments, "keys_digest": of_contents.hexdigest()[:32]}
     (folder / "facts.json").write_text(json.dumps(facts))
 
@@ -184,11 +203,11 @@ def _encoded(rows: Iterator[Row], encoder: Encoder) -> Iterator[tuple[list[Row],
     batches = iter(lambda: _batch(rows), [])
     cores = usable_cores()
     for batch in islice(batches, _BATCHES_BEFORE_WORKERS if cores > 1 and encoder.row_format.uses_workers else None):
-        yield batch, encoder([row.fields for row in batch])
+        yield batch, encoder(batch)
     pending: deque[tuple[list[Row], Future[Encoded]]] = deque()
     with closing(Workers(encoder, cores)) as workers:
         for batch in batches:
-            pending.append((batch, workers.submit([row.fields for row in batch])))
+            pending.append((batch, workers.submit(batch)))
             if len(pending) > 2 * cores:
                 oldest, result = pending.popleft()
                 yield oldest, result.result()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -16,14 +17,16 @@ from indexed_data.errors import DataError
 from trainer_core.data.examples.encoder import Encoder
 from trainer_core.data.examples.held_out import Division, divide
 from trainer_core.data.examples.parts import Part, has_chats, length_problems, open_sources, source_problems
-from trainer_core.data.examples.row_format import RowFormat
+from trainer_core.data.examples.row_format import Example, RowFormat
 from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.sources import check_source
 from trainer_core.data.examples.splits import as_datasets, in_turn
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.errors import Problem, UserError, choose_from, refuse
+from trainer_core.model.images import images_of
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
-from trainer_core.model.location import check_model
+from trainer_core.model.location import check_model, model_folder
+from trainer_core.model.processor import find_processor
 from trainer_core.model.prompt_format import BARE, CHAT, PromptFormat, starting_format
 from trainer_core.model.tokenizer import files_of
 from trainer_core.plugins.datasets import Datasets, Earlier
@@ -31,11 +34,13 @@ from trainer_core.plugins.task import BatchSize, Question, Task, Weights
 from trainer_core.recipe.defaults import is_left_out
 from trainer_core.recipe.functions import file_and_name
 from trainer_core.recipe.phases import in_phase
+from trainer_core.recipe.values import expand_path
 
 if TYPE_CHECKING:
     import torch
 
 _LONGEST_QUESTION = 2**16
+_LENGTHS = ("lengths", "prompt_lengths")
 
 
 class RowFormatTask(Task):
@@ -56,6 +61,9 @@ class RowFormatTask(Task):
     """The number of examples in each row, for a task that needs fixed groups. None means no grouping."""
     new_tokens: int = 0
     """The number of tokens of `data.seq_len` that are reserved for text that the model generates."""
+    takes_images: ClassVar[bool] = False
+    """Whether the rows' chats may have images. `collate` must then add `image_inputs` to the batch, and `loss` must run
+    the model through `next_token_loss`, `row_losses` or `token_losses`."""
     prefetches = True
     text_only = True
     uses_model_loss = False
@@ -77,7 +85,24 @@ class RowFormatTask(Task):
         if self.new_tokens:
             longest = min(data.seq_len - self.new_tokens, longest or data.seq_len)
         settings = Settings(max_prompt_len=longest, too_long=data.too_long or "truncate", **values)
-        return Encoder(self.row_format, settings, files_of(self.tokenizer))
+        tokenizer, folder = files_of(self.tokenizer), data.image_dir and Path(expand_path(data.image_dir)).absolute()
+        model = self.recipe.model
+        source = model_folder(model, model.path) if model.path else None
+        found = self.why_no_images() or find_processor(self.config, source, tokenizer, model.vision)
+        if isinstance(found, str):
+            return Encoder(self.row_format, settings, tokenizer, None, found)
+        return Encoder(self.row_format, settings, tokenizer, found, None, folder or None)
+
+    def why_no_images(self) -> str | None:
+        """Returns why the task, with its options, cannot train on images, or None if it can."""
+        return None if self.takes_images else f"the task {self.recipe.task} trains on only text"
+
+    def image_inputs(self, sequences: Iterable[Sequence[int]]) -> dict[str, torch.Tensor]:
+        """Returns the tensors to add to a batch for its images, which are none if the task's data has no images.
+
+        `sequences` are the batch's ids in order, each from `Tokens.as_list` or `Prompt.ids`.
+        """
+        return self.processor.inputs([(ids, images_of(ids)) for ids in sequences]) if self.processor else {}
 
     def notices(self) -> Iterator[str]:
         """Also points out a prompt template in which a line break was probably meant."""
@@ -112,6 +137,8 @@ class RowFormatTask(Task):
             )
         if data.transform and not (file := file_and_name(data.transform)[0]).is_file():
             yield Problem(f"there is no file {file}; check the path", "data.transform")
+        if data.image_dir and not Path(expand_path(data.image_dir)).is_dir():
+            yield Problem(f"there is no folder {data.image_dir}; check the path", "data.image_dir")
         if data.bos is not None:
             yield Problem(
                 "is only for pretraining; the tokenizer or chat template decides an example's start token. Remove it",
@@ -179,15 +206,34 @@ class RowFormatTask(Task):
         import torch
 
         examples = [example for row in rows for example in row]
-        batch = sequence_batch([[one] for example in examples for one in example.sequences], self.width_for)
+        batch = self.sequence_batch([[one] for example in examples for one in example.sequences])
         return batch | {"targets": torch.tensor([example.target for example in examples])}
+
+    def sequence_batch(self, rows: Sequence[Sequence[Tokens]]) -> dict[str, torch.Tensor]:
+        """Packs each row's sequences into a batch for the built-in losses, with `lengths` and any images."""
+        return sequence_batch(rows, self.width_for) | self.image_inputs(one.as_list() for row in rows for one in row)
 
     def measure(self, batch: Batch) -> BatchSize:
         """Returns the batch's size. Its weight counts the examples, or the label tokens with `counts_tokens`."""
-        labelled = count_labels(batch)
-        return BatchSize(
-            labelled if self.counts_tokens else len(batch["targets"]), int(batch["lengths"].sum()), labelled
-        )
+        labelled, tokens = count_labels(batch), sum(int(batch[name].sum()) for name in _LENGTHS if name in batch)
+        return BatchSize(labelled if self.counts_tokens else len(batch["targets"]), tokens, labelled)
+
+    def examples(self) -> Iterator[Example]:
+        """Yields every example of the training, validation and test data."""
+        parts = (part for parts in self._splits.values() for part in parts)
+        return (part.store[number] for part in parts for number in part.examples.tolist())
+
+    def skipped_padding(self) -> int | None:
+        """Returns the token that transformers will take for padding, and so skip, when the finished model scores a
+        text's last token. It is None if the finished model gets a pad token that no text ends with."""
+        from trainer_core.model.config import published_config
+
+        if self.recipe.model.lora is not None:  # peft uses the base model's config, which we cannot change
+            published = published_config(self.recipe.model)
+            padding: int | None = (published.get("text_config") or published).get("pad_token_id")
+            return padding
+        padding = getattr(self.config.get_text_config(), "pad_token_id", None)
+        return None if self.tokenizer and padding == self.tokenizer.eos_id else padding
 
     def stop_tokens(self) -> Sequence[int]:
         """Returns the tokens that end the answers in the training data."""
@@ -208,6 +254,8 @@ class RowFormatTask(Task):
         sources = open_sources(self.recipe, encoder, self.earlier.validates)
         refuse(length_problems(data, sources, self.new_tokens) if encoder is self.encoder else ())
         refuse(problem for part in sources for problem in source_problems(part, data.skip_bad, vocabulary))
+        if any(part.store.images for part in sources):
+            self.processor = encoder.processor
         return divide(data, sources, self.earlier)
 
     def _last_answers(self, split: str, most: int) -> list[Question]:
@@ -245,13 +293,14 @@ class RowFormatTask(Task):
             "labels": [label for side in sides for label in labels_of(side)],
             "position_ids": [place for side in sides for place in range(len(side.ids))],
         }
-        return shown | self.row_format.show(row)
+        images = [image.name for side in sides for image in side.images]
+        return shown | ({"images": images} if images else {}) | self.row_format.show(row)
 
 
 def _last_turn(example: Tokens) -> Question:
     stop = int(np.flatnonzero(example.in_answer)[-1]) + 1
     start = int(np.flatnonzero(~example.in_answer[:stop])[-1]) + 1
-    return Question(example.ids[:start].tolist(), example.ids[start : stop - 1].tolist())
+    return Question(example.part(slice(start)).as_list(), example.ids[start : stop - 1].tolist())
 
 
 def labels_of(side: Tokens) -> list[int]:

@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -17,7 +17,9 @@ from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.chat_template import ChatTemplate, shared_length
 from trainer_core.data.examples.messages import Chat, Completion
 from trainer_core.data.examples.served import Text, left_out, served_texts
+from trainer_core.model.images import MARK, Image, PromptIds, images_of, read_mark
 from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.model.processor import Processor
 from trainer_core.model.tokenizer import start_token
 
 
@@ -28,11 +30,20 @@ class Tokens(NamedTuple):
     """The token ids, as a one-dimensional array."""
     in_answer: np.ndarray
     """A boolean for each token, which is true if the model is trained to predict it."""
+    images: tuple[Image, ...] = ()
+    """The sequence's images, in order."""
 
     @classmethod
     def after(cls, prompt_length: int, ids: list[int]) -> "Tokens":
-        """Returns a sequence in which every token after the first `prompt_length` carries loss."""
-        return cls(np.array(ids, np.int32), np.arange(len(ids)) >= prompt_length)
+        """Returns a sequence in which every token after the first `prompt_length` carries loss, except an image's."""
+        in_answer = np.arange(len(ids)) >= prompt_length
+        for image in images_of(ids):
+            in_answer[image.start : image.stop] = False
+        return cls(np.array(ids, np.int32), in_answer, images_of(ids))
+
+    def as_list(self) -> list[int]:
+        """Returns the ids as a list that keeps the images, for generating an answer."""
+        return PromptIds(self.ids.tolist(), self.images)
 
     @property
     def prompt_length(self) -> int:
@@ -40,8 +51,18 @@ class Tokens(NamedTuple):
         return int(self.in_answer.argmax()) if self.in_answer.any() else len(self.ids)
 
     def part(self, index: Any) -> "Tokens":
-        """Returns the tokens that a slice or an index array selects."""
-        return Tokens(self.ids[index], self.in_answer[index])
+        """Returns the tokens that a slice or an index array selects. An image is kept whole or not at all."""
+        if not self.images:
+            return Tokens(self.ids[index], self.in_answer[index])
+        kept, images = np.arange(len(self.ids))[index], []
+        for image in self.images:
+            inside = (kept >= image.start) & (kept < image.stop)
+            if inside.sum() == image.stop - image.start:
+                start = int(inside.argmax())
+                images.append(image._replace(start=start, stop=start + image.stop - image.start))
+            else:
+                kept = kept[~inside]
+        return Tokens(self.ids[kept], self.in_answer[kept], tuple(images))
 
 
 class Marker(ABC):
@@ -85,6 +106,10 @@ class Marker(ABC):
         marked = self.served(chat, set())[-1]
         return [*marked.ids[: marked.prompt_length].tolist(), *(self.plain(chat.prefill) if chat.prefill else ())]
 
+    def segments(self, texts: Sequence[str], most: int | None) -> list[list[int]]:
+        """Tokenises a text or a pair for a classifier, in `most` tokens. Returns the ids of each token type."""
+        return [[*self.start, *(token for text in texts for token in self.plain(text))][:most]]
+
     def text_prompt(self, prompt: str) -> list[int]:
         """Tokenises a text prompt. A trailing space is left to the response, if the tokenizer would join the two."""
         marked = self.completion(Completion(prompt, "a" if prompt.endswith(" ") else ""))
@@ -102,26 +127,40 @@ class Marker(ABC):
         return Tokens.after(max(1, len(start) + prompt_length), start + ids + end)
 
 
-def open_marker(folder: Path) -> Marker:
+def open_marker(folder: Path, processor: Processor | None = None) -> Marker:
     if (file := native_file(folder)) is not None:
         return MistralMarker(MistralTokenizer(file))
     from transformers import AutoTokenizer
 
-    return TransformersMarker(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    return TransformersMarker(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), processor)
 
 
 class TransformersMarker(Marker):
-    def __init__(self, tokenizer: Any) -> None:
-        if tokenizer.eos_token_id is None:
-            raise DataError("The tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
-        self.tokenizer = tokenizer
-        self.start, self.end = start_token(tokenizer), tokenizer.eos_token_id
-        self.has_chat_template, self.stops = bool(tokenizer.chat_template), {self.end}
+    def __init__(self, tokenizer: Any, processor: Processor | None = None) -> None:
+        self.tokenizer, self._processor = tokenizer, processor
+        self.start, self.has_chat_template = start_token(tokenizer), bool(tokenizer.chat_template)
+        self.stops = {tokenizer.eos_token_id} - {None}
         self._templates = lru_cache(maxsize=64)(self._template)
         source, ends = str(tokenizer.chat_template), (tokenizer.bos_token, tokenizer.eos_token)
         added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
-        used = sorted({tokenizer.eos_token, *(one for one in added if one in source or one in ends)}, key=len)
-        self.markers = re.compile(rf"((?:{'|'.join(map(re.escape, used[::-1]))})(?:\w{{0,12}}\n+)?)")
+        used = {tokenizer.eos_token, *(one for one in added if one in source or one in ends)} - {None}
+        longest_first = "|".join(map(re.escape, sorted(used, key=len, reverse=True))) or "(?!)"
+        self.markers = re.compile(rf"((?:{longest_first})(?:\w{{0,12}}\n+)?)")
+
+    @cached_property
+    def end(self) -> int:  # type: ignore[override]
+        """Only a model that writes text needs one, and BERT's tokenizer has none."""
+        if self.tokenizer.eos_token_id is None:
+            raise DataError("The tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
+        return int(self.tokenizer.eos_token_id)
+
+    def segments(self, texts: Sequence[str], most: int | None) -> list[list[int]]:
+        if most and most > self.tokenizer.model_max_length:
+            raise DataError(f"The model reads {self.tokenizer.model_max_length} tokens at most. Lower data.seq_len.")
+        options = {"truncation": most is not None, "max_length": most, "return_token_type_ids": True}
+        made = self.tokenizer(*texts, **options, verbose=False)
+        second = next((at for at, kind in enumerate(made["token_type_ids"]) if at and kind), None)
+        return [made["input_ids"]] if second is None else [made["input_ids"][:second], made["input_ids"][second:]]
 
     @cached_property
     def all_stops(self) -> set[int]:
@@ -150,19 +189,44 @@ class TransformersMarker(Marker):
         template = self.template(chat.arguments)
         answered = replace(chat, messages=[*chat.messages[:-1], {"role": "assistant", "content": "?"}])
         template.marked(answered)  # it refuses what the template would leave out
-        return self.plain(
+        return self.prompt_ids(
             template.prefilled(chat) if chat.prefill else template.prompt_for(chat, len(chat.messages) - 1)
         )
 
+    def prompt_ids(self, text: str) -> list[int]:
+        """Tokenises a rendered chat, which may have the marks of images."""
+        return self._tokenised((text, [])).as_list() if MARK.search(text) else self.plain(text)
+
+    def image_token(self) -> str:
+        if self._processor is None:
+            raise BadRow("the text has the noncharacters U+FDD0 and U+FDD1. Remove them.")
+        return self._processor.placeholder
+
     def _tokenised(self, marked: Text) -> Tokens:
-        text, spans = marked
+        (text, spans), images = self._with_image_tokens(marked)
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts, stops = np.array(encoded["offset_mapping"]).T
         in_answer = np.zeros(len(starts), bool)
         for start, stop in spans:
             in_answer |= (stops > start) & (starts < stop)
         in_answer[0] = False
-        return Tokens(np.array(encoded["input_ids"], np.int32), in_answer)
+        own = (np.flatnonzero((stops > image.start) & (starts < image.stop)) for image in images)
+        placed = (image._replace(start=int(at[0]), stop=int(at[-1]) + 1) for image, at in zip(images, own, strict=True))
+        return Tokens(np.array(encoded["input_ids"], np.int32), in_answer, tuple(placed))
+
+    def _with_image_tokens(self, marked: Text) -> tuple[Text, list[Image]]:
+        """Replaces each mark with the processor's text for its image. The images' ranges are those of characters."""
+        (text, spans), images = marked, list[Image]()
+        while self._processor and (mark := MARK.search(text, images[-1].stop if images else 0)):
+            digest, size = read_mark(mark[0])
+            try:
+                written = self._processor.text_for(size)
+            except ValueError as error:
+                raise BadRow(f"{error}. Crop or pad the image.") from None
+            text, more = text[: mark.start()] + written + text[mark.end() :], len(written) - len(mark[0])
+            spans = [(start + more, stop + more) if start >= mark.end() else (start, stop) for start, stop in spans]
+            images.append(Image(mark.start(), mark.start() + len(written), digest))
+        return (text, spans), images
 
     def _template(self, arguments: str) -> ChatTemplate:
         if not self.has_chat_template:
@@ -170,9 +234,10 @@ class TransformersMarker(Marker):
                 "The rows are chats, or data.prompt_template is `chat`, but the tokenizer has no chat template. "
                 "Set model.chat_template to `plain`, to a .jinja file, or to a model that has one."
             )
+        self.stops.add(self.end)
         if not self.tokenizer.is_fast:
             raise DataError("Chats need a tokenizer that reports character offsets. Use one with a tokenizer.json.")
-        template = ChatTemplate(self.tokenizer, json.loads(arguments))
+        template = ChatTemplate(self.tokenizer, json.loads(arguments), self.image_token)
         self.stops.update(self.tokenizer.convert_tokens_to_ids(list(template.stops)))
         ends = [end.strip() for end in template.added_ends.values()]
         self.added_ends |= frozenset(self.tokenizer.convert_tokens_to_ids(ends))

@@ -29,6 +29,8 @@ def study_output_layer(model: Any) -> None:
     head = model.get_output_embeddings() if hasattr(model, "get_decoder") else None
     if type(head) is not nn.Linear or any(_is_patched(module) for module in (model, head)):
         return
+    if model.config.is_encoder_decoder:  # BART adds a bias to its logits, which has not been read yet
+        return
     # Each column gets its own value, so a bias, mask or truncation of the vocabulary shows too.
     probe = torch.linspace(-40, 40, head.out_features).repeat(1, 3, 1)
     probe[0, 0], probe[0, 1] = 2.0**-20, 2.0**60

@@ -12,13 +12,14 @@ from torch.nn import functional
 from trainer_core.model.context_parallel import group_of, own_columns, own_part, summed
 from trainer_core.model.kernels.attention import faster_attention
 from trainer_core.model.kernels.chunk_scores import by_softmax_among
-from trainer_core.model.kernels.masks import Spans
+from trainer_core.model.kernels.masks import Spans, takes_spans
 from trainer_core.model.kernels.output_layer import fused_loss, is_fused
 from trainer_core.model.labels import NO_LABEL, Batch
 from trainer_core.model.losses import auxiliary, shared_prompts
 from trainer_core.model.losses.balance import balance_of_rows, routed_layers, routing_sums
 from trainer_core.model.losses.shared_prompts import packed_once
 from trainer_core.model.rotary import example_lengths, own_frequencies
+from trainer_core.model.vision import image_inputs, images_in
 
 
 def with_places(batch: Batch) -> dict[str, Tensor]:
@@ -92,8 +93,19 @@ def model_inputs(model: nn.Module, batch: Batch) -> AbstractContextManager[dict[
 
 @contextmanager
 def _inputs(model: nn.Module, batch: Batch, group: Any) -> Iterator[dict[str, Any]]:
+    if (prompts := batch.get("prompt_ids")) is not None:
+        mask = torch.arange(prompts.shape[1], device=prompts.device) < batch["prompt_lengths"][:, None]
+        yield {
+            "input_ids": prompts,
+            "attention_mask": mask,
+            "decoder_input_ids": batch["input_ids"],
+            "use_cache": False,
+        }
+        return
     spans = Spans(batch.get("offsets"), group=group, keys=shared_prompts.shared_keys(batch))
     inputs = {name: batch[name] for name in ("input_ids", "position_ids") if name in batch}
+    if images_in(batch):  # before the spans apply, which are not the tower's
+        inputs |= image_inputs(model, batch, takes_spans(model))
     with (
         faster_attention(model, batch["input_ids"], spans) as arguments,
         own_frequencies(model, partial(example_lengths, batch)),

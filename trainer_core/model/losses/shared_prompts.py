@@ -15,6 +15,7 @@ from trainer_core.model.kernels.attention import is_own_attention
 from trainer_core.model.kernels.masks import SharedKeys, takes_spans
 from trainer_core.model.labels import NO_LABEL, Batch
 from trainer_core.model.rotary import rotaries_by_length
+from trainer_core.model.vision import images_in
 
 _PREFIX = "shared/"
 _LEAST_SAVED = 0.1  # below this share of a batch, gathering the keys costs about what sharing saves
@@ -22,6 +23,8 @@ _LEAST_SAVED = 0.1  # below this share of a batch, gathering the keys costs abou
 
 def with_plan(batch: Batch) -> dict[str, Tensor]:
     """Adds the indices that `packed_once` needs. They are found on the host, so that a GPU is never waited for."""
+    if images_in(batch):  # the same tokens stand for different images
+        return dict(batch)
     ids, labels = batch["input_ids"], batch["labels"]
     columns, lengths = torch.arange(ids.shape[1]), batch["lengths"].clamp(max=ids.shape[1])
     # A position with a label is never shared, since the rows' labels differ there.

@@ -42,7 +42,7 @@ class PretrainedWeights:
         self._folder, self._files = _find_files(section)
         quantization = published_config(section).get("quantization_config") or {}
         stored = quantized_files.expanded(self._files, quantization)
-        self._added = list(added_tokens)
+        self._added, self._has_heads = list(added_tokens), bool(optional)
         tables = (model.get_input_embeddings(), model.get_output_embeddings()) if added_tokens else ()
         weights = {table.weight for table in tables if table is not None}
         self._tables = {name for name, weight in model.named_parameters() if weight in weights}
@@ -69,6 +69,8 @@ class PretrainedWeights:
             keys = [key for name in names for key in (name, name.removeprefix(prefix), prefix + name)]
             self.unused.difference_update(keys)
             found = [stored[key] for key in dict.fromkeys(keys) if key in stored]
+            if found and names[0] in optional and found[0].shape != self._shapes[names[0]]:
+                continue  # a head for another number of labels
             if found:
                 shape = self._shapes[names[0]]
                 problems += _mismatches(names, found[0].shape if self._grows(found[0].shape, shape) else shape, found)
@@ -112,9 +114,13 @@ class PretrainedWeights:
                 config.get_text_config().vocab_size = config.from_pretrained(self._folder).get_text_config().vocab_size
             with quiet_transformers():  # missing weights are reported below
                 model, report = self._class.from_pretrained(
-                    self._folder, config=config, dtype=torch.float32, output_loading_info=True
+                    self._folder,
+                    config=config,
+                    dtype=torch.float32,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=self._has_heads,
                 )
-            absent = set(report["missing_keys"])
+            absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
             if missing := sorted(self._needed & absent):
                 raise UserError(self._lacks(missing))
             absent &= {name for name, _ in model.named_parameters()}

@@ -50,6 +50,7 @@ class Grpo(api.PromptTask):
     learning_rates = {"tuned": 2e-6, "adapted": 2e-4}
     uses_dropout = False
     shares_prompts = True
+    takes_images = True
     main_scores = ("reward", "exact_match", "score", "answer_length")
 
     def __init__(self, recipe: Any, options: GrpoOptions) -> None:
@@ -86,6 +87,13 @@ class Grpo(api.PromptTask):
             return row_format
         check = f"{maths.__name__}:{maths.why_ungradable.__name__}"
         return replace(row_format, row_check=check, row_check_version=maths.grader_version())
+
+    def why_no_images(self) -> str | None:
+        if self._player:
+            return "episodes with tools or an environment have only text"
+        if any(reward.companions() for reward in self._listed):
+            return "a reward model reads only text, and would judge answers without their images"
+        return None
 
     def check(self) -> Iterator[api.Problem]:
         yield from super().check()
@@ -150,7 +158,7 @@ class Grpo(api.PromptTask):
         else:
             self._seen.add(totals, any(one.sample.stopped for group in groups for one in group))
         shown = (
-            self._shown(prompt, *one)
+            self._shown(prompt, *one) | api.shown_images(prompt.ids, turn.split != "train")
             for prompt, *lists in zip(prompts, groups, totals, advantages, strict=True)
             for one in zip(*lists, strict=True)
         )
@@ -297,7 +305,7 @@ class Grpo(api.PromptTask):
 
     def _asked(self, prompt: api.Prompt) -> str:
         assert self.tokenizer is not None
-        return self.tokenizer.decode(prompt.ids)
+        return api.prompt_text(prompt.ids, self.tokenizer.decode)
 
     def _total(self, rewards: Sequence[float | None]) -> float | None:
         pairs = zip(self._rewards, rewards, strict=True)

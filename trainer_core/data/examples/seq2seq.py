@@ -1,0 +1,73 @@
+"""The format and batches of examples for an encoder-decoder. The encoder reads the prompt, the decoder the answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from indexed_data.errors import DataError
+from indexed_data.readers.records import BadRow
+from trainer_core.data.examples.fields import TEXT_FIELDS, Fields
+from trainer_core.data.examples.fitting import Fitted, Fitter
+from trainer_core.data.examples.messages import Chat
+from trainer_core.data.examples.row_format import Parsed, RowFormat
+from trainer_core.data.examples.shortening import each_turn
+from trainer_core.data.examples.task import padded
+from trainer_core.data.examples.tokens import Marker, Tokens, TransformersMarker
+from trainer_core.model.labels import NO_LABEL
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Seq2SeqFormat(RowFormat):
+    """An example is one sequence: the encoder's tokens, and then the decoder's, which carry the loss."""
+
+    fields = tuple(name for name in TEXT_FIELDS if name not in ("text", "tools"))
+    uses_workers = True
+    needs_chat_template = False
+
+    def read(self, row: Fields) -> Parsed:
+        if isinstance(made := row.example(), str):
+            raise row.lacks("a `prompt` for the encoder and a `response`", "{prompt: COLUMN, response: COLUMN}")
+        return Parsed([made])
+
+    def encode(self, parsed: Parsed, fitter: Fitter, notes: set[str]) -> list[Fitted]:
+        [side] = parsed.texts
+        if not isinstance(side, Chat):
+            if not side.prompt.strip():
+                raise BadRow("the prompt is empty, so the encoder has nothing to read. Write it, or remove the row.")
+            return [fitter.for_encoder_decoder([side])]
+        return [fitter.for_encoder_decoder([turn]) for turn in each_turn(side)]
+
+
+def check_special_tokens(marker: Marker) -> None:
+    """Refuses a tokenizer that puts other tokens around a text than a start and an end token."""
+    if not isinstance(marker, TransformersMarker):
+        return
+    for theirs in (marker.tokenizer("a"), marker.tokenizer(text_target="a")):
+        if added := set(theirs["input_ids"]) - {*marker.start, *marker.plain("a"), marker.end}:
+            token = marker.tokenizer.convert_ids_to_tokens(min(added))
+            raise DataError(
+                f"This tokenizer adds {token} to each text, as those with language codes do, and that is not "
+                "supported. Use a model such as T5, mT5 or BART."
+            )
+
+
+def seq2seq_batch(examples: Sequence[Tokens], start: int, width_for: Callable[[int], int]) -> dict[str, torch.Tensor]:
+    """Builds a batch for `next_token_loss`, in which `input_ids` are the decoder's and `prompt_ids` the encoder's."""
+    import torch
+
+    from trainer_core.model.losses.next_token import with_places
+
+    prompts = [one.ids[: one.prompt_length].tolist() for one in examples]
+    answers = [one.ids[one.prompt_length :].tolist() for one in examples]
+    width = width_for(max(map(len, answers)))
+    batch = {
+        "input_ids": padded([[start, *answer[:-1]] for answer in answers], width),
+        "labels": padded(answers, width, NO_LABEL),
+        "lengths": torch.tensor(list(map(len, answers))),
+        "prompt_ids": padded(prompts, width_for(max(map(len, prompts)))),
+        "prompt_lengths": torch.tensor(list(map(len, prompts))),
+    }
+    return with_places(batch)
