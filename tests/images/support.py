@@ -42,9 +42,9 @@ _GEMMA4 = {
     "tokens": {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>", "eos_token": "<turn|>"}
     | {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"},
     "more": ["<|turn>", "<|video|>", "<|channel>", "<channel|>"],
-    "images": {"patch_size": 2, "max_soft_tokens": 70, "pooling_kernel_size": 1},
+    "images": {"patch_size": 2, "max_soft_tokens": 70, "pooling_kernel_size": 2},
     "processor": {"image_seq_length": 70},
-    "config": {"vision_config": {"pooling_kernel_size": 1, "position_embedding_size": 80}},
+    "config": {"vision_config": {"pooling_kernel_size": 2, "position_embedding_size": 160}},
 }
 SEEING = {
     "SmolVLM": _SMOL | {"classes": ("Idefics3Processor", "Idefics3ImageProcessorPil")},
@@ -115,6 +115,8 @@ def save_model(family, folder):
     model.save_pretrained(folder)
     lenient = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
     parts = dict.fromkeys(whole.get_attributes()) | {"tokenizer": tokenizer, "image_processor": image_processor}
+    if family == "SmolVLM2":  # its chats read the frame rate, with or without a video
+        parts["video_processor"] = type("NoVideo", (), {"num_frames": None, "fps": None})()
     return lenient(**parts, **own["processor"], chat_template=tokenizer.chat_template)
 
 

@@ -92,7 +92,9 @@ def test_preferences_with_adapters(tmp_path, family, quantize, trains_tower):
     in_nf4 = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **settings), "device_map": "cpu"}
 
     def by_peft(folder):
-        return peft.PeftModel.from_pretrained(job.model(**in_nf4 if quantize else {}), folder, is_trainable=True)
+        return peft.PeftModel.from_pretrained(
+            job.model(**in_nf4 if quantize else {}), folder, is_trainable=True
+        ).train()
 
     plain = by_peft(tmp_path / "fresh/model")
     assert any("vis" in name for name, one in plain.named_parameters() if one.requires_grad) == trains_tower

@@ -196,6 +196,17 @@ def test_left_out_keys_take_trainers_defaults_and_the_rates_are_its_own(converte
             {"tasks.dpo.beta": 0.3},
             "lora_dropout",
         ),
+        (
+            FACTORY | {"dataset": "pictures", "media_dir": "media", "freeze_vision_tower": False},
+            {"data.fields.images": "pictures", "data.image_dir": "media", "model.vision.train": True}
+            | {"model.vision.max_pixels": 589824},
+            "",
+        ),
+        (
+            AXOLOTL | {"processor_type": "AutoProcessor", "image_size": 512, "image_resize_algorithm": "bilinear"},
+            {"model.vision.max_pixels": 262144, "model.vision.train": True, "data.image_dir": "."},
+            "image_resize_algorithm",
+        ),
     ],
 )
 def test_keys_are_carried_or_named(config, expected, dropped, converted):
@@ -219,6 +230,7 @@ def chat(**keys):
         (AXOLOTL | {"deepspeed": "absent/zero3.json"}, "backends.deepspeed.zero_stage"),
         (AXOLOTL | {"test_datasets": [{"path": "s3://a/b", "type": "alpaca"}]}, "data.valid"),
         (FACTORY | {"finetuning_type": "freeze"}, "model.freeze"),
+        (FACTORY | {"finetuning_type": "full", "dataset": "pictures", "freeze_vision_tower": False}, "model.freeze"),
         (FACTORY | {"dataset_dir": "absent", "dataset": "a,b"}, "data.train"),
     ],
 )
@@ -254,7 +266,7 @@ def test_what_cannot_be_known_must_be_filled_in(config, key, converted, tiny, ca
         (FACTORY | {"do_train": False}, "do_train: is not true"),
         (FACTORY | {"stage": "dpo", "dataset": "pairs", "pref_loss": "hinge"}, "pref_loss: a recipe has no hinge"),
         (FACTORY | {"stage": "rm", "dataset": "own"}, "dataset.own.ranking: must be true"),
-        (FACTORY | {"dataset": "pictures"}, "dataset.pictures.columns.images: a recipe has no images"),
+        (FACTORY | {"dataset": "pictures", "freeze_language_model": True}, "freeze_language_model: a recipe has no"),
         (FACTORY | {"dataset": "swapped"}, "dataset.swapped.tags.user_tag: a recipe has no way to read `gpt`"),
         (FACTORY | {"dataset": "mime"}, "dataset: data/dataset_info.json has no mime; did you mean mine?"),
     ],

@@ -30,9 +30,7 @@ CONVERTED = {
     "llama_factory/examples/extras/fsdp_qlora/llama3_lora_sft.yaml": {"model.quantize": "nf4"},
 }
 REFUSED = {
-    "axolotl/examples/llama-3-vision/lora-11b.yaml": "processor_type: a recipe has no images",
     "axolotl/examples/qwen3/reward-model.yaml": "center_rewards_coefficient: a recipe has no loss term",
-    "llama_factory/examples/train_lora/qwen3vl_lora_sft.yaml": "mllm_demo.columns.images: a recipe has no images",
     "llama_factory/examples/extras/galore/llama3_full_sft.yaml": "use_galore: a recipe has no GaLore",
 }
 
@@ -76,6 +74,18 @@ def test_it_converts_and_plans_with_a_tiny_model(name, convert, capsys):
     plan = json.loads(capsys.readouterr().out)
     assert plan["steps"] > 0
     assert (plan["trained_parameters"] < plan["parameters"]) == bool(Recipe.load("ours.yaml", changes).model.lora)
+
+
+@pytest.mark.parametrize(
+    ("name", "max_pixels"),
+    [
+        ("axolotl/examples/llama-3-vision/lora-11b.yaml", 2**26),
+        ("llama_factory/examples/train_lora/qwen3vl_lora_sft.yaml", 262144),
+    ],
+)
+def test_a_config_for_images_converts(name, max_pixels, convert):
+    values, _ = convert(shared_file(f"data/configs/{name}"))
+    assert (values["model.vision.max_pixels"], values["model.vision.train"]) == (max_pixels, False)
 
 
 @pytest.mark.parametrize("name", REFUSED)

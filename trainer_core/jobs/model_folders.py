@@ -116,6 +116,8 @@ def _own_recipe(folder: ModelFolder, overrides: Sequence[str]) -> Recipe:
     published = published_config(recipe.model)
     text = published.get("text_config") or published
     positions = text.get("max_position_embeddings") or text.get("n_positions") or _DEFAULT_SEQ_LEN
+    if recipe.task == for_models.FOR_LABELS and (file := folder.path / "tokenizer_config.json").is_file():
+        positions = min(positions, json.loads(file.read_bytes()).get("model_max_length") or positions)  # as RoBERTa's
     return _changed(recipe, "data", seq_len=min(positions, _DEFAULT_SEQ_LEN))
 
 

@@ -20,7 +20,7 @@ Values = dict[str, Any]
 # Configs take these without listing them.
 _UNLISTED_KEYS = (
     *("model_type", "attn_implementation", "experts_implementation", "num_labels", "tie_word_embeddings"),
-    *(*ROPE_KEYS, "head_dim", "pad_token_id"),
+    *(*ROPE_KEYS, "head_dim", "pad_token_id", "decoder_start_token_id"),
 )
 _LABELS = ("id2label", "label2id")
 # They say how a config was saved, and nothing about the model.

@@ -155,10 +155,10 @@ class TransformersMarker(Marker):
         return int(self.tokenizer.eos_token_id)
 
     def segments(self, texts: Sequence[str], most: int | None) -> list[list[int]]:
-        if most and most > self.tokenizer.model_max_length:
-            raise DataError(f"The model reads {self.tokenizer.model_max_length} tokens at most. Lower data.seq_len.")
         options = {"truncation": most is not None, "max_length": most, "return_token_type_ids": True}
         made = self.tokenizer(*texts, **options, verbose=False)
+        if most and len(made["input_ids"]) > (limit := self.tokenizer.model_max_length):
+            raise DataError(f"The model reads {limit} tokens at most, and a row has more. Set data.seq_len to {limit}.")
         second = next((at for at, kind in enumerate(made["token_type_ids"]) if at and kind), None)
         return [made["input_ids"]] if second is None else [made["input_ids"][:second], made["input_ids"][second:]]
 

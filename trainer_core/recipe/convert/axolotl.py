@@ -7,13 +7,14 @@ from trainer_core.errors import refuse
 from trainer_core.recipe.convert import trainer_arguments as shared
 from trainer_core.recipe.convert.axolotl_data import data_keys
 from trainer_core.recipe.convert.draft import Draft, percent
+from trainer_core.recipe.convert.images import axolotl_images
 from trainer_core.recipe.convert.keys import Keys, Name, Section
 from trainer_core.recipe.convert.sharding import sharding
 from trainer_core.recipe.secrets import without_secrets
 from trainer_core.recipe.values import Count, Positive, Texts
 
 _LACKING = shared.LACKING | {
-    "images, audio or video": "processor_type processor_kwargs image_size is_multimodal skip_prepare_dataset",
+    "such key for the processor": "processor_kwargs",
     "process reward model": "process_reward_model",
     "loss term that centres rewards": "center_rewards_coefficient",
     "variant of DPO's loss": "dpo_use_weighting dpo_norm_loss rpo_alpha dpo_loss_weights",
@@ -49,7 +50,7 @@ _NO_KEY_NEEDED = shared.NO_KEY_NEEDED | {
     "it is read from the model's files": "tokenizer_type tokenizer_use_* tokenizer_legacy is_*_derived_model "
     "cls_model_config lora_fan_in_fan_out",
     "rows are tokenised once, into ENVTRAINER_CACHE": "dataset_prepared_path dataset_processes dataset_num_proc "
-    "dataset_keep_in_memory streaming*",
+    "dataset_keep_in_memory streaming* skip_prepare_dataset",
     "rows are packed by EnvTrainer's own rule, and padded only as needed": "*sample_packing* pad_to_* *multipack*",
     "the chat template shows which token ends a turn": "eot_tokens",
     "rows are always shuffled": shared.NO_KEY_NEEDED["rows are always shuffled"] + " shuffle_*",
@@ -70,6 +71,7 @@ def from_axolotl(values: dict[str, Any], ranks: int | None, file: Path) -> Draft
     keys.refuse(_LACKING)
     task = _task(keys)
     model = _model_keys(keys)
+    axolotl_images(keys, task)
     _adapter_keys(keys, task)
     _token_keys(keys)
     data_keys(keys, task, model)

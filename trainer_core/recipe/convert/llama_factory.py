@@ -45,7 +45,8 @@ _NO_KEY_NEEDED = shared.NO_KEY_NEEDED | {
     "`trainer report` draws the curves": "plot_loss",
     "a run in run_dir is continued; --fresh starts again": "overwrite_output_dir",
     "what trains always has fp32 master weights": "pure_bf16 upcast_*",
-    "only text trains": "image_* video_* audio_* media_dir freeze_vision_tower freeze_multi_modal_projector",
+    "no dataset has media that it applies to": "image_* video_* audio_* media_dir "
+    "freeze_vision_tower freeze_multi_modal_projector",
     "model.add_tokens grows the embeddings": "resize_vocab",
     "each validation source is always reported too": "eval_on_each_dataset",
     "see `trainer eval --generate`": "predict_with_generate do_predict compute_accuracy",

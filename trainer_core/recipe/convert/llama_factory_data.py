@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from trainer_core.errors import nearest
+from trainer_core.recipe.convert.images import llama_factory_images
 from trainer_core.recipe.convert.keys import Keys, Name, Section
 from trainer_core.recipe.convert.sources import (
     PROMPTS,
@@ -35,6 +36,7 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
     folder = keys.take("dataset_dir", Name, "data")
     file = keys.find(str(Path(folder, _INFO)))
     known = _read(keys, file) if file else None
+    has_images = False
     splits, inputs = {}, set[tuple[str | None, str | None]]()
     for ours, key in (("data.train", "dataset"), ("data.valid", "eval_dataset")):
         sources = []
@@ -49,6 +51,7 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
             else:
                 entry = keys.inner(f"{key}.{name}", known[name])
                 source = _located(entry, name, file.parent, task)
+                has_images |= isinstance(named := entry.peek("columns"), dict) and bool(named.get("images"))
                 inputs.add(_read_as(entry, source, task))
                 entry.finish({"the Hugging Face hub or local files are read": "*_url *file_name"})
             sources.append(source)
@@ -56,6 +59,8 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
     _mixing(keys, splits["data.train"][1], task)
     write_sources(keys, splits)
     _joining(keys, inputs)
+    if has_images and file:
+        llama_factory_images(keys, task, file.parent)
     keys.carry("max_samples", Count, "data.max_rows")
     held_out(keys, "val_size", "other rows than LLaMA-Factory would draw")
     keys.carry("cutoff_len", Count, "data.seq_len", 2048)
@@ -90,7 +95,7 @@ def _read_as(entry: Keys, source: DatasetEntry, task: str) -> tuple[str | None, 
         entry.fault("ranking", "must be true for the stages dpo and rm, and for no other; choose another dataset")
     # Once any column is named, the others have no default.
     columns = entry.inner("columns", entry.take("columns", Section, _COLUMNS))
-    columns.refuse({"images, audio or video": "images videos audios"})
+    columns.refuse({"audio or video": "videos audios"})
     if (rating := columns.take("kto_tag", Name)) and task == "kto":
         source.fields["label"] = rating
     elif rating or task == "kto":
@@ -123,7 +128,7 @@ def _read_as(entry: Keys, source: DatasetEntry, task: str) -> tuple[str | None, 
         source.fields |= {"response": response} if response and task in ("sft", "kto") else {}
         if history not in (None, "history"):
             columns.lacks("history", "other name for that column", "rename it to history")
-    for name in ("system", "tools", "chosen", "rejected"):
+    for name in ("system", "tools", "chosen", "rejected", "images"):
         source.fields |= {name: column} if (column := columns.take(name, Name, name)) != name else {}
     columns.finish()
     return (prompt, query) if layout == "alpaca" else (None, None)
