@@ -18,8 +18,9 @@ from tests.finetuning.support import END, Job
 from tests.finetuning.test_gguf import trained
 from tests.finetuning.test_qlora import QLORA, WIDE, in_four_bits
 from trainer_core import UserError
-from trainer_core.cli import export, main
+from trainer_core.cli import main
 from trainer_core.jobs import export_check
+from trainer_core.jobs.exporting import Export
 
 TOKEN = "hf_madeUpForTheStandIn"
 
@@ -90,18 +91,18 @@ def edited(file, change):
     ],
 )
 def test_an_export_that_differs_is_not_kept(lora, tmp_path, monkeypatch, capsys, spoil, flags, message):
-    def write(*given, real=export._write):
+    def write(*given, real=Export._write):
         spoil(folder := real(*given))
         return folder
 
-    monkeypatch.setattr(export, "_write", write)
+    monkeypatch.setattr(Export, "_write", write)
     assert exporting(lora, "--output", tmp_path / "out", *flags) == 1
     assert message in capsys.readouterr().err and not any(tmp_path.iterdir())
     assert exporting(lora, "--output", tmp_path / "out", "--no-check", *(flags or ["--no-merge"])) == 0
 
 
 def test_a_gguf_file_with_weights_out_of_order_is_not_kept(lora, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer_core.export.gguf.weights.Decoder.reordered", lambda self, name, weight: weight)
+    monkeypatch.setattr("trainer_core.export.gguf.weights.Llama.stored", lambda self, name, weight: weight)
     assert exporting(lora, "--format=gguf", "--quantize=q8_0", "--output", tmp_path / "tuned.gguf") == 1
     assert not any(tmp_path.iterdir())
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
-import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,10 +14,10 @@ from typing import TYPE_CHECKING
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_which, parse_size
 from trainer_core.errors import UserError, how_to_install
-from trainer_core.files import publish, scratch_beside, size_in_words, unused_name, whole_folder
+from trainer_core.export.gguf.quantizer import LLAMA_CPP_TYPES, OWN_TYPE, find_quantizer
+from trainer_core.export.staging import names_a_file
 
 if TYPE_CHECKING:
-    from trainer_core.export.hub import Repository
     from trainer_core.run.checkpoints.manifest import Manifest
 
 SUMMARY = "Write or upload a model as safetensors or GGUF, from a run, a checkpoint, or a model or adapter folder"
@@ -64,8 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--base",
-        metavar="PATH",
-        help="with --merge, the location of the base model, if it has moved (default: where it was during training)",
+        action="append",
+        default=[],
+        metavar="original|PATH",
+        help="with --merge, `original` merges a QLoRA adapter into the unquantised base, and a path says where the "
+        "base has moved; repeat the flag for both (default: the base as it was during training)",
     )
     parser.add_argument(
         "--format",
@@ -81,14 +83,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--quantize",
-        choices=("q8_0",),
-        help="with --format gguf, quantise the weight matrices to 8 bits (default: no quantisation)",
+        type=str.lower,
+        choices=(OWN_TYPE, *LLAMA_CPP_TYPES),
+        metavar="TYPE",
+        help=f"with --format gguf, quantise the weight matrices to {OWN_TYPE}, or with llama.cpp's llama-quantize to "
+        f"one of {', '.join(LLAMA_CPP_TYPES)} (default: no quantisation)",
     )
     parser.add_argument("--shard-size", metavar="SIZE", help="the largest size of one safetensors file (default: 2GB)")
     parser.add_argument(
         "--no-check",
         action="store_true",
-        help="skip the check that loads the export and compares it with the checkpoint",
+        help="skip the check that loads the export and compares it with the checkpoint, and the measures of "
+        "what quantisation changed",
     )
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="allow the Python code in a model folder to run"
@@ -96,17 +102,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainer_core.run.checkpoints.moving_average import with_moving_average
-
     shard_bytes = parse_size("2GB" if args.shard_size is None else args.shard_size, "--shard-size", 1000)
     _check_destination(args)
     _settle_format(args)
-    if args.base and not args.merge:
-        raise UserError("--base names the model to merge into; add --merge")
+    _settle_base(args)
     if args.average < 1 or (args.average > 1 and args.which == "best"):
         raise UserError("--average takes a count of the newest checkpoints, 1 or more, and does not go with --best")
     if args.ema and args.average > 1:
         raise UserError("--ema and --average are two ways to average the weights; keep one")
+    from trainer_core.jobs.exporting import Export
+    from trainer_core.run.checkpoints.moving_average import with_moving_average
+
     repository = None
     if args.push is not None:
         from trainer_core.export.hub import Repository
@@ -121,11 +127,22 @@ def run(args: argparse.Namespace) -> int:
         reason = _why_merge_too(manifest) if args.merge is None else None
         if reason and repository:
             raise UserError(f"{reason}; add --merge to upload a merged model, or --no-merge for the adapter")
-        _export(manifest, earlier, args, output, shard_bytes, repository)
+        export = Export(
+            manifest=manifest,
+            earlier=earlier,
+            is_moving_average=args.ema,
+            merge=bool(args.merge),
+            base=args.base,
+            into_original=args.original,
+            is_gguf=args.format == "gguf",
+            precision=args.precision,
+            shard_bytes=shard_bytes,
+            check=not args.no_check,
+        )
+        export.run(output, is_kept=args.output is not None, repository=repository)
         if reason:
             _note(f"{reason}, so a merged model is also written. Serve that one")
-            args.merge = True
-            _export(manifest, earlier, args, output / "merged", shard_bytes, None)
+            replace(export, merge=True).run(output / "merged")
     return 0
 
 
@@ -138,8 +155,8 @@ def _open(args: argparse.Namespace, held: ExitStack) -> Manifest:
         return held.enter_context(reading_model(source, "last" if args.average > 1 else args.which, _note))
     source.refuse_choices(last=args.which == "last", best=args.which == "best", ema=args.ema, average=args.average > 1)
     if not source.is_adapter:
-        if args.merge is False or args.base:
-            flag = "--base" if args.base else "--no-merge"
+        if args.merge is False or args.base or args.original:
+            flag = "--no-merge" if args.merge is False else "--base"
             raise UserError(f"{flag} is for an adapter, and {source.path} holds a full model; remove the flag")
         args.merge = True  # a run's merged/ was written from the checkpoint of an adapter
     if (checkpoint := held.enter_context(its_checkpoint(source, _note))) is not None:
@@ -171,17 +188,13 @@ def _averaged_with(manifest: Manifest, args: argparse.Namespace, held: ExitStack
     return held.enter_context(reading_earlier(manifest, args.average))
 
 
-def _names_a_file(output: Path) -> bool:
-    return output.suffix.lower() == ".gguf" and not output.is_dir()
-
-
 def _check_destination(args: argparse.Namespace) -> None:
     if args.public and args.push is None:
         raise UserError("--public goes with --push")
     if args.output is None:
         if args.push is None:
             raise UserError("say where the model goes: --output DIR, --push REPO, or both")
-    elif _names_a_file(args.output):
+    elif names_a_file(args.output):
         if args.format != "gguf":
             raise UserError(f"{args.output} names a GGUF file; add --format gguf")
         if args.output.exists() or args.output.is_symlink() or not args.output.name.isprintable():
@@ -198,6 +211,8 @@ def _settle_format(args: argparse.Namespace) -> None:
         raise UserError("--format gguf writes one file; remove --shard-size")
     if is_gguf and find_spec("gguf") is None:
         raise UserError(f"--format gguf needs the gguf package; {how_to_install('gguf')}")
+    if args.quantize in LLAMA_CPP_TYPES:
+        find_quantizer(args.quantize)
     args.precision = args.quantize or args.precision or ("fp16" if is_gguf else "fp32")
     if is_gguf and args.merge is False:
         raise UserError("--format gguf always writes a merged model; remove --no-merge")
@@ -205,99 +220,14 @@ def _settle_format(args: argparse.Namespace) -> None:
         args.merge = True
 
 
+def _settle_base(args: argparse.Namespace) -> None:
+    if args.base and not args.merge:
+        raise UserError("--base names the model to merge into; add --merge")
+    paths = [one for one in args.base if one != "original"]
+    if len(paths) > 1:
+        raise UserError("--base takes one path, and may be repeated only for `original`")
+    args.original, args.base = "original" in args.base, next(iter(paths), None)
+
+
 def _note(text: str) -> None:
     say(f"note: {text}")
-
-
-def _export(
-    manifest: Manifest,
-    earlier: list[Manifest],
-    args: argparse.Namespace,
-    output: Path,
-    shard_bytes: int,
-    repository: Repository | None,
-) -> None:
-    from trainer_core.export.model_card import hub_base, model_card
-    from trainer_core.export.safetensors import is_adapter
-    from trainer_core.jobs.export_check import check_export
-    from trainer_core.jobs.trained import recipe_of
-    from trainer_core.model.precision import settled_precision
-
-    as_adapter = is_adapter(manifest) and not args.merge
-    if repository and as_adapter and not hub_base(manifest):
-        raise UserError("this adapter's base is a local folder, which no one on the hub could load; add --merge")
-    if (precision := args.precision) == "base":
-        precision = settled_precision(precision, recipe_of(manifest, args.base).model, "--precision base")
-    files: dict[str, Path] = {}
-    try:
-        with _staged(output, files) as scratch:
-            name = output.name if _names_a_file(output) else "model.gguf"
-            written = _write(manifest, earlier, args, precision, scratch / name, shard_bytes)
-            verdict = None if args.no_check else check_export(manifest, written, precision, args.base, _note, earlier)
-    except OSError as error:
-        raise UserError(f"cannot write {output}: {error}; choose an --output that has room") from None
-    what = f"the adapter of step {manifest.progress.step}" if as_adapter else f"step {manifest.progress.step}"
-    if manifest.from_folder:
-        what = "the adapter" if as_adapter else "the merged model" if is_adapter(manifest) else "the model"
-    if args.ema:
-        what = f"the moving average up to step {manifest.progress.step}"
-    if earlier:
-        what = f"the mean of steps {', '.join(str(one.progress.step) for one in earlier)} and {manifest.progress.step}"
-    how = f"in {precision} ({size_in_words(sum(file.stat().st_size for file in files.values()))})"
-    if args.output:
-        say(f"Wrote {what} to {output} {how}" + (f", and {files['Modelfile']} for Ollama" if output.is_file() else ""))
-    if verdict:
-        say(verdict, flush=True)
-    if repository:
-        library = "gguf" if args.format == "gguf" else "peft" if as_adapter else "transformers"
-        weights = precision
-        if earlier or args.ema:
-            weights += f", {what}; the results are those of the last step's own weights"
-        card = model_card(manifest, repository.name.partition("/")[2], library, weights)
-        address = repository.upload({**files, "README.md": card.encode()}, f"Upload {what} in {precision}", _note)
-        say(f"Uploaded {what} to {address} {how}, where it is {'public' if args.public else 'private'}")
-
-
-def _write(
-    manifest: Manifest,
-    earlier: list[Manifest],
-    args: argparse.Namespace,
-    precision: str,
-    gguf_file: Path,
-    shard_bytes: int,
-) -> Path:
-    """Writes the export. Returns `gguf_file`, or for safetensors the folder that contains that path."""
-    from trainer_core.export.safetensors import export_model
-    from trainer_core.startup.devices import DTYPES
-
-    if args.format == "gguf":
-        from trainer_core.export.gguf.export import export_gguf
-
-        export_gguf(manifest, gguf_file, precision, args.base, _note, earlier)
-        return gguf_file
-    folder, dtype = gguf_file.parent, DTYPES[precision]
-    export_model(
-        manifest, folder, dtype, shard_bytes, merge=bool(args.merge), base_path=args.base, notice=_note, earlier=earlier
-    )
-    return folder
-
-
-@contextmanager
-def _staged(output: Path, files: dict[str, Path]) -> Iterator[Path]:
-    """Yields a scratch folder. On success, moves its files to `output` and records their final paths in `files`."""
-    if not _names_a_file(output):
-        with whole_folder(place := output.resolve()) as scratch:
-            yield scratch
-        files |= {file.relative_to(place).as_posix(): file for file in sorted(place.rglob("*")) if file.is_file()}
-        return
-    (scratch := scratch_beside(output)).mkdir(parents=True)
-    try:
-        yield scratch
-        if output.exists():
-            raise UserError(f"{output} was created by something else during the export; give --output a new name")
-        plain, own = output.with_name("Modelfile"), output.with_suffix(".Modelfile")
-        files |= {output.name: output, "Modelfile": unused_name(own) if plain.exists() else plain}
-        for name, path in files.items():
-            publish(scratch / name, path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

@@ -27,7 +27,7 @@ class Repository:
             raise UserError(f"--push {name} is not a repository's name; write it as USER/MODEL") from None
         if not (token := get_token()):
             raise UserError("--push needs a token with write access; run `hf auth login`, or set HF_TOKEN")
-        self._token, self._api, self._public = token, HfApi(token=token), public
+        self._token, self._api, self.is_public = token, HfApi(token=token), public
         with self._failing_as(UserError, "the hub did not confirm your token"):
             user = self._api.whoami()
         if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
@@ -41,9 +41,9 @@ class Repository:
                 found = self._api.model_info(self.name)
             except RepositoryNotFoundError:
                 return []
-        if not found.private and not self._public:
+        if not found.private and not self.is_public:
             raise UserError(f"{self.name} is public; add --public to publish this model, or name a new repository")
-        if found.private and self._public:
+        if found.private and self.is_public:
             raise UserError(f"{self.name} is private; leave out --public, or make it public on the hub first")
         return [file.rfilename for file in found.siblings or ()]
 
@@ -52,7 +52,7 @@ class Repository:
         replaces = any(map(_OF_A_MODEL.fullmatch, files))
         stale = [name for name in self._files() if replaces and _OF_A_MODEL.fullmatch(name) and name not in files]
         with self._failing_as(RunError, f"cannot upload to {self.name}"):
-            address = self._api.create_repo(self.name, private=not self._public, exist_ok=True)
+            address = self._api.create_repo(self.name, private=not self.is_public, exist_ok=True)
             changes: list[CommitOperation] = [CommitOperationAdd(*file) for file in files.items()]
             changes += map(CommitOperationDelete, stale)
             self._api.create_commit(self.name, changes, commit_message=message)

@@ -1,21 +1,27 @@
 """Merges a LoRA checkpoint's adapter into the weights of its base model."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 import transformers
 
-from trainer_core.errors import Problem, UserError
+from trainer_core.errors import UserError
 from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG, DOWN, MAGNITUDE, UP, scale_of
 from trainer_core.model.adapters.expert_lora import change_of, wrappers_of
 from trainer_core.model.adapters.nf4 import as_quantized
+from trainer_core.model.config import published_config
 from trainer_core.model.weights.pretrained import PretrainedWeights
 from trainer_core.model.weights.slices import WEIGHT, Box, Shape
 from trainer_core.recipe.model import Model
 from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.run.checkpoints.reader import CheckpointReader
+
+_FIX = "give the model that the run started from as --base"
 
 
 def base_of(manifest: Manifest, path: str | None) -> Model:
@@ -27,6 +33,33 @@ def base_of(manifest: Manifest, path: str | None) -> Model:
         trust_remote_code=own.get("trust_remote_code", False),
         config={key: value for key, value in own["config"].items() if key == "model_type"},
     )
+
+
+def has_quantized_base(manifest: Manifest) -> bool:
+    return bool((manifest.base or {}).get("quantized"))
+
+
+def on_original_base(manifest: Manifest, path: str | None) -> Manifest:
+    """Shows a QLoRA checkpoint as the same adapter on the base as it was before training quantised it."""
+    assert manifest.base is not None
+    section = base_of(manifest, path)
+    with _opening(section):
+        settings = published_config(section).get("quantization_config") or {}
+    if settings.get("load_in_4bit"):
+        raise UserError(
+            f"--base original: {section.path} was published in four bits, so it has no original "
+            "weights; remove --base original to merge into its 4-bit values"
+        )
+    recipe = manifest.recipe | {"model": manifest.recipe["model"] | {"quantize": None}}
+    return replace(manifest, recipe=recipe, base=manifest.base | {"quantized": []})
+
+
+@contextmanager
+def _opening(base: Model) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"cannot open the base {base.path}: {error.problems[0].message}. Or {_FIX}") from None
 
 
 def _empty_model(assets: Path, trusted: bool) -> Any:
@@ -64,13 +97,10 @@ class MergedWeights:
             name for name in self._own if name not in self.shapes and not name.endswith((DOWN, UP, MAGNITUDE))
         ]:
             raise UserError(f"{added[0]} comes from a plugin, and the base has no such weight; use the adapter")
-        path, fix = section.path, "give the model that the run started from as --base"
-        try:
+        with _opening(section):
             self._base = PretrainedWeights(model, section, self._own, may_grow=True)
-        except UserError as error:
-            raise UserError(Problem(f"cannot open the base {path}: {error.problems[0].message}. Or {fix}")) from None
         if self._base.digest() != manifest.base["weights"]:
-            raise UserError(f"the weights in {path} are not those that this adapter was trained on; {fix}")
+            raise UserError(f"the weights in {section.path} are not those that this adapter was trained on; {_FIX}")
 
     def read(self, name: str) -> torch.Tensor:
         if name in self._own:

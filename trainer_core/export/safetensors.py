@@ -12,7 +12,7 @@ import torch
 
 from trainer_core.errors import UserError
 from trainer_core.export.averaging import MeanReader, mean_of
-from trainer_core.export.merging import MergedWeights, base_of
+from trainer_core.export.merging import MergedWeights, base_of, has_quantized_base
 from trainer_core.model.adapters.adapter_base import lost_under_peft
 from trainer_core.model.adapters.adapter_files import (
     ADAPTER_CONFIG,
@@ -53,7 +53,10 @@ class Weights:
     def report(self, notice: Callable[[str], None]) -> None:
         if self.merged and self.merged.squares[0]:
             error = (self.merged.squares[0] / self.merged.squares[1]).sqrt()
-            notice(f"the adapter is merged into the quantised base, which differs by {error:.1%} from the original")
+            notice(
+                f"the adapter is merged into the quantised base, which differs by {error:.1%} from the original; "
+                "--base original merges it into that instead"
+            )
 
 
 def export_model(
@@ -159,8 +162,7 @@ def why_merge(manifest: Manifest) -> str | None:
     """Returns the reason why this checkpoint's adapter needs a merged model beside it, or None."""
     if not is_adapter(manifest):
         return None
-    is_quantized = bool((manifest.base or {}).get("quantized"))
-    reasons = lost_under_peft(manifest.assets, base_of(manifest, None), is_quantized)
+    reasons = lost_under_peft(manifest.assets, base_of(manifest, None), has_quantized_base(manifest))
     return f"the adapter alone would not behave as trained under peft, as {' and '.join(reasons)}" if reasons else None
 
 

@@ -17,7 +17,8 @@ from torch import Tensor
 from indexed_data.errors import DataError
 from indexed_data.tokenizer.base import PROBE
 from trainer_core.errors import RunError, UserError
-from trainer_core.files import size_in_words
+from trainer_core.files import counted, size_in_words
+from trainer_core.jobs.moved_answers import ANSWER_ROWS, Answers
 from trainer_core.jobs.trained import Trained, recipe_of
 from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG
 from trainer_core.model.exported import load_exported
@@ -48,15 +49,25 @@ class _Expected:
     stops: list[int]
     """The stop tokens, which are empty for a model that does not generate text."""
     is_patched: bool
+    answers: Answers | None
 
 
 def check_export(
-    manifest: Manifest, path: Path, precision: str, base: str | None, notice: Notice, earlier: Sequence[Manifest] = ()
+    manifest: Manifest,
+    path: Path,
+    precision: str,
+    base: str | None,
+    notice: Notice,
+    earlier: Sequence[Manifest] = (),
+    quantized: Path | None = None,
 ) -> str | None:
-    """Checks a folder or GGUF file. Returns a line on what matches, or None after telling `notice` why it cannot."""
+    """Checks a folder or GGUF file. Returns a line on what matches, or None after telling `notice` why it cannot.
+
+    `quantized` is that GGUF file, or one made from it. A second line then says how far its answers moved.
+    """
     try:
         with quiet_transformers():
-            expected = _expected(manifest, base, (path / ADAPTER_CONFIG).is_file(), earlier)
+            expected = _expected(manifest, base, path, earlier, quantized is not None)
     except Exception as error:  # a user's task or model may need what only its own script gives it
         is_ours = isinstance(error, UserError | DataError)
         cause = error if is_ours else f"the trained model does not run ({error!r:.300})"
@@ -65,8 +76,9 @@ def check_export(
     gc.collect()
     try:
         with quiet_transformers():
-            compare = _compare_gguf if path.is_file() else _compare_folder
-            return compare(expected, path, manifest.assets, precision)
+            if path.is_file():
+                return _compare_gguf(expected, path, manifest.assets, precision, quantized)
+            return _compare_folder(expected, path, manifest.assets, precision)
     except Exception as error:  # a reader fails in its own ways
         fault = str(error) if isinstance(error, _Differs) else f"it cannot be loaded and run ({error!r:.300})"
     if expected.is_patched:
@@ -79,7 +91,10 @@ class _Differs(Exception):
     pass
 
 
-def _expected(manifest: Manifest, base: str | None, is_adapter: bool, earlier: Sequence[Manifest]) -> _Expected:
+def _expected(
+    manifest: Manifest, base: str | None, path: Path, earlier: Sequence[Manifest], with_answers: bool
+) -> _Expected:
+    is_adapter, context = (path / ADAPTER_CONFIG).is_file(), _context_of(manifest.assets) if path.is_file() else None
     if earlier and (manifest.assets / ADAPTER_CONFIG).is_file():
         raise UserError("no single adapter gives the mean of several, so there is nothing to compare it with")
     if not (manifest.assets / "config.json").is_file():
@@ -93,15 +108,17 @@ def _expected(manifest: Manifest, base: str | None, is_adapter: bool, earlier: S
     try:
         datasets = task.datasets()
         found = datasets.valid or (datasets.typical_rows or (lambda: datasets.train(_ROWS, task.recipe.seed)))()
-        shown = [task.show(found[number]) for number in range(min(_ROWS, len(found)))]
+        shown = [task.show(found[number]) for number in range(min(ANSWER_ROWS if with_answers else _ROWS, len(found)))]
         if not all("input_ids" in row for row in shown):
             raise UserError("the task's rows have no input_ids")
-        rows, stops = [list(row["input_ids"])[:_TOKENS] for row in shown], task.served_stops()
-        source = f"{len(rows)} row{'s' if len(rows) > 1 else ''} of the run's data"
+        rows, stops = [list(row["input_ids"])[:_TOKENS][:context] for row in shown[:_ROWS]], task.served_stops()
+        source = f"{counted(len(rows), 'row')} of the run's data"
+        place = counted(len(shown), "held-out row" if datasets.valid else "training row")
     except (UserError, DataError, OSError):
         if task.tokenizer is None:
             raise UserError("the run's rows cannot be read here") from None
-        rows = [task.tokenizer.encode_batch([PROBE])[0].tolist()[: task.recipe.data.seq_len]]
+        rows = [task.tokenizer.encode_batch([PROBE])[0].tolist()[: task.recipe.data.seq_len][:context]]
+        shown, place = [{"input_ids": rows[0]}], "a sample text"
         ends = [] if task.tokenizer.eos_id is None else [task.tokenizer.eos_id]
         stops = generation_settings(task.recipe.model, task.config, ends)["eos_token_id"]
         source = "a sample text" + ("" if manifest.from_folder else ", since the run's rows cannot be read here")
@@ -110,7 +127,14 @@ def _expected(manifest: Manifest, base: str | None, is_adapter: bool, earlier: S
     writes = hasattr(model, "can_generate") and model.can_generate()
     if not all(output.isfinite().all() for output in outputs):
         raise UserError("the trained model's own logits are not finite")
-    return _Expected(rows, source, task, outputs, stops if writes else [], trained.is_patched)
+    answers = Answers(model, shown, context, place) if with_answers else None
+    return _Expected(rows, source, task, outputs, stops if writes else [], trained.is_patched, answers)
+
+
+def _context_of(assets: Path) -> int:
+    from trainer_core.export.gguf.weights import decoder_in
+
+    return decoder_in(assets).context
 
 
 def _free_memory() -> int:
@@ -183,28 +207,45 @@ def _compare_folder(expected: _Expected, folder: Path, assets: Path, precision: 
     return _in_words(expected, "peft" if is_adapter else "transformers", parts)
 
 
-def _compare_gguf(expected: _Expected, file: Path, assets: Path, precision: str) -> str:
+def _compare_gguf(expected: _Expected, file: Path, assets: Path, precision: str, quantized: Path | None) -> str:
     import gguf
+
+    from trainer_core.export.gguf.vocabulary import Vocabulary
 
     def field(name: str) -> Any:
         return fields[name].contents() if name in fields else None
 
-    fields, tokenizer = gguf.GGUFReader(file).fields, transformers.AutoTokenizer.from_pretrained(assets)
+    fields = gguf.GGUFReader(quantized or file).fields
+    vocabulary = Vocabulary(assets, stored_format(assets, expected.task.recipe.model_dump()) or PromptFormat())
+    ids = vocabulary.tokenizer.get_vocab()
     tokens = field("tokenizer.ggml.tokens")
-    if wrong := [text for text, number in tokenizer.get_vocab().items() if tokens[number] != text]:
+    if wrong := [text for text, number in ids.items() if number < len(tokens) and tokens[number] != text]:
         raise _Differs(f"the token {wrong[0]!r} has a different id")
-    trained = stored_format(assets, expected.task.recipe.model_dump()) or PromptFormat()
-    if field("tokenizer.chat_template") != trained.as_jinja(tokenizer):
+    if field("tokenizer.chat_template") != vocabulary.template:
         raise _Differs("it has a different chat template")
     stops = _stops_agree(expected, [field(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")])
-    # transformers does not read all of a file's settings, such as Llama 3's rotary factors.
-    config = transformers.AutoConfig.from_pretrained(assets)
-    if config.model_type == "mistral":  # which is a Llama in GGUF
-        config = transformers.LlamaConfig(**{key: v for key, v in config.to_dict().items() if key != "model_type"})
-    with redirect_stderr(io.StringIO()):  # its progress bar has no switch
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            file.parent, gguf_file=file.name, config=config, dtype=torch.float32
-        )
+    model = _load_gguf(file, assets)
     parts = ["vocabulary", *stops, _logits_agree(expected, model, precision)]
     unchecked = "how llama.cpp splits text and reads the architecture's settings, and the Modelfile"
-    return f"{_in_words(expected, 'gguf and transformers', parts)}. Not checked: {unchecked}"
+    reader = "gguf and transformers" + ("" if quantized in (None, file) else f", in {precision} before quantising")
+    verdict = f"{_in_words(expected, reader, parts)}. Not checked: {unchecked}"
+    if quantized is None or expected.answers is None:
+        return verdict
+    if quantized != file:
+        del model
+        gc.collect()
+        model = _load_gguf(quantized, assets)
+    if (moved := expected.answers.moved_in(model)) is None:
+        raise _Differs("its logits are not finite")
+    return f"{verdict}\n{moved}"
+
+
+def _load_gguf(file: Path, assets: Path) -> Any:
+    from trainer_core.export.gguf.weights import decoder_in
+
+    # transformers does not read all of a file's settings, such as Llama 3's rotary factors.
+    config = decoder_in(assets).config
+    with redirect_stderr(io.StringIO()):  # its progress bar has no switch
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            file.parent, gguf_file=file.name, config=config, dtype=torch.float32
+        )

@@ -13,7 +13,10 @@ _ROLES = {"s": "system", "u": "user", "a": "assistant"}
 _SYSTEM = '{{ if .System }}{{ .System }}{{ "\\n\\n" }}{{ end }}'
 
 
-def modelfile(weights: str, tokenizer: Any, trained: PromptFormat, notice: Callable[[str], None]) -> str:
+def modelfile(
+    weights: str, tokenizer: Any, trained: PromptFormat, notice: Callable[[str], None], opening: str = ""
+) -> str:
+    """`opening` is text to put before every prompt."""
     template: str | None = "{{ .Prompt }}"
     if not trained.is_chat:
         template = _SYSTEM + _last_message(trained.served_parts(tokenizer))
@@ -25,7 +28,7 @@ def modelfile(weights: str, tokenizer: Any, trained: PromptFormat, notice: Calla
     if template is None:
         notice("the Modelfile has no TEMPLATE, since this chat template changes or refuses a user's message; write one")
         return f"FROM ./{weights}\n"
-    return f'FROM ./{weights}\nTEMPLATE """{template}"""\n'
+    return f'FROM ./{weights}\nTEMPLATE """{opening and _quoted(opening)}{template}"""\n'
 
 
 def _quoted(text: str) -> str:
