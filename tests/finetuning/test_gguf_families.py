@@ -4,6 +4,8 @@ import copy
 import io
 import json
 import random
+import shutil
+import subprocess
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,7 +16,7 @@ import transformers
 from transformers import AutoTokenizer
 
 from tests.finetuning.support import Job
-from tests.finetuning.test_gguf import SHAPE, exported, llama_cpp, needs_llama_cpp
+from tests.finetuning.test_gguf import SHAPE, exported, free_port, llama_cpp, needs_llama_cpp, served
 from tests.harness.families import class_for
 from trainer_core import UserError
 from trainer_core.cli import main
@@ -290,6 +292,39 @@ def test_mistrals_own_tokenizer_file_gives_mistral_commons_ids(tmp_path, file):
                 assert prompt_ids(ask, opening + chat) == ids_of(opening + chat), opening + chat
         asked = [[{"role": "user", "content": text}] for text in AWKWARD[2:]]
         assert_same_answers(ask, model, [(chat, ids_of(chat)) for chat in asked])
+
+
+@pytest.mark.skipif(not shutil.which("ollama"), reason="ollama is not on the PATH")
+@pytest.mark.exhaustive
+# Ollama's sliding window is one token wider than transformers', so these prompts stay within it.
+@pytest.mark.parametrize("config", [LLAMA, GEMMA | {"sliding_window": 200}], ids=["llama", "gemma"])
+def test_ollama_gives_the_same_prompt_and_next_token(tmp_path, monkeypatch, config):
+    place, port = tmp_path / "tokenizer", free_port()
+    is_llama = config is LLAMA
+    job = tuned(
+        tmp_path, config, llama_tokenizer(place, learned(), chat_template=ROLES) if is_llama else gemma_tokenizer(place)
+    )
+    folder = exported(job, "--format=gguf", "--precision=fp32")
+    model, tokenizer = (kind.from_pretrained(job.run / "model") for kind in (job.kind, AutoTokenizer))
+    for name, value in {"HOME": str(tmp_path), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}.items():
+        monkeypatch.setenv(name, value)
+    with served(["ollama", "serve"], port) as ask:
+        ask("api/show", model="tuned")
+        subprocess.run(["ollama", "create", "tuned", "-f", folder / "Modelfile"], check=True)
+        compared = 0
+        # Ollama's own engine, which runs Gemma, cuts three line breaks into two and one.
+        for text in (text for text in [*AWKWARD, *jumbles(20)] if is_llama or "\n\n\n" not in f"\n{text}"):
+            chat = [{"role": "user", "content": text}]
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+            options = {"num_predict": 1, "temperature": 0, "repeat_penalty": 1, "num_thread": 1}
+            reply = ask("api/chat", model="tuned", messages=chat, stream=False, options=options, logprobs=True)
+            assert reply["prompt_eval_count"] == len(ids), text
+            chance, token = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1).max(0)
+            if (word := tokenizer.decode(token).strip()).isalnum():  # Ollama reports no token that prints nothing
+                found, compared = reply["logprobs"][0], compared + 1
+                # Its cache of keys and values is in fp16.
+                assert (found["token"].strip(), found["logprob"]) == (word, pytest.approx(chance.item(), abs=0.02))
+        assert compared >= 3
 
 
 def test_a_gemma_folder_may_have_fewer_rows_than_tokens(tmp_path, capsys):

@@ -1,10 +1,12 @@
 """A QLoRA adapter merged into either base, against peft with bitsandbytes."""
 
+import json
 import re
 
 import peft
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM
 
 from tests.finetuning.support import ROWS, Job, held_out, ids_of
@@ -55,6 +57,26 @@ def test_both_merges_and_their_losses_equal_pefts(tmp_path, capsys, dora):
     assert "on the original base to" in printed and "Loaded back" in printed and "differs by" not in printed
     assert losses_in(printed) == pytest.approx(losses, abs=1e-4)
     assert_weights_equal(tmp_path / "whole", right["original"])
+
+
+def test_both_merges_of_adapters_on_fused_experts_equal_pefts(tmp_path, capsys):
+    config = WIDE | {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    job = Job(tmp_path, "sft", config, model=QLORA, **FAST)
+    job.fit()
+    rounded = AutoModelForCausalLM.from_pretrained(job.start)
+    for name in json.loads((job.run / "model/base_in_nf4.json").read_text()):
+        weight = rounded.get_parameter(name)
+        weight.data = dequantize_4bit(*quantize_4bit(weight.data, blocksize=64, quant_type="nf4"))
+    right = {
+        "4-bit": peft.PeftModel.from_pretrained(rounded, job.run / "model").merge_and_unload(),
+        "original": merged_by_peft(job),
+    }
+    for name, flags in {"4-bit": [], "original": ["--base=original"]}.items():
+        assert merging(job.run, tmp_path / name, *flags) == 0
+        assert_weights_equal(tmp_path / name, right[name])
+        loss = job.loss(right[name], None, held_out(ROWS)).item()
+        printed = capsys.readouterr().out
+        assert losses_in(printed)[name] == pytest.approx(loss, abs=1e-4) and "Loaded back" in printed
 
 
 def test_the_original_may_have_moved_and_the_adapter_may_be_a_folder(tmp_path, capsys):

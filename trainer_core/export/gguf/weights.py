@@ -159,6 +159,7 @@ class Gemma3(Decoder):
         if self._period > 1:
             writer.add_sliding_window(self.config.sliding_window)
             writer.add_rope_freq_base_swa(self._sliding["rope_theta"])
+            writer.add_float32("gemma3.rope.local.freq_base", self._sliding["rope_theta"])  # Ollama's name for it
         if self._period not in (1, 6):  # six is llama.cpp's default
             writer.add_sliding_window_pattern(self._period)
         if self.config.final_logit_softcapping:
