@@ -204,15 +204,16 @@ def test_llama_2_gives_the_same_ids_and_answers(tmp_path, capsys, files, templat
 @pytest.mark.parametrize(
     ("file", "model_type", "template"),
     [
-        ("tokenizer.model.v1", "mistral", ROLES),
+        (None, "mistral", ROLES),
+        pytest.param("tokenizer.model.v1", "mistral", ROLES, marks=pytest.mark.exhaustive),
         pytest.param("tokenizer.model.v1", "llama", INST, marks=pytest.mark.exhaustive),
         pytest.param("mistral_instruct_tokenizer_240323.model.v3", "mistral", INST, marks=pytest.mark.exhaustive),
     ],
-    ids=["v1", "v1-as-llama", "v3"],
+    ids=["small", "v1", "v1-as-llama", "v3"],
 )
 def test_mistral_gives_the_same_ids_and_answers_within_its_window(tmp_path, capsys, file, model_type, template):
-    config = LLAMA | {"model_type": "mistral", "vocab_size": 32769, "sliding_window": 128}
-    content = mistral_file(file).read_bytes()
+    config = LLAMA | {"model_type": "mistral", "vocab_size": 32769 if file else 500, "sliding_window": 128}
+    content = mistral_file(file).read_bytes() if file else learned()
     folder = llama_tokenizer(tmp_path / "tokenizer", content, model_type=model_type, chat_template=template)
     assert_llama_cpp_agrees(tuned(tmp_path, config, folder), config, with_a_space)
     assert "context length is the window's 128 tokens" in capsys.readouterr().out

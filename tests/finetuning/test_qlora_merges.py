@@ -79,6 +79,7 @@ def test_both_merges_of_adapters_on_fused_experts_equal_pefts(tmp_path, capsys):
         assert losses_in(printed)[name] == pytest.approx(loss, abs=1e-4) and "Loaded back" in printed
 
 
+@pytest.mark.exhaustive
 def test_the_original_may_have_moved_and_the_adapter_may_be_a_folder(tmp_path, capsys):
     job = Job(tmp_path, "sft", WIDE, model=QLORA, **FAST)
     job.fit()
