@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import subprocess
 
 import gguf
@@ -103,3 +104,11 @@ def test_a_quantiser_that_fails_leaves_nothing(job, tmp_path, monkeypatch, capsy
     for name in ("tuned.gguf", "folder"):
         assert main(["export", str(job.run), "--format=gguf", "--quantize=q4_0", "--output", str(tmp_path / name)]) == 1
         assert "llama-quantize failed (" in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+def test_an_export_that_is_terminated_leaves_nothing(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainer_core.export.gguf.weights.Llama.stored", lambda *_: signal.raise_signal(signal.SIGTERM))
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        main(["export", str(job.run), "--format=gguf", "--output", str(tmp_path / "tuned.gguf")])
+    assert not any(tmp_path.iterdir()) and signal.getsignal(signal.SIGTERM) == before

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import json
+import signal
+import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
@@ -119,6 +121,9 @@ def run(args: argparse.Namespace) -> int:
 
         repository = Repository(args.push, args.public)
     with ExitStack() as held:
+        # By default SIGTERM would skip the clean-up, and leave scratch files as large as the model.
+        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        held.callback(signal.signal, signal.SIGTERM, before)
         manifest = _open(args, held)
         if args.ema:
             manifest = with_moving_average(manifest)
