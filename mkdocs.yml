@@ -35,6 +35,8 @@ nav:
       - guides/grpo.md
       - guides/agents.md
       - guides/distill.md
+      - guides/images.md
+      - guides/classify.md
   - Pretraining:
       - guides/data.md
       - guides/corpora.md

@@ -30,6 +30,7 @@ A class shows its own members, and also has those of its base class.
 SECTIONS = {
     "Tasks": ("plugins.task", "plugins.datasets", "data.corpora", "data.detection", "data.examples", "indexed_data.r"),
     "Losses and frozen models": ("model.losses", "model.labels", "model.companions", "model.frozen", "model.exported"),
+    "Images": ("model.images",),
     "Roll-outs and scoring": ("plugins.rollout", "evaluate", "launch.function_process", "recipe.functions"),
     "Backends": ("plugins.backend", "plugins.ordered_sum", "model", "optim", "parallel"),
     "Callbacks and observers": ("plugins.callback", "plugins.observer", "plugins.tensors", "run.checkpoints"),

@@ -106,14 +106,16 @@ def stand_ins(text):
     shutil.copy(ROOT / "trainer_core/model/plain_chat.jinja", "tiny/chat_template.jinja")
     shutil.copytree("tiny", "NEW")
     shutil.copytree(ROOT / "recipes", "recipes")
-    for name, page in (("chats.jsonl", "sft.md"), ("pairs.jsonl", "reward.md"), ("ratings.jsonl", "kto.md")):
-        rows = blocks((GUIDES / page).read_text(), "json")[0]
-        Path(name).write_text("".join(rows.replace('?"', f'? ({number})"') for number in range(20)))
+    for name, page in {"chats": "sft", "pairs": "reward", "ratings": "kto", "reviews": "classify"}.items():
+        rows = blocks((GUIDES / f"{page}.md").read_text(), "json")[0]
+        Path(f"{name}.jsonl").write_text("".join(rows.replace('?"', f'? ({number})"') for number in range(20)))
     for path, field in (("web/a.jsonl.zst", "text"), ("code/a.jsonl", "content")):
         Path(path).parent.mkdir()
         with pyarrow.output_stream(path) as file:
             file.write((json.dumps({field: "some words " * 60}) + "\n").encode() * 200)
-    text = re.sub(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?", "./tiny", text).replace("google-t5/t5-small", "./t5")
+    text = re.sub(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?|distilbert/distilbert-base-uncased", "./tiny", text).replace(
+        "google-t5/t5-small", "./t5"
+    )
     for block in blocks(text, "yaml"):
         if named := re.match(r"# (\S+\.yaml)\n", block):
             Path(named[1]).write_text(block)

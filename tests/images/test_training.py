@@ -66,6 +66,8 @@ def test_packed_and_mixed_rows_on_each_engine_in_turn(tmp_path, family, trains_t
     monkeypatch.setattr("sys.stdin", io.StringIO("#30#\n"))
     assert main(["chat", str(job.run), "--image", str(tmp_path / "30.png"), "--max-new-tokens", "6"]) == 0
     assert capsys.readouterr().out == answers[0]["answer"] + "\n"
+    assert main(["export", str(job.run), "--output", str(tmp_path / "exported")]) == 0
+    assert "logits after an image" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("family", ["Gemma 3", pytest.param("Gemma 4, large", marks=pytest.mark.exhaustive)])

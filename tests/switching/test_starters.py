@@ -73,7 +73,7 @@ def test_a_starter_trains_on_its_sample_data(name, chat_model, capsys):
 @pytest.mark.parametrize("name", STARTERS)
 def test_a_starter_learns_as_it_is(name):
     assert main(["new", "recipe", name]) == 0
-    for model in re.findall(r"(?m)^ +\w+: (HuggingFaceTB/\S+)", Path(f"{name}.yaml").read_text()):
+    for model in re.findall(r"(?m)^ +\w+: ((?:HuggingFaceTB|distilbert)/\S+)", Path(f"{name}.yaml").read_text()):
         hub_model(model)
     assert main(["launch", f"{name}.yaml"]) == 0
     first, *_, last = records(f"runs/{name}", "eval")

@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "name",
         nargs="?",
         metavar="NAME",
-        help="for a recipe, one of pretrain, sft, lora, qlora, reward, dpo, kto, grpo and distill, or an example "
+        help="for a recipe, one of pretrain, sft, lora, qlora, reward, dpo, kto, grpo, distill and classify, "
+        "or an example "
         "recipe (leave it out to list them). For a backend or task, the name to give it",
     )
     parser.add_argument(

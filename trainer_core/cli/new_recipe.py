@@ -20,7 +20,7 @@ from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import filled_in
 from trainer_core.recipe.yaml_files import Loader
 
-STARTERS = ("pretrain", "sft", "lora", "qlora", "reward", "dpo", "kto", "grpo", "distill")
+STARTERS = ("pretrain", "sft", "lora", "qlora", "reward", "dpo", "kto", "grpo", "distill", "classify")
 _TEMPLATES = Path(__file__).with_name("templates") / "recipes"
 _SCHEMA_FILE = "recipe.schema.json"
 _REWARDS = Path("rewards.py")

@@ -3,9 +3,10 @@
 import gc
 import io
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from indexed_data.errors import DataError
 from indexed_data.tokenizer.base import PROBE
+from trainer_core.data.examples.task import RowFormatTask
 from trainer_core.errors import RunError, UserError
 from trainer_core.files import counted, size_in_words
 from trainer_core.jobs.moved_answers import ANSWER_ROWS, Answers
@@ -23,10 +25,13 @@ from trainer_core.jobs.trained import Trained, recipe_of
 from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG
 from trainer_core.model.exported import load_exported
 from trainer_core.model.generation_config import generation_settings
+from trainer_core.model.images import images_of
 from trainer_core.model.location import is_mistral_folder, model_folder
 from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
+from trainer_core.model.processor import find_processor
 from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.model.quiet import quiet_transformers
+from trainer_core.model.vision import image_inputs
 from trainer_core.plugins.task import Task
 from trainer_core.run.checkpoints.manifest import Manifest
 
@@ -50,6 +55,8 @@ class _Expected:
     """The stop tokens, which are empty for a model that does not generate text."""
     is_patched: bool
     answers: Answers | None
+    with_images: list[tuple[list[int], Tensor]]
+    """The ids of rows that have images, each with its logits."""
 
 
 def check_export(
@@ -105,6 +112,7 @@ def _expected(
     task, start = trained.task, trained.task.recipe.model
     if is_adapter and is_mistral_folder(model_folder(start, str(start.path))):
         raise UserError("peft cannot open a base in Mistral's own layout; --merge gives a model that needs none")
+    pictured: list[list[int]] = []
     try:
         datasets = task.datasets()
         found = datasets.valid or (datasets.typical_rows or (lambda: datasets.train(_ROWS, task.recipe.seed)))()
@@ -114,6 +122,9 @@ def _expected(
         rows, stops = [list(row["input_ids"])[:_TOKENS][:context] for row in shown[:_ROWS]], task.served_stops()
         source = f"{counted(len(rows), 'row')} of the run's data"
         place = counted(len(shown), "held-out row" if datasets.valid else "training row")
+        if isinstance(task, RowFormatTask) and task.processor and not path.is_file():
+            sequences = (one.sequences[0] for one in task.examples())
+            pictured = [one.as_list() for one in islice((one for one in sequences if one.images), 1)]
     except (UserError, DataError, OSError):
         if task.tokenizer is None:
             raise UserError("the run's rows cannot be read here") from None
@@ -128,7 +139,8 @@ def _expected(
     if not all(output.isfinite().all() for output in outputs):
         raise UserError("the trained model's own logits are not finite")
     answers = Answers(model, shown, context, place) if with_answers else None
-    return _Expected(rows, source, task, outputs, stops if writes else [], trained.is_patched, answers)
+    with_images = [(ids, _logits_with_images(model, task.processor, ids)) for ids in pictured]
+    return _Expected(rows, source, task, outputs, stops if writes else [], trained.is_patched, answers, with_images)
 
 
 def _context_of(assets: Path) -> int:
@@ -147,20 +159,45 @@ def _free_memory() -> int:
 @torch.no_grad()
 def _outputs(model: Any, rows: Sequence[list[int]]) -> list[Tensor]:
     """A vector for each of a row's last positions: logits, or an encoder-decoder's last hidden values. A reward head
-    gives one, of all the row's scores."""
+    gives one, of all the row's scores, and an encoder's classifier one of its logits."""
     found = []
     for ids in (torch.tensor([row]) for row in rows):
         if hasattr(model, "score"):
             found.append(model.score(model.base_model(input_ids=ids).last_hidden_state)[0].T)
+        elif type(model).__name__.endswith("ForSequenceClassification"):
+            # A few logits may have no spread to measure an error by, so 1 and -1 join them.
+            found.append(torch.cat([model(input_ids=ids).logits, torch.tensor([[1.0, -1.0]])], 1))
         else:
             more = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
             found.append(model(input_ids=ids, use_cache=False, **more)[0][0, -_PLACES:].clone())
     return found
 
 
+@torch.no_grad()
+def _logits_with_images(model: Any, processor: Any, ids: list[int]) -> Tensor:
+    batch = {"input_ids": torch.tensor([ids]), **processor.inputs([(ids, images_of(ids))])}
+    inputs = image_inputs(model, batch, keeps_examples_apart=False)
+    logits: Tensor = model(input_ids=batch["input_ids"], use_cache=False, logits_to_keep=_PLACES, **inputs).logits[0]
+    return logits
+
+
+def _images_agree(expected: _Expected, model: Any, folder: Path, precision: str) -> list[str]:
+    if not expected.with_images:
+        return []
+    options = expected.task.recipe.model.vision.model_copy(update={"processor": {}})  # the files must have those
+    if isinstance(processor := find_processor(model.config, folder, folder, options), str):
+        raise _Differs(processor)
+    pairs = [(right, _logits_with_images(model, processor, ids)) for ids, right in expected.with_images]
+    return [f"{_agree(pairs, precision)} after an image"]
+
+
 def _logits_agree(expected: _Expected, model: Any, precision: str) -> str:
+    return _agree(zip(expected.outputs, _outputs(model, expected.rows), strict=True), precision)
+
+
+def _agree(pairs: Iterable[tuple[Tensor, Tensor]], precision: str) -> str:
     gaps = []
-    for right, found in zip(expected.outputs, _outputs(model, expected.rows), strict=True):
+    for right, found in pairs:
         spread = right.std(-1, correction=0)  # a shift of them all changes no probability
         gaps.append((found - right).std(-1, correction=0) / spread.where(spread > 0, 1))
     gap = torch.cat(gaps).median().item()
@@ -203,7 +240,7 @@ def _compare_folder(expected: _Expected, folder: Path, assets: Path, precision: 
     if expected.stops:
         settings = transformers.GenerationConfig.from_pretrained(folder) if is_adapter else model.generation_config
         parts += _stops_agree(expected, settings.eos_token_id)
-    parts.append(_logits_agree(expected, model, precision))
+    parts += [_logits_agree(expected, model, precision), *_images_agree(expected, model, folder, precision)]
     return _in_words(expected, "peft" if is_adapter else "transformers", parts)
 
 

@@ -251,7 +251,7 @@ class Recipe(Options):
 
     task: Text
     """The task, which defines the data format and the loss. It is `pretrain`, `sft`, `reward`, `dpo`, `kto`, `grpo`,
-    `distill`, or the name of a plugin's task."""
+    `distill`, `classify`, or the name of a plugin's task."""
     env: Text = "pytorch"
     """The [backend](../guides/engines.md) that trains the model: `pytorch`, `deepspeed`, `bmtrain`, or the name of a
     plugin's backend. `--env` overrides it."""
