@@ -58,9 +58,9 @@ endif
 
 offline-kit: | $(BIN)/python
 	$(KIT_PIP) --only-binary=:all: --python-version $(KIT_PYTHON_VERSION) \
-		pydantic xopen charset-normalizer hjson 'transformers<6'
+		pydantic xopen charset-normalizer hjson pillow 'transformers<6'
 	$(KIT_PIP) --no-deps --only-binary=:all: --python-version 3.11 bmtrain==1.0.1
-	$(KIT_PIP) --no-deps --no-compile . 'deepspeed>=0.20.3,<0.21' peft accelerate bitsandbytes
+	$(KIT_PIP) --no-deps --no-compile . 'deepspeed>=0.20.3,<0.21' peft accelerate bitsandbytes trl
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

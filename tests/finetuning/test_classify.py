@@ -7,14 +7,12 @@ import peft
 import pytest
 import torch
 import transformers
-from scipy import stats
-from sklearn import metrics
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from tests.finetuning.support import task_of, write_rows
 from tests.harness.layouts import layout_keys
-from tests.harness.runs import TINY, merged, records
-from trainer_core import EnvTrainer, Recipe, UserError
+from tests.harness.runs import TINY, TOLERANCES, merged, records
+from trainer_core import EnvTrainer, Recipe, UserError, api
 from trainer_core.cli import main
 from trainer_core.plugins.progress import Progress
 from trainer_core.run.plan import Plan, make_plan, training_rows
@@ -87,8 +85,8 @@ def fit(values, nproc=1, stop_at=None, **changes):
 
 
 def numbers_of_steps(values):
-    task = task_of(values | {"tasks": {}})
-    datasets = type(task).__mro__[1].datasets(task)
+    task = task_of(values)
+    datasets = api.RowFormatTask.datasets(task)  # without the check of the labels, which only a launch settles
     plan = make_plan(task.recipe, datasets, Plan(), Progress())
     row = training_rows(plan, datasets)
     for step in range(1, plan.steps + 1):
@@ -106,6 +104,9 @@ def outputs(model, tokenizer, problem, numbers):
 
 
 def scores_by_others(problem, logits, labels):
+    from scipy import stats
+    from sklearn import metrics
+
     if problem == "regression":
         pair = logits[:, 0], labels
         correlations = {"pearson": stats.pearsonr(*pair)[0], "spearman": stats.spearmanr(*pair)[0]}
@@ -114,6 +115,33 @@ def scores_by_others(problem, logits, labels):
     kinds = ["macro"] if problem == "single_label" else ["macro", "micro"]
     scores = {f"{kind}_f1": metrics.f1_score(*pair, average=kind, zero_division=0) for kind in kinds}
     return scores | {"accuracy": metrics.accuracy_score(*pair)}
+
+
+def assert_equals_plain_loop(values, problem, model, found, precision="fp32"):
+    (loss_gap, norm_gap), tokenizer = (
+        TOLERANCES[precision],
+        transformers.AutoTokenizer.from_pretrained(values["model"]["path"]),
+    )
+    trained = [one for one in model.parameters() if one.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 2e-3, (0.9, 0.95), weight_decay=0)
+    for record, numbers in zip(found, numbers_of_steps(values), strict=True):
+        (loss := outputs(model, tokenizer, problem, numbers)[0].loss).backward()
+        assert record["loss"] == pytest.approx(loss.item(), abs=loss_gap, rel=0)
+        assert record["grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(trained, 1.0).item(), rel=norm_gap)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def starting_model(values, folder):
+    """With the head that a run gives it."""
+    fit(
+        values,
+        run_dir=str(folder / "fresh"),
+        device="cpu",
+        train={"steps": 1, "precision": "fp32"},
+        optimizer={"lr": 1e-30},
+    )
+    return folder / "fresh/model"
 
 
 MORE = pytest.mark.exhaustive
@@ -134,7 +162,6 @@ MORE = pytest.mark.exhaustive
 )
 def test_losses_and_scores_are_those_of_transformers_and_scikit_learn(tmp_path, capsys, kind, problem, lora, tour):
     values = values_for(tmp_path, kind, problem, model={"lora": {"rank": 2}} if lora else {})
-    fit(values, run_dir=str(tmp_path / "fresh"), train={"steps": 1}, optimizer={"lr": 1e-30})
 
     def loaded(folder):
         if not lora:
@@ -145,16 +172,9 @@ def test_losses_and_scores_are_those_of_transformers_and_scikit_learn(tmp_path, 
 
     for step, layout in enumerate(tour or ["ddp"], 1):
         found = fit(values, 2 if tour else 1, step if step < len(tour) else None, **layout_keys(layout))
-    model, folder = loaded(tmp_path / "fresh/model"), tmp_path / "run/model"
+    model, folder = loaded(starting_model(values, tmp_path)), tmp_path / "run/model"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    trained = [one for one in model.parameters() if one.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 2e-3, (0.9, 0.95), weight_decay=0)
-    for record, numbers in zip(found, numbers_of_steps(values), strict=True):
-        (loss := outputs(model, tokenizer, problem, numbers)[0].loss).backward()
-        assert record["loss"] == pytest.approx(loss.item(), abs=1e-5, rel=0)
-        assert record["grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(trained, 1.0).item(), rel=1e-4)
-        optimizer.step()
-        optimizer.zero_grad()
+    assert_equals_plain_loop(values, problem, model, found)
     with torch.no_grad():
         output, labels = outputs(loaded(folder), tokenizer, problem, range(27, 40))
     expected = scores_by_others(problem, output.logits, labels) | {"loss": output.loss.item()}
@@ -203,10 +223,12 @@ def settled(base, folder, labels, options):
         (["spam", "ham", " spam"], {}, ("single_label", ["ham", "spam"], [1, 0, 1])),
         ([0, 3, 1.0], {}, ("single_label", ["0", "1", "2", "3"], [0, 3, 1])),
         ([10, 2, 1], {}, ("single_label", ["1", "2", "10"], [2, 1, 0])),
+        (["caf\u00e9", "cafe\u0301", "\uff41"], {}, ("single_label", ["a", "caf\u00e9"], [1, 1, 0])),
         ([True, False], {}, ("single_label", ["false", "true"], [1, 0])),
         ([1, "bad"], {"labels": ["bad", "good"]}, ("single_label", ["bad", "good"], [1, 0])),
         ([1, 0], {"labels": [1, 0]}, ("single_label", ["1", "0"], [0, 1])),
         ([1, 5], {"problem": "regression"}, ("regression", ["score"], [1, 5])),
+        ([1, 0.5], {"labels": [0.5, 1]}, ("single_label", ["0.5", "1"], [1, 0])),
         ([1, 0.5], {}, ("regression", ["score"], [1, 0.5])),
         ([[2], [], [0, 1]], {}, ("multi_label", ["0", "1", "2"], [[0, 0, 1], [0, 0, 0], [1, 1, 0]])),
         ([[0.0, 1.0], [1.0, 1.0]], {}, ("multi_label", ["0", "1"], [[0, 1], [1, 1]])),
@@ -227,6 +249,9 @@ def test_the_problem_and_the_labels_come_from_the_data(base, tmp_path, labels, o
         (["a", "c"], {"labels": ["a", "b"]}, "line 2: the label 'c' is not one of a, b"),
         ([0.5, "high"], {}, "line 1 has the label 0.5, and .*line 2 has 'high'"),
         ([0, 1, -1], {}, "line 3 has the label -1, which often marks a row without a label"),
+        (["spam", "ham", "Spam."], {}, "line 1 has the label 'spam', and .*line 3 has the label 'Spam.'"),
+        ([0, 1, "n/a"], {}, "line 1 has the label 0, which is a number, and .*line 3 has the label 'n/a'"),
+        ("text;label\nn1;4,5\nn2;1,25\n", {}, "a number is read only with a decimal point"),
         (["a", "a"], {}, "needs from 2 to 100,000 labels, and the data has 1"),
         (list(range(0, 3000, 100)), {}, "30 whole numbers from 0 to 2900; set it to regression"),
         ([0, 10**9], {}, "needs from 2 to 100,000 labels"),
@@ -272,6 +297,6 @@ def test_a_classifier_keeps_its_labels_if_they_fit_and_gets_a_new_head_if_not(tm
 
 def test_sft_does_not_take_a_classifiers_rows_for_plain_text(tmp_path):
     values = values_for(tmp_path, task="sft", train={"steps": 1}) | {"model": {"config": TINY, "tokenizer": "bytes"}}
-    with pytest.raises(UserError, match="task: the rows have `text` and `label`; set it to classify"):
+    with pytest.raises(UserError, match="task: the rows have `text` and a label; set it to classify"):
         fit(values)
     assert len(fit(values, data={"fields": {"text": "text"}})) == 1

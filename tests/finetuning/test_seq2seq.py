@@ -9,6 +9,7 @@ import transformers
 
 from tests.finetuning.support import END, ROWS, TINY_T5, Job, held_out, ids_of, shown, task_for
 from tests.harness.layouts import layout_keys
+from tests.harness.runs import merged
 from trainer_core import UserError
 from trainer_core.cli import main
 
@@ -20,7 +21,7 @@ BART |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "forced_eos
 
 class Seq2Seq(Job):
     def __init__(self, folder, config, **changes):
-        super().__init__(folder, "sft", config, train={"steps": 4}, **changes)
+        super().__init__(folder, "sft", config, **merged({"train": {"steps": 4}}, changes))
         self.kind = transformers.AutoModelForSeq2SeqLM
         model = self.kind.from_config(transformers.AutoConfig.for_model(**config))
         if hasattr(model, "final_logits_bias"):

@@ -3,13 +3,13 @@
 import copy
 import json
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
-import trl
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -46,6 +46,9 @@ _GEMMA4 = {
     "processor": {"image_seq_length": 70},
     "config": {"vision_config": {"pooling_kernel_size": 2, "position_embedding_size": 160}},
 }
+# An image's tokens see each other, and the layers differ in their numbers of heads.
+_LARGE = {"use_bidirectional_attention": "vision", "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+_LARGE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 SEEING = {
     "SmolVLM": _SMOL | {"classes": ("Idefics3Processor", "Idefics3ImageProcessorPil")},
     "SmolVLM2": _SMOL | {"classes": ("SmolVLMProcessor", "SmolVLMImageProcessorPil")},
@@ -62,10 +65,7 @@ SEEING = {
         "processor": {"image_seq_length": 4},
     },
     "Gemma 4": _GEMMA4,
-    # As the large ones, in which an image's tokens see each other.
-    "Gemma 4, large": merged(
-        _GEMMA4, {"config": {"text_config": {"use_bidirectional_attention": "vision", "num_kv_shared_layers": 0}}}
-    ),
+    "Gemma 4, large": merged(_GEMMA4, {"config": {"text_config": _LARGE}}),
 }
 SIZES = [(24, 16), (12, 12), (9, 20), (30, 10)]
 
@@ -95,7 +95,9 @@ def save_model(family, folder):
         extra_special_tokens=named,
     )
     tokenizer.add_tokens(own["more"], special_tokens=True)
-    tokenizer.chat_template = (Path(trl.__file__).parent / f"chat_templates/{own['template']}.jinja").read_text()
+    tokenizer.chat_template = (
+        Path(find_spec("trl").origin).parent / f"chat_templates/{own['template']}.jinja"
+    ).read_text()
     tokenizer.save_pretrained(folder)
     whole, for_images = (getattr(transformers, name) for name in own["classes"])
     (image_processor := for_images(**own["images"])).save_pretrained(folder)

@@ -12,11 +12,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 from tests.finetuning.support import task_for, task_of, write_rows
-from tests.harness.runs import merged
-from tests.images.support import Seeing, picture, said
+from tests.grpo.support import REWARDS
+from tests.harness.runs import merged, records
+from tests.images.support import Seeing, asked, picture, said, with_frozen_tower
 from trainer_core import UserError
 from trainer_core.cli import main
 
@@ -154,6 +156,19 @@ def test_a_large_image_is_scaled_down_first(job, opened, tmp_path):
     assert_as_the_processor(job, batch, {"type": "image", "image": large.resize((64, 16))}, text())
 
 
+def test_the_recipes_changes_to_the_processor_are_trained_with_and_saved(tmp_path):
+    changes = {"do_image_splitting": False, "max_image_size": {"longest_edge": 4}, "image_seq_len": 1}
+    job = Seeing(tmp_path, "SmolVLM", model={"vision": {"processor": changes}}, train={"steps": 1})
+    found = job.fit()
+    job.processor = transformers.AutoProcessor.from_pretrained(job.run / "model")
+    assert job.inputs(asked(0))["pixel_values"].shape == (1, 1, 3, 4, 4)
+    job.assert_equals_plain_loop(with_frozen_tower(job.model()), found)
+    with pytest.raises(UserError, match=r"the tower gives \d+ features for images that the processor gives"):
+        job.fit(
+            run_dir=str(tmp_path / "other"), model={"vision": {"processor": {"max_image_size": {"longest_edge": 8}}}}
+        )
+
+
 def claiming(width, height):
     header = b"IHDR" + struct.pack(">II", width, height) + DATA[24:29]
     return DATA[:12] + header + struct.pack(">I", zlib.crc32(header)) + DATA[33:]
@@ -226,19 +241,41 @@ def test_a_row_is_never_cut_inside_an_image(job, opened):
     assert "Why?" in job.processor.tokenizer.decode(batch["input_ids"][0])
 
 
+REPLACING = """
+import pathlib, shutil
+from trainer_core import api
+
+class Replacing(api.Callback):
+    def after_step(self, trainer, step):
+        for file in pathlib.Path({folder!r}).glob("*.png"):
+            shutil.copy({folder!r} + "/other", file)
+
+@api.hookimpl
+def trainer_register_callbacks():
+    return dict(replacing=Replacing)
+"""
+
+
 def test_a_changed_image_is_changed_data(tmp_path, capsys):
     job = Seeing(tmp_path, "Qwen3-VL")
     (recipe := tmp_path / "recipe.json").write_text(json.dumps(job.values))
     job.fit(stop_at=1)
-    task = task_of(job.values)
-    row = task.datasets().valid[0]
-    for number in (0, 30):
-        picture(number + 4).save(tmp_path / f"{number}.png")  # of the same size, and so with the same tokens
-    with pytest.raises(Exception, match=r"30\.png has changed since the data was read"):
-        task.collate([row])
+    picture(4).save(tmp_path / "0.png")  # of the same size, and so with the same tokens
     capsys.readouterr()
     assert main(["launch", str(recipe)]) == 2
     assert "--allow-change data" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("task", ["sft", "grpo"])
+def test_a_run_saves_and_stops_if_an_image_changes_under_it(tmp_path, task):
+    (tmp_path / "other").write_bytes(encoded(picture(99)))
+    (tmp_path / "replacing.py").write_text(REPLACING.format(folder=str(tmp_path)))
+    keys = {"plugins": [str(tmp_path / "replacing.py")], "callbacks": {"replacing": {}}, "train": {"steps": 9}}
+    options = {"grpo": {"rewards": [f"{REWARDS}:mean_id"], "group": 2, "max_new_tokens": 2}} if task == "grpo" else {}
+    job = Seeing(tmp_path, "Qwen3-VL", task, tasks=options, **keys)
+    with pytest.raises(UserError, match=r"png has changed since the data was read"):
+        job.fit()
+    assert (job.run / f"checkpoints/step-{records(job.run)[-1]['step']:08d}").is_dir()
 
 
 @pytest.mark.parametrize(
@@ -246,6 +283,8 @@ def test_a_changed_image_is_changed_data(tmp_path, capsys):
     [
         (["--nproc=2", "backends.pytorch.context_parallel=2"], "context parallelism cannot split rows"),
         (["model.vision.train=true", "data.train={text}", "data.valid={text}"], "model.vision.train: the data has no"),
+        (["model.vision.processor.patch_sise=2"], "the processor has no patch_sise; did you mean patch_size?"),
+        (["model.vision.processor.size=big"], "The model's image processor does not work"),
         (["data.image_dir=gone"], "data.image_dir: there is no folder gone"),
     ],
 )

@@ -2,13 +2,16 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.core import test_callbacks as averaging
 from tests.core.test_optimizers import MIXED, plain_mixed
+from tests.finetuning import test_classify as classifying
 from tests.finetuning.test_engines import JOBS, assert_export_equals, made, starting_model
+from tests.finetuning.test_seq2seq import T5, Seq2Seq
 from tests.gpu.test_preferences_and_teachers import job_for
 from tests.grpo import test_sampling as sampling
 from tests.grpo.support import Grpo, assert_same_run
@@ -16,6 +19,7 @@ from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import TINY, Tiny, merged, records
 from tests.harness.shadow.ranks import Ranks
+from tests.images.support import Seeing
 from tests.switching import test_own_objects as own
 
 TOURS = {"pytorch": ("ddp", "fsdp"), "bmtrain": ("bmtrain3", "bmtrain2"), "deepspeed": ("deepspeed3", "deepspeed2")}
@@ -71,6 +75,31 @@ def test_expert_parallelism_waits_once_in_each_layer(ranks, tmp_path):
     logs = travel(ranks, tiny, ["ep"], waits=1 + 2 * 2)  # layers and micro-batches
     assert all(log.kernels["_grouped_mm"] for log in logs)
     tiny.assert_equals(tiny.plain(), records(tiny.run), "bf16")
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["SmolVLM", *(pytest.param(one, marks=pytest.mark.exhaustive) for one in ("Qwen3-VL", "Gemma 4"))],
+)
+def test_images(ranks, tmp_path, family):
+    """Gemma 3's masks need vmap, which the stand-in lacks. Qwen and Gemma 4 wait, since they index by a mask."""
+    keys = {"model": {"vision": {"train": True}}, "eval": {"generate": {"max_new_tokens": 3}}}
+    job = Seeing(tmp_path, family, device="cuda", train={"steps": 2, "precision": "bf16"}, **keys)
+    travel(ranks, job, ("ddp", "deepspeed3"), 1 if family == "SmolVLM" else math.inf)
+    job.assert_equals_plain_loop(job.model(), records(job.run), "bf16")
+
+
+@pytest.mark.exhaustive
+def test_a_classifier_and_an_encoder_decoder(ranks, tmp_path):
+    keys = {"device": "cuda", "train": {"steps": 2, "precision": "bf16"}}
+    values = classifying.values_for(tmp_path, **keys)
+    travel(ranks, SimpleNamespace(values=values), ("ddp", "bmtrain3"))
+    model = classifying.Classifier.from_pretrained(classifying.starting_model(values, tmp_path))
+    classifying.assert_equals_plain_loop(values, "single_label", model, records(tmp_path / "run"), "bf16")
+    (tmp_path / "t5").mkdir()
+    job = Seq2Seq(tmp_path / "t5", T5, eval={"generate": {"max_new_tokens": 3}}, **keys)
+    travel(ranks, job, ("ddp", "fsdp"))
+    job.assert_equals_plain_loop(job.kind.from_pretrained(job.start), records(job.run), "bf16")
 
 
 def test_a_routers_bias_adds_no_wait(ranks, tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Mapping
 from itertools import groupby, pairwise
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from trainer_core.run.start import Start
 
 SUMMARY = "Show the rows that one step trains on, and mark the tokens that count towards the loss"
+_REPEATED = re.compile(r"(<[^<>]{1,30}>)\1{3,}")  # an image's tokens
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,7 +73,11 @@ def run(args: argparse.Namespace) -> int:
         elif "documents" in row:
             origin += f", documents {', '.join(map(str, row['documents']))}"
         print(f"\n--- row {row['row']}{origin}{caption} ---")
-        print("\n- - -\n".join(_marked(part, tokenizer, start, end) for part in _sequences(row)))
+        text = "\n- - -\n".join(_marked(part, tokenizer, start, end) for part in _sequences(row))
+        if "images" in row:
+            print(f"images: {printable(', '.join(row['images']))}")
+            text = _REPEATED.sub(lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)
+        print(text)
     return 0
 
 

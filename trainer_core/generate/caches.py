@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from trainer_core.model.families import layer_configs
+
 
 class _PreallocatedLayer(DynamicLayer):
     keys: Tensor
@@ -132,9 +134,12 @@ def shrink_cache(cache: Any, rows: list[int], device: torch.device) -> None:
 
 def cache_bytes_per_token(config: Any, itemsize: int) -> int:
     """As if every layer attended to the whole sequence."""
-    text = config.get_text_config()
-    if not (heads := getattr(text, "num_attention_heads", 0)):
+    return itemsize * sum(map(_cached_in_layer, layer_configs(config)))
+
+
+def _cached_in_layer(layer: Any) -> int:
+    if not (heads := getattr(layer, "num_attention_heads", 0)):
         return 0
-    width = getattr(text, "head_dim", None) or text.hidden_size // heads
-    both = text.qk_head_dim + text.v_head_dim if hasattr(text, "qk_head_dim") else 2 * width
-    return int(text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * both * itemsize)
+    width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    both = layer.qk_head_dim + layer.v_head_dim if hasattr(layer, "qk_head_dim") else 2 * width
+    return int((getattr(layer, "num_key_value_heads", None) or heads) * both)

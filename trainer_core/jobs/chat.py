@@ -27,7 +27,8 @@ from trainer_core.model.families import decoder_start
 from trainer_core.model.images import PromptIds, images_of
 from trainer_core.model.location import check_model
 from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
-from trainer_core.model.processor import Processor, find_processor
+from trainer_core.model.processor import Processor
+from trainer_core.model.processor_files import find_processor
 from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.model.quiet import quiet_transformers
 from trainer_core.model.vocabulary import Vocabulary

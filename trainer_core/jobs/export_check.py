@@ -28,7 +28,7 @@ from trainer_core.model.generation_config import generation_settings
 from trainer_core.model.images import images_of
 from trainer_core.model.location import is_mistral_folder, model_folder
 from trainer_core.model.mistral_tokenizer import MistralTokenizer, native_file
-from trainer_core.model.processor import find_processor
+from trainer_core.model.processor_files import find_processor
 from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.model.quiet import quiet_transformers
 from trainer_core.model.vision import image_inputs

@@ -25,6 +25,7 @@ from trainer_core.errors import Problem, UserError, nearest, refuse
 from trainer_core.model import config_changes
 from trainer_core.model.adapters.adapter_files import StoredAdapter, base_config_file
 from trainer_core.model.config_changes import construct
+from trainer_core.model.families import layer_configs
 from trainer_core.model.location import is_mistral_folder, model_folder
 from trainer_core.model.repository_code import copy_code, own_config_class, save_registered_class
 from trainer_core.model.towers import copy_processor, has_towers
@@ -150,10 +151,12 @@ def _untrainable(config: Any, recipe: Recipe) -> Iterator[Problem]:
     for key in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"):
         if getattr(config if config.is_encoder_decoder else text, key, 0):
             yield Problem("ranks that drop different layers would get out of sync; set it to 0", f"model.config.{key}")
-    heads, shared = getattr(text, "num_attention_heads", None), getattr(text, "num_key_value_heads", None)
-    if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
-        message = f"{shared} does not divide the {heads} attention heads; choose a number that does"
-        yield Problem(message, "model.config.num_key_value_heads")
+    for layer in layer_configs(config):
+        heads, shared = getattr(layer, "num_attention_heads", None), getattr(layer, "num_key_value_heads", None)
+        if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
+            message = f"{shared} does not divide the {heads} attention heads; choose a number that does"
+            yield Problem(message, "model.config.num_key_value_heads")
+            break
     positions = getattr(text, "max_position_embeddings", None)
     if isinstance(positions, int) and 0 < positions < recipe.data.seq_len:
         fix = f"set it to {positions} or less"

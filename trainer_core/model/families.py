@@ -33,6 +33,13 @@ def why_rows_mix(config: Any) -> Problem | None:
     return None
 
 
+def layer_configs(config: Any) -> list[Any]:
+    """Returns a config for each layer. Gemma 4's layers differ, and its own config refuses to say how wide a head
+    is."""
+    text = config.get_text_config()
+    return list(text.per_layer_config) if text.is_heterogeneous else [text] * getattr(text, "num_hidden_layers", 1)
+
+
 def decoder_start(config: Any) -> int | None:
     """Returns the token that an encoder-decoder's decoder reads first, or None for any other model."""
     if not getattr(config, "is_encoder_decoder", False):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from indexed_data.errors import DataError
+from trainer_core.errors import blaming
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -48,10 +49,16 @@ class Image(NamedTuple):
 
     def open(self) -> PIL.Image.Image:
         """Returns the image in RGB, turned upright."""
-        data = read_file(Path(self.source)) if isinstance(self.source, str) else self.source
-        if _digest(data) != self.digest:
-            raise DataError(f"The image {self.name} has changed since the data was read. Put the old one back.")
-        return decode(data, self.name)
+        return decode(self.read(), self.name)
+
+    def read(self) -> bytes:
+        """Returns the image file's bytes. Raises `UserError` if they are not those that the run's data was read
+        with."""
+        with blaming("data"):
+            data = read_file(Path(self.source)) if isinstance(self.source, str) else self.source
+            if _digest(data) != self.digest:
+                raise DataError(f"the image {self.name} has changed since the data was read. Put the old one back.")
+        return data
 
 
 class PromptIds(list[int]):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from indexed_data.cache import cached_folder
-from indexed_data.digests import digest_of, whole_digest
 from indexed_data.errors import DataError
 from trainer_core.errors import how_to_install
 from trainer_core.model.images import Image
-from trainer_core.recipe.model import Vision
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -24,9 +20,8 @@ if TYPE_CHECKING:
 
 PREFIX = "image/"
 """The start of the names of a batch's tensors that describe its images."""
-FILES = ("processor_config.json", "*preprocessor_config.json")
 # By model type. A test trains each of them against a plain transformers loop.
-_PROCESSORS = {
+PROCESSORS = {
     "idefics3": "Idefics3Processor",
     "smolvlm": "SmolVLMProcessor",
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5"), "Qwen3VLProcessor"),
@@ -78,7 +73,8 @@ class Processor:
         """Returns the tensors that describe the images of these sequences, each given as its ids and its images.
 
         An image that occurs several times is computed once: `order` has the number of the image at each occurrence, and
-        `places` the feature that each image token takes. With no image, there is a blank one that no token takes.
+        `places` the feature that each image token takes, out of those `expected`. With no image, there is a blank one
+        that no token takes.
         """
         import torch
 
@@ -96,6 +92,7 @@ class Processor:
         made = (self._pixels(pictures) if pictures else self._blank) | {
             "order": torch.tensor(order, dtype=torch.long),
             "places": torch.tensor(places, dtype=torch.long),
+            "expected": torch.arange(total),
         }
         return {PREFIX + name: tensor for name, tensor in made.items()}
 
@@ -127,12 +124,15 @@ class Processor:
         for module, package in {"PIL": "pillow", **({"num2words": "num2words"} if self._counts_frames else {})}.items():
             if find_spec(module) is None:
                 raise DataError(f"This model's images need the {package} package; {how_to_install(package)}")
+        import PIL.Image
+
         try:
             with quiet_transformers():
-                theirs = _load(_PROCESSORS[self.model_type], self.folder, self.tokenizer_folder)
-        except (OSError, ValueError, TypeError, AttributeError) as error:
-            cause = " ".join(str(error).split())[:300]
-            raise DataError(f"The model's image processor does not load ({cause}). Use its own tokenizer.") from None
+                theirs = _load(PROCESSORS[self.model_type], self.folder, self.tokenizer_folder)
+                theirs(images=[[PIL.Image.new("RGB", _BLANK_SIZE)]])
+        except Exception as error:  # a value in its files can break it in any way
+            cause, fix = " ".join(str(error).split())[:300], "Check model.vision.processor and model.tokenizer."
+            raise DataError(f"The model's image processor does not work ({cause}). {fix}") from None
         return theirs
 
     @property
@@ -153,28 +153,3 @@ def _load(name: str, folder: Path, tokenizer_folder: Path) -> Any:
         ),
     }
     return whole.from_dict(whole.get_processor_dict(folder)[0] | parts)
-
-
-def _why_no_images(config: Any, folder: Path | None) -> str | None:
-    """Returns why a model with this config, and with these files, cannot read images, or None if it can."""
-    if getattr(config, "vision_config", None) is None:
-        return "this model reads only text"
-    if config.model_type not in _PROCESSORS:
-        return f"a {config.model_type} model is trained on only text; images work with {', '.join(_PROCESSORS)}"
-    if folder is None or not any(file for pattern in FILES for file in folder.glob(pattern)):
-        return "the model has no preprocessor_config.json or processor_config.json, and so reads only text"
-    return None
-
-
-def find_processor(config: Any, source: Path | None, tokenizer_folder: Path, options: Vision) -> Processor | str:
-    """Returns the processor of the model whose files are in `source`, or why it has none."""
-    if (reason := _why_no_images(config, source)) or source is None:
-        return str(reason)
-    files = sorted(file for pattern in FILES for file in source.glob(pattern))
-
-    def fill(folder: Path) -> None:
-        for file in files:
-            shutil.copyfile(file, folder / file.name)
-
-    folder = cached_folder("processors", digest_of({file.name: whole_digest(file) for file in files}), fill)
-    return Processor(config.model_type, config.image_token_id, folder, tokenizer_folder, options.max_pixels)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer_core.model.location import model_folder
-from trainer_core.model.processor import FILES
+from trainer_core.model.processor_files import copy_processor_files
 from trainer_core.model.tokenizer import PROCESSOR_TEMPLATE
 from trainer_core.recipe.model import Model
 
@@ -39,6 +39,6 @@ def copy_processor(section: Model, config: Any, folder: Path) -> None:
     if section.path is None or not has_towers(config):
         return
     source = model_folder(section, section.path)
-    for pattern in (*FILES, PROCESSOR_TEMPLATE) if section.chat_template is None else FILES:
-        for file in source.glob(pattern):
-            shutil.copyfile(file, folder / file.name)
+    copy_processor_files(source, folder, section.vision.processor)
+    if section.chat_template is None and (source / PROCESSOR_TEMPLATE).is_file():
+        shutil.copyfile(source / PROCESSOR_TEMPLATE, folder / PROCESSOR_TEMPLATE)

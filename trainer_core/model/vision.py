@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer_core.errors import Problem, UserError
 from trainer_core.model.labels import Batch
 from trainer_core.model.processor import PREFIX
 
@@ -30,14 +31,22 @@ def has_images(batch: Batch) -> bool:
 def image_features(model: Any, batch: Batch) -> dict[str, Any]:
     """Runs the tower, and returns the model's argument that holds a feature for each image token."""
     pixels = images_in(batch)
-    places, _ = pixels.pop("places"), pixels.pop("order")
+    places, expected, _ = (pixels.pop(name) for name in ("places", "expected", "order"))
     encoded = model.base_model.get_image_features(**pixels, return_dict=True)
+
+    def selected(rows: Tensor) -> Tensor:
+        if len(expected) not in (0, len(rows)):
+            cause = f"the tower gives {len(rows)} features for images that the processor gives {len(expected)} tokens"
+            raise UserError(
+                Problem(f"{cause}; change the images' size and their tokens together", "model.vision.processor")
+            )
+        return rows.index_select(0, places)
 
     def taken(features: Any) -> Any:
         if isinstance(features, Tensor):
-            return features.flatten(0, -2).index_select(0, places)[None]
+            return selected(features.flatten(0, -2))[None]
         if features and isinstance(features[0], Tensor):  # one for each image
-            return [torch.cat(list(features)).index_select(0, places)]
+            return [selected(torch.cat(list(features)))]
         return list(map(taken, features))  # one for each layer that gets some
 
     kept = {name: taken(getattr(encoded, name)) for name in _FEATURES if getattr(encoded, name, None) is not None}

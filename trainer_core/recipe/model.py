@@ -52,6 +52,9 @@ class Vision(Options):
     """Train the vision tower and its projector as well as the language model. Under LoRA, they get adapters."""
     max_pixels: Annotated[int, Field(ge=32 * 32, le=2**26)] = 768 * 768
     """An image with more pixels than this is scaled down, in proportion, before the model's own processor sees it."""
+    processor: FreeKeys = {}
+    """Values that override those in the files of the model's processor, as in `{do_image_splitting: false}`. The
+    finished model is saved with them."""
 
 
 class Model(Options):

@@ -17,9 +17,9 @@ class SupervisedFineTuning(api.ExampleTask):
 
     def defaults(self, weights: Any) -> dict[str, Any]:
         """Refuses a new run on a classifier's rows, whose labels would have no effect."""
-        if columns := self.unused_beside_text() & {"label", "labels"}:
+        if (columns := self.unused_beside_text()) & {"label", "labels"} and "input_ids" not in columns:
             fix = "set it to classify to learn the labels. To train on the text alone, set data.fields to {text: text}"
-            raise api.UserError(api.Problem(f"the rows have `text` and `{min(columns)}`; {fix}", "task"))
+            raise api.UserError(api.Problem(f"the rows have `text` and a label; {fix}", "task"))
         return super().defaults(weights)
 
     def loss(self, model: nn.Module, batch: api.Batch) -> api.Output:

@@ -17,6 +17,7 @@ from trainer_core.generate.decoding import Decoding, Request
 from trainer_core.generate.generator import Generator
 from trainer_core.launch import watchdog
 from trainer_core.launch.function_process import close_signalled
+from trainer_core.model.images import images_of
 from trainer_core.model.labels import Batch
 from trainer_core.model.modes import evaluating
 from trainer_core.model.vocabulary import vocabulary_of
@@ -97,6 +98,8 @@ class _Turn(Turn):
     def sample(
         self, batches: Sequence[Sequence[Request]], stops: Sequence[int], how: Sampling
     ) -> list[list[list[Sample]]]:
+        if self.task.processor:  # so that a file which has gone or changed lets all ranks save and stop together
+            self.pooled(lambda: [len(one.read()) for batch in batches for ids, _ in batch for one in images_of(ids)])
         decoding = Decoding(
             max_new_tokens=how.max_new_tokens,
             stops=set(stops),

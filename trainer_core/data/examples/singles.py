@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from indexed_data.errors import DataError
+from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.columns import is_empty
 from trainer_core.data.examples.fields import CHATS, DOCUMENTS, RESPONSES, TEXT_FIELDS, Fields
 from trainer_core.data.examples.fitting import Fitted, Fitter
-from trainer_core.data.examples.parts import open_sources
 from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
 from trainer_core.data.examples.seq2seq import Seq2SeqFormat, check_special_tokens, seq2seq_batch
+from trainer_core.data.examples.sources import RowReader
 from trainer_core.data.examples.task import RowFormatTask
 from trainer_core.data.examples.tokenised import TOKEN_FIELDS, read_tokenised
 from trainer_core.data.examples.tokens import Tokens
@@ -111,12 +113,14 @@ class ExampleTask(RowFormatTask):
             check_special_tokens(self.encoder.fitter.marker)
 
     def unused_beside_text(self) -> set[str]:
-        """Returns the unused columns of the training sources that hold only plain text, unless `data.fields` chose
-        it."""
-        with suppress(UserError):  # `datasets` reports it, and `trainer plan` does without the data
-            stores = (part.store for part in open_sources(self.recipe, self.encoder, with_valid=False))
-            return {name for one in stores if not (one.templates or one.settings.fields) for name in one.unused}
-        return set()
+        """Returns the other columns of each training source whose first row is plain text that no field names."""
+        data, names = self.recipe.data, set[str]()
+        for corpus in (one for one in data.corpora("data.train").values() if not data.fields_of(one)):
+            with suppress(UserError, DataError, BadRow, StopIteration):  # `datasets` reports it
+                (first, _), _ = next(RowReader(corpus, data).rows(lambda _: None, lambda: None))
+                if isinstance((row := Fields(first, self.encoder.settings, True, set())).example(), str):
+                    names |= row.keys() - row.read
+        return names
 
     def notices(self) -> Iterator[str]:
         """Also tells the user if `data.pack: auto` turned packing off for this model."""
@@ -126,6 +130,8 @@ class ExampleTask(RowFormatTask):
 
     @property
     def _why_not_packed(self) -> str:
+        if self._is_seq2seq:
+            return f"{self.config.model_type} is an encoder-decoder, whose examples cannot share a row"
         return f"{self.config.model_type}, with this attention, is not known to keep a row's examples apart"
 
     def collate(self, rows: Sequence[Any]) -> Batch:

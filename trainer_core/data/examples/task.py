@@ -26,7 +26,7 @@ from trainer_core.errors import Problem, UserError, choose_from, refuse
 from trainer_core.model.images import images_of
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels
 from trainer_core.model.location import check_model, model_folder
-from trainer_core.model.processor import find_processor
+from trainer_core.model.processor_files import find_processor
 from trainer_core.model.prompt_format import BARE, CHAT, PromptFormat, starting_format
 from trainer_core.model.tokenizer import files_of
 from trainer_core.plugins.datasets import Datasets, Earlier

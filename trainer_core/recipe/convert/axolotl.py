@@ -14,7 +14,7 @@ from trainer_core.recipe.secrets import without_secrets
 from trainer_core.recipe.values import Count, Positive, Texts
 
 _LACKING = shared.LACKING | {
-    "such key for the processor": "processor_kwargs",
+    "such key, though model.vision.processor can do the same": "processor_kwargs",
     "process reward model": "process_reward_model",
     "loss term that centres rewards": "center_rewards_coefficient",
     "variant of DPO's loss": "dpo_use_weighting dpo_norm_loss rpo_alpha dpo_loss_weights",

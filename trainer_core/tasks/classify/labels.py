@@ -1,12 +1,13 @@
 """Works out from the data what kind of problem it is and which labels it has, and numbers a row's labels."""
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 from trainer_core import api
-from trainer_core.tasks.classify.rows import Label
+from trainer_core.tasks.classify.rows import Label, as_name
 
 ProblemType = Literal["single_label", "multi_label", "regression"]
 IN_TRANSFORMERS: dict[ProblemType, str] = {
@@ -15,6 +16,7 @@ IN_TRANSFORMERS: dict[ProblemType, str] = {
     "regression": "regression",
 }
 MOST_LABELS = 100_000
+_WITH_COMMA = re.compile(r"-?[\d .]+,[\d,.]+")
 _MOST_SCATTERED = 20
 """More whole numbers than this, with gaps between them, may well be amounts."""
 
@@ -28,7 +30,7 @@ class Labels:
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
-        by_name = {name: number for number, name in enumerate(self.names)}
+        by_name = {as_name(name): number for number, name in enumerate(self.names)}
         has_digits = any(name.isdigit() for name in self.names)
         return by_name if has_digits else by_name | {str(number): number for number in by_name.values()}
 
@@ -69,10 +71,12 @@ def are_vectors(found: Collection[Label]) -> bool:
     return len(lengths) == 1 and min(lengths) > 1 and _each(found) <= {0, 1}
 
 
-def problem_of(found: Mapping[Label, str], key: str) -> ProblemType:
-    """`found` has the place of each label's first row."""
+def problem_of(found: Mapping[Label, str], listed: Sequence[str] | None, key: str) -> ProblemType:
+    """`found` has the place of each label's first row, and `listed` the names that the recipe gives."""
     if any(isinstance(label, tuple) for label in found):
         return "multi_label"
+    if listed:
+        return "regression" if len(listed) == 1 else "single_label"
     fractions, names = ([label for label in found if isinstance(label, kind)] for kind in (float, str))
     if fractions and names:
         mixed = f"{found[fractions[0]]} has the label {fractions[0]}, and {found[names[0]]} has {_shown(names[0])}"
@@ -95,15 +99,34 @@ def names_of(found: Mapping[Label, str], problem: ProblemType, key: str) -> list
         return [str(number) for label in list(found)[:1] if isinstance(label, tuple) for number in range(len(label))]
     each = _each(found)
     numbers, names = ({one for one in each if isinstance(one, str) == is_name} for is_name in (False, True))
-    if -1 in found and {0, 1} <= numbers and -2 not in numbers:
-        cause = f"{found[-1]} has the label -1, which often marks a row without a label"
-        raise api.UserError(api.Problem(f"{cause}; remove such rows, or list all the labels here, with -1", key))
+    if doubt := next(_doubts(found), None):
+        raise api.UserError(api.Problem(f"{doubt}; fix the rows, or list all the labels here if they are meant", key))
     if not names and min(numbers, default=1) == 0 and all(isinstance(one, int) for one in numbers):
         numbers = set(range(min(max(numbers), MOST_LABELS) + 1))  # so that a label is its logit's number
     if not 2 <= len(numbers | names) <= MOST_LABELS:
         cause = f"a classifier needs from 2 to {MOST_LABELS:,} labels, and the data has {len(numbers | names):,}"
         raise api.UserError(api.Problem(f"{cause}; check the column that data.fields names", key))
     return [*map(str, sorted(numbers)), *sorted(names)]
+
+
+def _doubts(found: Mapping[Label, str]) -> Iterator[str]:
+    """Yields the signs that a slip in the data would become a class of its own."""
+    places = {one: place for label, place in reversed(found.items()) for one in _each([label])}
+    names, numbers = ([one for one in places if isinstance(one, str) == is_name] for is_name in (True, False))
+
+    def has(label: Any) -> str:
+        return f"{places[label]} has the label {_shown(label)}"
+
+    if {-1, 0, 1} <= set(numbers) and -2 not in numbers:
+        yield f"{has(-1)}, which often marks a row without a label"
+    for name in filter(_WITH_COMMA.fullmatch, names):
+        yield f"{has(name)}, and a number is read only with a decimal point and no separators"
+    if names and numbers:
+        yield f"{has(numbers[-1])}, which is a number, and {has(names[-1])}"
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (other := spellings.setdefault(name.casefold().rstrip("."), name)) != name:
+            yield f"{has(name)}, and {has(other)}"
 
 
 def _each(found: Collection[Label]) -> set[Any]:

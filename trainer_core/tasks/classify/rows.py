@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,12 @@ class LabelledFormat(api.RowFormat):
         return {"label": json.loads(examples[0].extra), "caption": f"label {label_in(examples[0].extra)}"}
 
 
+def as_name(value: object) -> str:
+    """Spells a name in one way, however a keyboard or a spreadsheet wrote its letters, spaces or truth value."""
+    text = unicodedata.normalize("NFKC", str(value)).strip()
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
 def label_in(extra: str) -> Label:
     label = json.loads(extra)
     return tuple(label) if isinstance(label, list) else label
@@ -80,12 +87,12 @@ def _label(value: Any, key: str) -> Any:
 
 def _single(value: Any, key: str) -> str | int | float:
     """Returns a label alike from any format, since a table gives every value as text."""
-    if isinstance(value, bool) or (isinstance(value, str) and value.strip().lower() in ("true", "false")):
-        return str(value).strip().lower()
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
-        value = float(value)
-    if isinstance(value, str) and value.strip():
-        return value.strip()
+    if isinstance(value, str | bool):
+        value = as_name(value)
+        if _NUMBER.fullmatch(value):
+            value = float(value)
+        elif value:
+            return value
     if isinstance(value, int | float) and abs(value) < 1e30 and math.isfinite(value):
         return int(value) if value == int(value) else value
     raise api.BadRow(f"`{key}` is {str(value)[:40]!r}. Give a name or a finite number, or remove the row.")

@@ -22,13 +22,13 @@ from trainer_core.tasks.classify.labels import (
     names_of,
     problem_of,
 )
-from trainer_core.tasks.classify.rows import Label, LabelledFormat, label_in
+from trainer_core.tasks.classify.rows import Label, LabelledFormat, as_name, label_in
 from trainer_core.tasks.reward_padding import settle_padding
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-_Name = Annotated[str, BeforeValidator(lambda name: str(name).lower() if isinstance(name, bool) else str(name))]
+_Name = Annotated[str, BeforeValidator(as_name)]
 _UNUSED_KEYS = ("prompt_template", "template_args", "max_prompt_len", "max_answer_len")
 
 
@@ -81,9 +81,14 @@ class Classify(api.RowFormatTask):
             found = self._labels_in_data()
         except api.UserError:  # `datasets` reports it, and `trainer plan` does without the data
             return chosen
-        problem = self.options.problem or problem_of(found, f"{self._key}.problem")
+        problem = self.options.problem or problem_of(found, self.options.labels, f"{self._key}.problem")
         start = self._starting_labels
-        if start and not self.options.problem and start.problem == "regression" and start.fits(found):
+        if (
+            start
+            and not (self.options.problem or self.options.labels)
+            and start.problem == "regression"
+            and start.fits(found)
+        ):
             problem = start.problem
         if start and start.problem == problem and replace(start, are_vectors=are_vectors(found)).fits(found):
             names = self.options.labels or start.names
