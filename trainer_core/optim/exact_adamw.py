@@ -26,10 +26,10 @@ class ExactAdamW(torch.optim.Optimizer):
                 tensors = (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"])
                 flat = [(one.to_local() if hasattr(one, "to_local") else one).view(-1) for one in tensors]
                 for chunks in zip(*(one.split(_CPU_CHUNK if one.is_cpu else 1 << 25) for one in flat), strict=True):
-                    _update(group, float(state["step"]), *chunks)
+                    update(group, float(state["step"]), *chunks)
 
 
-def _update(group: dict[str, Any], step: float, weight: Any, gradient: Any, mean: Any, square: Any) -> None:
+def update(group: dict[str, Any], step: float, weight: Any, gradient: Any, mean: Any, square: Any) -> None:
     (first, second), lr = group["betas"], group["lr"]
     mean.mul_(first).add_(gradient * (1 - first))
     square.mul_(second).add_((gradient * gradient).mul_(1 - second))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trainer_core.errors import Problem, UserError, choose_from
+from trainer_core.optim.adamw_8bit import AdamW8bit
 from trainer_core.optim.exact_adamw import ExactAdamW
 from trainer_core.recipe import schema
 from trainer_core.recipe.optimizer import is_muon
@@ -15,10 +16,11 @@ from trainer_core.recipe.optimizer import is_muon
 _BY_NAME: dict[str, type[torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
     "adam": torch.optim.AdamW,
+    "adamw_8bit": AdamW8bit,
     "sgd": torch.optim.SGD,
     "adafactor": torch.optim.Adafactor,
 }
-_DECAY_DECOUPLED = (torch.optim.AdamW, torch.optim.Adafactor)
+_DECAY_DECOUPLED = (torch.optim.AdamW, AdamW8bit, torch.optim.Adafactor)
 
 
 def make_optimizer(

@@ -87,11 +87,17 @@ class Round:
     def pieces(self) -> list[Piece]:
         return [link.piece for link in self.held if link.piece]
 
-    def gather(self, read: Callable[[Piece], Tensor], dtype: torch.dtype, device: torch.device) -> dict[Unit, Tensor]:
-        """Gathers the units that this rank owns, each into a new tensor."""
+    def gather(
+        self, read: Callable[[Piece], Tensor], dtype: torch.dtype, device: torch.device, copy: bool = True
+    ) -> dict[Unit, Tensor]:
+        """Gathers the units that this rank owns, each into a new tensor. Without `copy`, one that is in one piece may
+        be a view."""
         sent = [(link.peer, read(link.piece).to(dtype)) for link in self.held if link.piece and link.supplies]
         awaited, wholes = [link for link in self.owned if link.supplies], {}
         for link, part in zip(awaited, self._swap(sent, awaited, dtype, way=0), strict=True):
+            if not copy and link.box == link.unit.box:
+                wholes[link.unit] = part.to(device).contiguous()
+                continue
             if link.unit not in wholes:
                 wholes[link.unit] = torch.empty(link.unit.box.sizes, dtype=dtype, device=device)
             wholes[link.unit][link.box.within(link.unit.box)].copy_(part)

@@ -12,6 +12,7 @@ from torch import nn
 from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.model.fused import Parts, fused_tensors
 from trainer_core.model.groups import matching, unmatched
+from trainer_core.optim.adamw_8bit import SCRATCH_PER_ELEMENT, elements_at_once
 from trainer_core.optim.apart import make_apart
 from trainer_core.optim.combined import NUMBER, Combined, Group, InPlace, Make, Method
 from trainer_core.optim.factory import make_optimizer
@@ -20,9 +21,9 @@ from trainer_core.optim.muon import Muon
 from trainer_core.optim.owners import ROUND_SIZE, sharing_copies
 from trainer_core.optim.traits import Traits, traits_of, try_dimensions
 from trainer_core.optim.whole import OnOwners
-from trainer_core.plugins.backend import ParameterGroup
+from trainer_core.plugins.backend import Layout, ParameterGroup
 from trainer_core.recipe.explain import validated
-from trainer_core.recipe.optimizer import GroupRule, MuonArgs, Optimizer, is_muon
+from trainer_core.recipe.optimizer import GroupRule, MuonArgs, Optimizer, is_8bit, is_muon
 from trainer_core.recipe.schema import Recipe
 from trainer_core.recipe.values import rate_of
 
@@ -67,6 +68,7 @@ class Optimizers:
         fused = fused_tensors(model) if section.split_fused else {}
         every = matrices(model, fused)
         hidden = every & hidden_parameters(model, blocks, heads)
+        tables = {one.weight for one in model.modules() if isinstance(one, nn.Embedding)}
         members, asked, dimensions = defaultdict(list), [], defaultdict(set)
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:
@@ -83,7 +85,9 @@ class Optimizers:
             choice = named or self._usual
             if isinstance(choice.make, MuonArgs) and parameter not in (every if named else hidden):
                 asked.append(choice)
-                choice = self._choice(section.model_copy(update={"name": "adamw", "args": {}}), None)
+                choice = self._plain_adamw()
+            elif parameter in tables and not named and self._is_8bit(choice):
+                choice = self._plain_adamw()  # as in transformers: rare tokens make 8-bit moments unstable
             members[choice, lr_scale, decay].append(name)
             self._shapes[choice].append(parameter.shape)
             dimensions[choice].add(ndim if self._takes_parts(choice) else parameter.ndim)
@@ -96,9 +100,16 @@ class Optimizers:
                 with _under(choice.rule_key):
                     try_dimensions(choice.section, choice.make, counts)
 
+    def _plain_adamw(self) -> _Choice:
+        return self._choice(self._recipe.optimizer.model_copy(update={"name": "adamw", "args": {}}), None)
+
+    def _is_8bit(self, choice: _Choice) -> bool:
+        return is_8bit(choice.section.name) and choice.make is not self._own
+
     def _takes_parts(self, choice: _Choice) -> bool:
         """Whether fused tensors are split for this optimizer. One that the user made gets the model's own tensors."""
-        return choice.traits.separable and not choice.traits.elementwise and choice.make is not self._own
+        sees_matrices = choice.traits.separable and not choice.traits.elementwise and not self._is_8bit(choice)
+        return sees_matrices and choice.make is not self._own
 
     @property
     def differs_by_group(self) -> bool:
@@ -143,12 +154,16 @@ class Optimizers:
             for choice, shapes in self._shapes.items()
         )
 
-    def scratch_bytes(self, ranks: int, copies: int) -> float:
+    def scratch_bytes(self, layout: Layout, copies: int) -> float:
         """Returns the bytes that a rank needs for whole tensors in an update, when `copies` ranks hold each weight."""
-        peak, is_replicated = 0.0, copies == ranks > 1 and not self._recipe.train.exact
+        peak, ranks, is_exact = 0.0, layout.ranks, self._recipe.train.exact
+        is_replicated = copies == ranks > 1 and not is_exact
         for choice, shapes in self._shapes.items():
             muon = choice.make if isinstance(choice.make, MuonArgs) else None
-            if not muon and (is_replicated or choice.traits.elementwise or not choice.traits.separable):
+            is_8bit_here = self._is_8bit(choice)
+            if not (muon or is_8bit_here) and (
+                is_replicated or choice.traits.elementwise or not choice.traits.separable
+            ):
                 continue
             largest = max((shape[-2:] if muon else shape).numel() for shape in shapes)
             taken = max(largest, min(ROUND_SIZE, sum(shape.numel() for shape in shapes) / ranks))
@@ -156,6 +171,9 @@ class Optimizers:
             buffers = taken * (1 + 2 * sharing_copies(copies) * (ranks > 1))
             if muon:
                 peak = max(peak, self._iterating_in(muon).itemsize * (buffers + 4 * largest))
+            elif is_8bit_here:
+                gathered = 0 if copies == ranks and not is_exact else 4 * (buffers + taken)
+                peak = max(peak, gathered + SCRATCH_PER_ELEMENT * min(largest, elements_at_once(layout.device)))
             else:
                 peak = max(peak, 4 * (buffers + taken + largest * (2 + choice.traits.state_per_weight)))
         return peak
@@ -194,7 +212,7 @@ class Optimizers:
         if rule.optimizer is None:
             return None
         # As the recipe's own keys, which is how an exact run's AdamW takes them.
-        is_adam = rule.optimizer.lower() in ("adam", "adamw")
+        is_adam = rule.optimizer.lower() in ("adam", "adamw", "adamw_8bit")
         lifted = {name: rule.args[name] for name in ("betas", "eps") if is_adam and name in rule.args}
         args = {name: value for name, value in rule.args.items() if name not in lifted}
         values = self._recipe.optimizer.model_dump() | lifted | {"name": rule.optimizer, "args": args}

@@ -23,7 +23,7 @@ class Traits:
     separable: bool
     """Whether a tensor's update is the same with no other tensor beside it, so that any rank can make it."""
     state_per_weight: float
-    """The number of optimizer state values for each weight."""
+    """The size of its state for each weight, in fp32 numbers."""
     resumable: bool
     """Whether a checkpoint holds all of its state."""
     has_group_state: bool
@@ -70,7 +70,7 @@ def traits_of(section: schema.Optimizer, make: Make, in_group: bool = False) -> 
         resumable = torch.equal(_trained(make, start, gradients, _STEPS // 2).change, whole.change)
     except Exception:
         resumable = False
-    held = sum(value.numel() for value in whole.state.values() if isinstance(value, torch.Tensor))
+    held = sum(value.nbytes / 4 for value in whole.state.values() if isinstance(value, torch.Tensor))
     separable = elementwise or _is_separable(make, start, gradients, whole)
     exact = bitwise if elementwise else separable
     return Traits(section.name, elementwise, separable, held / start.numel(), resumable, any(whole.groups), exact)

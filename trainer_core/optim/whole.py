@@ -6,6 +6,7 @@ while it steps.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,8 +85,10 @@ class OnOwners(Method):
                 self._update(one, spread, group)
 
     def _update(self, one: Round, spread: _Spread, group: Group) -> None:
-        weights = one.gather(lambda piece: piece.of(piece.shard.owner), torch.float32, spread.device)
-        gradients = one.gather(lambda piece: piece.of(_gradient(piece.shard)), torch.float32, spread.device)
+        # An exact run copies, since a kernel's rounding may depend on where in a buffer a tensor starts.
+        gather = partial(one.gather, dtype=torch.float32, device=spread.device, copy=self._exact)
+        weights = gather(lambda piece: piece.of(piece.shard.owner))
+        gradients = gather(lambda piece: piece.of(_gradient(piece.shard)))
         for unit, weight in weights.items():
             weights[unit] = spread.owned[unit.name].step(weight, gradients.pop(unit), group["lr"])
             if self._has_group_state:

@@ -45,13 +45,17 @@ def is_muon(name: str) -> bool:
     return name.lower() == "muon"
 
 
+def is_8bit(name: str) -> bool:
+    return name.lower() == "adamw_8bit"
+
+
 class Optimizer(Options):
     open_keys = ("lr", "weight_decay")
     kind_key = "name"
 
     name: Text = "adamw"
-    """The optimizer: `adamw`, `adam`, `sgd`, `adafactor`, [`muon`](../guides/optimizers.md#muon), or the import path of
-    a torch optimizer class."""
+    """The optimizer: `adamw`, `adam`, [`adamw_8bit`](../guides/optimizers.md#8-bit-adamw), `sgd`, `adafactor`,
+    [`muon`](../guides/optimizers.md#muon), or the import path of a torch optimizer class."""
     lr: Positive = 2e-4
     """The peak learning rate. Its [default](defaults.md) depends on the task and the model."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)

@@ -124,7 +124,13 @@ def optimizer(keys: Keys, key: str, default_lr: float | None) -> None:
         keys.fault(key, MUON)
     elif not _ADAMW.fullmatch(name):
         keys.lacks(key, f"optimizer that works as {name} does", "choose adamw_torch")
-    elif re.search(r"paged|[48]bit|fp8", name):
+    elif re.search(r"[48]bit|fp8", name):
+        draft.set("optimizer.name", "adamw_8bit", key)
+        if "4bit" in name:
+            keys.note(key, f"AdamW's state has 8 bits, so it takes more memory than {name}")
+        elif "paged" in name:
+            keys.note(key, "the 8-bit state is not paged, and stays on the device")
+    elif "paged" in name:
         keys.note(key, f"AdamW's state is fp32 and stays on the device, so it takes more memory than {name}")
     if (lr := keys.carry("learning_rate", Positive, "optimizer.lr", default_lr)) is None:
         draft.ask("optimizer.lr", "the config has no learning_rate")
