@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainer_core.model.frozen import CHILD, companions_of
+from trainer_core.model.losses.balance import forget_choices
 
 
 def find_blocks(model: nn.Module) -> list[str]:
@@ -38,7 +39,19 @@ def _list_members(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Modu
 
 def recompute_activations(block: nn.Module) -> None:
     # Inside the block's call, so that the hooks by which an engine gathers its weights do not run twice.
-    block.forward = partial(checkpointed, block.forward)
+    block.forward = recomputing(block)
+
+
+def recomputing(block: nn.Module) -> Any:
+    return partial(checkpointed, partial(_leaving_nothing, block, block.forward))
+
+
+def _leaving_nothing(block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return forward(*args, **kwargs)
+    finally:  # torch ends a recomputation with an exception
+        if torch._C._current_graph_task_id() != -1:  # in the backward pass
+            forget_choices(block)
 
 
 def checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,11 @@ def stacked_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: one for name, one in model.named_parameters() if one.ndim == 3 and "experts" in name.split(".")}
 
 
+def true_shape(module: nn.Module, key: str) -> tuple[int, ...]:
+    """Returns the shape of a module's parameter as the model computes with it, even if it is a stack in four bits."""
+    return tuple(getattr(module, "expanded_shapes", {}).get(key) or getattr(module, key).shape)
+
+
 def idle_expert_weights(model: Any) -> int:
     """Returns the number of weights in the experts that a token is not routed to."""
     chosen = _experts_per_token(model)

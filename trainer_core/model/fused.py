@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer_core.model.adapters.expert_lora import AdaptedExperts
+from trainer_core.model.experts import true_shape
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _stacked(module: Any, name: str, tensor: nn.Parameter) -> Parts | None:
     """Returns the parts of stacked expert weights, or of vectors that are stored with more than one dimension."""
     if tensor.ndim < 2 or not tensor.numel():
         return None
-    kind, (rows, columns) = type(module).__name__, tensor.shape[-2:]
+    kind, (rows, columns) = type(module).__name__, true_shape(module, name)[-2:]
     is_gated = name.startswith("gate_up_proj")
     is_interleaved = not getattr(module, "is_concatenated", not kind.startswith("GptOss"))
 
@@ -100,8 +101,8 @@ def _stacked(module: Any, name: str, tensor: nn.Parameter) -> Parts | None:
     if tensor.ndim != 3 or not kind.endswith("Experts"):
         return None
     down = getattr(module, "down_proj", None)
-    if is_gated and isinstance(down, Tensor) and rows == down.shape[2]:  # Llama 4 does not say that it is transposed
-        return Parts(_whole(rows), outputs(columns))
+    if is_gated and isinstance(down, Tensor) and rows == true_shape(module, "down_proj")[2]:
+        return Parts(_whole(rows), outputs(columns))  # Llama 4 does not say that it is transposed
     return Parts(outputs(rows), _whole(columns))
 
 

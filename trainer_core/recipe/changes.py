@@ -15,7 +15,7 @@ LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)
 _FREE_KEYS = (
     *("env", "device", "run_dir", "backends", "observers", "log", "checkpoint"),
     *("eval.every", "eval.patience", "eval.at_start", "eval.generate", "eval.benchmarks", "eval.benchmark_every"),
-    *("model.load_at_once", "model.activation_checkpointing"),
+    *("model.load_at_once", "model.activation_checkpointing", "model.offload_activations"),
     *("train.compile", "train.cuda_graphs", "train.max_bad_steps", "train.hang_timeout"),
 )
 

@@ -58,7 +58,7 @@ class Vision(Options):
 
 
 class Model(Options):
-    open_keys = ("quantize",)
+    open_keys = ("quantize", "quantize_experts")
 
     path: Text | None = None
     """The folder or hub name of the model to start from. Without it, the model is built from `model.config` and trained
@@ -86,11 +86,17 @@ class Model(Options):
     activation_checkpointing: bool | Count = False
     """Save memory by recomputing activations in the backward pass, which is also called gradient checkpointing. `true`
     does so for every block, and a number N for every N-th block."""
+    offload_activations: bool = False
+    """Recompute every block, and keep the blocks' inputs in host memory until the backward pass. This saves the most
+    memory on [long rows](../guides/one-card.md#long-rows), and changes no result."""
     lora: Lora | None = None
     """Freeze the model and train [LoRA adapters](../guides/lora.md). `{}` uses the default settings."""
     quantize: Literal["nf4"] | None = None
-    """With `nf4`, the frozen linear layers are stored in four bits, as in [QLoRA](../guides/lora.md#qlora). This needs
-    `model.lora`."""
+    """With `nf4`, the frozen linear layers and experts are stored in four bits, as in
+    [QLoRA](../guides/lora.md#qlora). This needs `model.lora`."""
+    quantize_experts: bool = True
+    """Whether `model.quantize` includes the fused experts of a mixture of experts. If the recipe leaves this out, a
+    resumed run keeps its earlier value, and a run that starts from an adapter follows the adapter."""
     vision: Vision = Field(default_factory=Vision)
     """These options apply when the rows have [images](../guides/images.md)."""
     chat_template: Text | None = None
@@ -109,6 +115,16 @@ class Model(Options):
     """In a resumed run, the transformers config from its checkpoint."""
     _trained_format: Any = PrivateAttr(default=None)
     """In a resumed run, the PromptFormat from its checkpoint."""
+
+    @property
+    def recompute_every(self) -> int:
+        """Every N-th block's activations are recomputed, or none if this is 0."""
+        return 1 if self.offload_activations else int(self.activation_checkpointing)
+
+    @property
+    def recompute_key(self) -> str:
+        """The key that asks for recomputing."""
+        return "model.offload_activations" if self.offload_activations else "model.activation_checkpointing"
 
     @field_validator("config")
     @classmethod
@@ -134,6 +150,8 @@ class Model(Options):
             raise ValueError("model.init is for training from scratch, but model.path is a trained model; remove one")
         if self.attention and "attn_implementation" in self.config:
             raise ValueError("model.attention and model.config.attn_implementation set the same thing; keep one")
+        if self.offload_activations and self.activation_checkpointing > 1:
+            raise ValueError("model.offload_activations recomputes every block; remove model.activation_checkpointing")
         if self.quantize and self.lora is None:
             raise ValueError("model.quantize freezes the weights; add model.lora, or remove it")
         if self.path is None and self.lora is not None:

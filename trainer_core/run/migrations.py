@@ -39,11 +39,17 @@ def migrate_recipe(values: dict[str, Any]) -> None:
                 section["split"] = "100"
     if isinstance(model, dict) and model.pop("build_version", None) in range(1, _LAST_BUILD_VERSION):
         values["optimizer"] = {"split_fused": False} | (values.get("optimizer") or {})
+        _keep_experts_unquantized(values)
 
 
 def migrate_manifest(stored: dict[str, Any], version: int) -> None:
     """Versions 1 and 2 have no history, which is taken to be one recipe. The run's `run.json` may know more."""
     recipe, plan, progress = stored["recipe"], stored["plan"], stored["progress"]
+    _keep_experts_unquantized(recipe)
+    if version >= 4:
+        for period in stored["history"]["periods"]:
+            _keep_experts_unquantized(period.get("recipe", {}))
+        return
     for segment in plan["segments"]:
         segment |= {"description": segment.pop("makeup", None), "continues": segment.pop("has_cursor", False)}
     members = [member for one in plan["segments"] for member in _members(one["description"])]
@@ -175,6 +181,12 @@ def _pop_row_format(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _keep_experts_unquantized(recipe: dict[str, Any]) -> None:
+    """`model.quantize` once left fused experts as they were, and an adapter has learned to go with that base."""
+    if recipe.get("model", {}).get("quantize"):
+        recipe["model"].setdefault("quantize_experts", False)
+
+
 def _adapted_layers(tensors: Iterable[str]) -> list[str]:
     return [name.removesuffix(_ADAPTER_WEIGHT) for name in tensors if name.endswith(_ADAPTER_WEIGHT)]
 
@@ -210,6 +222,7 @@ def _migrate_stored_recipe(recipe: dict[str, Any], bos: bool | None, targets: li
 def _migrate_periods(periods: list[dict[str, Any]], bos: bool | None, targets: list[str]) -> None:
     """A stored period lists only the fields in which it differs from the one before."""
     for period in periods:
+        _keep_experts_unquantized(period.get("recipe", {}))
         if "row_version" in period.get("recipe", {}).get("data", ()):
             period |= _migrate_stored_recipe(period["recipe"], bos, targets)
         if held_out := period.get("held_out"):

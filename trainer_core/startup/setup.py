@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 
+from torch import nn
+
 from trainer_core.errors import Problem, RunError, UserError, refuse
 from trainer_core.generate.generator import Generator
 from trainer_core.model.blocks import find_blocks, recompute_activations
@@ -13,7 +15,9 @@ from trainer_core.model.kernels.masks import study_masks
 from trainer_core.model.kernels.output_layer import compile_output_layer, study_output_layer
 from trainer_core.model.losses.balance import routed_layers, watch_routers
 from trainer_core.model.losses.expert_bias import can_balance_by_bias
+from trainer_core.model.offloading import Offloading
 from trainer_core.model.rotary import rotaries_by_length
+from trainer_core.model.tiles import cut_into_tiles, has_long_rows
 from trainer_core.optim.group_state import GroupState
 from trainer_core.optim.selection import Optimizers
 from trainer_core.parallel.world import World
@@ -49,12 +53,7 @@ class Setup:
             watch_routers(model)
         self.compiled = False
         self._compilable = [] if self._why_not_compile() else [Compilable(model.get_submodule(name)) for name in blocks]
-        if recipe.model.activation_checkpointing:
-            if not blocks:
-                message = "this model has no list of layers to recompute; turn it off"
-                raise UserError(Problem(message, "model.activation_checkpointing"))
-            for name in blocks[:: int(recipe.model.activation_checkpointing)]:
-                recompute_activations(model.get_submodule(name))
+        self._save_memory([model.get_submodule(name) for name in blocks])
         scaled, first_scale = layout.precision == "fp16", recipe.train.loss_scale
         if scaled and first_scale == type(recipe.train).model_fields["loss_scale"].default:
             first_scale = self.backend.first_loss_scale() or first_scale
@@ -74,6 +73,17 @@ class Setup:
         )
         refuse([*self._against_auxiliary_losses(), *self._against_independent_rows(blocks)])
         refuse([*self._beyond_limits(), *self._against_exactness(), *self.backend.check(model, self.spec, layout)])
+
+    def _save_memory(self, blocks: list[nn.Module]) -> None:
+        section, offloading = self.recipe.model, Offloading()
+        if section.recompute_every and not blocks:
+            raise UserError(
+                Problem("this model has no list of layers to recompute; turn it off", section.recompute_key)
+            )
+        for block in blocks if has_long_rows(self.recipe) else ():
+            cut_into_tiles(block, recompute=section.offload_activations)
+        for block in blocks[:: section.recompute_every] if section.recompute_every else ():
+            (offloading.add if section.offload_activations else recompute_activations)(block)
 
     @property
     def state_per_weight(self) -> float:
@@ -161,11 +171,11 @@ class Setup:
         """Yields the settings under which the trained model would depend on how rows are batched or spread over
         ranks."""
         recipe = self.recipe
-        if recipe.model.activation_checkpointing:
+        if recipe.model.recompute_every:
             inside = tuple(f"{name}." for name in blocks)
             if name := next((name for name in rotaries_by_length(self.model) if name.startswith(inside)), None):
                 message = f"{name} would be computed again without its examples' lengths; turn it off"
-                yield Problem(message, "model.activation_checkpointing")
+                yield Problem(message, recipe.model.recompute_key)
         for whole in [self.model, *language_companions(self.model).values()] if self.task.text_only else ():
             if hasattr(getattr(whole, "config", None), "model_type") and (problem := why_rows_mix(whole.config)):
                 yield problem

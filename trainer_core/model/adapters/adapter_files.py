@@ -12,7 +12,7 @@ import torch
 
 from indexed_data.digests import whole_digest
 from trainer_core.errors import Problem, UserError, how_to_install
-from trainer_core.model.location import ADAPTER_FILES, adapter_folder
+from trainer_core.model.location import ADAPTER_FILES, adapter_folder, model_folder
 from trainer_core.model.weights.slices import Region
 from trainer_core.model.weights.tensor_files import list_tensors, region_of
 from trainer_core.recipe.model import Model
@@ -62,7 +62,15 @@ def defaults(model: Model) -> dict[str, Any]:
     if find_spec("bitsandbytes") is None:
         message = f"the adapter in {folder} was trained on a 4-bit base, which needs the bitsandbytes package"
         raise UserError(Problem(f"{message}; {how_to_install('bitsandbytes')}", _KEY))
-    return {"model.quantize": "nf4"}
+    return {"model.quantize": "nf4"} | ({"model.quantize_experts": False} if _left_experts_out(folder, model) else {})
+
+
+def _left_experts_out(folder: Path, model: Model) -> bool:
+    """Whether the base may have experts that were not in four bits. bitsandbytes quantises only linear layers."""
+    config = model_folder(model, str(model.path)) / "config.json"
+    if config.is_file() and "expert" not in config.read_text("utf-8", "replace"):
+        return False
+    return not ((folder / QUANTIZED).is_file() and ".experts." in (folder / QUANTIZED).read_text())
 
 
 def _says_nf4(folder: Path) -> bool:

@@ -1,13 +1,12 @@
 """LoRA on experts whose weights are stacked in one tensor, with the names and layout of peft's `target_parameters`."""
 
 from collections.abc import Collection, Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer_core.model.blocks import checkpointed
+from trainer_core.model.computed_experts import Among, ComputedExperts, Weights
 
 _ALL = slice(None)
 
@@ -30,12 +29,10 @@ def adapt_experts(model: nn.Module, wrappers: dict[str, str], rank: int, scale: 
         model.set_submodule(owner, AdaptedExperts(model.get_submodule(owner), key, rank, scale))
     for owner in {name.rpartition(".")[0] for name in wrappers}:
         outermost: Any = model.get_submodule(owner)
-        # Inside the experts' own call, since an engine may gather their weights only for that. It is computed again in
-        # the backward pass, or every layer's adapted weights would stay unsharded on every rank.
-        outermost._experts.forward = partial(checkpointed, outermost._adapted, outermost._experts.forward)
+        ComputedExperts.of(outermost._experts).steps += [one._adapted for one in outermost._wrappers()]
 
 
-def change_of(experts: nn.Module, count: int, down: Tensor, up: Tensor, among: slice = _ALL) -> Tensor:
+def change_of(experts: nn.Module, count: int, down: Tensor, up: Tensor, among: Among = _ALL) -> Tensor:
     """Returns the product of the two LoRA matrices for each expert, in the layout of the stacked weight."""
     down, up = down.unflatten(0, (count, -1))[among], up.unflatten(1, (-1, count)).permute(2, 0, 1)[among]
     return down.mT @ up.mT if _is_transposed(experts) else up @ down
@@ -58,19 +55,10 @@ class AdaptedExperts(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._experts(*args, **kwargs)
 
-    @torch.compiler.disable
-    def _adapted(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        experts = self._experts
-        held, weights = experts._parameters, dict(experts._parameters)
-        for one in self._wrappers():
-            own = slice(first := getattr(experts, "first_expert", 0), first + len(held[one._key]))  # on this rank
-            change = change_of(experts, one._count, one.lora_A["default"](), one.lora_B["default"](), own)
-            weights[one._key] = held[one._key].add(change.to(held[one._key].dtype), alpha=one._scale)
-        experts._parameters = weights
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            experts._parameters = held
+    def _adapted(self, weights: Weights, among: Among) -> Weights:
+        weight = weights[self._key]
+        change = change_of(self._experts, self._count, self.lora_A["default"](), self.lora_B["default"](), among)
+        return {self._key: weight.add(change.to(weight.dtype), alpha=self._scale)}
 
     @property
     def _experts(self) -> Any:

@@ -20,6 +20,7 @@ from trainer_core.model.weights.slices import Box, Region, Shape, cut
 
 _BLOCK = 64
 _CODES, _SCALE = _BLOCK // 2, 4  # bytes in a block
+_MOST_AT_ONCE = 1 << 30  # bitsandbytes counts elements in 32 bits
 
 Read = Callable[[Region], Tensor]
 
@@ -28,15 +29,19 @@ class NF4Linear(nn.Linear):
     compute_dtype: torch.dtype
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self.weight.dtype != self.compute_dtype:
-            cause = "this backend casts frozen weights to another dtype, which corrupts 4-bit weights"
-            raise RunError(f"model.quantize: {cause}; remove this key, or use another backend")
+        check_dtype(self.weight, self.compute_dtype)
         shape = self.out_features, self.in_features
         output: Tensor = _Product.apply(inputs.to(self.compute_dtype), self.weight, shape)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
     def values_of(self, stored: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return expanded(stored, (self.out_features, self.in_features), dtype or self.compute_dtype)
+
+
+def check_dtype(stored: Tensor, dtype: torch.dtype) -> None:
+    if stored.dtype != dtype:
+        cause = "this backend casts frozen weights to another dtype, which corrupts 4-bit weights"
+        raise RunError(f"model.quantize: {cause}; remove this key, or use another backend")
 
 
 class _Product(torch.autograd.Function):
@@ -76,8 +81,7 @@ def quantize_layers(
         ):
             shapes[f"{name}.weight"] = shape = tuple(layer.weight.shape)
             read = readers.pop(layer.weight)
-            stored = math.ceil(math.prod(shape) / _BLOCK), (_CODES + _SCALE) // dtype.itemsize
-            layer.weight = nn.Parameter(torch.empty(stored, device="meta"), requires_grad=False)
+            layer.weight = nn.Parameter(torch.empty(stored_shape(shape, dtype), device="meta"), requires_grad=False)
             changed: Any = layer
             changed.__class__, changed.compute_dtype = NF4Linear, dtype
             readers[layer.weight] = _packing(read, shape, dtype, device)
@@ -86,6 +90,10 @@ def quantize_layers(
             Problem("this model has no frozen nn.Linear layer to hold in four bits; remove it", "model.quantize")
         )
     return shapes
+
+
+def stored_shape(shape: Shape, dtype: torch.dtype) -> Shape:
+    return math.ceil(math.prod(shape) / _BLOCK), (_CODES + _SCALE) // dtype.itemsize
 
 
 def _packing(read: Read, shape: Shape, dtype: torch.dtype, device: Callable[[], torch.device]) -> Read:
@@ -104,14 +112,23 @@ def packed(weight: Tensor) -> Tensor:
 
 
 def expanded(stored: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
-    raw, blocks = stored.detach().reshape(-1).view(torch.uint8), len(stored)
-    codes = raw[: blocks * _CODES].view(-1, 1)
-    scales = raw[blocks * _CODES :].clone().view(torch.float32)  # an engine's buffer need not be aligned for fp32
-    values: Tensor = torch.ops.bitsandbytes.dequantize_4bit(codes, scales, _BLOCK, "nf4", (blocks, _BLOCK), dtype)
-    return values.flatten()[: math.prod(shape)].view(shape)
+    """Dequantises a packed matrix of this `shape`, or a stack of them."""
+    *stack, blocks, _ = stored.shape
+    if stack and len(parts := stored.split(max(1, _MOST_AT_ONCE // (blocks * _BLOCK)))) > 1:
+        return torch.cat([expanded(part, shape, dtype) for part in parts])
+    raw = stored.detach().reshape(math.prod(stack), -1).view(torch.uint8)
+    codes = raw[:, : blocks * _CODES].contiguous().view(-1, 1)
+    scales = raw[:, blocks * _CODES :].flatten().clone()  # an engine's buffer need not be aligned for fp32
+    size = len(raw) * blocks, _BLOCK
+    values: Tensor = torch.ops.bitsandbytes.dequantize_4bit(
+        codes, scales.view(torch.float32), _BLOCK, "nf4", size, dtype
+    )
+    return values.view(len(raw), -1)[:, : math.prod(shape)].contiguous().view(*stack, *shape)
 
 
 def as_quantized(weight: Tensor) -> Tensor:
     """Returns the weight after quantising and dequantising it, which gives the values that QLoRA trained with."""
     import_bitsandbytes(is_used=True)
+    if weight.ndim == 3:
+        return torch.stack([as_quantized(expert) for expert in weight])
     return expanded(packed(weight), tuple(weight.shape), torch.float32)

@@ -23,7 +23,7 @@ from trainer_core.run.plan import Plan
 from trainer_core.stores import Location, StorePath, store_path
 from trainer_core.stores.scratch import new_folder, writing_to_cache
 
-VERSION = 4
+VERSION = 5
 FILE = "manifest.json"
 ASSETS = "assets"
 ARRAYS = "rows.safetensors"
