@@ -138,7 +138,8 @@ def test_an_automatic_micro_batch_counts_what_fp32_experts_really_keep(tmp_path,
         model.model(torch.arange(16)[None])
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     real = sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
-    found = Planner(tiny.recipe(), Registry(), Layout("cpu", "fp32", 1, 1))._activations
+    planner = Planner(tiny.recipe(), Registry(), Layout("cpu", "fp32", 1, 1))
+    found = planner.activations(planner.setup.backend)
     assert found.block * found.blocks == pytest.approx(real, rel=0.05)
 
 

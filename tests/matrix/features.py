@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.harness.runs import TOLERANCES, merged, records
-from tests.matrix.tasks import STEPS
+from tests.matrix.tasks import MODEL, STEPS
 from trainer_core.cli import main
 
 LORA = {"model": {"lora": {"rank": 4}}}
@@ -78,6 +78,25 @@ def exact(cell):
     assert_close(run, cell.on_one_plain_rank({}))
 
 
+def four_bit_experts(cell):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**MODEL | {"model_type": "mixtral", "num_local_experts": 4})
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(cell.folder / "experts")
+    keys = merged(QLORA, {"model": {"path": str(cell.folder / "experts")}})
+    as_on_one_rank(keys, merged(keys, {"model": {"quantize_experts": False}}), cell)
+
+
+def offloaded(cell):
+    run = cell.on_two_ranks({"model": {"offload_activations": True}})
+    assert_same_bits(run, cell.launch({}, f"--env={cell.engine}", "--nproc=2", run="kept"))
+
+
+def eight_bit_adamw(cell):
+    resumed({"optimizer": {"name": "adamw_8bit"}}, cell)
+    manifest = max((cell.folder / "run/checkpoints").glob("step-*/manifest.json"))
+    assert any("exp_avg_codes" in kinds for kinds in json.loads(manifest.read_text())["tensors"].values())
+
+
 def phases(cell):
     change = {"train": {"global_batch": 5}, "data": {"seq_len": 56}}
     run = cell.on_two_ranks({"phases": [{"after": 2, **change}]})
@@ -136,4 +155,7 @@ FEATURES = {
     "bucket": bucket,
     "resume": partial(resumed, {}),
     "ema": moving_average,
+    "4-bit-experts": four_bit_experts,
+    "offload": offloaded,
+    "8-bit-adamw": eight_bit_adamw,
 }

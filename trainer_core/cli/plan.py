@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_recipe, env_override, load_recipe, parse_size
+from trainer_core.cli.plan_advice import arguments_for, needs_of
 from trainer_core.errors import Problem, RunError, UserError, choose_from, refuse
 from trainer_core.files import counted, epochs_in_words, size_in_words
 from trainer_core.startup.gpus import GPUS, Gpu, gpu_called
@@ -88,6 +89,7 @@ def run(args: argparse.Namespace) -> int:
         absent = AbsentData(recipe, registry)
         refuse(absent.mistyped())
         from trainer_core.estimate.planner import Planner, Speeds
+        from trainer_core.estimate.savings import cheapest_saving
         from trainer_core.run.epochs import totals_of
         from trainer_core.run.start import Start
         from trainer_core.startup.course import Course
@@ -115,7 +117,10 @@ def run(args: argparse.Namespace) -> int:
         stages = course.stages
         course = (None if absent.paths else _continued(written, registry)) or course
     own, best, plan = planner.as_written(), planner.recommended(), course.plan
-    others = list(planner.variants(own.recompute_every))
+    others = list(planner.variants(own.recompute_every, own.offloads_activations))
+    saving = None if best else cheapest_saving(heaviest(recipe), planner)
+    chosen, keys = (saving.estimate, saving.keys) if saving else (best, {})
+    arguments = [] if chosen is None or best == own else arguments_for(chosen, keys, recipe, registry)
     flops = _flops(stages, planner)
     gpu_hours = own.slowdown * flops / (speeds.flops * 3600) if speeds else None
     facts: dict[str, Any] = {
@@ -139,7 +144,8 @@ def run(args: argparse.Namespace) -> int:
     }
     if args.json:
         memory = {"memory": own.bytes, "layouts": [asdict(found) | {"fits": planner.fits(found)} for found in others]}
-        say(json.dumps(facts | asdict(layout) | memory | {"recommended": best and asdict(best)}, indent=2))
+        advice = {"recommended": best and asdict(best), "saving": saving and asdict(saving), "arguments": arguments}
+        say(json.dumps(facts | asdict(layout) | memory | {"host_memory": own.host_bytes} | advice, indent=2))
         return 0
     say("\n".join(_overview(facts, list(data_lines(course)), planner, layout)))
     say("\nEstimated memory on each device, with the recipe's micro-batch and activation checkpointing:")
@@ -151,16 +157,19 @@ def run(args: argparse.Namespace) -> int:
         say(line + (f", {_hours(found, facts)} hours" if speeds and layout.ranks > 1 and planner.fits(found) else ""))
     for note in _notes(recipe, absent, planner):
         say(f"\nnote: {note}")
-    if best is None:
-        say("\nNothing fits. Add devices, shorten data.seq_len, or train with model.lora.")
+    if own.host_bytes:
+        say(f"\nnote: each device's offloaded activations take {size_in_words(own.host_bytes)} of pinned host memory")
+    if chosen is None:
+        say("\nNothing fits, even with every key that saves memory. Add devices, or shorten data.seq_len.")
         return 0
-    choice = "the recipe as written" if best == own else _arguments(best, recipe, registry)
-    if best.idle:
-        say(
-            f"\nnote: {counted(best.idle, 'device')} would get no row in a step; raise train.global_batch, or use fewer"
-        )
-    if speeds and best != own:
-        say(f"\nThe settings below would take {_hours(best, facts)} hours.")
+    choice = f"{' '.join(arguments)} ({needs_of(chosen)})" if arguments else "the recipe as written"
+    if chosen.idle:
+        idle = counted(chosen.idle, "device")
+        say(f"\nnote: {idle} would get no row in a step; raise train.global_batch, or use fewer")
+    if saving:
+        say(f"\nNo layout fits. It takes more devices, or {' and '.join(keys)}, which will change the trained model.")
+    elif speeds and arguments:
+        say(f"\nThe settings below would take {_hours(chosen, facts)} hours.")
     if absent.paths:
         say("\nA launch would be refused until the data is there:")
         for problem in absent.problems:
@@ -294,13 +303,3 @@ def _notes(recipe: Recipe, absent: AbsentData, planner: Planner) -> Iterator[str
         yield f"there is nothing yet at {paths}.\nNot checked: {unchecked}"
     if planner.guessed_because:
         yield planner.guess_notice
-
-
-def _arguments(found: Estimate, recipe: Recipe, registry: Registry) -> str:
-    """Returns the command-line arguments that select this layout, and that reset the recipe's own layout options."""
-    kind, written = registry.find("backends", found.env, "env"), recipe.backends.get(found.env) or {}
-    varied = [key for key in written if any(key in variant for variant in kind.variants)]
-    options = {key: kind.Options.model_fields[key].default for key in varied} | dict(found.options)
-    words = [f"--env {found.env}", *(f"backends.{found.env}.{key}={value}" for key, value in options.items())]
-    words += [f"train.micro_batch={found.micro_batch}", f"model.activation_checkpointing={bool(found.recompute_every)}"]
-    return f"{' '.join(words).lower()} ({size_in_words(found.bytes)})"

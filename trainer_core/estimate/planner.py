@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from trainer_core.errors import UserError, blaming
-from trainer_core.estimate.activations import measure_activations
+from trainer_core.estimate.activations import Activations, measure_activations
 from trainer_core.generate.generator import generating_bytes
 from trainer_core.model.experts import expert_choices, stacked_weights
 from trainer_core.parallel.traffic import Traffic
@@ -38,7 +38,10 @@ class Estimate:
     options: Mapping[str, Any]
     micro_batch: int
     recompute_every: int
+    offloads_activations: bool
     bytes: int
+    host_bytes: int
+    """The offloaded activations of one device."""
     traffic: Traffic
     """What each device sends in a step."""
     slowdown: float
@@ -67,7 +70,7 @@ class Planner:
         open_data: Callable[[Task], Datasets] = methodcaller("datasets"),
         speeds: Speeds | None = None,
     ) -> None:
-        self._speeds = speeds
+        self._speeds, self._open_data = speeds, open_data
         self._recipe, self._registry, self._layout = recipe, registry, layout
         self.device_memory = device_memory or _memory_here(layout)
         self.setup = setup = Setup(recipe, registry, layout, continued=True)
@@ -81,21 +84,30 @@ class Planner:
                 self.datasets.typical_rows() if self.datasets.typical_rows else self.datasets.train(count, recipe.seed)
             )
             batches = [setup.task.collate([rows[number]]) for number in range(min(count, len(rows)))]
-        plain = recipe.model_copy(update={"model": recipe.model.model_copy(update={"activation_checkpointing": False})})
-        longest = max(batches, key=lambda batch: setup.task.measure(batch).tokens)
+        self._longest = max(batches, key=lambda batch: setup.task.measure(batch).tokens)
         self.fill = fmean(setup.task.measure(batch).tokens for batch in batches) / recipe.data.seq_len
         """A row's mean number of tokens divided by `data.seq_len`. Both sides of a pair count."""
-        trial = Setup(plain, registry, layout, continued=True)
-        self._activations = measure_activations(trial.task, trial.model, trial.spec, layout.device, longest)
-        self.guessed_because = self._activations.guessed_because
+        self._measured: dict[bool, Activations] = {}
+        self.guessed_because = self.activations(setup.backend).guessed_because
         blocks = [sum(p.numel() for p in setup.model.get_submodule(name).parameters()) for name in setup.spec.blocks]
         self.parameters, self.trained = setup.blueprint.weights, setup.blueprint.trained_weights
-        # Only one 4-bit layer is dequantised at a time.
-        self._expanded = setup.spec.dtype.itemsize * max(map(math.prod, setup.blueprint.quantized.values()), default=0)
         self._blocks = max(blocks, default=0), setup.blueprint.held_weights - sum(blocks)
         self._experts = sum(one.numel() for one in stacked_weights(setup.model).values())
         self._choices, config = expert_choices(setup.model), getattr(setup.model, "config", None)
         self._width = getattr(config.get_text_config(), "hidden_size", 0) if isinstance(config, PreTrainedConfig) else 0
+
+    def for_recipe(self, recipe: Recipe) -> "Planner":
+        return Planner(recipe, self._registry, self._layout, self.device_memory, self._open_data, self._speeds)
+
+    def activations(self, backend: Backend) -> Activations:
+        recipe, layout = self._recipe, self._layout
+        autocasts = backend.autocasts() and layout.precision != "fp32" and not recipe.train.exact
+        if autocasts not in self._measured:
+            plain = recipe.model.model_copy(update={"activation_checkpointing": False, "offload_activations": False})
+            trial = Setup(recipe.model_copy(update={"model": plain}), self._registry, layout, continued=True)
+            found = measure_activations(trial.task, trial.model, trial.spec, layout.device, self._longest, autocasts)
+            self._measured[autocasts] = found
+        return self._measured[autocasts]
 
     @property
     def guess_notice(self) -> str:
@@ -108,11 +120,10 @@ class Planner:
 
     def as_written(self) -> Estimate:
         recipe = self._recipe
-        return self._sized(
-            recipe.env, recipe.backends.get(recipe.env) or {}, int(recipe.model.activation_checkpointing)
-        )
+        options = recipe.backends.get(recipe.env) or {}
+        return self._sized(recipe.env, options, recipe.model.recompute_every, recipe.model.offload_activations)
 
-    def variants(self, recompute_every: int, largest_batch: bool = False) -> Iterator[Estimate]:
+    def variants(self, recompute_every: int, offloads: bool = False, largest_batch: bool = False) -> Iterator[Estimate]:
         """Yields an estimate for each sharding option of each installed backend that can run the recipe."""
         for env in sorted(self._registry.names("backends"), key=lambda name: name != self._recipe.env):
             try:
@@ -129,19 +140,22 @@ class Planner:
                 if not needs & backend.limits().keys() and not list(
                     backend.check(setup.model, setup.spec, self._layout)
                 ):
-                    yield self._sized(env, options, recompute_every, largest_batch)
+                    yield self._sized(env, options, recompute_every, offloads, largest_batch)
 
     def recommended(self) -> Estimate | None:
         """Returns the recipe's own settings or a variant that fits, or None.
 
         Of those that are about as fast as the fastest, it takes the recipe's own. Otherwise it prefers variants
-        without offloading, without tensor or context parallelism, of the recipe's engine, and with less traffic.
+        without an offloaded optimizer, without offloaded activations, without tensor or context parallelism, of the
+        recipe's engine, and with less traffic.
         """
         own = [found] if self.fits(found := self.as_written()) else []
         if own and found.slowdown <= _NEARLY_AS_FAST:
             return found
-        fitting = [found for every in (0, 1) for found in self.variants(every, largest_batch=True) if self.fits(found)]
-        fitting = own + ([found for found in fitting if not found.options.get("offload")] or fitting)
+        ways = (0, False), (1, False), (1, True)
+        fitting = [found for way in ways for found in self.variants(*way, largest_batch=True) if self.fits(found)]
+        least = min(map(_offloading, fitting), default=None)
+        fitting = own + [found for found in fitting if _offloading(found) == least]
         fastest = min((found.slowdown for found in fitting), default=1.0)
         fast = [found for found in fitting if found.slowdown <= _NEARLY_AS_FAST * fastest]
         return own[0] if own and own[0] in fast else min(fast, key=self._drawbacks, default=None)
@@ -157,13 +171,16 @@ class Planner:
     def _backend(self, env: str, options: Mapping[str, Any]) -> Backend:
         return self._registry.backend(self._recipe.model_copy(update={"backends": {env: dict(options)}}), env)
 
-    def _sized(self, env: str, options: Mapping[str, Any], every: int, largest_batch: bool = False) -> Estimate:
+    def _sized(
+        self, env: str, options: Mapping[str, Any], every: int, offloads: bool, largest_batch: bool = False
+    ) -> Estimate:
         backend, asked = self._backend(env, options), self._recipe.train.micro_batch
         ways, parts = backend.ranks_per_replica(), backend.ranks_per_row()
         batch, ranks = self._recipe.train.global_batch * self._group, self._layout.ranks
         rows = math.ceil(batch / (ranks // ways))
         sizes = range(rows, 0, -1) if largest_batch or asked == "auto" else [min(int(asked), rows)]
-        gathered = self.setup.optimizers.scratch_bytes(self._layout.ranks, backend.copies(self._layout))
+        gathered = self.setup.optimizers.scratch_bytes(self._layout, backend.copies(self._layout))
+        activations, on_host = self.activations(backend), offloads and self._layout.device == "cuda"
         for micro_batch in sizes:
             size = ModelSize(
                 trained=self.trained,
@@ -177,8 +194,13 @@ class Planner:
             )
             memory = backend.memory(size, self._layout)
             held = micro_batch / parts
-            computing = memory.computing + self._expanded + self._activations.peak(held, every, ways // parts)
-            updating = memory.updating + max(gathered, self._activations.scratch(held))
+            inputs = held * activations.blocks * activations.block_input * offloads
+            computing = (
+                memory.computing + activations.peak(held, every, ways // parts, offloads) + inputs * (not on_host)
+            )
+            # The first block's backward pass comes when nearly all gradients are there.
+            last = activations.in_a_block(held, ways // parts, offloads)
+            updating = memory.updating + max(gathered, activations.scratch(held), last)
             peak = max(computing, updating) + _OVERHEAD[self._layout.device]
             if peak <= USABLE * self.device_memory:
                 break
@@ -200,7 +222,8 @@ class Planner:
         traffic = backend.traffic(size, step, self._layout)
         # All wait for the replica with the most rows, and a forward pass is a third of the arithmetic.
         slowdown = self._slowdown(traffic, computing=rows * (ranks // ways) / batch * (1 + step.recomputed / 3))
-        return Estimate(env, options, micro_batch, every, int(peak), traffic, slowdown, max(ranks - batch * ways, 0))
+        idle, on_host_bytes = max(ranks - batch * ways, 0), int(inputs * on_host)
+        return Estimate(env, options, micro_batch, every, offloads, int(peak), on_host_bytes, traffic, slowdown, idle)
 
     def _generating(self, backend: Backend, rows: int) -> int:
         """Returns the memory for generating a batch. The gathered weights count only if they are not optional."""
@@ -224,6 +247,10 @@ class Planner:
         tokens = rows * self.fill * self._recipe.data.seq_len / self._layout.ranks
         sending = max(traffic.within_node / speeds.within_node, traffic.between_nodes / speeds.between_nodes)
         return max(computing, sending * speeds.flops / (tokens * self.setup.blueprint.flops_per_token()))
+
+
+def _offloading(found: Estimate) -> tuple[bool, bool]:
+    return bool(found.options.get("offload")), found.offloads_activations
 
 
 def _memory_here(layout: Layout) -> int:

@@ -305,6 +305,11 @@ class Backend(ABC):
         them. Memory estimates use it."""
         return False
 
+    def autocasts(self) -> bool:
+        """Return whether half precision is computed under autocast, with trainable weights and norms in fp32, instead
+        of from half-precision weights. That makes some activations larger. Memory estimates use it."""
+        return False
+
     def why_not_exact(self) -> str | None:
         """Return why the backend does not support exact runs, or None if its engines follow `spec.exact`. The
         conformance kit then tests that claim."""

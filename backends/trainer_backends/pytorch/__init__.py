@@ -115,6 +115,9 @@ class PyTorch(api.Backend):
     def shards_weights(self, layout: api.Layout) -> bool:
         return self.options.strategy == "fsdp"
 
+    def autocasts(self) -> bool:
+        return self.options.strategy == "ddp"
+
     def why_not_exact(self) -> str | None:
         if self.options.context_parallel > 1:
             return "context_parallel splits the sums over a sequence across ranks, which changes their rounding"

@@ -75,8 +75,9 @@ def _serve(pipes, port):
     for other in {*pipes} - {pipes[rank]}:
         other.close()
     runtime.card.uuid = f"GPU-{rank}"
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(len(pipes)))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    if len(pipes) > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(len(pipes)))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     while True:
         function, args = cloudpickle.loads(pipes[rank].recv_bytes())
         try:

@@ -150,8 +150,10 @@ def install():
     import transformers.modeling_layers  # noqa: F401
 
     import trainer_core.train.rank  # noqa: F401
+    from trainer_core.model.weights import source
     from trainer_core.startup import devices
 
+    source.ahead = iter  # the stand-in exists in one thread only, and weights are quantised on it as they are read
     devices.gpu_count = lambda: 1
     accelerator = deepspeed.accelerator.get_accelerator()
     assert accelerator.device_name() == "cuda", "DeepSpeed was imported before the stand-in"

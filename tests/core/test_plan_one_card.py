@@ -1,0 +1,81 @@
+"""`trainer plan` for large models on one card of 24 GiB."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from trainer_core.cli import main
+
+GIB = 2**30
+QWEN3_30B = {"model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48, "vocab_size": 151936}
+QWEN3_30B |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "intermediate_size": 6144}
+QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+LLAMA_8B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+SMALL = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 32768, "num_hidden_layers": 2, "vocab_size": 512}
+
+
+def recipe_for(folder, config, seq_len, **model):
+    """Its weights are real names and shapes, over one hole in a sparse file. Its data is absent, so rows are full."""
+    config = AutoConfig.for_model(**config, max_position_embeddings=2**17)
+    config.save_pretrained(folder / "start")
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(config).state_dict()
+    header = {
+        name: {"dtype": "BF16", "shape": one.shape, "data_offsets": [0, 2 * one.numel()]}
+        for name, one in weights.items()
+    }
+    with (folder / "start/model.safetensors").open("wb") as file:
+        file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
+        file.truncate(2 * GIB)
+    values = {"task": "sft", "model": {"path": str(folder / "start"), "tokenizer": "bytes", **model}}
+    values |= {"data": {"train": str(folder / "later.jsonl"), "seq_len": seq_len}, "run_dir": str(folder / "run")}
+    (file := folder / "recipe.yaml").write_text(json.dumps(values | {"train": {"steps": 9, "micro_batch": 1}}))
+    return str(file)
+
+
+@pytest.fixture
+def planned(capsys):
+    def plan(recipe, memory, *words):
+        capsys.readouterr()
+        assert main(["plan", recipe, *words, f"--device-memory={memory}", "--json"]) == 0
+        found = json.loads(capsys.readouterr().out)
+        assert found["activations_guessed_because"] is None
+        return found
+
+    return plan
+
+
+def test_qwen3_30b_fits_with_its_experts_in_four_bits(tmp_path, planned):
+    model = {"quantize": "nf4", "lora": {"targets": ["self_attn"]}, "activation_checkpointing": True}
+    plan = planned(recipe_for(tmp_path, QWEN3_30B, 2048, **model), "24G")
+    assert 30.5e9 < plan["parameters"] < 30.6e9 and plan["recommended"]["bytes"] == plan["memory"]
+    assert 29.9e9 * 4.5 / 8 < plan["memory"] < 24 * GIB
+
+
+def test_an_8b_fits_80000_tokens_with_its_activations_offloaded(tmp_path, planned):
+    model = {"quantize": "nf4", "lora": {"rank": 32}, "offload_activations": True}
+    plan = planned(recipe_for(tmp_path, LLAMA_8B, 80_000, **model), "24G")
+    assert plan["recommended"]["bytes"] == plan["memory"] < 24 * GIB
+    assert plan["host_memory"] == 80_000 * 32 * 4096 * 2
+
+
+@pytest.mark.parametrize(
+    ("seq_len", "model", "memory", "named"),
+    [
+        (16384, {"quantize": "nf4", "lora": {}}, "11G", {"model.offload_activations"}),
+        pytest.param(512, {}, "11G", {"model.lora"}, marks=pytest.mark.exhaustive),
+        (512, {"lora": {}}, "5G", {"model.quantize"}),
+    ],
+)
+def test_it_names_the_least_costly_keys_that_fit(tmp_path, planned, seq_len, model, memory, named):
+    recipe = recipe_for(tmp_path, SMALL, seq_len, **model)
+    plan = planned(recipe, memory)
+    assert plan["memory"] > plan["device_memory"]
+    keys = {word.partition("=")[0] for word in plan["arguments"]}
+    assert keys & {"model.offload_activations", "optimizer.name", "model.lora", "model.quantize"} == named
+    expected = plan["recommended"] or plan["saving"]["estimate"]
+    assert planned(recipe, memory, *plan["arguments"][2:], *plan["arguments"][:2])["memory"] == expected["bytes"]
+    assert expected["bytes"] < 0.9 * plan["device_memory"]
