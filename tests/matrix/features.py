@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from tests.harness.runs import TOLERANCES, merged, records
 from tests.matrix.tasks import MODEL, STEPS
@@ -28,7 +29,8 @@ def logits_of(model):
     if (model / "adapter_config.json").exists():
         is_causal = json.loads((model / "adapter_config.json").read_text())["task_type"] == "CAUSAL_LM"
         loader = peft.AutoPeftModelForCausalLM if is_causal else peft.AutoPeftModelForSequenceClassification
-        arguments = {} if is_causal else {"num_labels": 1}
+        heads = (one for name, one in load_file(model / "adapter_model.safetensors").items() if ".score." in name)
+        arguments = {} if is_causal else {"num_labels": len(next(heads))}
     else:
         loader = getattr(transformers, transformers.AutoConfig.from_pretrained(model).architectures[0])
         arguments = {}
