@@ -79,3 +79,13 @@ def test_it_names_the_least_costly_keys_that_fit(tmp_path, planned, seq_len, mod
     expected = plan["recommended"] or plan["saving"]["estimate"]
     assert planned(recipe, memory, *plan["arguments"][2:], *plan["arguments"][:2])["memory"] == expected["bytes"]
     assert expected["bytes"] < 0.9 * plan["device_memory"]
+
+
+def test_it_offers_8_bit_adamw_beside_an_update_on_the_cpu(tmp_path, capsys):
+    recipe = recipe_for(tmp_path, SMALL, 512)
+    assert main(["plan", recipe, "--device-memory=30G"]) == 0
+    printed = capsys.readouterr().out.splitlines()
+    assert "offload=true" in printed[-1] and "adamw_8bit" not in printed[-1]
+    words = next(line for line in printed if "optimizer.name=adamw_8bit" in line).partition("CPU: ")[2].split()
+    assert main(["plan", recipe, *words, "--device-memory=30G"]) == 0
+    assert capsys.readouterr().out.endswith("the recipe as written\n")

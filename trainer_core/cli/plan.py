@@ -118,8 +118,8 @@ def run(args: argparse.Namespace) -> int:
         course = (None if absent.paths else _continued(written, registry)) or course
     own, best, plan = planner.as_written(), planner.recommended(), course.plan
     others = list(planner.variants(own.recompute_every, own.offloads_activations))
-    saving = None if best else cheapest_saving(heaviest(recipe), planner)
-    chosen, keys = (saving.estimate, saving.keys) if saving else (best, {})
+    saving = cheapest_saving(heaviest(recipe), planner, best)
+    chosen, keys = (saving.estimate, saving.keys) if saving and not best else (best, {})
     arguments = [] if chosen is None or best == own else arguments_for(chosen, keys, recipe, registry)
     flops = _flops(stages, planner)
     gpu_hours = own.slowdown * flops / (speeds.flops * 3600) if speeds else None
@@ -166,7 +166,10 @@ def run(args: argparse.Namespace) -> int:
     if chosen.idle:
         idle = counted(chosen.idle, "device")
         say(f"\nnote: {idle} would get no row in a step; raise train.global_batch, or use fewer")
-    if saving:
+    if saving and best:
+        other = " ".join(arguments_for(saving.estimate, saving.keys, recipe, registry))
+        say(f"\nnote: this also fits, with rounded moments and no update on the CPU: {other}")
+    if keys:
         say(f"\nNo layout fits. It takes more devices, or {' and '.join(keys)}, which will change the trained model.")
     elif speeds and arguments:
         say(f"\nThe settings below would take {_hours(chosen, facts)} hours.")

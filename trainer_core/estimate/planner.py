@@ -50,6 +50,10 @@ class Estimate:
     idle: int
     """How many devices get no row in a step."""
 
+    @property
+    def offloads_optimizer(self) -> bool:
+        return bool(self.options.get("offload"))
+
 
 @dataclass(frozen=True)
 class Speeds:
@@ -93,6 +97,7 @@ class Planner:
         self.parameters, self.trained = setup.blueprint.weights, setup.blueprint.trained_weights
         self._blocks = max(blocks, default=0), setup.blueprint.held_weights - sum(blocks)
         self._experts = sum(one.numel() for one in stacked_weights(setup.model).values())
+        self._is_adamw = recipe.optimizer.name.lower() in ("adam", "adamw") and not setup.spec.own_optimizer
         self._choices, config = expert_choices(setup.model), getattr(setup.model, "config", None)
         self._width = getattr(config.get_text_config(), "hidden_size", 0) if isinstance(config, PreTrainedConfig) else 0
 
@@ -191,6 +196,7 @@ class Planner:
                 itemsize=self.setup.spec.dtype.itemsize,
                 accumulates=micro_batch < rows,
                 experts=self._experts,
+                is_adamw=self._is_adamw,
             )
             memory = backend.memory(size, self._layout)
             held = micro_batch / parts
@@ -250,7 +256,7 @@ class Planner:
 
 
 def _offloading(found: Estimate) -> tuple[bool, bool]:
-    return bool(found.options.get("offload")), found.offloads_activations
+    return found.offloads_optimizer, found.offloads_activations
 
 
 def _memory_here(layout: Layout) -> int:

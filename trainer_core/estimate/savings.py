@@ -1,6 +1,6 @@
 """Finds the least costly keys that make a recipe fit, once no layout of it does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,22 @@ class Saving:
     estimate: Estimate
 
 
-def cheapest_saving(recipe: Recipe, planner: Planner) -> Saving | None:
-    for keys in _by_cost(recipe):
+def cheapest_saving(recipe: Recipe, planner: Planner, best: Estimate | None) -> Saving | None:
+    """`best` is the planner's recommendation. If that updates on the CPU, 8-bit AdamW may be a faster way to fit."""
+    if best is None:
+        return _first_that_fits(recipe, planner, _by_cost(recipe))
+    if not (best.offloads_optimizer and _has_adamw(recipe)) or planner.fits(planner.as_written()):
+        return None
+    found = _first_that_fits(recipe, planner, [_EIGHT_BITS])
+    return found if found and not found.estimate.offloads_optimizer else None
+
+
+def _has_adamw(recipe: Recipe) -> bool:
+    return recipe.optimizer.name.lower() in ("adam", "adamw")
+
+
+def _first_that_fits(recipe: Recipe, planner: Planner, choices: Iterable[dict[str, Any]]) -> Saving | None:
+    for keys in choices:
         try:
             estimate = planner.for_recipe(_with(recipe, keys)).recommended()
         except UserError:  # the task or the model does not take these keys
@@ -32,7 +46,7 @@ def cheapest_saving(recipe: Recipe, planner: Planner) -> Saving | None:
 
 def _by_cost(recipe: Recipe) -> Iterator[dict[str, Any]]:
     """Yields sets of keys, first those that change least what the run learns."""
-    model, eight_bits = recipe.model, _EIGHT_BITS if recipe.optimizer.name.lower() in ("adam", "adamw") else {}
+    model, eight_bits = recipe.model, _EIGHT_BITS if _has_adamw(recipe) else {}
     if eight_bits:
         yield eight_bits
     if model.path is None:

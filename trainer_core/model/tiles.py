@@ -48,7 +48,9 @@ def _by_position(module: nn.Module) -> Iterator[nn.Module]:
 def _in_tiles(whole: Any, of_tile: Any, is_routed: bool, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != (3 if is_routed else 1) or not isinstance(args[0], Tensor) or args[0].ndim < 2:
         return whole(*args, **kwargs)
-    axis = max(range(args[0].ndim - 1), key=args[0].size)  # a norm may have heads before or after the positions
+    axis = 0
+    for other in range(1, args[0].ndim - 1):  # the longest, since a norm may have heads before or after the positions
+        axis = other if args[0].shape[other] > args[0].shape[axis] else axis
     if args[0].shape[axis] <= TILE:
         return whole(*args)
     tiles = zip(*(one.split(TILE, axis) for one in args), strict=True)

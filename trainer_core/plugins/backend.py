@@ -132,6 +132,8 @@ class ModelSize:
     """Whether a step has more than one micro-batch."""
     experts: int = 0
     """How many of the weights belong to routed experts."""
+    is_adamw: bool = True
+    """Whether plain AdamW updates all the weights, which an engine may do with a kernel of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
