@@ -65,8 +65,8 @@ def test_offloading_changes_no_bit_and_adds_no_wait(card, tmp_path, task, config
 @pytest.mark.parametrize(
     ("config", "model", "seq_len", "optimizer"),
     [
-        (DENSE, QLORA | OFFLOAD, 1024, "adamw"),
-        (SPARSE, ON_ATTENTION | RECOMPUTE, 128, "adamw"),
+        (DENSE | {"num_hidden_layers": 8}, QLORA | OFFLOAD, 768, "adamw"),
+        (SPARSE, ON_ATTENTION | RECOMPUTE, 256, "adamw"),
         (DENSE, RECOMPUTE, 128, "adamw_8bit"),
         exhaustive(DENSE, QLORA | RECOMPUTE, 1024, "adamw"),
         exhaustive(DENSE, QLORA, 256, "adamw"),

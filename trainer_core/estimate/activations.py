@@ -133,7 +133,8 @@ def _of_one_model(
         found = replace(found, logits=tokens * config.vocab_size * 4, guessed_because=failure)
     if not fused:
         return replace(found, outside=found.outside + 3 * found.logits, logits=0)
-    each = config.vocab_size * (4 if size == 4 else 12)
+    # The product, its fp32 copy and their softmax, and the slope of any cap.
+    each = config.vocab_size * (4 if size == 4 else 14 if getattr(config, "final_logit_softcapping", None) else 10)
     gradient = 4 * width * config.vocab_size * model.get_output_embeddings().weight.requires_grad
     return replace(found, fixed=gradient, logits=tokens * each, chunk=rows_in_chunk(device, config.vocab_size) * each)
 
