@@ -47,6 +47,7 @@ nav:
       - guides/engines.md
       - guides/experts.md
       - guides/speed.md
+      - guides/one-card.md
       - guides/checkpoints.md
       - guides/history.md
       - guides/exact.md

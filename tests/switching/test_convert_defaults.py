@@ -92,6 +92,8 @@ def test_no_default_of_ours_is_left_to_change_the_job(config, converted):
     keys = open_keys(recipe, Registry().find("tasks", recipe.task, "task").Options)
     # These follow what the config names: an adapter, a model, and the formats of its rows.
     idle = {"model.quantize", "data.prompt_template", "data.template_args"}
+    if recipe.model.quantize is None:
+        idle.add("model.quantize_experts")
     if recipe.data.valid is None and recipe.data.split == "100":
         idle.add("eval.at_start")
     if recipe.task == "pretrain":

@@ -51,8 +51,8 @@ class Activations:
     chunk: float = 0
     guessed_because: str | None = None
     """Why the trial forward pass failed, if these numbers were guessed from the model's sizes."""
-    teacher_peak: float = 0
-    """The peak of a teacher's forward pass, which ends before the student's begins."""
+    earlier_peak: float = 0
+    """The peak of a teacher's or a vision tower's forward pass, which ends before the language model's begins."""
 
     def peak(self, rows: float, recompute_every: int, ways: int = 1, offloads: bool = False) -> float:
         """Returns the peak bytes with `ways` tensor-parallel ranks. Context parallelism gives fractional `rows`.
@@ -66,7 +66,7 @@ class Activations:
         at_the_loss = rows * (self.outside + 4 * self.block_input) + self.scratch(rows)
         last = (self.block_input if recomputed else self.block * _share(ways)) * rows  # `kept` has this too
         in_a_block = self.in_a_block(rows, ways, offloads) - (0 if offloads else last)
-        return max(kept + max(at_the_loss, in_a_block), rows * self.teacher_peak)
+        return max(kept + max(at_the_loss, in_a_block), rows * self.earlier_peak)
 
     def in_a_block(self, rows: float, ways: int, offloads: bool) -> float:
         return (self.in_tiles if offloads else self.working).peak(rows * _share(ways))
@@ -98,8 +98,8 @@ def _with_teacher(
     width, inner = config.hidden_size, getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     each = config.vocab_size * (4 if size == 4 else 6)
     kept = tokens * (width * size if in_chunks else config.vocab_size * size)
-    teacher_peak = max(found.teacher_peak, tokens * (6 * width + 3 * np.max(inner)) * size)
-    found = replace(found, outside=found.outside + kept, teacher_peak=teacher_peak)
+    earlier_peak = max(found.earlier_peak, tokens * (6 * width + 3 * np.max(inner)) * size)
+    found = replace(found, outside=found.outside + kept, earlier_peak=earlier_peak)
     if not found.chunk:  # the distillation loss then also uses the full logits
         return replace(found, outside=found.outside + tokens * (each + 12 * student_ids))
     each += student_ids * size

@@ -13,8 +13,10 @@ from transformers import PreTrainedConfig
 
 from trainer_core.errors import UserError, blaming
 from trainer_core.estimate.activations import Activations, measure_activations
+from trainer_core.estimate.tower import with_tower
 from trainer_core.generate.generator import generating_bytes
 from trainer_core.model.experts import expert_choices, stacked_weights
+from trainer_core.model.processor import PREFIX
 from trainer_core.parallel.traffic import Traffic
 from trainer_core.plugins.backend import Backend, Layout, ModelSize, StepSize
 from trainer_core.plugins.datasets import Datasets
@@ -89,6 +91,8 @@ class Planner:
             )
             batches = [setup.task.collate([rows[number]]) for number in range(min(count, len(rows)))]
         self._longest = max(batches, key=lambda batch: setup.task.measure(batch).tokens)
+        self._longest = {name: tensor for name, tensor in self._longest.items() if not name.startswith(PREFIX)}
+        self._pixels = max(batch.get(f"{PREFIX}pixel_values", torch.empty(0)).numel() for batch in batches)
         self.fill = fmean(setup.task.measure(batch).tokens for batch in batches) / recipe.data.seq_len
         """A row's mean number of tokens divided by `data.seq_len`. Both sides of a pair count."""
         self._measured: dict[bool, Activations] = {}
@@ -111,7 +115,7 @@ class Planner:
             plain = recipe.model.model_copy(update={"activation_checkpointing": False, "offload_activations": False})
             trial = Setup(recipe.model_copy(update={"model": plain}), self._registry, layout, continued=True)
             found = measure_activations(trial.task, trial.model, trial.spec, layout.device, self._longest, autocasts)
-            self._measured[autocasts] = found
+            self._measured[autocasts] = with_tower(found, trial.model, self.setup.spec, self._pixels)
         return self._measured[autocasts]
 
     @property

@@ -91,7 +91,7 @@ def _own_recipe(folder: ModelFolder, overrides: Sequence[str]) -> Recipe:
     """The recipe of a run that would start from the folder's weights."""
     path = str(folder.path.resolve())
     model: dict[str, Any] = {"path": path}
-    fixed = ["model.lora", "model.quantize"]
+    fixed = ["model.lora", "model.quantize", "model.quantize_experts"]
     keys = [override.partition("=")[0] for override in overrides]
     if folder.is_adapter:
         config = json.loads((folder.path / adapter_files.ADAPTER_CONFIG).read_bytes())
@@ -110,8 +110,8 @@ def _own_recipe(folder: ModelFolder, overrides: Sequence[str]) -> Recipe:
     others = [one for one, key in zip(overrides, keys, strict=True) if not covers(["task", "data", "phases"], key)]
     recipe = Recipe.load(values, others)
     refuse(check_model(recipe.model))
-    if adapter_files.defaults(recipe.model):
-        recipe = _changed(recipe, "model", quantize="nf4")
+    implied = {key.removeprefix("model."): value for key, value in adapter_files.defaults(recipe.model).items()}
+    recipe = _changed(recipe, "model", **implied)
     recipe = Start().pinned(recipe)
     published = published_config(recipe.model)
     text = published.get("text_config") or published

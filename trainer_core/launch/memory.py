@@ -31,7 +31,8 @@ def explaining_out_of_memory() -> Iterator[None]:
             raise
         raise OutOfMemory(
             f"out of memory ({str(error).partition('. If reserved')[0]}).\nWithout changing the losses, lower "
-            "train.micro_batch, set model.activation_checkpointing=true, or shard over more devices; "
+            "train.micro_batch, set model.activation_checkpointing=true or model.offload_activations=true, "
+            "or shard over more devices; "
             "`trainer plan` compares the layouts"
         ) from None
 

@@ -78,7 +78,7 @@ def load_exported(
     model = adapted.get_base_model()
     quantized = json.loads((folder / QUANTIZED).read_bytes()) if (folder / QUANTIZED).is_file() else []
     for name, weight in model.named_parameters():
-        if name.replace(".base_layer.", ".") in quantized:
+        if name.replace(".base_layer", "") in quantized:
             weight.data = as_quantized(weight.data).to(weight.dtype)
     return (adapted.merge_and_unload() if merge else model).eval()
 

@@ -45,10 +45,10 @@ def migrate_recipe(values: dict[str, Any]) -> None:
 def migrate_manifest(stored: dict[str, Any], version: int) -> None:
     """Versions 1 and 2 have no history, which is taken to be one recipe. The run's `run.json` may know more."""
     recipe, plan, progress = stored["recipe"], stored["plan"], stored["progress"]
-    _keep_experts_unquantized(recipe)
+    for one in (stored, *stored.get("history", {}).get("periods", ())):
+        _keep_experts_unquantized(one.get("recipe", {}))
+        _keep_smolvlm_unpacked(one.get("recipe", {}), stored["tensors"])
     if version >= 4:
-        for period in stored["history"]["periods"]:
-            _keep_experts_unquantized(period.get("recipe", {}))
         return
     for segment in plan["segments"]:
         segment |= {"description": segment.pop("makeup", None), "continues": segment.pop("has_cursor", False)}
@@ -82,10 +82,14 @@ def migrate_state(state: dict[str, Any], folder: StorePath, newest: Any) -> None
     targets = _adapted_layers(newest.tensors if newest else ())
     if state["version"] >= 2:
         _migrate_periods(state["periods"], bos, targets)
+        for period in state["periods"]:
+            _keep_smolvlm_unpacked(period.get("recipe", {}), newest.tensors if newest else ())
         return
 
     def read(name: str) -> dict[str, Any] | None:
-        return _launch_recipe(folder / name, bos, targets)
+        recipe = _launch_recipe(folder / name, bos, targets)
+        _keep_smolvlm_unpacked(recipe or {}, newest.tensors if newest else ())
+        return recipe
 
     periods, launches = list[Period](), state["launches"]
     recipes = [read(f"logs/launch-{number}.yaml") for number in range(1, len(launches) + 1)]
@@ -185,6 +189,13 @@ def _keep_experts_unquantized(recipe: dict[str, Any]) -> None:
     """`model.quantize` once left fused experts as they were, and an adapter has learned to go with that base."""
     if recipe.get("model", {}).get("quantize"):
         recipe["model"].setdefault("quantize_experts", False)
+
+
+def _keep_smolvlm_unpacked(recipe: dict[str, Any], tensors: Iterable[str]) -> None:
+    """`data.pack: auto` once left SmolVLM's examples unpacked. Its language model is known by its tensors' names."""
+    is_left_open = recipe.get("task") in ("sft", "distill") and recipe["data"].get("pack") == "auto"
+    if is_left_open and any(name.startswith("model.text_model.") for name in tensors):
+        recipe["data"]["pack"] = False
 
 
 def _adapted_layers(tensors: Iterable[str]) -> list[str]:

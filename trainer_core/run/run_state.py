@@ -15,7 +15,7 @@ from trainer_core.run.history import History
 from trainer_core.run.migrations import migrate_state
 from trainer_core.stores import StorePath
 
-VERSION = 3
+VERSION = 4
 FILE = "run.json"
 
 

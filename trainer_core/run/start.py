@@ -75,7 +75,11 @@ class Start:
         earlier = own or (self.manifest.recipe if self.manifest else None)
         if earlier and "split_fused" not in optimizer.model_fields_set:
             optimizer = optimizer.model_copy(update={"split_fused": earlier["optimizer"].get("split_fused", True)})
-        recipe = recipe.model_copy(update={"train": train, "optimizer": optimizer})
+        model = recipe.model
+        if earlier and earlier["model"].get("quantize") and "quantize_experts" not in model.model_fields_set:
+            # Also in a branch with another task, whose adapter has learned to go with that base.
+            model = model.model_copy(update={"quantize_experts": earlier["model"]["quantize_experts"]})
+        recipe = recipe.model_copy(update={"train": train, "optimizer": optimizer, "model": model})
         return with_migrated_values(recipe, self.history.periods[-1]) if self.history.periods else recipe
 
     def pinned(self, recipe: Recipe) -> Recipe:

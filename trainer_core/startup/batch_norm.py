@@ -22,9 +22,9 @@ def _takes_statistics(module: nn.Module) -> bool:
 def batch_norm_problems(names: Sequence[str], recipe: Recipe, replicas: int) -> Iterator[Problem]:
     if not names:
         return
-    if recipe.model.activation_checkpointing:
+    if recipe.model.recompute_every:
         message = f"the batch norm {names[0]} would add each batch to its statistics twice; turn it off"
-        yield Problem(message, "model.activation_checkpointing")
+        yield Problem(message, recipe.model.recompute_key)
     for number in range(len(recipe.phases) + 1):
         train = in_phase(recipe, number).train
         if replicas > 1 and train.rows_at_once < train.global_batch:

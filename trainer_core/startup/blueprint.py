@@ -13,6 +13,7 @@ from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.model import frozen
 from trainer_core.model.adapters.lora import Adapter, Readers
 from trainer_core.model.adapters.nf4 import quantize_layers
+from trainer_core.model.adapters.nf4_experts import quantize_experts
 from trainer_core.model.companions import Pretrained, Reference
 from trainer_core.model.experts import idle_expert_weights
 from trainer_core.model.groups import freeze
@@ -74,6 +75,8 @@ class Blueprint:
             chosen = in_nf4 or (readers.keys() - unused if recipe.model.quantize else set())
             self.quantized = quantize_layers(self.model, dtype, readers, chosen, lambda: self.device) if chosen else {}
             """The true shapes of the weights that are held in four bits."""
+            if chosen and recipe.model.quantize_experts:
+                self.quantized |= quantize_experts(self.model, dtype, readers, chosen, lambda: self.device)
             if self.adapter is not None:
                 self.adapter.settle_dora(readers)
             self._readers = self._by_name(readers)
@@ -205,7 +208,7 @@ class Blueprint:
             "weights": digest,
             "adapter": start.digest() if start else None,
             "reference": with_reference,
-            "quantized": [name.replace(".base_layer.", ".") for name in self.quantized],
+            "quantized": [name.replace(".base_layer", "") for name in self.quantized],
             "tied": {name: first[p] for name, p in every if name != first[p] and first[p] in self.saved_shapes},
         }
 

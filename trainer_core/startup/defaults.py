@@ -15,7 +15,7 @@ from trainer_core.run.start import Start
 
 FEWEST_STEPS = 20
 # These optimizers share a learning rate. SGD, Adafactor and Prodigy need one that is thousands of times larger.
-_LIKE_ADAMW = ("adamw", "adam", "muon", "torch.optim.adamw", "torch.optim.adam")
+_LIKE_ADAMW = ("adamw", "adam", "adamw_8bit", "muon", "torch.optim.adamw", "torch.optim.adam")
 _IN_WORDS = {"fresh": "training from scratch", "tuned": "training all weights", "adapted": "training LoRA adapters"}
 
 

@@ -27,8 +27,10 @@ def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str
         is_default = task.processor and not task.recipe.model.vision.train
         cause = "model.vision.train is off" if is_default else "the data has no input for them"
         yield f"these parts of the model are not trained, because {cause}: {', '.join(blueprint.towers)}"
-    if blueprint.quantized and experts:
-        yield "the experts' weights are not quantised to 4 bits, because only linear layers are"
+    if blueprint.quantized and experts and blueprint.quantized.keys().isdisjoint(experts):
+        is_asked = task.recipe.model.quantize_experts
+        cause = "they train, or the files hold only others in NF4" if is_asked else "model.quantize_experts is off"
+        yield f"the experts' weights are not quantised to 4 bits, because {cause}"
     if not traits.resumable:
         yield f"{traits.name} keeps state that a checkpoint cannot save, so this run cannot be resumed"
 

@@ -68,6 +68,7 @@ def filled_in_words(recipe: Recipe) -> Iterator[str]:
             for key, value in values.items()
             if value not in (None, {}, "auto")
             and (value or key not in ("train.balance_loss", "train.balance_bias", "data.bos"))
+            and (key, value) != ("model.quantize_experts", True)
             and key != "eval.at_start"  # which has a line of its own
         ]
         if shown:

@@ -41,8 +41,11 @@ def _faults(model: Any, ways: int) -> list[str]:
     faults = []
     config = model.config.get_text_config()
     for key in ("num_attention_heads", "num_key_value_heads"):
-        if (heads := getattr(config, key, None)) and heads % ways:
-            faults.append(f"{ways} does not divide the model's {key}, {heads}")
+        counts = {
+            getattr(layer, key, None) or 0
+            for layer in (config.per_layer_config if config.is_heterogeneous else [config])
+        }
+        faults += [f"{ways} does not divide the model's {key}, {heads}" for heads in sorted(counts) if heads % ways]
     for name, style in plan.items():
         module = model.get_submodule(name)
         if style == _TABLE_BY_HEAD or (style == _WHOLE_ON_PARTS and not _has_parts(module)):

@@ -61,7 +61,7 @@ class Adapter:
             "lora_dropout": lora.dropout,
             "fan_in_fan_out": any(isinstance(model.get_submodule(name), Conv1D) for name in targets),
             "target_modules": targets,
-            "modules_to_save": self.in_full or None,
+            "modules_to_save": list(dict.fromkeys(map(_as_peft_saves, self.in_full))) or None,
         }
         shaping = (*_shape_of(lora), "lora_dropout", "fan_in_fan_out", "target_modules")
         with parameters_on_meta():
@@ -109,7 +109,14 @@ def _shape_of(lora: Lora) -> dict[str, Any]:
     return {theirs: getattr(lora, ours) for ours, theirs in _PEFT_KEYS.items()}
 
 
+def _as_peft_saves(module: str) -> str:
+    """peft always saves a classifier's `classifier` whole, and fails if a part of it is named too."""
+    return "classifier" if module.startswith("classifier.") else module
+
+
 def _task_type(model: Any) -> str | None:
+    if model.config.is_encoder_decoder and model.can_generate():
+        return "SEQ_2_SEQ_LM"
     return next((kind for end, kind in _TASK_TYPES.items() if type(model).__name__.endswith(end)), None)
 
 

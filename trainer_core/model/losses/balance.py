@@ -108,6 +108,13 @@ def _keep_choice(router: nn.Module, _: Any, output: Any) -> None:
     router.choice = output
 
 
+def forget_choices(block: nn.Module) -> None:
+    """Drops the outputs that the block's routers have recorded, which hold on to the activations that led to them."""
+    for module in block.modules():
+        if _keep_choice in module._forward_hooks.values():
+            vars(module).pop("choice", None)
+
+
 def routing_sums(model: Any, is_token: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the last forward pass's summed probabilities and token counts, each by layer, row and expert."""
     text, probabilities, counts = model.config.get_text_config(), [], []

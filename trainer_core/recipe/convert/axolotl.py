@@ -43,10 +43,10 @@ _NO_KEY_NEEDED = shared.NO_KEY_NEEDED | {
     shared.FLASH: "flash_attention sdp_attention xformers_attention sage_attention flash_optimum sdpa_varlen",
     "it chooses kernels, and changes only speed or memory": "liger_* *_kernel use_*kernels use_*moe flash_attn_* "
     "*cross_entropy* tiled_mlp* experts_implementation flex_attn_* gemma4_hybrid_attn_impl llama4_linearized_experts",
-    "activations and layers stay on the device": "activation_offloading layer_offloading",
+    "layers stay on the device": "layer_offloading",
     "the engine loads and places the model": "experimental_skip_move_to_device qlora_sharded_model_loading lora_on_cpu "
     "device_map max_memory gpu_memory_limit model_quantization_config* accelerator_config",
-    "only linear layers are quantised": "quantize_moe_experts",
+    "the base is not in four bits": "quantize_moe_experts",
     "it is read from the model's files": "tokenizer_type tokenizer_use_* tokenizer_legacy is_*_derived_model "
     "cls_model_config lora_fan_in_fan_out",
     "rows are tokenised once, into ENVTRAINER_CACHE": "dataset_prepared_path dataset_processes dataset_num_proc "
@@ -138,8 +138,8 @@ def _model_keys(keys: Keys) -> str:
                 keys.note(key, "write these into model.config")
     recomputes = keys.take("gradient_checkpointing", bool | Literal["offload", "offload_disk", "unsloth"], False)
     draft.set("model.activation_checkpointing", bool(recomputes), "gradient_checkpointing, or its default")
-    if isinstance(recomputes, str):
-        keys.note("gradient_checkpointing", "it is on, but each block's input stays on the device")
+    if keys.take("activation_offloading", bool | str) or isinstance(recomputes, str):
+        draft.set("model.offload_activations", True, "activation_offloading or gradient_checkpointing")
     for name in ("eager", "flex"):
         if keys.take(f"{name}_attention", bool):
             draft.set("model.attention", "eager" if name == "eager" else "flex_attention", f"{name}_attention")
@@ -181,6 +181,7 @@ def _adapter_keys(keys: Keys, task: str) -> None:
         keys.fault("adapter", "qlora needs `load_in_4bit: true`")
     if four_bits:
         draft.set("model.quantize", "nf4", "load_in_4bit; its scales are not quantised again")
+        draft.set("model.quantize_experts", keys.take("quantize_moe_experts", bool, False), "quantize_moe_experts")
         options = keys.inner("bnb_config_kwargs")
         if (form := options.take("bnb_4bit_quant_type", str, "nf4")) != "nf4":
             options.lacks("bnb_4bit_quant_type", f"{form} weights", "choose nf4")

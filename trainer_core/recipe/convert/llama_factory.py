@@ -167,6 +167,7 @@ def _quantization_keys(keys: Keys) -> None:
         keys.lacks("quantization_type" if bits == 4 else "quantization_bit", f"{bits}-bit {form}", "choose 4-bit nf4")
     else:
         keys.draft.set("model.quantize", "nf4", "quantization_bit; its scales are not quantised again")
+        keys.draft.set("model.quantize_experts", False, "bitsandbytes quantises only linear layers")
         if keys.take("double_quantization", bool):
             keys.note("double_quantization", "the scales stay in fp32, at 0.4 bits more for each weight")
 
