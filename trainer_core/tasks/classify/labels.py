@@ -111,7 +111,7 @@ def names_of(found: Mapping[Label, str], problem: ProblemType, key: str) -> list
 
 def _doubts(found: Mapping[Label, str]) -> Iterator[str]:
     """Yields the signs that a slip in the data would become a class of its own."""
-    places = {one: place for label, place in reversed(found.items()) for one in _each([label])}
+    places = {one: place for label, place in reversed([*found.items()]) for one in _each([label])}
     names, numbers = ([one for one in places if isinstance(one, str) == is_name] for is_name in (True, False))
 
     def has(label: Any) -> str:
