@@ -11,8 +11,8 @@ from indexed_data.errors import DataError
 from indexed_data.readers.records import BadRow
 from tests.harness.runs import hub_model
 from trainer_core.data.examples.fields import Fields
+from trainer_core.data.examples.markers import TransformersMarker
 from trainer_core.data.examples.settings import Settings
-from trainer_core.data.examples.tokens import TransformersMarker
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOL = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}

@@ -12,7 +12,7 @@ from tests.finetuning.test_chat_templates import example_in
 from tests.finetuning.test_nothing_dropped import ANSWER, ASK, trained_text, under
 from tests.finetuning.test_real_templates import FOLDER, TEMPLATES, chat, in_parts
 from trainer_core import UserError, score_pairs
-from trainer_core.data.examples.tokens import TransformersMarker
+from trainer_core.data.examples.markers import TransformersMarker
 from trainer_core.model.tokenizer import files_of
 
 GLM = [name for name in TEMPLATES if name.startswith("glm") and f"{name}_training" in TEMPLATES]

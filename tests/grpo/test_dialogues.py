@@ -8,9 +8,9 @@ from indexed_data.errors import DataError
 from tests.finetuning.test_real_templates import CALL, TEMPLATES, TOOLS
 from tests.finetuning.test_recent_templates import tokenizer_with
 from trainer_core import api
+from trainer_core.data.examples.markers import TransformersMarker
 from trainer_core.data.examples.messages import Chat
 from trainer_core.data.examples.served import for_template
-from trainer_core.data.examples.tokens import TransformersMarker
 
 ASK = {"role": "user", "content": "Colour?"}
 RESULT = {"role": "tool", "name": "sky", "content": "clear"}

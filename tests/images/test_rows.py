@@ -293,3 +293,18 @@ def test_what_cannot_work_is_refused(job, tmp_path, capsys, changes, message):
     rows = write_rows(tmp_path / "text.jsonl", [chat(text(str(number))) for number in range(9)])
     assert main(["launch", str(recipe), *(one.format(text=rows) for one in changes)]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_batch_names_the_images_and_plan_counts_a_tower_that_trains(job, tmp_path, capsys):
+    (recipe := tmp_path / "recipe.json").write_text(json.dumps(job.values))
+    assert main(["batch", str(recipe), "--step", "1"]) == 0
+    assert re.search(r"images: \S+\.png.*\n.*\n<\|vision_start\|><\|image_pad\|>\*\d+<", capsys.readouterr().out)
+
+    def planned(*changes):
+        frozen = "model.freeze=[visual]"  # so that only the activations differ
+        assert main(["plan", str(recipe), "--json", frozen, *changes]) == 0
+        out, err = capsys.readouterr()
+        assert "rough guess" not in out + err
+        return json.loads(out)["memory"]
+
+    assert planned("model.vision.train=true") > planned()

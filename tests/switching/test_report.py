@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.harness.runs import Tiny, records
+from tests.images.support import Seeing, picture
 from trainer_core.cli import main
 from trainer_core.run import lock
 from trainer_core.run.run_folder import RunFolder
@@ -320,3 +321,17 @@ def test_answers_are_text_beside_their_score(browser, runs, tmp_path):
         page.select_option("#answers select", "validation, step 1")
         assert page.locator("#answers td").nth(2).text_content() == f"{MARKUP}\n1"
         assert (page.locator("#answers option").count(), page.locator("img, b").count()) == (12, 0)
+
+
+def test_a_prompts_images_are_shown_beside_its_answer(browser, tmp_path):
+    job = Seeing(tmp_path, "Qwen3-VL", train={"steps": 1}, eval={"generate": {"max_new_tokens": 2}})
+    job.fit()
+    lines = (job.run / "answers.jsonl").read_text().splitlines()
+    foreign = json.loads(lines[0]) | {"images": [MARKUP], "thumbnails": ["http://127.0.0.1:9/a.png"]}
+    (job.run / "answers.jsonl").write_text("\n".join([*lines, json.dumps(foreign), ""]))
+    with opened(browser, tmp_path / "report.html", job.run) as page:
+        sizes = page.locator("#answers img").evaluate_all(
+            "all => all.map(one => [one.naturalWidth, one.naturalHeight])"
+        )
+        assert sizes == [list(picture(number).size) for number in (30, 33, 134, 35)]
+        assert MARKUP in rows_of(page, "#answers")[-1][0]

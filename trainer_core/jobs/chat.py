@@ -15,8 +15,8 @@ from indexed_data.readers.records import BadRow
 from indexed_data.streams import tell
 from trainer_core.data.examples.chat_template import in_parts
 from trainer_core.data.examples.images import RowImages
+from trainer_core.data.examples.markers import TransformersMarker, open_marker
 from trainer_core.data.examples.messages import Chat, Completion, as_lines
-from trainer_core.data.examples.tokens import TransformersMarker, open_marker
 from trainer_core.errors import UserError, refuse
 from trainer_core.evaluate.grading import past_reasoning
 from trainer_core.generate.decoding import Decoding, decode, positions_of

@@ -10,9 +10,9 @@ from functools import cached_property
 from typing import Any
 
 from indexed_data.errors import DataError
+from trainer_core.data.examples.markers import Marker, TransformersMarker
 from trainer_core.data.examples.messages import Chat, Message, with_call_ids
 from trainer_core.data.examples.served import for_template, reasoning_apart
-from trainer_core.data.examples.tokens import Marker, TransformersMarker
 from trainer_core.data.examples.tool_calls import CallParser, Malformed
 
 _EDGE = "\ufdd0"  # a noncharacter, which is removed from all other text

@@ -19,11 +19,12 @@ from trainer_core.data.examples.fitting import Fitter
 from trainer_core.data.examples.framed import template_of
 from trainer_core.data.examples.images import RowImages
 from trainer_core.data.examples.keys import key_of
+from trainer_core.data.examples.markers import open_marker
 from trainer_core.data.examples.messages import Chat, Completion
 from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
 from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.shortening import PromptTooLong
-from trainer_core.data.examples.tokens import Tokens, open_marker
+from trainer_core.data.examples.tokens import Tokens
 from trainer_core.errors import UserError
 from trainer_core.model.processor import Processor
 from trainer_core.model.prompt_format import BARE, CHAT

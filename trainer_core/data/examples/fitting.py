@@ -10,10 +10,11 @@ from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.chat_template import shared_length
 from trainer_core.data.examples.framed import Framed, parts_of
 from trainer_core.data.examples.huge import WINDOW, beginning, document_ids, head_of
+from trainer_core.data.examples.markers import Marker
 from trainer_core.data.examples.messages import Chat, Completion, as_lines
 from trainer_core.data.examples.settings import Settings
 from trainer_core.data.examples.shortening import Side, each_turn, shortened
-from trainer_core.data.examples.tokens import Marker, Tokens
+from trainer_core.data.examples.tokens import Tokens
 
 
 class Fitted(NamedTuple):

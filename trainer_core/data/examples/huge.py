@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from trainer_core.data.examples.markers import Marker
 from trainer_core.data.examples.messages import Chat, Completion
-from trainer_core.data.examples.tokens import Marker
 
 WINDOW = 2**16
 """A row of up to this many characters is tokenised in one call."""

@@ -19,9 +19,10 @@ from trainer_core.data.examples.fields import CHATS, PROMPTS, Fields, is_message
 from trainer_core.data.examples.fitting import Fitted, Fitter
 from trainer_core.data.examples.framed import after, followed_by
 from trainer_core.data.examples.messages import Chat, Completion
+from trainer_core.data.examples.packing import padded, sequence_batch
 from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
 from trainer_core.data.examples.settings import Settings
-from trainer_core.data.examples.task import RowFormatTask, padded, sequence_batch
+from trainer_core.data.examples.task import RowFormatTask
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.errors import UserError
 from trainer_core.model.labels import Batch, count_labels

@@ -20,9 +20,10 @@ from trainer_core.data.examples.framed import Framed, unframed
 from trainer_core.data.examples.images import as_tags, without_image_data
 from trainer_core.data.examples.keys import as_json_value, turns_of
 from trainer_core.data.examples.messages import Chat, Completion, Message, decoded
+from trainer_core.data.examples.packing import padded
 from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
 from trainer_core.data.examples.splits import in_turn
-from trainer_core.data.examples.task import RowFormatTask, padded
+from trainer_core.data.examples.task import RowFormatTask
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.errors import Problem, blaming
 from trainer_core.model.labels import NO_LABEL, Batch, count_labels

@@ -12,8 +12,9 @@ from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.columns import as_switch
 from trainer_core.data.examples.fields import Fields
 from trainer_core.data.examples.fitting import Fitted, Fitter
+from trainer_core.data.examples.packing import sequence_batch
 from trainer_core.data.examples.row_format import Example, Parsed, RowFormat
-from trainer_core.data.examples.task import RowFormatTask, sequence_batch
+from trainer_core.data.examples.task import RowFormatTask
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.model.labels import Batch
 from trainer_core.plugins.datasets import Datasets

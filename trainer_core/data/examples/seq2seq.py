@@ -9,11 +9,12 @@ from indexed_data.errors import DataError
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.fields import TEXT_FIELDS, Fields
 from trainer_core.data.examples.fitting import Fitted, Fitter
+from trainer_core.data.examples.markers import Marker, TransformersMarker
 from trainer_core.data.examples.messages import Chat
+from trainer_core.data.examples.packing import padded
 from trainer_core.data.examples.row_format import Parsed, RowFormat
 from trainer_core.data.examples.shortening import each_turn
-from trainer_core.data.examples.task import padded
-from trainer_core.data.examples.tokens import Marker, Tokens, TransformersMarker
+from trainer_core.data.examples.tokens import Tokens
 from trainer_core.model.labels import NO_LABEL
 
 if TYPE_CHECKING:

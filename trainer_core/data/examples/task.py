@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ import numpy as np
 from indexed_data.errors import DataError
 from trainer_core.data.examples.encoder import Encoder
 from trainer_core.data.examples.held_out import Division, divide
+from trainer_core.data.examples.packing import labels_of, sequence_batch
 from trainer_core.data.examples.parts import Part, has_chats, length_problems, open_sources, source_problems
 from trainer_core.data.examples.row_format import Example, RowFormat
 from trainer_core.data.examples.settings import Settings
@@ -24,7 +25,7 @@ from trainer_core.data.examples.splits import as_datasets, in_turn
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.errors import Problem, UserError, choose_from, refuse
 from trainer_core.model.images import images_of
-from trainer_core.model.labels import NO_LABEL, Batch, count_labels
+from trainer_core.model.labels import Batch, count_labels
 from trainer_core.model.location import check_model, model_folder
 from trainer_core.model.processor_files import find_processor
 from trainer_core.model.prompt_format import BARE, CHAT, PromptFormat, starting_format
@@ -301,33 +302,3 @@ def _last_turn(example: Tokens) -> Question:
     stop = int(np.flatnonzero(example.in_answer)[-1]) + 1
     start = int(np.flatnonzero(~example.in_answer[:stop])[-1]) + 1
     return Question(example.part(slice(start)).as_list(), example.ids[start : stop - 1].tolist())
-
-
-def labels_of(side: Tokens) -> list[int]:
-    """Returns each token that carries loss, and `NO_LABEL` for the others. Ids play no part, so any id may pad."""
-    return [token if kept else NO_LABEL for token, kept in zip(side.ids.tolist(), side.in_answer.tolist(), strict=True)]
-
-
-def padded(rows: Sequence[Sequence[int]], width: int, filling: int = 0) -> torch.Tensor:
-    """Pads the rows on the right, where a causal model never looks."""
-    import torch
-
-    return torch.tensor([[*row, *[filling] * (width - len(row))] for row in rows])
-
-
-def sequence_batch(rows: Sequence[Sequence[Tokens]], width_for: Callable[[int], int]) -> dict[str, torch.Tensor]:
-    """Packs each row's sequences into `input_ids`, with `lengths`, and with each position's next token in `labels`."""
-    import torch
-
-    from trainer_core.model.losses.next_token import with_places
-
-    ids = [[token for side in row for token in side.ids.tolist()] for row in rows]
-    labels = [[label for side in row for label in (*labels_of(side)[1:], NO_LABEL)] for row in rows]
-    lengths = list(map(len, ids))
-    width = width_for(max(lengths))
-    batch = {"input_ids": padded(ids, width), "labels": padded(labels, width, NO_LABEL)}
-    if any(len(row) > 1 for row in rows):
-        # Positions that restart keep the examples apart. The padding counts as one more.
-        runs = ([*(len(side.ids) for side in row), width - n] for row, n in zip(rows, lengths, strict=True))
-        batch["position_ids"] = torch.stack([torch.cat([torch.arange(size) for size in run]) for run in runs])
-    return with_places(batch) | {"lengths": torch.tensor(lengths)}
