@@ -1,5 +1,6 @@
 """Atomic writes: after a kill or a power cut, a file is either the old version or the complete new one."""
 
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -98,3 +99,8 @@ def size_in_words(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1024
     return f"{size:.1f} TiB"
+
+
+def without_repeats(text: str) -> str:
+    """Writes a run of one special token, such as those of an image, as `<image>*64`."""
+    return re.sub(r"(<[^<>]{1,30}>)\1{3,}", lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)

@@ -23,6 +23,12 @@ class ExactObject(dict[str, Any]):
     """An Arrow object whose nulls are real values. In a struct, a null may mean a key that only other rows have."""
 
 
+class ClassNumber(int):
+    """A value of a `ClassLabel` column, which the `datasets` package stores as a number, with the class's name."""
+
+    name: str
+
+
 # A row's fields; or a line of JSON, left for a worker process to parse; or why there is no row.
 Content = dict[str, Any] | str | BadRow
 # Each comes with the number of its first line or, where a format has no lines, its own.

@@ -201,6 +201,8 @@ def settled(base, folder, labels, options):
     """The problem, the names and the targets that a new run makes of these labels."""
     if isinstance(labels, str):
         (path := folder / "rows.csv").write_text(labels)
+    elif hasattr(labels, "to_parquet"):
+        labels.to_parquet(path := folder / "rows.parquet")
     else:
         path = write_rows(folder / "rows.jsonl", [{"text": f"n{n}", "label": one} for n, one in enumerate(labels)])
     values = merged(base, {"data": {"train": str(path), "valid": str(path)}, "tasks": {"classify": options}})
@@ -252,6 +254,7 @@ def test_the_problem_and_the_labels_come_from_the_data(base, tmp_path, labels, o
         (["spam", "ham", "Spam."], {}, "line 1 has the label 'spam', and .*line 3 has the label 'Spam.'"),
         ([0, 1, "n/a"], {}, "line 1 has the label 0, which is a number, and .*line 3 has the label 'n/a'"),
         ("text;label\nn1;4,5\nn2;1,25\n", {}, "a number is read only with a decimal point"),
+        ([[0, 1, 2, 0], [1]], {}, "line 1: the row lists a label twice"),
         (["a", "a"], {}, "needs from 2 to 100,000 labels, and the data has 1"),
         (list(range(0, 3000, 100)), {}, "30 whole numbers from 0 to 2900; set it to regression"),
         ([0, 10**9], {}, "needs from 2 to 100,000 labels"),
@@ -265,6 +268,33 @@ def test_the_problem_and_the_labels_come_from_the_data(base, tmp_path, labels, o
 def test_labels_that_are_wrong_or_ambiguous_are_refused(base, tmp_path, labels, options, message):
     with pytest.raises(UserError, match=re.compile(message, re.DOTALL)):
         settled(base, tmp_path, labels, options)
+
+
+def test_a_datasets_class_labels_have_their_names_and_order(base, tmp_path):
+    import datasets
+
+    def with_classes(labels, feature):
+        features = datasets.Features(text=datasets.Value("string"), label=feature)
+        return datasets.Dataset.from_dict({"text": [f"n{n}" for n in range(len(labels))], "label": labels}, features)
+
+    classes = datasets.ClassLabel(names=(names := ["positive", "negative", "neutral"]))
+    single = with_classes([2, 0, 1], classes)
+    assert settled(base, tmp_path, single, {}) == ("single_label", names, [2, 0, 1])
+    assert settled(base, tmp_path, single, {"labels": ["NEGATIVE", "NEUTRAL", "POSITIVE"]})[2] == [1, 2, 0]
+    several = with_classes([[0, 1], [1, 2]], datasets.List(classes))
+    assert settled(base, tmp_path, several, {}) == ("multi_label", names, [[1, 1, 0], [0, 1, 1]])
+    datasets.DatasetDict(train=single).save_to_disk(tmp_path / "set")
+    task = task_of(merged(base, {"data": dict.fromkeys(("train", "valid"), f"hf:{tmp_path}/set:train")}))
+    assert task.defaults("tuned")["tasks.classify.labels"] == names
+
+
+def test_the_default_length_is_what_the_model_can_read(tmp_path):
+    values = values_for(tmp_path, "roberta", train={"steps": 2})
+    config = json.loads((tmp_path / "start/config.json").read_text())
+    assert config["max_position_embeddings"] == 512
+    del values["data"]["seq_len"]
+    fit(values, stop_at=1)
+    assert len(fit(values)) == 2 and Recipe.load(tmp_path / "run/recipe.yaml").data.seq_len == 512
 
 
 def test_a_long_pair_is_truncated_as_the_tokenizer_does(base, tmp_path):

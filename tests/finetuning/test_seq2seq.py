@@ -9,7 +9,7 @@ import transformers
 
 from tests.finetuning.support import END, ROWS, TINY_T5, Job, held_out, ids_of, shown, task_for
 from tests.harness.layouts import layout_keys
-from tests.harness.runs import merged
+from tests.harness.runs import hub_model, merged
 from trainer_core import UserError
 from trainer_core.cli import main
 
@@ -78,10 +78,18 @@ def test_training_and_answers_are_transformers_own(tmp_path, monkeypatch, capsys
     assert "Loaded back with transformers" in "".join(capsys.readouterr())
     monkeypatch.setattr("sys.stdin", io.StringIO(held_out(ROWS)[0]["prompt"] + "\n"))
     assert main(["chat", str(tmp_path / "out"), "--max-new-tokens", "8"]) == 0
-    assert capsys.readouterr().out == answers[0]["answer"] + "\n"
+    assert capsys.readouterr().out == answers[0]["answer"].replace("\0", "\\x00") + "\n"
     assert main(["eval", str(tmp_path / "out"), f"data.valid={tmp_path}/rows.jsonl", "--json"]) == 0
     loss = json.loads(capsys.readouterr().out)["valid"]["loss"]
     assert loss == pytest.approx(job.loss(exported, None, ROWS).item(), abs=1e-5)
+
+
+def test_text_that_t5_has_no_token_for_is_refused_in_an_answer_and_counted_in_a_prompt(tmp_path):
+    model = {"config": T5 | {"vocab_size": 32128}, "tokenizer": hub_model("google-t5/t5-small", ("*.json", "*.model"))}
+    with pytest.raises(UserError, match=r"line 1: the answer has '\{', which the tokenizer has no token for"):
+        task_for(tmp_path, [{"prompt": "As JSON.", "response": 'It is {"a": 1}'}], model=model).datasets()
+    summary = task_for(tmp_path, [{"prompt": "Read {this}.", "response": "Done."}], model=model).datasets().summary
+    assert "1 with characters that the tokenizer reads as unknown" in summary[1]
 
 
 def test_each_answer_of_a_chat_is_an_example(tmp_path):

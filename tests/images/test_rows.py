@@ -4,8 +4,10 @@ import base64
 import io
 import json
 import re
+import shutil
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -85,6 +87,10 @@ LAYOUTS = {
     "LLaMA-Factory, Alpaca": {"instruction": "<image>What?", "output": "So.", "images": '["photos/a b.png"]'},
     "OpenAI, chat": chat({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{BASE64}"}}, text()),
     "OpenAI, responses": chat({"type": "input_image", "image_url": f"data:image/png;base64,{BASE64}"}, text()),
+    "Anthropic": chat(
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": BASE64}}, text()
+    ),
+    "bare base64": chat(text(), image=BASE64),
     "Axolotl, path": chat({"type": "image", "path": "photos/a b.png"}, text()),
     "Axolotl, base64": chat({"type": "image", "base64": BASE64}, text()),
     "in the part and the column": chat({"type": "image", "image": "photos/a b.png"}, text(), images=["photos/a b.png"]),
@@ -200,6 +206,7 @@ def test_each_bad_row_is_reported_with_its_line_before_training(opened, tmp_path
         (chat(text(f"\ufdd0{'0' * 32} 8x8\ufdd1")), "has the model's image token"),
         (answered, "an assistant message has an image"),
         ({"text": "A caption.", "image": good}, "images need a chat"),
+        (chat(text(), file_name="a.JPG"), "Set data.fields to {images: file_name}"),
         (chat(text(), videos=["a.mp4"]), "has `videos`"),
     ]
     rows = [chat(text(), image=good), *(row for row, _ in bad)]
@@ -239,6 +246,25 @@ def test_a_row_is_never_cut_inside_an_image(job, opened):
     batch = first_batch(opened([{"messages": messages, "only_last": True}], max_prompt_len=90, too_long="truncate"))
     assert batch["input_ids"].eq(token).sum() == one and (batch["labels"][0] >= 0).int().argmax() < 90
     assert "Why?" in job.processor.tokenizer.decode(batch["input_ids"][0])
+
+
+@pytest.mark.parametrize("kind", ["file", "dataset"])
+def test_a_copy_of_the_rows_in_another_folder_has_that_folders_images(opened, tmp_path, monkeypatch, kind):
+    import datasets
+
+    rows, pixels = [{"prompt": "What?", "response": "So.", "image": "a.png"}], []
+    datasets.DatasetDict(train=datasets.Dataset.from_list(rows)).save_to_disk(tmp_path / "set")
+    for number in (0, 4):
+        monkeypatch.chdir(shutil.copytree(tmp_path / "set", tmp_path / f"{number}/set").parent)
+        picture(number).save("a.png")
+        path = write_rows(Path("rows.jsonl"), rows) if kind == "file" else "hf:set:train"
+        pixels.append(first_batch(opened(path))["image/pixel_values"])
+    assert not torch.equal(*pixels)
+
+
+def test_a_text_template_cannot_go_around_an_image(opened):
+    with pytest.raises(UserError, match="a row with images is a chat"):
+        opened([LAYOUTS["a prompt as text"]], prompt_template="Q: {prompt} A:").datasets()
 
 
 REPLACING = """

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Mapping
 from itertools import groupby, pairwise
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from indexed_data.streams import printable, tell
 from trainer_core.cli.arguments import add_recipe, load_recipe
 from trainer_core.errors import UserError
-from trainer_core.files import counted, sources_in_words
+from trainer_core.files import counted, sources_in_words, without_repeats
 from trainer_core.prefetch import in_threads
 
 if TYPE_CHECKING:
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from trainer_core.run.start import Start
 
 SUMMARY = "Show the rows that one step trains on, and mark the tokens that count towards the loss"
-_REPEATED = re.compile(r"(<[^<>]{1,30}>)\1{3,}")  # an image's tokens
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
         text = "\n- - -\n".join(_marked(part, tokenizer, start, end) for part in _sequences(row))
         if "images" in row:
             print(f"images: {printable(', '.join(row['images']))}")
-            text = _REPEATED.sub(lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)
+            text = without_repeats(text)
         print(text)
     return 0
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from indexed_data.streams import say
 from trainer_core.cli.arguments import add_engine, add_recipe, env_override, target_and_overrides
-from trainer_core.files import sources_in_words
+from trainer_core.files import sources_in_words, without_repeats
 from trainer_core.stores import store_path
 
 SUMMARY = "Repeat a run up to one step, compare it with the logs, and show that step's worst rows and gradients"
@@ -63,8 +63,10 @@ def _details(found: dict[str, Any]) -> Iterator[str]:
     if found["rows"]:
         yield f"\nRows of step {found['step']} with the highest loss:"
     for row in found["rows"]:
-        text = "" if row["text"] is None else f": {row['text'][:160]!r}{'...' if len(row['text']) > 160 else ''}"
-        yield f"  {_number(row['loss']):>10}  row {row['row']}{f' of {name}' if (name := row['corpus']) else ''}{text}"
+        whole = without_repeats(row["text"] or "")
+        text = "" if row["text"] is None else f": {whole[:160]!r}{'...' if len(whole) > 160 else ''}"
+        origin = f", from {row['corpus']}" if row["corpus"] else ""
+        yield f"  {_number(row['loss']):>10}  row {row['row']}{origin}{text}"
         if row["sources"]:
             yield f"  {'':10}  from {sources_in_words(row['sources'])}"
     if found["gradients"]:

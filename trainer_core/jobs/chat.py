@@ -137,7 +137,8 @@ class Conversation:
                 self.source, folder, recipe = manifest.folder, manifest.assets, manifest.recipe
                 load = lambda: Trained(recipe_of(manifest), manifest, dtype).load()  # noqa: E731
             if not (folder / "generation_config.json").is_file():
-                raise UserError(f"{self.source} is not a model that generates text: it has no generation_config.json")
+                cause = "like a classifier or a reward model, it has no generation_config.json"
+                raise UserError(f"{self.source} is not a model that generates text: {cause}")
             if (folder / ADAPTER_CONFIG).is_file():
                 _check_base(folder, store_path(source), None if _is_export(self.source) else recipe["model"]["path"])
             arguments: dict[str, Any] = {}

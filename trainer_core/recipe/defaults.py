@@ -14,7 +14,7 @@ def sections_of(recipe: Recipe, task_options: type[Options]) -> dict[str, type[O
 
 def open_keys(recipe: Recipe, task_options: type[Options]) -> Iterator[str]:
     for name, section in sections_of(recipe, task_options).items():
-        yield from (f"{name}.{key}" for key in section.open_keys)
+        yield from (key if "." in key else f"{name}.{key}" for key in section.open_keys)
 
 
 def section_in(stored: Mapping[str, Any], name: str) -> Mapping[str, Any]:

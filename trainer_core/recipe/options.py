@@ -16,7 +16,7 @@ class Options(BaseModel):
     """The keys of a task or callback that do not affect the weights, and so may change when a run is resumed."""
     open_keys: ClassVar[tuple[str, ...]] = ()
     """The keys whose defaults `Task.defaults` may choose. If the recipe leaves one out, a resumed run keeps its earlier
-    value."""
+    value. A task may also list a key of another section, such as `data.seq_len`."""
     kind_key: ClassVar[str | None] = None
     """The key on which the defaults of `open_keys` depend, such as the name of a loss. If its value changes, those
     defaults are chosen again."""

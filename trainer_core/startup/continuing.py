@@ -96,7 +96,8 @@ def model_problems(blueprint: Blueprint, manifest: Manifest, allowed: Sequence[s
     if differing := sorted(name for name in wanted.keys() | stored.keys() if wanted.get(name) != stored.get(name)):
         name = differing[0]
         there, here = (list(found[name]) if name in found else "absent" for found in (stored, wanted))
-        yield Problem(f"{name} is {there} in {manifest.folder} and {here} here; use that run's model", "model")
+        fix = "use that run's model and task options, or start again with --fresh"
+        yield Problem(f"{name} is {there} in {manifest.folder} and {here} here; {fix}", "model")
 
 
 def _changed_companion(blueprint: Blueprint, manifest: Manifest, allowed: Sequence[str]) -> Problem | None:

@@ -136,6 +136,8 @@ class Sharded(_TorchEngine):
         super().__init__(model, spec, world, mesh)
         self.can_gather = not self._experts  # a replica cannot generate without the other ranks' experts
         api.materialize(model, lambda _, p: p if p.requires_grad else nn.Parameter(p.to(spec.dtype), False))
+        # T5's blocks pass their position bias on as a view, which nothing changes in place.
+        warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP\w*T5Block\) returned a view")
         self._root: Any = api.Caller(model)
         self._units: list[Any] = []
         self._unsharded = {parameter: name for name, parameter in model.named_parameters()}

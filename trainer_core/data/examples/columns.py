@@ -96,4 +96,4 @@ def unread(row: Watched, is_ids: bool, is_chat: bool, prompt_is_chosen: bool, no
         fix = "Use the column in data.prompt_template, or remove it, as data.transform can."
         fault = OnlyForChats if refused[0] in _ONLY_FOR_CHATS else BadRow
         raise fault(f"the row has `{refused[0]}`, and {reasons[refused[0]]}. {fix}")
-    return {UNUSED + name[:40] for name in names}
+    return {UNUSED + (name[:40] or "(one with no name)") for name in names}

@@ -13,11 +13,11 @@ import numpy as np
 
 from indexed_data.readers import Row
 from indexed_data.readers.records import BadRow
-from trainer_core.data.examples.columns import UNUSED, OnlyForChats, is_switched_on, unread
+from trainer_core.data.examples.columns import MEDIA, UNUSED, OnlyForChats, is_switched_on, unread
 from trainer_core.data.examples.fields import Fields
 from trainer_core.data.examples.fitting import Fitter
 from trainer_core.data.examples.framed import template_of
-from trainer_core.data.examples.images import RowImages
+from trainer_core.data.examples.images import RowImages, looks_like_image
 from trainer_core.data.examples.keys import key_of
 from trainer_core.data.examples.markers import open_marker
 from trainer_core.data.examples.messages import Chat, Completion
@@ -121,6 +121,10 @@ class Encoder:
                 f"{type(self.row_format).__name__}.read returns {parsed!r:.80}; return api.Parsed with a list of one "
                 "or more texts, a number as `target` and a string as `extra`"
             )
+        others = (name for name, value in row.items() if name not in row.read and looks_like_image(value))
+        if self.processor and not row.has_images and (name := next((one for one in others if one not in MEDIA), None)):
+            fix = f"Set data.fields to {{images: {name[:40]}}} to train on it, or remove it, as data.transform can."
+            raise BadRow(f"the column `{name[:40]}` seems to hold an image, and the row has no `images`. {fix}")
         if self.row_format.keeps_columns:
             row.notes.update(UNUSED + str(name) for name in row.source)
             return parsed, True

@@ -226,6 +226,13 @@ class Fields(Watched):
 
     def as_turns(self, prompt: str) -> list[Message]:
         """Returns the prompt, in the recipe's template, as a list with one user message."""
+        if self._image_column and self.template not in (None, CHAT):
+            cause = (
+                "a row with images is a chat, and the finished model could not record data.prompt_template inside it"
+            )
+            raise BadRow(
+                f"{cause}. Set that key to `chat`, and write any other text into the prompt with data.transform."
+            )
         return [{"role": "user", "content": self.in_template(prompt)}]
 
     def in_template(self, prompt: str) -> str:

@@ -115,6 +115,12 @@ class Fitter:
         self.needed.append(round(length * sum(map(len, texts)) / sum(map(len, heads))))
         return Fitted(tuple(Tokens.after(len(ids), ids) for ids in segments), length > seq_len)
 
+    def note_unknown(self, fitted: Fitted, notes: set[str]) -> Fitted:
+        """Returns the example, after noting for the summary if the tokenizer has no token for some of its text."""
+        if any(self.marker.unknown in one.ids for one in fitted.sequences):
+            notes.add("with characters that the tokenizer reads as unknown")
+        return fitted
+
     def _beginning(self, example: Side) -> tuple[Side, float]:
         return beginning(example, self.marker, max(self._settings.seq_len, self._settings.max_prompt_len or 0))
 

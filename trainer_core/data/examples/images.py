@@ -15,7 +15,9 @@ from trainer_core.model.images import MARK, TAG, mark_of, read_file, read_mark
 
 COLUMNS = ("images", "image")
 _PART_TYPES = ("image", "image_url", "input_image")
-_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64")
+_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64", "source", "data")
+_IN_BASE64 = ("/9j/", "iVBORw0KGgo", "UklGR", "R0lGOD")  # how JPEG, PNG, WebP and GIF files begin
+_FILE_NAME = re.compile(r".{1,1000}\.(jpe?g|png|webp|gif|bmp|tiff?|avif)", re.IGNORECASE)
 _AWAITED = "\ufdd0\ufdd1"  # an image part that leaves its image to the row's column
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
 
@@ -81,7 +83,7 @@ class RowImages:
 
     def _source(self, value: Any) -> Path | bytes:
         if isinstance(value, Mapping) and (key := _source_key(value)):
-            return _from_base64(str(value[key])) if key == "base64" else self._source(value[key])
+            return _from_base64(str(value[key])) if key in ("base64", "data") else self._source(value[key])
         if isinstance(value, bytes):
             return value
         if hasattr(value, "getexif"):  # a pillow image, from data.transform
@@ -89,7 +91,7 @@ class RowImages:
             return saved.getvalue()
         if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
             raise BadRow(f"an image is given as {str(value)[:40]!r}. Give its path, its bytes or a data URL.")
-        if _DATA_URL.match(text := str(value)):
+        if _is_encoded(text := str(value)):
             return _from_base64(text)
         if text.startswith("file://"):
             text = unquote(text.removeprefix("file://"))
@@ -104,11 +106,25 @@ def _source_key(part: Mapping[str, Any]) -> str | None:
     return next((key for key in _SOURCE_KEYS if part.get(key) not in (None, "", b"")), None)
 
 
+def _is_encoded(text: str) -> bool:
+    return bool(_DATA_URL.match(text)) or (text.startswith(_IN_BASE64) and "." not in text)
+
+
 def _from_base64(text: str) -> bytes:
     try:
         return base64.b64decode(text.rpartition(",")[2])
     except (binascii.Error, ValueError):
         raise BadRow("an image's base64 text is damaged. Replace it, or remove the row.") from None
+
+
+def looks_like_image(value: Any) -> bool:
+    if isinstance(value, list) and value:
+        return looks_like_image(value[0])
+    if isinstance(value, Mapping):
+        return value.keys() <= {"bytes", "path"} and any(map(looks_like_image, value.values()))
+    if isinstance(value, bytes):
+        return base64.b64encode(value[:9]).decode().startswith(_IN_BASE64)
+    return isinstance(value, str) and bool(value.startswith("data:image/") or _FILE_NAME.fullmatch(value))
 
 
 def as_tags(text: str) -> str:
@@ -118,10 +134,8 @@ def as_tags(text: str) -> str:
 def without_image_data(value: Any) -> Any:
     """Returns a row's value with None in place of each image that it holds whole. Paths stay."""
     if isinstance(value, Mapping):
-        return {key: None if key == "base64" else without_image_data(inner) for key, inner in value.items()}
+        return {key: without_image_data(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(without_image_data, value))
-    is_image = (
-        isinstance(value, bytes) or hasattr(value, "getexif") or (isinstance(value, str) and _DATA_URL.match(value))
-    )
+    is_image = isinstance(value, bytes) or hasattr(value, "getexif") or (isinstance(value, str) and _is_encoded(value))
     return None if is_image else value

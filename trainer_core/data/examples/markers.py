@@ -30,6 +30,8 @@ class Marker(ABC):
     start: list[int]
     """The start token, if the tokenizer uses one."""
     end: int
+    unknown: int = -1
+    """The token for text that the tokenizer does not know, if it has one that serves for nothing else."""
     has_chat_template: bool
     stops: set[int]
     """The tokens at which generation must stop, as found in the chats so far."""
@@ -69,6 +71,10 @@ class Marker(ABC):
         """Tokenises a text or a pair for a classifier, in `most` tokens. Returns the ids of each token type."""
         return [[*self.start, *(token for text in texts for token in self.plain(text))][:most]]
 
+    def unknown_in(self, text: str) -> str:
+        """Returns the first part of a text that the tokenizer has no token for, or an empty string."""
+        return ""
+
     def text_prompt(self, prompt: str) -> list[int]:
         """Tokenises a text prompt. A trailing space is left to the response, if the tokenizer would join the two."""
         marked = self.completion(Completion(prompt, "a" if prompt.endswith(" ") else ""))
@@ -99,6 +105,8 @@ class TransformersMarker(Marker):
         self.tokenizer, self._processor = tokenizer, processor
         self.start, self.has_chat_template = start_token(tokenizer), bool(tokenizer.chat_template)
         self.stops = {tokenizer.eos_token_id} - {None}
+        if tokenizer.unk_token_id not in (None, tokenizer.eos_token_id):
+            self.unknown = tokenizer.unk_token_id
         self._templates = lru_cache(maxsize=64)(self._template)
         source, ends = str(tokenizer.chat_template), (tokenizer.bos_token, tokenizer.eos_token)
         added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
@@ -133,6 +141,14 @@ class TransformersMarker(Marker):
 
     def plain(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def unknown_in(self, text: str) -> str:
+        if self.unknown < 0 or not self.tokenizer.is_fast:
+            return ""
+        made = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        pairs = zip(made["input_ids"], made["offset_mapping"], strict=True)
+        lost = (text[slice(*span)].strip() for token, span in pairs if token == self.unknown)
+        return next((part for part in lost if part != self.tokenizer.unk_token), "")
 
     def template(self, arguments: Mapping[str, Any]) -> ChatTemplate:
         return self._templates(json.dumps(arguments, default=str))

@@ -9,11 +9,12 @@ from indexed_data.errors import DataError
 from indexed_data.readers.records import BadRow
 from trainer_core.data.examples.fields import TEXT_FIELDS, Fields
 from trainer_core.data.examples.fitting import Fitted, Fitter
+from trainer_core.data.examples.huge import WINDOW
 from trainer_core.data.examples.markers import Marker, TransformersMarker
 from trainer_core.data.examples.messages import Chat
 from trainer_core.data.examples.packing import padded
 from trainer_core.data.examples.row_format import Parsed, RowFormat
-from trainer_core.data.examples.shortening import each_turn
+from trainer_core.data.examples.shortening import Side, each_turn
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.model.labels import NO_LABEL
 
@@ -35,11 +36,14 @@ class Seq2SeqFormat(RowFormat):
 
     def encode(self, parsed: Parsed, fitter: Fitter, notes: set[str]) -> list[Fitted]:
         [side] = parsed.texts
-        if not isinstance(side, Chat):
-            if not side.prompt.strip():
-                raise BadRow("the prompt is empty, so the encoder has nothing to read. Write it, or remove the row.")
-            return [fitter.for_encoder_decoder([side])]
-        return [fitter.for_encoder_decoder([turn]) for turn in each_turn(side)]
+        if not isinstance(side, Chat) and not side.prompt.strip():
+            raise BadRow("the prompt is empty, so the encoder has nothing to read. Write it, or remove the row.")
+        sides: Sequence[Side] = each_turn(side) if isinstance(side, Chat) else [side]
+        answers = (one.messages[-1]["content"] if isinstance(one, Chat) else one.response for one in sides)
+        if unknown := next(filter(None, (fitter.marker.unknown_in(answer[:WINDOW]) for answer in answers)), None):
+            cause = f"the answer has {unknown[0]!r}, which the tokenizer has no token for, so the model cannot write it"
+            raise BadRow(f"{cause}. Add it in model.add_tokens, or use a model such as mT5 or BART.")
+        return [fitter.note_unknown(fitter.for_encoder_decoder([one]), notes) for one in sides]
 
 
 def check_special_tokens(marker: Marker) -> None:

@@ -58,6 +58,10 @@ class RowReader:
         files = [list(map(str, self._files)), state_of(self._files)]
         return [*files, datasets, asdict(self._options), transform, self._max_rows]
 
+    def folders(self) -> list[str]:
+        """Returns the folders that the rows' relative paths start from."""
+        return [str(path.absolute().parent) for path in (*self._files, *map(Path, self._datasets))]
+
     def files_read(self) -> set[Path]:
         """Returns the other files that `data.transform` used. Call it after the rows have been read."""
         return self._transform.files_read() if self._transform else set()

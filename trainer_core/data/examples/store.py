@@ -44,7 +44,11 @@ class Store:
     def __init__(self, source: RowReader, encoder: Encoder) -> None:
         row_format, tokenizer = encoder.row_format, [encoder.tokenizer_folder.name, version("transformers")]
         of_format = [digest_of_object(row_format), row_format.version]
-        of_images = [encoder.processor and encoder.processor.identity, encoder.no_images, str(encoder.image_folder)]
+        # The same rows in another folder name other images.
+        of_images = encoder.no_images or [
+            encoder.processor and encoder.processor.identity,
+            str(encoder.image_folder or source.folders()),
+        ]
         key = digest_of(_VERSION, source.identity(), asdict(encoder.settings), of_format, tokenizer, of_images)
         image_files: set[Path] = set()
         folder = cached_folder(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from indexed_data.readers.records import BadRow
+from indexed_data.readers.records import BadRow, ClassNumber
 from trainer_core.data.examples.messages import decoded
 from trainer_core.data.examples.tokens import Tokens
 from trainer_core.model.labels import NO_LABEL
@@ -64,7 +64,7 @@ def _numbers(
         return None
     if not isinstance(value := decoded(value, f"`{name}`"), list | tuple):
         raise BadRow(f"`{name}` holds {str(value)[:40]}. Give a list of whole numbers.")
-    if not set(map(type, value)).issubset(kinds):
+    if not set(map(type, value)).issubset(kinds := (*kinds, ClassNumber)):
         odd = next(item for item in value if type(item) not in kinds)
         raise BadRow(f"`{name}` holds {repr(odd)[:40]}. Give one flat list of whole numbers.")
     if length not in (None, len(value)):

@@ -31,6 +31,7 @@ class Labels:
     @cached_property
     def _numbers(self) -> dict[str, int]:
         by_name = {as_name(name): number for number, name in enumerate(self.names)}
+        by_name = {name.casefold(): number for name, number in by_name.items()} | by_name
         has_digits = any(name.isdigit() for name in self.names)
         return by_name if has_digits else by_name | {str(number): number for number in by_name.values()}
 
@@ -47,11 +48,13 @@ class Labels:
         listed = label if isinstance(label, tuple) else (label,)
         if self.are_vectors and len(listed) != len(self.names):
             raise ValueError(f"the row has {len(listed)} zeros and ones, and there are {len(self.names)} labels")
+        if not self.are_vectors and len(set(listed)) < len(listed):
+            raise ValueError("the row lists a label twice, as with a label for each token, which is not supported")
         numbers = set() if self.are_vectors else set(map(self._number, listed))
         return list(map(float, listed if self.are_vectors else (at in numbers for at in range(len(self.names)))))
 
     def _number(self, label: str | float) -> int:
-        if (number := self._numbers.get(str(label))) is None:
+        if (number := self._numbers.get(str(label), self._numbers.get(str(label).casefold()))) is None:
             more = ", ..." if len(self.names) > 8 else ""
             raise ValueError(f"the label {_shown(label)} is not one of {', '.join(self.names[:8])}{more}")
         return number
@@ -106,7 +109,10 @@ def names_of(found: Mapping[Label, str], problem: ProblemType, key: str) -> list
     if not 2 <= len(numbers | names) <= MOST_LABELS:
         cause = f"a classifier needs from 2 to {MOST_LABELS:,} labels, and the data has {len(numbers | names):,}"
         raise api.UserError(api.Problem(f"{cause}; check the column that data.fields names", key))
-    return [*map(str, sorted(numbers)), *sorted(names)]
+    return [
+        *map(str, sorted(numbers)),
+        *map(str, sorted(names, key=lambda name: (getattr(name, "number", MOST_LABELS), name))),
+    ]
 
 
 def _doubts(found: Mapping[Label, str]) -> Iterator[str]:

@@ -17,6 +17,17 @@ _TEXTS = (("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypoth
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 
 
+class Numbered(str):
+    """A label's name, with the number that its dataset gives it."""
+
+    number: int
+
+    def __new__(cls, name: str, number: int) -> "Numbered":
+        made = super().__new__(cls, name)
+        made.number = number
+        return made
+
+
 @dataclass(frozen=True)
 class LabelledFormat(api.RowFormat):
     """An example has a sequence for each of the tokenizer's token types, and its `extra` is the label as JSON."""
@@ -42,7 +53,7 @@ class LabelledFormat(api.RowFormat):
         return [*parsed.texts, parsed.extra], list(parsed.texts)
 
     def encode(self, parsed: api.Parsed, fitter: api.Fitter, notes: set[str]) -> list[api.Fitted]:
-        (*others, last), is_cut = fitter.for_classifier(parsed.texts)
+        (*others, last), is_cut = fitter.note_unknown(fitter.for_classifier(parsed.texts), notes)
         kept = np.flatnonzero(last.ids != self.unscored_end)
         return [api.Fitted((*others, last.part(slice(kept[-1] + 1)) if len(kept) else last), is_cut)]
 
@@ -50,7 +61,7 @@ class LabelledFormat(api.RowFormat):
         """Keeps every example, because its label is not among its tokens."""
 
     def show(self, examples: Sequence[api.Example]) -> dict[str, Any]:
-        return {"label": json.loads(examples[0].extra), "caption": f"label {label_in(examples[0].extra)}"}
+        return {"label": (label := label_in(examples[0].extra)), "caption": f"label {label}"}
 
 
 def as_name(value: object) -> str:
@@ -60,7 +71,7 @@ def as_name(value: object) -> str:
 
 
 def label_in(extra: str) -> Label:
-    label = json.loads(extra)
+    label = json.loads(extra, object_hook=lambda fields: Numbered(**fields))
     return tuple(label) if isinstance(label, list) else label
 
 
@@ -85,8 +96,10 @@ def _label(value: Any, key: str) -> Any:
     return _single(value, key)
 
 
-def _single(value: Any, key: str) -> str | int | float:
+def _single(value: Any, key: str) -> Any:
     """Returns a label alike from any format, since a table gives every value as text."""
+    if isinstance(value, int) and (name := getattr(value, "name", None)):  # from a dataset's ClassLabel column
+        return {"name": named, "number": value} if isinstance(named := _single(name, key), str) else named
     if isinstance(value, str | bool):
         value = as_name(value)
         if _NUMBER.fullmatch(value):

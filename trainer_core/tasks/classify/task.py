@@ -33,7 +33,7 @@ _UNUSED_KEYS = ("prompt_template", "template_args", "max_prompt_len", "max_answe
 
 
 class ClassifyOptions(api.Options):
-    open_keys = ("problem", "labels")
+    open_keys = ("problem", "labels", "data.seq_len")
 
     problem: ProblemType | None = None
     """Whether a text has one label (`single_label`), any number of them (`multi_label`), or a number (`regression`). By
@@ -76,6 +76,11 @@ class Classify(api.RowFormatTask):
             yield api.Problem("regression has one label, and classes need two or more", f"{self._key}.labels")
 
     def defaults(self, weights: Any) -> dict[str, Any]:
+        # RoBERTa's config counts two positions that no token can take.
+        data, positions = self.recipe.data, self.starting_config().get("max_position_embeddings", 2**30) // 8 * 8
+        if "seq_len" not in data.model_fields_set and 0 < positions < data.seq_len:
+            shorter = self.recipe.model_copy(update={"data": data.model_copy(update={"seq_len": positions})})
+            return type(self)(shorter, self.options).defaults(weights) | {"data.seq_len": positions}
         chosen = {key: value for key, value in super().defaults(weights).items() if not key.startswith("data.")}
         try:
             found = self._labels_in_data()
