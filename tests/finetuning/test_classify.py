@@ -171,7 +171,8 @@ def test_losses_and_scores_are_those_of_transformers_and_scikit_learn(tmp_path, 
         return peft.PeftModel.from_pretrained(base, folder, is_trainable=True)
 
     for step, layout in enumerate(tour or ["ddp"], 1):
-        found = fit(values, 2 if tour else 1, step if step < len(tour) else None, **layout_keys(layout))
+        at_once = {"micro_batch": 1 if step == len(tour) else 2}  # so that one rank validates a filler in the end
+        found = fit(values, 2 if tour else 1, step if step < len(tour) else None, train=at_once, **layout_keys(layout))
     model, folder = loaded(starting_model(values, tmp_path)), tmp_path / "run/model"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     assert_equals_plain_loop(values, problem, model, found)
