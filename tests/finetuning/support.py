@@ -153,6 +153,16 @@ class Job:
         assert records(self.run, "eval")[-1]["loss"] == pytest.approx(valid, abs=loss_gap, rel=0)
 
 
+def round_to_nf4(matrix):
+    """In place, by bitsandbytes. It gets whole blocks as rows, since 0.50 misreads the scales of other shapes on a
+    CPU."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    blocks = functional.pad(matrix.flatten(), (0, -matrix.numel() % 64)).view(-1, 64)
+    rounded = dequantize_4bit(*quantize_4bit(blocks, blocksize=64, quant_type="nf4"))
+    matrix.copy_(rounded.flatten()[: matrix.numel()].view_as(matrix))
+
+
 def ids_of(text):
     return torch.tensor([[*text.encode(), END]])
 

@@ -355,6 +355,9 @@ def test_a_gemma_that_llama_cpp_would_compute_differently_is_refused(tmp_path, c
 
 
 def test_a_tokenizer_that_normalises_text_is_refused(tmp_path):
+    pytest.importorskip(
+        "google.protobuf", "7.36", "transformers reads this file through sentencepiece's newer protobuf"
+    )
     folder = Path(llama_tokenizer(tmp_path / "model", learned(normalization_rule_name="nfkc"), model_type="mistral"))
     transformers.MistralConfig(architectures=["MistralForCausalLM"]).save_pretrained(folder)
     with pytest.raises(UserError, match="normalises or splits text"):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.core.test_exact import assert_a_tour_equals_one_rank
-from tests.finetuning.support import Job, ids_of, task_of
+from tests.finetuning.support import Job, ids_of, round_to_nf4, task_of
 from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import merged, records
@@ -28,16 +28,13 @@ ATTENTION, EXPERTS = ["q_proj", "v_proj"], ["gate_up_proj", "down_proj"]
 
 def expanded_by_bitsandbytes(job, with_experts=True):
     import_bitsandbytes(is_used=True)
-    from bitsandbytes import functional
-
     model = job.kind.from_pretrained(job.start).train()
     for weight in model.parameters():
         weight.data = weight.data.clone()  # in the mapped file they are not aligned, which changes a product's rounding
     linear = [one.weight for one in model.modules() if type(one) is nn.Linear and one is not model.lm_head]
     stacks = [one for name, one in model.named_parameters() if one.ndim == 3 and "experts" in name and with_experts]
     for matrix in (*(one.data for one in linear), *(expert for stack in stacks for expert in stack.data)):
-        codes, state = functional.quantize_4bit(matrix, blocksize=64, quant_type="nf4")
-        matrix.copy_(functional.dequantize_4bit(codes, state).view(matrix.shape))
+        round_to_nf4(matrix)
     return model
 
 

@@ -7,8 +7,8 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import BitsAndBytesConfig
 
+from tests.finetuning.support import round_to_nf4
 from tests.harness.layouts import layout_keys
 from tests.images.support import SEEING, Seeing, answer_of, asked, images_of_row, said, with_frozen_tower
 from trainer_core.cli import main
@@ -90,13 +90,13 @@ def test_preferences_with_adapters(tmp_path, family, quantize, trains_tower):
     model = {"lora": {"rank": 2}, "quantize": quantize, "vision": {"train": trains_tower}}
     job = Seeing(tmp_path, family, "dpo", model=model, train={"micro_batch": 2})
     job.fit(run_dir=str(tmp_path / "fresh"), train={"steps": 1}, optimizer={"lr": 1e-30})
-    settings = {"bnb_4bit_quant_type": "nf4", "llm_int8_skip_modules": ["model.visual", "lm_head"]}
-    in_nf4 = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **settings), "device_map": "cpu"}
 
     def by_peft(folder):
-        return peft.PeftModel.from_pretrained(
-            job.model(**in_nf4 if quantize else {}), folder, is_trainable=True
-        ).train()
+        base = job.model()
+        for layer in base.get_decoder().modules() if quantize else ():
+            if isinstance(layer, torch.nn.Linear):
+                round_to_nf4(layer.weight.data)
+        return peft.PeftModel.from_pretrained(base, folder, is_trainable=True)
 
     plain = by_peft(tmp_path / "fresh/model")
     assert any("vis" in name for name, one in plain.named_parameters() if one.requires_grad) == trains_tower
