@@ -38,8 +38,8 @@ class QuestionSet:
         self.decoding = Decoding(
             max_new_tokens=options.max_new_tokens,
             stops=task.served_stops(),
-            vocabulary=vocabulary_of(task.tokenizer, task.processor),
-            processor=task.processor,
+            vocabulary=vocabulary_of(task.tokenizer, task.model_processor),
+            processor=task.model_processor,
         )
         # Batch similar lengths together. The batches, and so the answers, do not depend on the number of ranks.
         order = sorted(range(len(questions)), key=lambda number: -len(questions[number].prompt))

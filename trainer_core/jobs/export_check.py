@@ -122,7 +122,7 @@ def _expected(
         rows, stops = [list(row["input_ids"])[:_TOKENS][:context] for row in shown[:_ROWS]], task.served_stops()
         source = f"{counted(len(rows), 'row')} of the run's data"
         place = counted(len(shown), "held-out row" if datasets.valid else "training row")
-        if isinstance(task, RowFormatTask) and task.processor and not path.is_file():
+        if isinstance(task, RowFormatTask) and task.model_processor and not path.is_file():
             sequences = (one.sequences[0] for one in task.examples())
             pictured = [one.as_list() for one in islice((one for one in sequences if one.images), 1)]
     except (UserError, DataError, OSError):
@@ -139,7 +139,7 @@ def _expected(
     if not all(output.isfinite().all() for output in outputs):
         raise UserError("the trained model's own logits are not finite")
     answers = Answers(model, shown, context, place) if with_answers else None
-    with_images = [(ids, _logits_with_images(model, task.processor, ids)) for ids in pictured]
+    with_images = [(ids, _logits_with_images(model, task.model_processor, ids)) for ids in pictured]
     return _Expected(rows, source, task, outputs, stops if writes else [], trained.is_patched, answers, with_images)
 
 

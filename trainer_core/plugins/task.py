@@ -101,9 +101,9 @@ class Task(ABC):
     uses_dropout: ClassVar[bool] = True
     """Whether the model's own dropout is on in training. A LoRA adapter's dropout applies either way."""
     text_only: ClassVar[bool] = False
-    """Whether the batches hold only text and the images of `processor`. If so, a model's vision and audio towers are
-    frozen, unless `model.vision.train` is set."""
-    processor: Processor | None = None
+    """Whether the batches hold only text and the images of `model_processor`. If so, a model's vision and audio towers
+    are frozen, unless `model.vision.train` is set."""
+    model_processor: Processor | None = None
     """What turns images into tokens and pixel values. `RowFormatTask.datasets` sets it if the data has images."""
     length_of: Callable[[Any], int] | None = None
     """A function that returns a row's length. If it is set, rows of similar length share a micro-batch, which reduces

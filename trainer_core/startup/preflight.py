@@ -75,7 +75,7 @@ def check_with_data(setup: Setup, validation: Validation) -> None:
 
 
 def image_problems(setup: Setup, tasks: Sequence[Task], is_new: bool) -> Iterator[Problem]:
-    recipe, has_images = setup.recipe, any(task.processor for task in tasks)
+    recipe, has_images = setup.recipe, any(task.model_processor for task in tasks)
     if has_images and setup.backend.ranks_per_row() > 1:
         message = "context parallelism cannot split rows that have images; turn it off"
         yield Problem(message, f"backends.{recipe.env}")

@@ -98,15 +98,17 @@ class _Turn(Turn):
     def sample(
         self, batches: Sequence[Sequence[Request]], stops: Sequence[int], how: Sampling
     ) -> list[list[list[Sample]]]:
-        if self.task.processor:  # so that a file which has gone or changed lets all ranks save and stop together
+        if self.task.model_processor:  # so that a file which has gone or changed lets all ranks save and stop together
             self.pooled(lambda: [len(one.read()) for batch in batches for ids, _ in batch for one in images_of(ids)])
         decoding = Decoding(
             max_new_tokens=how.max_new_tokens,
             stops=set(stops),
             max_length=how.max_length,
             temperature=how.temperature,
-            vocabulary=None if self.task.tokenizer is None else vocabulary_of(self.task.tokenizer, self.task.processor),
-            processor=self.task.processor,
+            vocabulary=None
+            if self.task.tokenizer is None
+            else vocabulary_of(self.task.tokenizer, self.task.model_processor),
+            processor=self.task.model_processor,
             at_once=max((sum(len(seeds) for _, seeds in batch) for batch in batches), default=None),
             prefixes=self.prefixes if how.continues else None,
         )

@@ -238,7 +238,7 @@ class PromptTask(RowFormatTask):
         from trainer_core.model.vocabulary import vocabulary_of
 
         assert self.tokenizer is not None
-        return vocabulary_of(self.tokenizer, self.processor)
+        return vocabulary_of(self.tokenizer, self.model_processor)
 
     def dialogues(self, tools: list[Any], response_template: Mapping[str, Any] | None, key: str) -> Dialogues:
         """Returns what continues this task's prompts over several turns. Its `row_format` must have the same `tools`.

@@ -103,7 +103,7 @@ class RowFormatTask(Task):
 
         `sequences` are the batch's ids in order, each from `Tokens.as_list` or `Prompt.ids`.
         """
-        return self.processor.inputs([(ids, images_of(ids)) for ids in sequences]) if self.processor else {}
+        return self.model_processor.inputs([(ids, images_of(ids)) for ids in sequences]) if self.model_processor else {}
 
     def notices(self) -> Iterator[str]:
         """Also points out a prompt template in which a line break was probably meant."""
@@ -256,7 +256,7 @@ class RowFormatTask(Task):
         refuse(length_problems(data, sources, self.new_tokens) if encoder is self.encoder else ())
         refuse(problem for part in sources for problem in source_problems(part, data.skip_bad, vocabulary))
         if any(part.store.images for part in sources):
-            self.processor = encoder.processor
+            self.model_processor = encoder.processor
         return divide(data, sources, self.earlier)
 
     def _last_answers(self, split: str, most: int) -> list[Question]:
