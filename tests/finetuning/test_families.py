@@ -9,9 +9,9 @@ import torch
 import transformers
 from packaging.version import Version
 from safetensors.torch import load_file, save_file
-from transformers import BitsAndBytesConfig
 
 from tests.finetuning.support import Job, ids_of, task_of
+from tests.finetuning.test_quantized_experts import expanded_by_bitsandbytes
 from tests.harness.families import FAMILIES
 from tests.harness.layouts import layout_keys
 from tests.harness.runs import ROOT
@@ -49,14 +49,13 @@ def in_full(job, tour=TOUR):
     return "yes, tower frozen" if towers else "yes"
 
 
-def with_lora(job, tour=TOUR, **loading):
+def with_lora(job, tour=TOUR, load=lambda job: job.kind.from_pretrained(job.start)):
     job.values["model"] |= {"lora": {"rank": 2}} | job.values["model"]
     job.fit(run_dir=str(job.folder / "fresh"), train={"steps": 1}, optimizer={"lr": 1e-30})
     adapter = job.folder / "fresh/model"
 
     def by_peft(folder):
-        base = job.kind.from_pretrained(job.start, **loading)
-        return peft.PeftModel.from_pretrained(base, folder, is_trainable=True).train()
+        return peft.PeftModel.from_pretrained(load(job), folder, is_trainable=True).train()
 
     model = by_peft(adapter)
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
@@ -75,9 +74,7 @@ def with_lora(job, tour=TOUR, **loading):
 
 def with_qlora(job):
     job.values["model"]["quantize"] = "nf4"
-    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
-    found = with_lora(job, [("bmtrain3", 2), ("ddp", 1)], quantization_config=settings, device_map="cpu")
-    return found.replace("experts too", "experts unquantised")
+    return with_lora(job, [("bmtrain3", 2), ("ddp", 1)], expanded_by_bitsandbytes)
 
 
 def packing(job):

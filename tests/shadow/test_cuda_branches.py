@@ -84,9 +84,10 @@ def test_expert_parallelism_waits_once_in_each_layer(ranks, tmp_path):
 def test_images(ranks, tmp_path, family):
     """Gemma 3's masks need vmap, which the stand-in lacks. Qwen and Gemma 4 wait, since they index by a mask."""
     keys = {"model": {"vision": {"train": True}}, "eval": {"generate": {"max_new_tokens": 3}}}
-    job = Seeing(tmp_path, family, device="cuda", train={"steps": 2, "precision": "bf16"}, **keys)
+    precision = "fp32" if family == "Gemma 4" else "bf16"  # whose tower pools in fp32, which `travel` would object to
+    job = Seeing(tmp_path, family, device="cuda", train={"steps": 2, "precision": precision}, **keys)
     travel(ranks, job, ("ddp", "deepspeed3"), 1 if family == "SmolVLM" else math.inf)
-    job.assert_equals_plain_loop(job.model(), records(job.run), "bf16")
+    job.assert_equals_plain_loop(job.model(), records(job.run), precision)
 
 
 @pytest.mark.exhaustive
