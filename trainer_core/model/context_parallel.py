@@ -55,8 +55,10 @@ def group_of(model: nn.Module) -> Any:
     return _GROUPS.get(model)
 
 
-def own_part(batch: Batch, group: Any) -> dict[str, Tensor]:
-    """Returns this rank's positions of each row. The `offsets` still refer to the full rows."""
+def own_part(batch: Batch, group: Any) -> Batch:
+    """Returns this rank's positions of each row, or all if `group` is None. `offsets` still refer to the full rows."""
+    if group is None:
+        return batch
     (rows, length), ways = batch["labels"].shape, group.size()
     positions = batch.get("position_ids", torch.arange(length, device=batch["labels"].device).expand(rows, -1))
     part = {"input_ids": own_columns(batch["input_ids"], group), "position_ids": own_columns(positions, group)}

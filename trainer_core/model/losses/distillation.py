@@ -46,7 +46,7 @@ def distillation_loss(
     Only `mixed` has a gradient.
     """
     group, asked = group_of(model), auxiliary.current() if torch.is_grad_enabled() else None
-    part = batch if group is None else own_part(batch, group)
+    part = own_part(batch, group)
     labels, kept = part["labels"].flatten(), part["labelled"]
     with companion(model, teacher) as other, model_inputs(other, part) as inputs:
         taught = _logits_of(other, inputs)

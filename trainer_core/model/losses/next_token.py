@@ -43,7 +43,7 @@ def next_token_loss(model: nn.Module, batch: Batch) -> Tensor:
     """
     group, asked = group_of(model), auxiliary.current() if torch.is_grad_enabled() else None
     z_weight = asked.z_weight if asked else 0.0
-    loss, normalisers = _losses(model, batch if group is None else own_part(batch, group), False, z_weight)
+    loss, normalisers = _losses(model, own_part(batch, group), False, z_weight)
     if asked and z_weight:
         squares = sum((part.square().sum() for part in normalisers), loss.new_zeros(()))
         asked.log("z_loss", z_weight * summed(squares, group))
@@ -56,10 +56,8 @@ def row_losses(model: nn.Module, batch: Batch) -> Tensor:
     """Runs the model, and returns each row's summed cross-entropy in fp64. It takes the batches of
     `next_token_loss`."""
     group = group_of(model)
-    batch = batch if group is None else own_part(batch, group)
-    labels, (losses, _) = batch["labels"], _losses(model, packed_once(model, batch) or batch, each=True)
-    by_place = losses.new_zeros(labels.numel()).index_copy(0, batch["labelled"], losses)
-    return summed(by_place.view_as(labels).sum(1, dtype=torch.float64), group)
+    own = _losses_by_position(model, own_part(batch, group))
+    return summed(own.sum(1, dtype=torch.float64), group)
 
 
 def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0, among: Tensor | None = None) -> Tensor:
@@ -69,14 +67,16 @@ def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0, among
     token ids, the softmax is taken over only those ids.
     """
     group = group_of(model)
-    part = batch if group is None else own_part(batch, group)
-    computed = packed_once(model, part) or part
-    labels, (losses, _) = part["labels"], _losses(model, computed, each=True, temperature=temperature, among=among)
-    own = losses.new_zeros(labels.numel()).index_copy(0, part["labelled"], losses).view_as(labels)
+    own = _losses_by_position(model, own_part(batch, group), temperature, among)
     if group is None:
         return own
     around = group.rank() * own.shape[1], (group.size() - 1 - group.rank()) * own.shape[1]
     return summed(functional.pad(own, around), group)[:, : batch["labels"].shape[1]]
+
+
+def _losses_by_position(model: nn.Module, part: Batch, temperature: float = 1.0, among: Tensor | None = None) -> Tensor:
+    losses, _ = _losses(model, packed_once(model, part) or part, each=True, temperature=temperature, among=among)
+    return losses.new_zeros(part["labels"].numel()).index_copy(0, part["labelled"], losses).view_as(part["labels"])
 
 
 def hidden_states(model: Any, batch: Batch) -> Tensor:
