@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -125,33 +125,24 @@ def model_folder(model: Model, name: str, files: Sequence[str] = ("*.json",), ke
     if (path := Path(expand_path(name))).is_dir():
         return path
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars
 
     wanted: dict[str, Any] = {"allow_patterns": list(files), "revision": revision_of(model, name)}
-    try:
+    with suppress(OSError, ValueError):
         # A copy that is here already is used as it is: every rank must see the same one, online or not.
         cached = Path(snapshot_download(name, local_files_only=True, **wanted))
-        if (key != "model.path" or (cached / "config.json").is_file()) and _has_all(cached, files):
+        has_all = all(any(cached.glob(pattern)) for pattern in files)
+        if has_all and (key != "model.path" or (cached / "config.json").is_file()):
             return cached
-    except (OSError, ValueError):
-        pass
     quiet = files == ("*.json",) and not are_progress_bars_disabled()
     try:
-        if quiet:
-            disable_progress_bars()
-        return Path(snapshot_download(name, **wanted))
+        with disable_progress_bars() if quiet else nullcontext():
+            return Path(snapshot_download(name, **wanted))
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         message = f"{name} is not a folder here, and downloading it from the hub failed ({cause})"
         message += "; check the name and your access"
         raise UserError(Problem(message, key)) from None
-    finally:
-        if quiet:
-            enable_progress_bars()
-
-
-def _has_all(folder: Path, files: Sequence[str]) -> bool:
-    return all(any(folder.glob(pattern)) for pattern in files)
 
 
 def adapter_folder(model: Model) -> Path | None:
