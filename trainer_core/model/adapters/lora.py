@@ -5,7 +5,7 @@ Modules that train in full are simply unfrozen, because peft's wrapper would cop
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from trainer_core.errors import Problem, UserError, refuse
 from trainer_core.model.adapters.adapter_files import ADAPTER_CONFIG, DOWN, MAGNITUDE, UP, StoredAdapter, scale_of
 from trainer_core.model.adapters.expert_lora import adapt_experts, wrappers_of
-from trainer_core.model.adapters.nf4 import NF4Linear
+from trainer_core.model.adapters.nf4 import NF4Linear, Read
 from trainer_core.model.experts import stacked_weights
 from trainer_core.model.groups import matching, unmatched
 from trainer_core.model.location import revision_of
@@ -30,7 +30,7 @@ from trainer_core.recipe.values import filled_in
 from trainer_core.seeds import derive_seed
 from trainer_core.stores import store_path
 
-Readers = dict[torch.Tensor, Callable[[Region], torch.Tensor]]
+Readers = dict[torch.Tensor, Read]
 _PEFT_KEYS = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
 _TASK_TYPES = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
 
@@ -82,7 +82,7 @@ class Adapter:
             for key, parameter in model.get_submodule(name).named_parameters(name):
                 parameter.requires_grad_(not _is_within(key, unused))
                 if start and key in start.tensors:
-                    refuse(_misfit(start, key, tuple(parameter.shape)))
+                    _check_shape(start, key, tuple(parameter.shape))
                     self.readers[parameter] = partial(start.read, key)
                 elif key.endswith((DOWN, UP)):
                     self.readers[parameter] = partial(_first_values, key, tuple(parameter.shape), seed)
@@ -127,7 +127,7 @@ def _with_expanded_base(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, kwargs | {"base_layer": base}
 
 
-def _norms_of(base: Any, read: Callable[[Region], torch.Tensor]) -> Callable[[Region], torch.Tensor]:
+def _norms_of(base: Any, read: Read) -> Read:
     shape = tuple(base.weight.shape)
 
     def norms(region: Region) -> torch.Tensor:
@@ -233,9 +233,8 @@ def _differences(start: StoredAdapter, model: Any, lora: Lora) -> Iterator[Probl
                 return
 
 
-def _misfit(start: StoredAdapter, name: str, shape: Shape) -> Iterator[Problem]:
+def _check_shape(start: StoredAdapter, name: str, shape: Shape) -> None:
     if (stored := start.tensors[name].shape) != shape:
         message = f"{name} is {list(stored)} in {start.folder} and {list(shape)} in this model"
-        yield Problem(
-            f"{message}; use the model.path and model.add_tokens that it was trained with", "model.lora.adapter"
-        )
+        fix = "use the model.path and model.add_tokens that it was trained with"
+        raise UserError(Problem(f"{message}; {fix}", "model.lora.adapter"))

@@ -40,16 +40,14 @@ class Box:
     def overlap(self, other: Box) -> Box | None:
         """Returns the intersection of the two boxes, or None if it is empty."""
         starts = tuple(map(max, self.offsets, other.offsets))
-        stops = (min(a + m, b + n) for a, m, b, n in zip(*self._sides(), *other._sides(), strict=True))
+        sides = zip(self.offsets, self.sizes, other.offsets, other.sizes, strict=True)
+        stops = (min(a + m, b + n) for a, m, b, n in sides)
         sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
         return Box(starts, sizes) if all(size > 0 for size in sizes) else None
 
     def within(self, outer: Box) -> tuple[slice, ...]:
         """Returns the index that selects this box from a tensor that holds only the box `outer`."""
-        return tuple(slice(a - b, a - b + n) for a, n, b in zip(*self._sides(), outer.offsets, strict=True))
-
-    def _sides(self) -> tuple[Shape, Shape]:
-        return self.offsets, self.sizes
+        return tuple(slice(a - b, a - b + n) for a, n, b in zip(self.offsets, self.sizes, outer.offsets, strict=True))
 
 
 @dataclass(frozen=True)
