@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, Literal
 
+from trainer_backends.deepspeed import config
 from trainer_core import api
 
 if TYPE_CHECKING:
@@ -47,9 +48,7 @@ class DeepSpeed(api.Backend):
         return f"DeepSpeed {state}; run: {sys.executable} -m pip install 'deepspeed~={_SERIES}.3'"
 
     def check(self, model: nn.Module, spec: api.Spec, layout: api.Layout) -> Iterable[api.Problem]:
-        from trainer_backends.deepspeed.config import config_problems
-
-        return config_problems(self.options, spec, layout)
+        return config.config_problems(self.options, spec, layout)
 
     def limits(self) -> dict[str, str]:
         return {"coupled_optimizers": "this optimizer needs all tensors on one rank, and DeepSpeed shards them"}
@@ -61,13 +60,11 @@ class DeepSpeed(api.Backend):
         return self.options.zero_stage == 3
 
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
-        from trainer_backends.deepspeed.config import bucket_size
-
         stage, total, trained = self.options.zero_stage, size.trained + size.frozen, size.trained / layout.ranks
         held = size.itemsize * total / (layout.ranks if stage == 3 else 1)
         if not self.options.offload or layout.device == "cpu":
             held += 4 * trained * (1 + size.state_per_weight)
-        bucket = bucket_size(total, layout.ranks)
+        bucket = config.bucket_size(total, layout.ranks)
         held += 4 * bucket + (size.itemsize * (bucket + size.outside_blocks) if stage == 3 else 0)
         gradients = 4 * (size.trained if stage == 1 else trained)
         return api.Memory(held + gradients * (size.accumulates or stage == 3), held + gradients + 4 * trained)
@@ -83,24 +80,19 @@ class DeepSpeed(api.Backend):
         return "DeepSpeed averages and clips gradients in its own step, in an order that depends on the layout"
 
     def first_loss_scale(self) -> float | None:
-        from trainer_backends.deepspeed.config import first_loss_scale
-
-        return first_loss_scale(self.options)
+        return config.first_loss_scale(self.options)
 
     def describe(self) -> str:
-        from trainer_backends.deepspeed.config import unused_keys
-
-        unused = "".join(f", {key} not used" for key in unused_keys(self.options))
+        unused = "".join(f", {key} not used" for key in config.unused_keys(self.options))
         return f"ZeRO-{self.options.zero_stage}{' with offload' if self.options.offload else ''}{unused}"
 
     def prepare(self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World) -> api.Engine:
         if world.device.type == "cpu":
             import trainer_backends.deepspeed.on_cpu  # noqa: F401
-        from trainer_backends.deepspeed.config import build_config
         from trainer_backends.deepspeed.engine import DeepSpeedEngine
 
         weights = sum(parameter.numel() for parameter in model.parameters())
-        return DeepSpeedEngine(model, spec, source, world, build_config(self.options, spec, weights, world))
+        return DeepSpeedEngine(model, spec, source, world, config.build_config(self.options, spec, weights, world))
 
 
 @api.hookimpl

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from trainer_core import api
 
 if TYPE_CHECKING:
@@ -40,6 +38,8 @@ def bucket_size(weights: int, ranks: int) -> int:
 
 
 def build_config(options: DeepSpeedOptions, spec: api.Spec, weights: int, world: api.World) -> dict[str, Any]:
+    import torch
+
     bucket = bucket_size(weights, world.size)
     flat = {
         "train_micro_batch_size_per_gpu": 1,

@@ -84,7 +84,7 @@ class DeepSpeedEngine(api.Engine):
         self._zero = zero = self._engine.optimizer
         self._engine.gradients = OrderedGradients(model, blocks, zero, cut)
         self._partitions = CutParameters(model, zero, world.rank) if cut else FlatGroups(model, spec, zero)
-        api.spread_owners(self._partitions.shards(), zero.optimizer, world)
+        api.spread_owners(self._partitions.shards, zero.optimizer, world)
         self._partitions.load(source)
 
     def _join(self, world: api.World) -> None:

@@ -15,30 +15,27 @@ class FlatGroups:
     def __init__(self, model: nn.Module, spec: api.Spec, zero: Any) -> None:
         self._zero, self._parameters = zero, dict(model.named_parameters())
         group_of = {name: number for number, group in enumerate(spec.groups) for name in group.names}
-        self._shards = []
+        self.shards = []
         for name, parameter in model.named_parameters():
             if name not in group_of:
-                self._shards.append(api.Shard.whole(name, parameter))
+                self.shards.append(api.Shard.whole(name, parameter))
                 continue
             region, offset = api.Flat(0, 0), 0
             if (mapping := parameter._hp_mapping) is not None:  # type: ignore[attr-defined]
                 part, offset = mapping.lp_fragment_address, mapping.hp_fragment_address.start
                 region = api.Flat(part.start, part.start + part.numel)
             owner = zero.single_partition_of_fp32_groups[group_of[name]]
-            self._shards.append(api.Shard(name, tuple(parameter.shape), region, owner, offset))
-
-    def shards(self) -> list[api.Shard]:
-        return self._shards
+            self.shards.append(api.Shard(name, tuple(parameter.shape), region, owner, offset))
 
     def load(self, source: api.Source) -> None:
-        api.load_shards(self._shards, self._zero.optimizer, source)
+        api.load_shards(self.shards, self._zero.optimizer, source)
         self._zero.update_lp_params()
 
     def state(self) -> Iterator[api.Slice]:
-        return api.shard_state(self._shards, self._zero.optimizer)
+        return api.shard_state(self.shards, self._zero.optimizer)
 
     def gradients(self) -> Iterator[api.Slice]:
-        for shard in self._shards:
+        for shard in self.shards:
             parameter: Any = self._parameters[shard.name]
             if parameter.requires_grad and (mapping := parameter._hp_mapping) is not None:
                 fragment = mapping.get_lp_grad_fragment(parameter._index_in_param_group)
@@ -62,10 +59,8 @@ class CutParameters:
                 self._sub_groups[number].append(api.Shard(name, shape, region, owner, offset))
             else:
                 self._frozen.append(api.Shard(name, shape, region, parameter.ds_tensor, 0))
-
-    def shards(self) -> list[api.Shard]:
-        """Return this rank's shards of the trainable parameters."""
-        return [shard for shards in self._sub_groups for shard in shards]
+        self.shards = [shard for shards in self._sub_groups for shard in shards]
+        """This rank's shards of the trainable parameters."""
 
     def load(self, source: api.Source) -> None:
         zero = self._zero
@@ -91,7 +86,7 @@ class CutParameters:
             zero._release_swap_buffers(number)
 
     def gradients(self) -> Iterator[api.Slice]:
-        for shard in self.shards():
+        for shard in self.shards:
             padded, _ = self._zero._get_fp32_grad_state_partition(
                 self._parameters[shard.name], release_swap_buffers=True
             )
