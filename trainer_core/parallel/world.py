@@ -10,6 +10,7 @@ from dataclasses import asdict, astuple, dataclass, field, replace
 from datetime import timedelta
 from fractions import Fraction
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -196,24 +197,13 @@ def joined(info: RankInfo, store: dist.Store, device_type: str) -> Iterator[Worl
     try:
         world = World(**asdict(info), device=device, store=store, _group=_host_group(info.size))
         _check_own_gpu(world)
-        with _long_default_timeouts():
+        # Engines and torch's meshes make groups with no way to name a timeout, and NCCL's would be ten minutes.
+        with patch.multiple(dist.distributed_c10d, default_pg_timeout=NO_TIMEOUT, default_pg_nccl_timeout=NO_TIMEOUT):
             yield world
     finally:
         # With several ranks the process ends next, and closing a group that has lost a member can block.
         if ours and info.size == 1:
             dist.destroy_process_group()
-
-
-@contextmanager
-def _long_default_timeouts() -> Iterator[None]:
-    """Engines and torch's meshes make groups with no way to name a timeout, and NCCL's would be ten minutes."""
-    defaults = vars(dist.distributed_c10d)
-    earlier = {name: defaults[name] for name in ("default_pg_timeout", "default_pg_nccl_timeout")}
-    defaults.update(dict.fromkeys(earlier, NO_TIMEOUT))
-    try:
-        yield
-    finally:
-        defaults.update(earlier)
 
 
 def _check_own_gpu(world: World) -> None:

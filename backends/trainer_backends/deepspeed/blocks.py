@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from deepspeed.runtime.zero import stage3
@@ -19,11 +20,8 @@ def gathered_whole(blocks: Sequence[nn.Module]) -> Iterator[None]:
         set_z3_leaf_module(block, True)
         block.forward = partial(_not_keeping_weights, block, block.forward)
     # Its own hook on such a block reduces before the backward pass when no input needs a gradient, as under LoRA.
-    is_in_leaf, stage3.z3_leaf_parameter = stage3.z3_leaf_parameter, lambda _: False
-    try:
+    with patch.object(stage3, "z3_leaf_parameter", lambda _: False):
         yield
-    finally:
-        stage3.z3_leaf_parameter = is_in_leaf
 
 
 @contextmanager

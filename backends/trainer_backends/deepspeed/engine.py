@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -113,6 +114,8 @@ class DeepSpeedEngine(api.Engine):
 
     def step(self, lr: float) -> api.Update:
         self._spec.set_rate(self._zero.optimizer, lr)
+        stage: Any = sys.modules[type(self._zero).__module__]
+        is_invalid_grad_norm = stage.is_invalid_grad_norm
         too_large: list[float] = []
 
         # ZeRO calls this with the gradient norm, and skips the update if it returns True.
@@ -123,12 +126,8 @@ class DeepSpeedEngine(api.Engine):
                     too_large.append(norm)
             return bool(invalid or too_large)
 
-        stage: Any = sys.modules[type(self._zero).__module__]
-        is_invalid_grad_norm, stage.is_invalid_grad_norm = stage.is_invalid_grad_norm, is_invalid
-        try:
+        with patch.object(stage, "is_invalid_grad_norm", is_invalid):
             self._engine.step()
-        finally:
-            stage.is_invalid_grad_norm = is_invalid_grad_norm
         applied = self._engine.was_step_applied()
         return api.Update(
             float(self._engine.get_global_grad_norm()) if applied else min(too_large, default=math.inf), applied

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any
+from unittest.mock import patch
 
-import lm_eval.api.task
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.evaluator import evaluate
 from lm_eval.models.utils import resolve_max_length
@@ -83,8 +83,10 @@ class OpenBenchmark:
         requests = Requests(
             self._recipe, self._options, self._tokenizer, self._vocabulary, self._format, lengths, answer
         )
+        # lm-eval draws a progress bar for every task, and has no option to turn that off.
+        without_bars = patch("lm_eval.api.task.tqdm", lambda items, **_: items)
         # Tasks use the global random generators. They get the same numbers each time, and training is unaffected.
-        with kept_generators(self._states), _without_bars(), bootstrap_in_this_process():
+        with kept_generators(self._states), without_bars, bootstrap_in_this_process():
             results: Any = evaluate(
                 lm=requests,
                 task_dict=self._loaded,
@@ -131,13 +133,3 @@ def _metrics(found: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
 
 def _dummy_answers(batches: Sequence[Sequence[Any]], generation: Generation | None) -> list[Any]:
     return [[] if generation else [(-1.0, False)] * len(row[1]) for batch in batches for row in batch]
-
-
-@contextmanager
-def _without_bars() -> Iterator[None]:
-    """lm-eval draws a progress bar for every task, and has no option to turn that off."""
-    theirs, lm_eval.api.task.tqdm = lm_eval.api.task.tqdm, lambda items, **_: items
-    try:
-        yield
-    finally:
-        lm_eval.api.task.tqdm = theirs
