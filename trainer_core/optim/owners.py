@@ -145,7 +145,7 @@ class Owners:
     ) -> None:
         """Every rank gives a shard of the same tensors, in the same order. `totals` is the work that ranks have
         already, and is added to; without it, rank 0 owns at least one unit."""
-        self._shards, self._world = {shard.name: shard for shard in shards}, world
+        self._shards = {shard.name: shard for shard in shards}
         self._rank = world.rank if world else 0
         self._team = _team(_everyones_regions(shards, world), self._rank)
         parts = self._parts(by_matrix)

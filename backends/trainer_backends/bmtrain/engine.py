@@ -23,14 +23,14 @@ class BMTrainEngine(api.Engine):
     def __init__(
         self, model: nn.Module, spec: api.Spec, source: api.Source, world: api.World, zero_stage: int, offload: bool
     ) -> None:
-        self._model, self._spec, self._world = model, spec, world
+        self._model, self._spec = model, spec
         self._blocks = Blocks(model, spec, zero_stage)
         optimizer = spec.recipe.optimizer
         is_adamw = optimizer.name.lower() in ("adam", "adamw") and not (optimizer.args or spec.own_optimizer)
         # In fp32 BMTrain's Adam couples the decay, which makes it another optimizer.
         own = is_adamw and spec.dtype != torch.float32 and not spec.exact
         self._updater = (OwnAdam if own else TorchUpdater)(self._blocks, spec, source, world, offload)
-        self._sums: dict[nn.Parameter, torch.Tensor] = {}
+        self._sums: dict[torch.Tensor, torch.Tensor] = {}
         self._patch = patch_blocks() if spec.exact else replace_llama_attn_with_bmt()
 
     def accumulate(self, loss_fn: Callable[[nn.Module], torch.Tensor], last: bool) -> None:
@@ -69,23 +69,25 @@ class BMTrainEngine(api.Engine):
                 self._sums[storage] = found
 
     def step(self, lr: float) -> api.Update:
-        found = [(storage, self._sums.pop(storage, storage.grad)) for storage in self._updater.storages]
-        gradients = [torch.zeros_like(storage) if gradient is None else gradient for storage, gradient in found]
-        update = self._updater.step(gradients, lr, self._world)
+        gradients = [self._gradient(storage) for storage in self._updater.storages]
+        self._sums.clear()
+        update = self._updater.step(gradients, lr)
         self._blocks.drop_gradients()
         return update
 
     def step_after(self, look: Callable[[Any], None], lr: float) -> api.Update:
         def gradients() -> Iterator[api.Slice]:
-            found: dict[Any, Any] = {
-                storage: self._sums.get(storage, storage.grad) for storage in self._updater.storages
-            }
+            trained = set(self._updater.storages)
             for shard in self._blocks.shards({}):
-                if (storage := shard.owner) in found:
-                    yield shard.slice_of(torch.zeros_like(storage) if found[storage] is None else found[storage])
+                if shard.owner in trained:
+                    yield shard.slice_of(self._gradient(shard.owner))
 
         look(gradients)
         return self.step(lr)
+
+    def _gradient(self, storage: torch.Tensor) -> torch.Tensor:
+        found = self._sums.get(storage, storage.grad)
+        return torch.zeros_like(storage) if found is None else found
 
     def weights(self) -> Iterator[api.Slice]:
         return self._updater.weights()

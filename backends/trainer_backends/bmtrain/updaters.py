@@ -20,7 +20,7 @@ class TorchUpdater:
     """The recipe's optimizer over fp32 master weights."""
 
     def __init__(self, blocks: Blocks, spec: api.Spec, source: api.Source, world: api.World, offload: bool) -> None:
-        self._spec, self._offload = spec, offload
+        self._spec, self._world, self._offload = spec, world, offload
         self._members = {group: blocks.trained(number) for number, group in enumerate(spec.groups)}
         self.storages = [storage for members in self._members.values() for storage in members]
         self._masters: dict[nn.Parameter, torch.Tensor] = {}
@@ -37,12 +37,12 @@ class TorchUpdater:
         self._publish()
         self.manager = bmt.optim.OptimManager(1.0 if spec.dtype == torch.float16 else None, 2, float("inf"))
 
-    def step(self, gradients: Sequence[torch.Tensor], lr: float, world: api.World) -> api.Update:
+    def step(self, gradients: Sequence[torch.Tensor], lr: float) -> api.Update:
         gradients = [gradient.float() for gradient in gradients]
         if self._offload:  # all are sent, for one wait, and clipped where they will be used
             gradients = [gradient.to("cpu", non_blocking=True) for gradient in gradients]
             host.cuda.current_stream().synchronize()
-        update = api.clip_gradients(gradients, self._spec, world)
+        update = api.clip_gradients(gradients, self._spec, self._world)
         if update.applied:
             for master, gradient in zip(self._masters.values(), gradients, strict=True):
                 master.grad = gradient
@@ -87,9 +87,9 @@ class OwnAdam(TorchUpdater):
             for staging in ("_param_fp16", "_grad_fp16") if offload else ():
                 state[staging] = torch.empty(storage.shape, dtype=storage.dtype, pin_memory=storage.is_cuda)
 
-    def step(self, gradients: Sequence[torch.Tensor], lr: float, world: api.World) -> api.Update:
+    def step(self, gradients: Sequence[torch.Tensor], lr: float) -> api.Update:
         self._follow_scale()
-        update = api.clip_gradients(gradients, self._spec, world, to_scale=self.manager.loss_scale)
+        update = api.clip_gradients(gradients, self._spec, self._world, to_scale=self.manager.loss_scale)
         if not update.applied:
             return update
         for storage, gradient in zip(self.storages, gradients, strict=True):
