@@ -1,6 +1,5 @@
 """Evaluating a checkpoint outside its run. Nothing is written."""
 
-import json
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -151,6 +150,4 @@ def _score(
 
 def _exported_stops(manifest: Manifest) -> list[int]:
     """Reads the stop tokens from the checkpoint, because the task would need its data to find them."""
-    file = manifest.assets / generation_config.FILE
-    ends = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
-    return [ends] if isinstance(ends, int) else ends or []
+    return generation_config.stops_in(manifest.assets) if (manifest.assets / generation_config.FILE).is_file() else []

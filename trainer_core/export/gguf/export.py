@@ -8,7 +8,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
-import transformers
 from gguf import GGMLQuantizationType as Kind
 
 from trainer_core.errors import UserError
@@ -16,6 +15,7 @@ from trainer_core.export.gguf.modelfile import modelfile
 from trainer_core.export.gguf.vocabulary import Vocabulary
 from trainer_core.export.gguf.weights import Decoder, decoder_in
 from trainer_core.export.safetensors import Weights
+from trainer_core.model.generation_config import stops_in
 from trainer_core.model.prompt_format import PromptFormat, stored_format
 from trainer_core.model.weights.slices import Shape
 from trainer_core.run.checkpoints.manifest import Manifest
@@ -64,11 +64,9 @@ def export_gguf(
 
 
 def _stops(assets: Path, end: int | None) -> list[int]:
-    has_own = (assets / "generation_config.json").is_file()
-    stops = transformers.GenerationConfig.from_pretrained(assets).eos_token_id if has_own else None
+    stops = stops_in(assets) if (assets / "generation_config.json").is_file() else []
     # The tokenizer's end token comes first, because a chat template's `eos_token` refers to the first one.
-    found = [end, *(stops if isinstance(stops, list) else [stops])]
-    return [token for token in dict.fromkeys(found) if token is not None]
+    return [token for token in dict.fromkeys([end, *stops]) if token is not None]
 
 
 def _kind_for(shape: Shape, wanted: Kind) -> Kind:
