@@ -32,14 +32,18 @@ def hub_base(manifest: Manifest) -> str | None:
 
 
 def model_card(manifest: Manifest, name: str, library: str, precision: str) -> str:
-    if manifest.from_folder:
-        return _card_of_folder(manifest, name, library, precision)
-    recipe, base, done = Recipe.model_validate(manifest.recipe), hub_base(manifest), manifest.progress
+    base = hub_base(manifest)
+    front: dict[str, Any] = {"library_name": library, "base_model": base}
+    weights = f"{precision}, a LoRA adapter" if library == "peft" else precision
+    if manifest.from_folder:  # a folder does not say how its model was trained, so neither does its card
+        about = {"Base model": base and _code(base), "Prompt format": _prompt_format(manifest), "Weights": weights}
+        return "\n".join(_opening(front, name, "Exported with EnvTrainer.", about))
+    recipe, done = Recipe.model_validate(manifest.recipe), manifest.progress
     paths = {
         key: [p for one in recipe.data.corpora(f"data.{key}").values() for p in one.path] for key in ("train", "valid")
     }
     datasets = sorted({found[1] for path in paths["train"] if (found := _hub_dataset(path))})
-    front = {"library_name": library, "base_model": base, "datasets": datasets, "tags": ["envtrainer", recipe.task]}
+    front |= {"datasets": datasets, "tags": ["envtrainer", recipe.task]}
     start = "none (trained from scratch)" if recipe.model.path is None else _code(base or _last_name(recipe.model.path))
     about = {
         "Base model": f"{start} (a local folder)" if recipe.model.path and not base else start,
@@ -48,33 +52,20 @@ def model_card(manifest: Manifest, name: str, library: str, precision: str) -> s
         "Validation data": _listed(paths["valid"]),
         "Prompt format": _prompt_format(manifest),
         "Checkpoint": f"step {done.step:,} of {manifest.plan.steps:,}, after {done.tokens:,} tokens",
-        "Weights": f"{precision}, a LoRA adapter" if library == "peft" else precision,
+        "Weights": weights,
     }
-    lines = [
-        *("---", yaml.safe_dump({key: value for key, value in front.items() if value}) + "---", ""),
-        *(f"# {name}", "", "Trained with EnvTrainer.", ""),
-        *_table(("", ""), [(key, value) for key, value in about.items() if value]),
-    ]
+    lines = _opening(front, name, "Trained with EnvTrainer.", about)
     if results := list(_results(manifest)):
         lines += ["## Results", "", *_table(("Split", "Step", "Measure", "Value"), results)]
-    return text_without_secrets(
-        "\n".join([*lines, "## Settings", "", *_table(("Key", "Value"), [*_settings(manifest)])])
-    )
+    lines += ["## Settings", "", *_table(("Key", "Value"), list(_settings(manifest)))]
+    return text_without_secrets("\n".join(lines))
 
 
-def _card_of_folder(manifest: Manifest, name: str, library: str, precision: str) -> str:
-    """A folder does not say how its model was trained, so neither does its card."""
-    base = hub_base(manifest)
-    front = {"library_name": library, **({"base_model": base} if base else {})}
-    about = {
-        "Base model": base and _code(base),
-        "Prompt format": _prompt_format(manifest),
-        "Weights": f"{precision}, a LoRA adapter" if library == "peft" else precision,
-    }
+def _opening(front: dict[str, Any], name: str, sentence: str, about: dict[str, str | None]) -> list[str]:
+    """Returns the lines of the front matter, the title and the first table, without the entries that are empty."""
+    metadata = yaml.safe_dump({key: value for key, value in front.items() if value})
     table = _table(("", ""), [(key, value) for key, value in about.items() if value])
-    return "\n".join(
-        ["---", yaml.safe_dump(front) + "---", "", f"# {name}", "", "Exported with EnvTrainer.", "", *table]
-    )
+    return ["---", metadata + "---", "", f"# {name}", "", sentence, "", *table]
 
 
 def _prompt_format(manifest: Manifest) -> str | None:

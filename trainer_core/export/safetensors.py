@@ -72,11 +72,6 @@ def export_model(
 ) -> None:
     """Writes the checkpoint to `output`. For a LoRA run it writes the adapter, or with `merge` the merged model."""
     weights = Weights(manifest, merge=merge, base_path=base_path, earlier=earlier)
-    _write(manifest, weights, output, dtype, shard_bytes)
-    weights.report(notice)
-
-
-def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtype, shard_bytes: int) -> None:
     shapes, weight = _in_files(manifest, weights, dtype)
     shutil.copytree(manifest.assets, output, dirs_exist_ok=True)
     if is_adapter(manifest) and not weights.merged:
@@ -99,6 +94,7 @@ def _write(manifest: Manifest, weights: Weights, output: Path, dtype: torch.dtyp
         places = {name: file for file, names in shards.items() for name in names}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         (output / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    weights.report(notice)
 
 
 def _in_files(
