@@ -138,40 +138,35 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without which cuBLAS is not deterministic
     job = repeating.with_return(job, registry, folder)
     start = expected_start(job)
-    reading = ExitStack()
-    if start.manifest and topology.most_nodes:  # the job may be running already
-        with suppress(BlockingIOError):
-            reading.enter_context(kept_from_pruning(start.manifest.folder))
-    with reading:
-        return _check_and_launch(job, topology, registry, start, on_rank, check_only, reading)
-
-
-def _check_and_launch(
-    job: Job, topology: Topology, registry: Registry, start: Start, on_rank: Any, check_only: bool, reading: ExitStack
-) -> Any:
-    folder = RunFolder(job.folder)
-    job = replace(job, allow_change=(*job.allow_change, *reopened_keys(job.recipe, registry, start)))
-    job = replace(job, recipe=with_stored(job.recipe, registry, start, job.allow_change))
-    job = replace(job, code=user_code.code_of(job.recipe, registry))
-    refuse(repeating.recipe_problems(job.recipe, job.allow_change, registry, start))
-    if repeating.is_finished(job, registry, folder, start):
-        repeating.check_still_its_result(job, registry, start)
-        result = _result_in(folder, start)
-        again = "--fresh" if folder.path.is_local and not topology.most_nodes else "another run_dir"
-        if not check_only:
-            say(
-                f"The run in {folder.path} has finished, at step {result.step}; its model, of step "
-                f"{result.model_step}, is in {result.model}.\nTo train further: make the run longer, branch with "
-                f"--from {folder.path} run_dir=NEW, or start again with {again}."
-            )
-        return result
-    if topology.is_first and not folder.path.is_local:
-        check_conditional_writes(folder.path)
-    if topology.has_workers and (job.recipe.device == "cpu" or not shutil.which("nvidia-smi")):
-        warm_up(registry.backend(job.recipe).preload)
-    job, layout = _checked(replace(job, recipe=start.pinned(job.recipe)), topology, registry, start)
-    reading.close()
+    with ExitStack() as reading:
+        if start.manifest and topology.most_nodes:  # the job may be running already
+            with suppress(BlockingIOError):
+                reading.enter_context(kept_from_pruning(start.manifest.folder))
+        job = replace(job, allow_change=(*job.allow_change, *reopened_keys(job.recipe, registry, start)))
+        job = replace(job, recipe=with_stored(job.recipe, registry, start, job.allow_change))
+        job = replace(job, code=user_code.code_of(job.recipe, registry))
+        refuse(repeating.recipe_problems(job.recipe, job.allow_change, registry, start))
+        if repeating.is_finished(job, registry, folder, start):
+            repeating.check_still_its_result(job, registry, start)
+            result = _result_in(folder, start)
+            if not check_only:
+                _say_finished(result, folder, topology)
+            return result
+        if topology.is_first and not folder.path.is_local:
+            check_conditional_writes(folder.path)
+        if topology.has_workers and (job.recipe.device == "cpu" or not shutil.which("nvidia-smi")):
+            warm_up(registry.backend(job.recipe).preload)
+        job, layout = _checked(replace(job, recipe=start.pinned(job.recipe)), topology, registry, start)
     return None if check_only else _launch(job, topology, registry, layout, on_rank)
+
+
+def _say_finished(result: Result, folder: RunFolder, topology: Topology) -> None:
+    again = "--fresh" if folder.path.is_local and not topology.most_nodes else "another run_dir"
+    say(
+        f"The run in {folder.path} has finished, at step {result.step}; its model, of step "
+        f"{result.model_step}, is in {result.model}.\nTo train further: make the run longer, branch with "
+        f"--from {folder.path} run_dir=NEW, or start again with {again}."
+    )
 
 
 def _checked(job: Job, topology: Topology, registry: Registry, start: Start) -> tuple[Job, Layout]:
