@@ -61,28 +61,25 @@ class Prompter:
         decoder: Any = MistralTokenizer(native) if (native := native_file(folder)) else self._theirs
         self.text = decoder.decode
         self.template = template or ("chat" if marker.has_chat_template else "{prompt}")
+        self._format = PromptFormat(self.template)
         self._arguments, self._first = arguments, [{"role": "system", "content": system}] if system else []
-        if processor and self.template != "chat":
+        if processor and not self._format.is_chat:
             raise UserError("--image needs a chat template; add --prompt-template chat")
-        if self.template == "chat" and not (marker.has_chat_template or is_seq2seq):
+        if self._format.is_chat and not (marker.has_chat_template or is_seq2seq):
             raise UserError("this model has no chat template; give --prompt-template text such as 'Q: {prompt}\\nA:'")
-        if not PromptFormat(self.template).takes_one_message:
+        if not self._format.takes_one_message:
             fix = "give it as --prompt-template, with {prompt} for the message and fixed text for any other column"
             raise UserError(f"{self.template!r} must have one place for a message; {fix}")
-        if self.template != "chat" and system:
+        if system and not self._format.is_chat:
             raise UserError("--system needs a chat template; write that text into --prompt-template")
 
     def ids(self, turns: list[dict[str, str]]) -> list[int]:
         messages = [*self._first, *turns]
         if self._is_seq2seq:
-            text = (
-                as_lines(messages)
-                if self.template == "chat"
-                else PromptFormat(self.template).around(turns[-1]["content"])
-            )
+            text = as_lines(messages) if self._format.is_chat else self._format.around(turns[-1]["content"])
             return list(self._marker.completion(Completion("", text)).ids.tolist())
-        if self.template != "chat":
-            return self._marker.text_prompt(PromptFormat(self.template).around(turns[-1]["content"]))
+        if not self._format.is_chat:
+            return self._marker.text_prompt(self._format.around(turns[-1]["content"]))
         if self.images.sources:
             return self._with_images(messages)
         try:
