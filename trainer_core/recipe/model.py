@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from trainer_core.recipe.options import FreeKeys, Options
+from trainer_core.recipe.options import SWITCH, FreeKeys, Options
 from trainer_core.recipe.values import Count, Positive, Text, Texts
 
 _LIMITS = {
@@ -89,7 +89,7 @@ class Model(Options):
     offload_activations: bool = False
     """Recompute every block, and keep the blocks' inputs in host memory until the backward pass. This saves the most
     memory on [long rows](../guides/one-card.md#long-rows), and changes no result."""
-    lora: Lora | None = None
+    lora: Annotated[Lora | None, SWITCH] = None
     """Freeze the model and train [LoRA adapters](../guides/lora.md). `{}` uses the default settings."""
     quantize: Literal["nf4"] | None = None
     """With `nf4`, the frozen linear layers and experts are stored in four bits, as in
@@ -134,11 +134,6 @@ class Model(Options):
                 if isinstance(config.get(key), int | float) and config[key] > most:
                     raise ValueError(f"{key} is {config[key]:,}, and the most is {most:,}; lower it")
         return config
-
-    @field_validator("lora", mode="before")
-    @classmethod
-    def _switched(cls, lora: Any) -> Any:
-        return {} if lora is True else None if lora is False else lora
 
     @model_validator(mode="after")
     def _names_a_model(self) -> Self:

@@ -27,4 +27,12 @@ class Options(BaseModel):
         return {} if value is None else value
 
 
+def _switched(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
+
+
+SWITCH = BeforeValidator(_switched)
+"""Lets an optional section be written as `true`, for its defaults, or as `false`, for none."""
 FreeKeys = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]

@@ -16,7 +16,7 @@ from trainer_core.recipe.model import Model
 from trainer_core.recipe.optimizer import GroupRule as GroupRule
 from trainer_core.recipe.optimizer import Optimizer as Optimizer
 from trainer_core.recipe.optimizer import Schedule as Schedule
-from trainer_core.recipe.options import FreeKeys, Options
+from trainer_core.recipe.options import SWITCH, FreeKeys, Options
 from trainer_core.recipe.phases import Phase
 from trainer_core.recipe.values import (
     Count,
@@ -99,7 +99,7 @@ class Train(Options):
     skip_steps: list[Steps] = []
     """A list of steps (`7`) and ranges of steps (`100-120`) to skip. Their data is not trained on, and the weights are
     not updated."""
-    spikes: Spikes | None = None
+    spikes: Annotated[Spikes | None, SWITCH] = None
     """Skip the steps whose loss or gradient norm is far above that of recent steps. `{}` uses the default settings."""
     max_bad_steps: Count = 10
     """The run stops after this many steps in a row whose loss or gradient is not finite. Overflows that lower the fp16
@@ -115,11 +115,6 @@ class Train(Options):
 
     def skips(self, step: int) -> bool:
         return any(step in steps_in(steps) for steps in self.skip_steps)
-
-    @field_validator("spikes", mode="before")
-    @classmethod
-    def _switched(cls, spikes: Any) -> Any:
-        return {} if spikes is True else None if spikes is False else spikes
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -177,7 +172,7 @@ class Eval(Options):
     at_start: bool = False
     """Also validate, and score the benchmarks, before the first step. The default is `true` for a run that starts
     from trained weights. That validation never counts as the best step, or toward `patience`."""
-    generate: Generate | None = None
+    generate: Annotated[Generate | None, SWITCH] = None
     """At each validation, also generate answers with greedy decoding, and score them. `{}` uses the default
     settings."""
 
@@ -195,11 +190,6 @@ class Eval(Options):
     @classmethod
     def _listed(cls, benchmarks: Any) -> Any:
         return [benchmarks] if isinstance(benchmarks, str | dict) else benchmarks
-
-    @field_validator("generate", mode="before")
-    @classmethod
-    def _switched(cls, generate: Any) -> Any:
-        return {} if generate is True else None if generate is False else generate
 
 
 class Checkpoint(Options):

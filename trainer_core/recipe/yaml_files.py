@@ -29,14 +29,6 @@ Loader.add_constructor("tag:yaml.org,2002:int", Loader.construct_number)
 Loader.add_constructor("tag:yaml.org,2002:timestamp", Loader.construct_yaml_str)  # type: ignore[type-var]
 
 
-def read_limited(path: Path) -> bytes:
-    with path.open("rb") as file:
-        content = file.read(MOST_BYTES + 1)
-    if len(content) > MOST_BYTES:
-        raise UserError(f"{path} is larger than {MOST_BYTES >> 20} MiB, the limit for a recipe; name the YAML file")
-    return content
-
-
 def load_yaml(content: bytes | str, name: str) -> Any:
     check_limits(content, name)
     return yaml.load(content, Loader)
@@ -46,7 +38,11 @@ def load_yaml(content: bytes | str, name: str) -> Any:
 def explaining_yaml(path: Path) -> Iterator[bytes]:
     """Yield the file's content, and turn errors in reading or parsing it into a UserError with advice."""
     try:
-        check_limits(content := read_limited(path), str(path))
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise UserError(f"{path} is larger than {MOST_BYTES >> 20} MiB, the limit for a recipe; name the YAML file")
+        check_limits(content, str(path))
         yield content
     except OSError as error:
         guess = nearest(str(path), map(str, path.parent.glob("*.y*ml")), cutoff=0.8)
