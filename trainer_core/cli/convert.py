@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,14 +45,13 @@ def run(args: argparse.Namespace) -> int:
     if args.ranks is not None and args.ranks < 1:
         raise UserError("--ranks must be 1 or more")
     config, places = read_config(args.config)
-    name, convert = _converter(config, args.config)
     with locating(places):
-        draft = convert(config, args.ranks)
+        name, draft = _converted(config, args.ranks, args.config)
     say(draft.text(f"From the {name} config {args.config.name}, with {name}'s defaults for the rest."), end="")
     return 0
 
 
-def _converter(config: dict[str, Any], file: Path) -> tuple[str, Callable[[dict[str, Any], int | None], Draft]]:
+def _converted(config: dict[str, Any], ranks: int | None, file: Path) -> tuple[str, Draft]:
     from trainer_core.recipe.convert.axolotl import from_axolotl
     from trainer_core.recipe.convert.flagai import from_flagai
     from trainer_core.recipe.convert.flagai_flags import Flags
@@ -64,7 +61,7 @@ def _converter(config: dict[str, Any], file: Path) -> tuple[str, Callable[[dict[
     if "extends" in config or {"task", "model"} <= config.keys():
         raise UserError(f"{file} is a recipe already; run: trainer launch {file}")
     if name := fine_tuner_of(config):
-        return name, partial(from_axolotl if name == "Axolotl" else from_llama_factory, file=file)
+        return name, (from_axolotl if name == "Axolotl" else from_llama_factory)(config, ranks, file)
     for tool, keys in _OTHER_TOOLS.items():
         if found := [key for key in keys if key in config]:
             fix = f"only {_TOOLS.format('and')} are converted. Start from a recipe that `trainer new` writes"
@@ -74,4 +71,4 @@ def _converter(config: dict[str, Any], file: Path) -> tuple[str, Callable[[dict[
         raise UserError(f"{file} has no key of {_TOOLS.format('or')}, such as base_model or batch_size; check the path")
     # Both have `lora` and `wandb`: a switch in one, and a section in the other.
     is_mistral = mistral > flagai or any(isinstance(config.get(key), dict) for key in ("lora", "wandb", "optim"))
-    return ("mistral-finetune", from_mistral) if is_mistral else ("FlagAI", from_flagai)
+    return ("mistral-finetune", from_mistral(config, ranks)) if is_mistral else ("FlagAI", from_flagai(config, ranks))

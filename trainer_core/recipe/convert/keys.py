@@ -1,5 +1,6 @@
 """Tracks another trainer's keys, each of which is converted, dropped with a reason, or refused."""
 
+import json
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -66,7 +67,7 @@ class Keys:
     def lacks(
         self, key: str, feature: str, fix: str = "remove the key to convert the rest without this feature"
     ) -> None:
-        self.problems.append(Problem(f"a recipe has no {feature}; {fix}", self._under + key))
+        self.fault(key, f"a recipe has no {feature}; {fix}")
 
     def refuse(self, features: Mapping[str, str]) -> None:
         """Refuse the keys of each unsupported feature in `features`, unless their value turns the feature off."""
@@ -88,6 +89,14 @@ class Keys:
         """Look for a relative path in the working directory, and then in each folder above the config."""
         places = (Path(), *self._file.absolute().parents)
         return next((found for place in places if exists(found := place / path)), None)
+
+    def read_json(self, key: str, file: Path) -> Section | None:
+        """Return the JSON object in a file that `key` names. If there is none, report that against the key."""
+        try:
+            return dict(json.loads(file.read_bytes()))
+        except (OSError, TypeError, ValueError, RecursionError) as error:
+            self.fault(key, f"cannot read {file} as a JSON object ({error}); fix the file")
+            return None
 
     def _matching(self, patterns: str) -> list[str]:
         self._known.update(pattern for pattern in patterns.split() if "*" not in pattern)

@@ -1,6 +1,5 @@
 """LLaMA-Factory's `dataset` names, through its dataset_info.json."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -35,7 +34,7 @@ _TAGS |= {"observation_tag": "tool", "function_tag": "call", "system_tag": "syst
 def data_keys(keys: Keys, task: str, model: str) -> None:
     folder = keys.take("dataset_dir", Name, "data")
     file = keys.find(str(Path(folder, _INFO)))
-    known = _read(keys, file) if file else None
+    known = keys.read_json("dataset_dir", file) if file else None
     has_images = False
     splits, inputs = {}, set[tuple[str | None, str | None]]()
     for ours, key in (("data.train", "dataset"), ("data.valid", "eval_dataset")):
@@ -65,14 +64,6 @@ def data_keys(keys: Keys, task: str, model: str) -> None:
     held_out(keys, "val_size", "other rows than LLaMA-Factory would draw")
     keys.carry("cutoff_len", Count, "data.seq_len", 2048)
     _row_keys(keys, task, model)
-
-
-def _read(keys: Keys, file: Path) -> Section | None:
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (OSError, TypeError, ValueError, RecursionError) as error:
-        keys.fault("dataset_dir", f"cannot read {file} as a JSON object ({error}); fix the file")
-        return None
 
 
 def _located(entry: Keys, name: str, folder: Path, task: str) -> DatasetEntry:

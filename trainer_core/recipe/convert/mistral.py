@@ -2,27 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import PurePath
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from trainer_core.errors import Problem, UserError, nearest
 from trainer_core.recipe.convert.draft import Draft, percent
+from trainer_core.recipe.convert.sources import with_unique_names
 from trainer_core.recipe.explain import validated
+from trainer_core.recipe.options import Options
 from trainer_core.recipe.secrets import text_without_secrets
 from trainer_core.recipe.values import Beta, Count, CountOrZero, NonNegative, Positive
 
 Blank = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="allow", protected_namespaces=(), coerce_numbers_to_str=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _blank_is_empty(cls, value: Any) -> Any:
-        return {} if value is None else value
+class _Section(Options):
+    model_config = ConfigDict(extra="allow", protected_namespaces=(), coerce_numbers_to_str=True)
 
 
 class _Data(_Section):
@@ -169,11 +165,7 @@ def _sources(text: str, key: str) -> list[tuple[str, float]]:
 def _blend(sources: list[tuple[str, float]]) -> Any:
     if len(sources) == 1:
         return sources[0][0]
-    names = [PurePath(path).name for path, _ in sources]
-    return [
-        {"path": path, "weight": weight} | ({"name": f"{name}-{number}"} if names.count(name) > 1 else {})
-        for number, ((path, weight), name) in enumerate(zip(sources, names, strict=True), 1)
-    ]
+    return with_unique_names([{"path": path, "weight": weight} for path, weight in sources])
 
 
 def _tracker_keys(config: Config, draft: Draft) -> None:

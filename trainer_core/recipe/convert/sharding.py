@@ -1,6 +1,5 @@
 """Trainer's `deepspeed` and `fsdp` keys as an engine and its options."""
 
-import json
 import re
 from pathlib import PurePath
 from typing import Any
@@ -40,11 +39,9 @@ def _deepspeed(keys: Keys, given: str | Section) -> None:
             hint = f"; by its name, {stage[1]}" if stage else ""
             draft.ask("backends.deepspeed.zero_stage", f"the stage in {given}, which is not here{hint}")
             return
-        try:
-            given, origin = dict(json.loads(file.read_bytes())), name
-        except (OSError, TypeError, ValueError, RecursionError) as error:
-            keys.fault("deepspeed", f"cannot read {file} as a JSON object ({error}); fix the file")
+        if (content := keys.read_json("deepspeed", file)) is None:
             return
+        given, origin = content, name
     config = keys.inner("deepspeed", {key: value for key, value in given.items() if not _is_automatic(value)})
     config.refuse({"schedule from DeepSpeed's config": "scheduler"})
     own = config.inner("optimizer")

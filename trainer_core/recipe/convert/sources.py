@@ -50,11 +50,7 @@ def write_sources(keys: Keys, splits: Mapping[str, tuple[str, Sequence[DatasetEn
     own = [name for name in ("fields", "prompt_template") if len({str(getattr(one, name)) for one in every}) > 1]
     for key, (origin, sources) in splits.items():
         if len(sources) > 1 or (sources and own):
-            entries = [_entry(source, own) for source in sources]
-            names = [PurePath(str(entry["path"])).name for entry in entries]
-            for number, (entry, name) in enumerate(zip(entries, names, strict=True), 1):
-                entry |= {"name": f"{name}-{number}"} if names.count(name) > 1 and entry["path"] else {}
-            draft.set(key, entries, origin)
+            draft.set(key, with_unique_names([_entry(source, own) for source in sources]), origin)
         elif sources:
             draft.set(key, sources[0].path, origin)
         if wanted := [source.wanted for source in sources if source.path is None]:
@@ -65,6 +61,15 @@ def write_sources(keys: Keys, splits: Mapping[str, tuple[str, Sequence[DatasetEn
     for name in ("fields", "prompt_template"):
         if every and name not in own and (value := getattr(every[0], name)):
             draft.set(f"data.{name}", value, "from the dataset's type or columns")
+
+
+def with_unique_names(blend: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Numbers the sources whose paths end in the same name, since a recipe tells them apart by it."""
+    names = [PurePath(str(entry["path"])).name for entry in blend]
+    for number, (entry, name) in enumerate(zip(blend, names, strict=True), 1):
+        if names.count(name) > 1 and entry["path"]:
+            entry["name"] = f"{name}-{number}"
+    return blend
 
 
 def _entry(source: DatasetEntry, own: Sequence[str]) -> dict[str, Any]:
