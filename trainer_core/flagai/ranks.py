@@ -43,13 +43,9 @@ def run_on_this_node(command: Sequence[str], topology: Topology) -> int:
     return int(launch(Assignment(partial(_run_script, command), device, _HANG_SECONDS), topology, nproc))
 
 
-def run_on_nodes(command: Sequence[str], hosts: Path, rendezvous: str | None, nproc: int) -> int:
-    return hostfile.run_on_hosts(hosts, [f"--nproc={nproc}", *command], rendezvous, program=["trainer_core.flagai"])
-
-
 @plain_errors()
 def node_main() -> int:
-    """What `run_on_nodes` starts on each host."""
+    """What `launch_script` starts on each host."""
     parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
     for name in ("--nproc", "--nnodes", "--node-rank"):
         parser.add_argument(name, type=int)
