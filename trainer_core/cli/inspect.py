@@ -8,8 +8,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from indexed_data.prefix import names_dataset
 from indexed_data.streams import say, tell
 from trainer_core.errors import UserError
+from trainer_core.files import size_in_words
 from trainer_core.stores import StorePath, store_path
 
 SUMMARY = "Describe and verify a dataset, a run folder or a checkpoint"
@@ -29,7 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from indexed_data.prefix import names_dataset
     from trainer_core.data.shards.finding import find_shards
     from trainer_core.data.shards.manifest import read_manifest
     from trainer_core.recipe.values import expand_path
@@ -138,8 +139,6 @@ def _periods(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _checkpoint_lines(found: dict[str, Any]) -> list[str]:
-    from trainer_core.files import size_in_words
-
     if found["fault"]:
         return [f"{found['path']}: DAMAGED: {found['fault']}"]
     return [

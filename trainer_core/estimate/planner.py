@@ -214,12 +214,8 @@ class Planner:
             peak = max(computing, updating) + _OVERHEAD[self._layout.device]
             if peak <= USABLE * self.device_memory:
                 break
-        peak = max(
-            peak,
-            memory.computing
-            + self._generating(backend, math.ceil(rows / self._group))
-            + _OVERHEAD[self._layout.device],
-        )
+        generating = memory.computing + self._generating(backend, math.ceil(rows / self._group))
+        peak = max(peak, generating + _OVERHEAD[self._layout.device])
         passes, tokens = math.ceil(rows / micro_batch), rows * self.fill * self._recipe.data.seq_len
         step = StepSize(
             micro_batches=passes,
