@@ -107,6 +107,12 @@ def test_a_bad_config_is_refused_by_line(text, message, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_mistrals_dropped_keys_are_listed_in_a_fixed_order(convert):
+    lora = "{enable: false, rank: 4, scaling: 2, dropout: 0}"
+    _, dropped = convert(f"model_id_or_path: m\nlora: {lora}\nsave_adapters: true\nckpt_only_lora: true\n")
+    assert dropped == ["lora.dropout", "lora.rank", "lora.scaling", "ckpt_only_lora", "save_adapters"]
+
+
 def test_converting_needs_no_torch(tmp_path):
     (tmp_path / "theirs.yaml").write_text("batch_size: 2\n")
     code = "import sys; from trainer_core.cli import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"

@@ -101,7 +101,7 @@ def from_mistral(values: dict[str, Any], ranks: int | None) -> Draft:
     draft.set("log.every", config.log_freq, "log_freq")
     draft.set("backends.pytorch.strategy", "fsdp", "as in mistral-finetune")
     _tracker_keys(config, draft)
-    for name in config.model_fields_set & {"save_adapters", "ckpt_only_lora"}:
+    for name in sorted(config.model_fields_set & {"save_adapters", "ckpt_only_lora"}):
         draft.dropped[name] = "model/ holds the adapter, and `trainer export --merge` writes the merged model"
     draft.dropped.update(_unknown_keys(config, ""))
     return draft
@@ -119,7 +119,7 @@ def _model_keys(config: Config, draft: Draft) -> None:
         draft.set("model.lora.dropout", lora.dropout)
         draft.set("model.lora.targets", "all-linear")
     else:
-        draft.dropped |= {f"lora.{name}": "lora.enable is false" for name in lora.model_fields_set - {"enable"}}
+        draft.dropped |= {f"lora.{name}": "lora.enable is false" for name in sorted(lora.model_fields_set - {"enable"})}
 
 
 def _data_keys(config: Config, draft: Draft) -> None:
