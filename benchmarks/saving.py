@@ -20,7 +20,7 @@ from trainer_core.run.checkpoints.manifest import Manifest
 from trainer_core.run.checkpoints.reader import CheckpointReader
 from trainer_core.run.history import History
 from trainer_core.run.plan import Plan
-from trainer_core.run.run_folder import RunFolder
+from trainer_core.run.run_writer import RunWriter
 from trainer_core.startup.loading import load_engine
 from trainer_core.startup.setup import Setup
 from trainer_core.train.reporter import Reporter
@@ -32,7 +32,7 @@ def measure(setup: Setup, world: World) -> dict[str, float]:
     ids = torch.zeros(1, 4, dtype=torch.long, device=world.device)
     engine.accumulate(lambda model: model(ids, use_cache=False).logits.float().mean(), last=True)
     engine.step(1e-4)
-    folder, process = RunFolder(Path(setup.recipe.run_dir)), psutil.Process()
+    folder, process = RunWriter(Path(setup.recipe.run_dir)), psutil.Process()
     described = {"plan": Plan(), "history": History(), "recipe": setup.recipe.model_dump(mode="json"), "layout": {}}
     silent = Reporter(setup.recipe, setup.registry, False, ExitStack())
     trainer = Trainer(
