@@ -46,7 +46,7 @@ def measure(setup: Setup, world: World) -> dict[str, float]:
         folder=folder.path,
         notice=print,
     )
-    saver = Saver(trainer, setup.blueprint, folder, lambda step: described, {}, silent, {}, replicas_differ=False)
+    saver = Saver(trainer, setup, folder, lambda step: described, {}, silent)
     resident, held, blocking = process.memory_info().rss, [], []
     reset_peak_memory()
     for step in (1, 2, 3):

@@ -178,16 +178,7 @@ class Rank:
         if setup.spec.exact:
             fingerprint = Fingerprinter(trainer.engine, world, blueprint.saved_shapes, blueprint.trained)
         described = partial(self._described, fingerprint)
-        self.saver = saver = Saver(
-            trainer,
-            blueprint,
-            self.folder,
-            described,
-            arrays,
-            reporter,
-            setup.callbacks,
-            setup.backend.replicas_differ(),
-        )
+        self.saver = saver = Saver(trainer, setup, self.folder, described, arrays, reporter)
         self._cleanup.push(saver.close)
         self.checkpointing = Checkpointing(job, saver, plan, flag, reporter, self._start.branching)
         generator = setup.generator(trainer.engine, world)

@@ -25,7 +25,7 @@ from trainer_core.model.weights.slices import Slice
 from trainer_core.model.weights.tensor_files import write_tensors
 from trainer_core.parallel.buffers import refuse_differing
 from trainer_core.parallel.world import World, exchange, first_given, for_another_thread, from_first
-from trainer_core.plugins.callback import Callback, Trainer
+from trainer_core.plugins.callback import Trainer
 from trainer_core.plugins.progress import Progress
 from trainer_core.plugins.task import Task
 from trainer_core.prefetch import in_background
@@ -39,7 +39,7 @@ from trainer_core.run.checkpoints.retention import is_multiple, prune
 from trainer_core.run.launches import best_interval
 from trainer_core.run.plan import Plan
 from trainer_core.run.run_writer import RunWriter
-from trainer_core.startup.blueprint import Blueprint
+from trainer_core.startup.setup import Setup
 from trainer_core.train.reporter import Reporter
 
 
@@ -47,19 +47,17 @@ class Saver:
     def __init__(
         self,
         trainer: Trainer,
-        blueprint: Blueprint,
+        setup: Setup,
         folder: RunWriter,
         described: Callable[[int], Mapping[str, Any]],
         arrays: Mapping[str, np.ndarray],
         reporter: Reporter,
-        callbacks: Mapping[str, Callback],
-        replicas_differ: bool,
     ) -> None:
         """`described` gives the fields of a manifest that are not about its tensors and files."""
         self._trainer, self._engine, self._world = trainer, trainer.engine, trainer.world
-        self._blueprint, self.folder, self._described, self._arrays = blueprint, folder, described, arrays
-        self._reporter, self._callbacks, self._recipe = reporter, callbacks, trainer.task.recipe
-        self._replicas_differ = replicas_differ
+        self._blueprint, self.folder, self._described, self._arrays = setup.blueprint, folder, described, arrays
+        self._reporter, self._callbacks, self._recipe = reporter, setup.callbacks, trainer.task.recipe
+        self._replicas_differ = setup.backend.replicas_differ()
         self.last_step, self.last_good = trainer.progress.step, trainer.progress
         self._last_good_state: PluginState | None = None
         self._rules = self._recipe.checkpoint
