@@ -1,7 +1,7 @@
 """Which checkpoint is a run's model. `model/`, `export`, `eval` and `chat` all ask here. Needs no torch."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -43,22 +43,21 @@ def has_lost_best(newest: Manifest) -> bool:
     return best is not None and was_pruned(newest.beside(best))
 
 
-@contextmanager
-def reading_model(path: StorePath, which: Which | None, notice: Callable[[str], None]) -> Iterator[Manifest]:
+def reading_model(
+    path: StorePath, which: Which | None, notice: Callable[[str], None]
+) -> AbstractContextManager[Manifest]:
     """Yields the checkpoint that `path` names, verified and protected from pruning.
 
     For a run folder, `which` chooses the checkpoint, and by default the run's `checkpoint.ship` does.
     """
     ship = which or ("last" if is_checkpoint(path) else (read_state(path) or {}).get("ending", {}).get("ship", "last"))
-
-    def find() -> StorePath:
-        return _best_of(path, is_asked=which == "best", notice=notice) if ship == "best" else named_checkpoint(path)
+    if ship != "best":
+        return held(lambda: named_checkpoint(path))
 
     def refusal(folder: StorePath, fault: str) -> Exception:
         return RunError(about_damaged_best(folder, fault, Manifest.read(named_checkpoint(path))))
 
-    with held(find, refusal) if ship == "best" else held(find) as manifest:
-        yield manifest
+    return held(lambda: _best_of(path, is_asked=which == "best", notice=notice), refusal)
 
 
 def about_damaged_best(best: StorePath, fault: str, newest: Manifest) -> str:

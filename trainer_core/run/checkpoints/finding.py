@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -115,11 +115,9 @@ def held(
     )
 
 
-@contextmanager
-def reading(path: StorePath) -> Iterator[Manifest]:
+def reading(path: StorePath) -> AbstractContextManager[Manifest]:
     """Yields the checkpoint that `path` names, verified and protected from pruning."""
-    with held(lambda: named_checkpoint(path)) as manifest:
-        yield manifest
+    return held(lambda: named_checkpoint(path))
 
 
 def is_checkpoint(path: StorePath) -> bool:
