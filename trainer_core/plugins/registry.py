@@ -18,7 +18,7 @@ from trainer_core.plugins.backend import Backend
 from trainer_core.plugins.callback import Callback
 from trainer_core.plugins.checks import callback_problems, companion_problems, task_problems
 from trainer_core.plugins.observer import Observer
-from trainer_core.plugins.removed import refuse_removed
+from trainer_core.plugins.removed import refuse_removed_members
 from trainer_core.plugins.task import Task
 from trainer_core.recipe.explain import validated
 from trainer_core.recipe.foreign_keys import advice_for
@@ -101,13 +101,12 @@ class Registry:
         if missing := found.missing():
             raise UserError(Problem(missing, "env"))
         backend: Backend = found(validated(found.Options, recipe.backends.get(name), f"backends.{name}"))
-        refuse_removed(backend, "Backend", "env")
         return backend
 
     def task(self, recipe: Recipe) -> Task:
         found = self.find("tasks", recipe.task, "task")
         task: Task = found(recipe, validated(found.Options, recipe.tasks.get(recipe.task), f"tasks.{recipe.task}"))
-        refuse_removed(task, "Task", "task")
+        refuse_removed_members(task)
         refuse(task_problems(task))
         return task
 

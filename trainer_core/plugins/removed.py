@@ -18,19 +18,16 @@ NAMES: dict[str, str] = {
 }
 """The upgrade step for each name that was removed from `api`."""
 
-MEMBERS: dict[str, dict[str, str]] = {
-    "Task": {
-        "answers": "Return the prompts from `questions`, and judge the answers with `is_correct`.",
-    },
-    "Datasets": {
-        "makeup": _SAMPLER,
-        "summary_of": "Write `summary` in an `api.Sampler`.",
-        "rows_unseen_again": "Write that method in an `api.Sampler`.",
-        **dict.fromkeys(("corpus_of", "documents_of"), "Write `origins` in an `api.Sampler`."),
-    },
-    "Backend": {},
+TASK_MEMBERS = {"answers": "Return the prompts from `questions`, and judge the answers with `is_correct`."}
+"""The upgrade step for each attribute or method that was removed from `Task`."""
+
+DATASETS_ARGUMENTS = {
+    "makeup": _SAMPLER,
+    "summary_of": "Write `summary` in an `api.Sampler`.",
+    "rows_unseen_again": "Write that method in an `api.Sampler`.",
+    **dict.fromkeys(("corpus_of", "documents_of"), "Write `origins` in an `api.Sampler`."),
 }
-"""The upgrade step for each removed attribute or method, by its class."""
+"""The upgrade step for each argument that was removed from `Datasets`."""
 
 DECLARATIONS = {"evaluate_gathered": "can_gather", "step_after": "shows_gradients"}
 """An engine's optional methods, each with the attribute that must be set for the core to call it."""
@@ -40,15 +37,15 @@ def upgrade_error(name: str, step: str, key: str | None = None) -> UserError:
     return UserError(Problem(f"{name} is no longer part of the plugin API. {step} See CHANGELOG.md", key))
 
 
-def refuse_removed(plugin: object, base: str, key: str) -> None:
-    for member, step in MEMBERS[base].items():
-        if hasattr(plugin, member):
-            raise upgrade_error(f"{type(plugin).__name__} has `{member}`, but {base}.{member}", step, key)
+def refuse_removed_members(task: object) -> None:
+    for member, step in TASK_MEMBERS.items():
+        if hasattr(task, member):
+            raise upgrade_error(f"{type(task).__name__} has `{member}`, but Task.{member}", step, "task")
 
 
 def refuse_removed_arguments(arguments: Mapping[str, Any]) -> None:
     """Refuse the arguments that `Datasets` no longer takes."""
-    for name, step in MEMBERS["Datasets"].items():
+    for name, step in DATASETS_ARGUMENTS.items():
         if name in arguments:
             raise upgrade_error(f"Datasets.{name}", step, "task")
     with suppress(TypeError, ValueError):  # it has no signature

@@ -14,9 +14,7 @@ class Ceilings(NamedTuple):
     grad_norm: float = math.inf
 
 
-def ceilings(rules: Spikes | None, done: Progress, until_known: Ceilings) -> Ceilings:
-    if rules is None:
-        return Ceilings()
+def ceilings(rules: Spikes, done: Progress, until_known: Ceilings) -> Ceilings:
     if len(done.recent) < rules.window // 2:
         return until_known
     found = []
