@@ -8,6 +8,7 @@ from typing import Any
 
 from trainer_core.data.batches import fed, micro_batches, own_rows, read_ahead, read_row
 from trainer_core.errors import Problem, UserError
+from trainer_core.parallel.world import first_given
 from trainer_core.plugins.callback import Callback, Step, Trainer
 from trainer_core.run.plan import training_rows
 from trainer_core.startup.course import Course, stage_of
@@ -51,8 +52,7 @@ class DataLoading(Callback):
         measured = () if task.rolls_out else step.batches
         step.size = whole_size(None if problems else measured, world, task.recipe.train.exact)
         if step.size is None:
-            everyones = world.gather([[problem.message, problem.key] for problem in problems])
-            first = next(filter(None, everyones))
+            first = first_given(world, [[problem.message, problem.key] for problem in problems] or None)
             raise Halted(UserError(*(Problem(*problem) for problem in first)))
 
     def _from_step(self, first: int, trainer: Trainer) -> Generator[list[Any], None, None]:
