@@ -78,10 +78,8 @@ class Stepper:
             with collecting(train.z_loss, train.balance_loss) as auxiliary, statistics:
                 output = task.loss(model, batch := part.on(world.device))
             _check_computed(auxiliary, task)
-            loss, logged = (
-                sum(auxiliary.added, output.loss),
-                {"loss": output.loss, **output.metrics, **auxiliary.logged},
-            )
+            loss = sum(auxiliary.added, output.loss)
+            logged = {"loss": output.loss, **output.metrics, **auxiliary.logged}
             if (hook := self.plugins.hook.trainer_before_backward).get_hookimpls():
                 tensors = self._tensors("there is none before the backward pass; ask in trainer_before_update")
                 for added in hook(step=step.number, model=model, batch=batch, loss=output.loss, tensors=tensors):
