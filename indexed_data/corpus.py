@@ -1,36 +1,19 @@
-"""Opening what a recipe names as its data: an indexed dataset, or raw files that are indexed on first use.
-
-Recipes are checked through this module, so it imports numpy and the tokenizer only when they are needed.
-"""
-
-from __future__ import annotations
+"""Opening what a recipe names as its data: an indexed dataset, or raw files that are indexed on first use."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from indexed_data.cache import cached_folder
+from indexed_data.dataset import IndexedDataset
 from indexed_data.digests import digest_of
 from indexed_data.errors import DataError
 from indexed_data.prefix import ENDINGS, names_dataset
-from indexed_data.sources import (
-    find_files,
-    matching_files,
-    nothing_found,
-    state_of,
-)
+from indexed_data.read_options import ReadOptions
+from indexed_data.sources import find_files, state_of
 from indexed_data.streams import with_urls
-
-if TYPE_CHECKING:
-    from indexed_data.dataset import IndexedDataset
-    from indexed_data.read_options import ReadOptions
-    from indexed_data.tokenizer import Tokenizer
-
-
-def check_exists(path: str) -> None:
-    """Raise DataError unless `path` is a dataset's prefix or matches a file."""
-    if not names_dataset(path) and next(matching_files(path), None) is None:
-        raise nothing_found(path)
+from indexed_data.tokenizer import Tokenizer
 
 
 def open_corpus(
@@ -39,16 +22,12 @@ def open_corpus(
     *,
     bos: bool | None = None,
     skip_bad: bool = False,
-    cache_dir: Path | None = None,
     **reading: Any,
 ) -> IndexedDataset:
     """Open one indexed prefix as it is, or raw files, folders and globs through the cache.
 
     `reading` holds any of the fields of ReadOptions.
     """
-    from indexed_data.dataset import IndexedDataset
-    from indexed_data.read_options import ReadOptions
-
     patterns = [paths] if isinstance(paths, str) else list(paths)
     if not patterns:
         raise DataError("The list of data files is empty. Name an indexed dataset or some raw files.")
@@ -56,7 +35,7 @@ def open_corpus(
     if not indexed:
         options = ReadOptions(**reading)
         settings = {"bos": bos, "skip_bad": skip_bad}
-        dataset = IndexedDataset(_index_once(files := find_files(patterns), tokenizer(), options, settings, cache_dir))
+        dataset = IndexedDataset(_index_once(files := find_files(patterns), tokenizer(), options, settings))
         dataset.source_names = [with_urls(str(file)) for file in files]  # equal files share an entry in the cache
         return dataset
     if len(patterns) > 1:
@@ -67,10 +46,7 @@ def open_corpus(
     return IndexedDataset(indexed[0])
 
 
-def _index_once(
-    files: list[Path], tokenizer: Tokenizer, options: ReadOptions, settings: dict[str, Any], cache_dir: Path | None
-) -> Path:
-    from indexed_data.cache import cached_folder
+def _index_once(files: list[Path], tokenizer: Tokenizer, options: ReadOptions, settings: dict[str, Any]) -> Path:
     from indexed_data.indexing.indexer import TOKENS_VERSION, index_files
 
     state = state_of(files)
@@ -84,4 +60,4 @@ def _index_once(
 
     marks = [tokenizer.bos_id, tokenizer.eos_id, tokenizer.adds_bos]
     key = digest_of(TOKENS_VERSION, ENDINGS, state, tokenizer.cache_key, marks, asdict(options), settings)
-    return cached_folder("corpora", key, fill, cache_dir) / "corpus"
+    return cached_folder("corpora", key, fill) / "corpus"

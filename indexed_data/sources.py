@@ -9,7 +9,7 @@ from pathlib import Path
 
 from indexed_data.digests import HASH_WHOLE_UP_TO, whole_digest
 from indexed_data.errors import DataError
-from indexed_data.prefix import ENDINGS
+from indexed_data.prefix import ENDINGS, names_dataset
 
 STDIN = Path("-")
 PACKED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
@@ -96,6 +96,12 @@ def matching_files(pattern: str) -> Iterator[Path]:
             yield from data_files(files := list(files_under(match)), set(files))
         else:
             yield match.absolute() if match == STDIN else match
+
+
+def check_exists(path: str) -> None:
+    """Raise DataError unless `path` is a dataset's prefix or matches a file."""
+    if not names_dataset(path) and next(matching_files(path), None) is None:
+        raise nothing_found(path)
 
 
 def nothing_found(pattern: str) -> DataError:

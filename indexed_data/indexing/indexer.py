@@ -1,6 +1,6 @@
 """Tokenising raw files into a dataset."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from indexed_data.prefix import files_of
 from indexed_data.read_options import ReadOptions, setting
 from indexed_data.readers.formats import check_name
 from indexed_data.sources import name_of
-from indexed_data.streams import with_urls
+from indexed_data.streams import tell, with_urls
 from indexed_data.tokenizer import Tokenizer, wants_bos
 
 # Raise it whenever the same files and settings would give other tokens.
@@ -42,7 +42,6 @@ def index_files(
     shard: tuple[int, int] | None = None,
     workers: int | None = None,
     resumable: bool = True,
-    say: Callable[[str], object] = lambda note: None,
 ) -> Description:
     """Write the documents of `files` as a dataset at `prefix`. After a failure, what was there is unchanged.
 
@@ -66,9 +65,9 @@ def index_files(
             if draft.published and (published := read_description(files_of(prefix).description)):
                 return published
             if draft.dropped_earlier_work:
-                say("Starting over: the unfinished job at this prefix had other files or settings.")
+                tell("Starting over: the unfinished job at this prefix had other files or settings.")
             elif draft.mark.inputs:
-                say(f"Continuing after {draft.mark.documents:,} documents.")
+                tell(f"Continuing after {draft.mark.documents:,} documents.")
             try:
                 first_bad = _fill(draft, parts, options, encoder, skip_bad, workers or usable_cores())
             except DataError as error:

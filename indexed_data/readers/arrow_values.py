@@ -63,10 +63,8 @@ def _named(names: list[Any], value: Any) -> Any:
 
 def _decoder(field: Any) -> Decode | None:
     kind = field.type
-    # Before version 19, pyarrow leaves the extension's name in the field's metadata.
-    in_metadata = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
     decode: Decode
-    if getattr(kind, "extension_name", in_metadata) == "arrow.json":
+    if getattr(kind, "extension_name", None) == "arrow.json":
         decode = partial(json.loads, object_hook=ExactObject)
     elif pyarrow.types.is_map(kind):
         decode = partial(_map, _decoder(kind.item_field))

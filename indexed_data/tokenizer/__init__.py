@@ -1,7 +1,5 @@
 """Tokenizers by folder, hub name or `bytes`, giving transformers' ids without importing torch."""
 
-from pathlib import Path
-
 from indexed_data.tokenizer.base import Tokenizer
 from indexed_data.tokenizer.byte_level import ByteTokenizer
 from indexed_data.tokenizer.pretrained import PretrainedTokenizer
@@ -9,8 +7,8 @@ from indexed_data.tokenizer.pretrained import PretrainedTokenizer
 __all__ = ["Tokenizer", "load_tokenizer", "wants_bos"]
 
 
-def load_tokenizer(name: str, cache_dir: Path | None = None, revision: str | None = None) -> Tokenizer:
-    return ByteTokenizer() if name == ByteTokenizer.name else PretrainedTokenizer(name, cache_dir, revision)
+def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
+    return ByteTokenizer() if name == ByteTokenizer.name else PretrainedTokenizer(name, revision)
 
 
 def wants_bos(tokenizer: Tokenizer, follows_eos: bool) -> bool:

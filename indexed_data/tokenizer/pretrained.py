@@ -26,11 +26,11 @@ _VERSION = 2
 
 
 class PretrainedTokenizer:
-    def __init__(self, name: str, cache_dir: Path | None = None, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         location = locate(name, revision)
         key = digest_of(_VERSION, location.state, version("transformers"), version("tokenizers"))
-        self._folder = cached_folder("tokenizers", key, lambda folder: _resolve(name, location, folder), cache_dir)
+        self._folder = cached_folder("tokenizers", key, lambda folder: _resolve(name, location, folder))
         facts = json.loads((self._folder / resolve.FACTS).read_bytes())
         self.vocab_size: int = facts["vocab_size"]
         self.bos_id: int | None = facts["bos_id"]

@@ -11,7 +11,7 @@ from indexed_data.errors import DataError
 from indexed_data.prefix import as_prefix, files_of
 from indexed_data.read_options import FORMATS, TEXT_UNITS, ReadOptions
 from indexed_data.sources import find_files
-from indexed_data.streams import say, tell
+from indexed_data.streams import say
 from trainer_core.errors import UserError
 from trainer_core.files import counted
 from trainer_core.recipe.hub_datasets import local_corpus_paths
@@ -154,7 +154,6 @@ def run(args: argparse.Namespace) -> int:
         skip_bad=args.skip_bad,
         shard=args.shard,
         workers=args.workers,
-        say=tell,
     )
     upload(prefix, output)
     share = "shard {}/{} of ".format(*args.shard) if args.shard else ""

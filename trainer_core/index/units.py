@@ -25,7 +25,7 @@ from trainer_core.index.writer import ShardWriter
 from trainer_core.prefetch import in_background
 from trainer_core.stores import store_path
 
-SAMPLES, SAMPLE_CHARACTERS = 5, 2000
+SAMPLES = 5
 OVERFLOW = 1.25
 """A unit's size is an estimate. With this margin it seldom writes a second shard that is nearly empty."""
 

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from indexed_data.corpus import check_exists
 from indexed_data.errors import DataError
 from indexed_data.prefix import ENDINGS, as_prefix, names_dataset
-from indexed_data.sources import files_under, is_side_file
+from indexed_data.sources import check_exists, files_under, is_side_file
 from trainer_core.data.shards.manifest import FILE, UNFINISHED, CorpusManifest, read_manifest
 from trainer_core.recipe.hub_datasets import hub_name, names_hub_dataset
 from trainer_core.recipe.values import expand_path, filled_in
