@@ -1,6 +1,7 @@
 """Samples drawn from several corpora in fixed shares."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,27 @@ from indexed_data.samples import SampleDataset, build_train_valid_test_datasets
 from indexed_data.splits import SPLIT_NAMES, Rounding, added_in_order
 
 
-class BlendedDataset:
+class Blend(ABC):
+    """Samples that each come from one of several members."""
+
+    def __getitem__(self, item: int) -> dict[str, np.ndarray]:
+        member, own_item = self._locate(item)
+        return member[own_item]
+
+    def pieces(self, item: int) -> list[np.ndarray]:
+        member, own_item = self._locate(item)
+        return member.pieces(own_item)
+
+    def origin(self, item: int) -> dict[str, Any]:
+        member, own_item = self._locate(item)
+        return member.origin(own_item)
+
+    @abstractmethod
+    def _locate(self, item: int) -> tuple[Any, int]:
+        """Return the member that supplies a sample, and the sample's number there."""
+
+
+class BlendedDataset(Blend):
     """`size` samples of `members`, interleaved so that every stretch holds each in its share. Members wrap round."""
 
     def __init__(
@@ -34,18 +55,6 @@ class BlendedDataset:
 
     def __len__(self) -> int:
         return len(self.order)
-
-    def __getitem__(self, item: int) -> dict[str, np.ndarray]:
-        member, own_item = self._locate(item)
-        return member[own_item]
-
-    def pieces(self, item: int) -> list[np.ndarray]:
-        member, own_item = self._locate(item)
-        return member.pieces(own_item)
-
-    def origin(self, item: int) -> dict[str, Any]:
-        member, own_item = self._locate(item)
-        return member.origin(own_item)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), self._arguments

@@ -64,17 +64,17 @@ class LeastSeenSamples:
             self._stream = _Stream(*(map_npy(folder / f"{name}.npy") for name in _Stream._fields))
         self.untouched_tokens = int(self._stream.untouched[0])
 
+    def __getitem__(self, item: int) -> dict[str, np.ndarray]:
+        return {"input_ids": np.concatenate(self.pieces(item), dtype=np.int64)}
+
     def pieces(self, item: int) -> list[np.ndarray]:
         self._dataset.check_unchanged()
         return self._dataset.verified([self._dataset.span(start, stop) for start, stop in self._spans(item)])
 
     def origin(self, item: int) -> dict[str, Any]:
-        return {"documents": (documents := self.documents(item)), "sources": self._dataset.sources(documents)}
-
-    def documents(self, item: int) -> list[int]:
-        return [
-            int(self._documents.searchsorted(start, "right")) - 1 for start, stop in self._spans(item) if start < stop
-        ]
+        starts = [start for start, stop in self._spans(item) if start < stop]
+        documents = (self._documents.searchsorted(starts, "right") - 1).tolist()
+        return {"documents": documents, "sources": self._dataset.sources(documents)}
 
     @cached_property
     def _documents(self) -> np.ndarray:

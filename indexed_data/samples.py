@@ -71,15 +71,13 @@ class SampleDataset:
             )
         return self.dataset.verified(pieces)
 
-    def documents(self, item: int) -> list[int]:
-        """Return the indices of the non-empty documents that the sample takes tokens from."""
+    def origin(self, item: int) -> dict[str, Any]:
+        """Return the non-empty documents that the sample takes tokens from, and their files and lines."""
         doc_idx, sample_idx, shuffle_idx = self.mappings
         sample = int(shuffle_idx[item])
         numbers = doc_idx[sample_idx[sample, 0] : sample_idx[sample + 1, 0] + 1]
-        return list(numbers[self.dataset.lengths[numbers] > 0].tolist())
-
-    def origin(self, item: int) -> dict[str, Any]:
-        return {"documents": (documents := self.documents(item)), "sources": self.dataset.sources(documents)}
+        documents = numbers[self.dataset.lengths[numbers] > 0].tolist()
+        return {"documents": documents, "sources": self.dataset.sources(documents)}
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # A loader's worker process shares the cached mappings, instead of being sent a copy.

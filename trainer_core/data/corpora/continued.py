@@ -6,11 +6,10 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from indexed_data.blends import member_samples
+from indexed_data.blends import Blend, member_samples
 from indexed_data.dataset import IndexedDataset
 from indexed_data.least_seen import LeastSeenSamples, Reading, spans_read
 from indexed_data.mappings import epochs_for
@@ -90,7 +89,7 @@ class _Lengths(Selection):
         self.lengths_digest = hashlib.sha256(self._lengths.data).hexdigest()
 
 
-class ContinuedBlend:
+class ContinuedBlend(Blend):
     """The blended rows of a run's last segment."""
 
     def __init__(
@@ -118,20 +117,6 @@ class ContinuedBlend:
 
     def __len__(self) -> int:
         return self._size
-
-    def __getitem__(self, item: int) -> dict[str, np.ndarray]:
-        samples, place = self._locate(item)
-        if isinstance(samples, ShardRows):  # it need not look for the documents' ends
-            return samples[place]
-        return {"input_ids": np.concatenate(samples.pieces(place), dtype=np.int64)}
-
-    def pieces(self, item: int) -> list[np.ndarray]:
-        samples, place = self._locate(item)
-        return samples.pieces(place)
-
-    def origin(self, item: int) -> dict[str, Any]:
-        samples, place = self._locate(item)
-        return samples.origin(place)
 
     def _locate(self, item: int) -> tuple[LeastSeenSamples | SampleDataset | ShardRows, int]:
         corpus, own_item = self._counts.locate(range(self._size)[item])
