@@ -1,6 +1,7 @@
 """Plain text, split into documents by file, line or paragraph."""
 
 import io
+from itertools import groupby
 from typing import TextIO
 
 from indexed_data.read_options import ReadOptions, setting
@@ -36,22 +37,18 @@ def _lines(text: TextIO, field: str) -> Records:
 
 
 def _paragraphs(text: TextIO, field: str) -> Records:
-    first = 0
-    paragraph: io.StringIO | None = io.StringIO()  # None while skipping the rest of an overlong paragraph
-    for number, line in numbered_lines(text):
-        if line is not None and not line.strip():
-            if paragraph and first:
-                yield first, {field: paragraph.getvalue().removesuffix("\n")}
-            first, paragraph = 0, io.StringIO()
-        elif paragraph:
+    for is_blank, lines in groupby(numbered_lines(text), lambda pair: pair[1] is not None and not pair[1].strip()):
+        if is_blank:
+            continue
+        first, paragraph = 0, io.StringIO()
+        for number, line in lines:
             first = first or number
             if line is None or paragraph.tell() + len(line) > records.MAX_ROW_CHARACTERS:
-                paragraph = None
                 yield first, _smaller_unit("line")
-            else:
-                paragraph.write(line)
-    if paragraph and first:
-        yield first, {field: paragraph.getvalue().removesuffix("\n")}
+                break
+            paragraph.write(line)
+        else:
+            yield first, {field: paragraph.getvalue().removesuffix("\n")}
 
 
 def _smaller_unit(units: str) -> BadRow:

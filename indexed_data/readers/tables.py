@@ -8,7 +8,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-from indexed_data.errors import DataError
 from indexed_data.read_options import ReadOptions, setting
 from indexed_data.readers import records
 from indexed_data.readers.fields import loosely
@@ -46,7 +45,7 @@ def table_records(text: TextIO, path: Path, options: ReadOptions, columns: Seque
         skipinitialspace=separator != " " and head[start].count(separator + " ") == head[start].count(separator) > 0,
         strict=True,
     )
-    rows = _rows(reader, lines, start)
+    rows = lines.rows(reader, start)
     number, header = next(rows, (0, []))
     names = [name.strip() for name in header]
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -71,21 +70,17 @@ class _Lines:
 
     def __init__(self, text: TextIO, path: Path) -> None:
         self._lines = numbered_lines(text, keep_marks=True)  # a line may start inside a cell
-        self.place = Place(path, 1)
+        self._place = Place(path, 1)
         self._taken = 0
 
     def __iter__(self) -> Iterator[str]:
         for number, line in self._lines:
             if line is None:
-                raise self.place._replace(number=number).error(too_long())
+                raise self._place._replace(number=number).error(too_long())
             self._taken += len(line)
             if self._taken > records.MAX_ROW_CHARACTERS:
-                raise self.place.error(too_long("Look for a quote that is never closed."))
+                raise self._place.error(too_long("Look for a quote that is never closed."))
             yield line
-
-    def start_row(self, number: int) -> None:
-        self.place = Place(self.place.path, number)
-        self._taken = 0
 
     def head(self, from_line: int) -> list[str]:
         head: list[str] = []
@@ -98,22 +93,22 @@ class _Lines:
                 break
         return head
 
-
-def _rows(reader: Any, lines: _Lines, lines_before: int) -> Iterator[tuple[int, list[str]]]:
-    while True:
-        lines.start_row(lines_before + reader.line_num + 1)
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            # Not a row to skip: what follows may be the middle of a cell, and would pass for rows.
-            raise DataError(
-                f"{lines.place}: the quotes of this row do not match ({error}). Double each quote inside a quoted "
-                "cell or, if quotes are ordinary characters here, pass --no-quotes (in a recipe, data.quotes: false)."
-            ) from None
-        if any(cell.strip() for cell in cells):
-            yield lines.place.number, cells
+    def rows(self, reader: Any, lines_before: int) -> Iterator[tuple[int, list[str]]]:
+        while True:
+            self._place = Place(self._place.path, lines_before + reader.line_num + 1)
+            self._taken = 0
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                # Not a row to skip: what follows may be the middle of a cell, and would pass for rows.
+                raise self._place.error(
+                    f"the quotes of this row do not match ({error}). Double each quote inside a quoted cell or, "
+                    "if quotes are ordinary characters here, pass --no-quotes (in a recipe, data.quotes: false)."
+                ) from None
+            if any(cell.strip() for cell in cells):
+                yield self._place.number, cells
 
 
 def _first_naming(head: list[str], separators: str, columns: Sequence[str]) -> tuple[int, str] | None:
