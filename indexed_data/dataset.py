@@ -162,11 +162,9 @@ class IndexedDataset:
                 now = path.stat()
             except FileNotFoundError:
                 continue
+            is_untouched = now.st_size == opened.st_size and now.st_mtime_ns == opened.st_mtime_ns
             # The map keeps a file that was deleted or replaced by another.
-            if not os.path.samestat(now, opened) or (now.st_size, now.st_mtime_ns) == (
-                opened.st_size,
-                opened.st_mtime_ns,
-            ):
+            if is_untouched or not os.path.samestat(now, opened):
                 continue
             # A new timestamp alone is harmless: people touch their files so that a cluster does not purge them.
             if now.st_size != opened.st_size or not self._is_as_opened(path, now.st_size):

@@ -63,13 +63,11 @@ def map_index(file: BinaryIO, path: Path) -> Index:
     """Map an open `.idx` file whose header agrees with its size. `check_index` looks at the rest."""
     layout = layout_of(file.read(HEADER_BYTES), os.fstat(file.fileno()).st_size, path)
     data, count = map_bytes(file), layout.documents
-    lengths, starts = (
-        np.frombuffer(data, kind, count, at) for kind, at in (("<i4", layout.lengths_at), ("<i8", layout.starts_at))
-    )
+    lengths = np.frombuffer(data, "<i4", count, layout.lengths_at)
+    starts = np.frombuffer(data, "<i8", count, layout.starts_at)
     if layout.boundaries is not None:
-        return Index(
-            layout.dtype, lengths, starts, np.frombuffer(data, "<i8", layout.boundaries, layout.starts_at + 8 * count)
-        )
+        boundaries = np.frombuffer(data, "<i8", layout.boundaries, layout.starts_at + 8 * count)
+        return Index(layout.dtype, lengths, starts, boundaries)
     if starts[:1].any():  # it is Megatron's, and happens to be cut to the size of fairseq's
         raise _wrong_size(path, len(data), count, "cut short")
     return Index(layout.dtype, lengths, starts, None)

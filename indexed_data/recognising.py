@@ -105,9 +105,8 @@ def _probes(dataset: IndexedDataset, documents: np.ndarray) -> np.ndarray:
 def _contents(dataset: IndexedDataset, documents: np.ndarray, size: int) -> np.ndarray:
     """Hash each block's tokens and lengths. The result does not depend on the dtype in which tokens are stored."""
     hashes = np.empty(len(documents), np.uint64)
-    for at, (document, start) in enumerate(
-        zip(documents.tolist(), dataset.token_starts(documents).tolist(), strict=True)
-    ):
+    starts = dataset.token_starts(documents).tolist()
+    for at, (document, start) in enumerate(zip(documents.tolist(), starts, strict=True)):
         count = dataset.tokens_in(range(document, document + size))
         digest = hashlib.blake2b(dataset.tokens[start : start + min(count, _HASHED)].astype("<i4").data, digest_size=8)
         digest.update(dataset.lengths[document : document + size].astype("<i4").data)

@@ -14,6 +14,7 @@ from indexed_data.idx_format import write_index
 from indexed_data.indexing.encoder import Encoded
 from indexed_data.indexing.parts import Part
 from indexed_data.indexing.staging import Staging, write_json
+from indexed_data.memory_maps import map_array
 from indexed_data.origins import ORIGIN
 from indexed_data.prefix import files_of
 from indexed_data.readers.records import Place
@@ -49,9 +50,8 @@ class Draft:
         self._files = files_of(staging.new)
         self._lengths_path = staging.folder / "lengths"
         self._inputs = _running_digests(settings, parts)
-        self._can_continue = resumable and all(
-            part.stamp for part in parts
-        )  # a pipe may bring something else next time
+        # A pipe may bring something else next time.
+        self._can_continue = resumable and all(part.stamp for part in parts)
         self._hash = hashlib.sha256()
         self._saved_at = time.monotonic()
 
@@ -93,9 +93,8 @@ class Draft:
         """Write the `.idx`, after the last batch."""
         self._save(len(self._inputs) - 1, 0)
         self.close()
-        lengths = np.memmap(self._lengths_path, "<i4", "r") if self.mark.documents else np.empty(0, "<i4")
         with self._files.idx.open("wb") as file:
-            write_index(file, [lengths], self._dtype)
+            write_index(file, [map_array(self._lengths_path, "<i4")], self._dtype)
         if not self.mark.bad_rows:
             self._files.bad_rows.unlink()
 

@@ -92,10 +92,8 @@ class Encoder:
             )
         lengths = np.array([len(before) + len(ids) + len(after) for before, ids, after in documents], "<i4")
         empty = len(contents) - len(faults) - len(removed) - len(documents)
-        tokens, signatures = (
-            tokens.astype(token_type(self.tokenizer.vocab_size)),
-            [texts[one][1] for one in by_position],
-        )
+        tokens = tokens.astype(token_type(self.tokenizer.vocab_size))
+        signatures = [texts[position][1] for position in by_position]
         return Encoded(tokens, lengths, empty, faults, list(by_position), signatures, removed, failure)
 
     def _marked(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

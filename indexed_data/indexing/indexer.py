@@ -14,7 +14,7 @@ from indexed_data.indexing.draft import Draft
 from indexed_data.indexing.encoder import Encoder
 from indexed_data.indexing.finishing import finish_dataset
 from indexed_data.indexing.parts import Part, line_span_of, share_of, whole_file
-from indexed_data.indexing.progress import byte_bar, show_tokens
+from indexed_data.indexing.progress import byte_bar
 from indexed_data.indexing.staging import staged
 from indexed_data.indexing.workers import usable_cores
 from indexed_data.prefix import files_of
@@ -122,10 +122,9 @@ def _fill(
     """Add all that is left of `parts`, and return the first bad row that was skipped."""
     mark = draft.mark
     sizes = [part.stop - part.start for part in parts]
+    total = sum(sizes) if all(part.stamp for part in parts) else None
     first_bad = None
-    with byte_bar(
-        "Indexing", sum(sizes) if all(part.stamp for part in parts) else None, sum(sizes[: mark.part])
-    ) as bar:
+    with byte_bar("Indexing", total, sum(sizes[: mark.part])) as bar:
         batches = read_batches(parts, (mark.part, mark.records), options, skip_bad, bar.update)
         with closing(encode_in_order(batches, encoder, workers)) as results:
             for batch, encoded in results:
@@ -143,7 +142,7 @@ def _fill(
                     raise DataError(f"The first {MOST_BAD_ROWS_AT_START:,} rows are all bad. {first_bad}")
                 if not batch.last:
                     draft.reached(*batch.end)
-                show_tokens(bar, mark.tokens)
+                bar.set_postfix_str(f"{bar.format_sizeof(mark.tokens)} tokens", refresh=False)
     return first_bad
 
 

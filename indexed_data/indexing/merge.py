@@ -83,10 +83,9 @@ def _join_origins(datasets: Sequence[IndexedDataset], described: Sequence[Descri
         if not (own.origins_sha256 and is_known and files_of(dataset.prefix).origins.exists()):
             return
     sources = 0
+    earlier_lines = lines_before(one.line_span for one in described)
     with path.open("wb") as file:
-        for dataset, own, before in zip(
-            datasets, described, lines_before(one.line_span for one in described), strict=True
-        ):
+        for dataset, own, before in zip(datasets, described, earlier_lines, strict=True):
             origins = map_array(files_of(dataset.prefix).origins, ORIGIN)
             for first in range(0, len(origins), _PIECE_TOKENS):
                 piece = origins[first : first + _PIECE_TOKENS].copy()

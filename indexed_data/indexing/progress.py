@@ -29,7 +29,3 @@ def byte_bar(label: str, total: int | None, initial: int = 0) -> tqdm:
         else {"file": _AsLines(), "ncols": 0, "delay": every, "mininterval": every, "maxinterval": math.inf}
     )
     return tqdm(desc=label, total=total, initial=initial, unit="B", unit_scale=True, leave=False, miniters=1, **style)
-
-
-def show_tokens(bar: tqdm, tokens: int) -> None:
-    bar.set_postfix_str(f"{tqdm.format_sizeof(tokens)} tokens", refresh=False)
