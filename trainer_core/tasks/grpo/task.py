@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby, islice, zip_longest
+from itertools import compress, groupby, islice, zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer_core import api
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 _MOST_SHOWN = 32
 _LEAST_RATIO, _HIGHEST_RATIO = 0.5, 5.0  # of a token's probability in training to that in another sampler
+
+_Outcome = tuple[api.Prompt, Scored, float | None, float]
+"""An answer's prompt, the answer itself, its total reward and its advantage."""
 
 
 class Answer(NamedTuple):
@@ -150,24 +153,23 @@ class Grpo(api.PromptTask):
         totals = [[self._total(one.rewards) for one in group] for group in groups]
         self._warn_of_unscored(prompts, totals)
         advantages = advantages_of(totals, self.options.scale_rewards)
-        answers, size = self._weighed(prompts, groups, advantages)
+        outcomes = [
+            (prompt, one, total, advantage)
+            for prompt, *lists in zip(prompts, groups, totals, advantages, strict=True)
+            for one, total, advantage in zip(*lists, strict=True)
+        ]
+        answers, size = self._weighted(outcomes)
         metrics: dict[str, Any] = logged | metrics_of(groups, totals, [one.options.label for one in self._rewards])
         if turn.split != "train":  # the loss itself is near 0 however good the model is
             is_scored = not math.isnan(metrics["reward"])  # a NaN would be taken for a run that has diverged
             metrics = {"loss": -metrics["reward"] if is_scored else None} | metrics
         else:
             self._seen.add(totals, any(one.sample.stopped for group in groups for one in group))
-        shown = (
-            self._shown(prompt, *one) | api.shown_images(prompt.ids, turn.split != "train")
-            for prompt, *lists in zip(prompts, groups, totals, advantages, strict=True)
-            for one in zip(*lists, strict=True)
-        )
         most = min(self.options.group, _MOST_SHOWN) if turn.split == "train" else _MOST_SHOWN
+        shown = [self._shown(*one) | api.shown_images(one[0].ids, turn.split != "train") for one in outcomes[:most]]
         # With no advantage, only the KL term is left, and it pulls toward the model that the run started from.
         has_signal = any(one.advantage for one in answers if one.share)
-        return api.Rollout(
-            rows=answers, size=size, metrics=metrics, answers=[*islice(shown, most)], has_signal=has_signal
-        )
+        return api.Rollout(rows=answers, size=size, metrics=metrics, answers=shown, has_signal=has_signal)
 
     def collate(self, rows: Sequence[Any]) -> api.Batch:
         """Builds a batch of answers. A prompt's row, as `trainer plan` passes it, gets a dummy answer of full
@@ -257,19 +259,13 @@ class Grpo(api.PromptTask):
             return dict(zip(requests, (one for batch in batches for one in self._rewarded(batch, turn)), strict=True))
 
         def described() -> list[Any]:
-            return [
-                (
-                    group.number,
-                    member,
-                    sample,
-                    episode and episode.transcript,
-                    self._judged(group, text, sample.stopped),
-                )
-                for group in own
-                for member, (sample, text, episode) in enumerate(
-                    zip_longest(group.samples, group.texts, group.episodes)
-                )
-            ]
+            found = []
+            for group in own:
+                members = zip_longest(group.samples, group.texts, group.episodes)
+                for member, (sample, text, episode) in enumerate(members):
+                    correct = self._judged(group, text, sample.stopped)
+                    found.append((group.number, member, sample, episode and episode.transcript, correct))
+            return found
 
         answers = ((group.number, *one) for group in own for one in enumerate(group.samples))
         requests = {_key(number, member): api.derive_seed(*one.ids) for number, member, one in answers}
@@ -321,28 +317,20 @@ class Grpo(api.PromptTask):
                 "Such answers get an advantage of 0, and their share is logged as `unscored`"
             )
 
-    def _weighed(
-        self, prompts: Sequence[api.Prompt], groups: Sequence[Sequence[Scored]], advantages: Sequence[Sequence[float]]
-    ) -> tuple[list[Answer], api.BatchSize]:
-        options = self.options
-        every = [
-            (prompt, one, advantage, one.sample.stopped or not options.mask_cut_off)
-            for prompt, *lists in zip(prompts, groups, advantages, strict=True)
-            for one, advantage in zip(*lists, strict=True)
-        ]
-        weight = sum(len(one.sample.ids) for _, one, _, counts in every if counts)
+    def _weighted(self, outcomes: Sequence[_Outcome]) -> tuple[list[Answer], api.BatchSize]:
+        options, samples = self.options, [one.sample for _, one, _, _ in outcomes]
+        is_counted = [sample.stopped or not options.mask_cut_off for sample in samples]
+        weight = sum(len(sample.ids) for sample in compress(samples, is_counted))
         rows, needed = list[Answer](), list[Answer]()
-        for prompt, one, advantage, counts in every:
+        for (prompt, one, _, advantage), counts in zip(outcomes, is_counted, strict=True):
             lengths = {"grpo": len(one.sample.ids), "dr_grpo": options.max_new_tokens}
-            share = weight / (len(every) * lengths[options.loss]) if options.loss in lengths else 1.0
+            share = weight / (len(outcomes) * lengths[options.loss]) if options.loss in lengths else 1.0
             own = [row._replace(advantage=advantage, share=share) for row in _rows_of(prompt, one)]
             # With no advantage and no KL term, an answer has no loss and no gradient, and needs no pass.
             needed += own if counts and (advantage or options.beta) else []
             rows += own
-        tokens, written = (
-            sum(len(one.prompt) + len(one.ids) for one in rows),
-            sum(len(one[1].sample.ids) for one in every),
-        )
+        tokens = sum(len(one.prompt) + len(one.ids) for one in rows)
+        written = sum(len(sample.ids) for sample in samples)
         return self._in_order(needed or [rows[0]._replace(share=0.0)]), api.BatchSize(weight, tokens, written)
 
     def _in_order(self, answers: Sequence[Answer]) -> list[Answer]:
