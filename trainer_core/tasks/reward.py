@@ -32,11 +32,13 @@ class Reward(PairTask):
 
     def model(self) -> nn.Module:
         import torch
+        from transformers import AutoModel, AutoModelForSequenceClassification
 
         config = copy.deepcopy(self.config)
         config.num_labels = 1
+        auto_class: Any = AutoModel if config.is_encoder_decoder else AutoModelForSequenceClassification
         try:
-            model: nn.Module = model_class(config).from_config(config, dtype=torch.float32)
+            model: nn.Module = auto_class.from_config(config, dtype=torch.float32)
         except ValueError:
             model = torch.nn.Identity()
         if not hasattr(model, "decoder" if config.is_encoder_decoder else "score"):
@@ -61,12 +63,6 @@ class Reward(PairTask):
         if not row_format.is_encoder_decoder:
             ends = {*self.stop_tokens(), self.tokenizer.eos_id if self.tokenizer else None}
             settle_padding(folder, row_format.unscored_end, ends)
-
-
-def model_class(config: Any) -> Any:
-    from transformers import AutoModel, AutoModelForSequenceClassification
-
-    return AutoModel if config.is_encoder_decoder else AutoModelForSequenceClassification
 
 
 def scores_of(model: Any, batch: Batch) -> torch.Tensor:

@@ -21,15 +21,15 @@ def settle_padding(folder: Path, skipped: int | None, ends: Collection[int | Non
     """
     config = _read(folder / "config.json")
     is_editable = (folder / "tokenizer.json").is_file()
-    padding = _give_tokenizer_padding(folder, skipped, ends) if is_editable else skipped
+    padding = _give_tokenizer_padding(folder, config, skipped, ends) if is_editable else skipped
     if "text_config" in config:
         config["text_config"]["pad_token_id"] = padding
     _write(folder / "config.json", config | {"pad_token_id": padding})
 
 
-def _give_tokenizer_padding(folder: Path, skipped: int | None, ends: Collection[int | None]) -> int | None:
+def _give_tokenizer_padding(folder: Path, config: Any, skipped: int | None, ends: Collection[int | None]) -> int | None:
     whole, settings = _read(folder / "tokenizer.json"), _read(folder / "tokenizer_config.json")
-    size = _vocabulary_size(_read(folder / "config.json"))
+    size = int((config.get("text_config") or config)["vocab_size"])
     # An ordinary token will not do: naming it would make it special, and change how text is tokenised.
     special = {one["id"]: one["content"] for one in whole["added_tokens"] if one["special"] and one["id"] < size}
     if skipped in special:
@@ -68,10 +68,6 @@ def _rename_impossible_byte(folder: Path, whole: dict[str, Any]) -> int | None:
                 _write(folder / "vocab.json", vocabulary)
             return number
     return None
-
-
-def _vocabulary_size(config: dict[str, Any]) -> int:
-    return int((config.get("text_config") or config)["vocab_size"])
 
 
 def _read(file: Path) -> dict[str, Any]:
