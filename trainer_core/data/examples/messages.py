@@ -102,8 +102,13 @@ def _message(item: Any, what: str, notes: set[str], images: RowImages) -> tuple[
     if speaker not in _ROLES:
         raise BadRow(f"{what} has the role {speaker!r}. Use system, user, assistant or tool.")
     role = _ROLES[speaker]
-    item = _in_common_form(_with_images_as_text(item, what, images), role, what, notes)
-    content = next((item[key] for key in _CONTENT if key in item), None)
+    content_key = next((key for key in _CONTENT if key in item), "content")
+    if isinstance(parts := item.get(content_key), list):
+        item[content_key] = [
+            {"type": "text", "text": images.in_part(part, what)} if is_image_part(part) else part for part in parts
+        ]
+    item = _in_common_form(item, content_key, role, what, notes)
+    content = item.get(content_key)
     calls = item.get("tool_calls") or item.get("function_call")
     if speaker == "function_call":
         calls, content = content, None
@@ -122,15 +127,7 @@ def _message(item: Any, what: str, notes: set[str], images: RowImages) -> tuple[
     return message, role == "assistant" and weight == 1
 
 
-def _with_images_as_text(item: Message, what: str, images: RowImages) -> Message:
-    key = next((key for key in _CONTENT if key in item), "content")
-    if not isinstance(parts := item.get(key), list) or not any(map(is_image_part, parts)):
-        return item
-    made = [{"type": "text", "text": images.in_part(one, what)} if is_image_part(one) else one for one in parts]
-    return item | {key: made}
-
-
-def _in_common_form(item: Message, role: str, what: str, notes: set[str]) -> Message:
+def _in_common_form(item: Message, content_key: str, role: str, what: str, notes: set[str]) -> Message:
     """Returns the message with its loss switch as `weight`, its reasoning as `reasoning_content` and parts as text."""
     given = {key: value for key, value in item.items() if not is_empty(value)}
     if refused := [key for key in _REFUSED if key in given]:
@@ -147,9 +144,9 @@ def _in_common_form(item: Message, role: str, what: str, notes: set[str]) -> Mes
         elif role != "assistant":
             raise BadRow(f"{what} is the {role}'s, and `{key}` asks to train on it. Only the assistant's turns train.")
     thoughts = [given[key] for key in REASONING if key in given]
-    key = next((key for key in _CONTENT if key in item), "content")
-    if isinstance(parts := item.get(key), list) and parts and (role != "tool" or all(map(_is_text_part, parts))):
-        made[key] = "".join(_part(part, what) for part in parts if not _is_thought(part))
+    parts = item.get(content_key)
+    if isinstance(parts, list) and parts and (role != "tool" or all(map(_is_text_part, parts))):
+        made[content_key] = "".join(_part(part, what) for part in parts if not _is_thought(part))
         thoughts += filter(None, ["".join(_part(part, what) for part in parts if _is_thought(part))])
     if thoughts and (role != "assistant" or any(not isinstance(one, str) or one != thoughts[0] for one in thoughts)):
         raise BadRow(
