@@ -145,11 +145,8 @@ class ExampleTask(RowFormatTask):
         length = self.recipe.data.seq_len
         if self._is_seq2seq:
             prompt = min(self.recipe.data.max_prompt_len or length, length)
-            return [
-                Example(
-                    (Tokens.after(prompt, [0] * (prompt + min(self.recipe.data.max_answer_len or length, length))),)
-                )
-            ]
+            answer = min(self.recipe.data.max_answer_len or length, length)
+            return [Example((Tokens.after(prompt, [0] * (prompt + answer)),))]
         return [Example((Tokens.after(1, [0] * length),))]
 
     def questions(self, split: str, most: int) -> Sequence[Question]:

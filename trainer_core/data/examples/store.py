@@ -121,9 +121,8 @@ class Store:
             shown = ", ".join([found[0], *(place.removeprefix(file) for place in found[1:_PLACES_SHOWN])])
             more = f" and {len(found) - _PLACES_SHOWN:,} more" if len(found) > _PLACES_SHOWN else ""
             lines.append(f"  {shown}{more}: {cause}")
-        return "\n".join(
-            [*lines, f"All are listed in {self.bad_row_list}. To train without them, set data.skip_bad=true."]
-        )
+        lines.append(f"All are listed in {self.bad_row_list}. To train without them, set data.skip_bad=true.")
+        return "\n".join(lines)
 
 
 def _fill(folder: Path, source: RowReader, encoder: Encoder, image_files: set[Path]) -> None:

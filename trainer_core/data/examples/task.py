@@ -177,9 +177,8 @@ class RowFormatTask(Task):
         if trained.prompt_template == BARE:  # which needs no key
             return None
         with suppress(UserError):  # `datasets` reports it, and `trainer plan` does without the data
-            if has_chats(
-                open_sources(self.recipe, self.encoder.with_settings(prompt_template=trained.prompt_template))
-            ):
+            encoder = self.encoder.with_settings(prompt_template=trained.prompt_template)
+            if has_chats(open_sources(self.recipe, encoder)):
                 return None
         return trained.prompt_template
 
