@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from packaging.version import Version
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from tests.finetuning.support import Job, ids_of, task_of
 from tests.finetuning.test_quantized_experts import expanded_by_bitsandbytes
@@ -27,7 +27,14 @@ def toured(job, tour=TOUR):
     for step, (layout, ranks) in enumerate(tour, 1):
         recomputing = {"activation_checkpointing": 2 * (ranks > 1) or False}
         found = job.fit(ranks, stop_at=step if step < len(tour) else None, model=recomputing, **layout_keys(layout))
+        if step == 1 and is_gemma_4(job):
+            assert main(["export", str(job.run), "--output", str(job.folder / "first")]) == 0
     return found
+
+
+def is_gemma_4(job):
+    """Its attention scores are not scaled down, so it magnifies a difference in one weight the most."""
+    return transformers.AutoConfig.from_pretrained(job.start).model_type.startswith("gemma4")
 
 
 def assert_same_logits(first, second):
@@ -37,7 +44,8 @@ def assert_same_logits(first, second):
 def in_full(job, tour=TOUR):
     (job.start / "preprocessor_config.json").write_text('{"do_resize": false}')
     found, model = toured(job, tour), job.kind.from_pretrained(job.start)
-    job.assert_equals_plain_loop(model, found)
+    after_first = job.kind.from_pretrained(job.folder / "first") if is_gemma_4(job) else None
+    job.assert_equals_plain_loop(model, found, after_first=after_first)
     exported, report = type(model).from_pretrained(job.run / "model", output_loading_info=True)
     assert not any(report.values()) and exported.config.architectures == [type(model).__name__]
     assert_same_logits(exported, model)
@@ -61,7 +69,8 @@ def with_lora(job, tour=TOUR, load=lambda job: job.kind.from_pretrained(job.star
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
     assert len(trained) == len(load_file(adapter / "adapter_model.safetensors"))
     assert not any(word in name for name in trained for word in TOWERS)
-    job.assert_equals_plain_loop(model, toured(job, tour))
+    found = toured(job, tour)
+    job.assert_equals_plain_loop(model, found, after_first=by_peft(job.folder / "first") if is_gemma_4(job) else None)
     assert_same_logits(by_peft(job.run / "model"), model)
     assert main(["export", str(job.run), "--merge", "--output", str(job.folder / "merged")]) == 0
     assert_same_logits(job.kind.from_pretrained(job.folder / "merged"), model)
@@ -123,10 +132,5 @@ def documented():
 )
 def test_the_table(tmp_path, family, feature):
     job = Job(tmp_path, "sft", FAMILIES[family], train={"steps": 5})
-    if family.startswith("Gemma 4"):
-        # It leaves the scaling of attention to these weights. At 1, two plain loops drift apart by the tolerance.
-        weights = load_file(file := job.start / "model.safetensors")
-        weights |= {name: one / len(one) ** 0.5 for name, one in weights.items() if name.endswith("q_norm.weight")}
-        save_file(weights, file, {"format": "pt"})
     is_too_old = (family, feature) == ("gpt-oss", "Packing") and Version(transformers.__version__) < Version("5.27")
     assert FEATURES[feature](job) == ("by length" if is_too_old else documented()[family, feature])

@@ -112,7 +112,7 @@ def save_model(family, folder):
     for name, weight in model.named_parameters():
         if name.endswith("mm_input_projection_weight"):  # it starts as zeros, which would hide the images
             torch.nn.init.normal_(weight, std=0.2)
-        if family.startswith("Gemma 4") and name.endswith("q_norm.weight"):  # see test_families.py
+        if family.startswith("Gemma 4") and name.endswith("q_norm.weight"):  # its attention is not scaled down
             weight.data /= len(weight) ** 0.5
     model.save_pretrained(folder)
     lenient = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
