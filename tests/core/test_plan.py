@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.finetuning.support import Job
 from tests.harness.families import FAMILIES
 from tests.harness.runs import TINY, Tiny
-from trainer_core import Recipe
+from trainer_core import Recipe, api
 from trainer_core.cli import main
 from trainer_core.estimate.planner import Planner
 from trainer_core.plugins.backend import Layout
@@ -70,6 +70,12 @@ def test_absent_examples_are_taken_to_fill_their_rows(tmp_path, planned, task, s
 def test_what_a_plan_refuses(tiny, capsys, words, message):
     assert main(["plan", tiny.file(), *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_what_a_task_holds_outside_the_engine_is_counted(tiny, planned, monkeypatch):
+    without = planned(tiny.file())
+    monkeypatch.setattr(api.Task, "held_bytes", lambda _: 2**30)
+    assert planned(tiny.file())["memory"] == without["memory"] + 2**30
 
 
 def test_a_plan_adds_up_its_phases_and_sizes_the_heaviest(tiny, planned):

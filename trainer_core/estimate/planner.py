@@ -190,6 +190,7 @@ class Planner:
         sizes = range(rows, 0, -1) if largest_batch or asked == "auto" else [min(int(asked), rows)]
         gathered = self.setup.optimizers.scratch_bytes(self._layout, backend.copies(self._layout))
         activations, on_host = self.activations(backend), offloads and self._layout.device == "cuda"
+        fixed = _OVERHEAD[self._layout.device] + self.setup.task.held_bytes()
         for micro_batch in sizes:
             size = ModelSize(
                 trained=self.trained,
@@ -211,11 +212,11 @@ class Planner:
             # The first block's backward pass comes when nearly all gradients are there.
             last = activations.in_a_block(held, ways // parts, offloads)
             updating = memory.updating + max(gathered, activations.scratch(held), last)
-            peak = max(computing, updating) + _OVERHEAD[self._layout.device]
+            peak = max(computing, updating) + fixed
             if peak <= USABLE * self.device_memory:
                 break
         generating = memory.computing + self._generating(backend, math.ceil(rows / self._group))
-        peak = max(peak, generating + _OVERHEAD[self._layout.device])
+        peak = max(peak, generating + fixed)
         passes, tokens = math.ceil(rows / micro_batch), rows * self.fill * self._recipe.data.seq_len
         step = StepSize(
             micro_batches=passes,
