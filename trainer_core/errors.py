@@ -73,9 +73,10 @@ def choose_from(word: str, choices: Iterable[str]) -> str:
     return f"did you mean {guess}?" if guess else f"choose from {', '.join(names)}"
 
 
-def how_to_install(package: str) -> str:
-    """Return the end of an error message, `run: PYTHON -m pip install PACKAGE`, with the path of this interpreter."""
-    return f"run: {shlex.join([sys.executable, '-m', 'pip', 'install', package])}"
+def how_to_install(package: str, *options: str) -> str:
+    """Return the end of an error message, `run: PYTHON -m pip install OPTIONS PACKAGE`, with the path of this
+    interpreter."""
+    return f"run: {shlex.join([sys.executable, '-m', 'pip', 'install', *options, package])}"
 
 
 @contextmanager

@@ -80,7 +80,8 @@ def test_an_uninstalled_engine_gives_its_install_command(refused, monkeypatch, e
         raise metadata.PackageNotFoundError(name)
 
     monkeypatch.setattr(metadata, "version", version)
-    assert "is not installed; run: " in refused("--env", env)
+    monkeypatch.setattr("sys.executable", "/my env/python")
+    assert "is not installed; run: '/my env/python' -m pip install " in refused("--env", env)
 
 
 def test_every_problem_is_named_at_once_with_its_line(refused, tmp_path):

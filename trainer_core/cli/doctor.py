@@ -4,7 +4,6 @@ import argparse
 import os
 import platform
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from importlib import metadata
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from indexed_data.streams import say
-from trainer_core.errors import RunError, UserError
+from trainer_core.errors import RunError, UserError, how_to_install
 from trainer_core.files import size_in_words
 
 SUMMARY = "Check this machine's devices, engines and disks, and say how to get what is missing"
@@ -48,8 +47,8 @@ def _libraries() -> Iterator[Finding]:
         import torch  # noqa: F401
     except (ImportError, OSError) as error:
         # Most often, BMTrain's dependencies have replaced torch's NCCL.
-        command = f"{sys.executable} -m pip install --force-reinstall torch=={metadata.version('torch').split('+')[0]}"
-        raise RunError(f"torch cannot be imported ({error}); run: {command}") from None
+        fix = how_to_install(f"torch=={metadata.version('torch').split('+')[0]}", "--force-reinstall")
+        raise RunError(f"torch cannot be imported ({error}); {fix}") from None
 
 
 def _devices() -> Iterator[Finding]:

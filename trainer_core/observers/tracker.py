@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -13,7 +12,17 @@ from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
-from trainer_core.api import Observer, Options, Record, Run, hookimpl, text_without_secrets, warn, write_whole
+from trainer_core.api import (
+    Observer,
+    Options,
+    Record,
+    Run,
+    hookimpl,
+    how_to_install,
+    text_without_secrets,
+    warn,
+    write_whole,
+)
 
 _RECORDS_AT_ONCE = 50
 _PAUSE, _PAUSE_AFTER_FAILURE, _LAST_WAIT = 1.0, 60.0, 120.0
@@ -50,7 +59,7 @@ class TrackerOptions(Options):
 
 
 def missing_client(name: str) -> str:
-    return f"{name} is not installed; run: {sys.executable} -m pip install {name}"
+    return f"{name} is not installed; {how_to_install(name)}"
 
 
 def section_of(record: Record) -> str:

@@ -4,10 +4,11 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import torch
+
+from trainer_core.errors import how_to_install
 
 # nvidia-smi's exit statuses.
 _NO_DEVICE, _NO_DRIVER, _NO_LIBRARY = 6, 9, 12
@@ -30,8 +31,8 @@ def gpu_fault() -> str | None:
     if status:
         return f"the NVIDIA driver does not work ({report}); reinstall it, or reboot after an update"
     if torch.version.cuda is None:
-        command = f"{sys.executable} -m pip install --force-reinstall torch"
-        return f"there is a GPU driver, but this torch is built without CUDA; run: {command}"
+        fix = how_to_install("torch", "--force-reinstall")
+        return f"there is a GPU driver, but this torch is built without CUDA; {fix}"
     needs = f"torch needs a driver for CUDA {torch.version.cuda} and sees no GPU, though nvidia-smi lists {report}"
     return f"{needs}; check CUDA_VISIBLE_DEVICES and the driver's version"
 

@@ -42,11 +42,12 @@ class BMTrain(api.Backend):
         if found == _VERSION:
             return None
         # Its dependencies would replace torch's NCCL, and its wheels stop at Python 3.11.
-        command = f"{sys.executable} -m pip install --no-deps"
+        options = ["--no-deps"]
         if sys.version_info >= (3, 12):
-            command += f" --only-binary=:all: --python-version 3.11 --upgrade --target {sysconfig.get_path('platlib')}"
+            options += ["--only-binary=:all:", "--python-version", "3.11"]
+            options += ["--upgrade", "--target", sysconfig.get_path("platlib")]
         state = "is not installed" if found is None else f"is version {found}, and only {_VERSION} is supported"
-        return f"BMTrain {state}; run: {command} bmtrain=={_VERSION}"
+        return f"BMTrain {state}; {api.how_to_install(f'bmtrain=={_VERSION}', *options)}"
 
     def limits(self) -> dict[str, str]:
         return {"coupled_optimizers": "this optimizer needs all tensors on one rank, and BMTrain shards them"}

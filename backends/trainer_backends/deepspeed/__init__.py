@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, Literal
@@ -45,7 +44,7 @@ class DeepSpeed(api.Backend):
         if found is not None and found.startswith(f"{_SERIES}."):
             return None
         state = "is not installed" if found is None else f"is version {found}, and only {_SERIES} is supported"
-        return f"DeepSpeed {state}; run: {sys.executable} -m pip install 'deepspeed~={_SERIES}.3'"
+        return f"DeepSpeed {state}; {api.how_to_install(f'deepspeed~={_SERIES}.3')}"
 
     def check(self, model: nn.Module, spec: api.Spec, layout: api.Layout) -> Iterable[api.Problem]:
         return config.config_problems(self.options, spec, layout)
