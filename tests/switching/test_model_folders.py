@@ -67,6 +67,14 @@ def test_a_runs_model_folder_is_its_step_and_not_the_newest(tmp_path, run, score
     assert "add data.valid=PATH" in run("eval", job.run / "model", status=2)[1]
 
 
+def test_named_validation_data_replaces_the_rows_that_a_run_split_off(tmp_path, scores):
+    job = trained(tmp_path)
+    expected = job.loss(job.kind.from_pretrained(job.run / "model"), None, ROWS[:7]).item()
+    for target in (job.run, job.run / "model"):
+        found, _ = scores(target, f"data.valid={write_rows(tmp_path / 'other.jsonl', ROWS[:7])}")
+        assert found["valid"]["loss"] == pytest.approx(expected, abs=1e-5)
+
+
 def test_an_edited_model_folder_is_not_replaced_by_its_checkpoint(tmp_path, run, scores):
     job = trained(tmp_path, checkpoint={"precision": "bf16"})
     model = job.run / "model"

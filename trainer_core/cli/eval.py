@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
         if args.ema:
             manifest = with_moving_average(manifest)
             tell(f"note: these are the scores of the moving average after step {manifest.progress.step}")
-        recipe = Recipe.load(manifest.recipe, () if manifest.from_folder else overrides)
+        recipe = Recipe.load(manifest.recipe, () if manifest.from_folder else _without_split(overrides))
         recipe = _with_benchmarks(recipe, args)
 
         from trainer_core.evaluate.answers import asked_outside_a_run
@@ -134,6 +134,13 @@ def _open(target: str, overrides: list[str], args: argparse.Namespace, reads_dat
     from trainer_core.jobs.model_folders import as_checkpoint
 
     return held.enter_context(as_checkpoint(source, overrides, _note, needs_data=reads_data))
+
+
+def _without_split(overrides: list[str]) -> list[str]:
+    """Validation data that the command names takes the place of the rows that the run split off."""
+    values = dict(override.partition("=")[::2] for override in overrides)
+    names_data = values.get("data.valid", "null") != "null" and "data.split" not in values
+    return [*overrides, "data.split=100"] if names_data else overrides
 
 
 def _note(text: str) -> None:
