@@ -326,6 +326,26 @@ def test_a_classifier_keeps_its_labels_if_they_fit_and_gets_a_new_head_if_not(tm
     assert Classifier.from_pretrained(tmp_path / "other/model").config.id2label == {0: "x", 1: "y"}
 
 
+@pytest.mark.parametrize("model", [{}, {"lora": {"rank": 2}}], ids=["full", "lora"])
+def test_an_output_may_be_renamed_but_not_take_the_label_of_another(tmp_path, capsys, model):
+    values = values_for(tmp_path, model=model, tasks={"classify": {"labels": ["red", "green", "blue", "spare"]}})
+    fit(values, stop_at=1)
+
+    def resume(labels, start_from=None, **changes):
+        recipe = Recipe.load(merged(values, {"tasks": {"classify": {"labels": labels}}, **changes}))
+        EnvTrainer(recipe).fit(allow_change=["tasks.classify.labels"], start_from=start_from)
+
+    swapped, message = ["green", "red", "blue", "spare"], "the label 'green' is output 1 in .* would be output 0 here"
+    with pytest.raises(UserError, match=message):
+        resume(swapped)
+    with pytest.raises(UserError, match=message):
+        resume(swapped, start_from=tmp_path / "run", run_dir=str(tmp_path / "branch"))
+    assert main(["eval", str(tmp_path / "run"), f"tasks.classify.labels={json.dumps(swapped)}"]) == 2
+    assert re.search(message, capsys.readouterr().err)
+    resume(["red", "green", "blue", "pink"])
+    assert Classifier.from_pretrained(tmp_path / "run" / ("merged" if model else "model")).config.id2label[3] == "pink"
+
+
 def test_sft_does_not_take_a_classifiers_rows_for_plain_text(tmp_path):
     values = values_for(tmp_path, task="sft", train={"steps": 1}) | {"model": {"config": TINY, "tokenizer": "bytes"}}
     with pytest.raises(UserError, match="task: the rows have `text` and a label; set it to classify"):

@@ -1,5 +1,6 @@
 """What a launch inherits from a checkpoint, and what it may not change."""
 
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -98,6 +99,27 @@ def model_problems(blueprint: Blueprint, manifest: Manifest, allowed: Sequence[s
         there, here = (list(found[name]) if name in found else "absent" for found in (stored, wanted))
         fix = "use that run's model and task options, or start again with --fresh"
         yield Problem(f"{name} is {there} in {manifest.folder} and {here} here; {fix}", "model")
+    elif problem := _moved_label(blueprint, manifest):
+        yield problem
+
+
+def _moved_label(blueprint: Blueprint, manifest: Manifest) -> Problem | None:
+    """A classifier's output may get a new name, but not the name that another output has learned."""
+    now = getattr(getattr(blueprint.model, "config", None), "id2label", None) or {}
+    if all(name == f"LABEL_{number}" for number, name in now.items()):  # as in any model that is no classifier
+        return None
+    try:
+        stored = json.loads((manifest.assets / "config.json").read_bytes()).get("id2label", {})
+    except (FileNotFoundError, ValueError):  # damage is reported with the checkpoint
+        return None
+    before = {name: int(number) for number, name in stored.items()}
+    for number, name in now.items():
+        if before.get(name, number) != number:
+            cause = (
+                f"the label {name!r} is output {before[name]} in {manifest.folder} and would be output {number} here"
+            )
+            return Problem(f"{cause}; list the labels so that each keeps its place", "tasks")
+    return None
 
 
 def _changed_companion(blueprint: Blueprint, manifest: Manifest, allowed: Sequence[str]) -> Problem | None:
