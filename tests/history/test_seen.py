@@ -101,3 +101,19 @@ def test_a_plan_shows_the_history_and_a_replay_refuses_edited_data(life_of, caps
     shown = re.findall(r"\w+\.jsonl +[\d.]+% .*", capsys.readouterr().out)
     assert main(["plan", str(life.run / "recipe.yaml")]) == 0
     assert len(shown) == 2 and re.findall(r"\w+\.jsonl +[\d.]+% .*", capsys.readouterr().out) == shown
+
+
+@pytest.mark.parametrize("task", ["pretrain", "sft"])
+def test_changed_data_is_shown_beside_a_changed_key(life_of, capsys, task):
+    life = life_of(task, train={"steps": 3})
+    life.launch("--stop-at", 1)
+    life.launch("--stop-at", 2, allow=["seed"], seed=7)
+    life.file("rows", range(48, 98))
+    life.launch(allow=["data", "optimizer.lr"], seed=7, optimizer={"lr": 0.5})
+    capsys.readouterr()
+    assert main(["inspect", str(life.run)]) == 0
+    shown = capsys.readouterr().out
+    assert "change after step 1: seed=7\n" in shown
+    assert "change after step 2: optimizer.lr=0.5, the training data changed" in shown
+    assert main(["report", str(life.run), "--output", str(page := life.folder / "report.html")]) == 0
+    assert "the training data changed" in page.read_text()

@@ -123,19 +123,19 @@ def _periods(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
     from trainer_core.recipe.changes import deciding_keys, stored_form
     from trainer_core.run.history import History
 
-    before = None
-    for period in History.from_json(state).periods:
-        now = deciding_keys(stored_form(period.in_force()))
-        changes = {key: value for key, value in now.items() if before and before.get(key) != value}
+    periods = History.from_json(state).periods
+    for before, period in zip(periods[:1] + periods, periods, strict=False):
+        old, new = (deciding_keys(stored_form(one.in_force())) for one in (before, period))
+        changes = {key: value for key, value in new.items() if old.get(key) != value}
         validation = period.held_out and period.held_out.digest
         yield {
             "after": period.after,
             "cause": period.cause,
             "changes": changes,
             "data": period.data,
+            "data_changed": period.has_other_data(before, changes),
             "validation": validation,
         }
-        before = now
 
 
 def _checkpoint_lines(found: dict[str, Any]) -> list[str]:
@@ -156,7 +156,7 @@ def _run_lines(found: dict[str, Any]) -> list[str]:
     lines += [f"launched after step {launch['step']} with {_engine(launch)}" for launch in found["launches"]]
     for before, period in pairwise(found["periods"]):
         changes = [f"{key}={json.dumps(value)}" for key, value in period["changes"].items()]
-        if not changes and before["data"] != period["data"]:
+        if period["data_changed"]:
             changes.append("the training data changed")
         if before["validation"] not in (None, period["validation"]):
             changes.append("the validation data changed")

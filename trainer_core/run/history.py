@@ -1,6 +1,6 @@
 """A run's history: the settings, data and validation set of each step, and the run's roll-backs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -58,6 +58,15 @@ class Period:
         """Returns the period's recipe, with the changes of the phases that have begun."""
         recipe: Recipe = in_phase(Recipe.model_validate(self.recipe), self.phase)
         return recipe
+
+    def has_other_data(self, before: "Period", changed_keys: Collection[str]) -> bool:
+        """Whether the training data differs from that of `before`, other than through a changed key of `data`."""
+        if not changed_keys:
+            return self.data != before.data
+        if any(key.startswith("data.") for key in changed_keys) or not (self.sources and before.sources):
+            return False
+        # `data` also changes with keys such as the seed.
+        return [one["fingerprint"] for one in self.sources] != [one["fingerprint"] for one in before.sources]
 
     def entered(self, done: Progress) -> Progress:
         """Returns the progress with its spike window and best loss reset, if they are not valid in this period."""

@@ -54,8 +54,9 @@ def _changes(before: Period, now: Period) -> list[str]:
         for period in (before, now)
     )
     values = {key: (old.get(key, as_text(None)), new.get(key, as_text(None))) for key in new | old}
-    changes = [f"{key} {was} → {value}" for key, (was, value) in values.items() if was != value]
-    if not changes and before.data != now.data:
+    changed = {key: (was, value) for key, (was, value) in values.items() if was != value}
+    changes = [f"{key} {was} → {value}" for key, (was, value) in changed.items()]
+    if now.has_other_data(before, changed):
         changes.append("the training data changed")
     if before.held_out and now.held_out and before.held_out.digest != now.held_out.digest:
         changes.append("the validation set changed")
