@@ -43,7 +43,7 @@ def measure(setup: Setup, world: World) -> dict[str, float]:
         trained=setup.blueprint.trained,
         progress=Progress(),
         total_steps=3,
-        folder=folder.path,
+        folder=folder.local,
         notice=print,
     )
     saver = Saver(trainer, setup, folder, lambda step: described, {}, silent)
