@@ -90,6 +90,9 @@ def test_text_that_t5_has_no_token_for_is_refused_in_an_answer_and_counted_in_a_
         task_for(tmp_path, [{"prompt": "As JSON.", "response": 'It is {"a": 1}'}], model=model).datasets()
     summary = task_for(tmp_path, [{"prompt": "Read {this}.", "response": "Done."}], model=model).datasets().summary
     assert "1 with characters that the tokenizer reads as unknown" in summary[1]
+    rows = [{"prompt": "List.", "response": text} for text in ("a\nb", "a    b", "a b\n")]
+    assert "2 with an answer whose line breaks" in task_for(tmp_path, rows, model=model).datasets().summary[1]
+    assert "line breaks" not in task_for(tmp_path, rows, model={"config": T5}).datasets().summary[1]
 
 
 def test_each_answer_of_a_chat_is_an_example(tmp_path):

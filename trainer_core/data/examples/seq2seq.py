@@ -39,11 +39,18 @@ class Seq2SeqFormat(RowFormat):
         if not isinstance(side, Chat) and not side.prompt.strip():
             raise BadRow("the prompt is empty, so the encoder has nothing to read. Write it, or remove the row.")
         sides: Sequence[Side] = each_turn(side) if isinstance(side, Chat) else [side]
-        answers = (one.messages[-1]["content"] if isinstance(one, Chat) else one.response for one in sides)
-        if unknown := next(filter(None, (fitter.marker.unknown_in(answer[:WINDOW]) for answer in answers)), None):
+        answers = [(one.messages[-1]["content"] if isinstance(one, Chat) else one.response)[:WINDOW] for one in sides]
+        if unknown := next(filter(None, map(fitter.marker.unknown_in, answers)), None):
             cause = f"the answer has {unknown[0]!r}, which the tokenizer has no token for, so the model cannot write it"
-            raise BadRow(f"{cause}. Add it in model.add_tokens, or use a model such as mT5 or BART.")
+            raise BadRow(f"{cause}. Replace it, as data.transform can, or use a model such as BART.")
+        if any(_loses_layout(answer, fitter.marker) for answer in answers):
+            notes.add("with an answer whose line breaks or indents the tokenizer turns into single spaces")
         return [fitter.note_unknown(fitter.for_encoder_decoder([one]), notes) for one in sides]
+
+
+def _loses_layout(text: str, marker: Marker) -> bool:
+    flat = " ".join(text.split())
+    return flat != text.strip() and marker.plain(flat) == marker.plain(text.strip())
 
 
 def check_special_tokens(marker: Marker) -> None:
