@@ -292,6 +292,23 @@ def test_a_changed_image_is_changed_data(tmp_path, capsys):
     assert "--allow-change data" in capsys.readouterr().err
 
 
+def test_validation_images_may_move_but_not_change(tmp_path, capsys, monkeypatch):
+    (first := tmp_path / "first").mkdir()
+    recipe = tmp_path / "recipe.json"
+    recipe.write_text(json.dumps(Seeing(first, "Qwen3-VL").values).replace(f"{first}/", "./"))
+    monkeypatch.chdir(first)
+    assert main(["launch", str(recipe), "--stop-at", "1"]) == 0
+    monkeypatch.chdir(moved := first.rename(tmp_path / "moved"))
+    assert main(["launch", str(recipe), "--stop-at", "2"]) == 0
+    trained = (moved / "rows.jsonl").read_text()
+    held_out = (name for name in re.findall(r'"\d+\.png"', (moved / "valid.jsonl").read_text()) if name not in trained)
+    with Image.open(file := moved / json.loads(next(held_out))) as image:
+        image.rotate(180).save(file)
+    capsys.readouterr()
+    assert main(["launch", str(recipe)]) == 2
+    assert "validates on have changed" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("task", ["sft", "grpo"])
 def test_a_run_saves_and_stops_if_an_image_changes_under_it(tmp_path, task):
     (tmp_path / "other").write_bytes(encoded(picture(99)))

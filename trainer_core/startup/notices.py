@@ -24,7 +24,7 @@ def notices_of(task: Task, blueprint: Blueprint, traits: Traits) -> Iterator[str
     if blueprint.adapter and experts and not any("experts" in name.split(".") for name in blueprint.trained):
         yield "no expert is adapted by LoRA, so the experts' weights will not change"
     if blueprint.towers:
-        is_default = task.model_processor and not task.recipe.model.vision.train
+        is_default = (task.model_processor or task.recipe.phases) and not task.recipe.model.vision.train
         cause = "model.vision.train is off" if is_default else "the data has no input for them"
         yield f"these parts of the model are not trained, because {cause}: {', '.join(blueprint.towers)}"
     if blueprint.quantized and experts and blueprint.quantized.keys().isdisjoint(experts):

@@ -36,7 +36,9 @@ class Validation:
         try:
             for number in range(count - 1, -1, -stride):
                 shown = self.task.show(read_row(self.task, rows.__getitem__, number))
-                shown = {name: value for name, value in shown.items() if name != "caption"}  # words may be changed
+                # A caption may be reworded, and images may move.
+                ignored = ("caption", "images") if "image_digests" in shown else ("caption",)
+                shown = {name: value for name, value in shown.items() if name not in ignored}
                 digest.update(json.dumps(shown, sort_keys=True, default=lambda value: type(value).__name__).encode())
         except Exception:  # a plugin's rows need not be of a kind that `trainer batch` can show
             return None

@@ -288,13 +288,14 @@ class RowFormatTask(Task):
     def show(self, row: Any) -> Mapping[str, Any]:
         """Returns a row's token ids, labels and positions, and the format's extra values, for `trainer batch`."""
         sides = [side for example in row for side in example.sequences]
-        shown = {
+        shown: dict[str, list[Any]] = {
             "input_ids": [token for side in sides for token in side.ids.tolist()],
             "labels": [label for side in sides for label in labels_of(side)],
             "position_ids": [place for side in sides for place in range(len(side.ids))],
         }
-        images = [image.name for side in sides for image in side.images]
-        return shown | ({"images": images} if images else {}) | self.row_format.show(row)
+        if images := [image for side in sides for image in side.images]:
+            shown |= {"images": [one.name for one in images], "image_digests": [one.digest for one in images]}
+        return shown | self.row_format.show(row)
 
 
 def _last_turn(example: Tokens) -> Question:
