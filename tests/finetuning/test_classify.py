@@ -255,6 +255,9 @@ def test_the_problem_and_the_labels_come_from_the_data(base, tmp_path, labels, o
         (["spam", "ham", "Spam."], {}, "line 1 has the label 'spam', and .*line 3 has the label 'Spam.'"),
         ([0, 1, "n/a"], {}, "line 1 has the label 0, which is a number, and .*line 3 has the label 'n/a'"),
         ("text;label\nn1;4,5\nn2;1,25\n", {}, "a number is read only with a decimal point"),
+        (["10%", "25%"], {}, "a number is read only without its unit"),
+        (["a", "b, a", "c"], {}, "line 2 has the label 'b, a', and .*line 1 has the label 'a'. Several labels"),
+        (["yes", "no"], {"labels": [False, True]}, "unless the recipe has it in quotes"),
         ([[0, 1, 2, 0], [1]], {}, "line 1: the row lists a label twice"),
         (["a", "a"], {}, "needs from 2 to 100,000 labels, and the data has 1"),
         (list(range(0, 3000, 100)), {}, "30 whole numbers from 0 to 2900; set it to regression"),
@@ -298,9 +301,10 @@ def test_the_default_length_is_what_the_model_can_read(tmp_path):
     assert len(fit(values)) == 2 and Recipe.load(tmp_path / "run/recipe.yaml").data.seq_len == 512
 
 
-def test_a_long_pair_is_truncated_as_the_tokenizer_does(base, tmp_path):
+@pytest.mark.parametrize("columns", [("premise", "hypothesis"), ("question", "sentence"), ("question1", "question2")])
+def test_a_long_pair_is_truncated_as_the_tokenizer_does(base, tmp_path, columns):
     texts = ["why " * 30_000, "so " * 9]
-    path = write_rows(tmp_path / "rows.jsonl", [{"premise": texts[0], "hypothesis": texts[1], "label": 0}])
+    path = write_rows(tmp_path / "rows.jsonl", [dict(zip(columns, texts, strict=True)) | {"label": 0}])
     values = merged(base, {"data": {"train": path, "valid": path}})
     with pytest.raises(UserError, match="32 is too short for 1 of the 1 rows"):
         task_of(values).datasets()
@@ -344,6 +348,10 @@ def test_an_output_may_be_renamed_but_not_take_the_label_of_another(tmp_path, ca
     assert re.search(message, capsys.readouterr().err)
     resume(["red", "green", "blue", "pink"])
     assert Classifier.from_pretrained(tmp_path / "run" / ("merged" if model else "model")).config.id2label[3] == "pink"
+    resume(["red", "green", "blue", "pink"])
+    assert "was not applied" not in capsys.readouterr().out
+    resume(["red", "green", "blue", "grey"])
+    assert "The change of tasks.classify.labels was not applied" in capsys.readouterr().out
 
 
 def test_sft_does_not_take_a_classifiers_rows_for_plain_text(tmp_path):

@@ -150,7 +150,7 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
             repeating.check_still_its_result(job, registry, start)
             result = _result_in(folder, start)
             if not check_only:
-                _say_finished(result, folder, topology)
+                _say_finished(result, folder, topology, repeating.unapplied_keys(job, registry, start))
             return result
         if topology.is_first and not folder.path.is_local:
             check_conditional_writes(folder.path)
@@ -160,13 +160,15 @@ def run_job(job: Job, topology: Topology, on_rank: Callable[..., Any] | None = N
     return None if check_only else _launch(job, topology, registry, layout, on_rank)
 
 
-def _say_finished(result: Result, folder: RunFolder, topology: Topology) -> None:
+def _say_finished(result: Result, folder: RunFolder, topology: Topology, unapplied: Sequence[str]) -> None:
     again = "--fresh" if folder.path.is_local and not topology.most_nodes else "another run_dir"
     say(
         f"The run in {folder.path} has finished, at step {result.step}; its model, of step "
         f"{result.model_step}, is in {result.model}.\nTo train further: make the run longer, branch with "
         f"--from {folder.path} run_dir=NEW, or start again with {again}."
     )
+    if unapplied:
+        say(f"The change of {', '.join(unapplied)} was not applied, because the run has no step left.")
 
 
 def _checked(job: Job, topology: Topology, registry: Registry, start: Start) -> tuple[Job, Layout]:

@@ -55,6 +55,12 @@ def is_finished(job: Job, registry: Registry, folder: RunFolder, start: Start) -
     return bool(state["ending"] == ending_of(job.recipe) and state["model_step"] <= start.step and folder.has_model)
 
 
+def unapplied_keys(job: Job, registry: Registry, start: Start) -> list[str]:
+    """The keys that `--allow-change` lets differ from a finished run's, which has no step left to apply them in."""
+    problems = recipe_problems(with_stored(job.recipe, registry, start), (), registry, start)
+    return [problem.key for problem in problems if problem.key]
+
+
 def check_still_its_result(job: Job, registry: Registry, start: Start) -> None:
     """Raises if the code, data or starting weights have changed since the finished run was trained."""
     assert start.own is not None

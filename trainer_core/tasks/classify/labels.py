@@ -17,6 +17,7 @@ IN_TRANSFORMERS: dict[ProblemType, str] = {
 }
 MOST_LABELS = 100_000
 _WITH_COMMA = re.compile(r"-?[\d .]+,[\d,.]+")
+_WITH_UNIT = re.compile(r"-?[$€£][\d,.]+|-?[\d,.]+ ?[%$€£]")
 _MOST_SCATTERED = 20
 """More whole numbers than this, with gaps between them, may well be amounts."""
 
@@ -56,6 +57,8 @@ class Labels:
     def _number(self, label: str | float) -> int:
         if (number := self._numbers.get(str(label), self._numbers.get(str(label).casefold()))) is None:
             more = ", ..." if len(self.names) > 8 else ""
+            if str(label).lower() in ("yes", "no", "on", "off") and {"true", "false"} & set(self.names):
+                more += " (YAML reads this word as true or false, unless the recipe has it in quotes)"
             raise ValueError(f"the label {_shown(label)} is not one of {', '.join(self.names[:8])}{more}")
         return number
 
@@ -127,6 +130,11 @@ def _doubts(found: Mapping[Label, str]) -> Iterator[str]:
         yield f"{has(-1)}, which often marks a row without a label"
     for name in filter(_WITH_COMMA.fullmatch, names):
         yield f"{has(name)}, and a number is read only with a decimal point and no separators"
+    for name in filter(_WITH_UNIT.fullmatch, names):
+        yield f"{has(name)}, and a number is read only without its unit"
+    for name in names:
+        if part := next((one for one in map(str.strip, re.split("[,;|]", name)) if one != name and one in places), ""):
+            yield f'{has(name)}, and {has(part)}. Several labels are read only as a list, such as ["a", "b"]'
     if names and numbers:
         yield f"{has(numbers[-1])}, which is a number, and {has(names[-1])}"
     spellings: dict[str, str] = {}

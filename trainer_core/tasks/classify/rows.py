@@ -13,7 +13,13 @@ import numpy as np
 from trainer_core import api
 
 Label = str | int | float | tuple[str | int, ...]
-_TEXTS = (("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("sentence", "text_pair"))
+_TEXTS = (
+    ("text", "text_pair"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("sentence", "text_pair"),
+)
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 
 
@@ -41,6 +47,8 @@ class LabelledFormat(api.RowFormat):
 
     def read(self, row: api.Fields) -> api.Parsed:
         names = next((pair for pair in _TEXTS if pair[0] in row), None)
+        if names == ("sentence", "text_pair") and "question" in row and "text_pair" not in row:  # as in QNLI
+            names = ("question", "sentence")
         key = row.first_of(*sorted(("label", "labels"), key=lambda name: name not in row.named))
         if names is None or key is None:
             raise row.lacks("`text`, and `label` or `labels`", "{text: COLUMN, label: COLUMN}")
