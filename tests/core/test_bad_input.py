@@ -99,6 +99,7 @@ def test_every_problem_is_named_at_once_with_its_line(refused, tmp_path):
         ('{"zero_optimization": {"stage": 3}}', "contradicts backends.deepspeed.zero_stage"),
         ('{"fp16": {"enabled": true}}', "contradicts train.precision"),
         ('{"zero_optimization": {"zero_quantized_gradients": true}}', "is not a tuning key"),
+        ('{"zero_optimization": {"reduce_bucket_size": "big"}}', "is not a size"),
         ('{"a": 1,}', "line 1"),
     ],
 )

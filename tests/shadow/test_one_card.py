@@ -79,11 +79,34 @@ def test_offloading_changes_no_bit_and_adds_no_wait(card, tmp_path, task, config
 def test_the_plan_is_within_a_tenth_of_the_counted_bytes(
     card, tmp_path, monkeypatch, config, model, seq_len, optimizer
 ):
+    assert_planned_within_a_tenth(card, tmp_path, monkeypatch, config, model, seq_len, optimizer, {})
+
+
+def zero(stage, bucket=None):
+    tuning = {"config": {"zero_optimization": {"reduce_bucket_size": bucket}}} if bucket else {}
+    return {"env": "deepspeed", "backends": {"deepspeed": {"zero_stage": stage, **tuning}}}
+
+
+@pytest.mark.parametrize(
+    ("model", "seq_len", "engine"),
+    [
+        (QLORA, 256, layout_keys("bmtrain3")),
+        (RECOMPUTE, 128, zero(2, bucket=20_000_000)),
+        exhaustive(RECOMPUTE, 128, layout_keys("bmtrain2")),
+        *(exhaustive(RECOMPUTE, 128, zero(stage)) for stage in (1, 2, 3)),
+        *(exhaustive(QLORA, 256, zero(stage, bucket)) for stage in (1, 2, 3) for bucket in (400_000, 20_000_000)),
+    ],
+)
+def test_the_plan_of_a_zero_engine_is_within_a_tenth_too(card, tmp_path, monkeypatch, model, seq_len, engine):
+    assert_planned_within_a_tenth(card, tmp_path, monkeypatch, DENSE, model, seq_len, "adamw", engine)
+
+
+def assert_planned_within_a_tenth(card, tmp_path, monkeypatch, config, model, seq_len, optimizer, engine):
     card.call(scale_down, 256)
     scale_down(256, monkeypatch)
     train = {"steps": 2, "global_batch": 1, "micro_batch": 1, "precision": "bf16"}
     keys = {"model": model, "optimizer": {"name": optimizer}, "data": {"seq_len": seq_len, "split": "100"}}
-    job = Job(tmp_path, "sft", config, device="cuda", train=train, **keys)
+    job = Job(tmp_path, "sft", config, device="cuda", train=train, **keys | engine)
     write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt, "response": "b" * (seq_len - 2)} for prompt in "ab"])
     (counted,) = card.call(peak_of_steps, job.values)
     plan = planner.Planner(Recipe.load(job.values), Registry(), Layout("cuda", "bf16", 1, 1), 2**35).as_written()

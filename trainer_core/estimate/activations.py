@@ -54,10 +54,10 @@ class Activations:
     earlier_peak: float = 0
     """The peak of a teacher's or a vision tower's forward pass, which ends before the language model's begins."""
 
-    def peak(self, rows: float, recompute_every: int, ways: int = 1, offloads: bool = False) -> float:
+    def peak(self, rows: float, recompute_every: int, ways: int, offloads: bool, block_buffers: float) -> float:
         """Returns the peak bytes with `ways` tensor-parallel ranks. Context parallelism gives fractional `rows`.
 
-        With `offloads`, it leaves out the inputs that wait on the host.
+        With `offloads`, it leaves out the inputs that wait on the host. `block_buffers` are the engine's.
         """
         recomputed = len(range(0, self.blocks, recompute_every)) if recompute_every else 0
         kept = rows * (self.blocks - recomputed) * self.block * _share(ways)
@@ -66,7 +66,7 @@ class Activations:
         at_the_loss = rows * (self.outside + 4 * self.block_input) + self.scratch(rows)
         last = (self.block_input if recomputed else self.block * _share(ways)) * rows  # `kept` has this too
         in_a_block = self.in_a_block(rows, ways, offloads) - (0 if offloads else last)
-        return max(kept + max(at_the_loss, in_a_block), rows * self.earlier_peak)
+        return max(kept + max(at_the_loss, in_a_block + block_buffers), rows * self.earlier_peak)
 
     def in_a_block(self, rows: float, ways: int, offloads: bool) -> float:
         return (self.in_tiles if offloads else self.working).peak(rows * _share(ways))

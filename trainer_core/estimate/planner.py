@@ -206,16 +206,15 @@ class Planner:
             memory = backend.memory(size, self._layout)
             held = micro_batch / parts
             inputs = held * activations.blocks * activations.block_input * offloads
-            computing = (
-                memory.computing + activations.peak(held, every, ways // parts, offloads) + inputs * (not on_host)
-            )
+            saved = activations.peak(held, every, ways // parts, offloads, memory.block_buffers)
+            computing = memory.computing + saved + inputs * (not on_host)
             # The first block's backward pass comes when nearly all gradients are there.
-            last = activations.in_a_block(held, ways // parts, offloads)
-            updating = memory.updating + max(gathered, activations.scratch(held), last)
+            last = activations.in_a_block(held, ways // parts, offloads) + memory.block_buffers
+            updating = memory.updating + max(gathered + memory.update_buffers, activations.scratch(held), last)
             peak = max(computing, updating) + fixed
             if peak <= USABLE * self.device_memory:
                 break
-        generating = memory.computing + self._generating(backend, math.ceil(rows / self._group))
+        generating = memory.computing + memory.block_buffers + self._generating(backend, math.ceil(rows / self._group))
         peak = max(peak, generating + fixed)
         passes, tokens = math.ceil(rows / micro_batch), rows * self.fill * self._recipe.data.seq_len
         step = StepSize(

@@ -162,6 +162,10 @@ class Memory:
     """The bytes in use when a backward pass begins."""
     updating: float
     """The most bytes in use from the end of the backward pass to the end of the update."""
+    block_buffers: float = 0
+    """More bytes that are in use only while the repeated layers run, such as gathered weights and gradient buckets."""
+    update_buffers: float = 0
+    """More bytes that are in use only during the update, when the activations have been freed."""
 
 
 @dataclass(frozen=True)

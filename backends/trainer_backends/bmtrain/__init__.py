@@ -63,11 +63,13 @@ class BMTrain(api.Backend):
             held += trained * (masters + 4 * size.state_per_weight - 2 * (layout.precision == "fp16" and size.is_adamw))
         gradients = trained * (size.itemsize + 4 * (half and size.accumulates))
         # Each gathered block holds its weights and a buffer for their gradients.
-        held += size.itemsize * (size.outside_blocks + 2 * size.largest_block) * (1 + size.trained / total)
+        gathered = size.itemsize * (1 + size.trained / total)
+        held += gathered * size.outside_blocks
         if self.options.zero_stage == 2:
             held += size.itemsize * (total - size.outside_blocks)
         widened = 4 * trained * (half and not size.accumulates and not size.is_adamw)  # a torch optimizer takes fp32
-        return api.Memory(held + gradients * size.accumulates, held + gradients + widened)
+        blocks = gathered * 2 * size.largest_block
+        return api.Memory(held + gradients * size.accumulates, held + gradients, blocks, widened)
 
     def traffic(self, size: api.ModelSize, step: api.StepSize, layout: api.Layout) -> api.Traffic:
         total = size.trained + size.frozen

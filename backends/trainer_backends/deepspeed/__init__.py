@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, Literal
 
-from trainer_backends.deepspeed import config
+from trainer_backends.deepspeed import config, estimates
 from trainer_core import api
 
 if TYPE_CHECKING:
@@ -59,14 +59,7 @@ class DeepSpeed(api.Backend):
         return self.options.zero_stage == 3
 
     def memory(self, size: api.ModelSize, layout: api.Layout) -> api.Memory:
-        stage, total, trained = self.options.zero_stage, size.trained + size.frozen, size.trained / layout.ranks
-        held = size.itemsize * total / (layout.ranks if stage == 3 else 1)
-        if not self.options.offload or layout.device == "cpu":
-            held += 4 * trained * (1 + size.state_per_weight)
-        bucket = config.bucket_size(total, layout.ranks)
-        held += 4 * bucket + (size.itemsize * (bucket + size.outside_blocks) if stage == 3 else 0)
-        gradients = 4 * (size.trained if stage == 1 else trained)
-        return api.Memory(held + gradients * (size.accumulates or stage == 3), held + gradients + 4 * trained)
+        return estimates.memory(self.options, size, layout)
 
     def traffic(self, size: api.ModelSize, step: api.StepSize, layout: api.Layout) -> api.Traffic:
         stage, passes = self.options.zero_stage, step.micro_batches

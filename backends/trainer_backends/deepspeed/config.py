@@ -26,6 +26,7 @@ _TUNING = {
     *(f"{_ZERO}.stage3_{key}" for key in ("param_persistence_threshold", "model_persistence_threshold")),
     f"{_ZERO}.stage3_gather_16bit_weights_on_model_save",
 }
+_SIZES = ("_bucket_size", "_max_live_parameters", "_max_reuse_distance", "_persistence_threshold")
 
 
 def bucket_size(weights: int, ranks: int) -> int:
@@ -37,10 +38,25 @@ def bucket_size(weights: int, ranks: int) -> int:
     return 2 * min(max(weights // (16 * ranks), 2_000_000), 50_000_000)
 
 
+def zero_tuning(options: DeepSpeedOptions, weights: int, ranks: int, device: str) -> dict[str, Any]:
+    """Return the keys of the ZeRO section that decide the size of its buffers, with the user's values on top."""
+    bucket, given = bucket_size(weights, ranks), _users_keys(options)
+    ours = {
+        "overlap_comm": options.zero_stage == 2 and device == "cuda",
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+        "stage3_prefetch_bucket_size": bucket,
+        "stage3_max_reuse_distance": bucket,
+        "stage3_max_live_parameters": 4 * bucket,
+        "stage3_param_persistence_threshold": 1e4,
+    }
+    return {key: given.get(f"{_ZERO}.{key}", value) for key, value in ours.items()}
+
+
 def build_config(options: DeepSpeedOptions, spec: api.Spec, weights: int, world: api.World) -> dict[str, Any]:
     import torch
 
-    bucket = bucket_size(weights, world.size)
+    tuning = zero_tuning(options, weights, world.size, world.device.type)
     flat = {
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
@@ -53,12 +69,7 @@ def build_config(options: DeepSpeedOptions, spec: api.Spec, weights: int, world:
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         f"{_ZERO}.stage": options.zero_stage,
-        f"{_ZERO}.overlap_comm": options.zero_stage == 2 and world.device.type == "cuda",
-        f"{_ZERO}.reduce_bucket_size": bucket,
-        f"{_ZERO}.allgather_bucket_size": bucket,
-        **{f"{_ZERO}.stage3_{key}": bucket for key in ("prefetch_bucket_size", "max_reuse_distance")},
-        f"{_ZERO}.stage3_max_live_parameters": 4 * bucket,
-        f"{_ZERO}.stage3_param_persistence_threshold": 1e4,
+        **{f"{_ZERO}.{key}": value for key, value in tuning.items()},
         **({_OFFLOAD: "cpu", f"{_ZERO}.offload_optimizer.pin_memory": True} if options.offload else {}),
     }
     flat |= {key: value for key, value in _users_keys(options).items() if _is_tuning(key)}
@@ -85,6 +96,8 @@ def config_problems(options: DeepSpeedOptions, spec: api.Spec, layout: api.Layou
                 fault = f"contradicts {recipe_key}; remove it, or change the recipe"
         elif not _is_tuning(key):
             fault = "is not a tuning key; remove it, and use the recipe's equivalent key"
+        elif key.endswith(_SIZES) and not _is_size(value):
+            fault = "is not a size; give a number of elements, such as 200000000"
         elif key == f"{_ZERO}.overlap_comm" and value and options.zero_stage != 2:
             fault = "needs zero_stage 2, because EnvTrainer controls gradient accumulation; remove it"
         elif key == f"{_ZERO}.offload_param.device" and value == "nvme":
@@ -139,6 +152,13 @@ def _fixed_by_recipe(options: DeepSpeedOptions, spec: api.Spec, layout: api.Layo
         f"{_ZERO}.stage": ([options.zero_stage], "backends.deepspeed.zero_stage"),
         _OFFLOAD: (devices, "backends.deepspeed.offload (NVMe needs zero_stage 3 too)"),
     }
+
+
+def _is_size(value: Any) -> bool:
+    try:
+        return float(value) >= 0 and float(value).is_integer()
+    except (TypeError, ValueError):
+        return False
 
 
 def _is_tuning(key: str) -> bool:
