@@ -66,7 +66,7 @@ def test_an_8b_fits_80000_tokens_with_its_activations_offloaded(tmp_path, planne
     ("seq_len", "model", "memory", "named"),
     [
         (16384, {"quantize": "nf4", "lora": {}}, "11G", {"model.offload_activations"}),
-        pytest.param(512, {}, "11G", {"model.lora"}, marks=pytest.mark.exhaustive),
+        pytest.param(512, {}, "8G", {"model.lora"}, marks=pytest.mark.exhaustive),  # in 11G, ZeRO-3 with offload fits
         (512, {"lora": {}}, "5G", {"model.quantize"}),
     ],
 )

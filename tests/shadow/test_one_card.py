@@ -101,6 +101,12 @@ def test_the_plan_of_a_zero_engine_is_within_a_tenth_too(card, tmp_path, monkeyp
     assert_planned_within_a_tenth(card, tmp_path, monkeypatch, DENSE, model, seq_len, "adamw", engine)
 
 
+def test_the_plan_counts_a_gradient_that_is_larger_than_the_bucket(card, tmp_path, monkeypatch):
+    wide = DENSE | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 2, "vocab_size": 260}
+    engine = merged(zero(3, bucket=400_000), {"backends": {"deepspeed": {"offload": True}}})
+    assert_planned_within_a_tenth(card, tmp_path, monkeypatch, wide, {}, 32, "adamw", engine)
+
+
 def assert_planned_within_a_tenth(card, tmp_path, monkeypatch, config, model, seq_len, optimizer, engine):
     card.call(scale_down, 256)
     scale_down(256, monkeypatch)

@@ -100,6 +100,7 @@ class Planner:
         blocks = [sum(p.numel() for p in setup.model.get_submodule(name).parameters()) for name in setup.spec.blocks]
         self.parameters, self.trained = setup.blueprint.weights, setup.blueprint.trained_weights
         self._blocks = max(blocks, default=0), setup.blueprint.held_weights - sum(blocks)
+        self._largest = max((one.numel() for one in setup.model.parameters() if one.requires_grad), default=0)
         self._experts = sum(one.numel() for one in stacked_weights(setup.model).values())
         self._is_adamw = recipe.optimizer.name.lower() in ("adam", "adamw") and not setup.spec.own_optimizer
         self._choices, config = expert_choices(setup.model), getattr(setup.model, "config", None)
@@ -202,6 +203,7 @@ class Planner:
                 accumulates=micro_batch < rows,
                 experts=self._experts,
                 is_adamw=self._is_adamw,
+                largest_tensor=self._largest,
             )
             memory = backend.memory(size, self._layout)
             held = micro_batch / parts

@@ -134,6 +134,8 @@ class ModelSize:
     """How many of the weights belong to routed experts."""
     is_adamw: bool = True
     """Whether plain AdamW updates all the weights, which an engine may do with a kernel of its own."""
+    largest_tensor: int = 0
+    """The number of weights in the largest trainable tensor."""
 
 
 @dataclass(frozen=True, kw_only=True)
