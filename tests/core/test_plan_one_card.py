@@ -81,6 +81,15 @@ def test_it_names_the_least_costly_keys_that_fit(tmp_path, planned, seq_len, mod
     assert expected["bytes"] < 0.9 * plan["device_memory"]
 
 
+def test_other_layouts_keep_the_recipes_tuning_and_are_listed_only_if_it_allows_them(tmp_path, planned):
+    recipe, zero = recipe_for(tmp_path, SMALL, 512), "backends.deepspeed.config.zero_optimization"
+    tuning = f"{zero}.reduce_bucket_size=2000000000", f"{zero}.stage=3", "backends.deepspeed.zero_stage=3"
+    listed = [one for one in planned(recipe, "11G", *tuning)["layouts"] if one["env"] == "deepspeed"]
+    assert [one["options"] for one in listed] == [{"zero_stage": 3}, {"zero_stage": 3, "offload": True}]
+    chosen = planned(recipe, "11G", *tuning, "backends.deepspeed.offload=true", "--env=deepspeed")
+    assert listed[1]["bytes"] == chosen["memory"] and not listed[1]["fits"]
+
+
 def test_it_offers_8_bit_adamw_beside_an_update_on_the_cpu(tmp_path, capsys):
     recipe = recipe_for(tmp_path, SMALL, 512)
     assert main(["plan", recipe, "--device-memory=30G"]) == 0

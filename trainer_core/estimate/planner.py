@@ -138,19 +138,20 @@ class Planner:
         for env in sorted(self._registry.names("backends"), key=lambda name: name != self._recipe.env):
             try:
                 offered = type(self._backend(env, {})).variants
+                possible = [options for options in offered if self._can_run(self._backend(env, options))]
             except UserError:
                 continue
-            for options in offered:
-                backend, setup = self._backend(env, options), self.setup
-                if self._recipe.train.exact and backend.why_not_exact():
-                    continue
-                needs = {self._layout.precision, *setup.optimizers.needs()}
-                if setup.blueprint.quantized:
-                    needs.add("quantize")
-                if not needs & backend.limits().keys() and not list(
-                    backend.check(setup.model, setup.spec, self._layout)
-                ):
-                    yield self._sized(env, options, recompute_every, offloads, largest_batch)
+            for options in possible:
+                yield self._sized(env, options, recompute_every, offloads, largest_batch)
+
+    def _can_run(self, backend: Backend) -> bool:
+        setup = self.setup
+        if self._recipe.train.exact and backend.why_not_exact():
+            return False
+        needs = {self._layout.precision, *setup.optimizers.needs()}
+        if setup.blueprint.quantized:
+            needs.add("quantize")
+        return not needs & backend.limits().keys() and not list(backend.check(setup.model, setup.spec, self._layout))
 
     def recommended(self) -> Estimate | None:
         """Returns the recipe's own settings or a variant that fits, or None.
@@ -179,7 +180,10 @@ class Planner:
         )
 
     def _backend(self, env: str, options: Mapping[str, Any]) -> Backend:
-        return self._registry.backend(self._recipe.model_copy(update={"backends": {env: dict(options)}}), env)
+        """The recipe's options that no variant sets stay, as they do in a launch with the recommended arguments."""
+        varied = {key for variant in self._registry.find("backends", env, "env").variants for key in variant}
+        kept = {key: value for key, value in (self._recipe.backends.get(env) or {}).items() if key not in varied}
+        return self._registry.backend(self._recipe.model_copy(update={"backends": {env: kept | dict(options)}}), env)
 
     def _sized(
         self, env: str, options: Mapping[str, Any], every: int, offloads: bool, largest_batch: bool = False
